@@ -1,0 +1,1 @@
+//! Generated OpenCL dp4a GEMM and attention for Adreno GPUs.

@@ -1,0 +1,1 @@
+//! Runs transformer block ranges across a GPU and an NPU from one copy of the weights.

@@ -1,0 +1,3 @@
+//! Typed Hexagon HVX, HMX and DMA instructions, on silicon or modelled.
+
+#![no_std]

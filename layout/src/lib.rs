@@ -1,0 +1,17 @@
+//! What HeteroVDiff's engines agree on: tile addressing, the weight region of a transformer block,
+//! the inputs of one pass, decoder programs and host-to-DSP messages. It knows no engine.
+
+#![no_std]
+
+mod block;
+mod error;
+mod matrix;
+mod pass;
+mod shape;
+pub mod tile;
+
+pub use block::{BlockLayout, BlockVector, BlockWeights, BlockWriter, REGION_ALIGN};
+pub use error::LayoutError;
+pub use matrix::{MatrixLayout, QuantMatrix};
+pub use pass::{Context, PassInputs};
+pub use shape::{BlockShape, Expert, Projection};

@@ -1,0 +1,162 @@
+//! The block region against the paper's two equations and its size budget.
+
+use heterovdiff_layout::{
+    BlockLayout, BlockShape, BlockVector, BlockWeights, BlockWriter, Expert, LayoutError,
+    MatrixLayout, Projection, tile,
+};
+
+fn wan() -> BlockShape {
+    BlockShape::new(12, 128, 8960).with_detail_rank(128)
+}
+
+#[test]
+fn tile_order_is_equation_two() {
+    for (input, output, offset) in [
+        (0, 0, 0),
+        (3, 0, 3),
+        (0, 1, 4),
+        (4, 0, 128),
+        (31, 31, 1023),
+        (32, 0, 1024),
+        (0, 32, 3072),
+        (70, 37, 5270),
+    ] {
+        assert_eq!(tile::weight_offset(input, output, 96), offset);
+    }
+}
+
+#[test]
+fn quantising_is_equation_one_and_pads_with_zeros() {
+    let matrix = MatrixLayout {
+        offset: 128,
+        inputs: 64,
+        outputs: 64,
+    };
+    let weights: Vec<f32> = (0..40 * 50)
+        .map(|i| (i as f32 * 0.7).sin() * (i / 50) as f32)
+        .collect();
+    let mut words = vec![u32::MAX; matrix.scales().end / 4];
+    matrix
+        .quantise(bytemuck::cast_slice_mut(&mut words), &weights, 50)
+        .unwrap();
+    let stored = matrix.view(bytemuck::cast_slice(&words)).unwrap();
+    for output in 0..64 {
+        let row = weights.chunks(50).nth(output).unwrap_or(&[]);
+        let scale = row.iter().fold(0.0f32, |peak, w| peak.max(w.abs())) / 127.0;
+        assert_eq!(stored.scales[output], scale);
+        for input in 0..64 {
+            let level = row
+                .get(input)
+                .map_or(0, |w| (w / scale).round_ties_even() as i8);
+            assert_eq!(stored.level(input, output), level);
+        }
+    }
+}
+
+#[test]
+fn parts_are_aligned_and_do_not_overlap() {
+    let mut shape = BlockShape::new(3, 64, 96).with_detail_rank(32);
+    shape.ranks[0][Projection::FfnDown as usize] = 64;
+    let layout = BlockLayout::new(shape).unwrap();
+    use BlockVector::*;
+    let vectors = [
+        Modulation,
+        SelfQGain,
+        SelfKGain,
+        CrossQGain,
+        CrossKGain,
+        CrossNormGain,
+        CrossNormBias,
+        StaticScales,
+    ];
+    let mut parts = vectors.map(|vector| layout.vector(vector)).to_vec();
+    for projection in Projection::ALL {
+        parts.push(layout.vector(Bias(projection)));
+        let factors = Expert::ALL
+            .into_iter()
+            .filter_map(|e| layout.adapter(e, projection))
+            .flatten();
+        parts.extend(
+            factors
+                .chain([layout.matrix(projection)])
+                .flat_map(|m| [m.tiles(), m.scales()]),
+        );
+    }
+    parts.sort_by_key(|part| part.start);
+    assert!(
+        parts
+            .iter()
+            .all(|part| part.start % 128 == 0 && part.end <= layout.bytes())
+    );
+    assert!(parts.windows(2).all(|pair| pair[0].end <= pair[1].start));
+}
+
+#[test]
+fn thirty_wan_blocks_fit_1430_mib() {
+    assert!(30 * BlockLayout::new(wan()).unwrap().bytes() <= 1430 << 20);
+}
+
+#[test]
+fn a_wan_block_is_4286_gflop_and_its_adapters_96_more() {
+    let tenths = |expert| (wan().operations(expert, 20_280, 512) as f64 / 1e8).round();
+    assert_eq!(
+        [tenths(Expert::Semantic), tenths(Expert::Detail)],
+        [42_861.0, 43_826.0]
+    );
+}
+
+#[test]
+fn absurd_shapes_are_refused() {
+    for shape in [
+        BlockShape::new(0, 128, 64),
+        BlockShape::new(u32::MAX, 128, 64),
+        BlockShape::new(2, 96, 64),
+        BlockShape::new(2, 128, 65),
+        BlockShape::new(2, 128, 64).with_detail_rank(8),
+        BlockShape::new(64, 128, 32768),
+        BlockShape {
+            eps: f32::NAN,
+            ..wan()
+        },
+    ] {
+        assert!(
+            matches!(BlockLayout::new(shape), Err(LayoutError::Shape(_))),
+            "{shape:?}"
+        );
+    }
+}
+
+#[test]
+fn a_low_rank_adapter_is_padded_and_a_nan_is_refused() {
+    let layout = BlockLayout::new(BlockShape::new(1, 64, 32).with_detail_rank(32)).unwrap();
+    let mut words = vec![0u32; layout.bytes() / 4];
+    let mut writer = BlockWriter::new(&layout, bytemuck::cast_slice_mut(&mut words)).unwrap();
+    writer
+        .set_adapter(
+            Expert::Detail,
+            Projection::SelfV,
+            &[1.0; 2 * 64],
+            &[-2.0; 64 * 2],
+        )
+        .unwrap();
+    assert_eq!(
+        writer.set_matrix(Projection::SelfQ, &[f32::NAN; 64 * 64]),
+        Err(LayoutError::NotFinite("weights"))
+    );
+    let weights = BlockWeights::new(&layout, bytemuck::cast_slice(&words)).unwrap();
+    let [down, up] = weights.adapter(Expert::Detail, Projection::SelfV).unwrap();
+    assert_eq!(
+        [
+            down.level(63, 1),
+            down.level(63, 2),
+            up.level(1, 63),
+            up.level(2, 63)
+        ],
+        [127, 0, -127, 0]
+    );
+    assert!(
+        weights
+            .adapter(Expert::Semantic, Projection::SelfV)
+            .is_none()
+    );
+}

@@ -1,0 +1,3 @@
+//! Plain FP64 oracles and conformance cases for HeteroVDiff's kernels.
+
+#![no_std]

@@ -1,0 +1,3 @@
+//! HeteroVDiff's DSP library: the FastRPC entry and its worker pool.
+
+#![no_std]

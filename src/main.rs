@@ -1,0 +1,3 @@
+//! The `heterovdiff` command.
+
+fn main() {}

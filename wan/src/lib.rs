@@ -1,0 +1,1 @@
+//! Wan2.1 checkpoints, the HeteroVDiff artifact, prompt encoding and the FP32 path.

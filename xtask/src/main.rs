@@ -1,0 +1,3 @@
+//! HeteroVDiff's build, audit and test automation.
+
+fn main() {}
