@@ -1,3 +1,84 @@
 //! HeteroVDiff's build, audit and test automation.
 
-fn main() {}
+mod audit;
+mod cost;
+mod device_test;
+mod dsp;
+mod opcode;
+mod sign;
+mod test;
+
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, ensure};
+use clap::Parser;
+
+/// HeteroVDiff's build, audit and test automation.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run formatting, lints, every target's check and all tests
+    Test(test::Args),
+    /// Build the DSP library
+    Dsp(dsp::Args),
+    /// Check the DSP library's layout, opcodes and stack use
+    Audit(audit::Args),
+    /// Run the V79 build's own instructions under QEMU
+    Opcode(opcode::Args),
+    /// Model the DSP library's time from its packets and a dry run
+    Cost(cost::Args),
+    /// Sign the DSP library where that is needed, and write its manifest
+    Sign(sign::Args),
+    /// Build, push and run the self-test on a phone
+    DeviceTest(device_test::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Test(args) => test::run(args),
+        Task::Dsp(args) => dsp::run(args),
+        Task::Audit(args) => audit::run(args),
+        Task::Opcode(args) => opcode::run(args),
+        Task::Cost(args) => cost::run(args),
+        Task::Sign(args) => sign::run(args),
+        Task::DeviceTest(args) => device_test::run(args),
+    };
+    if let Err(error) = result {
+        eprintln!("error: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
+
+/// The workspace's folder.
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask lies inside the workspace")
+}
+
+/// The Cargo that started this task, in the workspace's folder.
+fn cargo() -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.current_dir(root());
+    command
+}
+
+/// Runs `command` to its end. A missing program or a failure is an error that names it.
+fn execute(command: &mut Command) -> anyhow::Result<()> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run {program}"))?;
+    let arguments: Vec<_> = command
+        .get_args()
+        .map(|argument| argument.to_string_lossy())
+        .collect();
+    ensure!(
+        status.success(),
+        "`{program} {}` failed ({status})",
+        arguments.join(" ")
+    );
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! `cargo xtask dsp`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<()> {
+    anyhow::bail!("this task is not written yet")
+}
