@@ -4,8 +4,10 @@
 #![no_std]
 
 mod block;
+pub mod decoder;
 mod error;
 mod matrix;
+pub mod message;
 mod pass;
 mod shape;
 pub mod tile;
