@@ -1,1 +1,18 @@
-//! Runs transformer block ranges across a GPU and an NPU from one copy of the weights.
+//! Runs ranges of transformer blocks across a GPU and an NPU from one copy of the weights.
+//!
+//! This crate knows no checkpoint and no command line. A model is a stack of blocks in
+//! [`Weights`]; each engine runs a range of them behind [`Executor`], on a hidden state that lies
+//! in a shared [`Region`].
+
+pub mod decoder;
+mod error;
+mod executor;
+pub mod gpu;
+pub mod memory;
+pub mod npu;
+mod weights;
+
+pub use error::{Error, Result};
+pub use executor::{Engine, Executor, Monitor, Unwatched};
+pub use memory::{Allocator, Arena, Memfd, Region};
+pub use weights::Weights;

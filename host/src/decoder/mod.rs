@@ -1,0 +1,1 @@
+//! Runs decoder programs on either engine.

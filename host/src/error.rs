@@ -1,0 +1,85 @@
+//! Why work was refused or stopped.
+
+use std::{fmt::Display, io};
+
+use heterovdiff_layout::LayoutError;
+
+use crate::Engine;
+
+/// The result of everything in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why work was refused or stopped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The machine has no such engine. A caller may go on without it.
+    #[error("no {engine} is available: {reason}")]
+    Unavailable {
+        /// The missing engine.
+        engine: Engine,
+        /// What was looked for, and how to get it.
+        reason: String,
+    },
+    /// An engine or its driver failed. The other engine may take over its work.
+    #[error("the {engine} failed: {message}")]
+    Engine {
+        /// The engine that failed.
+        engine: Engine,
+        /// The operation and its cause.
+        message: String,
+    },
+    /// A block produced a NaN or an infinity, or overflowed the engine's number format.
+    #[error("a value overflowed or is not finite in block {block} on the {engine}")]
+    NotFinite {
+        /// The engine that ran the block.
+        engine: Engine,
+        /// The block's index in the stack.
+        block: usize,
+    },
+    /// The [`Monitor`](crate::Monitor) asked to stop.
+    #[error("cancelled")]
+    Cancelled,
+    /// A shape or a buffer does not fit.
+    #[error(transparent)]
+    Layout(#[from] LayoutError),
+    /// An argument is out of range; the text says which.
+    #[error("{0}")]
+    Invalid(String),
+    /// A system call failed.
+    #[error("cannot {action}: {cause}")]
+    System {
+        /// What was being done, as a verb phrase.
+        action: String,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// The caller's own code failed inside a callback.
+    #[error(transparent)]
+    Caller(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    /// An [`Error::Unavailable`].
+    pub fn unavailable(engine: Engine, reason: impl Display) -> Self {
+        let reason = reason.to_string();
+        Self::Unavailable { engine, reason }
+    }
+
+    /// An [`Error::Engine`].
+    pub fn engine(engine: Engine, message: impl Display) -> Self {
+        let message = message.to_string();
+        Self::Engine { engine, message }
+    }
+
+    /// An [`Error::System`].
+    pub fn system(action: impl Display, cause: impl Into<io::Error>) -> Self {
+        let (action, cause) = (action.to_string(), cause.into());
+        Self::System { action, cause }
+    }
+
+    /// An [`Error::Caller`].
+    pub fn caller(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Caller(error.into())
+    }
+}

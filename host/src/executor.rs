@@ -1,0 +1,84 @@
+//! The one interface behind which both engines run blocks.
+
+use std::{fmt, ops::Range};
+
+use heterovdiff_layout::PassInputs;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Region, Result};
+
+/// A processor that can run blocks or the decoder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    /// The OpenCL device.
+    Gpu,
+    /// The Hexagon DSP, or what stands in for it.
+    Npu,
+    /// The host processor.
+    Cpu,
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Gpu => "GPU",
+            Self::Npu => "NPU",
+            Self::Cpu => "CPU",
+        })
+    }
+}
+
+/// Hears of progress, and can stop the work.
+pub trait Monitor: Sync {
+    /// Called once for each block, in order, when it has finished.
+    fn block_done(&self, _block: usize) {}
+
+    /// Asked before each block and between dispatches.
+    fn is_cancelled(&self) -> bool {
+        false
+    }
+
+    /// [`is_cancelled`](Self::is_cancelled), for use with `?`.
+    ///
+    /// # Errors
+    /// [`Error::Cancelled`].
+    fn check(&self) -> Result<()> {
+        if self.is_cancelled() {
+            return Err(Error::Cancelled);
+        }
+        Ok(())
+    }
+}
+
+/// A monitor that ignores progress and never cancels.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Unwatched;
+
+impl Monitor for Unwatched {}
+
+/// An engine bound to one model's [`Weights`](crate::Weights).
+pub trait Executor: Send {
+    /// Which engine this is.
+    fn engine(&self) -> Engine;
+
+    /// The device and the kernel variants, in one line for reports.
+    fn describe(&self) -> String;
+
+    /// Runs `blocks` of the stack in place on `hidden`, which starts with FP32 `[tokens][dim]`.
+    ///
+    /// The engine is idle and the CPU sees the result when this returns. Splitting a range in two
+    /// changes no bit, and an empty range changes nothing. Successive calls may differ in every
+    /// argument. After an error `hidden` is unspecified.
+    ///
+    /// # Errors
+    /// [`Error::NotFinite`], [`Error::Cancelled`], [`Error::Engine`], or what
+    /// [`Weights::check_call`](crate::Weights::check_call) refuses.
+    fn run_blocks(
+        &mut self,
+        blocks: Range<usize>,
+        pass: &PassInputs<'_>,
+        hidden: &Region,
+        monitor: &dyn Monitor,
+    ) -> Result<()>;
+}

@@ -1,0 +1,11 @@
+//! Memory that the CPU, the GPU and the NPU all see.
+
+mod arena;
+mod imports;
+mod mapping;
+mod region;
+
+pub use arena::Arena;
+pub use imports::Imports;
+pub use mapping::Memfd;
+pub use region::{Allocator, Backing, DeviceGuard, Kind, ReadGuard, Region, WriteGuard};

@@ -1,0 +1,6 @@
+//! The host's tests, as one binary.
+
+mod decoder;
+mod gpu;
+mod memory;
+mod npu;

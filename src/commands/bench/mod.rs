@@ -1,0 +1,32 @@
+//! `heterovdiff bench`.
+
+mod gpu;
+mod npu;
+mod stream;
+
+/// The command's arguments.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    target: Target,
+}
+
+#[derive(clap::Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "one value exists per process")]
+enum Target {
+    /// The GPU's kernels beside its dp4a ceiling
+    Gpu(gpu::Args),
+    /// The NPU's kernels beside their modelled times
+    Npu(npu::Args),
+    /// The five ways to spread a stream of videos over both engines
+    Stream(stream::Args),
+}
+
+/// Runs the command.
+pub fn run(args: Args) -> anyhow::Result<()> {
+    match args.target {
+        Target::Gpu(args) => gpu::run(args),
+        Target::Npu(args) => npu::run(args),
+        Target::Stream(args) => stream::run(args),
+    }
+}

@@ -1,0 +1,10 @@
+//! `heterovdiff bench stream`.
+
+/// The command's arguments.
+#[derive(clap::Args)]
+pub struct Args {}
+
+/// Runs the command.
+pub fn run(_args: Args) -> anyhow::Result<()> {
+    anyhow::bail!("`bench stream` is not built yet")
+}

@@ -1,0 +1,10 @@
+//! `heterovdiff generate`.
+
+/// The command's arguments.
+#[derive(clap::Args)]
+pub struct Args {}
+
+/// Runs the command.
+pub fn run(_args: Args) -> anyhow::Result<()> {
+    anyhow::bail!("`generate` is not built yet")
+}

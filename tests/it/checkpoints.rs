@@ -1,0 +1,1 @@
+//! `convert`, `encode` and `inspect`.

@@ -1,0 +1,1 @@
+//! The FastRPC path, `selftest`, `doctor` and `bench npu`.
