@@ -1,0 +1,1 @@
+//! Two to a power, in FP16.

@@ -1,0 +1,336 @@
+//! Borrowed row-major matrices with a stride.
+//!
+//! Slices cannot split a matrix into column ranges that different threads write, so these views
+//! keep a pointer. A view borrows its rows, and not the gaps between them.
+
+#![allow(unsafe_code)]
+
+use core::{marker::PhantomData, ops::Range, slice};
+
+use bytemuck::Pod;
+use heterovdiff_layout::LayoutError;
+
+use crate::Error;
+
+/// Invariant: `stride >= columns`, and every row is valid, aligned memory.
+struct Raw<T> {
+    start: *mut T,
+    rows: usize,
+    columns: usize,
+    stride: usize,
+}
+
+impl<T> Clone for Raw<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Raw<T> {}
+
+impl<T> Raw<T> {
+    fn new(data: *mut [T], rows: usize, columns: usize, stride: usize) -> Result<Self, Error> {
+        Error::unless(stride >= columns, "a stride must be at least a row")?;
+        let end = match rows.checked_sub(1) {
+            Some(last) => last.saturating_mul(stride).saturating_add(columns),
+            None => 0,
+        };
+        if end > data.len() {
+            return Err(Error::Layout(LayoutError::Length {
+                what: "matrix",
+                expected: end,
+                found: data.len(),
+            }));
+        }
+        Ok(Self {
+            start: data.cast(),
+            rows,
+            columns,
+            stride,
+        })
+    }
+
+    fn dense(data: *mut [T], columns: usize) -> Self {
+        Self {
+            start: data.cast(),
+            rows: data.len().checked_div(columns).unwrap_or(0),
+            columns,
+            stride: columns,
+        }
+    }
+
+    #[inline]
+    fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.rows);
+        assert!(columns.start <= columns.end && columns.end <= self.columns);
+        let offset = rows.start.wrapping_mul(self.stride);
+        Self {
+            start: self.start.wrapping_add(offset).wrapping_add(columns.start),
+            rows: rows.len(),
+            columns: columns.len(),
+            stride: self.stride,
+        }
+    }
+
+    #[inline]
+    fn row(self, row: usize) -> *mut T {
+        assert!(row < self.rows);
+        self.start.wrapping_add(row * self.stride)
+    }
+
+    fn cast<U>(self) -> Raw<U> {
+        const { assert!(size_of::<T>().is_multiple_of(size_of::<U>())) };
+        const { assert!(align_of::<T>() >= align_of::<U>()) };
+        let ratio = size_of::<T>() / size_of::<U>();
+        Raw {
+            start: self.start.cast(),
+            rows: self.rows,
+            columns: self.columns * ratio,
+            stride: self.stride.saturating_mul(ratio),
+        }
+    }
+}
+
+/// A row-major matrix whose rows may lie further apart than they are long.
+pub struct Grid<'a, T>(Raw<T>, PhantomData<&'a [T]>);
+
+/// A [`Grid`] that can be written.
+pub struct GridMut<'a, T>(Raw<T>, PhantomData<&'a mut [T]>);
+
+// SAFETY: a `Grid` is a set of `&[T]`.
+unsafe impl<T: Sync> Send for Grid<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for Grid<'_, T> {}
+// SAFETY: a `GridMut` is a set of disjoint `&mut [T]`.
+unsafe impl<T: Send> Send for GridMut<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for GridMut<'_, T> {}
+
+impl<T> Clone for Grid<'_, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Grid<'_, T> {}
+
+impl<'a, T> Grid<'a, T> {
+    /// Views `data` as `rows` rows of `columns` elements, each `stride` elements after the last.
+    ///
+    /// # Errors
+    /// If the rows overlap or `data` is too short.
+    pub fn new(data: &'a [T], rows: usize, columns: usize, stride: usize) -> Result<Self, Error> {
+        let data = core::ptr::from_ref(data).cast_mut();
+        Ok(Self(Raw::new(data, rows, columns, stride)?, PhantomData))
+    }
+
+    /// Views as many whole rows of `columns` elements as `data` holds.
+    #[must_use]
+    pub fn dense(data: &'a [T], columns: usize) -> Self {
+        let data = core::ptr::from_ref(data).cast_mut();
+        Self(Raw::dense(data, columns), PhantomData)
+    }
+
+    /// The number of rows.
+    #[must_use]
+    pub const fn rows(&self) -> usize {
+        self.0.rows
+    }
+
+    /// The elements of a row.
+    #[must_use]
+    pub const fn columns(&self) -> usize {
+        self.0.columns
+    }
+
+    /// One row.
+    ///
+    /// # Panics
+    /// If there is no such row.
+    #[inline]
+    #[must_use]
+    pub fn row(&self, row: usize) -> &'a [T] {
+        // SAFETY: every row is valid for `'a`, and `Raw::row` checks the index.
+        unsafe { slice::from_raw_parts(self.0.row(row), self.0.columns) }
+    }
+
+    pub(crate) const fn stride(&self) -> usize {
+        self.0.stride
+    }
+
+    pub(crate) const fn as_ptr(&self) -> *const T {
+        self.0.start
+    }
+
+    #[inline]
+    pub(crate) fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        Self(self.0.part(rows, columns), PhantomData)
+    }
+
+    pub(crate) fn row_range(self, rows: Range<usize>) -> Self {
+        self.part(rows, 0..self.columns())
+    }
+
+    pub(crate) fn column_range(self, columns: Range<usize>) -> Self {
+        self.part(0..self.rows(), columns)
+    }
+
+    #[inline]
+    pub(crate) fn iter(self) -> impl ExactSizeIterator<Item = &'a [T]> {
+        (0..self.rows()).map(move |row| self.row(row))
+    }
+
+    /// The same bytes as smaller elements.
+    pub(crate) fn cast<U: Pod>(self) -> Grid<'a, U>
+    where
+        T: Pod,
+    {
+        Grid(self.0.cast(), PhantomData)
+    }
+}
+
+impl<'a, T> GridMut<'a, T> {
+    /// As [`Grid::new`].
+    ///
+    /// # Errors
+    /// If the rows overlap or `data` is too short.
+    pub fn new(
+        data: &'a mut [T],
+        rows: usize,
+        columns: usize,
+        stride: usize,
+    ) -> Result<Self, Error> {
+        Ok(Self(Raw::new(data, rows, columns, stride)?, PhantomData))
+    }
+
+    /// As [`Grid::dense`].
+    #[must_use]
+    pub fn dense(data: &'a mut [T], columns: usize) -> Self {
+        Self(Raw::dense(data, columns), PhantomData)
+    }
+
+    /// The number of rows.
+    #[must_use]
+    pub const fn rows(&self) -> usize {
+        self.0.rows
+    }
+
+    /// The elements of a row.
+    #[must_use]
+    pub const fn columns(&self) -> usize {
+        self.0.columns
+    }
+
+    /// One row.
+    ///
+    /// # Panics
+    /// If there is no such row.
+    #[inline]
+    pub fn row(&mut self, row: usize) -> &mut [T] {
+        self.reborrow().into_row(row)
+    }
+
+    /// The same matrix, for reading.
+    #[must_use]
+    pub fn as_grid(&self) -> Grid<'_, T> {
+        Grid(self.0, PhantomData)
+    }
+
+    /// The same matrix, for a shorter time.
+    #[inline]
+    pub fn reborrow(&mut self) -> GridMut<'_, T> {
+        GridMut(self.0, PhantomData)
+    }
+
+    pub(crate) const fn as_mut_ptr(&mut self) -> *mut T {
+        self.0.start
+    }
+
+    #[inline]
+    pub(crate) fn into_row(self, row: usize) -> &'a mut [T] {
+        // SAFETY: every row is ours alone for `'a`, and `Raw::row` checks the index.
+        unsafe { slice::from_raw_parts_mut(self.0.row(row), self.0.columns) }
+    }
+
+    #[inline]
+    pub(crate) fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        Self(self.0.part(rows, columns), PhantomData)
+    }
+
+    pub(crate) fn row_range(self, rows: Range<usize>) -> Self {
+        let columns = self.columns();
+        self.part(rows, 0..columns)
+    }
+
+    pub(crate) fn column_range(self, columns: Range<usize>) -> Self {
+        let rows = self.rows();
+        self.part(0..rows, columns)
+    }
+
+    pub(crate) fn split_rows(self, at: usize) -> (Self, Self) {
+        let (twin, rows) = (Self(self.0, PhantomData), self.rows());
+        (self.row_range(0..at), twin.row_range(at..rows))
+    }
+
+    pub(crate) fn split_columns(self, at: usize) -> (Self, Self) {
+        let (twin, columns) = (Self(self.0, PhantomData), self.columns());
+        (self.column_range(0..at), twin.column_range(at..columns))
+    }
+
+    #[inline]
+    pub(crate) fn into_iter(self) -> impl ExactSizeIterator<Item = &'a mut [T]> {
+        (0..self.rows()).map(move |row| Self(self.share(), PhantomData).into_row(row))
+    }
+
+    /// Cuts the matrix into blocks of at most `rows` by `columns`, in row-major order, each with
+    /// its first row and column.
+    pub(crate) fn blocks(
+        self,
+        rows: usize,
+        columns: usize,
+    ) -> impl ExactSizeIterator<Item = (usize, usize, Self)> {
+        let across = self.columns().div_ceil(columns);
+        (0..self.rows().div_ceil(rows) * across).map(move |index| {
+            let (row, column) = (index / across * rows, index % across * columns);
+            let block = self.share().part(
+                row..self.rows().min(row + rows),
+                column..self.columns().min(column + columns),
+            );
+            (row, column, Self(block, PhantomData))
+        })
+    }
+
+    /// The same bytes as smaller elements.
+    pub(crate) fn cast<U: Pod>(self) -> GridMut<'a, U>
+    where
+        T: Pod,
+    {
+        GridMut(self.0.cast(), PhantomData)
+    }
+
+    /// For iterators that consume `self` and hand out each element once.
+    fn share(&self) -> Raw<T> {
+        self.0
+    }
+}
+
+/// A slice is one row.
+impl<'a, T> From<&'a [T]> for Grid<'a, T> {
+    fn from(row: &'a [T]) -> Self {
+        Self::dense(row, row.len())
+    }
+}
+
+/// A slice is one row.
+impl<'a, T> From<&'a mut [T]> for GridMut<'a, T> {
+    fn from(row: &'a mut [T]) -> Self {
+        let columns = row.len();
+        Self::dense(row, columns)
+    }
+}
+
+impl<'a, T> From<GridMut<'a, T>> for Grid<'a, T> {
+    fn from(grid: GridMut<'a, T>) -> Self {
+        Self(grid.0, PhantomData)
+    }
+}

@@ -1,0 +1,1 @@
+//! exp2 against FP64.
