@@ -1,1 +1,21 @@
-//! Messages between the host and the DSP.
+//! What the host and the DSP say to each other.
+//!
+//! One FastRPC method carries everything: a [`Request`] goes in and a [`Reply`] comes back. A
+//! request is three little-endian words (the [`PROTOCOL`], its kind and its whole length), a fixed
+//! body, and for two kinds a tail. It holds no address: buffers are [`Span`]s of mapped regions.
+
+mod body;
+mod reply;
+mod request;
+#[cfg(test)]
+mod tests;
+
+pub use body::{BlockBuffers, Blocks, Decode, Kernel, KernelCall, Map, Probe, Span, Start};
+pub use reply::{Counters, Device, Reply, Status, Text};
+pub use request::{MessageError, Request, RequestBuffer};
+
+/// The version of these messages. It is the first word of each, in every version.
+pub const PROTOCOL: u32 = u32::from_le_bytes(*b"HVD1");
+
+/// The FastRPC method that takes a request. FastRPC keeps 0 and 1 for opening and closing.
+pub const METHOD: u32 = 2;
