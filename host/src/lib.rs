@@ -10,6 +10,9 @@ mod executor;
 pub mod gpu;
 pub mod memory;
 pub mod npu;
+pub mod plan;
+pub mod remote;
+pub mod stream;
 mod weights;
 
 pub use error::{Error, Result};

@@ -1,0 +1,127 @@
+//! The engine's end.
+
+use std::{
+    io,
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    time::Duration,
+};
+
+use heterovdiff_layout::{BlockLayout, Context, Expert, PassInputs};
+
+use super::wire::{self, Call, RegionInfo, Reply, Request};
+use crate::{Error, Executor, Monitor, Region, Result, Weights};
+
+/// Maps the owner's weights, makes an executor of them with `open`, and runs its blocks until the
+/// owner hangs up or dies. The executor's errors, and `open`'s, go to the owner.
+///
+/// # Errors
+/// If the socket fails in any other way.
+pub fn serve<E: Executor>(
+    socket: &UnixStream,
+    open: impl FnOnce(&Weights) -> Result<E>,
+) -> Result<()> {
+    let reply = |reply: Reply| wire::send(socket, &reply, &[]);
+    let session = || -> io::Result<()> {
+        let mut executor = match receive_weights(socket).and_then(|weights| open(&weights)) {
+            Ok(executor) => executor,
+            Err(error) => return reply(refusal(error)),
+        };
+        reply(Reply::Ready(executor.describe()))?;
+        loop {
+            match wire::receive(socket)? {
+                (Request::Run(call), fds) => {
+                    let result = run(&mut executor, call, fds, &Owner(socket));
+                    reply(result.map_or_else(refusal, |()| Reply::Done))?;
+                }
+                (Request::Cancel, _) => {}
+                _ => return reply(refusal(malformed())),
+            }
+        }
+    };
+    match session() {
+        Err(error) if !wire::is_hangup(&error) => Err(Error::system("talk to the owner", error)),
+        _ => Ok(()),
+    }
+}
+
+fn malformed() -> Error {
+    Error::Invalid("the owner sent a malformed request".into())
+}
+
+fn refusal(error: Error) -> Reply {
+    match error {
+        Error::Cancelled => Reply::Cancelled,
+        Error::NotFinite { block, .. } => Reply::NotFinite(block),
+        Error::Unavailable { reason, .. } => Reply::Unavailable(reason),
+        Error::Engine { message, .. } => Reply::Failed(message),
+        other => Reply::Failed(other.to_string()),
+    }
+}
+
+fn map(info: RegionInfo, fd: Option<OwnedFd>) -> Result<Region> {
+    Region::from_fd(fd.ok_or_else(malformed)?, info.kind, info.bytes)
+}
+
+fn receive_weights(socket: &UnixStream) -> Result<Weights> {
+    let receive = || wire::receive(socket).map_err(|e| Error::system("receive the weights", e));
+    let (shape, count) = match receive()?.0 {
+        Request::Open {
+            version: wire::VERSION,
+            shape,
+            blocks,
+        } => (shape, blocks),
+        Request::Open { .. } => {
+            let rule = "the two processes are different releases of heterovdiff";
+            return Err(Error::Invalid(rule.into()));
+        }
+        _ => return Err(malformed()),
+    };
+    let shape = bytemuck::try_pod_read_unaligned(&shape).map_err(|_| malformed())?;
+    let layout = BlockLayout::new(shape)?;
+    let blocks = (0..count).map(|_| match receive()? {
+        (Request::Block(info), mut fds) => map(info, fds.pop()),
+        _ => Err(malformed()),
+    });
+    Weights::from_regions(layout, blocks.collect::<Result<_>>()?)
+}
+
+fn run(
+    executor: &mut impl Executor,
+    call: Call,
+    mut fds: Vec<OwnedFd>,
+    owner: &Owner<'_>,
+) -> Result<()> {
+    let inputs = map(call.inputs, fds.pop())?;
+    let hidden = map(call.hidden, fds.pop())?;
+    let inputs = inputs.read()?;
+    let mut rest = inputs.floats();
+    let [Some(modulation), Some(rope), Some(rows)] = call.lengths.map(|len| rest.split_off(..len))
+    else {
+        return Err(malformed());
+    };
+    let pass = PassInputs {
+        tokens: call.tokens,
+        expert: Expert::ALL[usize::from(call.is_detail)],
+        modulation,
+        rope,
+        context: Context {
+            rows,
+            last_row_count: call.last_row_count,
+        },
+    };
+    executor.run_blocks(call.blocks, &pass, &hidden, owner)
+}
+
+struct Owner<'a>(&'a UnixStream);
+
+impl Monitor for Owner<'_> {
+    fn block_done(&self, block: usize) {
+        // If the owner is gone, `is_cancelled` says so next.
+        let _ = wire::send(self.0, &Reply::BlockDone(block), &[]);
+    }
+
+    /// During a call the owner has only two things to say: cancel, or nothing ever again.
+    fn is_cancelled(&self) -> bool {
+        wire::is_readable(self.0, Duration::ZERO)
+    }
+}

@@ -1,0 +1,22 @@
+//! A stream of videos across the engines.
+//!
+//! A model describes its work as a [`Trajectory`]: passes over the block stack, with a little CPU
+//! work before and after each. One scheduler decides which engine does what next. [`run`] drives it
+//! with a thread per engine, and [`simulate`] drives it with given times.
+
+mod picture;
+mod probe;
+mod record;
+mod run;
+mod scheduler;
+mod simulate;
+mod trace;
+mod trajectory;
+mod tuner;
+
+pub use probe::measure_rates;
+pub use record::{Failure, Record, Span, Stage, VideoRecord};
+pub use run::{Observer, Outcome, Stop, run};
+pub use scheduler::Schedule;
+pub use simulate::simulate;
+pub use trajectory::{Carrier, Extent, Trajectory, Worker};

@@ -1,0 +1,121 @@
+//! Measures both engines while both run: each changes the other's clocks and memory bandwidth.
+
+use std::{
+    panic,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::Instant,
+};
+
+use super::{Carrier, Trajectory, Worker, tuner::median};
+use crate::{
+    Allocator, Error, Monitor, Result,
+    plan::{EngineRates, Rates},
+};
+
+/// Blocks are repeated for this long, or this often, so that one slow call does not set the rate.
+const ENOUGH_SECONDS: f64 = 0.2;
+const ENOUGH_CALLS: usize = 5;
+
+/// Times a block of each expert and [`Worker::time_decode`] on both engines at once, with the
+/// inputs of video 0. The engine that is done first keeps working until the other is.
+///
+/// # Errors
+/// The first of either engine.
+pub fn measure_rates<T: Trajectory>(
+    trajectory: &T,
+    gpu: &mut dyn Worker,
+    npu: &mut dyn Worker,
+    allocator: &dyn Allocator,
+    monitor: &dyn Monitor,
+) -> Result<Rates> {
+    let extent = trajectory.extent();
+    if extent.blocks() == 0 {
+        return Err(Error::Invalid("a video needs at least one block".into()));
+    }
+    let measuring = AtomicUsize::new(2);
+    let measure = |worker: &mut dyn Worker| {
+        let turn = Turn(&measuring);
+        worker.enter_thread();
+        let mut probe = Probe {
+            trajectory,
+            carrier: Carrier::new(allocator, extent)?,
+            cache: T::Cache::default(),
+            worker,
+            monitor,
+        };
+        let rates = probe.rates()?;
+        drop(turn);
+        while measuring.load(Relaxed) > 0 {
+            probe.time_block(0)?;
+        }
+        Ok::<_, Error>(rates)
+    };
+    let [gpu, npu] = thread::scope(|scope| {
+        [scope.spawn(|| measure(gpu)), scope.spawn(|| measure(npu))]
+            .map(|thread| thread.join().unwrap_or_else(|e| panic::resume_unwind(e)))
+    });
+    Ok(Rates {
+        blocks: extent.blocks(),
+        detail_from: extent.detail_from * extent.stack,
+        gpu: gpu?,
+        npu: npu?,
+    })
+}
+
+/// Counts an engine out, however its measuring ends.
+struct Turn<'a>(&'a AtomicUsize);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+struct Probe<'a, T: Trajectory> {
+    trajectory: &'a T,
+    carrier: Carrier,
+    cache: T::Cache,
+    worker: &'a mut dyn Worker,
+    monitor: &'a dyn Monitor,
+}
+
+impl<T: Trajectory> Probe<'_, T> {
+    fn rates(&mut self) -> Result<EngineRates> {
+        let extent = self.trajectory.extent();
+        let start = |state: &mut [f32]| self.trajectory.start(0, state);
+        start(self.carrier.state.write()?.floats_mut())?;
+        let block = self.typical_block(0)?;
+        let has_both = (1..extent.passes).contains(&extent.detail_from);
+        Ok(EngineRates {
+            block,
+            detail_block: match has_both {
+                true => self.typical_block(extent.detail_from)?,
+                false => block,
+            },
+            decode: self.worker.time_decode(self.monitor)?,
+        })
+    }
+
+    fn typical_block(&mut self, pass: usize) -> Result<f64> {
+        // The first call also builds kernels and faults pages in.
+        self.time_block(pass)?;
+        let mut samples = Vec::new();
+        while samples.len() < ENOUGH_CALLS && samples.iter().sum::<f64>() < ENOUGH_SECONDS {
+            samples.push(self.time_block(pass)?);
+        }
+        Ok(median(&samples).max(1e-9))
+    }
+
+    fn time_block(&mut self, pass: usize) -> Result<f64> {
+        self.monitor.check()?;
+        let Carrier { hidden, state } = &self.carrier;
+        let embed = |state: &[f32], hidden: &mut [f32]| self.trajectory.embed(pass, state, hidden);
+        embed(state.read()?.floats(), hidden.write()?.floats_mut())?;
+        let inputs = self.trajectory.inputs(0, pass, &mut self.cache)?;
+        let started = Instant::now();
+        let executor = self.worker.executor();
+        executor.run_blocks(0..1, &inputs, hidden, self.monitor)?;
+        Ok(started.elapsed().as_secs_f64())
+    }
+}

@@ -1,0 +1,264 @@
+//! The scheduler on the real clock, with a thread per engine.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Carrier, Failure, Record, Schedule, Stage, Trajectory, Worker,
+    scheduler::{CARRIERS, Next, Scheduler, Task},
+};
+use crate::{Allocator, Engine, Error, Monitor, Result};
+
+/// Hears of a stream's progress, from every engine's thread, and can stop it.
+pub trait Observer: Sync {
+    /// `engine` finished block execution `block` of `video`.
+    fn block_done(&self, _engine: Engine, _video: usize, _block: usize) {}
+
+    /// The last video of `record` is finished. No engine gets new work during this call.
+    fn video_done(&self, _record: &Record) {}
+
+    /// An engine failed, and the other takes over.
+    fn engine_failed(&self, _failure: &Failure) {}
+
+    /// Asked before each block and between dispatches.
+    fn is_cancelled(&self) -> bool {
+        false
+    }
+}
+
+impl Observer for crate::Unwatched {}
+
+/// Why and where a stream ended early.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Stop {
+    /// The video in hand.
+    pub video: usize,
+    /// The pass in hand; `None` in the decoder.
+    pub pass: Option<usize>,
+    /// The cause, which may be [`Error::Cancelled`].
+    pub error: Error,
+}
+
+/// How a stream ended.
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use = "the stream may have stopped early"]
+pub struct Outcome {
+    /// What was finished.
+    pub record: Record,
+    /// Set unless every video was.
+    pub stop: Option<Stop>,
+    /// The final state of each video that was denoised but not decoded.
+    pub undecoded: Vec<(usize, Vec<f32>)>,
+}
+
+/// Makes videos `0..videos` on `workers`, one for each engine. Memory is two [`Carrier`]s from
+/// `allocator` and a few latents, however long the stream.
+///
+/// # Errors
+/// If the schedule does not fit the trajectory or the workers. Errors during the work are in the
+/// [`Outcome`], beside what was finished.
+pub fn run<T: Trajectory>(
+    trajectory: &T,
+    videos: usize,
+    schedule: Schedule,
+    workers: &mut [&mut dyn Worker],
+    allocator: &dyn Allocator,
+    observer: &dyn Observer,
+) -> Result<Outcome> {
+    let engines: Vec<_> = workers.iter_mut().map(|w| w.executor().engine()).collect();
+    let blocks = trajectory.extent().blocks();
+    if blocks == 0 || (1..engines.len()).any(|n| engines[..n].contains(&engines[n])) {
+        let rule = "a stream needs at least one block, and at most one worker for each engine";
+        return Err(Error::Invalid(rule.into()));
+    }
+    let stream = Stream {
+        trajectory,
+        allocator,
+        observer,
+        carriers: Default::default(),
+        started: Instant::now(),
+        stopping: AtomicBool::new(false),
+        changed: Condvar::new(),
+        shared: Mutex::new(Shared {
+            scheduler: Scheduler::new(schedule, blocks, videos, &engines)?,
+            denoised: BTreeMap::new(),
+            stop: None,
+        }),
+    };
+    thread::scope(|scope| {
+        for worker in workers {
+            scope.spawn(|| stream.serve(*worker));
+        }
+    });
+    let shared = stream.shared.into_inner();
+    let shared = shared.unwrap_or_else(PoisonError::into_inner);
+    let denoised = shared.denoised.into_iter();
+    Ok(Outcome {
+        record: shared.scheduler.record,
+        stop: shared.stop,
+        undecoded: denoised.map(|(v, state)| (v, state.to_vec())).collect(),
+    })
+}
+
+struct Shared {
+    scheduler: Scheduler,
+    /// Final states leave their carrier, so that the next video can have it.
+    denoised: BTreeMap<usize, Arc<[f32]>>,
+    stop: Option<Stop>,
+}
+
+struct Stream<'a, T> {
+    trajectory: &'a T,
+    allocator: &'a dyn Allocator,
+    observer: &'a dyn Observer,
+    carriers: [OnceLock<Carrier>; CARRIERS],
+    started: Instant,
+    stopping: AtomicBool,
+    changed: Condvar,
+    shared: Mutex<Shared>,
+}
+
+impl<T: Trajectory> Stream<'_, T> {
+    fn lock(&self) -> MutexGuard<'_, Shared> {
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn now(&self) -> f64 {
+        self.started.elapsed().as_secs_f64()
+    }
+
+    fn serve(&self, worker: &mut dyn Worker) {
+        let _on_panic = StopOnPanic(self);
+        worker.enter_thread();
+        let engine = worker.executor().engine();
+        while let Some(task) = self.next_task(engine) {
+            let watch = Watch {
+                observer: self.observer,
+                stopping: &self.stopping,
+                engine,
+                video: task.video,
+                next_block: AtomicUsize::new(match &task.stage {
+                    Stage::Blocks(blocks) => blocks.start,
+                    Stage::Decode => 0,
+                }),
+            };
+            let result = self.perform(worker, &task, &watch);
+            self.conclude(&task, watch, result);
+        }
+    }
+
+    fn next_task(&self, engine: Engine) -> Option<Task> {
+        /// The longest sleep, so that a timed wait cannot hide a request to cancel.
+        const NAP: f64 = 0.1;
+        let mut shared = self.lock();
+        while !self.stopping.load(Relaxed) {
+            let now = self.now();
+            let until = match shared.scheduler.next(engine, now) {
+                Next::Run(task) => {
+                    self.changed.notify_all();
+                    return Some(task);
+                }
+                Next::Wait(until) => until.unwrap_or(f64::INFINITY),
+                Next::Done => break,
+            };
+            let nap = Duration::from_secs_f64((until - now).clamp(0.0, NAP));
+            let woken = self.changed.wait_timeout(shared, nap);
+            shared = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        None
+    }
+
+    fn perform(&self, worker: &mut dyn Worker, task: &Task, watch: &Watch<'_>) -> Result<()> {
+        let Stage::Blocks(blocks) = &task.stage else {
+            let state = Arc::clone(&self.lock().denoised[&task.video]);
+            watch.check()?;
+            worker.decode(task.video, &state, watch)?;
+            self.lock().denoised.remove(&task.video);
+            return Ok(());
+        };
+        let (carrier, executor) = (self.carrier(task.carrier)?, worker.executor());
+        carrier.advance(self.trajectory, executor, task.video, blocks.clone(), watch)?;
+        if blocks.end == self.trajectory.extent().blocks() {
+            let state = carrier.state.read()?.floats().into();
+            self.lock().denoised.insert(task.video, state);
+        }
+        Ok(())
+    }
+
+    /// Allocated on first use, since one engine alone needs only one.
+    fn carrier(&self, index: usize) -> Result<&Carrier> {
+        if let Some(carrier) = self.carriers[index].get() {
+            return Ok(carrier);
+        }
+        let carrier = Carrier::new(self.allocator, self.trajectory.extent())?;
+        Ok(self.carriers[index].get_or_init(|| carrier))
+    }
+
+    fn conclude(&self, task: &Task, watch: Watch<'_>, result: Result<()>) {
+        let mut shared = self.lock();
+        let (scheduler, now) = (&mut shared.scheduler, self.now());
+        match result {
+            Ok(()) => {
+                if scheduler.finish(watch.engine, now).is_some() {
+                    self.observer.video_done(&scheduler.record);
+                }
+            }
+            Err(error @ Error::Engine { .. })
+                if scheduler.fail(watch.engine, now, error.to_string()) =>
+            {
+                let failures = &scheduler.record.failures;
+                self.observer.engine_failed(&failures[failures.len() - 1]);
+            }
+            Err(error) => {
+                let pass = watch.next_block.into_inner() / self.trajectory.extent().stack;
+                let pass = pass.min(self.trajectory.extent().passes - 1);
+                // The first cause is the one to report; the other thread's is only `Cancelled`.
+                shared.stop.get_or_insert(Stop {
+                    video: task.video,
+                    pass: (task.stage != Stage::Decode).then_some(pass),
+                    error,
+                });
+                self.stopping.store(true, Relaxed);
+            }
+        }
+        self.changed.notify_all();
+    }
+}
+
+/// Keeps the other threads from waiting for one that has panicked.
+struct StopOnPanic<'a, 'b, T>(&'a Stream<'b, T>);
+
+impl<T> Drop for StopOnPanic<'_, '_, T> {
+    fn drop(&mut self) {
+        self.0.stopping.fetch_or(thread::panicking(), Relaxed);
+    }
+}
+
+/// The observer, as one task's executor sees it.
+struct Watch<'a> {
+    observer: &'a dyn Observer,
+    stopping: &'a AtomicBool,
+    engine: Engine,
+    video: usize,
+    next_block: AtomicUsize,
+}
+
+impl Monitor for Watch<'_> {
+    fn block_done(&self, _in_stack: usize) {
+        let block = self.next_block.fetch_add(1, Relaxed);
+        self.observer.block_done(self.engine, self.video, block);
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.stopping.load(Relaxed) || self.observer.is_cancelled()
+    }
+}

@@ -1,0 +1,298 @@
+//! Decides what each engine does next. It runs nothing and reads no clock.
+
+use std::collections::VecDeque;
+
+use super::{
+    Failure, Record, Span, Stage, VideoRecord,
+    tuner::{Tuner, expected_seconds},
+};
+use crate::{Engine, Error, Result, plan::Rates};
+
+/// Hand-off buffers: the GPU fills one while the NPU works in the other.
+pub(super) const CARRIERS: usize = 2;
+
+/// How videos are spread over the engines.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Schedule {
+    /// One engine runs every block.
+    Only {
+        /// That engine.
+        engine: Engine,
+        /// The engine that decodes.
+        decode_on: Engine,
+    },
+    /// The GPU and the NPU each take whole videos from one queue.
+    DataParallel {
+        /// The engine that decodes for both.
+        decode_on: Engine,
+    },
+    /// The GPU runs each video's first block executions and the NPU the rest.
+    Pipeline {
+        /// How many the GPU runs.
+        cut: usize,
+        /// The engine that decodes.
+        decode_on: Engine,
+    },
+    /// A pipeline that the planner places, and places again between videos as the rates drift.
+    /// A lone video has nothing to overlap with, so it takes the plan of the shortest latency.
+    Adaptive {
+        /// The rates to start from.
+        rates: Rates,
+        /// The longest latency allowed, in seconds.
+        deadline: Option<f64>,
+    },
+}
+
+/// A stage for an engine to run now.
+#[derive(Clone, Debug)]
+pub(super) struct Task {
+    pub(super) video: usize,
+    pub(super) stage: Stage,
+    /// The hand-off buffer that holds the video until its last block.
+    pub(super) carrier: usize,
+}
+
+pub(super) enum Next {
+    Run(Task),
+    /// Ask again when any task ends or starts, or at this time.
+    Wait(Option<f64>),
+    Done,
+}
+
+type Route = VecDeque<(Engine, Stage)>;
+
+/// A video that has been started.
+struct Flight {
+    record: VideoRecord,
+    /// What is left; the first stage may be running.
+    route: Route,
+    running_since: Option<f64>,
+    carrier: usize,
+}
+
+impl Flight {
+    fn is_at(&self, engine: Engine) -> bool {
+        self.route[0].0 == engine
+    }
+
+    fn waits_for(&self, engine: Engine) -> bool {
+        self.is_at(engine) && self.running_since.is_none()
+    }
+
+    fn holds(&self, carrier: usize) -> bool {
+        self.carrier == carrier && self.route[0].1 != Stage::Decode
+    }
+}
+
+pub(super) struct Scheduler {
+    schedule: Schedule,
+    tuner: Option<Tuner>,
+    blocks: usize,
+    unstarted: std::ops::Range<usize>,
+    flights: Vec<Flight>,
+    alive: Vec<Engine>,
+    pub(super) record: Record,
+}
+
+impl Scheduler {
+    pub(super) fn new(
+        schedule: Schedule,
+        blocks: usize,
+        videos: usize,
+        engines: &[Engine],
+    ) -> Result<Self> {
+        let tuner = match schedule {
+            Schedule::Pipeline { cut, .. } if cut > blocks => {
+                let rule = format!("the cut must be 0 to {blocks}, not {cut}");
+                return Err(Error::Invalid(rule));
+            }
+            Schedule::Adaptive { rates, .. } if rates.blocks != blocks => {
+                let rule = format!("the rates must be for a video of {blocks} blocks");
+                return Err(Error::Invalid(rule));
+            }
+            Schedule::Adaptive { rates, .. } if videos == 1 => Some(Tuner::new(rates, Some(0.0))?),
+            Schedule::Adaptive { rates, deadline } => Some(Tuner::new(rates, deadline)?),
+            _ => None,
+        };
+        let scheduler = Self {
+            schedule,
+            tuner,
+            blocks,
+            unstarted: 0..videos,
+            flights: Vec::new(),
+            alive: engines.to_vec(),
+            record: Record::default(),
+        };
+        let routes = [Engine::Gpu, Engine::Npu].map(|engine| scheduler.planned_route(engine));
+        match routes.iter().flatten().find(|(e, _)| !engines.contains(e)) {
+            Some(&(missing, _)) => Err(Error::unavailable(missing, "the schedule needs it")),
+            None => Ok(scheduler),
+        }
+    }
+
+    /// What `engine`, which is idle, should do.
+    pub(super) fn next(&mut self, engine: Engine, now: f64) -> Next {
+        if !self.alive.contains(&engine) || self.flights.is_empty() && self.unstarted.is_empty() {
+            return Next::Done;
+        }
+        if !self.flights.iter().any(|flight| flight.waits_for(engine))
+            && let Err(until) = self.admit(engine, now)
+        {
+            return Next::Wait(until);
+        }
+        let oldest = self.flights.iter_mut().find(|f| f.waits_for(engine));
+        let flight = oldest.expect("one was waiting or has been admitted");
+        flight.running_since = Some(now);
+        Next::Run(Task {
+            video: flight.record.video,
+            stage: flight.route[0].1.clone(),
+            carrier: flight.carrier,
+        })
+    }
+
+    /// Ends `engine`'s task. Returns the video if that was its last stage.
+    pub(super) fn finish(&mut self, engine: Engine, now: f64) -> Option<&VideoRecord> {
+        let (index, start) = self.stop_running(engine);
+        let flight = &mut self.flights[index];
+        let (_, stage) = flight.route.pop_front().expect("a flight has a stage");
+        let span = Span {
+            engine,
+            stage,
+            start,
+            end: now,
+        };
+        if let Some(tuner) = &mut self.tuner {
+            tuner.observe(&span);
+        }
+        flight.record.spans.push(span);
+        if !flight.route.is_empty() {
+            return None;
+        }
+        self.record.videos.push(self.flights.remove(index).record);
+        self.record.videos.last()
+    }
+
+    /// Retires `engine`, whose task failed, and moves its work. Returns false if no engine can
+    /// take it. Every video still equals the one that some single cut makes.
+    pub(super) fn fail(&mut self, engine: Engine, now: f64, message: String) -> bool {
+        let (index, _) = self.stop_running(engine);
+        self.record.failures.push(Failure {
+            engine,
+            video: self.flights[index].record.video,
+            time: now,
+            message,
+        });
+        self.alive.retain(|&alive| alive != engine);
+        let Some(&heir) = self.alive.iter().min().filter(|&&e| e != Engine::Cpu) else {
+            return false;
+        };
+        self.tuner = None;
+        let flight = &mut self.flights[index];
+        if let Stage::Blocks(_) = flight.route[0].1 {
+            // The blocks work in place, so the hidden state is lost: start again.
+            flight.record.spans.clear();
+            flight.route.drain(..flight.route.len() - 1);
+            flight
+                .route
+                .push_front((heir, Stage::Blocks(0..self.blocks)));
+        }
+        for (owner, _) in self.flights.iter_mut().flat_map(|flight| &mut flight.route) {
+            if *owner == engine {
+                *owner = heir;
+            }
+        }
+        let planned = self.decoder().filter(|&decoder| decoder != engine);
+        self.schedule = Schedule::Only {
+            engine: heir,
+            decode_on: planned.unwrap_or(heir),
+        };
+        true
+    }
+
+    fn stop_running(&mut self, engine: Engine) -> (usize, f64) {
+        let flights = self.flights.iter_mut().enumerate();
+        flights
+            .filter(|(_, flight)| flight.is_at(engine))
+            .find_map(|(index, flight)| Some((index, flight.running_since.take()?)))
+            .expect("the engine was given a task")
+    }
+
+    /// The engine that decodes, unless that is the planner's choice.
+    fn decoder(&self) -> Option<Engine> {
+        match self.schedule {
+            Schedule::Only { decode_on, .. }
+            | Schedule::DataParallel { decode_on }
+            | Schedule::Pipeline { decode_on, .. } => Some(decode_on),
+            Schedule::Adaptive { rates, .. } => {
+                let on_cpu = rates.gpu.decode.or(rates.npu.decode).is_none();
+                on_cpu.then_some(Engine::Cpu)
+            }
+        }
+    }
+
+    /// The stages of a video that starts now, when `idle` is the engine that asks.
+    fn planned_route(&self, idle: Engine) -> Route {
+        let (first, cut, decode_on) = match (self.schedule, &self.tuner) {
+            (Schedule::Only { engine, decode_on }, _) => (engine, self.blocks, decode_on),
+            (Schedule::DataParallel { decode_on }, _) => {
+                (idle.min(Engine::Npu), self.blocks, decode_on)
+            }
+            (Schedule::Pipeline { cut, decode_on }, _) => (Engine::Gpu, cut, decode_on),
+            (Schedule::Adaptive { .. }, tuner) => {
+                let plan = tuner.as_ref().expect("`new` made a tuner").plan;
+                (Engine::Gpu, plan.cut, plan.decode_on)
+            }
+        };
+        [(first, 0..cut), (Engine::Npu, cut..self.blocks)]
+            .into_iter()
+            .filter(|(_, blocks)| !blocks.is_empty())
+            .map(|(engine, blocks)| (engine, Stage::Blocks(blocks)))
+            .chain([(decode_on, Stage::Decode)])
+            .collect()
+    }
+
+    /// Starts the next video on `engine`, or says until when it cannot.
+    fn admit(&mut self, engine: Engine, now: f64) -> Result<(), Option<f64>> {
+        let route = self.planned_route(engine);
+        let is_free = |&carrier: &usize| !self.flights.iter().any(|f| f.holds(carrier));
+        let carrier = (0..CARRIERS).find(is_free).ok_or(None)?;
+        if route[0].0 != engine || route.iter().any(|&(later, _)| self.has_backlog(later)) {
+            return Err(None);
+        }
+        if let Some(start) = self.just_in_time(&route).filter(|&start| start > now) {
+            return Err(Some(start));
+        }
+        let video = self.unstarted.next().ok_or(None)?;
+        let spans = Vec::new();
+        self.flights.push(Flight {
+            record: VideoRecord { video, spans },
+            route,
+            running_since: None,
+            carrier,
+        });
+        Ok(())
+    }
+
+    /// Whether starting more work for `engine` would only lengthen its queue.
+    fn has_backlog(&self, engine: Engine) -> bool {
+        // A data-parallel GPU goes on while the NPU finishes its own video's blocks.
+        let allowed = match self.schedule {
+            Schedule::DataParallel { .. } => CARRIERS,
+            _ => 0,
+        };
+        self.flights.iter().filter(|f| f.waits_for(engine)).count() > allowed
+    }
+
+    /// Under a deadline, the start at which `route` finds its second engine just free. Starting
+    /// sooner gains nothing, and the wait would count against the video.
+    fn just_in_time(&self, route: &Route) -> Option<f64> {
+        let tuner = self.tuner.as_ref().filter(|t| t.deadline.is_some())?;
+        let rates = tuner.rates();
+        let seconds = |(engine, stage): &(Engine, Stage)| expected_seconds(&rates, *engine, stage);
+        let second = route[1].0;
+        let ahead = self.flights.iter().find(|flight| flight.is_at(second))?;
+        let left = ahead.route.iter().filter(|(engine, _)| *engine == second);
+        Some(ahead.running_since? + left.map(seconds).sum::<f64>() - seconds(&route[0]))
+    }
+}
