@@ -3,6 +3,9 @@
 
 #![no_std]
 
+#[cfg(feature = "alloc")]
+extern crate alloc;
+
 mod block;
 pub mod decoder;
 mod error;

@@ -1,0 +1,223 @@
+//! Chooses the fewest bands that fit a memory limit.
+
+use alloc::vec::Vec;
+
+use super::arena::Arena;
+use super::pass::{Action, Schedule};
+use super::{BANK_BYTES, DecodeError, Format, MAX_SIDE, Program, Step};
+
+/// Thinner bands would be nearly all halo, and save next to nothing.
+const THINNEST_BAND: usize = 8;
+const MAX_LATENT_FRAMES: usize = 4096;
+
+/// The memory that a decode may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Budget {
+    /// The most bytes for the arena and the finished rows that wait for the last band.
+    pub memory: u64,
+    /// The size of the arena's first bank: that of a buffer that the caller lends, if it has one.
+    pub first_bank: usize,
+}
+
+impl Budget {
+    /// The limit where the user gives none: 1.25 GiB.
+    pub const DEFAULT_MEMORY: u64 = 1280 << 20;
+
+    /// A budget of `memory` bytes.
+    #[must_use]
+    pub const fn new(memory: u64) -> Self {
+        Self {
+            memory,
+            first_bank: BANK_BYTES,
+        }
+    }
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self::new(Self::DEFAULT_MEMORY)
+    }
+}
+
+/// Every step that decodes a latent of one shape in one format. Making it allocates no frame.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub(super) program: Program,
+    pub(super) latent: [usize; 3],
+    pub(super) actions: Vec<Action>,
+    format: Format,
+    band_rows: usize,
+    banks: Vec<usize>,
+}
+
+impl Plan {
+    /// Plans a latent of `[frames, height, width]` in the fewest bands that `budget` allows.
+    ///
+    /// # Errors
+    /// If the shape is empty or huge, or nothing fits: that error says how much would.
+    pub fn new(
+        program: &Program,
+        latent: [usize; 3],
+        format: Format,
+        budget: Budget,
+    ) -> Result<Self, DecodeError> {
+        let height = checked_video_shape(program, latent)?[1];
+        let mut needed = None::<u64>;
+        let mut bands = 1;
+        while bands <= height.div_ceil(THINNEST_BAND) {
+            let plan = Self::build(
+                program,
+                latent,
+                format,
+                height.div_ceil(bands),
+                budget.first_bank,
+            );
+            if plan.fits_banks() {
+                if plan.memory() <= budget.memory {
+                    return Ok(plan);
+                }
+                needed = Some(plan.memory().min(needed.unwrap_or(u64::MAX)));
+            }
+            bands += bands.div_ceil(4);
+        }
+        Err(needed.map_or(TOO_LARGE, |needed| DecodeError::Memory {
+            needed,
+            limit: budget.memory,
+        }))
+    }
+
+    /// Plans bands of `band_rows` rows of the video, whatever memory they take. The last band has
+    /// the rows that are left.
+    ///
+    /// # Errors
+    /// If the shape is empty or huge.
+    pub fn with_band_rows(
+        program: &Program,
+        latent: [usize; 3],
+        format: Format,
+        band_rows: usize,
+    ) -> Result<Self, DecodeError> {
+        let height = checked_video_shape(program, latent)?[1];
+        let plan = Self::build(
+            program,
+            latent,
+            format,
+            band_rows.clamp(1, height),
+            BANK_BYTES,
+        );
+        plan.fits_banks().then_some(plan).ok_or(TOO_LARGE)
+    }
+
+    fn build(
+        program: &Program,
+        latent: [usize; 3],
+        format: Format,
+        mut band_rows: usize,
+        first_bank: usize,
+    ) -> Self {
+        let mut schedule = Schedule {
+            program,
+            format,
+            latent,
+            weight_starts: program.weight_starts(),
+            arena: Arena::new(first_bank.min(BANK_BYTES)),
+            actions: Vec::new(),
+        };
+        let end = program.ops().len();
+        let height = schedule.height(end);
+        if let Some(split) = program.first_banded().filter(|_| band_rows < height) {
+            let kept = schedule.take_clip(split);
+            schedule.pass(0..split, 0..schedule.height(split), &kept);
+            for top in (0..height).step_by(band_rows) {
+                schedule.pass(split..end, top..height.min(top + band_rows), &kept);
+            }
+        } else {
+            band_rows = height;
+            schedule.pass(0..end, 0..height, &[]);
+        }
+        Self {
+            program: program.clone(),
+            latent,
+            format,
+            band_rows,
+            banks: schedule.arena.peaks(),
+            actions: schedule.actions,
+        }
+    }
+
+    fn fits_banks(&self) -> bool {
+        self.banks.iter().all(|&bytes| bytes <= BANK_BYTES)
+    }
+
+    /// The format that the steps assume.
+    #[must_use]
+    pub const fn format(&self) -> Format {
+        self.format
+    }
+
+    /// `[frames, height, width]` of the video.
+    #[must_use]
+    pub fn video_shape(&self) -> [usize; 3] {
+        self.program.video_shape(self.latent)
+    }
+
+    /// The number of bands. With one, each frame is ready as soon as its latent frame is done.
+    #[must_use]
+    pub fn bands(&self) -> usize {
+        self.video_shape()[1].div_ceil(self.band_rows)
+    }
+
+    /// The bytes that each bank of the arena needs. Their contents do not matter at the start.
+    #[must_use]
+    pub fn banks(&self) -> &[usize] {
+        &self.banks
+    }
+
+    /// Peak bytes: the arena, the rows that wait for the last band, and one frame.
+    #[must_use]
+    pub fn memory(&self) -> u64 {
+        let [frames, height, width] = self.video_shape().map(|size| size as u64);
+        let arena: u64 = self.banks.iter().map(|&bytes| bytes as u64).sum();
+        arena + 3 * width * (frames * self.waiting_rows() as u64 * 2 + height * 4)
+    }
+
+    /// The steps in order.
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.actions.iter().filter_map(|action| match action {
+            Action::Run(step) => Some(step),
+            _ => None,
+        })
+    }
+
+    /// Arithmetic operations in all the steps, halos included.
+    #[must_use]
+    pub fn operations(&self) -> u64 {
+        self.steps()
+            .map(Step::operations)
+            .fold(0, u64::saturating_add)
+    }
+
+    /// The rows above the last band.
+    pub(super) fn waiting_rows(&self) -> usize {
+        (self.bands() - 1) * self.band_rows
+    }
+}
+
+const TOO_LARGE: DecodeError = DecodeError::Latent("its frames are too large for one buffer");
+
+fn checked_video_shape(program: &Program, latent: [usize; 3]) -> Result<[usize; 3], DecodeError> {
+    let [frames, height, width] = latent;
+    if latent.contains(&0) || frames > MAX_LATENT_FRAMES {
+        return Err(DecodeError::Latent(
+            "it must have pixels, and at most 4096 frames",
+        ));
+    }
+    let level = program.values[program.ops().len()].level;
+    if height.max(width) > MAX_SIDE >> level {
+        return Err(DecodeError::Latent(
+            "a side of the video may be at most 16384 pixels",
+        ));
+    }
+    Ok(program.video_shape(latent))
+}
