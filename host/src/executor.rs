@@ -81,4 +81,9 @@ pub trait Executor: Send {
         hidden: &Region,
         monitor: &dyn Monitor,
     ) -> Result<()>;
+
+    /// The engine's video decoder kernels, if it has any.
+    fn decoder(&mut self) -> Option<&mut dyn crate::decoder::Backend> {
+        None
+    }
 }
