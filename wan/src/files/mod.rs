@@ -1,0 +1,17 @@
+//! Reading and writing files, with no knowledge of the model in them.
+
+mod blob;
+mod foreign;
+mod json;
+mod location;
+mod output;
+mod tensors;
+mod text;
+
+pub(crate) use blob::Blob;
+pub(crate) use foreign::{FOREIGN_ENDINGS, refuse_foreign};
+pub(crate) use json::Settings;
+pub(crate) use location::Location;
+pub(crate) use output::{Output, tensor_header};
+pub(crate) use tensors::Tensors;
+pub(crate) use text::decode_text;

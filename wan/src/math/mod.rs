@@ -1,0 +1,121 @@
+//! FP32 arithmetic on row-major slices.
+
+mod attention;
+mod matmul;
+
+pub(crate) use attention::{Attention, attend};
+pub(crate) use matmul::{Mat, MatMut, matmul};
+use rayon::prelude::*;
+
+use crate::Result;
+use crate::files::Tensors;
+
+pub(crate) fn silu(x: f32) -> f32 {
+    x / (1.0 + (-x).exp())
+}
+
+/// The tanh form, written with the identity (1 + tanh u) / 2 = 1 / (1 + e^(-2u)).
+pub(crate) fn gelu(x: f32) -> f32 {
+    const TWICE_ROOT_2_OVER_PI: f32 = 1.595_769;
+    x / (1.0 + (-TWICE_ROOT_2_OVER_PI * (x + 0.044_715 * x * x * x)).exp())
+}
+
+pub(crate) fn map_in_place(values: &mut [f32], function: impl Fn(f32) -> f32 + Sync) {
+    values
+        .par_chunks_mut(1 << 14)
+        .for_each(|chunk| chunk.iter_mut().for_each(|value| *value = function(*value)));
+}
+
+pub(crate) fn add(values: &mut [f32], other: &[f32]) {
+    values.iter_mut().zip(other).for_each(|(a, b)| *a += b);
+}
+
+pub(crate) fn softmax(row: &mut [f32]) {
+    let peak = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let mut total = 0.0;
+    for value in row.iter_mut() {
+        // Subnormal products are slow, and a weight below e^-60 changes no FP32 sum.
+        let shifted = *value - peak;
+        *value = if shifted < -60.0 { 0.0 } else { shifted.exp() };
+        total += f64::from(*value);
+    }
+    let inverse = total.recip() as f32;
+    row.iter_mut().for_each(|value| *value *= inverse);
+}
+
+fn inverse_deviation(row: &[f32], centre: f32, eps: f32) -> f32 {
+    let squares: f64 = row.iter().map(|&v| f64::from(v - centre).powi(2)).sum();
+    (squares / row.len() as f64 + f64::from(eps)).sqrt().recip() as f32
+}
+
+/// Each row of `x` with mean 0 and variance 1, times `gain`, plus `bias`.
+pub(crate) fn layer_norm(x: &[f32], gain: &[f32], bias: &[f32], eps: f32) -> Vec<f32> {
+    let mut out = x.to_vec();
+    out.par_chunks_mut(gain.len()).for_each(|row| {
+        let mean = (row.iter().copied().map(f64::from).sum::<f64>() / row.len() as f64) as f32;
+        let inverse = inverse_deviation(row, mean, eps);
+        for ((value, gain), bias) in row.iter_mut().zip(gain).zip(bias) {
+            *value = (*value - mean) * inverse * gain + bias;
+        }
+    });
+    out
+}
+
+/// A layer norm whose gain is `1 + scale`.
+pub(crate) fn modulated_norm(x: &[f32], shift: &[f32], scale: &[f32], eps: f32) -> Vec<f32> {
+    let gain: Vec<f32> = scale.iter().map(|scale| 1.0 + scale).collect();
+    layer_norm(x, &gain, shift, eps)
+}
+
+/// Divides each row by its root mean square and multiplies it by `gain`.
+pub(crate) fn rms_norm(x: &mut [f32], gain: &[f32], eps: f32) {
+    x.par_chunks_mut(gain.len()).for_each(|row| {
+        let inverse = inverse_deviation(row, 0.0, eps);
+        row.iter_mut()
+            .zip(gain)
+            .for_each(|(value, gain)| *value *= inverse * gain);
+    });
+}
+
+/// Adds to `y` the rows of `x` times the transpose of `weights`, which is `[outputs][inputs]`.
+pub(crate) fn add_product(y: &mut [f32], x: &[f32], weights: &[f32], inputs: usize) {
+    let (rows, outputs) = (x.len() / inputs, weights.len() / inputs);
+    matmul(
+        MatMut::new(y, rows, outputs),
+        Mat::new(x, rows, inputs),
+        Mat::new(weights, outputs, inputs).t(),
+        true,
+    );
+}
+
+/// A linear layer whose weights are in memory.
+pub(crate) fn linear(x: &[f32], weights: &[f32], bias: &[f32]) -> Vec<f32> {
+    let inputs = weights.len() / bias.len();
+    let mut y = bias.repeat(x.len() / inputs);
+    add_product(&mut y, x, weights, inputs);
+    y
+}
+
+/// The linear layer `layer`, with its bias if it has one, read from the file 16 MiB at a time.
+pub(crate) fn streamed_linear(tensors: &Tensors, layer: &str, x: &[f32]) -> Result<Vec<f32>> {
+    let (weight, bias) = (format!("{layer}.weight"), format!("{layer}.bias"));
+    let [outputs, inputs] = tensors.extent(&weight)?;
+    let rows = x.len() / inputs;
+    let mut y = if tensors.contains(&bias) {
+        tensors.read(&bias, &[outputs])?.repeat(rows)
+    } else {
+        vec![0.0; rows * outputs]
+    };
+    let band = ((4 << 20) / inputs).max(1);
+    for first in (0..outputs).step_by(band) {
+        let count = band.min(outputs - first);
+        let weights = tensors.read_rows(&weight, first..first + count)?;
+        matmul(
+            MatMut::with_stride(&mut y[first..], rows, count, outputs),
+            Mat::new(x, rows, inputs),
+            Mat::new(&weights, count, inputs).t(),
+            true,
+        );
+    }
+    Ok(y)
+}

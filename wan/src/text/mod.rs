@@ -1,0 +1,11 @@
+//! From a prompt's text to its embeddings.
+
+mod clean;
+mod encoder;
+mod prompts;
+mod sentencepiece;
+mod tokenizer;
+
+pub use clean::clean_prompt;
+pub use encoder::TextEncoder;
+pub use prompts::{MAX_PROMPT_BYTES, MAX_PROMPTS, read_prompts};

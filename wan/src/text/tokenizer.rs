@@ -1,0 +1,62 @@
+//! From a prompt to token ids.
+
+use heterovdiff_layout::Context;
+
+use super::{clean_prompt, sentencepiece};
+use crate::files::{Blob, decode_text, refuse_foreign};
+use crate::{Error, Result};
+
+const END: &str = "</s>";
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+pub(super) struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    label: String,
+    end: u32,
+}
+
+impl Tokenizer {
+    /// Reads a `tokenizer.json` or a SentencePiece model.
+    pub(super) fn read(file: &Blob) -> Result<Self> {
+        refuse_foreign(file)?;
+        let (label, bytes) = (file.label(), file.to_vec_within(MAX_FILE_BYTES)?);
+        let damaged = |why| Error::damaged(label, format!("it is not a tokenizer: {why}"));
+        let mut inner = match sentencepiece::parse(&bytes) {
+            Some(tokenizer) => tokenizer,
+            None => {
+                let json = decode_text(label, &bytes).map_err(|_| damaged("not JSON".into()))?;
+                json.parse().map_err(damaged)?
+            }
+        };
+        // A tokenizer that was saved after use keeps the padding and truncation of its last call.
+        inner
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(damaged)?;
+        let end = inner.token_to_id(END);
+        Ok(Self {
+            end: end.ok_or_else(|| damaged(format!("it has no {END}").into()))?,
+            label: label.to_owned(),
+            inner,
+        })
+    }
+
+    /// Every token of the cleaned prompt, however many.
+    pub(super) fn all_tokens(&self, prompt: &str) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(clean_prompt(prompt), false);
+        let encoding = encoding.map_err(|why| Error::damaged(&self.label, why))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// The first 511 tokens, then the end marker.
+    pub(super) fn tokens(&self, prompt: &str) -> Result<Vec<u32>> {
+        let mut ids = self.all_tokens(prompt)?;
+        ids.truncate(Context::MAX_ROWS - 1);
+        ids.push(self.end);
+        Ok(ids)
+    }
+
+    pub(super) fn vocabulary_size(&self) -> usize {
+        self.inner.get_vocab_size(false)
+    }
+}
