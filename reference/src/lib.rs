@@ -9,6 +9,7 @@ extern crate alloc;
 pub mod attention;
 pub mod block;
 pub mod bounds;
+pub mod decoder;
 pub mod metrics;
 pub mod ops;
 mod rng;

@@ -70,6 +70,32 @@ impl Conv {
         }
         Ok(())
     }
+
+    fn load(&self, region: &[u8], start: usize) -> Result<ConvWeights, LayoutError> {
+        let kernel = self.kernel;
+        let mut weights = ConvWeights::default();
+        weights
+            .gain
+            .extend(floats(&region[start..], self.gain_len()));
+        for part in 0..self.frames.parts() {
+            let offset = self.part_offset(start, part);
+            let matrix = kernel.matrix(offset).view(region)?;
+            for (output, scale) in matrix.scales[..kernel.outputs].iter().enumerate() {
+                for tap in (0..matrix.inputs).step_by(tile::padded(kernel.inputs)) {
+                    let levels =
+                        (tap..tap + kernel.inputs).map(|input| matrix.level(input, output));
+                    (weights.matrix).extend(levels.map(|level| f32::from(level) * scale));
+                }
+            }
+            (weights.bias).extend(floats(&region[kernel.bias(offset)], kernel.outputs));
+        }
+        Ok(weights)
+    }
+}
+
+fn floats(bytes: &[u8], count: usize) -> impl Iterator<Item = f32> {
+    let words = bytes.as_chunks().0.iter().take(count);
+    words.map(|&word| f32::from_le_bytes(word))
 }
 
 fn store_floats(bytes: &mut [u8], values: &[f32]) -> Result<(), LayoutError> {
@@ -101,23 +127,43 @@ impl Program {
         self.weight_starts()[self.ops().len()].next_multiple_of(REGION_ALIGN)
     }
 
-    /// Fills the weight region from one entry for each operation.
+    /// Fills the weight region, asking `weights_of` for one convolution at a time, by its index.
     ///
     /// # Errors
-    /// If a length is wrong or a value is not finite.
-    pub fn store_weights(
+    /// If `weights_of` fails, a length is wrong or a value is not finite.
+    pub fn store_weights<E: From<LayoutError>>(
         &self,
-        weights: &[ConvWeights],
         region: &mut [u8],
-    ) -> Result<(), LayoutError> {
-        LayoutError::check_len("decoder operations", self.ops().len(), weights.len())?;
-        LayoutError::check_len("decoder weight region", self.weights_len(), region.len())?;
+        mut weights_of: impl FnMut(usize) -> Result<ConvWeights, E>,
+    ) -> Result<(), E> {
+        self.check_region(region)?;
         region.fill(0);
-        for ((op, weights), start) in self.ops().iter().zip(weights).zip(self.weight_starts()) {
+        for (index, (op, start)) in self.ops().iter().zip(self.weight_starts()).enumerate() {
             if let Op::Conv(conv) = op {
-                conv.store(region, start, weights)?;
+                conv.store(region, start, &weights_of(index)?)?;
             }
         }
         Ok(())
+    }
+
+    /// Dequantises the weight region, with one entry for each operation.
+    ///
+    /// # Errors
+    /// If the region has another length or is not aligned to 4 bytes.
+    pub fn load_weights(&self, region: &[u8]) -> Result<Vec<ConvWeights>, LayoutError> {
+        self.check_region(region)?;
+        let load = |(op, start): (&Op, usize)| match op {
+            Op::Conv(conv) => conv.load(region, start),
+            Op::Attention(_) => Ok(ConvWeights::default()),
+        };
+        self.ops()
+            .iter()
+            .zip(self.weight_starts())
+            .map(load)
+            .collect()
+    }
+
+    fn check_region(&self, region: &[u8]) -> Result<(), LayoutError> {
+        LayoutError::check_len("decoder weight region", self.weights_len(), region.len())
     }
 }
