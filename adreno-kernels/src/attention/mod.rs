@@ -1,0 +1,166 @@
+//! Attention on INT8 queries and keys.
+
+mod form;
+mod schedule;
+
+pub(crate) use schedule::Attending;
+
+use crate::plan::{Builder, Slot, require};
+use crate::{Element, Kernels, Plan, PlanError, Tensor};
+
+/// How probabilities are multiplied by values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mixing {
+    /// Probabilities as 0..255 with a scale for each 64 keys, and values as INT8 with an offset and a
+    /// scale for each channel.
+    #[default]
+    Int8,
+    /// FP32 probabilities and the values as given. Slower; for layers that INT8 serves badly, such as
+    /// those with outlying values or with one key far above its 63 neighbours.
+    Float,
+}
+
+/// `output = softmax(scale · q kᵀ + mask) v` for each head.
+///
+/// | Buffer | Holds |
+/// |---|---|
+/// | `q`, `output` | `[queries][heads · head_dim]` |
+/// | `k`, `v` | `[keys][kv_heads · head_dim]` |
+/// | `mask`, if there is one | `[queries][keys]` |
+///
+/// The inputs may lie in one buffer. Queries and keys are rounded to INT8 with a step for each row of
+/// each head, after the keys' mean is removed. Relative L1 against FP64 is at most 0.03, or 0.05 with
+/// scores up to about 130. A query that sees no key gives zeros. Scratch is about a byte for each value
+/// of `q`, `k` and `v`; the split variant adds 2.5 KiB a key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Attention {
+    /// Query rows.
+    pub queries: usize,
+    /// Key and value rows.
+    pub keys: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads. Query head `h` reads head `h / (heads / kv_heads)`.
+    pub kv_heads: usize,
+    /// Channels of a head: a multiple of 64, up to 512.
+    pub head_dim: usize,
+    /// Multiplies the dot products.
+    pub scale: f32,
+    /// Whether the last query sees every key, and each earlier one a key fewer.
+    pub causal: bool,
+    /// Added to the scores of every head. A value below -1e29, or a NaN, hides its key.
+    pub mask: Option<Tensor>,
+    /// How many equal keys the last one stands for. Use [`Mixing::Float`] if that is many.
+    pub last_key_count: u32,
+    /// How probabilities are multiplied by values.
+    pub mixing: Mixing,
+    /// The queries' place.
+    pub q: Tensor,
+    /// The keys' place.
+    pub k: Tensor,
+    /// The values' place.
+    pub v: Tensor,
+    /// The output's place.
+    pub output: Tensor,
+}
+
+impl Attention {
+    /// Unmasked attention on dense tensors, scaled by `1 / sqrt(head_dim)`.
+    #[must_use]
+    pub fn new(
+        queries: usize,
+        keys: usize,
+        heads: usize,
+        head_dim: usize,
+        element: Element,
+    ) -> Self {
+        let dense = Tensor::dense(element, heads.saturating_mul(head_dim));
+        Self {
+            queries,
+            keys,
+            heads,
+            kv_heads: heads,
+            head_dim,
+            scale: (head_dim as f32).sqrt().recip(),
+            causal: false,
+            mask: None,
+            last_key_count: 1,
+            mixing: Mixing::Int8,
+            q: dense,
+            k: dense,
+            v: dense,
+            output: dense,
+        }
+    }
+
+    /// Shares `kv_heads` heads of dense keys and values among the query heads.
+    #[must_use]
+    pub const fn grouped(mut self, kv_heads: usize) -> Self {
+        self.kv_heads = kv_heads;
+        self.k.stride = kv_heads.saturating_mul(self.head_dim);
+        self.v.stride = self.k.stride;
+        self
+    }
+
+    /// Plans it.
+    ///
+    /// # Errors
+    /// Names the first size or offset that is not allowed.
+    pub fn plan(&self, kernels: &Kernels) -> Result<Plan, PlanError> {
+        self.validate()?;
+        let (width, kv_width) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
+        let q = self
+            .q
+            .view(Slot::input("q"), self.queries, width)
+            .checked(4)?;
+        let k = self
+            .k
+            .view(Slot::input("k"), self.keys, kv_width)
+            .checked(4)?;
+        let v = self
+            .v
+            .view(Slot::input("v"), self.keys, kv_width)
+            .checked(4)?;
+        let output = self
+            .output
+            .view(Slot::output("output"), self.queries, width)
+            .checked(4)?;
+        let mask = self
+            .mask
+            .map(|mask| {
+                mask.view(Slot::input("mask"), self.queries, self.keys)
+                    .checked(1)
+            })
+            .transpose()?;
+
+        let mut builder = Builder::new(kernels, "attention");
+        let attending = Attending::new(self, kernels);
+        attending.take_keys(&mut builder, k);
+        attending.take_values(&mut builder, v);
+        attending.attend(&mut builder, q, v, mask, output);
+        builder.finish()
+    }
+
+    fn validate(&self) -> Result<(), PlanError> {
+        let counts = 1..=1 << 24;
+        require(
+            counts.contains(&self.queries) && counts.contains(&self.keys),
+            "attention needs 1 to 2^24 queries and keys",
+        )?;
+        require(
+            (64..=512).contains(&self.head_dim) && self.head_dim.is_multiple_of(64),
+            "a head must have a multiple of 64 channels, up to 512",
+        )?;
+        require(
+            (1..=1024).contains(&self.heads) && self.heads.is_multiple_of(self.kv_heads),
+            "there must be 1 to 1024 heads, a multiple of the key heads",
+        )?;
+        require(self.scale.is_finite(), "the scale must be finite")?;
+        require(
+            self.last_key_count > 0,
+            "the last key must count at least once",
+        )
+    }
+}

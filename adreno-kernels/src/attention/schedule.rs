@@ -1,0 +1,236 @@
+//! Attention's dispatches. Keys, values and queries are taken in turn, so that a block can make all
+//! three in one buffer.
+
+use std::f32::consts::LOG2_E;
+
+use super::form::{BLOCK, Form};
+use crate::gemm::{Operand, Product};
+use crate::plan::{Builder, Call, Slot};
+use crate::rows::{PanelSlots, Panels, Transform, summary_bytes};
+use crate::tensor::View;
+use crate::traffic::WAVE;
+use crate::{Attention, Element, Epilogue, Kernels, Mixing, Program, Traffic};
+
+const QUERIES: PanelSlots = PanelSlots::new("query levels", "query steps");
+const KEYS: PanelSlots = PanelSlots::new("key levels", "key steps");
+const KEY_SUMMARY: Slot = Slot::scratch("key summary");
+const VALUES: Slot = Slot::scratch("value levels");
+const VALUE_SUMMARY: Slot = Slot::scratch("value summary");
+const SCORES: Slot = Slot::scratch("scores");
+const PROBABILITIES: Slot = Slot::scratch("probabilities");
+const PEAKS: Slot = Slot::scratch("block peaks");
+/// Queries whose scores the split form keeps at a time.
+const STRIP: usize = 512;
+
+/// One attention being planned.
+pub(crate) struct Attending<'a> {
+    attention: &'a Attention,
+    form: Form,
+    program: Program,
+    queries: Panels,
+    keys: Panels,
+}
+
+impl<'a> Attending<'a> {
+    pub fn new(attention: &'a Attention, kernels: &Kernels) -> Self {
+        let form = Form::new(attention, kernels);
+        Self {
+            attention,
+            form,
+            program: form.program(),
+            queries: QUERIES.sized(
+                attention.heads,
+                attention.queries,
+                form.variant.queries,
+                attention.head_dim,
+            ),
+            keys: KEYS.sized(
+                attention.kv_heads,
+                attention.keys,
+                BLOCK,
+                attention.head_dim,
+            ),
+        }
+    }
+
+    /// Removing the keys' mean shifts all of a query's scores alike, and frees the INT8 range.
+    pub fn take_keys(&self, builder: &mut Builder, k: View) {
+        let mean = builder.summarise(k, KEY_SUMMARY);
+        builder.quantise(k, Transform::Centre(mean), None, self.keys);
+    }
+
+    /// With [`Mixing::Float`], `v` must stay as it is until [`attend`](Self::attend).
+    pub fn take_values(&self, builder: &mut Builder, v: View) {
+        if self.attention.mixing == Mixing::Int8 {
+            builder.summarise(v, VALUE_SUMMARY);
+            builder.transpose_values(v, VALUE_SUMMARY, self.keys.padded_rows, VALUES);
+        }
+    }
+
+    /// The output may replace `q`.
+    pub fn attend(
+        &self,
+        builder: &mut Builder,
+        q: View,
+        v: View,
+        mask: Option<View>,
+        output: View,
+    ) {
+        builder.quantise(q, Transform::Plain, None, self.queries);
+        if !self.form.variant.split {
+            return self.fused(builder, v, mask, output);
+        }
+        for head in 0..self.attention.heads {
+            for first in (0..self.queries.padded_rows).step_by(STRIP) {
+                self.strip(builder, head, first, mask, output);
+            }
+        }
+    }
+
+    fn fused(&self, builder: &mut Builder, v: View, mask: Option<View>, output: View) {
+        let Attention {
+            queries,
+            keys,
+            heads,
+            head_dim,
+            causal,
+            mixing,
+            ..
+        } = *self.attention;
+        let (variant, parts) = (self.form.variant, self.parts());
+        let per_head = self.queries.padded_rows / variant.queries * parts;
+        let (values, value_place, value_bytes) = match mixing {
+            Mixing::Int8 => ((VALUES, self.keys.levels().1), [0, 0], 1),
+            Mixing::Float => (
+                (v.slot, v.end()),
+                [v.tensor.offset / 4, v.tensor.stride / 4],
+                v.tensor.element.bytes(),
+            ),
+        };
+        let sharing = per_head.min(WAVE);
+        let traffic = Traffic::common(keys * (head_dim + 8), heads * per_head, sharing)
+            + Traffic::common(
+                keys * variant.channels() * value_bytes,
+                heads * per_head,
+                sharing.div_ceil(parts),
+            )
+            + Traffic::streamed(
+                parts * (self.queries.levels().1 + heads * mask.map_or(0, |mask| mask.bytes()))
+                    + output.bytes(),
+            );
+        let pairs: usize = if causal {
+            (0..queries).map(|later| keys.saturating_sub(later)).sum()
+        } else {
+            queries * keys
+        };
+
+        let call = self
+            .call(builder, "attend", heads * per_head)
+            .optional(Some(self.queries.levels()))
+            .optional(Some(self.keys.levels()));
+        let call = self
+            .score_arguments(call, mask)
+            .optional(Some(values))
+            .words(value_place);
+        self.output_arguments(call, output)
+            .done(4 * pairs as u64 * (heads * head_dim) as u64, traffic);
+    }
+
+    /// The three kernels, for the queries of `head` from row `first` on.
+    fn strip(
+        &self,
+        builder: &mut Builder,
+        head: usize,
+        first: usize,
+        mask: Option<View>,
+        output: View,
+    ) {
+        let Attention {
+            heads,
+            kv_heads,
+            head_dim,
+            ..
+        } = *self.attention;
+        let (variant, keys) = (self.form.variant, self.keys.padded_rows);
+        let queries = STRIP.min(self.queries.padded_rows - first);
+        let (tiles, place) = (queries / variant.queries, [head, first / variant.queries]);
+        let scores = View::dense(SCORES, Element::F32, keys, queries);
+        let (probabilities, peaks) = (keys * queries, keys / BLOCK * queries * size_of::<f32>());
+
+        let (slot, end) = self.queries.levels();
+        let operand = Operand {
+            slot,
+            tiles: (head * self.queries.padded_rows + first) * head_dim,
+            scales: 0,
+            inputs: head_dim,
+            end,
+        };
+        builder.gemm(&Product {
+            segment: head / (heads / kv_heads),
+            epilogue: Epilogue::Sums,
+            ..Product::new(self.keys, operand, scores)
+        });
+
+        let call = self
+            .call(builder, "softmax", tiles * keys / BLOCK)
+            .words(place)
+            .buffer(SCORES, scores.end())
+            .words([queries / 4]);
+        self.score_arguments(call, mask)
+            .buffer(PROBABILITIES, probabilities)
+            .buffer(PEAKS, peaks)
+            .done(0, Traffic::streamed(scores.bytes() + probabilities + peaks));
+
+        let (parts, groups) = (self.parts(), tiles * self.parts());
+        let traffic = Traffic::common(keys * variant.channels(), groups, WAVE.div_ceil(parts))
+            + Traffic::streamed(
+                parts * (probabilities + peaks)
+                    + queries * head_dim * output.tensor.element.bytes(),
+            );
+        let call = self
+            .call(builder, "mix_values", groups)
+            .words(place)
+            .buffer(PROBABILITIES, probabilities)
+            .buffer(PEAKS, peaks)
+            .buffer(VALUES, self.keys.levels().1);
+        self.output_arguments(call, output)
+            .done(2 * (probabilities * head_dim) as u64, traffic);
+    }
+
+    /// Work-groups that share a head's output channels.
+    const fn parts(&self) -> usize {
+        self.attention.head_dim / self.form.variant.channels()
+    }
+
+    /// A dispatch with its `SIZE_PARAMETERS`.
+    fn call<'b>(&self, builder: &'b mut Builder, kernel: &'static str, groups: usize) -> Call<'b> {
+        let Attention {
+            queries,
+            keys,
+            heads,
+            kv_heads,
+            ..
+        } = *self.attention;
+        builder
+            .call(&self.program, kernel, groups)
+            .words([queries, keys, heads, kv_heads])
+    }
+
+    fn score_arguments<'b>(&self, call: Call<'b>, mask: Option<View>) -> Call<'b> {
+        call.optional(Some(self.queries.steps()))
+            .optional(Some(self.keys.steps()))
+            .float(self.attention.scale * LOG2_E)
+            .float((self.attention.last_key_count as f32).log2())
+            .optional(mask.map(|mask| (mask.slot, mask.end())))
+            .words(mask.map_or([0, 0], |mask| [mask.tensor.offset, mask.tensor.stride]))
+    }
+
+    fn output_arguments<'b>(&self, call: Call<'b>, output: View) -> Call<'b> {
+        let summary = (
+            VALUE_SUMMARY,
+            summary_bytes(self.keys.segments * self.keys.width),
+        );
+        call.optional((self.attention.mixing == Mixing::Int8).then_some(summary))
+            .tensor(output)
+    }
+}

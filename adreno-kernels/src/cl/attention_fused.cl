@@ -1,0 +1,146 @@
+// Attention in one kernel, with no score ever in global memory.
+//
+//   stage the queries and the first keys
+//   for each block of 64 keys:
+//       scores = keys . queries; publish each lane's peaks;                       barrier
+//       fetch the next keys and these values; publish the probabilities; stage;   barrier
+//       mixed += weight * (values . probabilities)
+//
+// With FLOAT_VALUES the probabilities stay FP32 and the values are read as they were given.
+
+#define QUERY_SLAB (QUERIES / 4 * HEAD_WORDS)
+#define KEY_SLAB (BLOCK / 4 * HEAD_WORDS)
+
+#if STAGED
+#define KEY_SPACE __local
+#else
+#define KEY_SPACE __global
+#endif
+
+INLINE void multiply_keys(__private int16 *sums, KEY_SPACE const uint4 *block, __local const uint4 *queries) {
+    block += quad_start(X, HEAD_WORDS);
+#pragma unroll DEPTH_UNROLL
+    for (uint word = 0; word < HEAD_WORDS; ++word) {
+        const uint4 k = block[word * WORD_STRIDE];
+        uint4 q[QUERY_QUADS];
+        EACH(i, QUERY_QUADS) q[i] = queries[quad_start(query_offset(i), HEAD_WORDS) + word * WORD_STRIDE];
+        EACH(i, QUERY_QUADS) sums[i] = signed_product(sums[i], k, q[i]);
+    }
+}
+
+#ifdef FLOAT_VALUES
+INLINE void publish_floats(__private Running *running, __local float4 *published, float16 scores, float4 peak) {
+    raise_peak(running, peak);
+    const float16 p = native_exp2(scores - in_each_row(running->peak));
+    running->total += (p.lo.lo + p.lo.hi) + (p.hi.lo + p.hi.hi);
+    published[LANE] = p.lo.lo;
+    published[LANES + LANE] = p.lo.hi;
+    published[2 * LANES + LANE] = p.hi.lo;
+    published[3 * LANES + LANE] = p.hi.hi;
+}
+
+INLINE void mix_floats(__private Running *running, __local const float4 *published, __global const void *restrict values,
+                       uint values_at, uint values_stride, Share share, uint block) {
+    values_at += share.kv_head * HEAD_WORDS + channel_quad(share, X);
+#pragma unroll SHALLOW_UNROLL
+    for (uint key = 0; key < BLOCK; ++key) {
+        const uint at = values_at + min(block * BLOCK + key, share.keys - 1) * values_stride;
+        float4 p[QUERY_QUADS], v[CHANNEL_QUADS];
+        EACH(i, QUERY_QUADS) p[i] = published[(4 * i + key % 4) * LANES + PEER(key / 4)];
+        EACH(c, CHANNEL_QUADS) v[c] = load_quad(values, FLOAT_VALUES, at + 16 * c);
+        EACH(i, QUERY_QUADS) EACH(c, CHANNEL_QUADS)
+            running[i].mixed[c] = mad(in_each_column(v[c]), in_each_row(p[i]), running[i].mixed[c]);
+    }
+}
+#endif
+
+KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict query_levels,
+                     __global const uint4 *restrict key_levels, SCORE_PARAMETERS,
+                     __global const uint4 *restrict values, uint values_at, uint values_stride, OUTPUT_PARAMETERS) {
+    __local uint4 staged_queries[QUERY_SLAB];
+    __local float4 peaks[QUERY_QUADS * LANES];
+#ifdef FLOAT_VALUES
+    __local float4 published[4 * QUERY_QUADS * LANES];
+#else
+    __local uint4 published[QUERY_QUADS * LANES];
+#endif
+#if STAGED
+    __local uint4 staged_keys[KEY_SLAB];
+#endif
+#if STAGED && !defined(FLOAT_VALUES)
+    __local uint4 staged_values[VALUE_SLAB];
+#endif
+
+    // Groups that run together belong to one head, and share its keys and values in the cache.
+    const uint tiles = (queries + QUERIES - 1) / QUERIES;
+    uint tile = GROUP / PARTS % tiles;
+#if CAUSAL
+    // Short and long rows alternate, so that every slice of the dispatch costs the same.
+    tile = tile % 2 == 0 ? tile / 2 : tiles - 1 - tile / 2;
+#endif
+    const Share share = share_of(queries, keys, heads, kv_heads, GROUP / PARTS / tiles, tile, GROUP % PARTS);
+    const uint visible = CAUSAL ? min(keys, sub_sat(share.first_query + QUERIES + keys, queries)) : keys;
+    const uint blocks = (visible + BLOCK - 1) / BLOCK;
+
+    query_levels += (share.query_base + share.first_query / 4) * HEAD_WORDS;
+    key_levels += share.key_base * HEAD_WORDS;
+    EACH(c, QUERY_SLAB / LANES) staged_queries[c * LANES + LANE] = biased(query_levels[c * LANES + LANE]);
+#if STAGED
+    EACH(c, KEY_SLAB / LANES) staged_keys[c * LANES + LANE] = key_levels[c * LANES + LANE];
+#endif
+    Running running[QUERY_QUADS];
+    EACH(i, QUERY_QUADS) start(running + i);
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    for (uint block = 0; block < blocks; ++block) {
+        int16 sums[QUERY_QUADS];
+        float16 scores[QUERY_QUADS];
+        EACH(i, QUERY_QUADS) sums[i] = first_sums(key_steps, share.key_base + block * (BLOCK / 4) + X);
+#if STAGED
+        multiply_keys(sums, staged_keys, staged_queries);
+#else
+        multiply_keys(sums, key_levels + block * KEY_SLAB, staged_queries);
+#endif
+        EACH(i, QUERY_QUADS) {
+            scores[i] = scores_of(sums[i], share, i, block, SCORE_ARGUMENTS);
+            peaks[i * LANES + LANE] = lane_peak(scores[i]);
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+#if STAGED
+        uint4 next_keys[KEY_SLAB / LANES];
+        EACH(c, KEY_SLAB / LANES) next_keys[c] = key_levels[min(block + 1, blocks - 1) * KEY_SLAB + c * LANES + LANE];
+#endif
+#ifdef FLOAT_VALUES
+        EACH(i, QUERY_QUADS) publish_floats(running + i, published + 4 * i * LANES, scores[i], block_peak(peaks + i * LANES));
+#else
+#if STAGED
+        uint4 next_values[VALUE_SLAB / LANES];
+        EACH(c, VALUE_SLAB / LANES) next_values[c] = values[value_index(share, block, c * LANES + LANE)];
+#endif
+        float4 weights[QUERY_QUADS];
+        EACH(i, QUERY_QUADS) {
+            const float4 peak = block_peak(peaks + i * LANES);
+            const uint4 words = probability_words(scores[i], peak);
+            published[i * LANES + LANE] = words;
+            weights[i] = weigh(running + i, peak, words);
+        }
+#if STAGED
+        EACH(c, VALUE_SLAB / LANES) staged_values[c * LANES + LANE] = next_values[c];
+#endif
+#endif
+#if STAGED
+        EACH(c, KEY_SLAB / LANES) staged_keys[c * LANES + LANE] = next_keys[c];
+#endif
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+#ifdef FLOAT_VALUES
+        mix_floats(running, published, values, values_at, values_stride, share, block);
+#elif STAGED
+        mix_block(running, weights, published, staged_values, share, block);
+#else
+        mix_block(running, weights, published, values, share, block);
+#endif
+    }
+    if (!finish(running, peaks, share, OUTPUT_ARGUMENTS)) atomic_min(status, stage);
+}

@@ -1,0 +1,45 @@
+// Every rounding is spelt out, so that all variants of a kernel give the same bits.
+#pragma OPENCL FP_CONTRACT OFF
+
+#define INLINE static inline __attribute__((always_inline))
+#define KERNEL(lanes) __kernel __attribute__((reqd_work_group_size(lanes, 1, 1))) void
+
+// Every kernel starts with these. A long dispatch is cut into slices that differ in `first_group`.
+// A kernel that meets a value which is not finite lowers `*status` to its `stage`.
+#define DISPATCH uint first_group, uint stage, volatile __global uint *status
+#define GROUP (first_group + (uint)get_group_id(0))
+#define LANE ((uint)get_local_id(0))
+
+#define NONE 0xffffffffu
+#define F16 0
+#define F32 1
+#define F16_MAX 65504.0f
+
+// A quad is four neighbours: four rows, four columns, or four values of a row.
+// A word is the four INT8 levels that one dot product takes from a row.
+// INT8 matrices are panels of 32 rows, stored [panel][word][row]: the order of the weight tiles.
+// This is the index, in uint4, of a quad's first words. Its next words are WORD_STRIDE further on.
+#define WORD_STRIDE 8
+INLINE uint quad_start(uint quad, uint words) { return quad / 8 * words * WORD_STRIDE + quad % 8; }
+
+// A 16-vector is a tile of 4 x 4, row-major.
+INLINE float16 in_each_row(float4 v) { return (float16)(v, v, v, v); }
+INLINE float16 in_each_column(float4 v) { return (float16)(v.xxxx, v.yyyy, v.zzzz, v.wwww); }
+
+INLINE bool within(float4 v, float limit) { return all(fabs(v) <= limit); }
+
+// Tensors are addressed in quads.
+INLINE float4 load_quad(__global const void *tensor, uint element, uint quad) {
+    if (element == F32) return ((__global const float4 *)tensor)[quad];
+    return vloada_half4(quad, (__global const half *)tensor);
+}
+
+// Returns whether the element type can hold the values.
+INLINE bool store_quad(__global void *tensor, uint element, uint quad, float4 v) {
+    if (element == F32) ((__global float4 *)tensor)[quad] = v;
+    else vstorea_half4_rte(v, quad, (__global half *)tensor);
+    return within(v, element == F32 ? FLT_MAX : F16_MAX);
+}
+
+// Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
+INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }

@@ -1,0 +1,99 @@
+// The integer sums of one work-group's TILE_ROWS x TILE_COLUMNS of a product of two panelled matrices.
+//
+//   for each 32 inputs:
+//       fetch the next 32 of both operands        (one contiguous 16-byte load a lane)
+//       for each of the 8 words in local memory:  sums[i][j] += rows[i] . columns[j]
+//       put what was fetched in the other half of local memory; barrier
+//
+// A lane owns ROW_QUADS x COLUMN_QUADS tiles. Without STAGED it reads its words through the cache.
+
+#define LANES_X (TILE_COLUMNS / (4 * COLUMN_QUADS))
+#define LANES_Y (TILE_ROWS / (4 * ROW_QUADS))
+#define LANES (LANES_X * LANES_Y)
+// The uint4 that hold 32 inputs of a panel, of the group's rows and of its columns.
+#define PANEL_SLAB 64
+#define ROW_SLAB (TILE_ROWS / 32 * PANEL_SLAB)
+#define COLUMN_SLAB (TILE_COLUMNS / 32 * PANEL_SLAB)
+#define STAGING (STAGED ? 2 * (ROW_SLAB + COLUMN_SLAB) : 1)
+#define COPIES(slab) (((slab) + LANES - 1) / LANES)
+#define EACH_COPY(copy, slab) EACH(copy, COPIES(slab)) if ((slab) % LANES == 0 || copy * LANES + LANE < (slab))
+
+// Where a group's tile lies along one axis. Past the edge, a lane repeats the last panel's work.
+typedef struct {
+    uint first_quad, last_panel;
+} Span;
+
+INLINE uint quad_in(Span span, uint offset) {
+    const uint quad = span.first_quad + offset;
+    return min(quad / 8, span.last_panel) * 8 + quad % 8;
+}
+
+INLINE uint slab_start(Span span, uint index, uint words) {
+    return min(span.first_quad / 8 + index / PANEL_SLAB, span.last_panel) * words * WORD_STRIDE + index % PANEL_SLAB;
+}
+
+// Groups go down a band of BAND tiles before they move right, so that those which run together
+// share both operands in the cache.
+INLINE void place_group(uint group, uint rows, uint columns, __private Span *down, __private Span *across) {
+    const uint tiles_y = (rows + TILE_ROWS - 1) / TILE_ROWS;
+    const uint per_band = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS * BAND;
+    const uint top = group / per_band * BAND, height = min((uint)BAND, tiles_y - top);
+    down->first_quad = (top + group % per_band % height) * (TILE_ROWS / 4);
+    down->last_panel = (rows - 1) / 32;
+    across->first_quad = group % per_band / height * (TILE_COLUMNS / 4);
+    across->last_panel = (columns - 1) / 32;
+}
+
+INLINE uint row_offset(uint i) { return lane_y(LANES_X) + i * LANES_Y; }
+INLINE uint column_offset(uint j) { return lane_x(LANES_X) + j * LANES_X; }
+
+#if STAGED
+INLINE void multiply_slab(__private int16 *sums, __local const uint4 *slab) {
+#pragma unroll DEPTH_UNROLL
+    for (uint word = 0; word < 8; ++word) {
+        uint4 rows[ROW_QUADS], columns[COLUMN_QUADS];
+        EACH(i, ROW_QUADS) rows[i] = slab[quad_start(row_offset(i), 8) + word * WORD_STRIDE];
+        EACH(j, COLUMN_QUADS) columns[j] = slab[ROW_SLAB + quad_start(column_offset(j), 8) + word * WORD_STRIDE];
+        EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
+            sums[i * COLUMN_QUADS + j] = signed_product(sums[i * COLUMN_QUADS + j], rows[i], columns[j]);
+    }
+}
+
+INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global const uint4 *restrict a, Span down,
+                     __global const uint4 *restrict b, Span across, uint words) {
+    uint a_at[COPIES(ROW_SLAB)], b_at[COPIES(COLUMN_SLAB)];
+    uint4 a_next[COPIES(ROW_SLAB)], b_next[COPIES(COLUMN_SLAB)];
+    EACH(c, COPIES(ROW_SLAB)) a_next[c] = a[a_at[c] = slab_start(down, c * LANES + LANE, words)];
+    EACH(c, COPIES(COLUMN_SLAB)) b_next[c] = b[b_at[c] = slab_start(across, c * LANES + LANE, words)];
+    const uint slabs = words / 8;
+    for (uint index = 0; index < slabs; ++index) {
+        __local uint4 *slab = staging + index % 2 * (ROW_SLAB + COLUMN_SLAB);
+        EACH_COPY(c, ROW_SLAB) slab[c * LANES + LANE] = a_next[c];
+        EACH_COPY(c, COLUMN_SLAB) slab[ROW_SLAB + c * LANES + LANE] = biased(b_next[c]);
+        barrier(CLK_LOCAL_MEM_FENCE);
+        const uint next = min(index + 1, slabs - 1) * PANEL_SLAB;
+        EACH_COPY(c, ROW_SLAB) a_next[c] = a[a_at[c] + next];
+        EACH_COPY(c, COLUMN_SLAB) b_next[c] = b[b_at[c] + next];
+        multiply_slab(sums, slab);
+    }
+}
+#else
+INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global const uint4 *restrict a, Span down,
+                     __global const uint4 *restrict b, Span across, uint words) {
+    __global const uint4 *a_at[ROW_QUADS], *b_at[COLUMN_QUADS];
+    EACH(i, ROW_QUADS) a_at[i] = a + quad_start(quad_in(down, row_offset(i)), words);
+    EACH(j, COLUMN_QUADS) b_at[j] = b + quad_start(quad_in(across, column_offset(j)), words);
+    for (uint slab = 0; slab < words / 8; ++slab) {
+#pragma unroll DEPTH_UNROLL
+        for (uint word = 0; word < 8; ++word) {
+            uint4 rows[ROW_QUADS], columns[COLUMN_QUADS];
+            EACH(i, ROW_QUADS) rows[i] = a_at[i][word * WORD_STRIDE];
+            EACH(j, COLUMN_QUADS) columns[j] = biased(b_at[j][word * WORD_STRIDE]);
+            EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
+                sums[i * COLUMN_QUADS + j] = signed_product(sums[i * COLUMN_QUADS + j], rows[i], columns[j]);
+        }
+        EACH(i, ROW_QUADS) a_at[i] += PANEL_SLAB;
+        EACH(j, COLUMN_QUADS) b_at[j] += PANEL_SLAB;
+    }
+}
+#endif

@@ -1,0 +1,183 @@
+// Kernels that pass over whole rows or columns: norms, rotation, statistics and quantisation.
+// A group of the row kernels takes 8 rows with 8 lanes each, so that both its reads of a row and its
+// writes to a panel are contiguous. Later passes over a row find it in the cache.
+
+#define LANES 64
+#define ROW (LANE % 8)
+#define PART (LANE / 8)
+#define EACH_WORD(word, words) _Pragma("unroll 4") for (uint word = PART; word < (words); word += 8)
+
+INLINE float sum_of(float4 v) { return (v.x + v.y) + (v.z + v.w); }
+INLINE float peak_of(float4 v) { return fmax(fmax(v.x, v.y), fmax(v.z, v.w)); }
+
+// Gives each lane the values of the 8 lanes of its row. Each call needs its own `shared`.
+INLINE float8 exchange(__local float *shared, float value) {
+    shared[LANE] = value;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    shared += ROW;
+    return (float8)(shared[0], shared[8], shared[16], shared[24], shared[32], shared[40], shared[48], shared[56]);
+}
+
+INLINE float row_sum(__local float *shared, float4 partial) {
+    const float8 parts = exchange(shared, sum_of(partial));
+    return sum_of(parts.lo + parts.hi);
+}
+
+INLINE float inverse_step(float step) { return step >= FLT_MIN ? 1.0f / step : 0.0f; }
+INLINE char4 to_levels(float4 v) { return convert_char4(convert_int4_rte(clamp(v, -127.0f, 127.0f))); }
+
+#define PLAIN 0
+#define CENTRE 1
+#define LAYER_NORM 2
+#define MODULATE 3
+
+typedef struct {
+    uint kind, gain_at, bias_at, pass_gain_at, pass_bias_at;
+    float mean, spread;
+} Transform;
+
+INLINE float4 transformed(float4 v, uint word, Transform t, __global const float4 *restrict vectors,
+                          __global const float4 *restrict modulation) {
+    if (t.kind == PLAIN) return v;
+    float4 bias = vectors[t.bias_at + word];
+    if (t.kind == CENTRE) return v - bias;
+    float4 gain = vectors[t.gain_at + word];
+    if (t.kind == MODULATE) {
+        gain = 1.0f + (gain + modulation[t.pass_gain_at + word]);
+        bias += modulation[t.pass_bias_at + word];
+    }
+    return mad((v - t.mean) * t.spread, gain, bias);
+}
+
+// Transforms each row and stores it as INT8 panels with one step: its peak over 127, or the
+// calibrated `vectors[step_at]`. A row is `segments` heads, each of which becomes a matrix of
+// `padded_rows` rows. Padding is zero.
+KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uint words,
+                       __global const void *restrict source, uint element, uint source_at, uint stride,
+                       uint kind, __global const float4 *restrict vectors, uint gain_at, uint bias_at,
+                       __global const float4 *restrict modulation, uint pass_gain_at, uint pass_bias_at,
+                       float eps, uint step_at, __global uint *restrict levels, __global uint *restrict steps) {
+    __local float shared[4][LANES];
+    const uint segment = GROUP % segments, row = GROUP / segments * 8 + ROW;
+    const uint at = source_at + min(row, rows - 1) * stride + segment * words;
+    Transform t = {kind, gain_at, bias_at + segment * words, pass_gain_at, pass_bias_at, 0.0f, 0.0f};
+
+    const uint normed_words = kind >= LAYER_NORM ? words : 0;
+    float4 sum = 0, squares = 0;
+    EACH_WORD(word, normed_words) sum += load_quad(source, element, at + word);
+    t.mean = row_sum(shared[0], sum) / (4 * words);
+    EACH_WORD(word, normed_words) {
+        const float4 v = load_quad(source, element, at + word) - t.mean;
+        squares = mad(v, v, squares);
+    }
+    t.spread = rsqrt(row_sum(shared[1], squares) / (4 * words) + eps);
+
+    const uint measured_words = step_at == NONE ? words : 0;
+    float4 peak = 0;
+    EACH_WORD(word, measured_words)
+        peak = fmax(peak, fabs(transformed(load_quad(source, element, at + word), word, t, vectors, modulation)));
+    const float8 peaks = exchange(shared[2], peak_of(peak));
+    const float step = step_at == NONE ? peak_of(fmax(peaks.lo, peaks.hi)) / 127.0f
+                                       : ((__global const float *)vectors)[step_at];
+    const float inverse = row < rows ? inverse_step(step) : 0.0f;
+
+    const uint stored = segment * padded_rows + row;
+    levels += stored / 32 * words * 32 + stored % 32;
+    int4 level_sum = 0;
+    bool finite = true;
+    EACH_WORD(word, words) {
+        const float4 v = transformed(load_quad(source, element, at + word), word, t, vectors, modulation);
+        const char4 rounded = to_levels(v * inverse);
+        finite &= within(v, FLT_MAX);
+        level_sum += convert_int4(rounded);
+        levels[word * 32] = as_uint(rounded);
+    }
+    // A row has at most 2^15 levels, so a float holds their sum exactly.
+    const int total = convert_int(row_sum(shared[3], convert_float4(level_sum)));
+    if (PART == 0) {
+        steps[stored / 4 * 8 + stored % 4] = as_uint(step);
+        steps[stored / 4 * 8 + stored % 4 + 4] = as_uint(total);
+    }
+    if (!finite) atomic_min(status, stage);
+}
+
+// RMS norm with a gain over whole FP16 rows, in place; then, if `head_words` is not 0, the rotation.
+KERNEL(LANES) normalise(DISPATCH, uint rows, uint words, __global void *tensor,
+                        __global const float4 *restrict vectors, uint gain_at, float eps,
+                        __global const float4 *restrict rope, uint head_words) {
+    __local float shared[LANES];
+    const uint row = GROUP * 8 + ROW, own_words = row < rows ? words : 0;
+    float4 squares = 0;
+    EACH_WORD(word, own_words) {
+        const float4 v = load_quad(tensor, F16, row * words + word);
+        squares = mad(v, v, squares);
+    }
+    const float spread = rsqrt(row_sum(shared, squares) / (4 * words) + eps);
+    bool finite = true;
+    EACH_WORD(word, own_words) {
+        float4 v = load_quad(tensor, F16, row * words + word) * spread * vectors[gain_at + word];
+        if (head_words > 0) {
+            const float4 turn = rope[row * head_words + (word & (head_words - 1))];
+            v = mad((float4)(-v.y, v.x, -v.w, v.z), turn.yyww, v * turn.xxzz);
+        }
+        finite &= store_quad(tensor, F16, row * words + word, v);
+    }
+    if (!finite) atomic_min(status, stage);
+}
+
+// The sum, least and greatest value of each column over runs of SURVEY_ROWS rows.
+KERNEL(LANES) survey(DISPATCH, uint rows, uint quads, __global const void *restrict source, uint element,
+                     uint source_at, uint stride, __global float4 *restrict runs) {
+    const uint index = GROUP * LANES + LANE, quad = index % quads, run = index / quads;
+    if (run * SURVEY_ROWS >= rows) return;
+    const uint end = min(rows, (run + 1) * SURVEY_ROWS);
+    float4 sum = 0, least = FLT_MAX, greatest = -FLT_MAX;
+#pragma unroll 4
+    for (uint row = run * SURVEY_ROWS; row < end; ++row) {
+        const float4 v = load_quad(source, element, source_at + row * stride + quad);
+        sum += v;
+        least = fmin(least, v);
+        greatest = fmax(greatest, v);
+    }
+    runs += 3 * run * quads + quad;
+    runs[0] = sum;
+    runs[quads] = least;
+    runs[2 * quads] = greatest;
+}
+
+// Joins the runs into three rows: each column's mean, the middle of its range, and its INT8 step.
+KERNEL(LANES) summarise(DISPATCH, uint rows, uint quads, __global const float4 *restrict runs,
+                        __global float4 *restrict summary) {
+    const uint quad = GROUP * LANES + LANE;
+    if (quad >= quads) return;
+    const uint count = (rows + SURVEY_ROWS - 1) / SURVEY_ROWS;
+    float4 sum = 0, least = FLT_MAX, greatest = -FLT_MAX;
+#pragma unroll 4
+    for (uint run = 0; run < count; ++run) {
+        sum += runs[3 * run * quads + quad];
+        least = fmin(least, runs[(3 * run + 1) * quads + quad]);
+        greatest = fmax(greatest, runs[(3 * run + 2) * quads + quad]);
+    }
+    summary[quad] = sum / (float)rows;
+    summary[quads + quad] = 0.5f * (least + greatest);
+    summary[2 * quads + quad] = (greatest - least) / 254.0f;
+    if (!within(sum, FLT_MAX)) atomic_min(status, stage);
+}
+
+// Stores attention's values as panels of channels whose words run along the keys.
+KERNEL(LANES) transpose_values(DISPATCH, uint keys, uint words, uint quads, __global const void *restrict source,
+                               uint element, uint source_at, uint stride, __global const float4 *restrict summary,
+                               __global uint4 *restrict levels) {
+    const uint index = GROUP * LANES + LANE, quad = index % quads, word = index / quads;
+    if (word >= words) return;
+    const float4 middle = summary[quads + quad], step = summary[2 * quads + quad];
+    const float4 inverse = (float4)(inverse_step(step.x), inverse_step(step.y), inverse_step(step.z), inverse_step(step.w));
+    char4 rows[4];
+#pragma unroll
+    for (uint key = 0; key < 4; ++key) {
+        const uint at = source_at + min(4 * word + key, keys - 1) * stride + quad;
+        rows[key] = to_levels((load_quad(source, element, at) - middle) * inverse);
+    }
+    const char16 tile = (char16)(rows[0], rows[1], rows[2], rows[3]);
+    levels[quad_start(quad, words) + word * WORD_STRIDE] = as_uint4(tile.s048c159d26ae37bf);
+}

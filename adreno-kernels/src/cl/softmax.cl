@@ -1,0 +1,196 @@
+// The steps of attention that the fused kernel and the three-kernel form share, and so round alike.
+//
+// Keys come in blocks of 64. A work-group takes QUERIES queries and 64 * CHANNEL_QUADS output channels.
+// Sixteen lanes share each quad of queries: lane x scores keys 4x..4x+3 of a block, and mixes channel
+// quads x, x + 16 and so on. In a tile, each row is a key or a channel and each column a query.
+//
+// Probabilities are 0..255 relative to their own block's peak. The block's weight, relative to the
+// running peak, is applied in FP32, so a long flat tail beside a dominant key keeps its mass.
+
+#define BLOCK 64
+#define HEAD_WORDS (HEAD_DIM / 4)
+#define PARTS (HEAD_DIM / (64 * CHANNEL_QUADS))
+#define LANES_Y (QUERIES / (4 * QUERY_QUADS))
+#define LANES (16 * LANES_Y)
+#define X lane_x(16)
+// Where lane x of this lane's sixteen has left something in an array indexed by lane.
+#define PEER(x) (LANE / 32 * 32 + LANE % 2 + 2 * (x))
+// The uint4 that hold one block of a group's values.
+#define VALUE_SLAB (256 * CHANNEL_QUADS)
+
+// Scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+#define HIDDEN -1e30f
+#define NO_PEAK -1e29f
+
+// What the score of a query and a key depends on, besides their levels.
+#define SCORE_PARAMETERS                                                                                  \
+    __global const uint4 *restrict query_steps, __global const uint4 *restrict key_steps, float scale, \
+        float last_key_bonus, __global const void *restrict mask, uint mask_at, uint mask_stride
+#define SCORE_ARGUMENTS query_steps, key_steps, scale, last_key_bonus, mask, mask_at, mask_stride
+#define SIZE_PARAMETERS uint queries, uint keys, uint heads, uint kv_heads
+#define OUTPUT_PARAMETERS \
+    __global const float4 *restrict summary, __global void *restrict output, uint element, uint output_at, uint stride
+#define OUTPUT_ARGUMENTS summary, output, element, output_at, stride
+
+// A work-group's share of the problem. Rows count from the start of the head.
+typedef struct {
+    uint queries, keys, kv_heads, blocks, head, kv_head, first_query, part;
+    // Where the head starts among all heads' rows, in quads.
+    uint query_base, key_base;
+} Share;
+
+INLINE Share share_of(SIZE_PARAMETERS, uint head, uint tile, uint part) {
+    const uint blocks = (keys + BLOCK - 1) / BLOCK, kv_head = head / (heads / kv_heads);
+    const uint padded_queries = (queries + QUERIES - 1) / QUERIES * QUERIES;
+    const Share share = {queries, keys, kv_heads, blocks, head, kv_head, tile * QUERIES, part,
+                         head * (padded_queries / 4), kv_head * blocks * (BLOCK / 4)};
+    return share;
+}
+
+INLINE uint query_offset(uint i) { return lane_y(16) + i * LANES_Y; }
+// A channel quad of this group, counted within the head.
+INLINE uint channel_quad(Share share, uint offset) { return share.part * 16 * CHANNEL_QUADS + offset; }
+
+// The running softmax of a quad of queries.
+typedef struct {
+    float4 peak, total;
+    float16 mixed[CHANNEL_QUADS];
+} Running;
+
+INLINE void start(__private Running *running) {
+    running->peak = NO_PEAK;
+    running->total = 0;
+    EACH(c, CHANNEL_QUADS) running->mixed[c] = 0;
+}
+
+#ifdef MASK
+INLINE float mask_value(__global const void *restrict mask, uint index) {
+    return MASK == F32 ? ((__global const float *)mask)[index] : vload_half(index, (__global const half *)mask);
+}
+#endif
+
+// Applies the masks, the last key's count and the end of the keys to one key's scores.
+INLINE float4 adjusted(float4 scores, Share share, uint query, uint key, SCORE_PARAMETERS) {
+    const uint4 own = query + (uint4)(0, 1, 2, 3);
+#ifdef MASK
+    const uint4 at = mask_at + min(own, share.queries - 1) * mask_stride + min(key, share.keys - 1);
+    const float4 added = (float4)(mask_value(mask, at.x), mask_value(mask, at.y), mask_value(mask, at.z), mask_value(mask, at.w));
+    scores = mad(fmax(added, HIDDEN), M_LOG2E_F, scores);
+#endif
+#if CAUSAL
+    scores = key + share.queries > own + share.keys ? (float4)HIDDEN : scores;
+#endif
+    return key + 1 < share.keys ? scores : key + 1 == share.keys ? scores + last_key_bonus : (float4)HIDDEN;
+}
+
+INLINE float16 scores_of(int16 sums, Share share, uint i, uint block, SCORE_PARAMETERS) {
+    const uint query = share.first_query + 4 * query_offset(i), key = block * BLOCK + 4 * X;
+    float16 s = convert_float16(sums) * in_each_column(row_steps(key_steps, share.key_base + key / 4)) *
+                in_each_row(row_steps(query_steps, share.query_base + query / 4) * scale);
+#if !CAUSAL && !defined(MASK)
+    if (block + 1 < share.blocks) return s;
+#endif
+    return (float16)(adjusted(s.lo.lo, share, query, key, SCORE_ARGUMENTS), adjusted(s.lo.hi, share, query, key + 1, SCORE_ARGUMENTS),
+                     adjusted(s.hi.lo, share, query, key + 2, SCORE_ARGUMENTS), adjusted(s.hi.hi, share, query, key + 3, SCORE_ARGUMENTS));
+}
+
+INLINE float4 lane_peak(float16 s) { return fmax(fmax(s.lo.lo, s.lo.hi), fmax(s.hi.lo, s.hi.hi)); }
+
+INLINE float4 block_peak(__local const float4 *peaks) {
+    float4 peak = peaks[PEER(0)];
+    EACH(x, 15) peak = fmax(peak, peaks[PEER(x + 1)]);
+    return peak;
+}
+
+INLINE void raise_peak(__private Running *running, float4 peak) {
+    if (any(peak > running->peak)) {
+        peak = fmax(peak, running->peak);
+        const float4 fade = native_exp2(running->peak - peak);
+        running->peak = peak;
+        running->total *= fade;
+        EACH(c, CHANNEL_QUADS) running->mixed[c] *= in_each_row(fade);
+    }
+}
+
+#ifndef FLOAT_VALUES
+// One word of probabilities for each query. Adding 2^23 rounds into the low byte; its exponent
+// bits fall off the top of the three products.
+INLINE uint4 probability_words(float16 scores, float4 peak) {
+    const uint16 p = as_uint16(mad(native_exp2(scores - in_each_row(peak)), 255.0f, 8388608.0f));
+    return (p.lo.lo - 0x4b000000u) + p.lo.hi * 0x100u + p.hi.lo * 0x10000u + p.hi.hi * 0x1000000u;
+}
+
+// Takes in a block's peak and this lane's words. Returns the block's weight. The total counts the
+// rounded probabilities, so the result is an exact weighted mean.
+INLINE float4 weigh(__private Running *running, float4 peak, uint4 words) {
+    raise_peak(running, peak);
+    const float4 weight = native_exp2(peak - running->peak);
+    const int4 sums = mixed_product(0, 0x01010101u, words).lo.lo;
+    running->total = mad(convert_float4(sums), weight, running->total);
+    return weight;
+}
+
+// Entry `index` of a block's values, which are [panel][16 words][8 quads].
+INLINE uint value_index(Share share, uint block, uint index) {
+    const uint panel = (share.kv_head * HEAD_WORDS + channel_quad(share, 0)) / 8 + index / 128;
+    return (panel * share.blocks + block) * 128 + index % 128;
+}
+
+#if STAGED
+#define VALUE_SPACE __local
+#define VALUE_START(share, block, index) (index)
+#else
+#define VALUE_SPACE __global
+#define VALUE_START value_index
+#endif
+
+// Adds one block's probabilities times values, MIXED_QUADS channel quads at a time.
+INLINE void mix_block(__private Running *running, __private const float4 *weights, __local const uint4 *words,
+                      VALUE_SPACE const uint4 *values, Share share, uint block) {
+    EACH(pass, CHANNEL_QUADS / MIXED_QUADS) {
+        int16 sums[QUERY_QUADS][MIXED_QUADS];
+        VALUE_SPACE const uint4 *own[MIXED_QUADS];
+        EACH(i, QUERY_QUADS) EACH(c, MIXED_QUADS) sums[i][c] = 0;
+        EACH(c, MIXED_QUADS) own[c] = values + VALUE_START(share, block, quad_start(X + 16 * (pass * MIXED_QUADS + c), 16));
+#pragma unroll DEPTH_UNROLL
+        for (uint word = 0; word < 16; ++word) {
+            uint4 p[QUERY_QUADS], v[MIXED_QUADS];
+            EACH(i, QUERY_QUADS) p[i] = words[i * LANES + PEER(word)];
+            EACH(c, MIXED_QUADS) v[c] = own[c][word * WORD_STRIDE];
+            EACH(i, QUERY_QUADS) EACH(c, MIXED_QUADS) sums[i][c] = mixed_product(sums[i][c], v[c], p[i]);
+        }
+        EACH(i, QUERY_QUADS) EACH(c, MIXED_QUADS) {
+            const uint quad = pass * MIXED_QUADS + c;
+            running[i].mixed[quad] = mad(convert_float16(sums[i][c]), in_each_row(weights[i]), running[i].mixed[quad]);
+        }
+    }
+}
+#endif
+
+// Divides by the totals and stores. Returns whether all was finite. `shared` must be free.
+INLINE bool finish(__private const Running *running, __local float4 *shared, Share share, OUTPUT_PARAMETERS) {
+    EACH(i, QUERY_QUADS) shared[i * LANES + LANE] = running[i].total;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    bool finite = true;
+    EACH(i, QUERY_QUADS) {
+        float4 total = 0;
+        EACH(x, 16) total += shared[i * LANES + PEER(x)];
+        // The peak's own probability is at least 1, so only a query that sees no key has less.
+        const float4 seen = total < 0.5f ? (float4)0 : (float4)1, inverse = seen / fmax(total, 0.5f);
+        const uint query = share.first_query + 4 * query_offset(i);
+        EACH(c, CHANNEL_QUADS) {
+            const uint quad = channel_quad(share, X + 16 * c);
+            float16 v = running[i].mixed[c] * in_each_row(inverse);
+#ifndef FLOAT_VALUES
+            const uint quads = share.kv_heads * HEAD_WORDS, column = share.kv_head * HEAD_WORDS + quad;
+            v = mad(v, in_each_column(summary[2 * quads + column]), in_each_column(summary[quads + column]) * in_each_row(seen));
+#endif
+            const uint at = output_at + query * stride + share.head * HEAD_WORDS + quad;
+            if (query < share.queries) finite &= store_quad(output, element, at, v.s048c);
+            if (query + 1 < share.queries) finite &= store_quad(output, element, at + stride, v.s159d);
+            if (query + 2 < share.queries) finite &= store_quad(output, element, at + 2 * stride, v.s26ae);
+            if (query + 3 < share.queries) finite &= store_quad(output, element, at + 3 * stride, v.s37bf);
+        }
+    }
+    return finite;
+}

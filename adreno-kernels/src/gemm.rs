@@ -1,0 +1,314 @@
+//! The INT8 GEMM over weight tiles, with its epilogue.
+
+use std::ops::Range;
+
+use heterovdiff_layout::{MatrixLayout, tile};
+
+use crate::plan::{Builder, Call, Slot, require};
+use crate::rows::{Modulated, PanelSlots, Panels, Transform, Vector};
+use crate::tensor::View;
+use crate::traffic::WAVE;
+use crate::{Element, GemmVariant, Kernels, Plan, PlanError, Program, Tensor, Traffic};
+
+pub(crate) const WEIGHTS: Slot = Slot::input("weights");
+pub(crate) const ACTIVATIONS: PanelSlots = PanelSlots::new("levels", "steps");
+const LOW: Slot = Slot::scratch("adapter product");
+const LOW_PANELS: PanelSlots = PanelSlots::new("adapter levels", "adapter steps");
+/// The longest sum. With a 128 added to one operand it still fits an `i32`.
+const MAX_INPUTS: usize = 1 << 15;
+
+/// What a GEMM does with `input · weights + bias + adapter`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Epilogue {
+    /// Stores it.
+    Store,
+    /// Stores its GELU, in the tanh form.
+    Gelu,
+    /// Adds it to the output.
+    Add,
+    /// Stores the exact `i32` sums of the levels instead, in the place of an FP32 output's values.
+    /// Scales, bias and adapter are left out.
+    Sums,
+}
+
+/// `output = epilogue(input · matrix + bias + (input · down) · up)`.
+///
+/// | Buffer | Holds |
+/// |---|---|
+/// | `input` | `[rows][matrix.inputs]`, as [`input`](Self::input) says |
+/// | `weights` | Tiles, scales and the FP32 bias, as `heterovdiff_layout` stores them. Read in place |
+/// | `output` | `[rows][columns.len()]`, as [`output`](Self::output) says |
+///
+/// Each row of the input is rounded to INT8, with its peak over 127 as the step: about 0.8% of
+/// relative L2 on Gaussian data. The sums are exact. Scratch is about a byte for each input value.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Gemm {
+    /// Rows of the input and the output.
+    pub rows: usize,
+    /// The input's place.
+    pub input: Tensor,
+    /// The matrix, with at most 32,768 inputs.
+    pub matrix: MatrixLayout,
+    /// The matrix's columns to compute, between multiples of 32.
+    pub columns: Range<usize>,
+    /// Byte offset of one bias for each of the matrix's columns, a multiple of 16.
+    pub bias: Option<usize>,
+    /// The factors `[down, up]`.
+    pub adapter: Option<[MatrixLayout; 2]>,
+    /// What is done with the product.
+    pub epilogue: Epilogue,
+    /// The output's place.
+    pub output: Tensor,
+}
+
+impl Gemm {
+    /// The plain product of dense tensors.
+    #[must_use]
+    pub const fn new(rows: usize, matrix: MatrixLayout, element: Element) -> Self {
+        Self {
+            rows,
+            input: Tensor::dense(element, matrix.inputs),
+            matrix,
+            columns: 0..matrix.outputs,
+            bias: None,
+            adapter: None,
+            epilogue: Epilogue::Store,
+            output: Tensor::dense(element, matrix.outputs),
+        }
+    }
+
+    /// Plans it.
+    ///
+    /// # Errors
+    /// Names the first size or offset that is not allowed.
+    pub fn plan(&self, kernels: &Kernels) -> Result<Plan, PlanError> {
+        self.validate()?;
+        let input = self
+            .input
+            .view(Slot::input("input"), self.rows, self.matrix.inputs)
+            .checked(4)?;
+        let output = self
+            .output
+            .view(Slot::output("output"), self.rows, self.columns.len())
+            .checked(4)?;
+        let mut builder = Builder::new(kernels, "quantise");
+        let panels = ACTIVATIONS.sized(1, self.rows, tile::SIDE, input.width);
+        builder.quantise(input, Transform::Plain, None, panels);
+        builder.stage = "gemm";
+        let first = self.columns.start;
+        builder.gemm(&Product {
+            bias: self.bias.map(|offset| Vector {
+                slot: WEIGHTS,
+                offset: offset + first * size_of::<f32>(),
+                len: output.width,
+            }),
+            adapter: self
+                .adapter
+                .map(|[down, up]| [Operand::new(down, 0), Operand::new(up, first)]),
+            epilogue: self.epilogue,
+            ..Product::new(panels, Operand::new(self.matrix, first), output)
+        });
+        builder.finish()
+    }
+
+    fn validate(&self) -> Result<(), PlanError> {
+        let whole = |len: usize| len.is_multiple_of(tile::SIDE);
+        let in_reach = |offset: usize| offset.is_multiple_of(16) && offset <= i32::MAX as usize;
+        require(self.rows > 0, "a GEMM needs at least one row")?;
+        for matrix in self.adapter.iter().flatten().chain([&self.matrix]) {
+            let sides_fit = (1..=MAX_INPUTS).contains(&matrix.inputs)
+                && (1..=1 << 20).contains(&matrix.outputs);
+            require(
+                sides_fit && whole(matrix.inputs) && whole(matrix.outputs),
+                "a matrix's sides must be multiples of 32, with at most 32768 inputs",
+            )?;
+            require(
+                in_reach(matrix.offset),
+                "a matrix must start on a multiple of 16 bytes, within 2 GiB",
+            )?;
+        }
+        require(
+            self.bias.is_none_or(in_reach),
+            "a bias must start on a multiple of 16 bytes, within 2 GiB",
+        )?;
+        let Range { start, end } = self.columns;
+        require(
+            start < end && end <= self.matrix.outputs && whole(start) && whole(end),
+            "the columns must be whole tiles of the matrix",
+        )?;
+        let chains = |[down, up]: [MatrixLayout; 2]| {
+            (down.inputs, down.outputs, up.outputs)
+                == (self.matrix.inputs, up.inputs, self.matrix.outputs)
+        };
+        require(
+            self.adapter.is_none_or(chains),
+            "the adapter's factors do not fit the matrix",
+        )?;
+        require(
+            self.epilogue != Epilogue::Sums || self.output.element == Element::F32,
+            "integer sums need an output of 4-byte elements",
+        )
+    }
+}
+
+/// The right operand of a product, from some column on: byte offsets into a buffer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Operand {
+    pub slot: Slot,
+    pub tiles: usize,
+    pub scales: usize,
+    pub inputs: usize,
+    pub end: usize,
+}
+
+impl Operand {
+    pub const fn new(matrix: MatrixLayout, first_column: usize) -> Self {
+        Self {
+            slot: WEIGHTS,
+            tiles: matrix.offset + first_column * matrix.inputs,
+            scales: matrix.scales().start + first_column * size_of::<f32>(),
+            inputs: matrix.inputs,
+            end: matrix.scales().end,
+        }
+    }
+}
+
+/// One dispatch of the GEMM. The output gives its rows and columns.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Product {
+    pub input: Panels,
+    /// Which of the input's matrices.
+    pub segment: usize,
+    pub matrix: Operand,
+    pub bias: Option<Vector>,
+    pub adapter: Option<[Operand; 2]>,
+    pub gate: Option<Modulated>,
+    pub epilogue: Epilogue,
+    pub output: View,
+}
+
+impl Product {
+    pub const fn new(input: Panels, matrix: Operand, output: View) -> Self {
+        Self {
+            input,
+            segment: 0,
+            matrix,
+            bias: None,
+            adapter: None,
+            gate: None,
+            epilogue: Epilogue::Store,
+            output,
+        }
+    }
+}
+
+impl GemmVariant {
+    /// Tiles down a band: the height at which a wave of work-groups fetches least.
+    fn band(self) -> usize {
+        let fetched = |band: &usize| band * self.tile[0] + WAVE / band * self.tile[1];
+        (1..=WAVE)
+            .filter(|band| WAVE.is_multiple_of(*band))
+            .min_by_key(fetched)
+            .unwrap_or(1)
+    }
+
+    /// Work-groups down and across an output.
+    pub(crate) const fn grid(self, rows: usize, columns: usize) -> [usize; 2] {
+        [rows.div_ceil(self.tile[0]), columns.div_ceil(self.tile[1])]
+    }
+
+    /// Modelled bytes of both operands, for sums of `depth` terms.
+    pub(crate) fn operand_traffic(self, [down, across]: [usize; 2], depth: usize) -> Traffic {
+        let height = self.band().min(down);
+        let width = (WAVE / height).min(across);
+        Traffic::common(self.tile[0] * depth, down * across, width)
+            + Traffic::common(self.tile[1] * depth, down * across, height)
+    }
+}
+
+/// A program with the main loop of `gemm_core.cl`, for a kernel to follow.
+pub(crate) fn core(name: &str, Kernels { gemm, dot, .. }: &Kernels) -> Program {
+    Program::new(
+        format_args!("{name}-{gemm}"),
+        gemm.lanes(),
+        gemm.local_bytes(),
+    )
+    .with_products(*dot)
+    .define("TILE_ROWS", gemm.tile[0])
+    .define("TILE_COLUMNS", gemm.tile[1])
+    .define("ROW_QUADS", gemm.lane[0] / 4)
+    .define("COLUMN_QUADS", gemm.lane[1] / 4)
+    .define("STAGED", u8::from(gemm.staged))
+    .define("BAND", gemm.band())
+    .fragment(include_str!("cl/gemm_core.cl"))
+}
+
+impl Builder {
+    /// Plans `product`, after its adapter's first factor if it has one.
+    pub fn gemm(&mut self, product: &Product) {
+        let Product {
+            input,
+            matrix,
+            bias,
+            gate,
+            epilogue,
+            output,
+            ..
+        } = *product;
+        let low = product
+            .adapter
+            .map(|[down, up]| self.adapter_input(input, down, output.rows, up.inputs));
+        let up = product.adapter.map(|[_, up]| up);
+        let (rank, variant) = (up.map_or(0, |up| up.inputs), self.kernels.gemm);
+        let (grid, depth) = (
+            variant.grid(output.rows, output.width),
+            matrix.inputs + rank,
+        );
+        let touches = if epilogue == Epilogue::Add { 2 } else { 1 };
+        let traffic =
+            variant.operand_traffic(grid, depth) + Traffic::streamed(touches * output.bytes());
+        let (table_gate, pass_gate) = gate.map(|gate| (gate.table, gate.pass)).unzip();
+        let vectors_end = Vector::buffer([bias, table_gate]).map_or(0, |(_, end)| end);
+
+        let program = core("gemm", &self.kernels)
+            .fragment(include_str!("cl/gemm.cl"))
+            .unrolled(variant.unroll);
+        self.call(&program, "gemm", grid[0] * grid[1])
+            .words([output.rows, output.width, matrix.inputs / 4])
+            .optional(Some(input.levels()))
+            .optional(Some(input.steps()))
+            .words([product.segment * input.padded_rows])
+            .buffer(
+                matrix.slot,
+                matrix.end.max(vectors_end).max(up.map_or(0, |up| up.end)),
+            )
+            .words([matrix.tiles / 16, matrix.scales / 16, Vector::start(bias)])
+            .optional(low.map(|low| low.levels()))
+            .optional(low.map(|low| low.steps()))
+            .words(up.map_or([0, Call::NONE, Call::NONE], |up| {
+                [rank / 4, up.tiles / 16, up.scales / 16]
+            }))
+            .optional(Vector::buffer([pass_gate]))
+            .words([
+                Vector::start(table_gate),
+                Vector::start(pass_gate),
+                epilogue as usize,
+            ])
+            .tensor(output)
+            .done(
+                2 * (output.rows * output.width) as u64 * depth as u64,
+                traffic,
+            );
+    }
+
+    /// `input · down`, quantised by row. It passes through FP32, since it may be far from 1.
+    fn adapter_input(&mut self, input: Panels, down: Operand, rows: usize, rank: usize) -> Panels {
+        let low = View::dense(LOW, Element::F32, rows, rank);
+        self.gemm(&Product::new(input, down, low));
+        let panels = LOW_PANELS.sized(1, rows, tile::SIDE, rank);
+        self.quantise(low, Transform::Plain, None, panels);
+        panels
+    }
+}

@@ -1,0 +1,330 @@
+//! A launch plan: programs, buffers and dispatches, as plain data.
+
+use std::fmt::Display;
+
+use crate::tensor::View;
+use crate::{Kernels, Program, Traffic};
+
+/// Why work cannot be planned.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct PlanError(String);
+
+pub(crate) fn require(holds: bool, rule: impl Display) -> Result<(), PlanError> {
+    if holds {
+        Ok(())
+    } else {
+        Err(PlanError(rule.to_string()))
+    }
+}
+
+impl From<heterovdiff_layout::LayoutError> for PlanError {
+    fn from(error: heterovdiff_layout::LayoutError) -> Self {
+        Self(error.to_string())
+    }
+}
+
+/// Who fills a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// The caller's, only read.
+    Input,
+    /// The caller's, written and perhaps read. It must not overlap another buffer.
+    Output,
+    /// Working memory, whose contents before and after do not matter.
+    Scratch,
+    /// One `u32`. Set it to `u32::MAX` first. If it is less afterwards, it is the index of the first
+    /// dispatch that met a value which is not finite or which FP16 cannot hold.
+    Status,
+}
+
+/// A buffer that a plan uses. It must start on a multiple of 16 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BufferNeed {
+    /// The name that the planned operation documents.
+    pub name: &'static str,
+    /// Who fills it.
+    pub role: Role,
+    /// The least size.
+    pub bytes: usize,
+}
+
+/// A kernel argument.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Argument {
+    /// An index into [`Plan::buffers`].
+    Buffer(usize),
+    /// A `uint`.
+    Word(u32),
+    /// A `float`.
+    Float(f32),
+}
+
+/// One kernel over a one-dimensional range of work-groups of [`Program::lanes`] lanes.
+///
+/// Argument 0 is a `uint`, the first work-group. To bound its duration, a dispatch may be enqueued as
+/// several runs of work-groups that differ in that argument alone.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Dispatch {
+    /// The part of the work that it belongs to, such as `self-attention`.
+    pub stage: &'static str,
+    /// An index into [`Plan::programs`].
+    pub program: usize,
+    /// The kernel's name.
+    pub kernel: &'static str,
+    /// Work-groups.
+    pub groups: usize,
+    /// Arguments 1 and on.
+    pub arguments: Vec<Argument>,
+    /// The matrix products' useful operations, a multiply-add counted as two.
+    pub operations: u64,
+    /// Modelled DRAM bytes.
+    pub traffic: Traffic,
+}
+
+/// Work as dispatches to run in order. Every index in it fits 31 bits.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    programs: Vec<Program>,
+    buffers: Vec<BufferNeed>,
+    dispatches: Vec<Dispatch>,
+}
+
+impl Plan {
+    /// The programs to build, the busiest first: Adreno's compiler does best on early ones.
+    #[must_use]
+    pub fn programs(&self) -> &[Program] {
+        &self.programs
+    }
+
+    /// The buffers to supply.
+    #[must_use]
+    pub fn buffers(&self) -> &[BufferNeed] {
+        &self.buffers
+    }
+
+    /// The dispatches, in order.
+    #[must_use]
+    pub fn dispatches(&self) -> &[Dispatch] {
+        &self.dispatches
+    }
+
+    /// Bytes of all scratch buffers.
+    #[must_use]
+    pub fn scratch_bytes(&self) -> usize {
+        let scratch = self
+            .buffers
+            .iter()
+            .filter(|need| need.role == Role::Scratch);
+        scratch.map(|need| need.bytes).sum()
+    }
+
+    /// Modelled DRAM bytes of all dispatches.
+    #[must_use]
+    pub fn traffic(&self) -> Traffic {
+        self.dispatches
+            .iter()
+            .map(|dispatch| dispatch.traffic)
+            .sum()
+    }
+
+    fn sort_programs(&mut self) {
+        let work = |program| -> u64 {
+            let own = self
+                .dispatches
+                .iter()
+                .filter(|dispatch| dispatch.program == program);
+            own.map(|dispatch| dispatch.operations).sum()
+        };
+        let mut order: Vec<usize> = (0..self.programs.len()).collect();
+        order.sort_by_cached_key(|&program| std::cmp::Reverse(work(program)));
+        self.programs = order
+            .iter()
+            .map(|&old| self.programs[old].clone())
+            .collect();
+        for dispatch in &mut self.dispatches {
+            dispatch.program = order
+                .iter()
+                .take_while(|&&old| old != dispatch.program)
+                .count();
+        }
+    }
+}
+
+/// A buffer's name and role. Its size is the most that any dispatch asks of it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slot {
+    pub name: &'static str,
+    role: Role,
+}
+
+impl Slot {
+    const STATUS: Self = Self {
+        name: "status",
+        role: Role::Status,
+    };
+
+    pub const fn input(name: &'static str) -> Self {
+        Self {
+            name,
+            role: Role::Input,
+        }
+    }
+
+    pub const fn output(name: &'static str) -> Self {
+        Self {
+            name,
+            role: Role::Output,
+        }
+    }
+
+    pub const fn scratch(name: &'static str) -> Self {
+        Self {
+            name,
+            role: Role::Scratch,
+        }
+    }
+}
+
+/// Collects a plan.
+pub(crate) struct Builder {
+    pub kernels: Kernels,
+    /// Labels the dispatches that follow.
+    pub stage: &'static str,
+    plan: Plan,
+}
+
+impl Builder {
+    pub const fn new(kernels: &Kernels, stage: &'static str) -> Self {
+        let plan = Plan {
+            programs: Vec::new(),
+            buffers: Vec::new(),
+            dispatches: Vec::new(),
+        };
+        Self {
+            kernels: *kernels,
+            stage,
+            plan,
+        }
+    }
+
+    /// Starts a dispatch of a kernel whose parameters begin with `DISPATCH`.
+    pub fn call(&mut self, program: &Program, kernel: &'static str, groups: usize) -> Call<'_> {
+        let programs = &mut self.plan.programs;
+        let known = programs.iter().position(|known| known.name == program.name);
+        let dispatch = Dispatch {
+            stage: self.stage,
+            program: known.unwrap_or_else(|| {
+                programs.push(program.clone());
+                programs.len() - 1
+            }),
+            kernel,
+            groups,
+            arguments: Vec::new(),
+            operations: 0,
+            traffic: Traffic::default(),
+        };
+        let index = self.plan.dispatches.len();
+        Call {
+            plan: &mut self.plan,
+            dispatch,
+        }
+        .words([index])
+        .buffer(Slot::STATUS, size_of::<u32>())
+    }
+
+    /// Holds the plan to its profile's limits.
+    pub fn finish(mut self) -> Result<Plan, PlanError> {
+        let profile = self.kernels.profile;
+        for &BufferNeed { name, role, bytes } in &self.plan.buffers {
+            let limit = if role == Role::Scratch {
+                profile.buffer_bytes()
+            } else {
+                i32::MAX as usize
+            };
+            let (needed, allowed) = (bytes.div_ceil(1 << 20), limit >> 20);
+            require(
+                bytes <= limit,
+                format_args!(
+                    "the GPU buffer `{name}` would take {needed} MiB, and the {profile} profile allows {allowed}"
+                ),
+            )?;
+        }
+        for Program {
+            name, local_bytes, ..
+        } in &self.plan.programs
+        {
+            require(
+                *local_bytes <= profile.local_bytes(),
+                format_args!("{name} needs more local memory than the {profile} profile allows"),
+            )?;
+        }
+        self.plan.sort_programs();
+        Ok(self.plan)
+    }
+}
+
+/// A dispatch whose arguments are being listed.
+#[must_use = "a call joins the plan in `done`"]
+pub(crate) struct Call<'a> {
+    plan: &'a mut Plan,
+    dispatch: Dispatch,
+}
+
+impl Call<'_> {
+    /// `NONE` of `common.cl`.
+    pub const NONE: usize = u32::MAX as usize;
+
+    /// A word that does not fit belongs to a buffer that `Builder::finish` will refuse.
+    pub fn words<const N: usize>(mut self, words: [usize; N]) -> Self {
+        self.dispatch
+            .arguments
+            .extend(words.map(|word| Argument::Word(word as u32)));
+        self
+    }
+
+    pub fn float(mut self, value: f32) -> Self {
+        self.dispatch.arguments.push(Argument::Float(value));
+        self
+    }
+
+    /// A buffer of which the kernel touches at most the first `bytes`.
+    pub fn buffer(mut self, Slot { name, role }: Slot, bytes: usize) -> Self {
+        let buffers = &mut self.plan.buffers;
+        let index = buffers
+            .iter()
+            .position(|need| need.name == name)
+            .unwrap_or_else(|| {
+                buffers.push(BufferNeed { name, role, bytes });
+                buffers.len() - 1
+            });
+        buffers[index].bytes = buffers[index].bytes.max(bytes);
+        self.dispatch.arguments.push(Argument::Buffer(index));
+        self
+    }
+
+    /// A buffer that the kernel may not need. A null argument crashes Adreno's driver, so a small
+    /// buffer stands in.
+    pub fn optional(self, buffer: Option<(Slot, usize)>) -> Self {
+        let (slot, bytes) = buffer.unwrap_or((Slot::scratch("unused"), 16));
+        self.buffer(slot, bytes)
+    }
+
+    /// The buffer, its element type, and the offset and stride in quads.
+    pub fn tensor(self, view: View) -> Self {
+        let tensor = view.tensor;
+        self.buffer(view.slot, view.end()).words([
+            tensor.element as usize,
+            tensor.offset / 4,
+            tensor.stride / 4,
+        ])
+    }
+
+    pub fn done(mut self, operations: u64, traffic: Traffic) {
+        (self.dispatch.operations, self.dispatch.traffic) = (operations, traffic);
+        self.plan.dispatches.push(self.dispatch);
+    }
+}

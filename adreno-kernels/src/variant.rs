@@ -1,0 +1,310 @@
+//! The family of kernel variants, as data. Whatever is listed here is tested and offered to the tuner.
+
+use std::fmt;
+
+use crate::DotProduct;
+
+/// The limits that a set of kernels keeps to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Profile {
+    /// At most 256 lanes a work-group, 32 accumulators a lane, 32 KiB of local memory and 256 MiB a
+    /// scratch buffer.
+    Adreno,
+    /// At most 256 lanes, 64 accumulators, 48 KiB of local memory and 2 GiB a scratch buffer.
+    Desktop,
+}
+
+impl Profile {
+    /// Every profile.
+    pub const ALL: &[Self] = &[Self::Adreno, Self::Desktop];
+
+    /// The most sums that a lane may carry through a kernel's main loop.
+    #[must_use]
+    pub const fn accumulators(self) -> usize {
+        self.pick(32, 64)
+    }
+
+    /// The most local memory that a work-group may use.
+    #[must_use]
+    pub const fn local_bytes(self) -> usize {
+        self.pick(32 << 10, 48 << 10)
+    }
+
+    /// The largest scratch buffer.
+    #[must_use]
+    pub const fn buffer_bytes(self) -> usize {
+        self.pick(256 << 20, i32::MAX as usize)
+    }
+
+    /// The feed-forward layer runs on as many rows at a time as fit this many bytes.
+    pub(crate) const fn strip_bytes(self) -> usize {
+        self.pick(64 << 20, 640 << 20)
+    }
+
+    const fn pick(self, adreno: usize, desktop: usize) -> usize {
+        match self {
+            Self::Adreno => adreno,
+            Self::Desktop => desktop,
+        }
+    }
+
+    /// The GEMM variants within the limits, the likeliest first.
+    pub fn gemm_variants(self) -> impl Iterator<Item = GemmVariant> {
+        let fits = move |variant: &GemmVariant| variant.accumulators() <= self.accumulators();
+        GemmVariant::ALL.iter().copied().filter(fits)
+    }
+
+    /// The attention variants within the limits, the likeliest first.
+    pub fn attention_variants(self) -> impl Iterator<Item = AttentionVariant> {
+        let fits = move |variant: &AttentionVariant| variant.accumulators() <= self.accumulators();
+        AttentionVariant::ALL.iter().copied().filter(fits)
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Adreno => "adreno",
+            Self::Desktop => "desktop",
+        })
+    }
+}
+
+/// A tiling of the GEMM. It prints as the work-group's tile, the lane's tile, and whether operands
+/// are staged in local memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GemmVariant {
+    /// Rows and columns of a work-group.
+    pub(crate) tile: [usize; 2],
+    /// Rows and columns of a lane.
+    pub(crate) lane: [usize; 2],
+    pub(crate) staged: bool,
+    pub(crate) unroll: usize,
+}
+
+impl GemmVariant {
+    /// Every variant.
+    pub const ALL: &[Self] = &[
+        Self::staged([128, 128], [8, 8]),
+        Self::staged([128, 64], [8, 8]),
+        Self::staged([64, 128], [8, 8]),
+        Self::staged([64, 64], [8, 8]),
+        Self {
+            unroll: 4,
+            ..Self::staged([128, 128], [8, 8])
+        },
+        Self::staged([128, 64], [8, 4]),
+        Self::staged([64, 128], [4, 8]),
+        Self::staged([64, 64], [8, 4]),
+        Self::staged([64, 32], [8, 4]),
+        Self::staged([64, 64], [4, 4]),
+        Self::DIRECT,
+    ];
+
+    /// Has no barrier, so a CPU compiles and runs it soonest.
+    pub(crate) const DIRECT: Self = Self {
+        staged: false,
+        unroll: 4,
+        ..Self::staged([64, 64], [8, 4])
+    };
+
+    const fn staged(tile: [usize; 2], lane: [usize; 2]) -> Self {
+        Self {
+            tile,
+            lane,
+            staged: true,
+            unroll: 8,
+        }
+    }
+
+    /// Lanes of a work-group.
+    #[must_use]
+    pub const fn lanes(self) -> usize {
+        self.tile[0] * self.tile[1] / self.accumulators()
+    }
+
+    /// Sums that a lane carries through the main loop.
+    #[must_use]
+    pub const fn accumulators(self) -> usize {
+        self.lane[0] * self.lane[1]
+    }
+
+    pub(crate) const fn local_bytes(self) -> usize {
+        if self.staged {
+            2 * 32 * (self.tile[0] + self.tile[1])
+        } else {
+            16
+        }
+    }
+}
+
+impl fmt::Display for GemmVariant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ([rows, columns], [lane_rows, lane_columns]) = (self.tile, self.lane);
+        let staging = if self.staged { "staged" } else { "direct" };
+        f.pad(&format!(
+            "{rows}x{columns}-{lane_rows}x{lane_columns}-{staging}-u{}",
+            self.unroll
+        ))
+    }
+}
+
+/// A form of attention. It prints as fused or split, the work-group's queries and channels, the
+/// lane's, and whether keys and values are staged in local memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionVariant {
+    /// Queries of a work-group.
+    pub(crate) queries: usize,
+    /// Queries and output channels of a lane. Sixteen lanes share a query.
+    pub(crate) lane: [usize; 2],
+    /// Channels whose integer sums a lane forms at once.
+    pub(crate) mixed: usize,
+    pub(crate) staged: bool,
+    /// Whether scores, softmax and mixing are three kernels.
+    pub(crate) split: bool,
+    pub(crate) unroll: usize,
+}
+
+impl AttentionVariant {
+    /// Every variant.
+    pub const ALL: &[Self] = &[
+        Self::fused(64, [8, 8]),
+        Self {
+            mixed: 8,
+            ..Self::fused(64, [8, 8])
+        },
+        Self {
+            unroll: 16,
+            ..Self::fused(64, [8, 8])
+        },
+        Self {
+            unroll: 4,
+            ..Self::fused(64, [8, 8])
+        },
+        Self::fused(128, [8, 8]),
+        Self {
+            mixed: 8,
+            ..Self::fused(128, [8, 8])
+        },
+        Self::fused(32, [8, 8]),
+        Self::fused(32, [4, 8]),
+        Self::fused(64, [4, 8]),
+        Self {
+            mixed: 8,
+            ..Self::fused(64, [4, 8])
+        },
+        Self::fused(32, [4, 4]),
+        Self::DIRECT,
+        Self {
+            split: true,
+            ..Self::fused(32, [4, 8])
+        },
+    ];
+
+    pub(crate) const DIRECT: Self = Self {
+        staged: false,
+        unroll: 4,
+        ..Self::fused(32, [4, 8])
+    };
+
+    const fn fused(queries: usize, lane: [usize; 2]) -> Self {
+        Self {
+            queries,
+            lane,
+            mixed: 4,
+            staged: true,
+            split: false,
+            unroll: 8,
+        }
+    }
+
+    /// Lanes of a work-group.
+    #[must_use]
+    pub const fn lanes(self) -> usize {
+        16 * self.queries / self.lane[0]
+    }
+
+    /// Output sums that a lane carries from one block of keys to the next.
+    #[must_use]
+    pub const fn accumulators(self) -> usize {
+        self.lane[0] * self.lane[1]
+    }
+
+    /// Output channels of a work-group. Wider heads are shared among several.
+    pub(crate) const fn channels(self) -> usize {
+        16 * self.lane[1]
+    }
+}
+
+impl fmt::Display for AttentionVariant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let form = if self.split { "split" } else { "fused" };
+        let staging = if self.staged { "staged" } else { "direct" };
+        let (queries, channels, [lane_queries, lane_channels]) =
+            (self.queries, self.channels(), self.lane);
+        f.pad(&format!(
+            "{form}-{queries}x{channels}-{lane_queries}x{lane_channels}-{staging}-m{}u{}",
+            self.mixed, self.unroll
+        ))
+    }
+}
+
+/// The choices that turn a description of work into source and dispatches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Kernels {
+    /// The limits that plans are held to.
+    pub profile: Profile,
+    /// The dot product.
+    pub dot: DotProduct,
+    /// The GEMM's tiling.
+    pub gemm: GemmVariant,
+    /// The form of attention.
+    pub attention: AttentionVariant,
+}
+
+impl Kernels {
+    /// The variants that are likeliest to be fast in `profile`.
+    #[must_use]
+    pub fn new(profile: Profile, dot: DotProduct) -> Self {
+        Self {
+            profile,
+            dot,
+            gemm: profile
+                .gemm_variants()
+                .next()
+                .unwrap_or(GemmVariant::DIRECT),
+            attention: profile
+                .attention_variants()
+                .next()
+                .unwrap_or(AttentionVariant::DIRECT),
+        }
+    }
+
+    /// The variants that suit an OpenCL implementation on a CPU.
+    #[must_use]
+    pub const fn for_cpu() -> Self {
+        Self {
+            profile: Profile::Desktop,
+            dot: DotProduct::Plain,
+            gemm: GemmVariant::DIRECT,
+            attention: AttentionVariant::DIRECT,
+        }
+    }
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            profile,
+            dot,
+            gemm,
+            attention,
+        } = self;
+        write!(
+            f,
+            "{profile} profile, {dot} dot product, GEMM {gemm}, attention {attention}"
+        )
+    }
+}
