@@ -6,8 +6,8 @@ use core::ops::Range;
 use super::{BANK_BYTES, Buffer};
 
 /// A first-fit allocator over as many banks as it takes.
+#[derive(Default)]
 pub(super) struct Arena {
-    first_bank: usize,
     banks: Vec<Bank>,
 }
 
@@ -39,13 +39,6 @@ impl Bank {
 }
 
 impl Arena {
-    pub fn new(first_bank: usize) -> Self {
-        Self {
-            first_bank,
-            banks: Vec::new(),
-        }
-    }
-
     /// A buffer too large for a bank gets an oversized one, which the planner then rejects.
     pub fn take(&mut self, len: usize) -> Buffer {
         let mut bank = 0;
@@ -53,11 +46,7 @@ impl Arena {
             if bank == self.banks.len() {
                 self.banks.push(Bank {
                     taken: Vec::new(),
-                    capacity: if bank == 0 {
-                        self.first_bank
-                    } else {
-                        len.max(BANK_BYTES)
-                    },
+                    capacity: len.max(BANK_BYTES),
                     peak: 0,
                 });
             }

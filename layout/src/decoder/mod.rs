@@ -40,7 +40,7 @@ mod weights;
 pub use {
     driver::{Decoding, Engine, Progress},
     error::{DecodeError, EngineError},
-    plan::{Budget, Plan},
+    plan::Plan,
     program::{Conv, Frames, Input, Op, Program},
     vae::{ResidualPart, VaeLayer, VaeShape},
     weights::ConvWeights,

@@ -9,36 +9,10 @@ use super::{BANK_BYTES, DecodeError, Format, MAX_SIDE, Program, Step};
 /// Thinner bands would be nearly all halo, and save next to nothing.
 const THINNEST_BAND: usize = 8;
 const MAX_LATENT_FRAMES: usize = 4096;
-
-/// The memory that a decode may use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Budget {
-    /// The most bytes for the arena and the finished rows that wait for the last band.
-    pub memory: u64,
-    /// The size of the arena's first bank: that of a buffer that the caller lends, if it has one.
-    pub first_bank: usize,
-}
-
-impl Budget {
-    /// The limit where the user gives none: 1.25 GiB.
-    pub const DEFAULT_MEMORY: u64 = 1280 << 20;
-
-    /// A budget of `memory` bytes.
-    #[must_use]
-    pub const fn new(memory: u64) -> Self {
-        Self {
-            memory,
-            first_bank: BANK_BYTES,
-        }
-    }
-}
-
-impl Default for Budget {
-    fn default() -> Self {
-        Self::new(Self::DEFAULT_MEMORY)
-    }
-}
+/// The limit where the user gives none, for clips up to [`USUAL_LATENT`].
+const USUAL_MEMORY: u64 = 1280 << 20;
+/// 49 frames of 832x480.
+const USUAL_LATENT: [usize; 3] = [13, 60, 104];
 
 /// Every step that decodes a latent of one shape in one format. Making it allocates no frame.
 #[derive(Clone, Debug)]
@@ -52,39 +26,52 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Plans a latent of `[frames, height, width]` in the fewest bands that `budget` allows.
+    /// Plans a latent of `[frames, height, width]` in 1.25 GiB, up to 49 frames of 832x480. Larger
+    /// frames get more in proportion. A longer clip keeps the bands, so only what is stored for each
+    /// frame grows.
+    ///
+    /// # Errors
+    /// If the shape is empty or huge.
+    pub fn new(program: &Program, latent: [usize; 3], format: Format) -> Result<Self, DecodeError> {
+        checked_video_shape(program, latent)?;
+        let [frames, height, width] = latent;
+        let usual_pixels = (USUAL_LATENT[1] * USUAL_LATENT[2]) as u64;
+        let memory = USUAL_MEMORY * usual_pixels.max((height * width) as u64) / usual_pixels;
+        let start = [frames.min(USUAL_LATENT[0]), height, width];
+        let plan = match Self::within(program, start, format, memory) {
+            Err(DecodeError::Memory { needed, .. }) => Self::within(program, start, format, needed),
+            other => other,
+        }?;
+        if start == latent {
+            return Ok(plan);
+        }
+        Self::with_band_rows(program, latent, format, plan.band_rows)
+    }
+
+    /// Plans the fewest bands whose [`memory`](Self::memory) is at most `limit` bytes.
     ///
     /// # Errors
     /// If the shape is empty or huge, or nothing fits: that error says how much would.
-    pub fn new(
+    pub fn within(
         program: &Program,
         latent: [usize; 3],
         format: Format,
-        budget: Budget,
+        limit: u64,
     ) -> Result<Self, DecodeError> {
         let height = checked_video_shape(program, latent)?[1];
         let mut needed = None::<u64>;
         let mut bands = 1;
         while bands <= height.div_ceil(THINNEST_BAND) {
-            let plan = Self::build(
-                program,
-                latent,
-                format,
-                height.div_ceil(bands),
-                budget.first_bank,
-            );
+            let plan = Self::build(program, latent, format, height.div_ceil(bands));
             if plan.fits_banks() {
-                if plan.memory() <= budget.memory {
+                if plan.memory() <= limit {
                     return Ok(plan);
                 }
                 needed = Some(plan.memory().min(needed.unwrap_or(u64::MAX)));
             }
             bands += bands.div_ceil(4);
         }
-        Err(needed.map_or(TOO_LARGE, |needed| DecodeError::Memory {
-            needed,
-            limit: budget.memory,
-        }))
+        Err(needed.map_or(TOO_LARGE, |needed| DecodeError::Memory { needed, limit }))
     }
 
     /// Plans bands of `band_rows` rows of the video, whatever memory they take. The last band has
@@ -103,8 +90,7 @@ impl Plan {
             program,
             latent,
             format,
-            band_rows.clamp(1, height),
-            BANK_BYTES,
+            band_rows.clamp(1, height)
         );
         plan.fits_banks().then_some(plan).ok_or(TOO_LARGE)
     }
@@ -114,14 +100,13 @@ impl Plan {
         latent: [usize; 3],
         format: Format,
         mut band_rows: usize,
-        first_bank: usize,
     ) -> Self {
         let mut schedule = Schedule {
             program,
             format,
             latent,
             weight_starts: program.weight_starts(),
-            arena: Arena::new(first_bank.min(BANK_BYTES)),
+            arena: Arena::default(),
             actions: Vec::new(),
         };
         let end = program.ops().len();
@@ -174,12 +159,14 @@ impl Plan {
         &self.banks
     }
 
-    /// Peak bytes: the arena, the rows that wait for the last band, and one frame.
+    /// Peak bytes: the weights, the arena, the rows that wait for the last band, and one frame.
     #[must_use]
     pub fn memory(&self) -> u64 {
         let [frames, height, width] = self.video_shape().map(|size| size as u64);
         let arena: u64 = self.banks.iter().map(|&bytes| bytes as u64).sum();
-        arena + 3 * width * (frames * self.waiting_rows() as u64 * 2 + height * 4)
+        let weight_bytes = if self.format == Format::Float { 4 } else { 1 };
+        let weights = self.program.weights_len() as u64 * weight_bytes;
+        weights + arena + 3 * width * (frames * self.waiting_rows() as u64 * 2 + height * 4)
     }
 
     /// The steps in order.

@@ -1,0 +1,270 @@
+//! Latent to frames on any engine, within a memory limit.
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use heterovdiff_host::decoder::{Backend, Session, format};
+use heterovdiff_host::{Engine, Error, Monitor, Region, Result, Unwatched};
+use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Plan, Progress};
+use heterovdiff_video::{Spec, VideoWriter};
+use heterovdiff_wan::decoder::Decoder;
+use heterovdiff_wan::{Clip, Model, write_latent};
+
+/// Wan's frame rate.
+pub const FPS: u32 = 16;
+/// How long [`VideoDecoder::time`] watches an engine.
+const TRIAL: Duration = Duration::from_millis(1500);
+
+/// Which decoder to use, and in how much memory.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(id = "decoding")]
+#[non_exhaustive]
+pub struct Options {
+    /// The most memory for the decoder, such as 800M or 2G; less means more bands and more time
+    /// [default: 1.25G, and more for clips beyond 49 frames of 832x480]
+    #[arg(long, value_name = "LIMIT", value_parser = parse_bytes)]
+    pub memory: Option<u64>,
+    /// Decode with TAEHV (taew2_1.safetensors): a 24th of the work, and a softer picture
+    #[arg(long, value_name = "FILE")]
+    pub taehv: Option<PathBuf>,
+}
+
+fn parse_bytes(text: &str) -> Result<u64, &'static str> {
+    const HOW: &str = "give a size with a unit, such as 800M or 1.5G (powers of 1024)";
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).ok_or(HOW)?);
+    let power = match unit {
+        "b" => 0,
+        "k" | "kb" | "kib" => 1,
+        "m" | "mb" | "mib" => 2,
+        "g" | "gb" | "gib" => 3,
+        "t" | "tb" | "tib" => 4,
+        _ => return Err(HOW),
+    };
+    let bytes = number.trim().parse::<f64>().map_err(|_| HOW)? * 1024_f64.powi(power);
+    (bytes >= 1.0).then_some(bytes as u64).ok_or(HOW)
+}
+
+/// A decoder for clips of one size. Threads may decode with it at once, each on its own engine.
+#[derive(Debug)]
+pub struct VideoDecoder {
+    decoder: Decoder,
+    clip: Clip,
+    memory: Option<u64>,
+    /// The one INT8 copy, which the NPU and the GPU share.
+    weights: OnceLock<Region>,
+}
+
+impl VideoDecoder {
+    /// Opens the decoder that `options` name, or else the model's.
+    ///
+    /// # Errors
+    /// If it is missing or is not a decoder for Wan2.1.
+    pub fn new(model: &Model, clip: Clip, options: &Options) -> Result<Self> {
+        let decoder = (options.taehv.as_ref()).map_or_else(|| model.decoder(), Decoder::open);
+        Ok(Self::of(decoder.map_err(Error::caller)?, clip, options.memory))
+    }
+
+    /// Uses `decoder` in at most `memory` bytes, if that is given.
+    #[must_use]
+    pub fn of(decoder: Decoder, clip: Clip, memory: Option<u64>) -> Self {
+        Self {
+            decoder,
+            clip,
+            memory,
+            weights: OnceLock::new(),
+        }
+    }
+
+    /// How `engine` would decode. Nothing large is allocated.
+    ///
+    /// # Errors
+    /// If no tiling fits the memory limit; the message says how much is needed.
+    pub fn plan(&self, engine: Engine) -> Result<Plan> {
+        let [_, shape @ ..] = self.clip.latent_shape();
+        let (program, format) = (self.decoder.program(), format(engine));
+        let plan = match self.memory {
+            Some(limit) => Plan::within(program, shape, format, limit),
+            None => Plan::new(program, shape, format),
+        };
+        plan.map_err(|cause| Error::Invalid(format!("on the {engine}, {cause}")))
+    }
+
+    /// Refuses, before any work, a decode that cannot fit on `engine`.
+    ///
+    /// # Errors
+    /// As for [`plan`](Self::plan).
+    pub fn check(&self, engine: Engine) -> Result<()> {
+        self.plan(engine).map(drop)
+    }
+
+    /// Decodes on `backend`, or in FP32 on the CPU. `on_frame` gets each frame in order, as
+    /// `[3][height][width]` from -1 to 1, and `on_progress` the share of the work that is done.
+    ///
+    /// # Errors
+    /// [`Error::Engine`] if the engine failed or overflowed, so that another may try;
+    /// [`Error::Cancelled`]; the first error of `on_frame`; or a refusal of the latent.
+    pub fn decode(
+        &self,
+        backend: Option<&mut dyn Backend>,
+        latent: &[f32],
+        monitor: &dyn Monitor,
+        on_frame: &mut dyn FnMut(&[f32]) -> Result<()>,
+        on_progress: &mut dyn FnMut(f64),
+    ) -> Result<()> {
+        self.drive(backend, latent, monitor, &mut |progress| {
+            on_progress(progress.done);
+            progress.frame.map_or(Ok(()), &mut *on_frame)?;
+            Ok(true)
+        })
+    }
+
+    /// Decodes to a video file, which appears whole or not at all.
+    ///
+    /// # Errors
+    /// As for [`decode`](Self::decode), and if the file cannot be written.
+    pub fn write(
+        &self,
+        backend: Option<&mut dyn Backend>,
+        latent: &[f32],
+        (path, fps): (&Path, u32),
+        monitor: &dyn Monitor,
+        on_progress: &mut dyn FnMut(f64),
+    ) -> Result<()> {
+        let spec = Spec {
+            width: self.clip.width(),
+            height: self.clip.height(),
+            frames: self.clip.frames(),
+            fps,
+        };
+        let mut video = VideoWriter::create(path, spec).map_err(Error::caller)?;
+        let mut push = |frame: &[f32]| video.push(frame).map_err(Error::caller);
+        self.decode(backend, latent, monitor, &mut push, on_progress)?;
+        video.finish().map_err(Error::caller)
+    }
+
+    /// Estimates the seconds of a decode from its first moments.
+    ///
+    /// # Errors
+    /// As for [`decode`](Self::decode).
+    pub fn time(&self, backend: Option<&mut dyn Backend>, monitor: &dyn Monitor) -> Result<f64> {
+        // The first batch also pays for building kernels and mapping pages, so it is left out.
+        let (mut start, mut estimate) = (None, 0.0);
+        self.drive(backend, &self.clip.noise(0), monitor, &mut |progress| {
+            if progress.done == 0.0 {
+                return Ok(true);
+            }
+            let (began, done_then) = *start.get_or_insert((Instant::now(), progress.done));
+            if progress.done == done_then {
+                return Ok(true);
+            }
+            estimate = began.elapsed().as_secs_f64() / (progress.done - done_then);
+            Ok(began.elapsed() < TRIAL)
+        })?;
+        Ok(estimate)
+    }
+
+    /// Decodes for as long as `observe` returns true.
+    fn drive(
+        &self,
+        backend: Option<&mut dyn Backend>,
+        latent: &[f32],
+        monitor: &dyn Monitor,
+        observe: &mut dyn FnMut(Progress<'_>) -> Result<bool>,
+    ) -> Result<()> {
+        let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
+        let plan = self.plan(engine)?;
+        let mut decoding = Decoding::new(&plan, latent).map_err(|e| failure(engine, e))?;
+        let mut kernels: Box<dyn steps::Engine> = match backend {
+            None => Box::new(self.decoder.cpu_engine(&plan).map_err(Error::caller)?),
+            Some(backend) => {
+                let weights = self.weights(backend)?;
+                Box::new(Session::new(backend, weights, &plan)?)
+            }
+        };
+        loop {
+            monitor.check()?;
+            let progress = decoding.advance(&mut *kernels);
+            let progress = progress.map_err(|cause| failure(engine, cause))?;
+            if !progress.map_or(Ok(false), &mut *observe)? {
+                return Ok(());
+            }
+        }
+    }
+
+    fn weights(&self, backend: &dyn Backend) -> Result<&Region> {
+        if let Some(region) = self.weights.get() {
+            return Ok(region);
+        }
+        let bytes = self.decoder.program().weights_len();
+        let region = Region::new(backend.arena().allocator(), "decoder", bytes)?;
+        (self.decoder.fill_weights(&mut region.write()?)).map_err(Error::caller)?;
+        Ok(self.weights.get_or_init(|| region))
+    }
+}
+
+fn failure(engine: Engine, cause: DecodeError) -> Error {
+    match cause {
+        DecodeError::Engine { .. } | DecodeError::NotFinite { .. } => Error::engine(engine, cause),
+        _ => Error::Invalid(cause.to_string()),
+    }
+}
+
+/// A quick look at a latent, by TAEHV on the CPU.
+#[derive(Debug)]
+pub struct Preview(VideoDecoder);
+
+impl Preview {
+    /// Opens TAEHV for clips of this size.
+    ///
+    /// # Errors
+    /// If the file is not a decoder for Wan2.1.
+    pub fn open(taehv: impl AsRef<Path>, clip: Clip) -> Result<Self> {
+        let decoder = Decoder::open(taehv).map_err(Error::caller)?;
+        Ok(Self(VideoDecoder::of(decoder, clip, None)))
+    }
+
+    /// Writes the video of `latent`.
+    ///
+    /// # Errors
+    /// If the latent is not finite or the file cannot be written.
+    pub fn write(&self, latent: &[f32], path: &Path) -> Result<()> {
+        (self.0).write(None, latent, (path, FPS), &Unwatched, &mut |_| {})
+    }
+}
+
+/// Saves the latent of a video that was not decoded, and returns `error` with where it lies. It goes
+/// beside `output`, or failing that to the temporary folder, and replaces no file.
+#[must_use]
+pub fn keep_latent(output: &Path, clip: Clip, latent: &[f32], error: anyhow::Error) -> anyhow::Error {
+    let stem = output.file_stem().unwrap_or("video".as_ref());
+    let save = |base: PathBuf| {
+        let numbered = (2..).map(|number| format!("{number}.latent.safetensors"));
+        let endings = ["latent.safetensors".to_owned()].into_iter().chain(numbered);
+        let mut names = endings.map(|ending| base.with_added_extension(ending));
+        let path = names.find(|path| !path.exists()).unwrap_or_default();
+        write_latent(&path, "latent", clip, latent).map(|()| path)
+    };
+    match save(output.with_file_name(stem)).or_else(|_| save(std::env::temp_dir().join(stem))) {
+        Ok(path) => anyhow::anyhow!(
+            "{error:#}; the latent is kept in {}: give it to `heterovdiff decode --latent`",
+            path.display()
+        ),
+        Err(cause) => anyhow::anyhow!("{error:#}; the latent could not be kept: {cause}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_bytes;
+
+    #[test]
+    fn sizes_need_a_unit() {
+        assert_eq!(parse_bytes("1.25G"), Ok(1280 << 20));
+        assert_eq!(parse_bytes(" 800 MiB"), Ok(800 << 20));
+        for text in ["", "800", "0M", "-1G", "G", "nanG", "1e3M", "2 bananas", "1é"] {
+            assert!(parse_bytes(text).is_err(), "{text}");
+        }
+    }
+}
