@@ -63,7 +63,11 @@ impl VideoDecoder {
     /// If it is missing or is not a decoder for Wan2.1.
     pub fn new(model: &Model, clip: Clip, options: &Options) -> Result<Self> {
         let decoder = (options.taehv.as_ref()).map_or_else(|| model.decoder(), Decoder::open);
-        Ok(Self::of(decoder.map_err(Error::caller)?, clip, options.memory))
+        Ok(Self::of(
+            decoder.map_err(Error::caller)?,
+            clip,
+            options.memory,
+        ))
     }
 
     /// Uses `decoder` in at most `memory` bytes, if that is given.
@@ -237,11 +241,18 @@ impl Preview {
 /// Saves the latent of a video that was not decoded, and returns `error` with where it lies. It goes
 /// beside `output`, or failing that to the temporary folder, and replaces no file.
 #[must_use]
-pub fn keep_latent(output: &Path, clip: Clip, latent: &[f32], error: anyhow::Error) -> anyhow::Error {
+pub fn keep_latent(
+    output: &Path,
+    clip: Clip,
+    latent: &[f32],
+    error: anyhow::Error,
+) -> anyhow::Error {
     let stem = output.file_stem().unwrap_or("video".as_ref());
     let save = |base: PathBuf| {
         let numbered = (2..).map(|number| format!("{number}.latent.safetensors"));
-        let endings = ["latent.safetensors".to_owned()].into_iter().chain(numbered);
+        let endings = ["latent.safetensors".to_owned()]
+            .into_iter()
+            .chain(numbered);
         let mut names = endings.map(|ending| base.with_added_extension(ending));
         let path = names.find(|path| !path.exists()).unwrap_or_default();
         write_latent(&path, "latent", clip, latent).map(|()| path)
@@ -263,7 +274,17 @@ mod tests {
     fn sizes_need_a_unit() {
         assert_eq!(parse_bytes("1.25G"), Ok(1280 << 20));
         assert_eq!(parse_bytes(" 800 MiB"), Ok(800 << 20));
-        for text in ["", "800", "0M", "-1G", "G", "nanG", "1e3M", "2 bananas", "1é"] {
+        for text in [
+            "",
+            "800",
+            "0M",
+            "-1G",
+            "G",
+            "nanG",
+            "1e3M",
+            "2 bananas",
+            "1é",
+        ] {
             assert!(parse_bytes(text).is_err(), "{text}");
         }
     }

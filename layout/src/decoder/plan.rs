@@ -86,21 +86,11 @@ impl Plan {
         band_rows: usize,
     ) -> Result<Self, DecodeError> {
         let height = checked_video_shape(program, latent)?[1];
-        let plan = Self::build(
-            program,
-            latent,
-            format,
-            band_rows.clamp(1, height)
-        );
+        let plan = Self::build(program, latent, format, band_rows.clamp(1, height));
         plan.fits_banks().then_some(plan).ok_or(TOO_LARGE)
     }
 
-    fn build(
-        program: &Program,
-        latent: [usize; 3],
-        format: Format,
-        mut band_rows: usize,
-    ) -> Self {
+    fn build(program: &Program, latent: [usize; 3], format: Format, mut band_rows: usize) -> Self {
         let mut schedule = Schedule {
             program,
             format,
