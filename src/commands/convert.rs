@@ -1,10 +1,41 @@
 //! `heterovdiff convert`.
 
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use heterovdiff_wan::{ConvertOptions, Model};
+
+use super::inspect;
+use super::model::{Parts, Steps, check_output, progress_bar};
+
 /// The command's arguments.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// A folder such as DCM_WAN, a safetensors file, or a Hub repository such as cszy98/DCM
+    checkpoint: PathBuf,
+    /// The artifact to write
+    #[arg(short, long, value_name = "MODEL.hvd")]
+    output: PathBuf,
+    #[command(flatten)]
+    parts: Parts,
+    #[command(flatten)]
+    steps: Steps,
+    /// Describe the artifact as JSON
+    #[arg(long)]
+    json: bool,
+}
 
 /// Runs the command.
-pub fn run(_args: Args) -> anyhow::Result<()> {
-    anyhow::bail!("`convert` is not built yet")
+pub fn run(args: Args) -> Result<()> {
+    let mut options = ConvertOptions::default();
+    options.sampling = args.steps.sampling()?;
+    check_output(&args.output, &args.checkpoint)?;
+    write(&args.parts.open(&args.checkpoint)?, &args.output, &options)?;
+    inspect::print(&args.output, args.json)
+}
+
+/// Writes the artifact with a progress bar.
+pub fn write(model: &Model, output: &Path, options: &ConvertOptions) -> Result<()> {
+    let bar = progress_bar("converting", model.blocks());
+    Ok(model.write_artifact(output, options, |done| bar.set_position(done as u64))?)
 }

@@ -10,6 +10,7 @@ mod doctor;
 mod encode;
 mod generate;
 mod inspect;
+mod model;
 mod plan;
 mod selftest;
 

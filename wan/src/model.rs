@@ -45,7 +45,7 @@ impl Model {
     /// # Errors
     /// As for [`Model::open`], and if a LoRA does not fit.
     pub fn open_with(path: impl AsRef<Path>, sources: &Sources) -> Result<Self> {
-        let location = Location::on_disk(path.as_ref());
+        let location = sources.locate(path.as_ref())?;
         if !location.is_folder() {
             let file = location.open()?;
             if Artifact::is_meant(&file)? {
@@ -74,7 +74,7 @@ impl Model {
     }
 
     fn from_checkpoint(location: &Location, sources: &Sources) -> Result<Self> {
-        let (config, tensors) = checkpoint::open_denoiser(location, &sources.loras)?;
+        let (config, tensors) = checkpoint::open_denoiser(location, sources)?;
         Self::assemble(
             config,
             tensors,

@@ -41,13 +41,8 @@ pub(crate) struct Companions {
 
 impl Companions {
     pub(crate) fn new(checkpoint: Option<&Location>, sources: &Sources) -> Result<Self> {
-        let existing = |path: &Option<PathBuf>| match path {
-            None => Ok(None),
-            Some(path) => match path.metadata() {
-                Ok(_) => Ok(Some(Location::on_disk(path))),
-                Err(cause) => Err(Error::io(path.display(), cause)),
-            },
-        };
+        let existing =
+            |path: &Option<PathBuf>| path.as_ref().map(|path| sources.locate(path)).transpose();
         Ok(Self {
             checkpoint: checkpoint.cloned(),
             vae: existing(&sources.vae)?,

@@ -4,7 +4,7 @@ use heterovdiff_layout::{Expert, Projection, tile};
 use serde_json::json;
 
 use super::block::{adapter_names, block_tensors};
-use super::{Lora, Part, check_inventory, count_layers, names};
+use super::{Part, Sources, check_inventory, count_layers, names};
 use crate::clip::LATENT_CHANNELS;
 use crate::config::{self, Config, embedder};
 use crate::files::{Location, Settings, Tensors};
@@ -21,13 +21,7 @@ const USUAL_HEAD_DIM: usize = 128;
 const ONLY_T2V: &str = "only Wan2.1 text-to-video models are supported";
 
 /// The config, and tensors that are known to fit it.
-pub(crate) fn open_denoiser(checkpoint: &Location, loras: &[Lora]) -> Result<(Config, Tensors)> {
-    if let Some(inner) = checkpoint.find(&["DCM_WAN/transformer"]) {
-        let inner = inner.parent();
-        return Err(Error::invalid(format!(
-            "{checkpoint} holds several models: use {inner}"
-        )));
-    }
+pub(crate) fn open_denoiser(checkpoint: &Location, sources: &Sources) -> Result<(Config, Tensors)> {
     if checkpoint
         .find(&["transformer_2", "high_noise_model"])
         .is_some()
@@ -39,6 +33,10 @@ pub(crate) fn open_denoiser(checkpoint: &Location, loras: &[Lora]) -> Result<(Co
     let location = checkpoint
         .find(&PLACES)
         .unwrap_or_else(|| checkpoint.clone());
+    // A relative's config shows what it is before its weights are downloaded.
+    if let Some(config) = location.find(&["config.json"]) {
+        check_settings(&Settings::read(&config.open()?)?)?;
+    }
     let part = Part::open(&location, &["ffn_dim"])?.renamed(names::denoiser)?;
     let (settings, mut tensors) = (part.settings(), part.tensors);
     check_kind(&settings, &tensors)?;
@@ -55,9 +53,9 @@ pub(crate) fn open_denoiser(checkpoint: &Location, loras: &[Lora]) -> Result<(Co
         &expected,
         &format!("a Wan2.1 model of {} blocks", config.blocks),
     )?;
-    loras
-        .iter()
-        .try_for_each(|lora| lora.merge_into(&mut tensors))?;
+    for lora in &sources.loras {
+        lora.merge_into(&mut tensors, sources)?;
+    }
     Ok((config, tensors))
 }
 

@@ -9,7 +9,7 @@ use super::names::original_layer;
 use crate::config::embedder;
 use crate::error::excerpt;
 use crate::files::{Location, Settings, Tensors};
-use crate::{Error, Result};
+use crate::{Error, Result, Sources};
 use heterovdiff_layout::Expert;
 
 /// What trainers put before a layer's name. Several may be stacked.
@@ -54,11 +54,11 @@ impl Lora {
         }
     }
 
-    pub(super) fn merge_into(&self, model: &mut Tensors) -> Result<()> {
+    pub(super) fn merge_into(&self, model: &mut Tensors, sources: &Sources) -> Result<()> {
         if !self.strength.is_finite() {
             return Err(Error::not_finite("a LoRA's strength"));
         }
-        let mut file = Location::on_disk(&self.path);
+        let mut file = sources.locate(&self.path)?;
         if file.is_folder() {
             let usual = [
                 "adapter_model.safetensors",

@@ -8,7 +8,7 @@ mod names;
 mod part;
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub(crate) use block::read_block;
 pub(crate) use companions::Companions;
@@ -18,7 +18,7 @@ pub(crate) use part::Part;
 
 use crate::config::Named;
 use crate::error::{counted, excerpt};
-use crate::files::Tensors;
+use crate::files::{Location, Tensors};
 use crate::{Error, Result};
 
 /// What to use besides a model's own files. Each path is a file or a folder, and may be another
@@ -34,6 +34,18 @@ pub struct Sources {
     pub tokenizer: Option<PathBuf>,
     /// Merged into the weights of every expert.
     pub loras: Vec<Lora>,
+    /// Takes a path that does not exist and reads `owner/name[@revision][/path]` for a repository
+    /// on the Hugging Face Hub, and downloads each file when it is first needed. This needs the
+    /// feature `hub`.
+    pub download: bool,
+}
+
+impl Sources {
+    pub(crate) fn locate(&self, path: &Path) -> Result<Location> {
+        let location = Location::named(path, self.download)?;
+        // DCM's repository holds a model of another family beside this one.
+        Ok(location.find(&["DCM_WAN"]).unwrap_or(location))
+    }
 }
 
 /// Checks that `tensors` are exactly those `expected` of `what`, without reading any.

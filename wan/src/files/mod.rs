@@ -2,6 +2,7 @@
 
 mod blob;
 mod foreign;
+mod hub;
 mod json;
 mod location;
 mod output;
@@ -9,6 +10,8 @@ mod tensors;
 mod text;
 
 pub(crate) use blob::Blob;
+#[cfg(feature = "hub")]
+use foreign::refuse_by_name;
 pub(crate) use foreign::{FOREIGN_ENDINGS, refuse_foreign};
 pub(crate) use json::Settings;
 pub(crate) use location::Location;
