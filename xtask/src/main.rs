@@ -3,7 +3,9 @@
 mod audit;
 mod cost;
 mod device_test;
+mod disassembly;
 mod dsp;
+mod llvm;
 mod opcode;
 mod sign;
 mod test;

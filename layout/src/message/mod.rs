@@ -19,3 +19,8 @@ pub const PROTOCOL: u32 = u32::from_le_bytes(*b"HVD1");
 
 /// The FastRPC method that takes a request. FastRPC keeps 0 and 1 for opening and closing.
 pub const METHOD: u32 = 2;
+
+/// The stack that the host asks FastRPC to give the thread that serves its calls.
+pub const RPC_STACK_BYTES: usize = 256 << 10;
+/// The stack of each of the DSP's worker threads.
+pub const WORKER_STACK_BYTES: usize = 64 << 10;

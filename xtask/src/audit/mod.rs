@@ -1,8 +1,114 @@
-//! `cargo xtask audit`.
+//! `cargo xtask audit`: static checks on the library that ships.
+
+mod file;
+mod opcodes;
+mod qfloat;
+mod stack;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::Display;
+
+use anyhow::ensure;
+use heterovdiff_layout::message::{RPC_STACK_BYTES, WORKER_STACK_BYTES};
+
+use crate::disassembly::{Function, Library, Packet};
+use crate::dsp::{self, Arch};
+
+/// The one function that the library exports.
+pub const ENTRY: &str = "heterovdiff_skel_handle_invoke";
+
+const THREADS: [Thread; 2] = [
+    Thread {
+        entry: ENTRY,
+        stack_bytes: RPC_STACK_BYTES as u32,
+    },
+    Thread {
+        entry: "worker_main",
+        stack_bytes: WORKER_STACK_BYTES as u32,
+    },
+];
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Audit only these versions
+    #[arg(long, value_enum, value_delimiter = ',', default_values_t = Arch::ALL)]
+    arch: Vec<Arch>,
+}
 
-pub fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this task is not written yet")
+/// A kind of thread that runs our code.
+struct Thread {
+    entry: &'static str,
+    stack_bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Rule {
+    Header,
+    Segments,
+    Relocations,
+    Imports,
+    Exports,
+    KnownOpcodes,
+    NoIeee,
+    HmxWords,
+    HmxPairs,
+    Qfloat,
+    Stack,
+}
+
+/// The rules that a library breaks, and how.
+#[derive(Debug, Default)]
+struct Findings(Vec<(Rule, String)>);
+
+impl Findings {
+    fn add(&mut self, rule: Rule, message: impl Display) {
+        self.0.push((rule, message.to_string()));
+    }
+
+    fn add_at(&mut self, rule: Rule, function: &Function, packet: &Packet, message: impl Display) {
+        let (name, address) = (&function.name, packet.address);
+        self.add(rule, format!("{name} at {address:#x}: {message}"));
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let mut faults = 0;
+    for arch in args.arch {
+        let library = Library::read(&dsp::build(arch)?, arch)?;
+        let (findings, stack_bounds) = audit(&library)?;
+        println!("{arch}: {}", summary(&library, &stack_bounds));
+        for (rule, message) in &findings.0 {
+            println!("{arch}: {rule:?}: {message}");
+        }
+        faults += findings.0.len();
+    }
+    ensure!(faults == 0, "the audit found {faults} faults");
+    println!("audit passed");
+    Ok(())
+}
+
+/// What is wrong with `library`, and the stack bound of each of [`THREADS`].
+fn audit(library: &Library) -> anyhow::Result<(Findings, Vec<u32>)> {
+    let mut findings = Findings::default();
+    file::check(library, &mut findings)?;
+    opcodes::check(library, &mut findings);
+    qfloat::check(library, &mut findings);
+    let stack_bounds = stack::check(library, &THREADS, &mut findings)?;
+    Ok((findings, stack_bounds))
+}
+
+fn summary(library: &Library, stack_bounds: &[u32]) -> String {
+    let all = || library.functions.iter().flat_map(Function::instructions);
+    let float = all().filter(|(_, found)| found.is_float_hvx()).count();
+    let hmx = all().filter(|(_, found)| found.is_hmx()).count();
+    let stacks = THREADS.iter().zip(stack_bounds).map(|(thread, bound)| {
+        let (bound, limit) = (bound.div_ceil(1024), thread.stack_bytes / 1024);
+        format!("{bound} of {limit} KiB")
+    });
+    format!(
+        "{} instructions, {float} of them float HVX and {hmx} HMX; stacks at most {}",
+        all().count(),
+        stacks.collect::<Vec<_>>().join(" and ")
+    )
 }

@@ -3,7 +3,7 @@
 pub mod toolchain;
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 
@@ -82,7 +82,13 @@ pub fn output_folder(name: &str) -> anyhow::Result<PathBuf> {
 pub fn build(arch: Arch) -> anyhow::Result<PathBuf> {
     let archive = Build::new("heterovdiff-skel", arch.rustflags()).archive()?;
     let library = output_folder(&arch.to_string())?.join(LIBRARY);
-    toolchain::link(&library, |lld| {
+    link_library(&archive, &library)?;
+    Ok(library)
+}
+
+/// Links `input` into the shape that the DSP's loader takes.
+pub fn link_library(input: &Path, library: &Path) -> anyhow::Result<()> {
+    toolchain::link(library, |lld| {
         lld.args(["-shared", "-Bsymbolic", "--hash-style=sysv"])
             .args(["-z", "max-page-size=4096", "-z", "norelro"])
             .args(["-z", "separate-loadable-segments", "--no-rosegment"])
@@ -92,7 +98,6 @@ pub fn build(arch: Arch) -> anyhow::Result<PathBuf> {
             ])
             .args(["--undefined=heterovdiff_skel_handle_invoke"])
             .args(["-soname", LIBRARY])
-            .arg(&archive);
-    })?;
-    Ok(library)
+            .arg(input);
+    })
 }
