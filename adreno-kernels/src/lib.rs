@@ -25,11 +25,13 @@
 
 mod attention;
 mod block;
+mod cast;
 mod dot;
 mod gemm;
 #[cfg(feature = "launcher")]
 pub mod launcher;
 mod plan;
+mod probe;
 mod rows;
 mod source;
 mod tensor;
@@ -38,6 +40,7 @@ mod variant;
 
 pub use attention::{Attention, Mixing};
 pub use block::{Block, Scales};
+pub use cast::Cast;
 pub use dot::DotProduct;
 pub use gemm::{Epilogue, Gemm};
 pub use plan::{Argument, BufferNeed, Dispatch, Plan, PlanError, Role};

@@ -112,6 +112,22 @@ impl Plan {
         &self.dispatches
     }
 
+    /// The least size of the buffer `name`; 0 if there is none.
+    #[must_use]
+    pub fn buffer_bytes(&self, name: &str) -> usize {
+        let need = self.buffers.iter().find(|need| need.name == name);
+        need.map_or(0, |need| need.bytes)
+    }
+
+    /// The useful operations of all dispatches.
+    #[must_use]
+    pub fn operations(&self) -> u64 {
+        self.dispatches
+            .iter()
+            .map(|dispatch| dispatch.operations)
+            .sum()
+    }
+
     /// Bytes of all scratch buffers.
     #[must_use]
     pub fn scratch_bytes(&self) -> usize {

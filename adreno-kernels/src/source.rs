@@ -25,6 +25,15 @@ impl Program {
     /// their slow path in `native_exp2`.
     pub const OPTIONS: &str = "-cl-denorms-are-zero";
 
+    /// Whether an OpenCL 3 driver needs `-cl-std=CL3.0` as well.
+    #[must_use]
+    pub const fn needs_opencl_3(&self) -> bool {
+        matches!(
+            self.dot,
+            Some(DotProduct::Khronos | DotProduct::KhronosUnsaturated)
+        )
+    }
+
     /// A program that so far has only the common definitions.
     pub(crate) fn new(name: impl Display, lanes: usize, local_bytes: usize) -> Self {
         let name = name.to_string();

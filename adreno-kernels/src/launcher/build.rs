@@ -1,0 +1,145 @@
+//! Compiles programs, or loads their binaries.
+
+use std::{collections::HashMap, ffi::CString, ptr};
+
+use opencl3::error_codes::CL_BUILD_PROGRAM_FAILURE;
+use opencl3::{kernel, program as cl};
+
+use super::Launcher;
+use super::error::{During, Error, Result};
+use super::handle::Handle;
+use crate::{Plan, Program};
+
+/// A program and those of its kernels that have been needed.
+pub(super) struct Built {
+    pub kernels: HashMap<&'static str, Handle>,
+    program: Handle,
+}
+
+impl Launcher {
+    /// Builds whatever `plan` needs, so that its first run does not.
+    ///
+    /// # Errors
+    /// [`Error::Build`], or the driver's.
+    pub fn prepare(&mut self, plan: &Plan) -> Result<()> {
+        for program in plan.programs() {
+            if !self.programs.contains_key(&program.name) {
+                let built = Built {
+                    kernels: HashMap::new(),
+                    program: self.build(program)?,
+                };
+                self.programs.insert(program.name.clone(), built);
+            }
+        }
+        for dispatch in plan.dispatches() {
+            let program = &plan.programs()[dispatch.program];
+            let built = self
+                .programs
+                .get_mut(&program.name)
+                .expect("it was built above");
+            if built.kernels.contains_key(dispatch.kernel) {
+                continue;
+            }
+            let raw = kernel::create_kernel(built.program.raw(), &c_string(dispatch.kernel))
+                .during("create a kernel")?;
+            // SAFETY: the kernel was just created.
+            let handle = unsafe { Handle::new(raw, Handle::KERNEL) };
+            let lanes = kernel::get_kernel_work_group_info(
+                raw,
+                self.device.raw(),
+                kernel::CL_KERNEL_WORK_GROUP_SIZE,
+            );
+            let lanes = lanes.during("describe a kernel")?.to_size();
+            if lanes < program.lanes {
+                return Err(refusal(
+                    program,
+                    format!("its registers leave room for only {lanes} lanes"),
+                ));
+            }
+            built.kernels.insert(dispatch.kernel, handle);
+        }
+        Ok(())
+    }
+
+    fn build(&self, program: &Program) -> Result<Handle> {
+        if program.local_bytes > self.device.local_bytes {
+            return Err(refusal(
+                program,
+                "the device has too little local memory".into(),
+            ));
+        }
+        // The Khronos dot products are declared only for a device's own version of the language.
+        let modern = program.needs_opencl_3() && self.device.driver.starts_with("OpenCL 3");
+        let options = c_string(&format!(
+            "{}{}",
+            Program::OPTIONS,
+            if modern { " -cl-std=CL3.0" } else { "" }
+        ));
+        let (context, devices, key) = (
+            self.context.raw(),
+            [self.device.raw()],
+            (&program.source, &options),
+        );
+        let compile = |handle: &Handle| {
+            cl::build_program(handle.raw(), &devices, &options, None, ptr::null_mut())
+        };
+
+        let cached = self.cache.load("binary", key).and_then(|binary| {
+            // SAFETY: this driver made the binary, as its key and checksum show. The program is new.
+            Some(unsafe {
+                Handle::new(
+                    cl::create_program_with_binary(context, &devices, &[&binary]).ok()?,
+                    Handle::PROGRAM,
+                )
+            })
+        });
+        if let Some(handle) = cached.filter(|handle| compile(handle).is_ok()) {
+            return Ok(handle);
+        }
+
+        let raw = cl::create_program_with_source(context, &[&program.source])
+            .during("create a program")?;
+        // SAFETY: the program was just created.
+        let handle = unsafe { Handle::new(raw, Handle::PROGRAM) };
+        match compile(&handle) {
+            Err(CL_BUILD_PROGRAM_FAILURE) => {
+                let log = cl::get_program_build_info(raw, devices[0], cl::CL_PROGRAM_BUILD_LOG)
+                    .map(String::from)
+                    .unwrap_or_default();
+                let first = log
+                    .lines()
+                    .find(|line| line.contains("error"))
+                    .or_else(|| log.lines().next());
+                return Err(refusal(
+                    program,
+                    first
+                        .unwrap_or("the compiler gives no reason")
+                        .trim()
+                        .into(),
+                ));
+            }
+            result => result.during("build a program")?,
+        }
+        // PoCL would compile every kernel a second time to make a binary, and has a cache of its own.
+        if self.device.is_gpu {
+            self.cache.store("binary", key, || {
+                let binaries = cl::get_program_info(raw, cl::CL_PROGRAM_BINARIES)
+                    .ok()?
+                    .to_vec_vec_uchar();
+                binaries.into_iter().find(|binary| !binary.is_empty())
+            });
+        }
+        Ok(handle)
+    }
+}
+
+fn refusal(program: &Program, reason: String) -> Error {
+    Error::Build {
+        program: program.name.clone(),
+        reason,
+    }
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text).expect("our own names and options hold no NUL")
+}

@@ -1,0 +1,188 @@
+//! Finds OpenCL and its devices.
+
+use std::{fmt, sync::Once};
+
+use opencl3::device as cl;
+use opencl3::error_codes::DLOPEN_RUNTIME_LOAD_FAILED;
+use opencl3::platform::platform::get_platform_ids;
+use opencl3::types::cl_device_id;
+
+use super::error::{During, Error, Result};
+use crate::{DotProduct, Profile};
+
+/// Where opencl3 looks before it tries `libOpenCL.so.1`.
+const LIBRARY_VARIABLE: &str = "OPENCL_DYLIB_PATH";
+const ANDROID_LIBRARIES: &str = "libOpenCL.so;libOpenCL-pixel.so;/vendor/lib64/libOpenCL.so;\
+                                 /system/vendor/lib64/libOpenCL.so;/system/lib64/libOpenCL.so";
+
+/// An OpenCL device, and what it offers.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Device {
+    /// The device's name.
+    pub name: String,
+    /// The versions of OpenCL and of the driver.
+    pub driver: String,
+    /// Whether it is a GPU, rather than an implementation on the CPU.
+    pub is_gpu: bool,
+    /// Compute units.
+    pub compute_units: usize,
+    /// Local memory of a work-group.
+    pub local_bytes: usize,
+    /// The largest buffer.
+    pub buffer_bytes: usize,
+    /// Whether it works in the host's memory.
+    pub unified_memory: bool,
+    extensions: String,
+    /// A `cl_device_id`, which is valid on every thread for the life of the process.
+    id: usize,
+}
+
+impl Device {
+    /// Every device: GPUs first, then the larger first.
+    ///
+    /// The library is the first that loads of `OPENCL_DYLIB_PATH`, a list separated by `;`, and
+    /// `libOpenCL.so.1`. On Android that variable is set to the vendors' usual paths if it is unset.
+    ///
+    /// # Errors
+    /// [`Error::NoDevice`] in place of an empty list.
+    pub fn all() -> Result<Vec<Self>> {
+        name_android_libraries();
+        let platforms = match get_platform_ids() {
+            Err(DLOPEN_RUNTIME_LOAD_FAILED) => {
+                return Err(Error::NoDevice(format!(
+                    "the OpenCL library does not load; install a driver or set {LIBRARY_VARIABLE}"
+                )));
+            }
+            platforms => platforms.unwrap_or_default(),
+        };
+        // One broken driver must not hide the others.
+        let mut devices: Vec<Self> = platforms
+            .into_iter()
+            .flat_map(|platform| {
+                cl::get_device_ids(platform, cl::CL_DEVICE_TYPE_ALL).unwrap_or_default()
+            })
+            .filter_map(|id| Self::query(id).ok())
+            .collect();
+        if devices.is_empty() {
+            return Err(Error::NoDevice(
+                "OpenCL lists no device; install a driver".into(),
+            ));
+        }
+        devices.sort_by_key(|device| std::cmp::Reverse((device.is_gpu, device.compute_units)));
+        Ok(devices)
+    }
+
+    /// The first of [`all`](Self::all) whose name contains `part`, in any case. An empty `part` gives
+    /// the best device.
+    ///
+    /// # Errors
+    /// [`Error::NoDevice`].
+    pub fn find(part: &str) -> Result<Self> {
+        let devices = Self::all()?;
+        let named = |device: &&Self| device.name.to_lowercase().contains(&part.to_lowercase());
+        devices.iter().find(named).cloned().ok_or_else(|| {
+            let names: Vec<&str> = devices.iter().map(|device| &*device.name).collect();
+            Error::NoDevice(format!(
+                "no OpenCL device is named {part:?}; there is: {}",
+                names.join(", ")
+            ))
+        })
+    }
+
+    pub(super) fn query(id: cl_device_id) -> Result<Self> {
+        let info = |name| cl::get_device_info(id, name).during("describe a device");
+        let text = |name| info(name).map(|value| String::from(value).trim().to_owned());
+        let size =
+            |name| info(name).map(|value| usize::try_from(value.to_ulong()).unwrap_or(usize::MAX));
+        Ok(Self {
+            name: text(cl::CL_DEVICE_NAME)?,
+            driver: format!(
+                "{}, driver {}",
+                text(cl::CL_DEVICE_VERSION)?,
+                text(cl::CL_DRIVER_VERSION)?
+            ),
+            is_gpu: info(cl::CL_DEVICE_TYPE)?.to_ulong()
+                & (cl::CL_DEVICE_TYPE_GPU | cl::CL_DEVICE_TYPE_CPU)
+                == cl::CL_DEVICE_TYPE_GPU,
+            compute_units: info(cl::CL_DEVICE_MAX_COMPUTE_UNITS)?.to_uint().max(1) as usize,
+            local_bytes: size(cl::CL_DEVICE_LOCAL_MEM_SIZE)?,
+            buffer_bytes: size(cl::CL_DEVICE_MAX_MEM_ALLOC_SIZE)?,
+            unified_memory: info(cl::CL_DEVICE_HOST_UNIFIED_MEMORY)
+                .is_ok_and(|value| value.to_uint() != 0),
+            extensions: text(cl::CL_DEVICE_EXTENSIONS)?,
+            id: id.expose_provenance(),
+        })
+    }
+
+    /// The `cl_device_id`.
+    #[must_use]
+    pub fn raw(&self) -> *mut std::ffi::c_void {
+        std::ptr::with_exposed_provenance_mut(self.id)
+    }
+
+    /// Whether the driver lists `extension`.
+    #[must_use]
+    pub fn has(&self, extension: &str) -> bool {
+        self.extensions
+            .split_whitespace()
+            .any(|listed| listed == extension)
+    }
+
+    pub(super) fn is_adreno(&self) -> bool {
+        self.name.contains("Adreno") || self.extensions.contains("cl_qcom_")
+    }
+
+    /// The limits that suit it.
+    #[must_use]
+    pub fn profile(&self) -> Profile {
+        let roomy = !self.is_adreno() && self.local_bytes >= Profile::Desktop.local_bytes();
+        if roomy {
+            Profile::Desktop
+        } else {
+            Profile::Adreno
+        }
+    }
+
+    /// The dot products that it claims, the preferred first. The last is [`DotProduct::Plain`].
+    #[must_use]
+    pub fn dot_products(&self) -> Vec<DotProduct> {
+        let claimed = |dot: &DotProduct| match dot {
+            DotProduct::Khronos | DotProduct::KhronosUnsaturated => {
+                self.has("cl_khr_integer_dot_product")
+            }
+            DotProduct::Qualcomm => self.has("cl_qcom_dot_product8"),
+            DotProduct::NvidiaPtx => self.has("cl_nv_device_attribute_query"),
+            DotProduct::Plain => true,
+        };
+        DotProduct::ALL.iter().copied().filter(claimed).collect()
+    }
+
+    /// The answer to a `size_t` query of an extension.
+    pub(super) fn size(&self, name: u32) -> Option<usize> {
+        Some(usize::from_ne_bytes(
+            cl::get_device_data(self.raw(), name)
+                .ok()?
+                .try_into()
+                .ok()?,
+        ))
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.name, self.driver)
+    }
+}
+
+/// opencl3 knows only the desktop name of the library, and takes others from the environment alone.
+pub(super) fn name_android_libraries() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        if cfg!(target_os = "android") && std::env::var_os(LIBRARY_VARIABLE).is_none() {
+            // SAFETY: Rust's own readers take the environment's lock. A C thread that reads it at this
+            // moment is not excluded, which is why `docs/gpu.md` asks apps to set the variable at start.
+            unsafe { std::env::set_var(LIBRARY_VARIABLE, ANDROID_LIBRARIES) };
+        }
+    });
+}

@@ -1,0 +1,306 @@
+//! Carries out a plan.
+
+use std::collections::VecDeque;
+use std::ptr;
+use std::time::{Duration, Instant};
+
+use opencl3::{command_queue as queue, event, kernel};
+
+use super::error::{During, Error, Result, ensure};
+use super::handle::Handle;
+use super::pace::{Pace, TARGET};
+use super::{Buffer, Launcher};
+use crate::{Argument, Dispatch, Plan, Role};
+
+/// Dispatches that take equally long: the program, the kernel, its work-groups and its operations.
+pub(super) type Kind = (String, &'static str, usize, u64);
+
+/// How long a run took, by the device's clock. All is zero on a queue without profiling.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The time of each of [`Plan::dispatches`].
+    pub dispatches: Vec<Duration>,
+    /// The longest that one enqueued slice held the device.
+    pub longest_slice: Duration,
+    /// From the start of the first dispatch to the end of the last, gaps included.
+    pub span: Duration,
+}
+
+/// A slice that is enqueued.
+struct Slice {
+    event: Handle,
+    dispatch: usize,
+    groups: usize,
+    expected: Duration,
+}
+
+struct Run<'a> {
+    launcher: &'a mut Launcher,
+    plan: &'a Plan,
+    buffers: Vec<Buffer>,
+    pending: VecDeque<Slice>,
+    timing: Timing,
+    first_start: Option<u64>,
+}
+
+impl Launcher {
+    /// Runs `plan` to its end. `buffers` names its inputs and outputs. Scratch that it does not name
+    /// comes from a pool that all of this launcher's plans share.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if a buffer is missing, short, foreign or overlaps an output;
+    /// [`Error::NotFinite`]; or the compiler's or the driver's. The queue is idle in every case.
+    pub fn run(&mut self, plan: &Plan, buffers: &[(&str, &Buffer)]) -> Result<Timing> {
+        self.run_until(plan, buffers, &|| false)
+    }
+
+    /// [`run`](Self::run), which asks `cancelled` before every slice of a dispatch.
+    ///
+    /// # Errors
+    /// Also [`Error::Cancelled`].
+    pub fn run_until(
+        &mut self,
+        plan: &Plan,
+        buffers: &[(&str, &Buffer)],
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Timing> {
+        let buffers = self.bind(plan, buffers)?;
+        self.prepare(plan)?;
+        let timing = Timing {
+            dispatches: vec![Duration::ZERO; plan.dispatches().len()],
+            ..Timing::default()
+        };
+        let mut run = Run {
+            launcher: self,
+            plan,
+            buffers,
+            pending: VecDeque::new(),
+            timing,
+            first_start: None,
+        };
+        run.all(cancelled)?;
+        Ok(std::mem::take(&mut run.timing))
+    }
+
+    /// Bytes of the scratch pool.
+    #[must_use]
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.iter().map(Buffer::bytes).sum()
+    }
+
+    /// Frees the scratch pool.
+    pub fn release_scratch(&mut self) {
+        self.scratch.clear();
+    }
+
+    /// One buffer for each of the plan's.
+    fn bind(&mut self, plan: &Plan, named: &[(&str, &Buffer)]) -> Result<Vec<Buffer>> {
+        let needs = plan.buffers();
+        let mut bound = vec![None; needs.len()];
+        for (position, &(name, buffer)) in named.iter().enumerate() {
+            let index = needs.iter().position(|need| need.name == name);
+            let index =
+                index.ok_or_else(|| Error::Invalid(format!("the plan has no buffer `{name}`")))?;
+            let (need, found) = (needs[index], buffer.bytes());
+            ensure(
+                buffer.context == self.context.raw().addr(),
+                format_args!("`{name}` belongs to another context"),
+            )?;
+            ensure(
+                found >= need.bytes,
+                format_args!("`{name}` has {found} bytes where {} are needed", need.bytes),
+            )?;
+            if need.role != Role::Input {
+                ensure(!buffer.read_only, format_args!("`{name}` is read-only"))?;
+                let overlaps = |(other, (_, theirs)): (usize, &(&str, &Buffer))| {
+                    other != position && buffer.overlaps(theirs)
+                };
+                ensure(
+                    !named.iter().enumerate().any(overlaps),
+                    format_args!("`{name}` overlaps another buffer"),
+                )?;
+            }
+            bound[index] = Some(buffer.clone());
+        }
+
+        // The largest need takes the pool's first buffer, and so on, so that the pool stays near the
+        // size of the largest plan.
+        let mut unbound: Vec<usize> = (0..needs.len())
+            .filter(|&index| bound[index].is_none())
+            .collect();
+        unbound.sort_by_key(|&index| std::cmp::Reverse(needs[index].bytes));
+        for (rank, index) in unbound.into_iter().enumerate() {
+            let need = needs[index];
+            ensure(
+                matches!(need.role, Role::Scratch | Role::Status),
+                format_args!("the buffer `{}` is missing", need.name),
+            )?;
+            if self
+                .scratch
+                .get(rank)
+                .is_none_or(|pooled| pooled.bytes() < need.bytes)
+            {
+                // Freed first, so that the two never exist together.
+                if rank < self.scratch.len() {
+                    self.scratch.remove(rank);
+                }
+                let buffer = self.buffer(need.bytes)?;
+                self.scratch.insert(rank, buffer);
+            }
+            bound[index] = Some(self.scratch[rank].clone());
+        }
+        Ok(bound.into_iter().flatten().collect())
+    }
+}
+
+impl Run<'_> {
+    fn all(&mut self, cancelled: &dyn Fn() -> bool) -> Result<()> {
+        let status = self
+            .plan
+            .buffers()
+            .iter()
+            .position(|need| need.role == Role::Status);
+        let status = self.buffers[status.expect("every dispatch has the status")].clone();
+        self.launcher.write(&status, &[u32::MAX])?;
+        for (index, dispatch) in self.plan.dispatches().iter().enumerate() {
+            let mut first = 0;
+            while first < dispatch.groups {
+                if cancelled() {
+                    return Err(Error::Cancelled);
+                }
+                first += self.slice(index, first)?;
+            }
+        }
+        while self.retire(None)? {}
+        let mut first_fault = [0_u32];
+        self.launcher.read(&status, &mut first_fault)?;
+        match self.plan.dispatches().get(first_fault[0] as usize) {
+            Some(dispatch) => Err(Error::NotFinite {
+                stage: dispatch.stage,
+            }),
+            None => Ok(()),
+        }
+    }
+
+    fn pace(&mut self, index: usize) -> &mut Pace {
+        let dispatch = &self.plan.dispatches()[index];
+        let kind = (
+            self.plan.programs()[dispatch.program].name.clone(),
+            dispatch.kernel,
+            dispatch.groups,
+            dispatch.operations,
+        );
+        self.launcher
+            .paces
+            .entry(kind)
+            .or_insert_with(|| Pace::guess(dispatch))
+    }
+
+    /// Enqueues the next slice of a dispatch. Returns its work-groups.
+    fn slice(&mut self, index: usize, first: usize) -> Result<usize> {
+        let (dispatch, pace) = (&self.plan.dispatches()[index], *self.pace(index));
+        let groups = pace.slice(dispatch.groups - first, self.launcher.device.compute_units);
+        let unsure = pace.is_unsure(groups);
+        // The device always has the next slice, but no more, so that a cancellation is prompt.
+        let backlog = |pending: &VecDeque<Slice>| {
+            pending
+                .iter()
+                .skip(1)
+                .map(|slice| slice.expected)
+                .sum::<Duration>()
+        };
+        while (unsure || backlog(&self.pending) > TARGET / 2) && self.retire(None)? {}
+
+        let started = Instant::now();
+        let event = self.enqueue(dispatch, first, groups)?;
+        self.pending.push_back(Slice {
+            event,
+            dispatch: index,
+            groups,
+            expected: pace.expected(groups),
+        });
+        // A watchdog times whole batches.
+        queue::flush(self.launcher.queue.raw()).during("flush the queue")?;
+        if unsure {
+            self.retire(Some(started))?;
+        }
+        Ok(groups)
+    }
+
+    fn enqueue(&self, dispatch: &Dispatch, first: usize, groups: usize) -> Result<Handle> {
+        let program = &self.plan.programs()[dispatch.program];
+        let raw = self.launcher.programs[&program.name].kernels[dispatch.kernel].raw();
+        let first = Argument::Word(first as u32);
+        for (argument, index) in [&first].into_iter().chain(&dispatch.arguments).zip(0..) {
+            let bytes: &[u8] = match *argument {
+                Argument::Buffer(buffer) => {
+                    &self.buffers[buffer].raw().expose_provenance().to_ne_bytes()
+                }
+                Argument::Word(word) => &word.to_ne_bytes(),
+                Argument::Float(value) => &value.to_ne_bytes(),
+            };
+            let mut aligned = 0_u64;
+            bytemuck::bytes_of_mut(&mut aligned)[..bytes.len()].copy_from_slice(bytes);
+            // SAFETY: the driver copies the value, which is of the type that the plan's kernel takes.
+            unsafe { kernel::set_kernel_arg(raw, index, bytes.len(), (&raw const aligned).cast()) }
+                .during("set a kernel's argument")?;
+        }
+        let (lanes, items) = (program.lanes, groups * program.lanes);
+        // SAFETY: only this crate makes plans, and `bind` checked each buffer against what the kernels
+        // touch. The event is new.
+        unsafe {
+            let event = queue::enqueue_nd_range_kernel(
+                self.launcher.queue.raw(),
+                raw,
+                1,
+                ptr::null(),
+                &items,
+                &lanes,
+                0,
+                ptr::null(),
+            );
+            Ok(Handle::new(
+                event.during("enqueue a kernel")?,
+                Handle::EVENT,
+            ))
+        }
+    }
+
+    /// Waits for the oldest slice, if there is one, and learns from its time. Without profiling, only a
+    /// slice that `started` on an idle queue has a time.
+    fn retire(&mut self, started: Option<Instant>) -> Result<bool> {
+        let Some(slice) = self.pending.pop_front() else {
+            return Ok(false);
+        };
+        event::wait_for_events(&[slice.event.raw()]).during("run a kernel")?;
+        let mut time = started.map(|started| started.elapsed());
+        if self.launcher.profiling {
+            let clock = |name| {
+                event::get_event_profiling_info(slice.event.raw(), name)
+                    .map(u64::from)
+                    .during("time a kernel")
+            };
+            let (start, end) = (
+                clock(event::CL_PROFILING_COMMAND_START)?,
+                clock(event::CL_PROFILING_COMMAND_END)?,
+            );
+            let since = |start| Duration::from_nanos(end.saturating_sub(start));
+            self.timing.dispatches[slice.dispatch] += since(start);
+            self.timing.longest_slice = self.timing.longest_slice.max(since(start));
+            self.timing.span = since(*self.first_start.get_or_insert(start));
+            time = Some(since(start));
+        }
+        if let Some(time) = time {
+            self.pace(slice.dispatch).record(slice.groups, time);
+        }
+        Ok(true)
+    }
+}
+
+impl Drop for Run<'_> {
+    /// No kernel may still touch the caller's memory after an error.
+    fn drop(&mut self) {
+        let _ = queue::finish(self.launcher.queue.raw());
+    }
+}

@@ -1,0 +1,255 @@
+//! Lets the device pick its kernels: each candidate is checked against a known answer, then timed.
+
+use std::time::{Duration, Instant};
+
+use half::f16;
+use heterovdiff_layout::MatrixLayout;
+use heterovdiff_reference::Rng;
+
+use super::{Buffer, Error, Launcher, Result};
+use crate::{Attention, DotProduct, Element, Gemm, Kernels, Plan, Profile, Role};
+
+/// One candidate's result.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Trial {
+    /// What was tried, such as `GEMM 64x64-8x4-staged-u8`.
+    pub candidate: String,
+    /// The operations a second that it reached, or why it was dropped.
+    pub outcome: Result<f64>,
+}
+
+/// The tuner's choice.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Tuning {
+    /// The fastest kernels that give right answers.
+    pub kernels: Kernels,
+    /// What was tried. Empty if the choice came from the cache.
+    pub trials: Vec<Trial>,
+}
+
+/// What a round of trials varies.
+#[derive(Clone, Copy)]
+enum Choice {
+    Dot,
+    Gemm,
+    Attention,
+}
+
+impl Choice {
+    const ALL: [Self; 3] = [Self::Dot, Self::Gemm, Self::Attention];
+
+    fn label(self, kernels: &Kernels) -> String {
+        match self {
+            Self::Dot => format!("dot product {}", kernels.dot),
+            Self::Gemm => format!("GEMM {}", kernels.gemm),
+            Self::Attention => format!("attention {}", kernels.attention),
+        }
+    }
+
+    fn candidates(self, base: Kernels, dots: &[DotProduct]) -> Vec<Kernels> {
+        match self {
+            Self::Dot => dots.iter().map(|&dot| Kernels { dot, ..base }).collect(),
+            Self::Gemm => base
+                .profile
+                .gemm_variants()
+                .map(|gemm| Kernels { gemm, ..base })
+                .collect(),
+            Self::Attention => base
+                .profile
+                .attention_variants()
+                .map(|attention| Kernels { attention, ..base })
+                .collect(),
+        }
+    }
+
+    /// Wan's widths, with rows enough to fill `units` compute units many times over.
+    fn workload(self, kernels: &Kernels, units: usize) -> Result<Plan> {
+        let matrix = MatrixLayout {
+            offset: 0,
+            inputs: 1536,
+            outputs: 1536,
+        };
+        Ok(match self {
+            Self::Dot | Self::Gemm => Gemm::new(256 * units, matrix, Element::F16).plan(kernels)?,
+            Self::Attention => {
+                Attention::new(128 * units, (32 * units).min(4096), 12, 128, Element::F16)
+                    .plan(kernels)?
+            }
+        })
+    }
+}
+
+impl Launcher {
+    /// The kernels of `profile` that this device runs fastest. A candidate that does not build, or gives
+    /// a wrong answer, is dropped and appears in the trials. The choice is cached, if there is a cache.
+    /// An implementation on the CPU is not searched: its kernels are only checked.
+    ///
+    /// # Errors
+    /// If no candidate works, or the device is lost.
+    pub fn tune(&mut self, profile: Profile) -> Result<Tuning> {
+        if let Some(kernels) = self.tuned(profile)? {
+            return Ok(Tuning {
+                kernels,
+                trials: Vec::new(),
+            });
+        }
+        self.retune(profile)
+    }
+
+    /// The choice for `profile` that the cache holds.
+    ///
+    /// # Errors
+    /// If a candidate cannot be planned.
+    pub fn tuned(&self, profile: Profile) -> Result<Option<Kernels>> {
+        let Some(stored) = self.cache.load("choice", self.candidate_sources(profile)?) else {
+            return Ok(None);
+        };
+        let dots = self.device.dot_products();
+        let mut all = vec![self.first_candidate(profile)];
+        for choice in Choice::ALL {
+            all = all
+                .into_iter()
+                .flat_map(|base| choice.candidates(base, &dots))
+                .collect();
+        }
+        Ok(all
+            .into_iter()
+            .find(|kernels| kernels.to_string().as_bytes() == stored))
+    }
+
+    /// [`tune`](Self::tune), whatever the cache holds.
+    ///
+    /// # Errors
+    /// If no candidate works, or the device is lost.
+    pub fn retune(&mut self, profile: Profile) -> Result<Tuning> {
+        let mut tuning = Tuning {
+            kernels: self.first_candidate(profile),
+            trials: Vec::new(),
+        };
+        if self.device.is_gpu {
+            // The dot products are compared on the likeliest GEMM, which may be the thing that fails.
+            if self.round(Choice::Dot, &mut tuning).is_err() {
+                tuning.kernels.gemm = Kernels::for_cpu().gemm;
+                self.round(Choice::Dot, &mut tuning)?;
+            }
+            self.round(Choice::Gemm, &mut tuning)?;
+            self.round(Choice::Attention, &mut tuning)?;
+        }
+        self.check_block(&tuning.kernels)?;
+        self.release_scratch();
+        self.cache
+            .store("choice", self.candidate_sources(profile)?, || {
+                Some(tuning.kernels.to_string().into())
+            });
+        Ok(tuning)
+    }
+
+    fn first_candidate(&self, profile: Profile) -> Kernels {
+        let likely = self.likely_kernels();
+        if self.device.is_gpu {
+            Kernels::new(profile, likely.dot)
+        } else {
+            Kernels { profile, ..likely }
+        }
+    }
+
+    /// The source of everything that a choice was made among.
+    fn candidate_sources(&self, profile: Profile) -> Result<Vec<String>> {
+        let mut sources = vec![profile.to_string()];
+        for choice in Choice::ALL {
+            for kernels in
+                choice.candidates(self.first_candidate(profile), &self.device.dot_products())
+            {
+                sources.extend(
+                    choice
+                        .workload(&kernels, 1)?
+                        .programs()
+                        .iter()
+                        .map(|program| program.source.clone()),
+                );
+            }
+        }
+        Ok(sources)
+    }
+
+    /// Tries every candidate of `choice`, and keeps the fastest.
+    fn round(&mut self, choice: Choice, tuning: &mut Tuning) -> Result<()> {
+        let mut inputs = Vec::new();
+        let mut best = Err(Error::WrongAnswer("there is no candidate".into()));
+        for kernels in choice.candidates(tuning.kernels, &self.device.dot_products()) {
+            let outcome = self.trial(choice, &kernels, &mut inputs);
+            match &outcome {
+                Ok(rate) if !best.as_ref().is_ok_and(|(fastest, _)| fastest >= rate) => {
+                    best = Ok((*rate, kernels))
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    // If even a small copy fails now, the fault is the device's and not the candidate's.
+                    self.upload(&[0_u32])?;
+                    best = best.or(Err(error.clone()));
+                }
+            }
+            tuning.trials.push(Trial {
+                candidate: choice.label(&kernels),
+                outcome,
+            });
+        }
+        tuning.kernels = best?.1;
+        Ok(())
+    }
+
+    fn trial(
+        &mut self,
+        choice: Choice,
+        kernels: &Kernels,
+        inputs: &mut Vec<(&'static str, Buffer)>,
+    ) -> Result<f64> {
+        match choice {
+            Choice::Dot | Choice::Gemm => self.check_gemm(kernels)?,
+            Choice::Attention => self.check_attention(kernels)?,
+        };
+        let plan = choice.workload(kernels, self.device.compute_units)?;
+        if inputs.is_empty() {
+            *inputs = self.random_buffers(&plan)?;
+        }
+        let named: Vec<_> = inputs
+            .iter()
+            .map(|(name, buffer)| (*name, buffer))
+            .collect();
+        let mut fastest = Duration::MAX;
+        for _ in 0..3 {
+            let started = Instant::now();
+            let timing = self.run(&plan, &named)?;
+            fastest = fastest.min(if self.profiling {
+                timing.dispatches.iter().sum()
+            } else {
+                started.elapsed()
+            });
+        }
+        Ok(plan.operations() as f64 / fastest.as_secs_f64().max(1e-9))
+    }
+
+    /// Normal FP16 values, or random levels and small scales for a matrix that ends its `weights`.
+    fn random_buffers(&self, plan: &Plan) -> Result<Vec<(&'static str, Buffer)>> {
+        let mut rng = Rng::new(5);
+        let halves: Vec<f16> = (0..10_007).map(|_| f16::from_f32(rng.gaussian())).collect();
+        // As FP32 these lie between 2^-15 and 2^-13, and three of their bytes are random.
+        let words: Vec<u32> = (0..10_007)
+            .map(|_| 0x3800_0000 | rng.bits() as u32 >> 8)
+            .collect();
+        let own = plan
+            .buffers()
+            .iter()
+            .filter(|need| matches!(need.role, Role::Input | Role::Output));
+        own.map(|need| {
+            let buffer = match need.name {
+                "weights" => self.repeated(&words, need.bytes / 4),
+                _ => self.repeated(&halves, need.bytes / 2),
+            };
+            Ok((need.name, buffer?))
+        })
+        .collect()
+    }
+}

@@ -1,0 +1,64 @@
+//! Which device to open, and how.
+
+use std::{env, path::PathBuf, sync::Arc};
+
+use adreno_kernels::Profile;
+use adreno_kernels::launcher::{Device, Launcher};
+
+use crate::{Engine, Error, Result};
+
+pub(super) type Notify = Arc<dyn Fn(&str) + Send + Sync>;
+
+/// Which device to open, and how. The default reads the environment.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// A part of the device's name, or `none` for no device. By default `HETEROVDIFF_GPU`; without
+    /// either, the largest GPU, or else OpenCL on the CPU.
+    pub device: Option<String>,
+    /// The limits of the kernel variants, if not those that suit the device.
+    pub profile: Option<Profile>,
+    /// The folder for binaries and the choice of variants. By default `gpu` in `HETEROVDIFF_CACHE`, or
+    /// `heterovdiff/gpu` in `XDG_CACHE_HOME` or `~/.cache`. An Android app must set it.
+    pub cache: Option<PathBuf>,
+    /// Hears of dropped variants, and of any copy of weights before it is made. By default it prints
+    /// to standard error.
+    pub notify: Arc<dyn Fn(&str) + Send + Sync>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let folder = |name, below| {
+            env::var_os(name)
+                .filter(|path| !path.is_empty())
+                .map(|path| PathBuf::from(path).join(below))
+        };
+        Self {
+            device: env::var("HETEROVDIFF_GPU").ok(),
+            profile: None,
+            cache: folder("HETEROVDIFF_CACHE", "gpu")
+                .or_else(|| folder("XDG_CACHE_HOME", "heterovdiff/gpu"))
+                .or_else(|| folder("HOME", ".cache/heterovdiff/gpu")),
+            notify: Arc::new(|message| eprintln!("note: {message}")),
+        }
+    }
+}
+
+impl Options {
+    /// A launcher on the device, with nothing built or chosen yet.
+    #[doc(hidden)]
+    pub fn launcher(&self) -> Result<Launcher> {
+        let name = self.device.as_deref().unwrap_or_default();
+        if name == "none" {
+            return Err(Error::unavailable(
+                Engine::Gpu,
+                "the OpenCL device is set to `none`",
+            ));
+        }
+        let launcher = Launcher::new(Device::find(name)?)?;
+        Ok(match &self.cache {
+            Some(folder) => launcher.with_cache(folder),
+            None => launcher,
+        })
+    }
+}
