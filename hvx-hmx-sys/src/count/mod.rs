@@ -1,0 +1,49 @@
+//! Counts the work that kernels ask for, in a real run or a dry one. On Hexagon nothing is counted.
+//!
+//! A dry run goes through a kernel's real loop nest, but skips the trips of [`hot!`](crate::hot)
+//! loops, HMX's arithmetic and DMA's copies.
+
+/// Marks the innermost HVX loop of a function: `for item in hot!(values_per_trip, items)`.
+///
+/// The function must be `#[inline(never)]` and have only this one hot loop, because the cost model
+/// finds the loop's packets by the function's name. `items` must know its length.
+#[macro_export]
+macro_rules! hot {
+    ($values:expr, $items:expr) => {
+        $crate::count::hot(
+            || (),
+            $values,
+            ::core::iter::IntoIterator::into_iter($items),
+        )
+    };
+}
+
+cfg_select! {
+    target_arch = "hexagon" => {
+        #[doc(hidden)]
+        #[inline(always)]
+        pub fn hot<F, I: ExactSizeIterator>(_: F, _: usize, items: I) -> I {
+            items
+        }
+
+        /// Notes bytes of ordinary memory that are read or written without DMA.
+        #[inline(always)]
+        pub fn plain_bytes(_: usize) {}
+
+        /// Whether this is a dry run, in which results mean nothing.
+        #[inline(always)]
+        pub fn is_dry() -> bool {
+            false
+        }
+
+        pub(crate) fn dma(_: usize) {}
+        pub(crate) fn hmx_bias() {}
+        pub(crate) fn hmx_steps(_: usize) {}
+        pub(crate) fn hmx_store() {}
+    }
+    _ => {
+        mod recorder;
+        pub use recorder::{Counts, Loop, Mode, hot, is_dry, plain_bytes, record, take};
+        pub(crate) use recorder::{dma, hmx_bias, hmx_steps, hmx_store, instruction};
+    }
+}

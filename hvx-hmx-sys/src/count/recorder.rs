@@ -1,0 +1,184 @@
+//! The calling thread's counters.
+
+use core::cell::{Cell, RefCell};
+use std::vec::Vec;
+
+/// Whether the work is done too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// It is.
+    Real,
+    /// It is only counted.
+    Dry,
+}
+
+/// The use of one hot loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Loop {
+    /// The path of its function.
+    pub function: &'static str,
+    /// Values that one trip handles.
+    pub values_per_trip: usize,
+    /// Times the loop was reached.
+    pub entries: u64,
+    /// Trips in all.
+    pub trips: u64,
+}
+
+/// Work that was asked for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Hot loops, in the order in which they ended first.
+    pub loops: Vec<Loop>,
+    /// HVX instructions outside hot loops.
+    pub loose_instructions: u64,
+    /// Products of two tiles.
+    pub hmx_steps: u64,
+    /// Multiply instructions, each of one step or more.
+    pub hmx_multiplies: u64,
+    /// Tiles converted and stored.
+    pub hmx_stores: u64,
+    /// Loads of scales and biases.
+    pub hmx_biases: u64,
+    /// Bytes copied by DMA.
+    pub dma_bytes: u64,
+    /// DMA descriptors.
+    pub dma_descriptors: u64,
+    /// Bytes of ordinary memory read or written without DMA.
+    pub plain_bytes: u64,
+}
+
+std::thread_local! {
+    static MODE: Cell<Option<Mode>> = const { Cell::new(None) };
+    static INSTRUCTIONS: Cell<u64> = const { Cell::new(0) };
+    static COUNTS: RefCell<Counts> = RefCell::default();
+}
+
+/// Runs `work` while counting on this thread. [`take`] collects the counts, during or afterwards.
+pub fn record<R>(mode: Mode, work: impl FnOnce() -> R) -> R {
+    struct Restore(Option<Mode>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            MODE.set(self.0);
+        }
+    }
+    take();
+    let _restore = Restore(MODE.replace(Some(mode)));
+    work()
+}
+
+/// What was counted since the last call.
+pub fn take() -> Counts {
+    Counts {
+        loose_instructions: INSTRUCTIONS.take(),
+        ..COUNTS.take()
+    }
+}
+
+/// Whether this is a dry run, in which results mean nothing.
+#[inline]
+pub fn is_dry() -> bool {
+    MODE.get() == Some(Mode::Dry)
+}
+
+#[inline]
+fn add(change: impl FnOnce(&mut Counts)) {
+    if MODE.get().is_some() {
+        COUNTS.with_borrow_mut(change);
+    }
+}
+
+/// Notes bytes of ordinary memory that are read or written without DMA.
+pub fn plain_bytes(bytes: usize) {
+    add(|counts| counts.plain_bytes += bytes as u64);
+}
+
+#[inline(always)]
+pub(crate) fn instruction() {
+    INSTRUCTIONS.set(INSTRUCTIONS.get().wrapping_add(1));
+}
+
+pub(crate) fn dma(bytes: usize) {
+    add(|counts| {
+        counts.dma_bytes += bytes as u64;
+        counts.dma_descriptors += 1;
+    });
+}
+
+pub(crate) fn hmx_bias() {
+    add(|counts| counts.hmx_biases += 1);
+}
+
+pub(crate) fn hmx_steps(steps: usize) {
+    add(|counts| {
+        counts.hmx_steps += steps as u64;
+        counts.hmx_multiplies += 1;
+    });
+}
+
+pub(crate) fn hmx_store() {
+    add(|counts| counts.hmx_stores += 1);
+}
+
+/// A real run counts the trips that happen, and a dry run those that the iterator promises.
+struct Hot<I> {
+    items: Option<I>,
+    tally: Tally,
+}
+
+struct Tally {
+    record: Loop,
+    instructions_before: u64,
+}
+
+#[doc(hidden)]
+#[inline]
+pub fn hot<F, I: ExactSizeIterator>(
+    _site: F,
+    values_per_trip: usize,
+    items: I,
+) -> impl Iterator<Item = I::Item> {
+    let dry = is_dry();
+    let record = Loop {
+        function: core::any::type_name::<F>(),
+        values_per_trip,
+        entries: 1,
+        trips: if dry { items.len() as u64 } else { 0 },
+    };
+    Hot {
+        items: (!dry).then_some(items),
+        tally: Tally {
+            record,
+            instructions_before: INSTRUCTIONS.get(),
+        },
+    }
+}
+
+impl<I: Iterator> Iterator for Hot<I> {
+    type Item = I::Item;
+
+    #[inline]
+    fn next(&mut self) -> Option<I::Item> {
+        let item = self.items.as_mut()?.next()?;
+        self.tally.record.trips += 1;
+        Some(item)
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        INSTRUCTIONS.set(self.instructions_before);
+        add(|counts| {
+            let function = self.record.function.trim_end_matches("::{{closure}}");
+            match counts.loops.iter_mut().find(|known| known.function == function) {
+                Some(known) => {
+                    known.entries += 1;
+                    known.trips += self.record.trips;
+                }
+                None => counts.loops.push(Loop { function, ..self.record }),
+            }
+        });
+    }
+}

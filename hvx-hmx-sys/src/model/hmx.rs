@@ -1,0 +1,246 @@
+//! HMX's instructions and the rules for their operands.
+
+use core::ops::Range;
+
+use bytemuck::zeroed;
+
+use super::poison::{self, Readable};
+use super::product::{self, Sums};
+use super::state::{Units, with_units};
+use super::{Completion, settings};
+use crate::hmx::{DEEPEST, PAGE, SIGNED};
+use crate::{Bias, Tile, Vector, count};
+
+/// Stores that can be in flight. One more makes the oldest finish.
+const QUEUE: usize = 8;
+
+pub(super) struct Unit {
+    /// Empty unless the lock is held.
+    vtcm: Range<usize>,
+    sums: Sums,
+    bias: Option<[Vector; 2]>,
+    converted: Option<usize>,
+    /// A ring of results, with their destinations while they are in flight.
+    results: [[Vector; 16]; QUEUE],
+    destinations: [*mut Tile; QUEUE],
+    next: usize,
+}
+
+impl Unit {
+    pub(super) const IDLE: Self = Self {
+        vtcm: 0..0,
+        sums: zeroed(),
+        bias: None,
+        converted: None,
+        results: zeroed(),
+        destinations: zeroed(),
+        next: 0,
+    };
+
+    /// False if unknown.
+    pub(super) fn is_outside_vtcm(&self, address: usize) -> bool {
+        !self.vtcm.is_empty() && !self.vtcm.contains(&address)
+    }
+
+    /// The bytes of each store in flight.
+    pub(super) fn unfinished(&self) -> impl Iterator<Item = Range<usize>> {
+        let tiles = self.destinations.iter().filter(|tile| !tile.is_null());
+        tiles.map(|tile| tile.addr()..tile.addr() + Tile::BYTES)
+    }
+
+    fn finish(&mut self, slot: usize) {
+        let tile = core::mem::take(&mut self.destinations[slot]);
+        if !tile.is_null() {
+            // SAFETY: the tile is in VTCM, which is valid while the lock is held.
+            unsafe { (*tile).0 = self.results[slot] };
+        }
+    }
+
+    /// HMX sees its own stores in order.
+    fn finish_within(&mut self, bytes: &Range<usize>) {
+        for slot in 0..QUEUE {
+            let start = self.destinations[slot].addr();
+            if start < bytes.end && bytes.start < start + Tile::BYTES {
+                self.finish(slot);
+            }
+        }
+    }
+}
+
+fn with_lock<R>(work: impl FnOnce(&mut Units) -> R) -> R {
+    with_units(|units| {
+        assert!(!units.hmx.vtcm.is_empty(), "HMX was used without its lock");
+        work(units)
+    })
+}
+
+/// Checks an operand, and returns its bytes.
+fn operand<T>(units: &mut Units, start: *const T, count: usize) -> Range<usize> {
+    let bytes = start.addr()..start.addr() + count * size_of::<T>();
+    let vtcm = &units.hmx.vtcm;
+    assert!(start.is_aligned(), "an HMX operand is misaligned");
+    assert!(
+        vtcm.start <= bytes.start && bytes.end <= vtcm.end,
+        "an HMX operand is outside VTCM"
+    );
+    assert!(
+        bytes.start / PAGE == (bytes.end - 1) / PAGE,
+        "an HMX operand crosses a 1 MiB line"
+    );
+    if !count::is_dry() {
+        assert!(
+            !units.dma.writes(&bytes),
+            "HMX touches a DMA result before it was waited for"
+        );
+        units.hmx.finish_within(&bytes);
+    }
+    bytes
+}
+
+/// Takes the HMX lock, with `bytes` from `start` as VTCM. On a host, prefer `Vtcm::lock`.
+///
+/// # Safety
+///
+/// The memory must stay valid until [`unlock_hmx`].
+pub unsafe fn lock_hmx(start: *mut u8, bytes: usize) {
+    with_units(|Units { hmx, .. }| {
+        assert!(hmx.vtcm.is_empty(), "HMX is already locked");
+        hmx.vtcm = start.addr()..start.addr() + bytes;
+        // The last owner may have left anything.
+        hmx.sums.as_flattened_mut().fill(f32::NAN);
+        (hmx.bias, hmx.converted) = (None, None);
+    });
+}
+
+/// Gives the HMX lock back. Stores that were never waited for are lost.
+pub fn unlock_hmx() {
+    with_units(|Units { hmx, .. }| (hmx.vtcm, hmx.destinations) = (0..0, zeroed()));
+}
+
+/// `mxclracc.hf`.
+pub fn hmx_clear() {
+    with_lock(|units| units.hmx.sums = zeroed());
+}
+
+/// `bias = mxmem2(bias)`.
+///
+/// # Safety
+///
+/// Nothing may be writing the operand.
+pub unsafe fn hmx_bias(bias: *const Bias) {
+    with_lock(|units| {
+        operand(units, bias, 1);
+        count::hmx_bias();
+        // SAFETY: it is aligned, and in VTCM.
+        let Bias { low, high } = unsafe { *bias };
+        low.check();
+        units.hmx.bias = Some([low, high]);
+    });
+}
+
+/// `{ activation.hf = mxmem(activations, range):deep; weight.hf = mxmem(weights, range) }`.
+///
+/// # Safety
+///
+/// Nothing may be writing the operands.
+pub unsafe fn hmx_multiply(
+    activations: *const Tile,
+    activation_range: u32,
+    weights: *const Tile,
+    weight_range: u32,
+) {
+    let depth = activation_range as usize / Tile::BYTES + 1;
+    let whole = activation_range as usize == depth * Tile::BYTES - 1;
+    assert!(
+        whole && weight_range == activation_range,
+        "HMX ranges are not equal, whole tiles"
+    );
+    assert!(depth <= DEEPEST, "HMX multiplies at most 32 tiles at once");
+    with_lock(|units| {
+        operand(units, activations, depth);
+        operand(units, weights, depth);
+        count::hmx_steps(depth);
+        if count::is_dry() {
+            return;
+        }
+        let rounding = settings().hmx;
+        for step in 0..depth {
+            // SAFETY: both are aligned, and in VTCM.
+            let (activation, weight) = unsafe { (&*activations.add(step), &*weights.add(step)) };
+            activation.0[0].check();
+            weight.0[0].check();
+            product::accumulate(&mut units.hmx.sums, activation, weight, rounding);
+        }
+    });
+}
+
+/// `cvt.hf = acc(control)`. Bit 0 keeps the accumulator, and bit 1 keeps negative results.
+pub fn hmx_convert(control: u32) {
+    assert!(
+        control < 4,
+        "an HMX conversion has options that are not modelled"
+    );
+    with_lock(|Units { hmx, .. }| {
+        let bias = hmx.bias.expect("HMX converts before a bias was loaded");
+        let slot = hmx.next;
+        hmx.next = (slot + 1) % QUEUE;
+        hmx.finish(slot);
+        hmx.converted = Some(slot);
+        if count::is_dry() {
+            return;
+        }
+        let least = if control & SIGNED == 0 {
+            0.0
+        } else {
+            -product::LARGEST
+        };
+        let (result, settings) = (&mut hmx.results[slot], settings());
+        product::convert(&hmx.sums, &bias, least, settings.hmx, result);
+        if settings.zero_hmx {
+            *result = zeroed();
+        }
+        if control & 1 == 0 {
+            hmx.sums = zeroed();
+        }
+    });
+}
+
+/// `mxmem(tile, mask) = cvt`.
+///
+/// # Safety
+///
+/// Nothing else may be using the tile.
+pub unsafe fn hmx_store(tile: *mut Tile, mask: u32) {
+    assert!(mask == 0, "an HMX store has a mask that is not modelled");
+    with_lock(|units| {
+        let bytes = operand(units, tile, 1);
+        let slot = units
+            .hmx
+            .converted
+            .take()
+            .expect("HMX stores without a conversion");
+        count::hmx_store();
+        if count::is_dry() {
+            return;
+        }
+        assert!(
+            !units.dma.reads(&bytes),
+            "HMX overwrites what DMA is still reading"
+        );
+        units.hmx.destinations[slot] = tile;
+        match settings().completion {
+            Completion::Immediate => units.hmx.finish(slot),
+            // SAFETY: it is in VTCM.
+            _ => unsafe { poison::fill(tile.cast(), Tile::BYTES) },
+        }
+    });
+}
+
+/// Finishes every store.
+///
+/// # Safety
+///
+/// Nothing else may be using their tiles.
+pub unsafe fn hmx_wait(_last: *const Tile) {
+    with_units(|units| units.hmx.finish_within(&(0..usize::MAX)));
+}

@@ -1,0 +1,138 @@
+//! The instruction model, and the choices that public sources leave open.
+//!
+//! The model is strict. It panics on an HMX operand that is misaligned, outside VTCM or across a
+//! 1 MiB line, on HMX without its lock, and on reading a DMA or HMX result early.
+//!
+//! On a host each thread is a DSP of its own, with its own HMX, DMA engine and [`Settings`]. On
+//! Hexagon there is one of each, and nothing is allocated.
+
+pub(crate) mod cpu;
+mod dma;
+pub(crate) mod fp16;
+mod hmx;
+pub(crate) mod lanes;
+pub(crate) mod poison;
+mod product;
+pub(crate) mod qfloat;
+mod state;
+#[cfg(not(target_arch = "hexagon"))]
+mod vtcm;
+
+pub use hmx::{lock_hmx, unlock_hmx};
+pub use state::{set_settings, settings};
+#[cfg(not(target_arch = "hexagon"))]
+pub use vtcm::{Locked, Vtcm};
+
+/// HMX and DMA, an instruction a function.
+pub(crate) mod units {
+    pub use super::dma::{dma_link, dma_start, dma_wait};
+    pub use super::hmx::{hmx_bias, hmx_clear, hmx_convert, hmx_multiply, hmx_store, hmx_wait};
+
+    #[allow(dead_code)]
+    pub(crate) fn l2_fetch(_: *const u8, _: u64) {}
+}
+
+/// How a qfloat sum or product is rounded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Qfloat {
+    /// To nearest even, as from V79 on.
+    Nearest,
+    /// To an odd last bit, even when exact, as before V79.
+    Odd,
+}
+
+/// How HMX rounds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HmxRounding {
+    /// Sums in FP32; a store rounds to nearest, ties to even.
+    NearestEven,
+    /// Sums in FP32; a store rounds to nearest, ties away from zero.
+    NearestAway,
+    /// Sums are cut to 22 fraction bits after every tile; a store rounds ties away from zero.
+    Truncating,
+}
+
+/// When DMA copies and HMX stores reach memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Completion {
+    /// As they are issued.
+    Immediate,
+    /// When they are waited for. Until then the destination is poisoned.
+    Delayed,
+    /// As `Delayed`, and the last one first.
+    Reordered,
+}
+
+/// The behaviour of the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// See [`Qfloat`].
+    pub qfloat: Qfloat,
+    /// See [`HmxRounding`].
+    pub hmx: HmxRounding,
+    /// See [`Completion`].
+    pub completion: Completion,
+    /// HMX stores only zeros, as on chips whose HMX has no FP16.
+    pub zero_hmx: bool,
+}
+
+impl Settings {
+    /// A V79, as far as it is known.
+    pub const DEFAULT: Self = Self {
+        qfloat: Qfloat::Nearest,
+        hmx: HmxRounding::NearestEven,
+        completion: Completion::Delayed,
+        zero_hmx: false,
+    };
+
+    /// Every rounding at least once.
+    pub fn roundings() -> [Self; 3] {
+        let with = |qfloat, hmx| Self {
+            qfloat,
+            hmx,
+            ..Self::DEFAULT
+        };
+        [
+            Self::DEFAULT,
+            with(Qfloat::Nearest, HmxRounding::Truncating),
+            with(Qfloat::Odd, HmxRounding::NearestAway),
+        ]
+    }
+
+    /// Every order of completion.
+    pub fn completions() -> [Self; 3] {
+        [
+            Completion::Immediate,
+            Completion::Delayed,
+            Completion::Reordered,
+        ]
+        .map(|completion| Self {
+            completion,
+            ..Self::DEFAULT
+        })
+    }
+
+    /// Runs `work` with these settings. On a host they hold for the calling thread only, so a pool
+    /// passes [`settings`] on to its workers.
+    pub fn apply<R>(self, work: impl FnOnce() -> R) -> R {
+        struct Restore(Settings);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                set_settings(self.0);
+            }
+        }
+        let _restore = Restore(settings());
+        set_settings(self);
+        work()
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::DEFAULT
+    }
+}
