@@ -44,8 +44,17 @@ impl<'a> Arena<'a> {
         self.check(bytes.saturating_add(self.padding(ALIGN)))
     }
 
+    /// Skips to where a tile could start.
+    pub(crate) fn align(&mut self) {
+        let padding = self.padding(ALIGN).min(self.free.len());
+        self.free = &mut mem::take(&mut self.free)[padding..];
+    }
+
     /// Takes `count` aligned elements.
     pub(crate) fn take<T: Pod>(&mut self, count: usize) -> Result<&'a mut [T], Error> {
+        if count == 0 {
+            return Ok(&mut []);
+        }
         let padding = self.padding(align_of::<T>());
         let end = count.saturating_mul(size_of::<T>()).saturating_add(padding);
         self.check(end)?;

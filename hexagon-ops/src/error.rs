@@ -85,8 +85,6 @@ pub enum Error {
     Overflow(Operation),
     /// An FP32 value was NaN, infinite or too large to square.
     NotFinite(Operation),
-    /// The DMA engine reported a fault.
-    Dma(Operation),
 }
 
 impl Error {
@@ -132,7 +130,6 @@ impl fmt::Display for Error {
             Self::NotFinite(operation) => {
                 write!(f, "{operation}: a value is not finite, or too large")
             }
-            Self::Dma(operation) => write!(f, "{operation}: a DMA transfer failed"),
         }
     }
 }

@@ -282,6 +282,36 @@ impl<'a, T> GridMut<'a, T> {
         (0..self.rows()).map(move |row| Self(self.share(), PhantomData).into_row(row))
     }
 
+    /// One element of each row.
+    #[inline(always)]
+    pub(crate) fn into_column(self, column: usize) -> impl ExactSizeIterator<Item = &'a mut T> {
+        assert!(column < self.columns());
+        let Raw {
+            start,
+            rows,
+            stride,
+            ..
+        } = self.0;
+        // SAFETY: each element lies in a row that is ours alone for `'a`, and is given once.
+        (0..rows).map(move |row| unsafe { &mut *start.add(row * stride + column) })
+    }
+
+    /// The first two rows.
+    #[inline]
+    pub(crate) fn into_pair(self) -> [&'a mut [T]; 2] {
+        let (first, rest) = self.split_rows(1);
+        [first.into_row(0), rest.into_row(0)]
+    }
+
+    /// Cuts the matrix into bands of at most `rows` whole rows, each with its first row.
+    #[inline]
+    pub(crate) fn bands(self, rows: usize) -> impl ExactSizeIterator<Item = (usize, Self)> {
+        (0..self.rows()).step_by(rows).map(move |row| {
+            let end = self.rows().min(row + rows);
+            (row, Self(self.share(), PhantomData).row_range(row..end))
+        })
+    }
+
     /// Cuts the matrix into blocks of at most `rows` by `columns`, in row-major order, each with
     /// its first row and column.
     pub(crate) fn blocks(

@@ -1,16 +1,46 @@
 //! FlashAttention, GEMM and their companions for Hexagon's HVX and HMX units.
+//!
+//! The caller owns all memory, VTCM and threads, and lends them through an [`Npu`]. Nothing here
+//! allocates. On other targets than Hexagon, the same code runs on the instruction model of
+//! [`hvx_hmx_sys`].
+//!
+//! | Module | Kernel |
+//! |---|---|
+//! | [`attention`] | FlashAttention |
+//! | [`gemm`] | FP16 activations times INT8 weights, with a bias and an adapter |
+//! | [`exp2`], [`cast`], [`dequant`] | Element-wise kernels |
+//! | [`convert`] | Between row-major matrices and tiles |
+//! | [`block`] | Whole transformer blocks |
+//! | [`decoder`] | The video decoder |
 
 #![no_std]
 
 mod arena;
 pub mod attention;
+pub mod cast;
+pub mod convert;
 pub mod decoder;
+pub mod dequant;
 mod error;
 pub mod exp2;
+mod fault;
+mod gelu;
+pub mod gemm;
 mod grid;
 mod jobs;
+mod lanes;
+mod lead;
+mod map;
+mod norm;
+mod npu;
+mod parameter;
+mod pipeline;
+mod tiled;
 mod workers;
 
 pub use error::{Error, Operation};
 pub use grid::{Grid, GridMut};
+pub use npu::Npu;
 pub use workers::{Serial, Workers};
+// Their types appear in this crate's interface.
+pub use {half, heterovdiff_layout as layout, hvx_hmx_sys};

@@ -1,5 +1,9 @@
 //! The kernels on the instruction model, against FP64.
 
 mod attention;
+mod cast;
 mod decoder;
+mod dequant;
 mod exp2;
+mod gemm;
+mod rig;

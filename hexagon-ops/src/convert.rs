@@ -1,0 +1,216 @@
+//! Between row-major matrices and the FP16 tiles that HMX reads and writes.
+//!
+//! A tiled matrix is a [`Grid`] of [`Tile`]s, `[rows / 32][columns / 32]`, both rounded up. Inside a
+//! tile, value (`m`, `k`) is half number `(m / 2) * 64 + 2 * k + m % 2`.
+//!
+//! | | |
+//! |---|---|
+//! | Layout | Any size and stride. Tiles are padded with zeros |
+//! | Alignment | That of the element types: 2,048 bytes for a tile |
+//! | Scratch | None, and [`VTCM_BYTES`] of VTCM |
+//! | Error | None from FP16 to FP16. From FP32, one FP16 step. To FP32, one FP32 step |
+
+use half::f16;
+use hvx_hmx_sys::{Tile, Vector, hot};
+
+use crate::fault::Fault;
+use crate::lanes;
+use crate::map::{self, Map};
+use crate::pipeline::pieces;
+use crate::tiled::{PAIRS, SIDE};
+use crate::{Error, Grid, GridMut, Npu, Operation};
+
+/// Tiles in a job.
+const UNIT: usize = 48;
+
+/// The least VTCM that either function needs.
+pub const VTCM_BYTES: usize = map::vtcm_bytes(3 * UNIT * size_of::<Tile>());
+
+/// `f32` or [`half::f16`].
+pub trait Element: sealed::Sealed {}
+
+impl Element for f32 {}
+impl Element for f16 {}
+
+mod sealed {
+    pub trait Sealed: bytemuck::Pod {
+        const WIDE: bool = size_of::<Self>() == size_of::<f32>();
+    }
+
+    impl Sealed for f32 {}
+    impl Sealed for half::f16 {}
+}
+
+/// The tiles of a matrix.
+#[must_use]
+pub const fn tile_count(rows: usize, columns: usize) -> usize {
+    rows.div_ceil(SIDE).saturating_mul(columns.div_ceil(SIDE))
+}
+
+/// Cuts `input` into tiles. The [module](self) gives the layout, scratch and error.
+///
+/// # Errors
+/// If the sizes disagree, VTCM is short, or a value is not finite or reaches 65,504.
+pub fn to_tiles<T: Element>(
+    npu: &mut Npu<'_>,
+    input: Grid<'_, T>,
+    output: GridMut<'_, Tile>,
+) -> Result<(), Error> {
+    npu.scope(Operation::Convert, |npu| tile(npu, input, output))
+}
+
+/// Copies tiles into `output`, without their padding. The [module](self) gives the layout, scratch
+/// and error.
+///
+/// # Errors
+/// If the sizes disagree or VTCM is short.
+pub fn from_tiles<T: Element>(
+    npu: &mut Npu<'_>,
+    input: Grid<'_, Tile>,
+    output: GridMut<'_, T>,
+) -> Result<(), Error> {
+    npu.scope(Operation::Convert, |npu| untile(npu, input, output))
+}
+
+/// [`to_tiles`], inside the caller's scope.
+pub(crate) fn tile<T: Element>(
+    npu: &mut Npu<'_>,
+    input: Grid<'_, T>,
+    output: GridMut<'_, Tile>,
+) -> Result<(), Error> {
+    tile_with(npu, input, output, |_, peak, fault| {
+        check_peak::<T>(peak, fault)
+    })
+}
+
+/// Reports magnitudes, in the lanes of `T`, that FP16 cannot hold.
+#[inline]
+pub(crate) fn check_peak<T: Element>(peak: Vector, fault: &Fault) {
+    if T::WIDE {
+        fault.check_floats(peak);
+        fault.check_as_halves(peak);
+    } else {
+        fault.check_halves(peak);
+    }
+}
+
+/// As [`tile`], but instead of a check, `finish` is given new tiles in VTCM, and the peak
+/// magnitudes of their input.
+pub(crate) fn tile_with<T: Element>(
+    npu: &mut Npu<'_>,
+    input: Grid<'_, T>,
+    mut output: GridMut<'_, Tile>,
+    finish: impl Fn(&mut [Tile], Vector, &Fault) + Sync,
+) -> Result<(), Error> {
+    check_sizes(input, output.as_grid())?;
+    let (team, mut vtcm) = npu.parts();
+    let fault = team.fault();
+    for piece in pieces(output.columns(), UNIT) {
+        let from = input.column_range(piece.start * SIDE..input.columns().min(piece.end * SIDE));
+        let to = output.reborrow().column_range(piece);
+        let map = Map {
+            from: from.cast(),
+            to: to.cast(),
+            heights: [SIDE, 1],
+        };
+        map.run(&team, vtcm.lend(), |_, rows, tiles| {
+            let tiles = tiles.into_row(0);
+            let peak = tile_rows::<T>(rows, tiles);
+            finish(bytemuck::cast_slice_mut(tiles), peak, fault);
+        })?;
+    }
+    Ok(())
+}
+
+/// [`from_tiles`], inside the caller's scope.
+pub(crate) fn untile<T: Element>(
+    npu: &mut Npu<'_>,
+    input: Grid<'_, Tile>,
+    mut output: GridMut<'_, T>,
+) -> Result<(), Error> {
+    check_sizes(output.as_grid(), input)?;
+    let (team, mut vtcm) = npu.parts();
+    let separate = if T::WIDE { widen_rows } else { separate_rows };
+    for piece in pieces(input.columns(), UNIT) {
+        let columns = piece.start * SIDE..output.columns().min(piece.end * SIDE);
+        let to = output.reborrow().column_range(columns).cast();
+        let map = Map {
+            from: input.column_range(piece).cast(),
+            to,
+            heights: [1, SIDE],
+        };
+        map.run(&team, vtcm.lend(), |_, tiles, rows| {
+            for (pair, (_, rows)) in rows.bands(2).enumerate() {
+                separate(&tiles.row(0)[pair..], rows.into_pair());
+            }
+        })?;
+    }
+    Ok(())
+}
+
+/// Fills a row of tiles, and returns the peak magnitudes of `rows`.
+fn tile_rows<T: Element>(rows: Grid<'_, Vector>, tiles: &mut [Vector]) -> Vector {
+    let interleave = if T::WIDE {
+        narrow_rows
+    } else {
+        interleave_rows
+    };
+    (0..PAIRS).fold(Vector::zero(), |peak, pair| {
+        interleave(
+            [rows.row(2 * pair), rows.row(2 * pair + 1)],
+            &mut tiles[pair..],
+            peak,
+        )
+    })
+}
+
+// In these four, the two rows have every 16th vector of `tiles`.
+
+#[inline(never)]
+fn narrow_rows([even, odd]: [&[Vector]; 2], tiles: &mut [Vector], mut peak: Vector) -> Vector {
+    for ((&even, &odd), tile) in hot!(64, even.iter().zip(odd).zip(tiles.chunks_mut(PAIRS))) {
+        peak = lanes::peak_of(peak, [even, odd]);
+        tile[0] = lanes::narrow([even, odd]);
+    }
+    peak
+}
+
+#[inline(never)]
+fn widen_rows(tiles: &[Vector], [even, odd]: [&mut [Vector]; 2]) {
+    for ((even, odd), tile) in hot!(64, even.iter_mut().zip(odd).zip(tiles.chunks(PAIRS))) {
+        [*even, *odd] = lanes::widen(tile[0]);
+    }
+}
+
+#[inline(never)]
+fn interleave_rows([even, odd]: [&[Vector]; 2], tiles: &mut [Vector], mut peak: Vector) -> Vector {
+    for ((&even, &odd), two) in hot!(128, even.iter().zip(odd).zip(tiles.chunks_mut(2 * PAIRS))) {
+        peak = lanes::half_peak_of(lanes::half_peak_of(peak, even), odd);
+        let [left, right] = lanes::shuffle([even, odd], -2);
+        two[second_tile(two)] = right;
+        two[0] = left;
+    }
+    peak
+}
+
+#[inline(never)]
+fn separate_rows(tiles: &[Vector], [even, odd]: [&mut [Vector]; 2]) {
+    for ((even, odd), two) in hot!(128, even.iter_mut().zip(odd).zip(tiles.chunks(2 * PAIRS))) {
+        [*even, *odd] = lanes::deal([two[0], two[second_tile(two)]], -2);
+    }
+}
+
+/// A vector of an FP16 row spans two tiles. Where the second is missing, the first stands in.
+#[inline(always)]
+fn second_tile(two: &[Vector]) -> usize {
+    if two.len() > PAIRS { PAIRS } else { 0 }
+}
+
+fn check_sizes<T>(plain: Grid<'_, T>, tiles: Grid<'_, Tile>) -> Result<(), Error> {
+    Error::check_len(
+        "row of tiles",
+        plain.columns().div_ceil(SIDE),
+        tiles.columns(),
+    )?;
+    Error::check_len("column of tiles", plain.rows().div_ceil(SIDE), tiles.rows())
+}

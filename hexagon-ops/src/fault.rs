@@ -1,0 +1,94 @@
+//! Failures that jobs notice. HMX and HVX raise no exception, so the kernels look for themselves.
+
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use hvx_hmx_sys::{Tile, Vector, count, hot, hvx};
+
+use crate::{Error, Operation, lanes};
+
+const OVERFLOW: u32 = 1;
+const NOT_FINITE: u32 = 2;
+
+/// The bits of 65,504, where HMX saturates.
+const HALF_LIMIT: u16 = 0x7BFF;
+const NARROW_LIMIT: u32 = 65_504_f32.to_bits();
+/// The bits of 2^56. A row of smaller values has a finite sum of squares.
+const FLOAT_LIMIT: u32 = (127 + 56) << 23;
+
+/// What has gone wrong since the last [`Fault::take`].
+#[derive(Default)]
+pub(crate) struct Fault(AtomicU32);
+
+impl Fault {
+    /// Notes an overflow if any of these FP16 magnitudes is 65,504 or more.
+    #[inline]
+    pub(crate) fn check_halves(&self, magnitudes: Vector) {
+        let carried = hvx::vh_vadd_vhvh(magnitudes, Vector::splat_h(0x8000 - HALF_LIMIT));
+        self.raise_if(any_bits(carried) & 0x8000_8000 != 0, OVERFLOW);
+    }
+
+    /// Notes an overflow if HMX saturated any value of `tiles`.
+    #[inline(never)]
+    pub(crate) fn check_tiles(&self, tiles: &[Tile]) {
+        let mut peaks = [Vector::zero(); 2];
+        for eight in hot!(512, bytemuck::cast_slice::<Tile, [Vector; 8]>(tiles)) {
+            for (at, &vector) in eight.iter().enumerate() {
+                peaks[at % 2] = hvx::vh_vmax_vhvh(peaks[at % 2], lanes::half_magnitudes(vector));
+            }
+        }
+        self.check_halves(hvx::vh_vmax_vhvh(peaks[0], peaks[1]));
+    }
+
+    /// Notes any of these FP32 magnitudes that is not finite, or too large to square.
+    #[inline]
+    pub(crate) fn check_floats(&self, magnitudes: Vector) {
+        self.raise_if(reaches(magnitudes, FLOAT_LIMIT), NOT_FINITE);
+    }
+
+    /// Notes an overflow if any of these FP32 values would be 65,504 or more in FP16.
+    #[inline]
+    pub(crate) fn check_as_halves(&self, values: Vector) {
+        self.raise_if(reaches(lanes::magnitudes(values), NARROW_LIMIT), OVERFLOW);
+    }
+
+    pub(crate) fn overflow(&self) {
+        self.raise_if(true, OVERFLOW);
+    }
+
+    pub(crate) fn not_finite(&self) {
+        self.raise_if(true, NOT_FINITE);
+    }
+
+    /// Clears the faults, and reports the one that may have caused the others.
+    pub(crate) fn take(&self, operation: Operation) -> Result<(), Error> {
+        match self.0.swap(0, Relaxed) {
+            0 => Ok(()),
+            OVERFLOW => Err(Error::Overflow(operation)),
+            _ => Err(Error::NotFinite(operation)),
+        }
+    }
+
+    fn raise_if(&self, holds: bool, fault: u32) {
+        if holds && !count::is_dry() {
+            self.0.fetch_or(fault, Relaxed);
+        }
+    }
+}
+
+#[inline(always)]
+fn reaches(magnitudes: Vector, limit: u32) -> bool {
+    any_bits(hvx::vw_vadd_vwvw(
+        magnitudes,
+        Vector::splat_w(0x8000_0000 - limit),
+    )) & 0x8000_0000
+        != 0
+}
+
+/// The bits that are set in any word.
+#[inline(always)]
+pub(crate) fn any_bits(mut words: Vector) -> u32 {
+    for bytes in [64, 32, 16, 8, 4] {
+        words = hvx::v_vor_vv(words, hvx::v_vror_vr(words, bytes));
+    }
+    bytemuck::cast::<Vector, [u32; 32]>(words)[0]
+}

@@ -1,0 +1,234 @@
+//! What HVX does to the products while they are still in VTCM.
+
+use core::ops::Range;
+
+use hvx_hmx_sys::{Tile, Vector, hot};
+
+use super::column::{Column, Scaling};
+use super::plan::Side;
+use crate::arena::{ALIGN, Arena};
+use crate::fault::Fault;
+use crate::gelu::gelu;
+use crate::jobs::{Jobs, jobs};
+use crate::lanes::{self, WORDS};
+use crate::norm::{LayerNorm, RmsNorm, Staged};
+use crate::npu::Team;
+use crate::parameter::Parameter;
+use crate::pipeline::{Pair, Rows, clear_rows};
+use crate::tiled::{TiledMut, transpose};
+use crate::{Error, Grid, GridMut, Npu};
+
+const TILES_PER_JOB: usize = 16;
+
+/// How tiles are finished. Each way also looks for saturation.
+#[derive(Clone, Copy)]
+pub(crate) enum Finish<'a> {
+    Check,
+    /// Each tile, in place.
+    Transpose,
+    Gelu,
+    RmsNorm(RmsNorm<'a>),
+    /// The residual's norm replaces the products.
+    LayerNorm(LayerNorm<'a>),
+}
+
+impl<'a> Finish<'a> {
+    pub(super) fn turns(&self) -> Option<Grid<'a, f32>> {
+        match self {
+            Self::RmsNorm(norm) => norm.turns,
+            _ => None,
+        }
+    }
+}
+
+/// Where products go.
+pub(crate) struct Output<'a> {
+    pub(super) tiles: Option<TiledMut<'a>>,
+    pub(super) residual: Option<GridMut<'a, f32>>,
+    gate: Option<Parameter<'a>>,
+    pub(super) finish: Finish<'a>,
+}
+
+impl<'a> Output<'a> {
+    pub(crate) fn tiles(tiles: TiledMut<'a>, finish: Finish<'a>) -> Self {
+        Self {
+            tiles: Some(tiles),
+            residual: None,
+            gate: None,
+            finish,
+        }
+    }
+
+    /// Adds the products, times `gate`, to `rows`.
+    pub(crate) fn residual(rows: GridMut<'a, f32>, gate: Option<Parameter<'a>>) -> Self {
+        Self {
+            tiles: None,
+            residual: Some(rows),
+            gate,
+            finish: Finish::Check,
+        }
+    }
+
+    /// Also writes the norm of the new residual to `tiles`.
+    pub(crate) fn then_normalise(self, norm: LayerNorm<'a>, tiles: TiledMut<'a>) -> Self {
+        Self {
+            tiles: Some(tiles),
+            finish: Finish::LayerNorm(norm),
+            ..self
+        }
+    }
+
+    pub(super) fn reborrow(&mut self) -> Output<'_> {
+        Output {
+            tiles: self.tiles.as_mut().map(TiledMut::reborrow),
+            residual: self.residual.as_mut().map(GridMut::reborrow),
+            gate: self.gate,
+            finish: self.finish,
+        }
+    }
+
+    pub(super) fn side(&self) -> Side {
+        match self.residual {
+            Some(_) => Side::Residual,
+            None => Side::Fixed(
+                self.finish
+                    .turns()
+                    .map_or(0, |turns| turns.columns() / WORDS),
+            ),
+        }
+    }
+
+    /// The VTCM that the parameters take, if there is a norm.
+    pub(super) fn norm_bytes(&self) -> Option<usize> {
+        match self.finish {
+            Finish::RmsNorm(norm) => Some(norm.gain.bytes() + ALIGN),
+            Finish::LayerNorm(norm) => Some(3 * norm.gain.bytes() + ALIGN),
+            _ => None,
+        }
+    }
+
+    pub(super) fn without_norm(self) -> Self {
+        let tiles = self.tiles.filter(|_| self.residual.is_none());
+        Self {
+            tiles,
+            finish: Finish::Check,
+            ..self
+        }
+    }
+
+    /// Runs the norm that [`Output::without_norm`] left out. It gives the same bits.
+    pub(super) fn normalise(self, npu: &mut Npu<'_>, rows: usize) -> Result<(), Error> {
+        match (self.finish, self.residual, self.tiles) {
+            (Finish::RmsNorm(norm), _, Some(tiles)) => norm.run(npu, tiles, rows),
+            (Finish::LayerNorm(norm), Some(rows), Some(tiles)) => {
+                norm.run(npu, rows.into(), tiles.into_plain())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Brings the parameters into VTCM.
+    pub(super) fn stage<'v>(
+        &self,
+        team: &Team<'_>,
+        vtcm: &mut Arena<'v>,
+    ) -> Result<Epilogue<'v>, Error> {
+        let gate = self.gate.map(|gate| gate.stage(team, vtcm)).transpose()?;
+        Ok(match self.finish {
+            Finish::LayerNorm(norm) => Epilogue::Residual(gate, Some(norm.stage(team, vtcm)?)),
+            _ if self.residual.is_some() => Epilogue::Residual(gate, None),
+            Finish::RmsNorm(norm) => Epilogue::RmsNorm(norm.stage(team, vtcm)?),
+            Finish::Check => Epilogue::Check,
+            Finish::Transpose => Epilogue::Transpose,
+            Finish::Gelu => Epilogue::Gelu,
+        })
+    }
+}
+
+/// A [`Finish`] whose parameters are in VTCM.
+#[derive(Clone, Copy)]
+pub(super) enum Epilogue<'v> {
+    Check,
+    Transpose,
+    Gelu,
+    RmsNorm(Staged<'v>),
+    /// With its gate and its layer norm.
+    Residual(Option<&'v [Vector]>, Option<Staged<'v>>),
+}
+
+impl<'v> Epilogue<'v> {
+    pub(super) fn scaling(&self, columns: Range<usize>) -> Scaling<'v> {
+        match self {
+            Self::Residual(gate, _) => Scaling::Deferred(gate.map(|gate| &gate[columns])),
+            _ => Scaling::Whole,
+        }
+    }
+
+    pub(super) fn jobs(&self, fault: &Fault, columns: &[Column], rows: Rows<'_>) -> impl Jobs {
+        if let Self::Check | Self::Transpose | Self::Gelu = self {
+            let by_tile = jobs(rows.tiles.chunks_mut(TILES_PER_JOB), |tiles| {
+                self.finish_tiles(tiles, fault)
+            });
+            return (Some(by_tile), None);
+        }
+        (
+            None,
+            Some(rows.jobs(|pair| self.finish_pair(pair, columns, fault))),
+        )
+    }
+
+    fn finish_tiles(&self, tiles: &mut [Tile], fault: &Fault) {
+        fault.check_tiles(tiles);
+        match self {
+            Self::Transpose => transpose(tiles),
+            Self::Gelu => activate(tiles),
+            _ => {}
+        }
+    }
+
+    fn finish_pair(&self, mut pair: Pair<'_>, columns: &[Column], fault: &Fault) {
+        match self {
+            Self::RmsNorm(norm) => norm.rms(pair, fault),
+            Self::Residual(_, norm) => {
+                add_to_residual(&mut pair, columns, fault);
+                if let Some(norm) = norm {
+                    clear_rows(&mut pair.plain, pair.valid);
+                    let rows = pair.plain.as_grid();
+                    norm.layer([rows.row(0), rows.row(1)], pair.vectors, fault);
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+#[inline(never)]
+fn activate(tiles: &mut [Tile]) {
+    // Four at a time hide the latency of the polynomial's chain.
+    for four in hot!(256, bytemuck::cast_slice_mut::<Tile, [Vector; 4]>(tiles)) {
+        *four = [gelu(four[0]), gelu(four[1]), gelu(four[2]), gelu(four[3])];
+    }
+}
+
+#[inline(never)]
+fn add_to_residual(pair: &mut Pair<'_>, columns: &[Column], fault: &Fault) {
+    let [even, odd] = pair.plain.reborrow().into_pair();
+    let [mut stored, mut sums] = [Vector::zero(); 2];
+    let inputs = columns.iter().zip(pair.vectors.iter());
+    for ((even, odd), (column, &mut products)) in hot!(64, even.iter_mut().zip(odd).zip(inputs)) {
+        stored = lanes::half_peak_of(stored, products);
+        let (before, products) = ([*even, *odd], lanes::widen(products));
+        let add = |row: usize| {
+            lanes::add(
+                before[row],
+                lanes::mul_add(products[row], column.gain, column.offset),
+            )
+        };
+        let after = [add(0), add(1)];
+        [*even, *odd] = after;
+        // Before V79, qfloat has no NaN: a sum need not show that an operand was one.
+        sums = lanes::peak_of(lanes::peak_of(sums, before), after);
+    }
+    fault.check_halves(stored);
+    fault.check_floats(sums);
+}

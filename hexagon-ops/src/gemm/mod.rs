@@ -1,0 +1,165 @@
+//! FP16 activations times INT8 weights on HMX, with a bias and a low-rank adapter.
+//!
+//! The weights stay still: as many columns as VTCM holds are dequantised once, and all rows stream
+//! past them, with DMA, HMX and the HVX epilogue overlapped. No FP16 weight reaches ordinary memory.
+//!
+//! | | |
+//! |---|---|
+//! | Layout | [`row_major`] takes any stride; the others take [tiles](crate::convert) |
+//! | Alignment | That of the element type |
+//! | Scratch | [`scratch_bytes`] or [`row_major_scratch_bytes`], with any alignment |
+//! | VTCM | [`vtcm_bytes`] at the least: under 4 MiB up to 16,384 inputs |
+//! | Error | Relative L2 of [`MAX_ERROR`] against FP64 on the same weights and FP16 input |
+
+mod column;
+mod epilogue;
+mod linear;
+mod panel;
+mod plan;
+mod product;
+mod stream;
+
+use hvx_hmx_sys::Tile;
+
+pub(crate) use self::column::{Column, Scaling};
+pub(crate) use self::epilogue::{Finish, Output};
+pub use self::linear::Linear;
+pub(crate) use self::panel::Panel;
+use self::plan::{Extent, Side};
+pub(crate) use self::product::Product;
+use crate::arena::{ALIGN, Arena};
+use crate::convert::{self, Element};
+use crate::tiled::{SIDE, Tiled, TiledMut};
+use crate::{Error, Grid, GridMut, Npu, Operation};
+
+/// The relative L2 error of a result whose values are normal FP16 numbers.
+pub const MAX_ERROR: f64 = 0.002;
+
+/// The least VTCM that any of these functions needs for `linear`. More makes them faster.
+#[must_use]
+pub fn vtcm_bytes(linear: &Linear<'_>) -> usize {
+    (Extent::of(linear, Side::Residual).least_bytes() + ALIGN).max(convert::VTCM_BYTES)
+}
+
+/// Bytes of scratch for [`tiled`] and [`accumulate`] on `rows` rows; none without an adapter.
+#[must_use]
+pub fn scratch_bytes(linear: &Linear<'_>, rows: usize) -> usize {
+    tile_bytes(rows, linear.rank_tiles() * SIDE)
+}
+
+/// Bytes of scratch for [`row_major`] on `rows` rows.
+#[must_use]
+pub fn row_major_scratch_bytes(linear: &Linear<'_>, rows: usize) -> usize {
+    tile_bytes(
+        rows,
+        linear.inputs() + linear.outputs() + linear.rank_tiles() * SIDE,
+    )
+}
+
+fn tile_bytes(rows: usize, columns: usize) -> usize {
+    match convert::tile_count(rows, columns) {
+        0 => 0,
+        tiles => tiles
+            .saturating_mul(size_of::<Tile>())
+            .saturating_add(ALIGN),
+    }
+}
+
+/// `output = linear(input)`, for row-major FP16 or FP32 matrices. Both pass through FP16.
+///
+/// # Errors
+/// If the sizes disagree, scratch or VTCM is short, or a value overflows FP16 or is not finite.
+pub fn row_major<I: Element, O: Element>(
+    npu: &mut Npu<'_>,
+    input: Grid<'_, I>,
+    linear: &Linear<'_>,
+    output: GridMut<'_, O>,
+    scratch: &mut [u8],
+) -> Result<(), Error> {
+    let rows = input.rows();
+    Error::check_len("input row", linear.inputs(), input.columns())?;
+    Error::check_len("output row", linear.outputs(), output.columns())?;
+    Error::check_len("output column", rows, output.rows())?;
+    let mut arena = Arena::new(scratch);
+    arena.require(row_major_scratch_bytes(linear, rows).saturating_sub(ALIGN))?;
+    let mut tiles = |columns| {
+        let tiles = arena.take(convert::tile_count(rows, columns));
+        tiles.map(|tiles| GridMut::dense(tiles, columns / SIDE))
+    };
+    let (mut left, mut products) = (tiles(linear.inputs())?, tiles(linear.outputs())?);
+    convert::to_tiles(npu, input, left.reborrow())?;
+    tiled(npu, left.into(), linear, products.reborrow(), arena.rest())?;
+    convert::from_tiles(npu, products.into(), output)
+}
+
+/// `output = linear(input)`, from tiles to tiles. Rows that only pad `input` must be finite.
+///
+/// # Errors
+/// If the sizes disagree, scratch or VTCM is short, or a result overflows FP16.
+pub fn tiled(
+    npu: &mut Npu<'_>,
+    input: Grid<'_, Tile>,
+    linear: &Linear<'_>,
+    output: GridMut<'_, Tile>,
+    scratch: &mut [u8],
+) -> Result<(), Error> {
+    Error::check_len(
+        "output row of tiles",
+        linear.outputs() / SIDE,
+        output.columns(),
+    )?;
+    let rows = output.rows() * SIDE;
+    let output = Output::tiles(TiledMut::new(output, 1), Finish::Check);
+    run(npu, rows, input, linear, output, scratch)
+}
+
+/// `output += linear(input)`, from tiles to a row-major FP32 matrix.
+///
+/// HMX stores each product divided by 4,096 times its column's weight scale, and the rest is FP32.
+/// So a result may pass 65,504, whatever the scales.
+///
+/// # Errors
+/// As [`tiled`], or if a sum is not finite.
+pub fn accumulate(
+    npu: &mut Npu<'_>,
+    input: Grid<'_, Tile>,
+    linear: &Linear<'_>,
+    output: GridMut<'_, f32>,
+    scratch: &mut [u8],
+) -> Result<(), Error> {
+    Error::check_len("output row", linear.outputs(), output.columns())?;
+    run(
+        npu,
+        output.rows(),
+        input,
+        linear,
+        Output::residual(output, None),
+        scratch,
+    )
+}
+
+fn run(
+    npu: &mut Npu<'_>,
+    rows: usize,
+    input: Grid<'_, Tile>,
+    linear: &Linear<'_>,
+    output: Output<'_>,
+    scratch: &mut [u8],
+) -> Result<(), Error> {
+    Error::check_len(
+        "input row of tiles",
+        linear.inputs() / SIDE,
+        input.columns(),
+    )?;
+    Error::check_len("input column of tiles", rows.div_ceil(SIDE), input.rows())?;
+    if rows == 0 {
+        return Ok(());
+    }
+    let low_rank = Arena::new(scratch).take(input.rows() * linear.rank_tiles())?;
+    let product = Product {
+        rows,
+        input: Tiled::new(input, 1),
+        linear: *linear,
+    };
+    product.run(npu, Operation::Gemm, output, low_rank)
+}

@@ -1,0 +1,91 @@
+//! Fits a GEMM to VTCM.
+
+use hvx_hmx_sys::{Tile, Vector};
+
+use super::column::Column;
+use super::linear::Linear;
+use crate::tiled::SIDE;
+
+/// HMX steps that a phase aims at: 70 microseconds on a V79. Longer phases would spend less on
+/// barriers, but more on filling and draining the pipeline.
+const STEPS_PER_PHASE: usize = 16384;
+
+/// A GEMM's sizes, in tiles.
+#[derive(Clone, Copy)]
+pub(super) struct Extent {
+    /// Inputs, and the adapter's rank.
+    pub(super) depth: usize,
+    pub(super) columns: usize,
+    pub(super) side: Side,
+}
+
+/// The FP32 rows that an epilogue needs beside the products.
+#[derive(Clone, Copy)]
+pub(super) enum Side {
+    /// So many vectors a row.
+    Fixed(usize),
+    /// A value for each product.
+    Residual,
+}
+
+impl Side {
+    pub(super) fn vectors(self, columns: usize) -> usize {
+        match self {
+            Self::Fixed(vectors) => vectors,
+            Self::Residual => columns,
+        }
+    }
+}
+
+/// The tiles that VTCM holds at once.
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    /// Of the weight panel.
+    pub(super) columns: usize,
+    /// Of one stage of the stream.
+    pub(super) rows: usize,
+}
+
+impl Extent {
+    pub(super) fn of(linear: &Linear<'_>, side: Side) -> Self {
+        Self {
+            depth: linear.base.input_tiles() + linear.rank_tiles(),
+            columns: linear.outputs() / SIDE,
+            side,
+        }
+    }
+
+    /// The least VTCM that holds the whole matrix as one panel.
+    pub(super) fn whole_bytes(&self) -> usize {
+        self.panel_bytes(self.columns) + self.row_bytes(self.columns)
+    }
+
+    /// The least VTCM that will do.
+    pub(super) fn least_bytes(&self) -> usize {
+        self.panel_bytes(1) + self.row_bytes(1)
+    }
+
+    /// The fewest panels, since each reads all the input again, then the longest stages that fit.
+    /// `vtcm` is at least [`Extent::least_bytes`].
+    pub(super) fn plan(&self, vtcm: usize) -> Plan {
+        let per_column = self.panel_bytes(2) + self.row_bytes(2) - self.least_bytes();
+        let widest = 1 + (vtcm - self.least_bytes()) / per_column;
+        let columns = self.columns.div_ceil(self.columns.div_ceil(widest));
+        let room = (vtcm - self.panel_bytes(columns)) / self.row_bytes(columns);
+        Plan {
+            columns,
+            rows: room.min(STEPS_PER_PHASE.div_ceil(columns * self.depth)),
+        }
+    }
+
+    /// With the padding before the tiles that follow. The stream's buffers, which come later, have
+    /// room for what loading borrows.
+    fn panel_bytes(&self, columns: usize) -> usize {
+        columns * (self.depth * size_of::<Tile>() + size_of::<Column>()) + size_of::<Tile>()
+    }
+
+    fn row_bytes(&self, columns: usize) -> usize {
+        (2 * self.depth + 3 * columns) * size_of::<Tile>()
+            + 3 * SIDE * self.side.vectors(columns) * size_of::<Vector>()
+    }
+}

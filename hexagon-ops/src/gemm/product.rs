@@ -1,0 +1,113 @@
+//! One GEMM, from tiles in memory to tiles or a residual in memory.
+
+use hvx_hmx_sys::Tile;
+
+use super::column::{HEADROOM, LEAST_POWER};
+use super::epilogue::{Finish, Output};
+use super::linear::Linear;
+use super::panel::Panel;
+use super::plan::Extent;
+use super::stream::{Operand, Stream};
+use crate::pipeline::{grid_mut, pieces};
+use crate::tiled::{SIDE, Tiled, TiledMut};
+use crate::{Error, Npu, Operation};
+
+/// `linear` applied to the first `rows` rows of `input`. The others must be finite.
+pub(crate) struct Product<'a> {
+    pub(crate) rows: usize,
+    pub(crate) input: Tiled<'a>,
+    pub(crate) linear: Linear<'a>,
+}
+
+impl Product<'_> {
+    /// `low_rank` has room for the input times an adapter's first factor.
+    pub(crate) fn run(
+        self,
+        npu: &mut Npu<'_>,
+        op: Operation,
+        output: Output<'_>,
+        low_rank: &mut [Tile],
+    ) -> Result<(), Error> {
+        let Self {
+            rows,
+            input,
+            mut linear,
+        } = self;
+        let operand = Operand {
+            rows,
+            input,
+            low_rank: None,
+        };
+        npu.scope(op, |npu| {
+            let Some([down, up]) = &mut linear.adapter else {
+                return multiply(npu, operand, &linear, output);
+            };
+            // Only the factors' product has a natural size, so bring the first one's to about 1.
+            up.gain = balance(down.scales);
+            down.gain = 1.0 / up.gain;
+            let tiles = grid_mut(low_rank, input.row_tiles(), up.input_tiles());
+            let mut tiles = TiledMut::new(tiles, 1);
+            let first = Output::tiles(tiles.reborrow(), Finish::Check);
+            multiply(npu, operand, &Linear::from(*down), first)?;
+            let low_rank = Some(tiles.as_tiled());
+            multiply(
+                npu,
+                Operand {
+                    low_rank,
+                    ..operand
+                },
+                &linear,
+                output,
+            )
+        })
+    }
+}
+
+/// A power of two near the size of a product with a matrix of these scales.
+fn balance(scales: &[f32]) -> f32 {
+    const EXPONENT: u32 = 0x7F80_0000;
+    let largest = scales.iter().map(|scale| scale.to_bits() & EXPONENT).max();
+    match f32::from_bits(largest.unwrap_or(0)) {
+        0.0 => 1.0,
+        power => power.clamp(LEAST_POWER, 1.0 / LEAST_POWER) * HEADROOM,
+    }
+}
+
+/// Streams the operand past each panel of `linear`, of whose adapter only `up` is read.
+fn multiply(
+    npu: &mut Npu<'_>,
+    operand: Operand<'_>,
+    linear: &Linear<'_>,
+    mut output: Output<'_>,
+) -> Result<(), Error> {
+    let (team, mut vtcm) = npu.parts();
+    let extent = Extent::of(linear, output.side());
+    // A norm needs whole rows. If VTCM cannot hold the whole matrix, it runs afterwards.
+    if output
+        .norm_bytes()
+        .is_some_and(|bytes| extent.whole_bytes() + bytes > vtcm.remaining())
+    {
+        multiply(npu, operand, linear, output.reborrow().without_norm())?;
+        return output.normalise(npu, operand.rows);
+    }
+
+    let epilogue = output.stage(&team, &mut vtcm)?;
+    vtcm.require(extent.least_bytes())?;
+    let plan = extent.plan(vtcm.remaining());
+    for columns in pieces(extent.columns, plan.columns) {
+        let mut vtcm = vtcm.lend();
+        let outputs = columns.start * SIDE..columns.end * SIDE;
+        let scaling = epilogue.scaling(columns.clone());
+        let panel = Panel::load(&team, &mut vtcm, &linear.outputs_in(outputs), scaling)?;
+        let step = plan.rows.min(operand.input.row_tiles());
+        let stream = Stream {
+            operand,
+            panel: &panel,
+            columns,
+            epilogue,
+            step,
+        };
+        stream.run(&team, vtcm, &mut output)?;
+    }
+    Ok(())
+}

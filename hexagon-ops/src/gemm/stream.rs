@@ -1,0 +1,108 @@
+//! Streams rows past one weight panel. Four stages overlap, each on its own piece of the rows:
+//!
+//! ```text
+//! DMA  inputs in
+//! HMX  products        DMA  side rows in
+//! HVX  epilogue
+//! DMA  results out
+//! ```
+
+use core::ops::Range;
+
+use hvx_hmx_sys::{Tile, Vector};
+
+use super::epilogue::{Epilogue, Output};
+use super::panel::Panel;
+use crate::Error;
+use crate::arena::Arena;
+use crate::npu::Team;
+use crate::pipeline::{Rows, grid, grid_mut, rows_of, stages};
+use crate::tiled::{SIDE, Tiled};
+
+/// The left operand: the rows, and beside them their product with an adapter's first factor.
+#[derive(Clone, Copy)]
+pub(super) struct Operand<'a> {
+    pub(super) rows: usize,
+    pub(super) input: Tiled<'a>,
+    pub(super) low_rank: Option<Tiled<'a>>,
+}
+
+/// One pass over all rows.
+pub(super) struct Stream<'a> {
+    pub(super) operand: Operand<'a>,
+    pub(super) panel: &'a Panel<'a>,
+    /// The column tiles of the result that `panel` makes.
+    pub(super) columns: Range<usize>,
+    pub(super) epilogue: Epilogue<'a>,
+    /// Row tiles in a stage.
+    pub(super) step: usize,
+}
+
+impl Stream<'_> {
+    pub(super) fn run(
+        &self,
+        team: &Team<'_>,
+        mut vtcm: Arena<'_>,
+        to: &mut Output<'_>,
+    ) -> Result<(), Error> {
+        let Operand {
+            rows,
+            input,
+            low_rank,
+        } = self.operand;
+        let (depth, width) = (self.panel.depth(), self.columns.len());
+        let side_width = to.side().vectors(width);
+        let mut inputs = vtcm.take_each::<Tile, 2>(self.step * depth)?;
+        let mut products = vtcm.take_each::<Tile, 3>(self.step * width)?;
+        let mut sides = vtcm.take_each::<Vector, 3>(self.step * SIDE * side_width)?;
+
+        for [load, multiply, finish, store] in stages(input.row_tiles(), self.step) {
+            let [arriving, arrived] = &mut inputs;
+            let [fresh, raw, finished] = &mut products;
+            let [fresh_side, raw_side, finished_side] = &mut sides;
+            let jobs = self.epilogue.jobs(
+                team.fault(),
+                self.panel.columns(),
+                Rows {
+                    plain: grid_mut(raw_side, finish.len() * SIDE, side_width),
+                    valid: rows_of(&finish, rows).len(),
+                    tiles: &mut raw[..finish.len() * width],
+                    column_tiles: width,
+                },
+            );
+            let to = to.reborrow();
+            team.phase(jobs, |lead| {
+                let (left, right) =
+                    grid_mut(arriving, load.len(), depth).split_columns(input.column_tiles());
+                input.load(lead, load.start, 0, left);
+                if let Some(low_rank) = low_rank {
+                    low_rank.load(lead, load.start, 0, right);
+                }
+
+                let (loaded, stored) = (rows_of(&multiply, rows), rows_of(&store, rows));
+                let side_in = grid_mut(fresh_side, loaded.len(), side_width);
+                if let Some(hidden) = to.residual {
+                    let values = self.columns.start * SIDE..self.columns.end * SIDE;
+                    let (before, after) = hidden.column_range(values).split_rows(loaded.start);
+                    lead.copy(after.row_range(0..loaded.len()).into(), side_in);
+                    let side_out = grid(finished_side, stored.len(), side_width);
+                    lead.copy(side_out, before.row_range(stored));
+                } else if let Some(turns) = to.finish.turns() {
+                    lead.copy(turns.row_range(loaded), side_in);
+                }
+                if let Some(tiles) = to.tiles {
+                    let results = grid(finished, store.len(), width);
+                    tiles.store(lead, store.start, self.columns.start, results);
+                }
+
+                let out = grid_mut(fresh, multiply.len(), width);
+                self.panel
+                    .multiply(lead, grid(arrived, multiply.len(), depth), out);
+            });
+            inputs.rotate_right(1);
+            products.rotate_right(1);
+            sides.rotate_right(1);
+        }
+        Ok(())
+    }
+}

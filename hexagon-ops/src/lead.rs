@@ -1,0 +1,82 @@
+//! The HMX and DMA work of a phase.
+
+#![allow(unsafe_code)]
+
+use core::marker::PhantomData;
+use core::ops::Range;
+
+use bytemuck::Pod;
+use hvx_hmx_sys::{Bias, Descriptor, Dma, Hmx, Tile, Transfer};
+
+use crate::{Grid, GridMut};
+
+/// Copies in flight at once. A phase with more waits for these first.
+const DESCRIPTORS: usize = 32;
+
+/// Issues work that is finished when the phase ends. What DMA touches is borrowed until then.
+pub(crate) struct Lead<'d, 'p> {
+    /// Made at first use, so that kernels without HMX need no lock.
+    hmx: Option<Hmx>,
+    dma: Dma<'d>,
+    /// Invariant, so that no caller can shorten the borrows.
+    phase: PhantomData<fn(&'p ()) -> &'p ()>,
+}
+
+impl<'p> Lead<'_, 'p> {
+    /// Runs `issue`, and waits for all that it started. `'p` outlives this call.
+    pub(crate) fn run(vtcm: Range<usize>, issue: &mut dyn FnMut(&mut Lead<'_, 'p>)) {
+        let mut descriptors = [Descriptor::EMPTY; DESCRIPTORS];
+        let dma = Dma::new(&mut descriptors, vtcm);
+        issue(&mut Lead {
+            hmx: None,
+            dma,
+            phase: PhantomData,
+        });
+    }
+
+    /// Starts to copy `from` to `to`, which has as many rows, each of as many bytes.
+    #[inline]
+    pub(crate) fn copy<T: Pod, U: Pod>(&mut self, from: Grid<'p, T>, to: GridMut<'p, U>) {
+        self.copy_bytes(from.cast(), to.cast());
+    }
+
+    fn copy_bytes(&mut self, from: Grid<'p, u8>, mut to: GridMut<'p, u8>) {
+        if from.rows() * from.columns() == 0 && to.rows() * to.columns() == 0 {
+            return;
+        }
+        assert!(from.rows() == to.rows() && from.columns() == to.columns());
+        let transfer = Transfer {
+            from: from.as_ptr(),
+            to: to.as_mut_ptr(),
+            row_bytes: from.columns(),
+            rows: from.rows(),
+            from_stride: from.stride(),
+            to_stride: to.as_grid().stride(),
+        };
+        // SAFETY: both are borrowed for `'p`, and `run` drops the queue, which waits, before that ends.
+        unsafe { self.dma.start(transfer) }
+    }
+
+    /// Chooses the scales and biases of the stores that follow in this phase.
+    #[inline(always)]
+    pub(crate) fn bias(&mut self, bias: &Bias) {
+        self.hmx().bias(bias);
+    }
+
+    /// Adds `activations[i] x weights[i]`, for every `i`, to the accumulator.
+    #[inline(always)]
+    pub(crate) fn accumulate(&mut self, activations: &[Tile], weights: &[Tile]) {
+        self.hmx().accumulate(activations, weights);
+    }
+
+    /// Converts the accumulator into `tile` and clears it. Only HMX may read `tile` in this phase.
+    #[inline(always)]
+    pub(crate) fn store(&mut self, tile: &mut Tile) {
+        self.hmx().store(tile);
+    }
+
+    #[inline(always)]
+    fn hmx(&mut self) -> &mut Hmx {
+        self.hmx.get_or_insert_with(Hmx::new)
+    }
+}

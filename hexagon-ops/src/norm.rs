@@ -1,0 +1,299 @@
+//! Layer norm, RMS norm and rotary positions, on one pair of rows at a time, in FP32.
+
+use hvx_hmx_sys::{Tile, Vector, hot};
+
+use crate::arena::Arena;
+use crate::fault::Fault;
+use crate::lanes::{self, WORDS, add, mul, mul_add, sub};
+use crate::map::Map;
+use crate::npu::Team;
+use crate::parameter::Parameter;
+use crate::pipeline::{Pair, PairVectors, Rows, grid, grid_mut, rows_of, stages};
+use crate::tiled::{PAIRS, SIDE, TiledMut};
+use crate::{Error, Grid, GridMut, Npu};
+
+/// An expression for each of two rows. A closure might not be inlined.
+macro_rules! both {
+    (|$row:ident| $value:expr) => {
+        [
+            {
+                let $row = 0;
+                $value
+            },
+            {
+                let $row = 1;
+                $value
+            },
+        ]
+    };
+}
+
+/// From FP32 rows to FP16 tiles: zero mean and unit variance, then a gain and a bias.
+#[derive(Clone, Copy)]
+pub(crate) struct LayerNorm<'a> {
+    pub(crate) gain: Parameter<'a>,
+    pub(crate) bias: Parameter<'a>,
+    pub(crate) eps: f32,
+}
+
+/// On FP16 tiles, in place: unit mean square, a gain, then each token's turns.
+#[derive(Clone, Copy)]
+pub(crate) struct RmsNorm<'a> {
+    pub(crate) gain: Parameter<'a>,
+    /// `[rows][head_dim]`, as [`heterovdiff_layout::PassInputs::rope`].
+    pub(crate) turns: Option<Grid<'a, f32>>,
+    pub(crate) eps: f32,
+}
+
+/// A norm's parameters in VTCM.
+#[derive(Clone, Copy)]
+pub(crate) struct Staged<'v> {
+    gain: &'v [Vector],
+    bias: &'v [Vector],
+    eps: f32,
+    /// One over the number of columns.
+    share: f32,
+}
+
+impl LayerNorm<'_> {
+    pub(crate) fn stage<'v>(
+        &self,
+        team: &Team<'_>,
+        vtcm: &mut Arena<'v>,
+    ) -> Result<Staged<'v>, Error> {
+        Ok(Staged::new(
+            self.gain.stage(team, vtcm)?,
+            self.bias.stage(team, vtcm)?,
+            self.eps,
+        ))
+    }
+
+    /// A pass of its own over `rows`.
+    pub(crate) fn run(
+        &self,
+        npu: &mut Npu<'_>,
+        rows: Grid<'_, f32>,
+        tiles: GridMut<'_, Tile>,
+    ) -> Result<(), Error> {
+        let (team, mut vtcm) = npu.parts();
+        let (norm, fault) = (self.stage(&team, &mut vtcm)?, team.fault());
+        let map = Map {
+            from: rows.cast(),
+            to: tiles.cast(),
+            heights: [SIDE, 1],
+        };
+        map.run(&team, vtcm, |_, rows, tiles| {
+            let vectors = GridMut::dense(tiles.into_row(0), PAIRS);
+            for (pair, vectors) in PairVectors::each(vectors).enumerate() {
+                norm.layer([rows.row(2 * pair), rows.row(2 * pair + 1)], vectors, fault);
+            }
+        })
+    }
+}
+
+impl RmsNorm<'_> {
+    pub(crate) fn stage<'v>(
+        &self,
+        team: &Team<'_>,
+        vtcm: &mut Arena<'v>,
+    ) -> Result<Staged<'v>, Error> {
+        Ok(Staged::new(self.gain.stage(team, vtcm)?, &[], self.eps))
+    }
+
+    /// A pass of its own over `tiles`, which hold `rows` rows.
+    pub(crate) fn run(
+        &self,
+        npu: &mut Npu<'_>,
+        mut tiles: TiledMut<'_>,
+        rows: usize,
+    ) -> Result<(), Error> {
+        let (team, mut vtcm) = npu.parts();
+        let (norm, fault) = (self.stage(&team, &mut vtcm)?, team.fault());
+        let (height, width) = (
+            tiles.as_tiled().row_tiles(),
+            tiles.as_tiled().column_tiles(),
+        );
+        let head = self.turns.map_or(0, |turns| turns.columns() / WORDS);
+        let row_bytes = (3 * width * PAIRS + 2 * SIDE * head) * size_of::<Vector>();
+        let step = (vtcm.remaining() / row_bytes).clamp(1, height);
+        let mut buffers = vtcm.take_each::<Tile, 3>(step * width)?;
+        let mut turns = vtcm.take_each::<Vector, 2>(step * SIDE * head)?;
+        for [load, work, store] in stages(height, step) {
+            let ([arriving, arrived, finished], [next_turns, these_turns]) =
+                (&mut buffers, &mut turns);
+            let piece = Rows {
+                plain: grid_mut(these_turns, work.len() * SIDE, head),
+                valid: rows_of(&work, rows).len(),
+                tiles: &mut arrived[..work.len() * width],
+                column_tiles: width,
+            };
+            let tiles = tiles.reborrow();
+            team.phase(piece.jobs(|pair| norm.rms(pair, fault)), |lead| {
+                if let Some(turns) = self
+                    .turns
+                    .map(|turns| turns.row_range(rows_of(&load, rows)))
+                {
+                    lead.copy(turns, grid_mut(next_turns, turns.rows(), head));
+                }
+                let arriving = (load.start, grid_mut(arriving, load.len(), width));
+                tiles.exchange(
+                    lead,
+                    arriving,
+                    (store.start, grid(finished, store.len(), width)),
+                );
+            });
+            buffers.rotate_right(1);
+            turns.rotate_right(1);
+        }
+        Ok(())
+    }
+}
+
+impl<'v> Staged<'v> {
+    fn new(gain: &'v [Vector], bias: &'v [Vector], eps: f32) -> Self {
+        Self {
+            gain,
+            bias,
+            eps,
+            share: 1.0 / (gain.len() * WORDS) as f32,
+        }
+    }
+
+    /// One over the root mean square, from partial sums of squares.
+    #[inline(always)]
+    fn inverse_size(&self, squares: Vector) -> Vector {
+        lanes::inverse_root(mul_add(
+            lanes::total(squares),
+            Vector::splat_sf(self.share),
+            Vector::splat_sf(self.eps),
+        ))
+    }
+
+    /// The layer norm of two rows.
+    pub(crate) fn layer(&self, rows: [&[Vector]; 2], to: PairVectors<'_>, fault: &Fault) {
+        let means = self.means(rows, fault);
+        let scales = self.inverse_deviations(rows, &means);
+        self.normalise(rows, [&means, &scales], to, fault);
+    }
+
+    /// The RMS norm of two rows. Their plain form is the turns of one head, or is empty.
+    pub(crate) fn rms(&self, mut pair: Pair<'_>, fault: &Fault) {
+        let scales = self.inverse_roots(&mut pair.vectors, fault);
+        let turns = pair.plain.as_grid();
+        if turns.columns() == 0 {
+            self.scale(pair.vectors, &scales, fault);
+        } else {
+            self.scale_and_turn(pair.vectors, &scales, [turns.row(0), turns.row(1)], fault);
+        }
+    }
+
+    #[inline(never)]
+    fn means(&self, rows: [&[Vector]; 2], fault: &Fault) -> [Vector; 2] {
+        let (mut sums, mut peak) = ([Vector::zero(); 2], Vector::zero());
+        for values in hot!(64, columns(rows)) {
+            sums = both!(|row| add(sums[row], values[row]));
+            peak = lanes::peak_of(peak, values);
+        }
+        fault.check_floats(peak);
+        both!(|row| mul(lanes::total(sums[row]), Vector::splat_sf(self.share)))
+    }
+
+    /// A second pass, since a mean may be much larger than the deviation.
+    #[inline(never)]
+    fn inverse_deviations(&self, rows: [&[Vector]; 2], &means: &[Vector; 2]) -> [Vector; 2] {
+        let mut squares = [Vector::zero(); 2];
+        for values in hot!(64, columns(rows)) {
+            let centred = both!(|row| sub(values[row], means[row]));
+            squares = both!(|row| mul_add(centred[row], centred[row], squares[row]));
+        }
+        both!(|row| self.inverse_size(squares[row]))
+    }
+
+    #[inline(never)]
+    fn normalise(
+        &self,
+        rows: [&[Vector]; 2],
+        [&means, &scales]: [&[Vector; 2]; 2],
+        to: PairVectors<'_>,
+        fault: &Fault,
+    ) {
+        let mut peak = Vector::zero();
+        let inputs = columns(rows).zip(columns([self.gain, self.bias]));
+        for ((values, [gain, bias]), pair) in hot!(64, inputs.zip(to.into_iter())) {
+            let centred = both!(|row| sub(values[row], means[row]));
+            *pair = lanes::narrow(both!(|row| mul_add(
+                centred[row],
+                mul(scales[row], gain),
+                bias
+            )));
+            peak = lanes::half_peak_of(peak, *pair);
+        }
+        fault.check_halves(peak);
+    }
+
+    #[inline(never)]
+    fn inverse_roots(&self, pairs: &mut PairVectors<'_>, fault: &Fault) -> [Vector; 2] {
+        let (mut squares, mut peak) = ([Vector::zero(); 2], Vector::zero());
+        for &mut pair in hot!(64, pairs.iter()) {
+            let square = lanes::wide_mul(pair, pair);
+            squares = both!(|row| add(squares[row], square[row]));
+            peak = lanes::half_peak_of(peak, pair);
+        }
+        fault.check_halves(peak);
+        both!(|row| self.inverse_size(squares[row]))
+    }
+
+    #[inline(never)]
+    fn scale(&self, pairs: PairVectors<'_>, &scales: &[Vector; 2], fault: &Fault) {
+        let mut peak = Vector::zero();
+        for (pair, &gain) in hot!(64, pairs.into_iter().zip(self.gain)) {
+            *pair = lanes::narrow(scaled(*pair, scales, gain));
+            peak = lanes::half_peak_of(peak, *pair);
+        }
+        fault.check_halves(peak);
+    }
+
+    #[inline(never)]
+    fn scale_and_turn(
+        &self,
+        pairs: PairVectors<'_>,
+        &scales: &[Vector; 2],
+        turns: [&[Vector]; 2],
+        fault: &Fault,
+    ) {
+        // A head is a power of two of vectors.
+        let last = turns[0].len() - 1;
+        let turns = turns.map(|turns| &turns[..=last]);
+        let [mut peak, mut turn_peak] = [Vector::zero(); 2];
+        for (column, (pair, &gain)) in hot!(64, pairs.into_iter().zip(self.gain).enumerate()) {
+            let turns = both!(|row| turns[row][column & last]);
+            *pair = lanes::narrow(rotate(scaled(*pair, scales, gain), turns));
+            peak = lanes::half_peak_of(peak, *pair);
+            turn_peak = lanes::peak_of(turn_peak, turns);
+        }
+        fault.check_halves(peak);
+        fault.check_floats(turn_peak);
+    }
+}
+
+#[inline(always)]
+fn columns([even, odd]: [&[Vector]; 2]) -> impl ExactSizeIterator<Item = [Vector; 2]> {
+    even.iter().zip(odd).map(|(&even, &odd)| [even, odd])
+}
+
+#[inline(always)]
+fn scaled(pair: Vector, scales: [Vector; 2], gain: Vector) -> [Vector; 2] {
+    let rows = lanes::widen(pair);
+    both!(|row| mul(rows[row], mul(scales[row], gain)))
+}
+
+/// Turns each two adjacent values of two rows.
+#[inline(always)]
+fn rotate(rows: [Vector; 2], turns: [Vector; 2]) -> [Vector; 2] {
+    // This shuffle is its own inverse. It gathers both rows' even words, and their odd words.
+    let ([a, b], [cos, sin]) = (lanes::shuffle(rows, 4), lanes::shuffle(turns, 4));
+    lanes::shuffle(
+        [sub(mul(a, cos), mul(b, sin)), mul_add(a, sin, mul(b, cos))],
+        4,
+    )
+}

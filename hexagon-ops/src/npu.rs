@@ -1,0 +1,94 @@
+//! What a kernel runs on.
+
+use core::ops::Range;
+
+use crate::arena::Arena;
+use crate::fault::Fault;
+use crate::jobs::Jobs;
+use crate::lead::Lead;
+use crate::{Error, Operation, Workers};
+
+/// The caller's VTCM and threads, lent to the kernels.
+///
+/// It holds no state between kernels, and they leave nothing in VTCM that must be kept.
+///
+/// A kernel that multiplies matrices must be called on the thread that holds the HMX lock. Every
+/// kernel uses that thread's DMA engine. Copies go through the DSP's cache, so only memory shared
+/// with another processor needs flushing.
+pub struct Npu<'a> {
+    vtcm: &'a mut [u8],
+    workers: &'a dyn Workers,
+    fault: Fault,
+}
+
+impl<'a> Npu<'a> {
+    /// `vtcm` is any part of VTCM, with any alignment. 4 MiB is enough for every kernel.
+    #[must_use]
+    pub fn new(vtcm: &'a mut [u8], workers: &'a dyn Workers) -> Self {
+        Self {
+            vtcm,
+            workers,
+            fault: Fault::default(),
+        }
+    }
+
+    /// Runs `kernel` as `operation`, which then names any fault. Scopes do not nest.
+    pub(crate) fn scope(
+        &mut self,
+        operation: Operation,
+        kernel: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.workers.mark(Some(operation));
+        let outcome = kernel(self);
+        self.workers.mark(None);
+        outcome.and(self.fault.take(operation))
+    }
+
+    /// The units, and all of VTCM.
+    pub(crate) fn parts(&mut self) -> (Team<'_>, Arena<'_>) {
+        let addresses = self.vtcm.as_ptr_range();
+        let team = Team {
+            vtcm: addresses.start.addr()..addresses.end.addr(),
+            workers: self.workers,
+            fault: &self.fault,
+        };
+        (team, Arena::in_vtcm(self.vtcm))
+    }
+}
+
+/// HVX, HMX and DMA, which work side by side in phases.
+pub(crate) struct Team<'a> {
+    vtcm: Range<usize>,
+    workers: &'a dyn Workers,
+    fault: &'a Fault,
+}
+
+impl<'a> Team<'a> {
+    pub(crate) fn fault(&self) -> &'a Fault {
+        self.fault
+    }
+
+    /// Runs `jobs` on the workers while this thread issues HMX and DMA work, and waits for all
+    /// three. Each borrows its buffers for the whole phase, so none can race with another.
+    pub(crate) fn phase<'p>(&self, jobs: impl Jobs, issue: impl FnOnce(&mut Lead<'_, 'p>)) {
+        let mut issue = Some(issue);
+        self.run(jobs.count(), &|index| jobs.run(index), &mut |lead| {
+            if let Some(issue) = issue.take() {
+                issue(lead);
+            }
+        });
+    }
+
+    /// Not generic, so that only one stack frame holds the DMA descriptors.
+    #[inline(never)]
+    fn run<'p>(
+        &self,
+        jobs: usize,
+        job: &(dyn Fn(usize) + Sync),
+        issue: &mut dyn FnMut(&mut Lead<'_, 'p>),
+    ) {
+        self.workers.run(jobs, job, &mut || {
+            Lead::run(self.vtcm.clone(), issue);
+        });
+    }
+}
