@@ -28,7 +28,7 @@ impl Instruction {
 
     /// Whether this build runs the instruction itself, so that a comparison tests the model.
     pub fn is_real(&self) -> bool {
-        cfg!(target_arch = "hexagon") && (self.emulated || !cfg!(feature = "qemu"))
+        cfg!(target_feature = "hvx") && (self.emulated || !cfg!(feature = "qemu"))
     }
 
     /// Runs both forms on `rounds` seeded inputs, and counts the rounds in which any bit differs.
@@ -161,7 +161,7 @@ operands! {
         Pair { lo: w.lo().to_sf(), hi: w.hi().to_sf() };
 }
 
-#[cfg(all(target_arch = "hexagon", not(feature = "qemu")))]
+#[cfg(all(target_feature = "hvx", not(feature = "qemu")))]
 operands! {
     crate::Qf16 as Pair: pair, |v| hvx::vqf16_vadd_vhfvhf(v.lo, v.hi),
         single(hvx::vhf_equals_vqf16(v));

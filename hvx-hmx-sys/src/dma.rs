@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 use crate::units;
 
 /// Whether the two-dimensional descriptor with 24-bit fields exists.
-const WIDE: bool = cfg!(any(not(target_arch = "hexagon"), target_feature = "hvxv75"));
+const WIDE: bool = cfg!(any(not(target_feature = "hvx"), target_feature = "hvxv75"));
 
 /// One request to the engine. [`Dma`] fills these in.
 // Addresses are pointer-sized, so on Hexagon this is the layout that the engine reads.

@@ -6,7 +6,7 @@
 //! |---|---|---|
 //! | Hexagon | real | real |
 //! | Hexagon, feature `qemu` | real | [`model`] |
-//! | anything else | [`model`] | [`model`] |
+//! | Hexagon without HVX, or any host | [`model`] | [`model`] |
 //!
 //! Only instructions that V73 to V81 all have are offered. Vector loads and stores are ordinary
 //! reads and writes of a [`Vector`].
@@ -21,13 +21,16 @@
 #![no_std]
 #![allow(unsafe_code)]
 #![cfg_attr(
-    target_arch = "hexagon",
+    target_feature = "hvx",
     allow(internal_features),
     feature(
         abi_unadjusted,
         asm_experimental_arch,
+        core_intrinsics,
+        f16,
         link_llvm_intrinsics,
         macro_metavar_expr_concat,
+        repr_simd,
         simd_ffi,
         stdarch_hexagon
     )
@@ -44,7 +47,7 @@ pub mod hvx;
 pub mod model;
 #[doc(hidden)]
 pub mod raw;
-#[cfg(target_arch = "hexagon")]
+#[cfg(target_feature = "hvx")]
 mod silicon;
 mod vector;
 
@@ -53,7 +56,7 @@ pub use hmx::{Bias, Hmx, Tile};
 pub use vector::{Pair, Pred, Vector};
 
 cfg_select! {
-    all(target_arch = "hexagon", not(feature = "qemu")) => {
+    all(target_feature = "hvx", not(feature = "qemu")) => {
         pub use silicon::qfloat::{Qf16, Qf32, Qf32Pair};
         use silicon::units;
     }

@@ -8,10 +8,10 @@ use static_assertions::const_assert_eq;
 
 use crate::hvx;
 
-#[cfg(target_arch = "hexagon")]
+#[cfg(target_feature = "hvx")]
 type Bits = core::arch::hexagon::v128::HvxVector;
 
-#[cfg(not(target_arch = "hexagon"))]
+#[cfg(not(target_feature = "hvx"))]
 #[derive(Clone, Copy)]
 #[repr(C, align(128))]
 pub(crate) struct Bits([u8; 128]);

@@ -74,7 +74,14 @@ macro_rules! emulated {
     };
 }
 
-#[cfg(target_arch = "hexagon")]
+#[cfg(all(target_arch = "hexagon", not(target_feature = "hvx")))]
+macro_rules! dispatch {
+    ($class:ident $name:ident($($arg:ident: $type:ty),*) -> $out:ty) => {
+        modelled::$name($($arg),*)
+    };
+}
+
+#[cfg(target_feature = "hvx")]
 macro_rules! dispatch {
     (integer $name:ident($($arg:ident: $type:ty),*) -> $out:ty) => {
         crate::silicon::intrinsic!($name($($arg),*))

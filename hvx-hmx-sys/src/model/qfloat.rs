@@ -231,6 +231,7 @@ impl Qf32 {
 impl Qf32Pair {
     /// Puts two registers side by side.
     #[inline(always)]
+    #[allow(dead_code, reason = "a silicon build has its own")]
     pub fn new(lo: Qf32, hi: Qf32) -> Self {
         Self([lo, hi])
     }

@@ -1,18 +1,26 @@
 //! The real instructions.
 
-use core::arch::hexagon::v128::{self, HvxVector, HvxVectorPair, HvxVectorPred};
-use core::mem::transmute;
+use core::arch::hexagon::v128::{self, HvxVector, HvxVectorPair};
 
 use crate::{Pair, Pred, Vector};
 
+mod predicates;
 #[cfg(not(feature = "qemu"))]
 pub(crate) mod qfloat;
 #[cfg(not(feature = "qemu"))]
 pub(crate) mod units;
 
-/// `core`'s intrinsics, and those that it lacks.
+/// `core`'s intrinsics, and those that it lacks or gets wrong.
 pub(crate) mod intrinsics {
     pub(crate) use core::arch::hexagon::v128::*;
+
+    #[allow(unused_imports, reason = "QEMU cannot compare floats")]
+    pub(crate) use super::predicates::{
+        q6_q_and_qq, q6_q_not_q, q6_q_or_qq, q6_q_vcmp_eq_vbvb, q6_q_vcmp_eq_vhvh,
+        q6_q_vcmp_eq_vwvw, q6_q_vcmp_gt_vhfvhf, q6_q_vcmp_gt_vhvh, q6_q_vcmp_gt_vsfvsf,
+        q6_q_vcmp_gt_vuhvuh, q6_q_vcmp_gt_vuwvuw, q6_q_vcmp_gt_vwvw, q6_q_vsetq_r, q6_q_vsetq2_r,
+        q6_v_vand_qnv, q6_v_vand_qv, q6_v_vmux_qvv,
+    };
 
     #[allow(improper_ctypes)]
     unsafe extern "unadjusted" {
@@ -71,11 +79,7 @@ native! {
     i32 as i32: |r| r, r;
     i64 as i64: |p| p, p;
     Vector as HvxVector: |v| v.0, Vector(v);
-    Pred as HvxVectorPred: |q|
-        // SAFETY: `core` keeps a predicate as a vector of masks too.
-        unsafe { transmute::<Vector, HvxVectorPred>(q.0) },
-        // SAFETY: as above.
-        Pred(unsafe { transmute::<HvxVectorPred, Vector>(q) });
+    Pred as HvxVector: |q| q.0.0, Pred(Vector(q));
     Pair as HvxVectorPair: |w|
         // SAFETY: these only name registers.
         unsafe { v128::q6_w_vcombine_vv(w.hi.0, w.lo.0) },
