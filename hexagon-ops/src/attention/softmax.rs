@@ -1,0 +1,343 @@
+//! The HVX half of softmax, on scores with a key a row and a query a column.
+//!
+//! A vector holds two keys for 32 queries, so word `n` belongs to query `n` and every statistic is
+//! lane-wise. Scores are in powers of two. HMX has already subtracted a *reference* near the
+//! query's peak from them, before it rounded them to FP16.
+//!
+//! ```text
+//! top     = ceil(max(scores))              a whole number, so every rescale is exact
+//! weights = 2^(scores - top + 4)           at most 16, and 1,024 of them at most 2^14
+//! peak    = max(peak, reference + top)
+//! total   = total * 2^(old peak - peak) + sum(weights) * 2^(reference + top - peak)
+//! ```
+
+use bytemuck::{Pod, Zeroable};
+use half::f16;
+use hvx_hmx_sys::{Bias, Tile, Vector, count, hot, hvx};
+
+use super::heads::Heads;
+use crate::exp2::{FRACTION_BITS, HALF_BIAS, exp2_fixed, to_fixed};
+use crate::fault::{Fault, any_bits};
+use crate::lanes::{self, HALF_ONE};
+use crate::tiled::{PAIRS, SIDE};
+
+/// The largest weight is at most two to this power.
+const HEADROOM: i16 = 4;
+/// The exponent of the largest sum of a chunk, whose inverse is the least normal FP16 number.
+const LARGEST_SUM: i32 = 14;
+/// How far below and above its reference a peak may lie. FP16 steps are at most 2^-7 there.
+const BELOW: i16 = 12;
+const ABOVE: i16 = 16;
+/// Scores of this size overflow, and a key is hidden below its negative.
+const LIMIT: i16 = 16000;
+
+/// The score of a key that is not seen.
+const HIDDEN: f32 = -65504.0;
+
+const SINGLE_BIAS: i32 = 127;
+const SINGLE_FRACTION_BITS: i32 = 23;
+
+/// The running statistics of 32 queries.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Statistics {
+    /// For the scores: the scale, and minus the reference.
+    pub(super) bias: Bias,
+    /// The largest score so far, rounded up: an integer, in both halves of a word.
+    peak: Vector,
+    /// FP32: the sum of `2^(score - peak + HEADROOM)`.
+    total: Vector,
+}
+
+/// How one chunk's result joins the earlier ones.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Rescale {
+    /// For the weighted values: a scale below the inverse of the weights' sum. The result is then
+    /// no larger than the largest value, so HMX cannot saturate.
+    pub(super) bias: Bias,
+    /// FP32: the factor on the earlier chunks.
+    pub(super) earlier: Vector,
+    /// FP16: the factor on this chunk.
+    pub(super) latest: Vector,
+}
+
+#[derive(PartialEq, Eq)]
+pub(super) enum Outcome {
+    Weighed,
+    /// The scores lost too many bits. The reference has moved; make them again.
+    TooFar,
+}
+
+/// What the jobs of one call share.
+pub(super) struct Softmax<'a> {
+    heads: &'a Heads,
+    fault: &'a Fault,
+    /// Whether a query may see no key at all.
+    may_be_blind: bool,
+    /// FP16: from a dot product to a power of two.
+    scale: u16,
+    last_key_bonus: f32,
+}
+
+impl<'a> Softmax<'a> {
+    pub(super) fn new(heads: &'a Heads, fault: &'a Fault, masked: bool) -> Self {
+        Self {
+            heads,
+            fault,
+            may_be_blind: masked || heads.horizon(0) <= 0,
+            scale: f16::from_f32(heads.scale() * core::f32::consts::LOG2_E).to_bits(),
+            last_key_bonus: log2(heads.last_key_count),
+        }
+    }
+
+    pub(super) fn start(&self, statistics: &mut Statistics) {
+        self.refer_to(Vector::zero(), statistics);
+        statistics.peak = halves(-LIMIT);
+        statistics.total = Vector::zero();
+    }
+
+    /// The final sums of weights, or 1 for a query that saw nothing.
+    pub(super) fn total(&self, statistics: &Statistics) -> Vector {
+        let unseen = hvx::vh_vmax_vhvh(
+            hvx::vh_vsub_vhvh(halves(1 - LIMIT), statistics.peak),
+            Vector::zero(),
+        );
+        if !self.may_be_blind && any(unseen) {
+            self.fault.overflow();
+        }
+        hvx::vw_vmax_vwvw(statistics.total, Vector::splat_sf(1.0))
+    }
+
+    /// Weights the last key, and hides padding and the future. Most tiles need neither.
+    pub(super) fn trim(&self, scores: &mut [Tile], query_tile: usize, first_key_tile: usize) {
+        let (keys, first) = (self.heads.keys, first_key_tile * SIDE);
+        let vectors: &mut [Vector] = bytemuck::cast_slice_mut(scores);
+        if self.heads.last_key_count > 1
+            && let Some(last) = vectors.get_mut((keys - 1 - first) / 2)
+        {
+            *last = add_to_key(*last, (keys - 1) % 2, self.last_key_bonus);
+        }
+
+        let rows = 2 * vectors.len() as isize;
+        let within = |key: isize| (key - first as isize).clamp(-(SIDE as isize), rows) as i16;
+        let (horizon, end) = (
+            within(self.heads.horizon(query_tile * SIDE)),
+            within(keys as isize),
+        );
+        let limits = hvx::vh_vmin_vhvh(
+            hvx::vh_vadd_vhvh(halves(horizon), QUERY_OF_LANE),
+            halves(end),
+        );
+        let clear = horizon.min(end).max(0) / 2;
+        if let edge @ [_, ..] = &mut vectors[clear as usize..] {
+            softmax_hide(edge, hvx::vh_vsub_vhvh(limits, halves(2 * clear)));
+        }
+    }
+
+    /// Replaces a chunk's scores by weights.
+    pub(super) fn weigh(
+        &self,
+        scores: &mut [Tile],
+        statistics: &mut Statistics,
+        rescale: &mut Rescale,
+    ) -> Outcome {
+        let reference = reference(statistics);
+        let top = ceiling(softmax_maximum(scores));
+        let peak = hvx::vh_vmax_vhvh(statistics.peak, hvx::vh_vadd_vhvh_sat(reference, top));
+        let rise = hvx::vh_vsub_vhvh_sat(peak, reference);
+        self.refer_to(hvx::vh_vmin_vhvh(peak, halves(LIMIT)), statistics);
+        let near = hvx::vh_vmin_vhvh(hvx::vh_vmax_vhvh(rise, halves(-BELOW)), halves(ABOVE));
+        if any(hvx::v_vxor_vv(rise, near)) {
+            return Outcome::TooFar;
+        }
+
+        // A chunk far below the peak keeps fewer bits, which bounds every exponent from here on.
+        let least = hvx::vh_vsub_vhvh(hvx::vh_vmax_vhvh(rise, Vector::zero()), halves(BELOW));
+        let top = hvx::vh_vmax_vhvh(top, least);
+        let sum = softmax_weights(scores, top);
+
+        let shortfall = words(hvx::vh_vsub_vhvh(top, rise));
+        let decay = words(hvx::vh_vmax_vhvh(
+            hvx::vh_vsub_vhvh(statistics.peak, peak),
+            halves(-60),
+        ));
+        let size = hvx::vw_vsub_vwvw(
+            hvx::vuw_vlsr_vuwr(sum, SINGLE_FRACTION_BITS),
+            hvx::v_vsplat_r(SINGLE_BIAS - 1),
+        );
+        let size = hvx::vw_vmin_vwvw(
+            hvx::vw_vmax_vwvw(size, Vector::zero()),
+            hvx::v_vsplat_r(LARGEST_SUM),
+        );
+        let latest = half_power(hvx::vw_vadd_vwvw(shortfall, size));
+        *rescale = Rescale {
+            bias: Bias {
+                low: half_power(hvx::vw_vsub_vwvw(Vector::zero(), size)),
+                high: Vector::zero(),
+            },
+            earlier: single_power(decay),
+            latest: hvx::vh_vshuffe_vhvh(latest, latest),
+        };
+        let added = lanes::mul(sum, single_power(shortfall));
+        statistics.total = lanes::mul_add(statistics.total, rescale.earlier, added);
+        statistics.peak = peak;
+        Outcome::Weighed
+    }
+
+    /// Makes HMX subtract `peak`, or an FP16 number within 8 of it, from the next scores.
+    fn refer_to(&self, peak: Vector, statistics: &mut Statistics) {
+        let offset = hvx::vhf_equals_vh(hvx::vh_vsub_vhvh(Vector::zero(), peak));
+        let low = hvx::vh_vshuffe_vhvh(offset, halves(self.scale as i16));
+        statistics.bias = Bias {
+            low,
+            high: Vector::zero(),
+        };
+    }
+}
+
+/// Hides all but the first `limits` keys of each query.
+#[inline(never)]
+fn softmax_hide(scores: &mut [Vector], limits: Vector) {
+    let mut key = hvx::v_vsplat_r(1 << 16);
+    for scores in hot!(64, scores) {
+        let seen = hvx::q_vcmp_gt_vhvh(limits, key);
+        *scores = hvx::v_vmux_qvv(seen, *scores, Vector::splat_hf(HIDDEN));
+        key = hvx::vh_vadd_vhvh(key, halves(2));
+    }
+}
+
+/// The largest FP16 score of each query, in both halves of its word.
+#[inline(never)]
+fn softmax_maximum(scores: &[Tile]) -> Vector {
+    // Separate chains, so that no maximum waits for the one before it.
+    let mut tops = [Vector::splat_hf(HIDDEN); 4];
+    for Tile(vectors) in hot!(SIDE * SIDE, scores) {
+        for (at, &scores) in vectors.iter().enumerate() {
+            tops[at % 4] = hvx::vhf_vmax_vhfvhf(tops[at % 4], scores);
+        }
+    }
+    let top = hvx::vhf_vmax_vhfvhf(
+        hvx::vhf_vmax_vhfvhf(tops[0], tops[1]),
+        hvx::vhf_vmax_vhfvhf(tops[2], tops[3]),
+    );
+    hvx::vhf_vmax_vhfvhf(
+        hvx::vh_vshuffe_vhvh(top, top),
+        hvx::vh_vshuffo_vhvh(top, top),
+    )
+}
+
+/// Replaces each score by `2^(score - top + HEADROOM)`, and returns each query's FP32 sum.
+#[inline(never)]
+fn softmax_weights(scores: &mut [Tile], top: Vector) -> Vector {
+    let zero_at = hvx::vh_vsub_vhvh(top, halves(HALF_BIAS as i16 + HEADROOM));
+    let floor = hvx::vhf_equals_vh(zero_at);
+    let origin = hvx::vh_vasl_vhr(zero_at, FRACTION_BITS);
+    let one = Vector::splat_h(HALF_ONE);
+    let mut total = Vector::zero();
+    for Tile(vectors) in hot!(SIDE * SIDE, scores) {
+        let mut weigh = |at: usize| {
+            // The floor is negative, so the smaller bit pattern is the larger number.
+            let fixed = to_fixed(hvx::vuh_vmin_vuhvuh(vectors[at], floor));
+            vectors[at] = exp2_fixed(hvx::vh_vsub_vhvh(fixed, origin));
+            hvx::wqf32_vmpy_vhfvhf(vectors[at], one)
+        };
+        let first = weigh(0);
+        let (mut even, mut odd) = (first.lo(), first.hi());
+        for at in 1..PAIRS {
+            let more = weigh(at);
+            (even, odd) = (
+                hvx::vqf32_vadd_vqf32vqf32(even, more.lo()),
+                hvx::vqf32_vadd_vqf32vqf32(odd, more.hi()),
+            );
+        }
+        total = hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(
+            hvx::vqf32_vadd_vqf32vqf32(even, odd),
+            total,
+        ));
+    }
+    total
+}
+
+/// The query within its tile that each FP16 lane belongs to.
+pub(super) const QUERY_OF_LANE: Vector = {
+    let mut words = [0u32; SIDE];
+    let mut query = 0;
+    while query < SIDE {
+        words[query] = query as u32 * 0x1_0001;
+        query += 1;
+    }
+    Vector::from_lanes(words)
+};
+
+fn reference(statistics: &Statistics) -> Vector {
+    let low = statistics.bias.low;
+    hvx::vh_vsub_vhvh(
+        Vector::zero(),
+        hvx::vh_equals_vhf(hvx::vh_vshuffo_vhvh(low, low)),
+    )
+}
+
+/// FP16 rounded up to 16-bit integers, as far as they reach.
+fn ceiling(value: Vector) -> Vector {
+    let largest = 32752.0;
+    let value = hvx::vhf_vmin_vhfvhf(
+        hvx::vhf_vmax_vhfvhf(value, Vector::splat_hf(-largest)),
+        Vector::splat_hf(largest),
+    );
+    let whole = hvx::vh_equals_vhf(value);
+    let above = hvx::q_vcmp_gt_vhfvhf(value, hvx::vhf_equals_vh(whole));
+    hvx::v_vmux_qvv(above, hvx::vh_vadd_vhvh(whole, halves(1)), whole)
+}
+
+/// Adds `bonus` to the even or the odd key of a vector.
+fn add_to_key(scores: Vector, parity: usize, bonus: f32) -> Vector {
+    let scores = hvx::vhf_vmax_vhfvhf(scores, Vector::splat_hf(HIDDEN));
+    let bonus = |key| Vector::splat_sf(if key == parity { bonus } else { 0.0 });
+    let [even, odd] = lanes::widen(scores);
+    lanes::narrow([lanes::add(even, bonus(0)), lanes::add(odd, bonus(1))])
+}
+
+/// Bit by bit, since `core` has no logarithm.
+fn log2(count: u32) -> f32 {
+    let whole = count.ilog2();
+    let mut rest = count as f32 / (1u32 << whole) as f32;
+    let (mut sum, mut bit) = (whole as f32, 1.0);
+    for _ in 0..16 {
+        (rest, bit) = (rest * rest, bit / 2.0);
+        if rest >= 2.0 {
+            (rest, sum) = (rest / 2.0, sum + bit);
+        }
+    }
+    sum
+}
+
+fn halves(value: i16) -> Vector {
+    hvx::vh_vsplat_r(value.into())
+}
+
+/// Widens integers that fill both halves of their words.
+fn words(halves: Vector) -> Vector {
+    hvx::vw_vasr_vwr(halves, 16)
+}
+
+/// Two to each word, as FP16 in its low half.
+fn half_power(exponent: Vector) -> Vector {
+    hvx::vw_vasl_vwr(
+        hvx::vw_vadd_vwvw(exponent, hvx::v_vsplat_r(HALF_BIAS.into())),
+        FRACTION_BITS,
+    )
+}
+
+/// Two to each word, as FP32.
+fn single_power(exponent: Vector) -> Vector {
+    hvx::vw_vasl_vwr(
+        hvx::vw_vadd_vwvw(exponent, hvx::v_vsplat_r(SINGLE_BIAS)),
+        SINGLE_FRACTION_BITS,
+    )
+}
+
+/// Whether any bit is set. A dry run has no scores, and takes the usual path.
+fn any(vector: Vector) -> bool {
+    any_bits(vector) != 0 && !count::is_dry()
+}

@@ -1,0 +1,387 @@
+//! Streams the keys and values of one head past a batch of its queries.
+//!
+//! An item is one chunk of keys against one group of query tiles. Five stages overlap, each on its
+//! own item:
+//!
+//! ```text
+//! DMA  keys and mask in
+//! HMX  scores
+//! HVX  softmax              DMA  values in
+//! HMX  weighted values
+//! HVX  merge into FP32
+//! ```
+
+use core::ops::Range;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use hvx_hmx_sys::Tile;
+
+use super::heads::Heads;
+use super::merge::{self, Sums};
+use super::plan::Plan;
+use super::softmax::{Outcome, Rescale, Softmax, Statistics};
+use crate::arena::Arena;
+use crate::jobs::{Jobs, jobs};
+use crate::lead::Lead;
+use crate::npu::Team;
+use crate::pipeline::{grid, grid_mut};
+use crate::tiled::transpose;
+use crate::{Error, Grid, GridMut};
+
+/// Scores made again are close enough at once, unless they had saturated.
+const RETRIES: usize = 2;
+
+/// One head's tensors in ordinary memory, and the rows of its queries to work on.
+pub(super) struct Stream<'a> {
+    pub(super) team: &'a Team<'a>,
+    pub(super) heads: &'a Heads,
+    pub(super) softmax: &'a Softmax<'a>,
+    pub(super) plan: Plan,
+    /// The query tiles.
+    pub(super) batch: Range<usize>,
+    /// `[key tile][channel tile]`.
+    pub(super) keys: Grid<'a, Tile>,
+    /// As `keys`, each tile transposed.
+    pub(super) values: Grid<'a, Tile>,
+    pub(super) mask: Option<Mask<'a>>,
+}
+
+/// An additive mask, which HMX adds to the scores before it rounds them.
+#[derive(Clone, Copy)]
+pub(super) struct Mask<'a> {
+    /// `[query tile][key tile]`, each tile transposed.
+    pub(super) tiles: Grid<'a, Tile>,
+    /// In VTCM: a diagonal that undoes the scale of the scores.
+    pub(super) gain: &'a [Tile],
+}
+
+/// With no rows while the pipeline fills or drains.
+#[derive(Clone, Default)]
+struct Item {
+    chunk: usize,
+    /// Query tiles, counted from the start of the batch.
+    rows: Range<usize>,
+    /// The key tiles to fetch: those of the chunk for its first item, and none for the others.
+    fetch: Range<usize>,
+}
+
+/// What HMX multiplies to make an item's scores, in VTCM.
+#[derive(Clone, Copy)]
+struct Operands<'a> {
+    queries: &'a [Tile],
+    keys: &'a [Tile],
+    mask: &'a [Tile],
+}
+
+impl Stream<'_> {
+    /// Replaces `rows`, the tiles of the batch, by the result.
+    pub(super) fn run(&self, mut vtcm: Arena<'_>, rows: &mut [Tile]) -> Result<(), Error> {
+        let (team, width) = (self.team, self.heads.width());
+        let queries = vtcm.take::<Tile>(rows.len())?;
+        let sums = vtcm.take::<Sums>(rows.len())?;
+        let buffers = Buffers::new(&mut vtcm, self)?;
+        let statistics = vtcm.take::<Statistics>(self.batch.len())?;
+
+        team.phase((), |lead| {
+            lead.copy(Grid::dense(rows, width), GridMut::dense(queries, width));
+        });
+        let each = queries.chunks_mut(width).zip(sums.chunks_mut(width));
+        let start = jobs(each.zip(&mut *statistics), |((tiles, sums), statistics)| {
+            transpose(tiles);
+            merge::clear(sums);
+            self.softmax.start(statistics);
+        });
+        team.phase(start, |_| ());
+
+        self.attend(buffers, queries, statistics, sums);
+
+        let each = queries.chunks_mut(width).zip(sums.chunks(width));
+        let finish = jobs(each.zip(&*statistics), |((tiles, sums), statistics)| {
+            merge::normalise(sums, self.softmax.total(statistics), tiles);
+            transpose(tiles);
+        });
+        team.phase(finish, |_| ());
+        team.phase((), |lead| {
+            lead.copy(Grid::dense(queries, width), GridMut::dense(rows, width));
+        });
+        Ok(())
+    }
+
+    fn attend(
+        &self,
+        mut buffers: Buffers<'_>,
+        queries: &[Tile],
+        statistics: &mut [Statistics],
+        sums: &mut [Sums],
+    ) {
+        let mut stages: [Item; 5] = Default::default();
+        for item in self.items().chain(core::iter::repeat_n(Item::default(), 4)) {
+            stages.rotate_right(1);
+            stages[0] = item;
+            let [load, score, weigh, mix, merge] = &stages;
+            let Buffers {
+                keys: [other_keys, keys],
+                values: [next_values, values],
+                masks: [next_mask, mask, last_mask],
+                scores: [fresh, raw, weights],
+                partials: [mixed, partials],
+                rescales: [new_rescales, rescales, last_rescales],
+            } = &mut buffers;
+
+            let far = AtomicU32::new(0);
+            let (scored, weighed) = apart(statistics, &score.rows, &weigh.rows);
+            let jobs = self
+                .softmax_jobs(weigh, u32::MAX, raw, weighed, new_rescales, &far)
+                .and(self.merge_jobs(merge, partials, last_rescales, sums));
+            self.team.phase(jobs, |lead| {
+                self.fetch_keys(lead, load, other_keys, next_mask);
+                self.fetch_values(lead, weigh, next_values);
+                let operands = Operands {
+                    queries,
+                    keys,
+                    mask,
+                };
+                self.score(lead, score, u32::MAX, operands, scored, fresh);
+                self.mix(lead, mix, values, weights, rescales, mixed);
+            });
+
+            if far.load(Relaxed) != 0 {
+                let keys = if score.fetch.is_empty() {
+                    keys
+                } else {
+                    other_keys
+                };
+                let operands = Operands {
+                    queries,
+                    keys,
+                    mask: last_mask,
+                };
+                self.retry(weigh, &far, operands, raw, weighed, new_rescales);
+            }
+            buffers.advance(!load.fetch.is_empty(), !weigh.fetch.is_empty());
+        }
+    }
+
+    /// Chunk by chunk. Two items in a row never share a query tile, whose next scores need the
+    /// statistics of its last.
+    fn items(&self) -> impl Iterator<Item = Item> {
+        let len = self.batch.len();
+        let groups = len.div_ceil(self.plan.group).max(2);
+        let chunks = (0..).map(|chunk| (chunk, self.heads.visible(chunk, self.batch.end - 1)));
+        let chunks = chunks.take_while(|(_, keys)| !keys.is_empty());
+        chunks.flat_map(move |(chunk, keys)| {
+            (0..groups).map(move |group| Item {
+                chunk,
+                rows: group * len / groups..(group + 1) * len / groups,
+                fetch: if group == 0 { keys.clone() } else { 0..0 },
+            })
+        })
+    }
+
+    /// The key tiles that the item's `row`th query tile sees.
+    fn visible(&self, item: &Item, row: usize) -> Range<usize> {
+        let query_tile = self.batch.start + item.rows.start + row;
+        self.heads.visible(item.chunk, query_tile)
+    }
+
+    fn fetch_keys<'p>(
+        &'p self,
+        lead: &mut Lead<'_, 'p>,
+        item: &Item,
+        keys: &'p mut [Tile],
+        mask: &'p mut [Tile],
+    ) {
+        if !item.fetch.is_empty() {
+            let to = grid_mut(keys, item.fetch.len(), self.heads.width());
+            lead.copy(self.keys.row_range(item.fetch.clone()), to);
+        }
+        if let Some(Mask { tiles, .. }) = self.mask
+            && let Some(last) = item.rows.len().checked_sub(1)
+            && let columns = self.visible(item, last)
+            && !columns.is_empty()
+        {
+            let first = self.batch.start + item.rows.start;
+            let to = grid_mut(mask, item.rows.len(), self.heads.chunk_tiles());
+            let to = to.column_range(0..columns.len());
+            lead.copy(tiles.part(first..first + item.rows.len(), columns), to);
+        }
+    }
+
+    /// Leaves them as `[channel tile][key tile]`, since HMX reads along the keys.
+    fn fetch_values<'p>(&'p self, lead: &mut Lead<'_, 'p>, item: &Item, values: &'p mut [Tile]) {
+        if item.fetch.is_empty() {
+            return;
+        }
+        for (channel, to) in values.chunks_mut(self.heads.chunk_tiles()).enumerate() {
+            let from = self.values.part(item.fetch.clone(), channel..channel + 1);
+            lead.copy(from, grid_mut(to, item.fetch.len(), 1));
+        }
+    }
+
+    /// Scores for the rows with a bit in `chosen`: a key a row, and a query a column.
+    fn score(
+        &self,
+        lead: &mut Lead<'_, '_>,
+        item: &Item,
+        chosen: u32,
+        operands: Operands<'_>,
+        statistics: &[Statistics],
+        scores: &mut [Tile],
+    ) {
+        let (chunk, width) = (self.heads.chunk_tiles(), self.heads.width());
+        for (row, statistics) in statistics.iter().enumerate() {
+            if chosen >> row & 1 == 0 {
+                continue;
+            }
+            let queries = &operands.queries[(item.rows.start + row) * width..][..width];
+            let scores = &mut scores[row * chunk..][..self.visible(item, row).len()];
+            lead.bias(&statistics.bias);
+            for (at, (keys, scores)) in operands.keys.chunks_exact(width).zip(scores).enumerate() {
+                lead.accumulate(keys, queries);
+                if let Some(Mask { gain, .. }) = self.mask {
+                    lead.accumulate(gain, &operands.mask[row * chunk + at..][..1]);
+                }
+                lead.store(scores);
+            }
+        }
+    }
+
+    /// Turns the chosen rows' scores into weights, or sets their bit in `far`.
+    fn softmax_jobs(
+        &self,
+        item: &Item,
+        chosen: u32,
+        scores: &mut [Tile],
+        statistics: &mut [Statistics],
+        rescales: &mut [Rescale],
+        far: &AtomicU32,
+    ) -> impl Jobs {
+        let rows = scores.chunks_mut(self.heads.chunk_tiles());
+        let rows = rows.zip(statistics).zip(rescales).enumerate();
+        let (heads, softmax) = (self.heads, self.softmax);
+        let first = self.batch.start + item.rows.start;
+        jobs(rows, move |(row, ((scores, statistics), rescale))| {
+            let keys = heads.visible(item.chunk, first + row);
+            if chosen >> row & 1 == 0 || keys.is_empty() {
+                return;
+            }
+            let scores = &mut scores[..keys.len()];
+            softmax.trim(scores, first + row, keys.start);
+            if softmax.weigh(scores, statistics, rescale) == Outcome::TooFar {
+                far.fetch_or(1 << row, Relaxed);
+            }
+        })
+    }
+
+    /// Makes the scores that were too far from their reference again, outside the pipeline.
+    #[cold]
+    fn retry(
+        &self,
+        item: &Item,
+        far: &AtomicU32,
+        operands: Operands<'_>,
+        scores: &mut [Tile],
+        statistics: &mut [Statistics],
+        rescales: &mut [Rescale],
+    ) {
+        for _ in 0..RETRIES {
+            let chosen = far.swap(0, Relaxed);
+            self.team.phase((), |lead| {
+                self.score(lead, item, chosen, operands, statistics, scores);
+            });
+            let jobs = self.softmax_jobs(item, chosen, scores, statistics, rescales, far);
+            self.team.phase(jobs, |_| ());
+            if far.load(Relaxed) == 0 {
+                return;
+            }
+        }
+        self.team.fault().overflow();
+    }
+
+    /// Each chunk's own weighted mean of its values: a channel a row, and a query a column.
+    fn mix(
+        &self,
+        lead: &mut Lead<'_, '_>,
+        item: &Item,
+        values: &[Tile],
+        weights: &[Tile],
+        rescales: &[Rescale],
+        partials: &mut [Tile],
+    ) {
+        let (chunk, width) = (self.heads.chunk_tiles(), self.heads.width());
+        for (row, partials) in partials.chunks_mut(width).take(item.rows.len()).enumerate() {
+            let depth = self.visible(item, row).len();
+            if depth == 0 {
+                continue;
+            }
+            lead.bias(&rescales[row].bias);
+            for (values, partial) in values.chunks_exact(chunk).zip(partials) {
+                lead.accumulate(&values[..depth], &weights[row * chunk..][..depth]);
+                lead.store(partial);
+            }
+        }
+    }
+
+    fn merge_jobs(
+        &self,
+        item: &Item,
+        partials: &[Tile],
+        rescales: &[Rescale],
+        sums: &mut [Sums],
+    ) -> impl Jobs {
+        let (heads, fault, width) = (self.heads, self.team.fault(), self.heads.width());
+        let partials = grid(partials, item.rows.len(), width);
+        let rows = sums[item.rows.start * width..item.rows.end * width].chunks_mut(width);
+        let first = self.batch.start + item.rows.start;
+        jobs(rows.enumerate(), move |(row, sums)| {
+            if !heads.visible(item.chunk, first + row).is_empty() {
+                fault.check_halves(merge::add(partials.row(row), &rescales[row], sums));
+            }
+        })
+    }
+}
+
+/// Rings in VTCM, the newest first.
+struct Buffers<'v> {
+    keys: [&'v mut [Tile]; 2],
+    values: [&'v mut [Tile]; 2],
+    masks: [&'v mut [Tile]; 3],
+    scores: [&'v mut [Tile]; 3],
+    partials: [&'v mut [Tile]; 2],
+    rescales: [&'v mut [Rescale]; 3],
+}
+
+impl<'v> Buffers<'v> {
+    fn new(vtcm: &mut Arena<'v>, stream: &Stream<'_>) -> Result<Self, Error> {
+        let (chunk, width) = (stream.heads.chunk_tiles(), stream.heads.width());
+        let group = stream.plan.group;
+        Ok(Self {
+            keys: vtcm.take_each(chunk * width)?,
+            values: vtcm.take_each(chunk * width)?,
+            masks: vtcm.take_each(stream.mask.map_or(0, |_| group * chunk))?,
+            scores: vtcm.take_each(group * chunk)?,
+            partials: vtcm.take_each(group * width)?,
+            rescales: vtcm.take_each(group)?,
+        })
+    }
+
+    fn advance(&mut self, keys_arrived: bool, values_arrived: bool) {
+        self.keys.rotate_right(keys_arrived.into());
+        self.values.rotate_right(values_arrived.into());
+        self.masks.rotate_right(1);
+        self.scores.rotate_right(1);
+        self.partials.rotate_right(1);
+        self.rescales.rotate_right(1);
+    }
+}
+
+/// Two ranges of `all` that share no element.
+fn apart<'a, T>(all: &'a mut [T], a: &Range<usize>, b: &Range<usize>) -> (&'a [T], &'a mut [T]) {
+    if a.end <= b.start {
+        let (low, high) = all.split_at_mut(b.start);
+        (&low[a.clone()], &mut high[..b.len()])
+    } else {
+        let (low, high) = all.split_at_mut(a.start);
+        (&high[..a.len()], &mut low[b.clone()])
+    }
+}

@@ -1,1 +1,0 @@
-//! FlashAttention against FP64.

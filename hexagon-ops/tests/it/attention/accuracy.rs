@@ -1,0 +1,98 @@
+//! The unmasked kernel, on inputs that are known to break FP16 attention.
+
+use heterovdiff_reference::attention::{Case, Problem, Shape};
+use heterovdiff_reference::metrics::relative_l1;
+use hexagon_ops::attention::vtcm_bytes;
+
+use super::{BOUND, attend, check, heads};
+use crate::rig::Rig;
+
+#[test]
+fn every_case_keeps_its_bound_at_20280_keys_under_each_rounding() {
+    for &case in Case::ALL {
+        let problem = case.problem(Shape::new(32, 20_280, 1, 128), 1);
+        let expected = problem.expected();
+        for rig in Rig::each_rounding() {
+            let error = relative_l1(&attend(&rig, &problem).unwrap(), &expected);
+            println!("{case:?} {error:.5} {rig:?}");
+            assert!(
+                error <= case.npu_bound().min(BOUND),
+                "{case:?} {rig:?}: {error}"
+            );
+        }
+    }
+}
+
+/// Other runtimes give a black video here, because the FP16 sum of weighted values overflows.
+#[test]
+fn equal_scores_over_values_of_100_give_100() {
+    let problem = Case::EqualScores.problem(Shape::new(32, 4096, 1, 128), 2);
+    for rig in Rig::each_rounding() {
+        // A chunk's mean is rounded to FP16 once, and one step is 1/16 here.
+        let found = attend(&rig, &problem).unwrap();
+        assert!(
+            found.iter().all(|value| (value - 100.0).abs() <= 0.0625),
+            "{rig:?}: {found:?}"
+        );
+    }
+}
+
+#[test]
+fn values_near_either_end_of_fp16_survive() {
+    for size in [60_000.0, -60_000.0, 1.0 / 2048.0] {
+        for case in [Case::EqualScores, Case::DominantKey] {
+            let mut problem = case.problem(Shape::new(8, 2100, 1, 32), 3);
+            problem.v.fill(size);
+            check(&problem);
+        }
+    }
+}
+
+#[test]
+fn every_tail_length_around_a_tile_and_a_chunk() {
+    for length in 1..=65 {
+        check(&Problem::gaussian(Shape::new(length, 40, 1, 32), 4));
+        check(&Problem::gaussian(Shape::new(3, length, 1, 32), 5));
+    }
+    for keys in 1024 - 33..=1024 + 33 {
+        check(&Problem::gaussian(Shape::new(2, keys, 1, 32), 6));
+    }
+}
+
+/// Every score moves by `step` from one chunk to the next, starting at `first`.
+fn staircase(first: f32, step: f32) -> Problem {
+    let mut problem = Problem::gaussian(Shape::new(70, 3100, 1, 64), 7);
+    problem.q.iter_mut().step_by(64).for_each(|q| *q = 8.0);
+    for (key, k) in problem.k.iter_mut().step_by(64).enumerate() {
+        *k = first + step * (key / 1024) as f32;
+    }
+    problem
+}
+
+#[test]
+fn scores_keep_their_bits_however_far_the_peak_moves() {
+    for (first, step) in [
+        (0.0, 7.0),
+        (0.0, -7.0),
+        (0.0, 300.0),
+        (900.0, -40.0),
+        (-9000.0, 6000.0),
+    ] {
+        check(&staircase(first, step));
+    }
+}
+
+#[test]
+fn no_bit_depends_on_workers_vtcm_or_completion() {
+    let plain = Case::LargeScores.problem(Shape::new(200, 2100, 1, 32), 8);
+    let mut masked = plain.clone();
+    masked.causal = true;
+    masked.mask = Some(super::forms::random_mask(masked.shape, 9));
+    for problem in [plain, masked] {
+        let expected = attend(&Rig::default(), &problem).unwrap();
+        let least = vtcm_bytes(&heads(&problem), problem.mask.is_some()).unwrap();
+        for rig in Rig::each_machine().chain([Rig::with_vtcm(least)]) {
+            assert!(attend(&rig, &problem).unwrap() == expected, "{rig:?}");
+        }
+    }
+}
