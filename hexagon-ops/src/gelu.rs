@@ -31,3 +31,31 @@ pub(crate) fn gelu(x: Vector) -> Vector {
         hvx::vuh_vsub_vuhvuh_sat(hvx::vhf_equals_vh(share), constant(14 << 10)),
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+    use heterovdiff_reference::ops;
+    use hvx_hmx_sys::model::Settings;
+
+    use super::*;
+
+    #[test]
+    fn every_finite_input_is_within_the_bound() {
+        for settings in Settings::roundings() {
+            for first in (0..0x7C00).chain(0x8000..0xFC00).step_by(64) {
+                let inputs: [u16; 64] = core::array::from_fn(|lane| first + lane as u16);
+                let outputs = settings.apply(|| gelu(Vector::from_lanes(inputs)));
+                for (&bits, found) in inputs.iter().zip(outputs.lanes::<f16>()) {
+                    let x = f16::from_bits(bits).to_f64();
+                    let expected = ops::gelu(x);
+                    let allowed = 0.001 * expected.abs() + 0.0002 * x.abs().min(4.0) + 1e-7;
+                    assert!(
+                        (found.to_f64() - expected).abs() <= allowed,
+                        "{settings:?}: {x} gave {found}"
+                    );
+                }
+            }
+        }
+    }
+}

@@ -17,6 +17,7 @@
 
 mod arena;
 pub mod attention;
+pub mod block;
 pub mod cast;
 pub mod convert;
 pub mod decoder;

@@ -1,6 +1,7 @@
 //! The kernels on the instruction model, against FP64.
 
 mod attention;
+mod block;
 mod cast;
 mod decoder;
 mod dequant;
