@@ -1,0 +1,35 @@
+//! The host program for 64-bit Arm, checked without an NDK or an Arm machine.
+
+use std::process::Command;
+
+use crate::{cargo, execute};
+
+const ANDROID: &str = "aarch64-linux-android";
+const LINUX: &str = "aarch64-unknown-linux-gnu";
+const GCC: &str = "aarch64-linux-gnu-gcc";
+
+/// Type-checks the command for Android. Nothing is linked, so Linux's C compiler will do.
+pub fn check_android() -> anyhow::Result<()> {
+    execute(cross("check", ANDROID).env("CARGO_PROFILE_DEV_OPT_LEVEL", "0"))
+}
+
+/// Runs the golden case on the Linux build under `qemu-aarch64`.
+pub fn run_golden() -> anyhow::Result<()> {
+    execute(&mut cross("build", LINUX))
+}
+
+fn cross(subcommand: &str, target: &str) -> Command {
+    let mut command = cargo();
+    command
+        .args([subcommand, "--quiet", "--target", target])
+        // Downloading is the same on every target, and its TLS is slow to compile.
+        .args(["--package", "heterovdiff", "--no-default-features"])
+        // With the sources that Hexagon needs anyway, no further target need be installed.
+        .arg("-Zbuild-std=std,panic_unwind")
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("TARGET_CC", GCC)
+        .env("TARGET_CXX", "aarch64-linux-gnu-g++")
+        .env("TARGET_AR", "aarch64-linux-gnu-ar")
+        .args(["--config", &format!("target.{LINUX}.linker='{GCC}'")]);
+    command
+}
