@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::Engine;
+use crate::{Engine, plan::Rates};
 
 /// A part of one video's work.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -14,6 +14,17 @@ pub enum Stage {
     Blocks(Range<usize>),
     /// From the final latent to the frames.
     Decode,
+}
+
+impl Stage {
+    /// The time that `rates` give to this stage on `engine`.
+    #[must_use]
+    pub fn seconds(&self, rates: &Rates, engine: Engine) -> f64 {
+        match self {
+            Self::Blocks(blocks) => rates.block_seconds(engine, blocks),
+            Self::Decode => rates.decode_seconds(engine),
+        }
+    }
 }
 
 /// A stage that an engine finished.

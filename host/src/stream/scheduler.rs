@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::{
     Failure, Record, Span, Stage, VideoRecord,
-    tuner::{Tuner, expected_seconds},
+    tuner::Tuner,
 };
 use crate::{Engine, Error, Result, plan::Rates};
 
@@ -289,7 +289,7 @@ impl Scheduler {
     fn just_in_time(&self, route: &Route) -> Option<f64> {
         let tuner = self.tuner.as_ref().filter(|t| t.deadline.is_some())?;
         let rates = tuner.rates();
-        let seconds = |(engine, stage): &(Engine, Stage)| expected_seconds(&rates, *engine, stage);
+        let seconds = |(engine, stage): &(Engine, Stage)| stage.seconds(&rates, *engine);
         let second = route[1].0;
         let ahead = self.flights.iter().find(|flight| flight.is_at(second))?;
         let left = ahead.route.iter().filter(|(engine, _)| *engine == second);

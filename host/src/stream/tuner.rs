@@ -68,14 +68,6 @@ pub(super) struct Tuner {
     pub(super) plan: Plan,
 }
 
-/// The time that `rates` give to a stage.
-pub(super) fn expected_seconds(rates: &Rates, engine: Engine, stage: &Stage) -> f64 {
-    match stage {
-        Stage::Blocks(blocks) => rates.block_seconds(engine, blocks),
-        Stage::Decode => rates.decode_seconds(engine),
-    }
-}
-
 impl Tuner {
     pub(super) fn new(initial: Rates, deadline: Option<f64>) -> crate::Result<Self> {
         Ok(Self {
@@ -96,7 +88,7 @@ impl Tuner {
     }
 
     pub(super) fn observe(&mut self, span: &Span) {
-        let sample = span.seconds() / expected_seconds(&self.initial, span.engine, &span.stage);
+        let sample = span.seconds() / span.stage.seconds(&self.initial, span.engine);
         let drift = match span.engine {
             Engine::Gpu if sample.is_normal() => &mut self.gpu,
             Engine::Npu if sample.is_normal() => &mut self.npu,

@@ -4,3 +4,5 @@ mod decoder;
 mod gpu;
 mod memory;
 mod npu;
+mod plan;
+mod simulate;
