@@ -21,6 +21,9 @@ pub trait Observer: Sync {
     /// `engine` finished block execution `block` of `video`.
     fn block_done(&self, _engine: Engine, _video: usize, _block: usize) {}
 
+    /// A `share`, from 0 to 1, of `video` is decoded. It is for workers to call.
+    fn decode_progress(&self, _video: usize, _share: f64) {}
+
     /// The last video of `record` is finished. No engine gets new work during this call.
     fn video_done(&self, _record: &Record) {}
 
