@@ -8,11 +8,16 @@ mod decode;
 mod demo;
 mod doctor;
 mod encode;
+mod engines;
 mod generate;
+mod gpu_process;
 mod inspect;
 mod model;
+mod interrupt;
 mod plan;
 mod selftest;
+
+pub use interrupt::is_interrupted;
 
 /// What to do.
 #[derive(clap::Subcommand)]
@@ -42,6 +47,8 @@ pub enum Command {
     Doctor(doctor::Args),
     /// Check the kernels against FP64 on the engines present
     Selftest(selftest::Args),
+    /// Run the GPU's blocks for a `generate` in another process
+    GpuProcess(gpu_process::Args),
 }
 
 impl Command {
@@ -60,6 +67,7 @@ impl Command {
             Self::Inspect(args) => inspect::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Selftest(args) => selftest::run(args),
+            Self::GpuProcess(args) => gpu_process::run(args),
         }
     }
 }

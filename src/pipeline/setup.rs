@@ -32,6 +32,7 @@ impl Setup {
     ) -> Result<Self> {
         let is_loaded = engines.options.weights.is_some();
         check_memory(model, job, is_loaded)?;
+        check_decoder(job)?;
         let mut setup = Self {
             placement: job.placement,
             engines: BTreeMap::new(),
@@ -81,7 +82,6 @@ impl Setup {
             return Ok(vec![self.block_engines()[0]]);
         };
         if let Some(engine) = job.decode_on {
-            decoder.check(engine)?;
             engines.open(engine, monitor)?;
             if engine != Engine::Cpu && !engines.can_decode(engine) {
                 return Err(invalid(format!("the {engine} cannot decode from another process")));
@@ -123,6 +123,17 @@ impl Setup {
             _ => Some(self.only(self.block_engines()[0])),
         }
     }
+}
+
+/// Refuses, before anything is loaded, a decoder that fits on no engine that it may use.
+fn check_decoder(job: &Job<'_>) -> Result<()> {
+    let Some(decoder) = job.decoder else {
+        return Ok(());
+    };
+    Ok(match job.decode_on {
+        Some(engine) => decoder.check(engine),
+        None => decoder.check(Engine::Npu).or_else(|_| decoder.check(Engine::Cpu)),
+    }?)
 }
 
 /// Shared pages are only taken when first written, so the system would not refuse a job that is

@@ -1,0 +1,204 @@
+//! `heterovdiff generate`.
+
+mod args;
+mod inputs;
+mod outputs;
+mod progress;
+mod report;
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, ensure};
+use heterovdiff::{
+    Denoised, Error, Job, Pipeline, Placement, Report, Setup, Videos,
+    decoding::{self, VideoDecoder},
+    host::{self, Weights, remote},
+    wan::{self, Clip, Embeddings, Model},
+};
+use heterovdiff_video::VideoWriter;
+use serde_json::Value;
+
+pub use self::{args::{DecodeOn, Request}, report::write_trace};
+use self::{
+    inputs::{Encoded, Noise, Prompts},
+    outputs::Outputs,
+    progress::Progress,
+    report::Reporter,
+};
+use super::{gpu_process::GpuProcess, interrupt::{self, Interruptible}, model::{self, Parts}};
+
+/// The command's arguments.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten, next_help_heading = "Model")]
+    model: model::Named,
+    #[command(flatten)]
+    request: Request,
+}
+
+/// Runs the command.
+pub fn run(args: Args) -> Result<()> {
+    make(&args.request, |parts| args.model.open(parts)).map(drop)
+}
+
+/// Makes the videos of `request` with the model that `open` gives, and returns the report.
+/// Whatever can be refused is refused before the slower step that follows it.
+pub fn make(request: &Request, open: impl FnOnce(Parts) -> Result<Model>) -> Result<Value> {
+    let files = Files::open(request)?;
+    let sampling = request.steps.sampling()?;
+    let negative = request.prompts.negative_prompt.as_deref();
+    let needs_text = request.embeds.is_none() || negative.is_some();
+    let model = Arc::new(open(if needs_text { Parts::All } else { Parts::Decoder })?);
+
+    let mut job = Job::new(files.clip, model.schedule(&sampling)?);
+    (job.placement, job.cut, job.deadline) = (request.schedule, request.cut.0, request.deadline);
+    job.check(&model)?;
+    ensure!(
+        job.is_guided() || negative.is_none(),
+        "a negative prompt has no effect without --guidance"
+    );
+    files.prompts.check(&model, &files.videos)?;
+    let decoder = VideoDecoder::new(&model, files.clip, &request.decoding)?;
+    (job.decoder, job.decode_on) = (Some(&decoder), request.decode_on.engine());
+    if job.is_guided() {
+        job.negative = Some(files.prompts.negative(&model, negative)?);
+    }
+
+    let mut pipeline = Pipeline::new(Arc::clone(&model), &request.engines.options());
+    let _child = connect_gpu(request, &mut pipeline)?;
+    let setup = pipeline.prepare(&job, &Interruptible)?;
+    announce(&files, &setup);
+    let encoded = Encoded::new(&files.prompts, &files.videos, &model, &files.outputs.folder()?)?;
+
+    interrupt::catch()?;
+    let (blocks, weight_bytes) = (job.blocks(&model), pipeline.weights().map_or(0, Weights::bytes));
+    let reporter = Reporter::new(&files, &job, blocks, &setup, weight_bytes);
+    let stream = Stream { files: &files, encoded };
+    let outcome = pipeline.run(&job, &stream, &Progress::new(&files, &reporter, blocks))?;
+    conclude(&files, &reporter, outcome)
+}
+
+/// The inputs and outputs, checked without the model.
+struct Files<'a> {
+    request: &'a Request,
+    clip: Clip,
+    noise: Noise,
+    prompts: Prompts,
+    outputs: Outputs<'a>,
+    /// The prompts whose videos are to be made, in order.
+    videos: Vec<usize>,
+}
+
+impl<'a> Files<'a> {
+    fn open(request: &'a Request) -> Result<Self> {
+        let (noise, clip) = Noise::open(request)?;
+        let prompts = Prompts::open(request)?;
+        let outputs = Outputs::new(request, clip, prompts.count())?;
+        let videos = outputs.unfinished();
+        outputs.check(&videos)?;
+        Ok(Self { request, clip, noise, prompts, outputs, videos })
+    }
+}
+
+struct Stream<'a> {
+    files: &'a Files<'a>,
+    encoded: Encoded<'a>,
+}
+
+impl Videos for Stream<'_> {
+    fn count(&self) -> usize {
+        self.files.videos.len()
+    }
+
+    fn prompt(&self, place: usize) -> host::Result<Embeddings> {
+        self.encoded.read(place).map_err(host::Error::caller)
+    }
+
+    fn noise(&self, place: usize) -> host::Result<Vec<f32>> {
+        Ok(self.files.noise.of(self.files.videos[place], self.files.clip))
+    }
+
+    fn finish(&self, place: usize, denoised: Denoised<'_>) -> host::Result<()> {
+        let Files { outputs, clip, videos, .. } = self.files;
+        if let Some(path) = outputs.latent(videos[place]) {
+            let saved = wan::write_latent(path, "latent", *clip, denoised.latent());
+            saved.map_err(host::Error::caller)?;
+        }
+        let writer = VideoWriter::create(&outputs.video(videos[place]), outputs.spec);
+        let mut writer = writer.map_err(host::Error::caller)?;
+        denoised.decode(|frame| writer.push(frame).map_err(host::Error::caller))?;
+        writer.finish().map_err(host::Error::caller)
+    }
+}
+
+fn connect_gpu(request: &Request, pipeline: &mut Pipeline) -> Result<Option<GpuProcess>> {
+    if !request.gpu_process && request.gpu_socket.is_none() {
+        return Ok(None);
+    }
+    ensure!(
+        !matches!(request.schedule, Placement::Npu | Placement::Fp32),
+        "this schedule has no work for a GPU process"
+    );
+    let Some(path) = &request.gpu_socket else {
+        let (child, socket) = GpuProcess::start(&request.engines.gpu)?;
+        pipeline.use_gpu_process(socket);
+        return Ok(Some(child));
+    };
+    // So that Ctrl-C removes the socket's name.
+    interrupt::catch()?;
+    eprintln!("waiting for: heterovdiff gpu-process --socket {}", path.display());
+    pipeline.use_gpu_process(remote::listen(path, &Interruptible)?);
+    Ok(None)
+}
+
+fn announce(files: &Files<'_>, setup: &Setup) {
+    if let Some(reason) = &setup.no_gpu {
+        eprintln!("warning: {reason}; running on the NPU alone");
+    }
+    if files.request.quiet {
+        return;
+    }
+    for (engine, device) in &setup.engines {
+        eprintln!("{engine}: {device}");
+    }
+    let (count, left) = (files.prompts.count(), files.videos.len());
+    if left < count {
+        eprintln!("skipping {} of {count} videos, which exist", count - left);
+    }
+}
+
+/// Keeps what there is, whether or not the stream came to its end.
+fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Result<Value> {
+    let Report { record, rates, stop, undecoded, .. } = outcome;
+    let request = files.request;
+    let mut error = stop.map(|stop| explain(files, record.videos.len(), stop));
+    for (place, latent) in undecoded {
+        let output = files.outputs.video(files.videos[place]);
+        error = error.map(|error| decoding::keep_latent(&output, files.clip, &latent, error));
+    }
+    let report = reporter.report(&record, rates, error.as_ref().map(|error| format!("{error:#}")));
+    let reported = request.report.as_ref().map(|path| report::write_report(path, &report));
+    let traced = request.trace.as_ref().map(|path| write_trace(path, &record, &files.clip.to_string()));
+    if request.json {
+        println!("{report:#}");
+    } else if let Some(period) = record.period().filter(|_| !request.quiet) {
+        eprintln!("a video every {period:.2} s, or {:.1} an hour", 3600.0 / period);
+    }
+    error.map_or(Ok(()), Err)?;
+    reported.into_iter().chain(traced).collect::<Result<()>>()?;
+    Ok(report)
+}
+
+fn explain(files: &Files<'_>, made: usize, stop: Error) -> anyhow::Error {
+    let count = files.prompts.count();
+    let done = count - files.videos.len() + made;
+    match stop {
+        _ if stop.is_cancelled() => {
+            anyhow!("interrupted with {done} of {count} videos made; --resume makes the rest")
+        }
+        Error::Stopped { video, .. } if count > 1 => {
+            anyhow!("video {} of {count}: {stop}", files.videos[video] + 1)
+        }
+        _ => stop.into(),
+    }
+}

@@ -1,0 +1,123 @@
+//! The names of the files. They come from the flags and a number, never from a prompt.
+
+use std::{
+    collections::HashMap,
+    fs,
+    path::{self, Path, PathBuf},
+};
+
+use anyhow::{Result, bail};
+use heterovdiff::wan::Clip;
+use heterovdiff_video::{Format, Spec, VideoWriter, check_writable};
+
+use super::Request;
+
+pub struct Outputs<'a> {
+    request: &'a Request,
+    format: Format,
+    count: usize,
+    pub spec: Spec,
+}
+
+impl<'a> Outputs<'a> {
+    pub fn new(request: &'a Request, clip: Clip, count: usize) -> Result<Self> {
+        Ok(Self {
+            request,
+            format: Format::of(&request.output)?,
+            count,
+            spec: Spec {
+                width: clip.width(),
+                height: clip.height(),
+                frames: clip.frames(),
+                fps: request.fps,
+            },
+        })
+    }
+
+    pub fn video(&self, video: usize) -> PathBuf {
+        match self.format {
+            Format::PngFolder if self.count > 1 => {
+                self.request.output.join(format!("{:04}/", video + 1))
+            }
+            _ => self.numbered(&self.request.output, video),
+        }
+    }
+
+    pub fn latent(&self, video: usize) -> Option<PathBuf> {
+        Some(self.numbered(self.request.save_latent.as_ref()?, video))
+    }
+
+    fn numbered(&self, path: &Path, video: usize) -> PathBuf {
+        if self.count == 1 {
+            return path.into();
+        }
+        let mut name = path.file_stem().unwrap_or_default().to_owned();
+        name.push(format!("-{:04}", video + 1));
+        if let Some(ending) = path.extension() {
+            name.push(".");
+            name.push(ending);
+        }
+        path.with_file_name(name)
+    }
+
+    /// The videos to make. One that exists is whole, since it got its name last.
+    pub fn unfinished(&self) -> Vec<usize> {
+        let exists = |video| match self.format {
+            Format::PngFolder => {
+                let last = format!("frame-{:05}.png", self.spec.frames - 1);
+                self.video(video).join(last).is_file()
+            }
+            _ => self.video(video).is_file(),
+        };
+        let videos = 0..self.count;
+        videos.filter(|&video| !(self.request.resume && exists(video))).collect()
+    }
+
+    /// The folder that holds the videos.
+    pub fn folder(&self) -> Result<PathBuf> {
+        let first = path::absolute(self.video(0))?;
+        Ok(first.parent().unwrap_or(&first).into())
+    }
+
+    /// Finds out, before any work, that each file can be written and replaces no other.
+    pub fn check(&self, videos: &[usize]) -> Result<()> {
+        let request = self.request;
+        let inputs = [&request.embeds, &request.noise, &request.prompts.prompts];
+        let inputs = inputs.into_iter().flatten().map(|path| (identity(path), "an input"));
+        let mut taken: HashMap<_, _> = inputs.collect();
+        let mut claim = |path: &Path, role| match taken.insert(identity(path), role) {
+            Some(other) => bail!("{} cannot be both {other} and {role}", path.display()),
+            None => Ok(()),
+        };
+        for (path, role) in [(&request.report, "the report"), (&request.trace, "the trace")] {
+            if let Some(path) = path {
+                check_writable(path)?;
+                claim(path, role)?;
+            }
+        }
+        for &video in videos {
+            let path = self.video(video);
+            // A new name beside the first is as writable as that; an old one may be anything.
+            if video == videos[0] || path.exists() {
+                drop(VideoWriter::create(&path, self.spec)?);
+            }
+            claim(&path, "a video")?;
+            if let Some(path) = self.latent(video) {
+                if video == videos[0] || path.exists() {
+                    check_writable(&path)?;
+                }
+                claim(&path, "a latent")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One name for a file, by whatever route it is reached.
+fn identity(path: &Path) -> PathBuf {
+    let in_its_folder = || {
+        let path = path::absolute(path).ok()?;
+        Some(fs::canonicalize(path.parent()?).ok()?.join(path.file_name()?))
+    };
+    fs::canonicalize(path).ok().or_else(in_its_folder).unwrap_or_else(|| path.into())
+}

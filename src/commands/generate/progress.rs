@@ -1,0 +1,96 @@
+//! The progress bar, and what is said as each video ends.
+
+use std::{
+    io::{self, Write},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use heterovdiff::host::{
+    Engine,
+    stream::{Failure, Observer, Record},
+};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{Files, report::{self, Reporter}};
+use crate::commands::is_interrupted;
+
+/// The decoder has about a quarter of the blocks' operations.
+const BLOCKS_PER_DECODE: u64 = 4;
+
+pub struct Progress<'a> {
+    files: &'a Files<'a>,
+    reporter: &'a Reporter<'a>,
+    bar: ProgressBar,
+    blocks: u64,
+    /// Of the video being decoded, in blocks.
+    decoded: AtomicU64,
+}
+
+impl<'a> Progress<'a> {
+    /// Draws only on a terminal.
+    pub fn new(files: &'a Files<'a>, reporter: &'a Reporter<'a>, blocks: usize) -> Self {
+        let blocks = blocks as u64;
+        let total = files.videos.len() as u64 * (blocks + blocks.div_ceil(BLOCKS_PER_DECODE));
+        let bar = match files.request.quiet {
+            true => ProgressBar::hidden(),
+            false => ProgressBar::new(total).with_message("starting"),
+        };
+        let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {elapsed}, {eta} left  {wide_msg}");
+        bar.set_style(style.expect("the template is valid"));
+        if !bar.is_hidden() {
+            bar.enable_steady_tick(Duration::from_millis(500));
+        }
+        let decoded = AtomicU64::new(0);
+        Self { files, reporter, bar, blocks, decoded }
+    }
+
+    fn show(&self, place: usize, doing: &str) {
+        let (number, count) = (self.files.videos[place] + 1, self.files.prompts.count());
+        self.bar.set_message(format!("video {number} of {count}: {doing}"));
+    }
+}
+
+impl Drop for Progress<'_> {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+impl Observer for Progress<'_> {
+    fn block_done(&self, engine: Engine, video: usize, block: usize) {
+        self.show(video, &format!("block {} of {} on the {engine}", block + 1, self.blocks));
+        self.bar.inc(1);
+    }
+
+    fn decode_progress(&self, video: usize, share: f64) {
+        self.show(video, "decoding");
+        let done = (share * self.blocks.div_ceil(BLOCKS_PER_DECODE) as f64) as u64;
+        self.bar.inc(done.saturating_sub(self.decoded.swap(done, Relaxed)));
+    }
+
+    fn video_done(&self, record: &Record) {
+        let request = self.files.request;
+        self.decoded.store(0, Relaxed);
+        if let Some(path) = &request.report {
+            // Kept current in case the process is killed. The last write reports any failure.
+            let _ = report::write_report(path, &self.reporter.report(record, None, None));
+        }
+        if let Some(made) = record.videos.last().filter(|_| !request.json && !request.quiet) {
+            let path = self.files.outputs.video(self.files.videos[made.video]);
+            let (cut, seconds) = (made.cut(), made.latency());
+            let line = format!("{} (cut {cut}, {seconds:.1} s)", path.display());
+            // A reader that has gone is no reason to lose the other videos.
+            let _ = self.bar.suspend(|| writeln!(io::stdout(), "{line}"));
+        }
+    }
+
+    fn engine_failed(&self, failure: &Failure) {
+        let line = format!("warning: {}; the other engine takes over", failure.message);
+        let _ = self.bar.suspend(|| writeln!(io::stderr(), "{line}"));
+    }
+
+    fn is_cancelled(&self) -> bool {
+        is_interrupted()
+    }
+}
