@@ -83,7 +83,8 @@ impl Golden {
 /// The command under test.
 pub fn heterovdiff(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_heterovdiff"));
-    command.args(args);
+    // A mistyped path such as a/b must not be looked for on the network.
+    command.args(args).env("HF_HUB_OFFLINE", "1");
     command
 }
 

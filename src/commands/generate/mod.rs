@@ -25,7 +25,7 @@ use self::{
     progress::Progress,
     report::Reporter,
 };
-use super::{gpu_process::GpuProcess, interrupt::{self, Interruptible}, model::{self, Parts}};
+use super::{gpu_process::GpuProcess, interrupt::{self, Interruptible}, model};
 
 /// The command's arguments.
 #[derive(clap::Args)]
@@ -38,17 +38,16 @@ pub struct Args {
 
 /// Runs the command.
 pub fn run(args: Args) -> Result<()> {
-    make(&args.request, |parts| args.model.open(parts)).map(drop)
+    make(&args.request, || args.model.open()).map(drop)
 }
 
 /// Makes the videos of `request` with the model that `open` gives, and returns the report.
 /// Whatever can be refused is refused before the slower step that follows it.
-pub fn make(request: &Request, open: impl FnOnce(Parts) -> Result<Model>) -> Result<Value> {
+pub fn make(request: &Request, open: impl FnOnce() -> Result<Model>) -> Result<Value> {
     let files = Files::open(request)?;
     let sampling = request.steps.sampling()?;
     let negative = request.prompts.negative_prompt.as_deref();
-    let needs_text = request.embeds.is_none() || negative.is_some();
-    let model = Arc::new(open(if needs_text { Parts::All } else { Parts::Decoder })?);
+    let model = Arc::new(open()?);
 
     let mut job = Job::new(files.clip, model.schedule(&sampling)?);
     (job.placement, job.cut, job.deadline) = (request.schedule, request.cut.0, request.deadline);

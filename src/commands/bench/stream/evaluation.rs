@@ -1,0 +1,234 @@
+//! The paper's Figures 5 and 7 and Tables 3 and 5, from the records of streams.
+
+use anyhow::{Context, Result};
+use heterovdiff::host::{
+    Engine,
+    plan::{Plan, Rates},
+    stream::{Record, Stage},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Configuration, Rig};
+
+/// The deadlines of Figure 7, as multiples of the NPU-only latency.
+pub const DEADLINE_FACTORS: [f64; 5] = [1.25, 1.5, 1.75, 2.0, 3.0];
+
+/// What every clip length has in common.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Workload {
+    /// Block executions in a video.
+    pub blocks: usize,
+    /// Blocks in a step.
+    pub stack: usize,
+    /// One copy of the blocks: base, scales and adapters.
+    pub weight_bytes: usize,
+}
+
+/// The three times of Equation 4, in seconds.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Times {
+    pub gpu: f64,
+    pub npu: f64,
+    pub decode: f64,
+}
+
+impl Times {
+    /// The typical times in `gpu`'s record and in `npu`'s.
+    pub fn of(gpu: &Record, npu: &Record) -> Option<Self> {
+        Some(Self {
+            gpu: block_seconds(gpu, Engine::Gpu)?,
+            npu: block_seconds(npu, Engine::Npu)?,
+            decode: median(npu.spans().filter(|(_, span)| span.stage == Stage::Decode).map(|(_, span)| span.seconds()))?,
+        })
+    }
+
+    pub fn rates(self, blocks: usize) -> Rates {
+        Rates::new(blocks, self.gpu, self.npu, self.decode)
+    }
+
+    pub fn best_cut(self, blocks: usize) -> Result<usize> {
+        Ok(Plan::best(&self.rates(blocks), None)?.cut)
+    }
+}
+
+fn block_seconds(record: &Record, engine: Engine) -> Option<f64> {
+    median(record.spans().filter_map(|(_, span)| match &span.stage {
+        Stage::Blocks(blocks) if span.engine == engine => Some(span.seconds() / blocks.len() as f64),
+        _ => None,
+    }))
+}
+
+fn median(samples: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut sorted: Vec<_> = samples.collect();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get(sorted.len().checked_sub(1)? / 2).copied()
+}
+
+#[derive(Serialize)]
+pub struct Evaluation {
+    pub source: String,
+    #[serde(flatten)]
+    pub workload: Workload,
+    pub deadline_factors: [f64; 5],
+    /// Shortest first.
+    pub clips: Vec<ClipResults>,
+    /// At the longest clip.
+    pub ablation: Vec<Cut>,
+}
+
+#[derive(Serialize)]
+pub struct ClipResults {
+    pub frames: usize,
+    pub solo: Times,
+    pub corun: Times,
+    /// A block with its GEMMs split across the engines.
+    pub tensor_block: Option<f64>,
+    pub cut: usize,
+    /// By Equation 4, from `corun`.
+    pub predicted_period: f64,
+    pub slo: f64,
+    /// The pipeline is last.
+    pub configurations: Vec<Row>,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub name: &'static str,
+    pub period: f64,
+    pub gain: f64,
+    pub worst_latency: f64,
+    pub videos_per_hour_within_slo: f64,
+    /// Videos an hour within each of the deadline factors.
+    pub sweep: [f64; 5],
+    pub weight_copies: usize,
+    pub weight_bytes: usize,
+    #[serde(skip)]
+    pub record: Record,
+}
+
+#[derive(Serialize)]
+pub struct Cut {
+    pub selected_by: &'static str,
+    pub cut: usize,
+    pub gpu_seconds: f64,
+    pub npu_seconds: f64,
+    pub idle_seconds: f64,
+    pub period: f64,
+}
+
+impl Evaluation {
+    /// `lengths` rise, and there is at least one.
+    pub fn run(rig: &mut dyn Rig, lengths: &[usize], slo: f64, is_quick: bool) -> Result<Self> {
+        let clips = lengths.iter().map(|&frames| ClipResults::run(rig, frames, slo, is_quick));
+        let mut evaluation = Self {
+            clips: clips.collect::<Result<_>>()?,
+            source: rig.source(),
+            workload: rig.workload(),
+            deadline_factors: DEADLINE_FACTORS,
+            ablation: Vec::new(),
+        };
+        if !is_quick {
+            evaluation.ablation = evaluation.longest().ablate(rig)?;
+        }
+        Ok(evaluation)
+    }
+
+    pub fn longest(&self) -> &ClipResults {
+        &self.clips[self.clips.len() - 1]
+    }
+}
+
+impl ClipResults {
+    fn run(rig: &mut dyn Rig, frames: usize, slo: f64, is_quick: bool) -> Result<Self> {
+        use Configuration::{DataParallel, GpuOnly, HeteroTensor, NpuOnly, Pipeline};
+        let Workload { blocks, weight_bytes, .. } = rig.workload();
+        let (npu, gpu) = (rig.stream(frames, NpuOnly)?, rig.stream(frames, GpuOnly)?);
+        let solo = Times::of(&gpu, &npu).context("an engine ran no blocks")?;
+        let corun = rig.corun_rates(frames, solo)?;
+        let plan = Plan::best(&corun.rates(blocks), None)?;
+        let npu_period = period(&npu);
+        let npu_latency = median(npu.videos.iter().map(|video| video.latency())).unwrap_or(0.0);
+
+        let mut records = vec![(NpuOnly, npu), (GpuOnly, gpu)];
+        let others = [DataParallel, HeteroTensor].into_iter().filter(|_| !is_quick);
+        for configuration in others.chain([Pipeline { cut: plan.cut }]) {
+            records.push((configuration, rig.stream(frames, configuration)?));
+        }
+        let tensor = records.iter().find(|(configuration, _)| *configuration == HeteroTensor);
+        let tensor_block = tensor.and_then(|(_, record)| block_seconds(record, Engine::Npu));
+        let row = |(configuration, record): (Configuration, Record)| Row {
+            name: configuration.name(),
+            period: period(&record),
+            gain: npu_period / period(&record),
+            worst_latency: record.worst_latency(),
+            videos_per_hour_within_slo: record.videos_per_hour_within(slo * npu_latency),
+            sweep: DEADLINE_FACTORS.map(|factor| record.videos_per_hour_within(factor * npu_latency)),
+            weight_copies: rig.copies(configuration),
+            weight_bytes: weight_bytes.saturating_mul(rig.copies(configuration)),
+            record,
+        };
+        Ok(Self {
+            frames,
+            solo,
+            corun,
+            tensor_block,
+            cut: plan.cut,
+            predicted_period: plan.period,
+            slo: slo * npu_latency,
+            configurations: records.into_iter().map(row).collect(),
+        })
+    }
+
+    pub fn pipeline(&self) -> &Row {
+        &self.configurations[self.configurations.len() - 1]
+    }
+
+    fn ablate(&self, rig: &mut dyn Rig) -> Result<Vec<Cut>> {
+        let Workload { blocks, stack, .. } = rig.workload();
+        let step_before = self.cut - self.cut % stack;
+        let without_decoder = Times { decode: 0.0, ..self.corun };
+        let mut cuts = Vec::new();
+        for (selected_by, cut) in [
+            ("the step before", step_before),
+            ("the step after", blocks.min(step_before + stack)),
+            ("block rates alone", without_decoder.best_cut(blocks)?),
+            ("solo rates", self.solo.best_cut(blocks)?),
+        ] {
+            let record = rig.stream(self.frames, Configuration::Pipeline { cut })?;
+            cuts.push(Cut::of(selected_by, cut, &record));
+        }
+        cuts.push(Cut::of("co-run rates", self.cut, &self.pipeline().record));
+        Ok(cuts)
+    }
+}
+
+impl Cut {
+    fn of(selected_by: &'static str, cut: usize, record: &Record) -> Self {
+        let stage = |engine| record.busy_seconds(engine) / record.videos.len() as f64;
+        let (gpu_seconds, npu_seconds) = (stage(Engine::Gpu), stage(Engine::Npu));
+        Self {
+            selected_by,
+            cut,
+            gpu_seconds,
+            npu_seconds,
+            idle_seconds: (gpu_seconds - npu_seconds).abs(),
+            period: period(record),
+        }
+    }
+}
+
+fn period(record: &Record) -> f64 {
+    record.period().expect("a stream has at least two videos")
+}
+
+impl Configuration {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::NpuOnly => "NPU-only",
+            Self::GpuOnly => "GPU-only",
+            Self::DataParallel => "data-parallel",
+            Self::HeteroTensor => "Hetero-Tensor",
+            Self::Pipeline { .. } => "pipeline",
+        }
+    }
+}

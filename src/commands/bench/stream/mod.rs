@@ -1,0 +1,118 @@
+//! `heterovdiff bench stream`: the paper's evaluation, on the engines present or from rates.
+
+mod evaluation;
+mod measured;
+mod print;
+mod simulated;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use heterovdiff::host::stream::Record;
+use serde_json::json;
+
+use self::{
+    evaluation::{Evaluation, Workload},
+    measured::Measured,
+    simulated::Simulated,
+};
+use crate::commands::{engines::Engines, generate::write_trace};
+
+/// The command's arguments.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run nothing: play the rates in this file, or the paper's, through the scheduler
+    #[arg(long, value_name = "RATES.json", conflicts_with_all = ["model", "width", "height"])]
+    #[allow(clippy::option_option, reason = "the flag's value is optional")]
+    simulate: Option<Option<PathBuf>>,
+    /// A checkpoint or MODEL.hvd [default: the demo's model]
+    #[arg(long)]
+    model: Option<PathBuf>,
+    /// The clip lengths [default: 17,25,33,49, or all that the rates have]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    frames: Vec<usize>,
+    /// Pixels [default: 832, or 64 with the demo's model]
+    #[arg(long, value_name = "W")]
+    width: Option<usize>,
+    /// Pixels [default: 480, or 64 with the demo's model]
+    #[arg(long, value_name = "H")]
+    height: Option<usize>,
+    /// Videos in each stream
+    #[arg(long, value_name = "N", default_value_t = 10)]
+    #[arg(value_parser = clap::value_parser!(u16).range(2..=10_000))]
+    videos: u16,
+    /// The SLO, as a multiple of the NPU-only latency
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.5)]
+    slo: f64,
+    /// Only the pipeline and each engine alone, and no ablation
+    #[arg(long)]
+    quick: bool,
+    /// Leave the decoder out
+    #[arg(long, conflicts_with = "simulate")]
+    no_decode: bool,
+    /// Keep the GPU on one CPU core and the NPU on another, where the CPU plays both
+    #[arg(long, conflicts_with = "simulate")]
+    one_core_each: bool,
+    /// Write the longest clip's pipeline: FILE.json for ui.perfetto.dev, or FILE.svg
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Print JSON, which --simulate also reads
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engines: Engines,
+}
+
+/// A way to spread a stream over the engines. The NPU decodes in all of them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Configuration {
+    NpuOnly,
+    GpuOnly,
+    DataParallel,
+    HeteroTensor,
+    Pipeline { cut: usize },
+}
+
+/// Where streams run.
+trait Rig {
+    /// What the times come from, for the heading.
+    fn source(&self) -> String;
+    fn workload(&self) -> Workload;
+    /// The copies of the weights that a configuration holds.
+    fn copies(&self, configuration: Configuration) -> usize;
+    fn stream(&mut self, frames: usize, configuration: Configuration) -> Result<Record>;
+    /// The rates while both engines run. `solo` are those of each alone.
+    fn corun_rates(&mut self, frames: usize, solo: evaluation::Times) -> Result<evaluation::Times>;
+}
+
+/// Runs the command.
+pub fn run(args: Args) -> Result<()> {
+    ensure!(args.slo > 0.0 && args.slo.is_finite(), "--slo must be a positive number");
+    if let Some(path) = &args.trace {
+        heterovdiff_video::check_writable(path)?;
+    }
+    let (mut rig, mut lengths): (Box<dyn Rig>, _) = match &args.simulate {
+        Some(rates) => {
+            let rig = Simulated::open(rates.as_deref(), args.videos.into())?;
+            let lengths = rig.lengths();
+            (Box::new(rig), lengths)
+        }
+        None => (Box::new(Measured::open(&args)?), measured::LENGTHS.to_vec()),
+    };
+    if !args.frames.is_empty() {
+        lengths.clone_from(&args.frames);
+    }
+    lengths.sort_unstable();
+    lengths.dedup();
+    let evaluation = Evaluation::run(&mut *rig, &lengths, args.slo, args.quick)?;
+    if let Some(path) = &args.trace {
+        let longest = evaluation.longest();
+        let title = format!("{} frames, cut {}; {}", longest.frames, longest.cut, evaluation.source);
+        write_trace(path, &longest.pipeline().record, &title)?;
+    }
+    match args.json {
+        true => println!("{:#}", json!(evaluation)),
+        false => print::tables(&evaluation),
+    }
+    Ok(())
+}

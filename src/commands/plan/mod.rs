@@ -1,0 +1,111 @@
+//! `heterovdiff plan`.
+
+use anyhow::{Result, ensure};
+use heterovdiff::host::plan::{Plan, Rates};
+use serde_json::{Value, json};
+
+/// The command's arguments. Times are seconds, measured while both engines run.
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Args {
+    /// Block executions in a video: the steps times the blocks of the stack
+    #[arg(long, value_name = "B", default_value_t = 180, requires = "gpu")]
+    blocks: usize,
+    /// Seconds of a block on the GPU; without rates, the modelled ones of a Snapdragon 8 Elite
+    #[arg(long, value_name = "S", requires = "npu")]
+    gpu: Option<f64>,
+    /// Seconds of a block on the NPU
+    #[arg(long, value_name = "S", requires = "gpu")]
+    npu: Option<f64>,
+    /// Seconds of the decoder on the NPU
+    #[arg(long, value_name = "S", default_value_t = 0.0, requires = "gpu")]
+    decode: f64,
+    /// Seconds of the decoder on the GPU, which lets the planner put it there
+    #[arg(long, value_name = "S", requires = "gpu")]
+    decode_gpu: Option<f64>,
+    /// Seconds of a detail block on the GPU [default: as --gpu]
+    #[arg(long, value_name = "S", requires = "gpu")]
+    gpu_detail: Option<f64>,
+    /// Seconds of a detail block on the NPU [default: as --npu]
+    #[arg(long, value_name = "S", requires = "gpu")]
+    npu_detail: Option<f64>,
+    /// The first block execution of the detail expert [default: half of --blocks]
+    #[arg(long, value_name = "K", requires = "gpu")]
+    detail_from: Option<usize>,
+    /// Move the cut so that no video takes longer than this
+    #[arg(long, value_name = "S")]
+    deadline: Option<f64>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    fn rates(&self) -> Option<Rates> {
+        let (gpu, npu) = self.gpu.zip(self.npu)?;
+        let mut rates = Rates::new(self.blocks, gpu, npu, self.decode);
+        rates.detail_from = self.detail_from.unwrap_or(self.blocks / 2);
+        rates.gpu.decode = self.decode_gpu;
+        rates.gpu.detail_block = self.gpu_detail.unwrap_or(gpu);
+        rates.npu.detail_block = self.npu_detail.unwrap_or(npu);
+        Some(rates)
+    }
+}
+
+/// Runs the command.
+pub fn run(args: Args) -> Result<()> {
+    ensure!(args.deadline != Some(0.0), "a deadline must be a positive number of seconds");
+    let Some(rates) = args.rates() else {
+        anyhow::bail!("give --gpu and --npu");
+    };
+    let planned = Planned::new(rates, args.deadline)?;
+    match args.json {
+        true => println!("{:#}", planned.to_json()),
+        false => planned.print(),
+    }
+    Ok(())
+}
+
+struct Planned {
+    rates: Rates,
+    deadline: Option<f64>,
+    plan: Plan,
+    npu_only: Plan,
+}
+
+impl Planned {
+    fn new(rates: Rates, deadline: Option<f64>) -> Result<Self> {
+        Ok(Self {
+            plan: Plan::best(&rates, deadline)?,
+            npu_only: Plan::at(&rates, 0, heterovdiff::host::Engine::Npu),
+            rates,
+            deadline,
+        })
+    }
+
+    fn gain(&self) -> f64 {
+        self.npu_only.period / self.plan.period
+    }
+
+    fn to_json(&self) -> Value {
+        let mut json = json!(self.plan);
+        json["videos_per_hour"] = json!(3600.0 / self.plan.period);
+        json["gain"] = json!(self.gain());
+        json["meets_deadline"] = json!(self.plan.meets(self.deadline));
+        json["rates"] = json!(self.rates);
+        json
+    }
+
+    fn print(&self) {
+        let Plan { cut, decode_on, period, latency, gpu_seconds, npu_seconds, .. } = self.plan;
+        let (blocks, hourly) = (self.rates.blocks, 3600.0 / period);
+        println!("cut      {cut} of {blocks} blocks on the GPU, the decoder on the {decode_on}");
+        println!("period   {period:.1} s, or {hourly:.1} videos an hour");
+        println!("stages   GPU {gpu_seconds:.1} s, NPU {npu_seconds:.1} s");
+        println!("latency  {latency:.1} s");
+        println!("gain     {:.2}x over the NPU alone at these rates", self.gain());
+        if !self.plan.meets(self.deadline) {
+            println!("no cut meets the deadline; this one comes nearest");
+        }
+    }
+}
