@@ -57,7 +57,10 @@ impl GpuFlags {
     pub fn to_args(&self) -> Vec<String> {
         let device = self.gpu.iter().map(|device| format!("--gpu={device}"));
         let scales = self.static_scales.then(|| "--static-scales".into());
-        let blocks = self.float_blocks.iter().map(|n| format!("--float-blocks={n}"));
+        let blocks = self
+            .float_blocks
+            .iter()
+            .map(|n| format!("--float-blocks={n}"));
         device.chain(scales).chain(blocks).collect()
     }
 }

@@ -31,7 +31,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Some(path) => remote::connect(path)?,
         None => UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?),
     };
-    socket.local_addr().context("give --socket, with the path that `generate --gpu-socket` has")?;
+    socket
+        .local_addr()
+        .context("give --socket, with the path that `generate --gpu-socket` has")?;
     Ok(args.gpu.options().serve_gpu(&socket)?)
 }
 

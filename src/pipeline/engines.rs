@@ -68,6 +68,7 @@ pub(super) struct Engines {
     model: Arc<Model>,
     pub(super) options: Options,
     session: Option<Npu>,
+    pub(super) gpu: Option<Gpu>,
     pub(super) gpu_socket: Option<UnixStream>,
     pub(super) opened: Vec<Opened>,
 }
@@ -78,13 +79,16 @@ impl Engines {
             model,
             options,
             session: None,
+            gpu: None,
             gpu_socket: None,
             opened: Vec::new(),
         }
     }
 
     pub(super) fn get(&self, engine: Engine) -> Option<&Opened> {
-        self.opened.iter().find(|opened| opened.executor.engine() == engine)
+        self.opened
+            .iter()
+            .find(|opened| opened.executor.engine() == engine)
     }
 
     pub(super) fn can_decode(&mut self, engine: Engine) -> bool {
@@ -94,7 +98,9 @@ impl Engines {
 
     /// The NPU's heap if there is an NPU: the GPU can import its pages, but not the reverse.
     pub(super) fn allocator(&self) -> Arc<dyn Allocator> {
-        self.session.as_ref().map_or(Arc::new(Memfd), Npu::allocator)
+        self.session
+            .as_ref()
+            .map_or(Arc::new(Memfd), Npu::allocator)
     }
 
     pub(super) fn open(&mut self, engine: Engine, monitor: &dyn Monitor) -> Result<&Opened> {
@@ -134,7 +140,7 @@ impl Engines {
         let weights = self.weights(monitor)?;
         Ok(Opened {
             executor: Box::new(self.options.gpu_executor(&gpu, &weights)?),
-            is_hardware: gpu.is_hardware(),
+            is_hardware: self.gpu.insert(gpu).is_hardware(),
         })
     }
 

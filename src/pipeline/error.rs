@@ -32,7 +32,14 @@ impl Error {
     #[must_use]
     pub fn is_cancelled(&self) -> bool {
         use host::Error::Cancelled;
-        matches!(self, Self::Host(Cancelled) | Self::Stopped { cause: Cancelled, .. })
+        matches!(
+            self,
+            Self::Host(Cancelled)
+                | Self::Stopped {
+                    cause: Cancelled,
+                    ..
+                }
+        )
     }
 }
 

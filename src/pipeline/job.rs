@@ -5,7 +5,10 @@ use heterovdiff_layout::Expert;
 use super::{Result, error::invalid};
 use crate::{
     decoding::VideoDecoder,
-    host::{self, Engine, Executor, Monitor, stream::{Extent, Observer}},
+    host::{
+        self, Engine, Executor, Monitor,
+        stream::{Extent, Observer},
+    },
     wan::{Clip, Embeddings, Model, Schedule},
 };
 
@@ -27,6 +30,10 @@ pub enum Placement {
     DataParallel,
     /// The CPU runs every block in FP32
     Fp32,
+    /// Each GEMM's columns are split across the engines; a baseline for `bench stream`
+    #[doc(hidden)]
+    #[value(skip)]
+    HeteroTensor,
 }
 
 /// What the videos of a stream have in common.
@@ -87,9 +94,9 @@ impl Job<'_> {
         let blocks = self.blocks(model);
         let is_pipeline = self.placement == Placement::Pipeline;
         match (self.cut, self.deadline) {
-            (Some(_), _) | (_, Some(_)) if !is_pipeline => {
-                Err(invalid("only the pipeline schedule takes a cut or a deadline"))
-            }
+            (Some(_), _) | (_, Some(_)) if !is_pipeline => Err(invalid(
+                "only the pipeline schedule takes a cut or a deadline",
+            )),
             (Some(_), Some(_)) => Err(invalid("a deadline moves the cut, so the cut must be auto")),
             (Some(cut), _) if cut > blocks => Err(invalid(format!(
                 "the cut must be 0 to {blocks}, the block executions of one video, not {cut}"
@@ -107,7 +114,9 @@ impl Job<'_> {
 
     pub(super) fn extent(&self, model: &Model) -> Extent {
         let (steps, per_step) = (&self.schedule.steps, self.passes_per_step());
-        let semantic = steps.iter().take_while(|step| step.expert == Expert::Semantic);
+        let semantic = steps
+            .iter()
+            .take_while(|step| step.expert == Expert::Semantic);
         Extent {
             passes: steps.len() * per_step,
             detail_from: semantic.count() * per_step,

@@ -69,10 +69,21 @@ impl Pipeline {
         self.engines.options.weights.as_ref()
     }
 
+    /// Bytes that a GPU in this process could not read in place, and so holds a copy of.
+    #[must_use]
+    pub fn copied_bytes(&self) -> usize {
+        self.engines
+            .gpu
+            .as_ref()
+            .map_or(0, host::gpu::Gpu::copied_bytes)
+    }
+
     /// Leaves the GPU's blocks to the process that calls [`Options::serve_gpu`] at the other end of
     /// `socket`. That process does not decode.
     pub fn use_gpu_process(&mut self, socket: UnixStream) {
-        self.engines.opened.retain(|opened| opened.executor.engine() != Engine::Gpu);
+        self.engines
+            .opened
+            .retain(|opened| opened.executor.engine() != Engine::Gpu);
         self.engines.gpu_socket = Some(socket);
     }
 
@@ -98,9 +109,13 @@ impl Pipeline {
         let setup = self.prepare(job, observer)?;
         let sampler = Sampler::new(&self.model, job, videos)?;
         let allocator = self.engines.allocator();
-        let Engines { opened, options, .. } = &mut self.engines;
+        let Engines {
+            opened, options, ..
+        } = &mut self.engines;
         opened.sort_by_key(|opened| opened.executor.engine());
-        let needed = opened.iter_mut().filter(|opened| setup.uses(opened.executor.engine()));
+        let needed = opened
+            .iter_mut()
+            .filter(|opened| setup.uses(opened.executor.engine()));
         let mut stations: Vec<_> = needed
             .map(|opened| Station {
                 may_decode: setup.decoders.contains(&opened.executor.engine()),
@@ -122,7 +137,14 @@ impl Pipeline {
         };
         let mut workers: Vec<_> = stations.iter_mut().map(|s| s as &mut dyn Worker).collect();
         let count = videos.count();
-        let outcome = stream::run(&sampler, count, schedule, &mut workers, &*allocator, observer)?;
+        let outcome = stream::run(
+            &sampler,
+            count,
+            schedule,
+            &mut workers,
+            &*allocator,
+            observer,
+        )?;
         let mut undecoded = outcome.undecoded;
         for (_, state) in &mut undecoded {
             state.truncate(job.clip.latent_len());
@@ -151,11 +173,22 @@ impl Pipeline {
         observer: &dyn Observer,
     ) -> Result<Vec<f32>> {
         let latent = OnceLock::new();
-        let one = One { prompt, noise, latent };
-        let job = Job { decoder: None, decode_on: None, ..job.clone() };
+        let one = One {
+            prompt,
+            noise,
+            latent,
+        };
+        let job = Job {
+            decoder: None,
+            decode_on: None,
+            ..job.clone()
+        };
         match self.run(&job, &one, observer)?.stop {
             Some(error) => Err(error),
-            None => Ok(one.latent.into_inner().expect("the stream finished its video")),
+            None => Ok(one
+                .latent
+                .into_inner()
+                .expect("the stream finished its video")),
         }
     }
 }

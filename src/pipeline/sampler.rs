@@ -51,7 +51,10 @@ impl<'a> Sampler<'a> {
     /// The step of `pass`, and whether the pass is the negative prompt's.
     fn step(&self, pass: usize) -> (&Step, bool) {
         let per_step = self.job.passes_per_step();
-        (&self.job.schedule.steps[pass / per_step], pass % per_step == 1)
+        (
+            &self.job.schedule.steps[pass / per_step],
+            pass % per_step == 1,
+        )
     }
 }
 
@@ -66,7 +69,9 @@ impl Trajectory for Sampler<'_> {
         let (noise, needed) = (self.videos.noise(video)?, self.job.clip.latent_len());
         if noise.len() != needed {
             let found = noise.len();
-            return Err(Error::Invalid(format!("the noise has {found} values, not {needed}")));
+            return Err(Error::Invalid(format!(
+                "the noise has {found} values, not {needed}"
+            )));
         }
         state[..needed].copy_from_slice(&noise);
         Ok(())
@@ -75,7 +80,9 @@ impl Trajectory for Sampler<'_> {
     fn embed(&self, _pass: usize, state: &[f32], hidden: &mut [f32]) -> Result<()> {
         let clip = self.job.clip;
         let latent = &state[..clip.latent_len()];
-        self.model.embed_patches(clip, latent, hidden).map_err(Error::caller)
+        self.model
+            .embed_patches(clip, latent, hidden)
+            .map_err(Error::caller)
     }
 
     fn inputs<'b>(
@@ -106,7 +113,9 @@ impl Trajectory for Sampler<'_> {
         let (step, is_negative) = self.step(pass);
         let (clip, guidance) = (self.job.clip, self.job.schedule.guidance);
         let add = |weight: f32, target: &mut [f32]| {
-            let added = self.model.add_velocity(clip, step, hidden, weight * step.delta, target);
+            let added = self
+                .model
+                .add_velocity(clip, step, hidden, weight * step.delta, target);
             added.map_err(Error::caller)
         };
         let (latent, next) = state.split_at_mut(clip.latent_len());

@@ -65,7 +65,9 @@ impl Setup {
 
     fn block_engines(&self) -> &'static [Engine] {
         match self.placement {
-            Placement::Pipeline | Placement::DataParallel => &[Engine::Npu, Engine::Gpu],
+            Placement::Pipeline | Placement::DataParallel | Placement::HeteroTensor => {
+                &[Engine::Npu, Engine::Gpu]
+            }
             Placement::Npu => &[Engine::Npu],
             Placement::Gpu => &[Engine::Gpu],
             Placement::Fp32 => &[Engine::Cpu],
@@ -84,7 +86,9 @@ impl Setup {
         if let Some(engine) = job.decode_on {
             engines.open(engine, monitor)?;
             if engine != Engine::Cpu && !engines.can_decode(engine) {
-                return Err(invalid(format!("the {engine} cannot decode from another process")));
+                return Err(invalid(format!(
+                    "the {engine} cannot decode from another process"
+                )));
             }
             return Ok(vec![engine]);
         }
@@ -132,7 +136,9 @@ fn check_decoder(job: &Job<'_>) -> Result<()> {
     };
     Ok(match job.decode_on {
         Some(engine) => decoder.check(engine),
-        None => decoder.check(Engine::Npu).or_else(|_| decoder.check(Engine::Cpu)),
+        None => decoder
+            .check(Engine::Npu)
+            .or_else(|_| decoder.check(Engine::Cpu)),
     }?)
 }
 

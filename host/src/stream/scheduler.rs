@@ -2,10 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{
-    Failure, Record, Span, Stage, VideoRecord,
-    tuner::Tuner,
-};
+use super::{Failure, Record, Span, Stage, VideoRecord, tuner::Tuner};
 use crate::{Engine, Error, Result, plan::Rates};
 
 /// Hand-off buffers: the GPU fills one while the NPU works in the other.

@@ -81,7 +81,9 @@ fn equals_brute_force(seed: u64, blocks: u8, gpu_decodes: bool, has_deadline: bo
     let deadline = has_deadline.then(|| 2.0 * blocks as f64 * time());
 
     let places = (0..=blocks).flat_map(|cut| [(cut, Engine::Npu), (cut, Engine::Gpu)]);
-    let all: Vec<_> = places.filter_map(|(k, on)| by_hand(&rates, k, on)).collect();
+    let all: Vec<_> = places
+        .filter_map(|(k, on)| by_hand(&rates, k, on))
+        .collect();
     let in_time = all.iter().filter(|p| p.1 <= deadline.unwrap_or(f64::MAX));
     let plan = Plan::best(&rates, deadline).unwrap();
     let (period, latency) = by_hand(&rates, plan.cut, plan.decode_on).unwrap();

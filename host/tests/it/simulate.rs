@@ -22,7 +22,8 @@ fn play(
     videos: usize,
     mut pace: impl FnMut(Engine, usize) -> Option<f64>,
 ) -> Record {
-    let seconds = |engine, video, stage: &Stage| Some(stage.seconds(rates, engine) * pace(engine, video)?);
+    let seconds =
+        |engine, video, stage: &Stage| Some(stage.seconds(rates, engine) * pace(engine, video)?);
     simulate(schedule, rates.blocks, videos, seconds).unwrap()
 }
 
@@ -36,10 +37,15 @@ fn every_cut_has_the_period_of_equation_4() {
     rates.gpu.decode = Some(400.0);
     for decode_on in [Engine::Npu, Engine::Gpu] {
         for cut in (0..=180).step_by(6) {
-            let record = play(Schedule::Pipeline { cut, decode_on }, &rates, 12, |_, _| Some(1.0));
+            let record = play(Schedule::Pipeline { cut, decode_on }, &rates, 12, |_, _| {
+                Some(1.0)
+            });
             let found = (record.videos[8].end() - record.videos[4].end()) / 4.0;
             let expected = Plan::at(&rates, cut, decode_on).period;
-            assert!((found / expected - 1.0).abs() < 1e-9, "{cut} {decode_on}: {found}");
+            assert!(
+                (found / expected - 1.0).abs() < 1e-9,
+                "{cut} {decode_on}: {found}"
+            );
         }
     }
 }
@@ -48,7 +54,13 @@ fn every_cut_has_the_period_of_equation_4() {
 fn a_slower_npu_is_followed_within_three_videos() {
     // 40% more time, and 40% less speed.
     for factor in [1.4, 1.0 / 0.6] {
-        let pace = |engine, video| Some(if engine == Engine::Npu && video >= 5 { factor } else { 1.0 });
+        let pace = |engine, video| {
+            Some(if engine == Engine::Npu && video >= 5 {
+                factor
+            } else {
+                1.0
+            })
+        };
         let record = play(adaptive(paper(), None), &paper(), 16, pace);
         let slowed = Rates::new(180, 13.255, 3.163 * factor, 267.0 * factor);
         let best = Plan::best(&slowed, None).unwrap();
@@ -56,7 +68,11 @@ fn a_slower_npu_is_followed_within_three_videos() {
         assert_eq!(cuts(&record)[..5], [51; 5]);
         for pair in record.videos[7..].windows(2) {
             let period = pair[1].end() - pair[0].end();
-            assert!(period <= 1.03 * best.period, "video {}: {period}", pair[1].video);
+            assert!(
+                period <= 1.03 * best.period,
+                "video {}: {period}",
+                pair[1].video
+            );
         }
         assert_eq!(cuts(&record)[8..], [best.cut; 8]);
     }
@@ -68,7 +84,11 @@ fn noise_and_hiccups_do_not_move_the_cut_to_and_fro() {
         let mut rng = Rng::new(seed);
         let pace = |engine, video| {
             let hiccup = engine == Engine::Npu && video % 20 == 19;
-            Some(if hiccup { 1.6 } else { 1.0 + 0.02 * f64::from(rng.gaussian()) })
+            Some(if hiccup {
+                1.6
+            } else {
+                1.0 + 0.02 * f64::from(rng.gaussian())
+            })
         };
         let cuts = cuts(&play(adaptive(paper(), None), &paper(), 200, pace));
         let moves = cuts.windows(2).filter(|pair| pair[0] != pair[1]).count();
@@ -79,7 +99,9 @@ fn noise_and_hiccups_do_not_move_the_cut_to_and_fro() {
 #[test]
 fn no_video_of_a_stream_misses_a_deadline_that_can_be_met() {
     for deadline in [840.0, 1000.0, 1200.0, 1375.0] {
-        let record = play(adaptive(paper(), Some(deadline)), &paper(), 10, |_, _| Some(1.0));
+        let record = play(adaptive(paper(), Some(deadline)), &paper(), 10, |_, _| {
+            Some(1.0)
+        });
         assert!(record.worst_latency() <= deadline, "{deadline}");
         let planned = Plan::best(&paper(), Some(deadline)).unwrap().period;
         assert!(record.period().unwrap() <= planned * 1.0001, "{deadline}");
@@ -96,7 +118,10 @@ fn either_engine_finishes_the_stream_when_the_other_fails() {
         Schedule::Pipeline { cut: 51, decode_on },
         Schedule::DataParallel { decode_on },
     ];
-    for (schedule, failing) in schedules.iter().flat_map(|s| [(s, Engine::Gpu), (s, Engine::Npu)]) {
+    for (schedule, failing) in schedules
+        .iter()
+        .flat_map(|s| [(s, Engine::Gpu), (s, Engine::Npu)])
+    {
         for working_stages in 0..2 {
             let mut stages = 0;
             let record = play(*schedule, &rates, 8, |engine, _| {

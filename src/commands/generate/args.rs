@@ -49,7 +49,7 @@ pub struct Request {
     #[arg(long, value_name = "H", help_heading = "Video")]
     pub(super) height: Option<usize>,
     /// Frames a second
-    #[arg(long, default_value_t = 16, help_heading = "Video")]
+    #[arg(long, default_value_t = decoding::FPS, help_heading = "Video")]
     pub(super) fps: u32,
     /// Seeds the noise as torch.randn does
     #[arg(long, value_name = "S", default_value_t = 0, help_heading = "Video")]
@@ -65,6 +65,9 @@ pub struct Request {
     pub(super) steps: model::Steps,
     #[command(flatten, next_help_heading = "Decoding")]
     pub(super) decoding: decoding::Options,
+    /// Before each full decode, write OUT.preview.mp4 with this TAEHV (taew2_1.safetensors)
+    #[arg(long, value_name = "FILE", help_heading = "Decoding")]
+    pub(super) preview: Option<PathBuf>,
     /// Where the decoder runs; auto is a real NPU or GPU that is in use, or else the CPU
     #[arg(long, value_enum, default_value_t, help_heading = "Decoding")]
     pub(super) decode_on: DecodeOn,
@@ -73,7 +76,12 @@ pub struct Request {
     #[arg(long, value_enum, default_value_t, help_heading = "Engines")]
     pub(super) schedule: Placement,
     /// The block executions that the pipeline gives to the GPU; auto follows measured rates
-    #[arg(long, value_name = "K|auto", default_value = "auto", help_heading = "Engines")]
+    #[arg(
+        long,
+        value_name = "K|auto",
+        default_value = "auto",
+        help_heading = "Engines"
+    )]
     pub(super) cut: Cut,
     /// Move the cut so that no video takes longer than this
     #[arg(long, value_name = "SECONDS", help_heading = "Engines")]
@@ -82,7 +90,12 @@ pub struct Request {
     #[arg(long, help_heading = "Engines")]
     pub(super) gpu_process: bool,
     /// Wait at this Unix socket for a `heterovdiff gpu-process --socket` of the same user
-    #[arg(long, value_name = "PATH", conflicts_with = "gpu_process", help_heading = "Engines")]
+    #[arg(
+        long,
+        value_name = "PATH",
+        conflicts_with = "gpu_process",
+        help_heading = "Engines"
+    )]
     pub(super) gpu_socket: Option<PathBuf>,
     #[command(flatten)]
     pub(super) engines: Engines,

@@ -24,7 +24,11 @@ impl Noise {
     pub fn open(request: &Request) -> Result<(Self, Clip)> {
         let size = |[frames, width, height]: [usize; 3]| {
             let width = request.width.unwrap_or(width);
-            Clip::new(request.frames.unwrap_or(frames), width, request.height.unwrap_or(height))
+            Clip::new(
+                request.frames.unwrap_or(frames),
+                width,
+                request.height.unwrap_or(height),
+            )
         };
         let Some(path) = &request.noise else {
             let (seed, step) = (request.seed, request.seed_step);
@@ -32,7 +36,11 @@ impl Noise {
         };
         let (clip, noise) = wan::read_latent(path, "noise")?;
         let asked = size([clip.frames(), clip.width(), clip.height()])?;
-        ensure!(asked == clip, "{} is noise for {clip}, not for {asked}", path.display());
+        ensure!(
+            asked == clip,
+            "{} is noise for {clip}, not for {asked}",
+            path.display()
+        );
         Ok((Self::Given(noise), clip))
     }
 
@@ -146,13 +154,18 @@ impl<'a> Encoded<'a> {
         let (mut places, mut end) = (Vec::new(), 0);
         for batch in videos.chunks(BATCH) {
             for prompt in encode(batch)? {
-                file.write_all(bytemuck::cast_slice(prompt.rows())).with_context(no_room)?;
+                file.write_all(bytemuck::cast_slice(prompt.rows()))
+                    .with_context(no_room)?;
                 places.push(end..end + prompt.rows().len());
                 end += prompt.rows().len();
             }
         }
         let width = model.text_dim();
-        Ok(Self::Spilled { file, width, places })
+        Ok(Self::Spilled {
+            file,
+            width,
+            places,
+        })
     }
 
     /// The prompt of the video at `place` in the stream.
@@ -160,7 +173,11 @@ impl<'a> Encoded<'a> {
         Ok(match self {
             Self::Memory(prompts) => prompts[place].clone(),
             Self::Given(file, videos) => file.read(videos[place])?,
-            Self::Spilled { file, width, places } => {
+            Self::Spilled {
+                file,
+                width,
+                places,
+            } => {
                 let mut rows = vec![0.0_f32; places[place].len()];
                 let offset = places[place].start * size_of::<f32>();
                 file.read_exact_at(bytemuck::cast_slice_mut(&mut rows), offset as u64)?;

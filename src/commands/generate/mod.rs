@@ -11,21 +11,25 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 use heterovdiff::{
     Denoised, Error, Job, Pipeline, Placement, Report, Setup, Videos,
-    decoding::{self, VideoDecoder},
+    decoding::{self, Preview, VideoDecoder},
     host::{self, Weights, remote},
     wan::{self, Clip, Embeddings, Model},
 };
 use heterovdiff_video::VideoWriter;
 use serde_json::Value;
 
-pub use self::{args::{DecodeOn, Request}, report::write_trace};
+pub use self::{args::Request, report::write_trace};
 use self::{
     inputs::{Encoded, Noise, Prompts},
     outputs::Outputs,
     progress::Progress,
     report::Reporter,
 };
-use super::{gpu_process::GpuProcess, interrupt::{self, Interruptible}, model};
+use super::{
+    gpu_process::GpuProcess,
+    interrupt::{self, Interruptible},
+    model,
+};
 
 /// The command's arguments.
 #[derive(clap::Args)]
@@ -59,6 +63,11 @@ pub fn make(request: &Request, open: impl FnOnce() -> Result<Model>) -> Result<V
     files.prompts.check(&model, &files.videos)?;
     let decoder = VideoDecoder::new(&model, files.clip, &request.decoding)?;
     (job.decoder, job.decode_on) = (Some(&decoder), request.decode_on.engine());
+    let preview = request
+        .preview
+        .as_ref()
+        .map(|taehv| Preview::open(taehv, files.clip));
+    let preview = preview.transpose()?;
     if job.is_guided() {
         job.negative = Some(files.prompts.negative(&model, negative)?);
     }
@@ -67,12 +76,24 @@ pub fn make(request: &Request, open: impl FnOnce() -> Result<Model>) -> Result<V
     let _child = connect_gpu(request, &mut pipeline)?;
     let setup = pipeline.prepare(&job, &Interruptible)?;
     announce(&files, &setup);
-    let encoded = Encoded::new(&files.prompts, &files.videos, &model, &files.outputs.folder()?)?;
+    let encoded = Encoded::new(
+        &files.prompts,
+        &files.videos,
+        &model,
+        &files.outputs.folder()?,
+    )?;
 
     interrupt::catch()?;
-    let (blocks, weight_bytes) = (job.blocks(&model), pipeline.weights().map_or(0, Weights::bytes));
+    let (blocks, weight_bytes) = (
+        job.blocks(&model),
+        pipeline.weights().map_or(0, Weights::bytes),
+    );
     let reporter = Reporter::new(&files, &job, blocks, &setup, weight_bytes);
-    let stream = Stream { files: &files, encoded };
+    let stream = Stream {
+        files: &files,
+        encoded,
+        preview,
+    };
     let outcome = pipeline.run(&job, &stream, &Progress::new(&files, &reporter, blocks))?;
     conclude(&files, &reporter, outcome)
 }
@@ -95,13 +116,21 @@ impl<'a> Files<'a> {
         let outputs = Outputs::new(request, clip, prompts.count())?;
         let videos = outputs.unfinished();
         outputs.check(&videos)?;
-        Ok(Self { request, clip, noise, prompts, outputs, videos })
+        Ok(Self {
+            request,
+            clip,
+            noise,
+            prompts,
+            outputs,
+            videos,
+        })
     }
 }
 
 struct Stream<'a> {
     files: &'a Files<'a>,
     encoded: Encoded<'a>,
+    preview: Option<Preview>,
 }
 
 impl Videos for Stream<'_> {
@@ -114,14 +143,25 @@ impl Videos for Stream<'_> {
     }
 
     fn noise(&self, place: usize) -> host::Result<Vec<f32>> {
-        Ok(self.files.noise.of(self.files.videos[place], self.files.clip))
+        Ok(self
+            .files
+            .noise
+            .of(self.files.videos[place], self.files.clip))
     }
 
     fn finish(&self, place: usize, denoised: Denoised<'_>) -> host::Result<()> {
-        let Files { outputs, clip, videos, .. } = self.files;
+        let Files {
+            outputs,
+            clip,
+            videos,
+            ..
+        } = self.files;
         if let Some(path) = outputs.latent(videos[place]) {
             let saved = wan::write_latent(path, "latent", *clip, denoised.latent());
             saved.map_err(host::Error::caller)?;
+        }
+        if let Some(preview) = &self.preview {
+            preview.write(denoised.latent(), &outputs.preview(videos[place]))?;
         }
         let writer = VideoWriter::create(&outputs.video(videos[place]), outputs.spec);
         let mut writer = writer.map_err(host::Error::caller)?;
@@ -145,7 +185,10 @@ fn connect_gpu(request: &Request, pipeline: &mut Pipeline) -> Result<Option<GpuP
     };
     // So that Ctrl-C removes the socket's name.
     interrupt::catch()?;
-    eprintln!("waiting for: heterovdiff gpu-process --socket {}", path.display());
+    eprintln!(
+        "waiting for: heterovdiff gpu-process --socket {}",
+        path.display()
+    );
     pipeline.use_gpu_process(remote::listen(path, &Interruptible)?);
     Ok(None)
 }
@@ -168,20 +211,44 @@ fn announce(files: &Files<'_>, setup: &Setup) {
 
 /// Keeps what there is, whether or not the stream came to its end.
 fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Result<Value> {
-    let Report { record, rates, stop, undecoded, .. } = outcome;
+    let Report {
+        record,
+        rates,
+        stop,
+        undecoded,
+        ..
+    } = outcome;
     let request = files.request;
     let mut error = stop.map(|stop| explain(files, record.videos.len(), stop));
     for (place, latent) in undecoded {
-        let output = files.outputs.video(files.videos[place]);
+        let video = files.videos[place];
+        let save = |path| wan::write_latent(path, "latent", files.clip, &latent).is_ok();
+        if files.outputs.latent(video).is_some_and(save) {
+            continue;
+        }
+        let output = files.outputs.video(video);
         error = error.map(|error| decoding::keep_latent(&output, files.clip, &latent, error));
     }
-    let report = reporter.report(&record, rates, error.as_ref().map(|error| format!("{error:#}")));
-    let reported = request.report.as_ref().map(|path| report::write_report(path, &report));
-    let traced = request.trace.as_ref().map(|path| write_trace(path, &record, &files.clip.to_string()));
+    let report = reporter.report(
+        &record,
+        rates,
+        error.as_ref().map(|error| format!("{error:#}")),
+    );
+    let reported = request
+        .report
+        .as_ref()
+        .map(|path| report::write_report(path, &report));
+    let traced = request
+        .trace
+        .as_ref()
+        .map(|path| write_trace(path, &record, &files.clip.to_string()));
     if request.json {
         println!("{report:#}");
     } else if let Some(period) = record.period().filter(|_| !request.quiet) {
-        eprintln!("a video every {period:.2} s, or {:.1} an hour", 3600.0 / period);
+        eprintln!(
+            "a video every {period:.2} s, or {:.1} an hour",
+            3600.0 / period
+        );
     }
     error.map_or(Ok(()), Err)?;
     reported.into_iter().chain(traced).collect::<Result<()>>()?;

@@ -47,6 +47,10 @@ impl<'a> Outputs<'a> {
         Some(self.numbered(self.request.save_latent.as_ref()?, video))
     }
 
+    pub fn preview(&self, video: usize) -> PathBuf {
+        self.video(video).with_extension("preview.mp4")
+    }
+
     fn numbered(&self, path: &Path, video: usize) -> PathBuf {
         if self.count == 1 {
             return path.into();
@@ -70,7 +74,9 @@ impl<'a> Outputs<'a> {
             _ => self.video(video).is_file(),
         };
         let videos = 0..self.count;
-        videos.filter(|&video| !(self.request.resume && exists(video))).collect()
+        videos
+            .filter(|&video| !(self.request.resume && exists(video)))
+            .collect()
     }
 
     /// The folder that holds the videos.
@@ -83,13 +89,19 @@ impl<'a> Outputs<'a> {
     pub fn check(&self, videos: &[usize]) -> Result<()> {
         let request = self.request;
         let inputs = [&request.embeds, &request.noise, &request.prompts.prompts];
-        let inputs = inputs.into_iter().flatten().map(|path| (identity(path), "an input"));
+        let inputs = inputs
+            .into_iter()
+            .flatten()
+            .map(|path| (identity(path), "an input"));
         let mut taken: HashMap<_, _> = inputs.collect();
         let mut claim = |path: &Path, role| match taken.insert(identity(path), role) {
             Some(other) => bail!("{} cannot be both {other} and {role}", path.display()),
             None => Ok(()),
         };
-        for (path, role) in [(&request.report, "the report"), (&request.trace, "the trace")] {
+        for (path, role) in [
+            (&request.report, "the report"),
+            (&request.trace, "the trace"),
+        ] {
             if let Some(path) = path {
                 check_writable(path)?;
                 claim(path, role)?;
@@ -117,7 +129,14 @@ impl<'a> Outputs<'a> {
 fn identity(path: &Path) -> PathBuf {
     let in_its_folder = || {
         let path = path::absolute(path).ok()?;
-        Some(fs::canonicalize(path.parent()?).ok()?.join(path.file_name()?))
+        Some(
+            fs::canonicalize(path.parent()?)
+                .ok()?
+                .join(path.file_name()?),
+        )
     };
-    fs::canonicalize(path).ok().or_else(in_its_folder).unwrap_or_else(|| path.into())
+    fs::canonicalize(path)
+        .ok()
+        .or_else(in_its_folder)
+        .unwrap_or_else(|| path.into())
 }

@@ -12,7 +12,10 @@ use heterovdiff::host::{
 };
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{Files, report::{self, Reporter}};
+use super::{
+    Files,
+    report::{self, Reporter},
+};
 use crate::commands::is_interrupted;
 
 /// The decoder has about a quarter of the blocks' operations.
@@ -36,18 +39,27 @@ impl<'a> Progress<'a> {
             true => ProgressBar::hidden(),
             false => ProgressBar::new(total).with_message("starting"),
         };
-        let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {elapsed}, {eta} left  {wide_msg}");
+        let style = ProgressStyle::with_template(
+            "{bar:30} {percent:>3}% {elapsed}, {eta} left  {wide_msg}",
+        );
         bar.set_style(style.expect("the template is valid"));
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(500));
         }
         let decoded = AtomicU64::new(0);
-        Self { files, reporter, bar, blocks, decoded }
+        Self {
+            files,
+            reporter,
+            bar,
+            blocks,
+            decoded,
+        }
     }
 
     fn show(&self, place: usize, doing: &str) {
         let (number, count) = (self.files.videos[place] + 1, self.files.prompts.count());
-        self.bar.set_message(format!("video {number} of {count}: {doing}"));
+        self.bar
+            .set_message(format!("video {number} of {count}: {doing}"));
     }
 }
 
@@ -59,14 +71,18 @@ impl Drop for Progress<'_> {
 
 impl Observer for Progress<'_> {
     fn block_done(&self, engine: Engine, video: usize, block: usize) {
-        self.show(video, &format!("block {} of {} on the {engine}", block + 1, self.blocks));
+        self.show(
+            video,
+            &format!("block {} of {} on the {engine}", block + 1, self.blocks),
+        );
         self.bar.inc(1);
     }
 
     fn decode_progress(&self, video: usize, share: f64) {
         self.show(video, "decoding");
         let done = (share * self.blocks.div_ceil(BLOCKS_PER_DECODE) as f64) as u64;
-        self.bar.inc(done.saturating_sub(self.decoded.swap(done, Relaxed)));
+        self.bar
+            .inc(done.saturating_sub(self.decoded.swap(done, Relaxed)));
     }
 
     fn video_done(&self, record: &Record) {
@@ -76,7 +92,11 @@ impl Observer for Progress<'_> {
             // Kept current in case the process is killed. The last write reports any failure.
             let _ = report::write_report(path, &self.reporter.report(record, None, None));
         }
-        if let Some(made) = record.videos.last().filter(|_| !request.json && !request.quiet) {
+        if let Some(made) = record
+            .videos
+            .last()
+            .filter(|_| !request.json && !request.quiet)
+        {
             let path = self.files.outputs.video(self.files.videos[made.video]);
             let (cut, seconds) = (made.cut(), made.latency());
             let line = format!("{} (cut {cut}, {seconds:.1} s)", path.display());

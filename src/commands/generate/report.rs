@@ -27,7 +27,13 @@ pub struct Reporter<'a> {
 }
 
 impl<'a> Reporter<'a> {
-    pub fn new(files: &'a Files<'a>, job: &Job<'_>, blocks: usize, setup: &Setup, weight_bytes: usize) -> Self {
+    pub fn new(
+        files: &'a Files<'a>,
+        job: &Job<'_>,
+        blocks: usize,
+        setup: &Setup,
+        weight_bytes: usize,
+    ) -> Self {
         let heading = json!({
             "version": VERSION,
             "frames": job.clip.frames(),
@@ -41,7 +47,11 @@ impl<'a> Reporter<'a> {
             "weight_bytes": weight_bytes,
             "engines": setup.engines.iter().map(|(engine, device)| json!({ "engine": engine, "device": device })).collect::<Value>(),
         });
-        Self { files, heading, earlier: earlier_videos(files) }
+        Self {
+            files,
+            heading,
+            earlier: earlier_videos(files),
+        }
     }
 
     /// The report of the stream so far.
@@ -63,7 +73,10 @@ impl<'a> Reporter<'a> {
             ("videos", videos.into_values().collect()),
             ("seconds", json!(record.seconds())),
             ("period", json!(record.period())),
-            ("videos_per_hour", json!(record.period().map(|period| 3600.0 / period))),
+            (
+                "videos_per_hour",
+                json!(record.period().map(|period| 3600.0 / period)),
+            ),
             ("rates", json!(rates)),
             ("failures", failures.collect()),
             ("error", json!(error)),
@@ -92,10 +105,19 @@ impl<'a> Reporter<'a> {
 
 /// Skipped videos keep what the last report said of them, since their cut reproduces them.
 fn earlier_videos(files: &Files<'_>) -> BTreeMap<usize, Value> {
-    let path = files.request.report.as_ref().filter(|_| files.request.resume);
+    let path = files
+        .request
+        .report
+        .as_ref()
+        .filter(|_| files.request.resume);
     let last = path.and_then(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());
-    let entries = last.iter().filter_map(|report| report["videos"].as_array()).flatten();
-    let known: BTreeMap<_, _> = entries.filter_map(|e| Some((e["output"].as_str()?, e))).collect();
+    let entries = last
+        .iter()
+        .filter_map(|report| report["videos"].as_array())
+        .flatten();
+    let known: BTreeMap<_, _> = entries
+        .filter_map(|e| Some((e["output"].as_str()?, e)))
+        .collect();
     let skipped = (0..files.prompts.count()).filter(|v| files.videos.binary_search(v).is_err());
     let entry = |video| {
         let output = files.outputs.video(video).to_string_lossy().into_owned();
@@ -113,7 +135,10 @@ pub fn write_report(path: &Path, report: &Value) -> Result<()> {
 
 /// A picture under `title` if `path` ends in `.svg`, else Perfetto's format.
 pub fn write_trace(path: &Path, record: &Record, title: &str) -> Result<()> {
-    let text = match path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("svg")) {
+    let text = match path
+        .extension()
+        .is_some_and(|ending| ending.eq_ignore_ascii_case("svg"))
+    {
         true => record.to_svg(title),
         false => record.to_trace(),
     };

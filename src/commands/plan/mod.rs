@@ -54,7 +54,10 @@ impl Args {
 
 /// Runs the command.
 pub fn run(args: Args) -> Result<()> {
-    ensure!(args.deadline != Some(0.0), "a deadline must be a positive number of seconds");
+    ensure!(
+        args.deadline != Some(0.0),
+        "a deadline must be a positive number of seconds"
+    );
     let Some(rates) = args.rates() else {
         anyhow::bail!("give --gpu and --npu");
     };
@@ -97,13 +100,24 @@ impl Planned {
     }
 
     fn print(&self) {
-        let Plan { cut, decode_on, period, latency, gpu_seconds, npu_seconds, .. } = self.plan;
+        let Plan {
+            cut,
+            decode_on,
+            period,
+            latency,
+            gpu_seconds,
+            npu_seconds,
+            ..
+        } = self.plan;
         let (blocks, hourly) = (self.rates.blocks, 3600.0 / period);
         println!("cut      {cut} of {blocks} blocks on the GPU, the decoder on the {decode_on}");
         println!("period   {period:.1} s, or {hourly:.1} videos an hour");
         println!("stages   GPU {gpu_seconds:.1} s, NPU {npu_seconds:.1} s");
         println!("latency  {latency:.1} s");
-        println!("gain     {:.2}x over the NPU alone at these rates", self.gain());
+        println!(
+            "gain     {:.2}x over the NPU alone at these rates",
+            self.gain()
+        );
         if !self.plan.meets(self.deadline) {
             println!("no cut meets the deadline; this one comes nearest");
         }

@@ -38,7 +38,11 @@ impl Times {
         Some(Self {
             gpu: block_seconds(gpu, Engine::Gpu)?,
             npu: block_seconds(npu, Engine::Npu)?,
-            decode: median(npu.spans().filter(|(_, span)| span.stage == Stage::Decode).map(|(_, span)| span.seconds()))?,
+            decode: median(
+                npu.spans()
+                    .filter(|(_, span)| span.stage == Stage::Decode)
+                    .map(|(_, span)| span.seconds()),
+            )?,
         })
     }
 
@@ -53,7 +57,9 @@ impl Times {
 
 fn block_seconds(record: &Record, engine: Engine) -> Option<f64> {
     median(record.spans().filter_map(|(_, span)| match &span.stage {
-        Stage::Blocks(blocks) if span.engine == engine => Some(span.seconds() / blocks.len() as f64),
+        Stage::Blocks(blocks) if span.engine == engine => {
+            Some(span.seconds() / blocks.len() as f64)
+        }
         _ => None,
     }))
 }
@@ -119,7 +125,9 @@ pub struct Cut {
 impl Evaluation {
     /// `lengths` rise, and there is at least one.
     pub fn run(rig: &mut dyn Rig, lengths: &[usize], slo: f64, is_quick: bool) -> Result<Self> {
-        let clips = lengths.iter().map(|&frames| ClipResults::run(rig, frames, slo, is_quick));
+        let clips = lengths
+            .iter()
+            .map(|&frames| ClipResults::run(rig, frames, slo, is_quick));
         let mut evaluation = Self {
             clips: clips.collect::<Result<_>>()?,
             source: rig.source(),
@@ -141,7 +149,11 @@ impl Evaluation {
 impl ClipResults {
     fn run(rig: &mut dyn Rig, frames: usize, slo: f64, is_quick: bool) -> Result<Self> {
         use Configuration::{DataParallel, GpuOnly, HeteroTensor, NpuOnly, Pipeline};
-        let Workload { blocks, weight_bytes, .. } = rig.workload();
+        let Workload {
+            blocks,
+            weight_bytes,
+            ..
+        } = rig.workload();
         let (npu, gpu) = (rig.stream(frames, NpuOnly)?, rig.stream(frames, GpuOnly)?);
         let solo = Times::of(&gpu, &npu).context("an engine ran no blocks")?;
         let corun = rig.corun_rates(frames, solo)?;
@@ -150,11 +162,15 @@ impl ClipResults {
         let npu_latency = median(npu.videos.iter().map(|video| video.latency())).unwrap_or(0.0);
 
         let mut records = vec![(NpuOnly, npu), (GpuOnly, gpu)];
-        let others = [DataParallel, HeteroTensor].into_iter().filter(|_| !is_quick);
+        let others = [DataParallel, HeteroTensor]
+            .into_iter()
+            .filter(|_| !is_quick);
         for configuration in others.chain([Pipeline { cut: plan.cut }]) {
             records.push((configuration, rig.stream(frames, configuration)?));
         }
-        let tensor = records.iter().find(|(configuration, _)| *configuration == HeteroTensor);
+        let tensor = records
+            .iter()
+            .find(|(configuration, _)| *configuration == HeteroTensor);
         let tensor_block = tensor.and_then(|(_, record)| block_seconds(record, Engine::Npu));
         let row = |(configuration, record): (Configuration, Record)| Row {
             name: configuration.name(),
@@ -162,7 +178,8 @@ impl ClipResults {
             gain: npu_period / period(&record),
             worst_latency: record.worst_latency(),
             videos_per_hour_within_slo: record.videos_per_hour_within(slo * npu_latency),
-            sweep: DEADLINE_FACTORS.map(|factor| record.videos_per_hour_within(factor * npu_latency)),
+            sweep: DEADLINE_FACTORS
+                .map(|factor| record.videos_per_hour_within(factor * npu_latency)),
             weight_copies: rig.copies(configuration),
             weight_bytes: weight_bytes.saturating_mul(rig.copies(configuration)),
             record,
@@ -186,7 +203,10 @@ impl ClipResults {
     fn ablate(&self, rig: &mut dyn Rig) -> Result<Vec<Cut>> {
         let Workload { blocks, stack, .. } = rig.workload();
         let step_before = self.cut - self.cut % stack;
-        let without_decoder = Times { decode: 0.0, ..self.corun };
+        let without_decoder = Times {
+            decode: 0.0,
+            ..self.corun
+        };
         let mut cuts = Vec::new();
         for (selected_by, cut) in [
             ("the step before", step_before),

@@ -16,7 +16,6 @@ use super::{
     Args, Configuration, Rig,
     evaluation::{Times, Workload},
 };
-use crate::commands::demo;
 
 /// The paper's clip lengths.
 pub const LENGTHS: [usize; 4] = [17, 25, 33, 49];
@@ -37,7 +36,7 @@ impl Measured {
     pub fn open(args: &Args) -> Result<Self> {
         let (model, [width, height]) = match &args.model {
             Some(path) => (Model::open(path)?, [832, 480]),
-            None => (demo::model()?, [64, 64]),
+            None => bail!("give --model or --simulate"),
         };
         let size @ [width, height] = [args.width.unwrap_or(width), args.height.unwrap_or(height)];
         for &frames in args.frames.iter().chain(&LENGTHS[..1]) {
@@ -58,7 +57,15 @@ impl Measured {
             bail!("{reason}; --simulate needs no engine");
         }
         let (videos, decodes) = (args.videos.into(), !args.no_decode);
-        Ok(Self { pipeline, schedule, setup, size, videos, decodes, workload })
+        Ok(Self {
+            pipeline,
+            schedule,
+            setup,
+            size,
+            videos,
+            decodes,
+            workload,
+        })
     }
 
     fn run(&mut self, frames: usize, configuration: Configuration, count: usize) -> Result<Record> {
@@ -66,7 +73,12 @@ impl Measured {
         let clip = Clip::new(frames, width, height)?;
         let decoder = || VideoDecoder::new(model, clip, &decoding::Options::default());
         let decoder = self.decodes.then(decoder).transpose()?;
-        let videos = Synthetic { clip, count, text_dim: model.text_dim(), decodes: self.decodes };
+        let videos = Synthetic {
+            clip,
+            count,
+            text_dim: model.text_dim(),
+            decodes: self.decodes,
+        };
         let mut job = Job::new(clip, self.schedule.clone());
         job.negative = Some(videos.prompt(count)?);
         (job.decoder, job.decode_on) = (decoder.as_ref(), Some(Engine::Npu));
@@ -90,14 +102,22 @@ fn two_cores() -> Result<[usize; 2]> {
     let allowed = sched_getaffinity(None)?;
     let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
     let two = cores.next().zip(cores.next());
-    two.map(Into::into).context("--one-core-each needs two cores")
+    two.map(Into::into)
+        .context("--one-core-each needs two cores")
 }
 
 impl Rig for Measured {
     fn source(&self) -> String {
-        let engines = self.setup.engines.iter().map(|(engine, device)| format!("; {engine}: {device}"));
+        let engines = self
+            .setup
+            .engines
+            .iter()
+            .map(|(engine, device)| format!("; {engine}: {device}"));
         let [width, height] = self.size;
-        format!("measured at {width}x{height}{}", engines.collect::<String>())
+        format!(
+            "measured at {width}x{height}{}",
+            engines.collect::<String>()
+        )
     }
 
     fn workload(&self) -> Workload {
@@ -105,7 +125,7 @@ impl Rig for Measured {
     }
 
     fn copies(&self, configuration: Configuration) -> usize {
-        1 + usize::from(self.setup.gpu_copies_weights && configuration != Configuration::NpuOnly)
+        1 + usize::from(self.pipeline.copied_bytes() > 0 && configuration != Configuration::NpuOnly)
     }
 
     fn stream(&mut self, frames: usize, configuration: Configuration) -> Result<Record> {

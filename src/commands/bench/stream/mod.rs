@@ -87,7 +87,10 @@ trait Rig {
 
 /// Runs the command.
 pub fn run(args: Args) -> Result<()> {
-    ensure!(args.slo > 0.0 && args.slo.is_finite(), "--slo must be a positive number");
+    ensure!(
+        args.slo > 0.0 && args.slo.is_finite(),
+        "--slo must be a positive number"
+    );
     if let Some(path) = &args.trace {
         heterovdiff_video::check_writable(path)?;
     }
@@ -107,7 +110,10 @@ pub fn run(args: Args) -> Result<()> {
     let evaluation = Evaluation::run(&mut *rig, &lengths, args.slo, args.quick)?;
     if let Some(path) = &args.trace {
         let longest = evaluation.longest();
-        let title = format!("{} frames, cut {}; {}", longest.frames, longest.cut, evaluation.source);
+        let title = format!(
+            "{} frames, cut {}; {}",
+            longest.frames, longest.cut, evaluation.source
+        );
         write_trace(path, &longest.pipeline().record, &title)?;
     }
     match args.json {

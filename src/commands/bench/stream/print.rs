@@ -11,7 +11,11 @@ pub fn tables(evaluation: &Evaluation) {
 
 /// Three digits or more, since times run from milliseconds to an hour.
 fn seconds(time: f64) -> String {
-    let decimals = [100.0, 10.0, 1.0].iter().filter(|&&limit| time < limit).count() + 1;
+    let decimals = [100.0, 10.0, 1.0]
+        .iter()
+        .filter(|&&limit| time < limit)
+        .count()
+        + 1;
     format!("{time:.decimals$} s")
 }
 
@@ -32,16 +36,28 @@ fn throughput(clip: &ClipResults) {
             (row.weight_bytes / row.weight_copies) as f64 / f64::from(1 << 20),
         );
     }
-    println!("cut {}: Equation 4 predicts {predicted}, and the period is {over:+.1}% from that", clip.cut);
+    println!(
+        "cut {}: Equation 4 predicts {predicted}, and the period is {over:+.1}% from that",
+        clip.cut
+    );
 }
 
 fn sweep(evaluation: &Evaluation) {
     let clip = &evaluation.clips[0];
-    println!("\nVideos an hour within a multiple of the NPU-only latency, {} frames", clip.frames);
-    let factors = evaluation.deadline_factors.map(|factor| format!("{factor:>9}x"));
+    println!(
+        "\nVideos an hour within a multiple of the NPU-only latency, {} frames",
+        clip.frames
+    );
+    let factors = evaluation
+        .deadline_factors
+        .map(|factor| format!("{factor:>9}x"));
     println!("{:14}{}", "", factors.concat());
     for row in &clip.configurations {
-        println!("{:<14}{}", row.name, row.sweep.map(|rate| format!("{rate:>10.1}")).concat());
+        println!(
+            "{:<14}{}",
+            row.name,
+            row.sweep.map(|rate| format!("{rate:>10.1}")).concat()
+        );
     }
 }
 
@@ -52,7 +68,12 @@ fn ablation(evaluation: &Evaluation) {
     println!("\nWhere to cut, {} frames", evaluation.longest().frames);
     println!("selected by         cut         GPU         NPU        idle      period");
     for row in &evaluation.ablation {
-        let times = [row.gpu_seconds, row.npu_seconds, row.idle_seconds, row.period];
+        let times = [
+            row.gpu_seconds,
+            row.npu_seconds,
+            row.idle_seconds,
+            row.period,
+        ];
         let times = times.map(|time| format!("{:>12}", seconds(time))).concat();
         let over = 100.0 * (row.period / best.period - 1.0);
         println!("{:<18}{:>5}{times}  {over:+.1}%", row.selected_by, row.cut);

@@ -1,6 +1,10 @@
 //! Streams played from given rates.
 
-use std::{fs::File, io::{BufReader, Read}, path::Path};
+use std::{
+    fs::File,
+    io::{BufReader, Read},
+    path::Path,
+};
 
 use anyhow::{Context, Result, ensure};
 use heterovdiff::host::{
@@ -54,7 +58,11 @@ impl Simulated {
         };
         let given = read().with_context(|| format!("cannot use the rates in {name}"))?;
         let source = format!("simulated from the rates in {name}");
-        Ok(Self { source, videos, ..given })
+        Ok(Self {
+            source,
+            videos,
+            ..given
+        })
     }
 
     /// The paper states its rates at 49 frames only. For the other lengths it gives the NPU-only
@@ -64,8 +72,16 @@ impl Simulated {
         const BLOCKS: usize = 180;
         /// Hetero-Tensor's waiting, less the GEMM time that it saves.
         const SPLIT_COST: f64 = 0.155 - 0.050;
-        let solo = Times { gpu: 12.633, npu: 3.352, decode: 308.0 };
-        let corun = Times { gpu: 13.255, npu: 3.163, decode: 267.0 };
+        let solo = Times {
+            gpu: 12.633,
+            npu: 3.352,
+            decode: 308.0,
+        };
+        let corun = Times {
+            gpu: 13.255,
+            npu: 3.163,
+            decode: 267.0,
+        };
         let scaled = |frames: usize, own: Times| ClipRates {
             frames,
             solo: own,
@@ -85,7 +101,11 @@ impl Simulated {
         let shorter = [(17, 329.3, 0.48), (25, 472.0, 0.44), (33, 616.0, 0.40)].map(derived);
         let layout = BlockLayout::new(BlockShape::new(12, 128, 8960).with_detail_rank(128))?;
         Ok(Self {
-            workload: Workload { blocks: BLOCKS, stack: 30, weight_bytes: 30 * layout.bytes() },
+            workload: Workload {
+                blocks: BLOCKS,
+                stack: 30,
+                weight_bytes: 30 * layout.bytes(),
+            },
             clips: shorter.into_iter().chain([scaled(49, solo)]).collect(),
             source: "simulated from the paper's rates".into(),
             videos,
@@ -97,8 +117,17 @@ impl Simulated {
     }
 
     fn clip(&self, frames: usize) -> Result<ClipRates> {
-        let clip = self.clips.iter().find(|clip| clip.frames == frames).copied();
-        clip.with_context(|| format!("there are rates for {:?} frames, not {frames}", self.lengths()))
+        let clip = self
+            .clips
+            .iter()
+            .find(|clip| clip.frames == frames)
+            .copied();
+        clip.with_context(|| {
+            format!(
+                "there are rates for {:?} frames, not {frames}",
+                self.lengths()
+            )
+        })
     }
 }
 
@@ -123,7 +152,9 @@ impl Rig for Simulated {
             Configuration::GpuOnly => (only(Engine::Gpu), clip.solo),
             Configuration::DataParallel => (Schedule::DataParallel { decode_on }, clip.corun),
             Configuration::HeteroTensor => {
-                let npu = clip.tensor_block.context("the rates have no tensor_block: add --quick")?;
+                let npu = clip
+                    .tensor_block
+                    .context("the rates have no tensor_block: add --quick")?;
                 (only(Engine::Npu), Times { npu, ..clip.solo })
             }
             Configuration::Pipeline { cut } => (Schedule::Pipeline { cut, decode_on }, clip.corun),
@@ -131,7 +162,12 @@ impl Rig for Simulated {
         let rates = times.rates(self.workload.blocks);
         rates.validate()?;
         let seconds = |engine, _, stage: &Stage| Some(stage.seconds(&rates, engine));
-        Ok(stream::simulate(schedule, rates.blocks, self.videos, seconds)?)
+        Ok(stream::simulate(
+            schedule,
+            rates.blocks,
+            self.videos,
+            seconds,
+        )?)
     }
 
     fn corun_rates(&mut self, frames: usize, _solo: Times) -> Result<Times> {
