@@ -22,6 +22,8 @@ use crate::{Error, Grid, GridMut, Npu, Operation};
 
 /// Tiles in a job.
 const UNIT: usize = 48;
+/// Pairs of FP32 rows that are narrowed together, to fill the packets.
+const GROUP: usize = 8;
 
 /// The least VTCM that either function needs.
 pub const VTCM_BYTES: usize = map::vtcm_bytes(3 * UNIT * size_of::<Tile>());
@@ -78,24 +80,11 @@ pub(crate) fn tile<T: Element>(
     input: Grid<'_, T>,
     output: GridMut<'_, Tile>,
 ) -> Result<(), Error> {
-    tile_with(npu, input, output, |_, peak, fault| {
-        check_peak::<T>(peak, fault)
-    })
-}
-
-/// Reports magnitudes, in the lanes of `T`, that FP16 cannot hold.
-#[inline]
-pub(crate) fn check_peak<T: Element>(peak: Vector, fault: &Fault) {
-    if T::WIDE {
-        fault.check_floats(peak);
-        fault.check_as_halves(peak);
-    } else {
-        fault.check_halves(peak);
-    }
+    tile_with(npu, input, output, |_, peak, fault| fault.check_input(peak))
 }
 
 /// As [`tile`], but instead of a check, `finish` is given new tiles in VTCM, and the peak
-/// magnitudes of their input.
+/// magnitudes of their values.
 pub(crate) fn tile_with<T: Element>(
     npu: &mut Npu<'_>,
     input: Grid<'_, T>,
@@ -148,32 +137,44 @@ pub(crate) fn untile<T: Element>(
     Ok(())
 }
 
-/// Fills a row of tiles, and returns the peak magnitudes of `rows`.
+/// Fills a row of tiles, and returns their peak magnitudes.
 fn tile_rows<T: Element>(rows: Grid<'_, Vector>, tiles: &mut [Vector]) -> Vector {
-    let interleave = if T::WIDE {
-        narrow_rows
+    let mut peak = Vector::zero();
+    if T::WIDE {
+        for group in 0..PAIRS / GROUP {
+            let rows = rows.row_range(2 * GROUP * group..2 * GROUP * (group + 1));
+            peak = narrow_rows(rows, tiles.as_chunks_mut().0, group, peak);
+        }
     } else {
-        interleave_rows
-    };
-    (0..PAIRS).fold(Vector::zero(), |peak, pair| {
-        interleave(
-            [rows.row(2 * pair), rows.row(2 * pair + 1)],
-            &mut tiles[pair..],
-            peak,
-        )
-    })
-}
-
-// In these four, the two rows have every 16th vector of `tiles`.
-
-#[inline(never)]
-fn narrow_rows([even, odd]: [&[Vector]; 2], tiles: &mut [Vector], mut peak: Vector) -> Vector {
-    for ((&even, &odd), tile) in hot!(64, even.iter().zip(odd).zip(tiles.chunks_mut(PAIRS))) {
-        peak = lanes::peak_of(peak, [even, odd]);
-        tile[0] = lanes::narrow([even, odd]);
+        for pair in 0..PAIRS {
+            let rows = [rows.row(2 * pair), rows.row(2 * pair + 1)];
+            peak = interleave_rows(rows, &mut tiles[pair..], peak);
+        }
     }
     peak
 }
+
+/// Fills one group of vectors in each tile.
+#[inline(never)]
+fn narrow_rows(
+    rows: Grid<'_, Vector>,
+    tiles: &mut [[Vector; PAIRS]],
+    group: usize,
+    mut peak: Vector,
+) -> Vector {
+    assert!(group < PAIRS / GROUP);
+    let columns = rows.each_column::<{ 2 * GROUP }>();
+    for (values, tile) in hot!(64 * GROUP, columns.zip(tiles)) {
+        for (pair, &values) in values.as_chunks().0.iter().enumerate() {
+            let halves = lanes::narrow(values);
+            peak = lanes::half_peak_of(peak, halves);
+            tile[group * GROUP + pair] = halves;
+        }
+    }
+    peak
+}
+
+// In these three, the two rows have every 16th vector of `tiles`.
 
 #[inline(never)]
 fn widen_rows(tiles: &[Vector], [even, odd]: [&mut [Vector]; 2]) {

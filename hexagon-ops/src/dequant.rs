@@ -123,7 +123,8 @@ pub(crate) fn dequantise(levels: &[Vector], multiplier: &Multiplier, weights: &m
                     factor,
                 )
             };
-            let levels = hvx::wh_vunpack_vb(hvx::vh_vdeal_vh(levels));
+            // `vunpack` would do for the last two steps, but the conversions keep its unit busy.
+            let levels = hvx::wh_vsxt_vb(hvx::vb_vshuff_vb(hvx::vh_vdeal_vh(levels)));
             *weights = [scale(levels.lo), scale(levels.hi)];
         }
     }

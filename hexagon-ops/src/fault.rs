@@ -11,20 +11,43 @@ const NOT_FINITE: u32 = 2;
 
 /// The bits of 65,504, where HMX saturates.
 const HALF_LIMIT: u16 = 0x7BFF;
+const HALF_NAN: u16 = 0x7C01;
 const NARROW_LIMIT: u32 = 65_504_f32.to_bits();
 /// The bits of 2^56. A row of smaller values has a finite sum of squares.
 const FLOAT_LIMIT: u32 = (127 + 56) << 23;
+
+/// The largest magnitudes that a job has seen. Reading a vector back is slow, so a job checks once.
+#[derive(Default)]
+pub(crate) struct Peaks {
+    pub(crate) halves: Vector,
+    pub(crate) floats: Vector,
+}
 
 /// What has gone wrong since the last [`Fault::take`].
 #[derive(Default)]
 pub(crate) struct Fault(AtomicU32);
 
 impl Fault {
+    /// Runs `job`, and checks what it saw.
+    #[inline]
+    pub(crate) fn watch(&self, job: impl FnOnce(&mut Peaks)) {
+        let mut peaks = Peaks::default();
+        job(&mut peaks);
+        self.check_halves(peaks.halves);
+        self.check_floats(peaks.floats);
+    }
+
     /// Notes an overflow if any of these FP16 magnitudes is 65,504 or more.
     #[inline]
     pub(crate) fn check_halves(&self, magnitudes: Vector) {
-        let carried = hvx::vh_vadd_vhvh(magnitudes, Vector::splat_h(0x8000 - HALF_LIMIT));
-        self.raise_if(any_bits(carried) & 0x8000_8000 != 0, OVERFLOW);
+        self.raise_if(half_reaches(magnitudes, HALF_LIMIT), OVERFLOW);
+    }
+
+    /// As [`Fault::check_halves`], but tells a NaN from an overflow.
+    #[inline]
+    pub(crate) fn check_input(&self, magnitudes: Vector) {
+        self.check_halves(magnitudes);
+        self.raise_if(half_reaches(magnitudes, HALF_NAN), NOT_FINITE);
     }
 
     /// Notes an overflow if HMX saturated any value of `tiles`.
@@ -81,6 +104,15 @@ fn reaches(magnitudes: Vector, limit: u32) -> bool {
         magnitudes,
         Vector::splat_w(0x8000_0000 - limit),
     )) & 0x8000_0000
+        != 0
+}
+
+#[inline(always)]
+fn half_reaches(magnitudes: Vector, limit: u16) -> bool {
+    any_bits(hvx::vh_vadd_vhvh(
+        magnitudes,
+        Vector::splat_h(0x8000 - limit),
+    )) & 0x8000_8000
         != 0
 }
 

@@ -180,6 +180,25 @@ impl<'a, T> Grid<'a, T> {
         (0..self.rows()).map(move |row| self.row(row))
     }
 
+    /// Each column of a matrix of `N` rows, with no bounds check left for a hot loop.
+    #[inline(always)]
+    pub(crate) fn each_column<const N: usize>(
+        self,
+    ) -> impl ExactSizeIterator<Item = [T; N]> + use<'a, T, N>
+    where
+        T: Pod,
+    {
+        assert!(self.rows() == N);
+        (0..self.columns()).map(move |column| {
+            let mut values = [T::zeroed(); N];
+            for (row, value) in values.iter_mut().enumerate() {
+                // SAFETY: the row exists and is valid for `'a`, and the column is inside it.
+                *value = unsafe { *self.as_ptr().add(row * self.stride() + column) };
+            }
+            values
+        })
+    }
+
     /// The same bytes as smaller elements.
     pub(crate) fn cast<U: Pod>(self) -> Grid<'a, U>
     where

@@ -43,9 +43,11 @@ pub(crate) fn half_magnitudes(values: Vector) -> Vector {
 /// Two FP32 rows as the FP16 vector of a tile.
 #[inline(always)]
 pub(crate) fn narrow([even, odd]: [Vector; 2]) -> Vector {
+    // Adding zero would do too, but sums share a unit with the conversion.
+    let one = Vector::splat_sf(1.0);
     let (even, odd) = (
-        hvx::vqf32_vadd_vsfvsf(even, Vector::zero()),
-        hvx::vqf32_vadd_vsfvsf(odd, Vector::zero()),
+        hvx::vqf32_vmpy_vsfvsf(even, one),
+        hvx::vqf32_vmpy_vsfvsf(odd, one),
     );
     hvx::vhf_equals_wqf32(Qf32Pair::new(even, odd))
 }

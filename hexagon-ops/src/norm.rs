@@ -3,7 +3,7 @@
 use hvx_hmx_sys::{Tile, Vector, hot};
 
 use crate::arena::Arena;
-use crate::fault::Fault;
+use crate::fault::Peaks;
 use crate::lanes::{self, WORDS, add, mul, mul_add, sub};
 use crate::map::Map;
 use crate::npu::Team;
@@ -84,9 +84,11 @@ impl LayerNorm<'_> {
         };
         map.run(&team, vtcm, |_, rows, tiles| {
             let vectors = GridMut::dense(tiles.into_row(0), PAIRS);
-            for (pair, vectors) in PairVectors::each(vectors).enumerate() {
-                norm.layer([rows.row(2 * pair), rows.row(2 * pair + 1)], vectors, fault);
-            }
+            fault.watch(|peaks| {
+                for (pair, vectors) in PairVectors::each(vectors).enumerate() {
+                    norm.layer([rows.row(2 * pair), rows.row(2 * pair + 1)], vectors, peaks);
+                }
+            });
         })
     }
 }
@@ -128,20 +130,23 @@ impl RmsNorm<'_> {
                 column_tiles: width,
             };
             let tiles = tiles.reborrow();
-            team.phase(piece.jobs(|pair| norm.rms(pair, fault)), |lead| {
-                if let Some(turns) = self
-                    .turns
-                    .map(|turns| turns.row_range(rows_of(&load, rows)))
-                {
-                    lead.copy(turns, grid_mut(next_turns, turns.rows(), head));
-                }
-                let arriving = (load.start, grid_mut(arriving, load.len(), width));
-                tiles.exchange(
-                    lead,
-                    arriving,
-                    (store.start, grid(finished, store.len(), width)),
-                );
-            });
+            team.phase(
+                piece.jobs(fault, |pair, peaks| norm.rms(pair, peaks)),
+                |lead| {
+                    if let Some(turns) = self
+                        .turns
+                        .map(|turns| turns.row_range(rows_of(&load, rows)))
+                    {
+                        lead.copy(turns, grid_mut(next_turns, turns.rows(), head));
+                    }
+                    let arriving = (load.start, grid_mut(arriving, load.len(), width));
+                    tiles.exchange(
+                        lead,
+                        arriving,
+                        (store.start, grid(finished, store.len(), width)),
+                    );
+                },
+            );
             buffers.rotate_right(1);
             turns.rotate_right(1);
         }
@@ -170,31 +175,31 @@ impl<'v> Staged<'v> {
     }
 
     /// The layer norm of two rows.
-    pub(crate) fn layer(&self, rows: [&[Vector]; 2], to: PairVectors<'_>, fault: &Fault) {
-        let means = self.means(rows, fault);
+    pub(crate) fn layer(&self, rows: [&[Vector]; 2], to: PairVectors<'_>, peaks: &mut Peaks) {
+        let means = self.means(rows, peaks);
         let scales = self.inverse_deviations(rows, &means);
-        self.normalise(rows, [&means, &scales], to, fault);
+        self.normalise(rows, [&means, &scales], to, peaks);
     }
 
     /// The RMS norm of two rows. Their plain form is the turns of one head, or is empty.
-    pub(crate) fn rms(&self, mut pair: Pair<'_>, fault: &Fault) {
-        let scales = self.inverse_roots(&mut pair.vectors, fault);
+    pub(crate) fn rms(&self, mut pair: Pair<'_>, peaks: &mut Peaks) {
+        let scales = self.inverse_roots(&mut pair.vectors, peaks);
         let turns = pair.plain.as_grid();
         if turns.columns() == 0 {
-            self.scale(pair.vectors, &scales, fault);
+            self.scale(pair.vectors, &scales, peaks);
         } else {
-            self.scale_and_turn(pair.vectors, &scales, [turns.row(0), turns.row(1)], fault);
+            self.scale_and_turn(pair.vectors, &scales, [turns.row(0), turns.row(1)], peaks);
         }
     }
 
     #[inline(never)]
-    fn means(&self, rows: [&[Vector]; 2], fault: &Fault) -> [Vector; 2] {
-        let (mut sums, mut peak) = ([Vector::zero(); 2], Vector::zero());
+    fn means(&self, rows: [&[Vector]; 2], peaks: &mut Peaks) -> [Vector; 2] {
+        let (mut sums, mut peak) = ([Vector::zero(); 2], peaks.floats);
         for values in hot!(64, columns(rows)) {
             sums = both!(|row| add(sums[row], values[row]));
             peak = lanes::peak_of(peak, values);
         }
-        fault.check_floats(peak);
+        peaks.floats = peak;
         both!(|row| mul(lanes::total(sums[row]), Vector::splat_sf(self.share)))
     }
 
@@ -215,9 +220,9 @@ impl<'v> Staged<'v> {
         rows: [&[Vector]; 2],
         [&means, &scales]: [&[Vector; 2]; 2],
         to: PairVectors<'_>,
-        fault: &Fault,
+        peaks: &mut Peaks,
     ) {
-        let mut peak = Vector::zero();
+        let mut peak = peaks.halves;
         let inputs = columns(rows).zip(columns([self.gain, self.bias]));
         for ((values, [gain, bias]), pair) in hot!(64, inputs.zip(to.into_iter())) {
             let centred = both!(|row| sub(values[row], means[row]));
@@ -228,29 +233,29 @@ impl<'v> Staged<'v> {
             )));
             peak = lanes::half_peak_of(peak, *pair);
         }
-        fault.check_halves(peak);
+        peaks.halves = peak;
     }
 
     #[inline(never)]
-    fn inverse_roots(&self, pairs: &mut PairVectors<'_>, fault: &Fault) -> [Vector; 2] {
-        let (mut squares, mut peak) = ([Vector::zero(); 2], Vector::zero());
+    fn inverse_roots(&self, pairs: &mut PairVectors<'_>, peaks: &mut Peaks) -> [Vector; 2] {
+        let (mut squares, mut peak) = ([Vector::zero(); 2], peaks.halves);
         for &mut pair in hot!(64, pairs.iter()) {
             let square = lanes::wide_mul(pair, pair);
             squares = both!(|row| add(squares[row], square[row]));
             peak = lanes::half_peak_of(peak, pair);
         }
-        fault.check_halves(peak);
+        peaks.halves = peak;
         both!(|row| self.inverse_size(squares[row]))
     }
 
     #[inline(never)]
-    fn scale(&self, pairs: PairVectors<'_>, &scales: &[Vector; 2], fault: &Fault) {
-        let mut peak = Vector::zero();
+    fn scale(&self, pairs: PairVectors<'_>, &scales: &[Vector; 2], peaks: &mut Peaks) {
+        let mut peak = peaks.halves;
         for (pair, &gain) in hot!(64, pairs.into_iter().zip(self.gain)) {
             *pair = lanes::narrow(scaled(*pair, scales, gain));
             peak = lanes::half_peak_of(peak, *pair);
         }
-        fault.check_halves(peak);
+        peaks.halves = peak;
     }
 
     #[inline(never)]
@@ -259,20 +264,20 @@ impl<'v> Staged<'v> {
         pairs: PairVectors<'_>,
         &scales: &[Vector; 2],
         turns: [&[Vector]; 2],
-        fault: &Fault,
+        peaks: &mut Peaks,
     ) {
         // A head is a power of two of vectors.
         let last = turns[0].len() - 1;
         let turns = turns.map(|turns| &turns[..=last]);
-        let [mut peak, mut turn_peak] = [Vector::zero(); 2];
+        let (mut peak, mut turn_peak) = (peaks.halves, peaks.floats);
         for (column, (pair, &gain)) in hot!(64, pairs.into_iter().zip(self.gain).enumerate()) {
             let turns = both!(|row| turns[row][column & last]);
             *pair = lanes::narrow(rotate(scaled(*pair, scales, gain), turns));
             peak = lanes::half_peak_of(peak, *pair);
             turn_peak = lanes::peak_of(turn_peak, turns);
         }
-        fault.check_halves(peak);
-        fault.check_floats(turn_peak);
+        peaks.halves = peak;
+        peaks.floats = turn_peak;
     }
 }
 

@@ -22,7 +22,7 @@ pub struct Npu<'a> {
 }
 
 impl<'a> Npu<'a> {
-    /// `vtcm` is any part of VTCM, with any alignment. 4 MiB is enough for every kernel.
+    /// `vtcm` is any part of VTCM, with any alignment. Each kernel states how much it needs.
     #[must_use]
     pub fn new(vtcm: &'a mut [u8], workers: &'a dyn Workers) -> Self {
         Self {

@@ -4,6 +4,7 @@ use core::ops::Range;
 
 use hvx_hmx_sys::{Tile, Vector, hot};
 
+use crate::fault::{Fault, Peaks};
 use crate::jobs::{Jobs, jobs};
 use crate::tiled::{PAIRS, SIDE};
 use crate::{Grid, GridMut};
@@ -103,7 +104,11 @@ pub(crate) struct Pair<'a> {
 
 impl Rows<'_> {
     /// Jobs that give each pair of rows to `work`.
-    pub(crate) fn jobs(self, work: impl Fn(Pair<'_>) + Sync) -> impl Jobs {
+    pub(crate) fn jobs(
+        self,
+        fault: &Fault,
+        work: impl Fn(Pair<'_>, &mut Peaks) + Sync,
+    ) -> impl Jobs {
         const VECTORS_PER_JOB: usize = 192;
         let pairs = VECTORS_PER_JOB
             .div_ceil(self.column_tiles)
@@ -116,15 +121,20 @@ impl Rows<'_> {
             .bands(2 * pairs)
             .zip(vectors.blocks(self.column_tiles, pairs));
         jobs(both, move |((first, plain), (_, _, vectors))| {
-            for ((row, mut plain), vectors) in plain.bands(2).zip(PairVectors::each(vectors)) {
-                let valid = valid.saturating_sub(first + row);
-                clear_rows(&mut plain, valid);
-                work(Pair {
-                    plain,
-                    valid,
-                    vectors,
-                });
-            }
+            fault.watch(|peaks| {
+                for ((row, mut plain), vectors) in plain.bands(2).zip(PairVectors::each(vectors)) {
+                    let valid = valid.saturating_sub(first + row);
+                    clear_rows(&mut plain, valid);
+                    work(
+                        Pair {
+                            plain,
+                            valid,
+                            vectors,
+                        },
+                        peaks,
+                    );
+                }
+            });
         })
     }
 }

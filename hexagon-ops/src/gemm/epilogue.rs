@@ -7,7 +7,7 @@ use hvx_hmx_sys::{Tile, Vector, hot};
 use super::column::{Column, Scaling};
 use super::plan::Side;
 use crate::arena::{ALIGN, Arena};
-use crate::fault::Fault;
+use crate::fault::{Fault, Peaks};
 use crate::gelu::gelu;
 use crate::jobs::{Jobs, jobs};
 use crate::lanes::{self, WORDS};
@@ -173,7 +173,7 @@ impl<'v> Epilogue<'v> {
         }
         (
             None,
-            Some(rows.jobs(|pair| self.finish_pair(pair, columns, fault))),
+            Some(rows.jobs(fault, |pair, peaks| self.finish_pair(pair, columns, peaks))),
         )
     }
 
@@ -186,15 +186,15 @@ impl<'v> Epilogue<'v> {
         }
     }
 
-    fn finish_pair(&self, mut pair: Pair<'_>, columns: &[Column], fault: &Fault) {
+    fn finish_pair(&self, mut pair: Pair<'_>, columns: &[Column], peaks: &mut Peaks) {
         match self {
-            Self::RmsNorm(norm) => norm.rms(pair, fault),
+            Self::RmsNorm(norm) => norm.rms(pair, peaks),
             Self::Residual(_, norm) => {
-                add_to_residual(&mut pair, columns, fault);
+                add_to_residual(&mut pair, columns, peaks);
                 if let Some(norm) = norm {
                     clear_rows(&mut pair.plain, pair.valid);
                     let rows = pair.plain.as_grid();
-                    norm.layer([rows.row(0), rows.row(1)], pair.vectors, fault);
+                    norm.layer([rows.row(0), rows.row(1)], pair.vectors, peaks);
                 }
             }
             _ => {}
@@ -211,9 +211,9 @@ fn activate(tiles: &mut [Tile]) {
 }
 
 #[inline(never)]
-fn add_to_residual(pair: &mut Pair<'_>, columns: &[Column], fault: &Fault) {
+fn add_to_residual(pair: &mut Pair<'_>, columns: &[Column], peaks: &mut Peaks) {
     let [even, odd] = pair.plain.reborrow().into_pair();
-    let [mut stored, mut sums] = [Vector::zero(); 2];
+    let (mut stored, mut sums) = (peaks.halves, peaks.floats);
     let inputs = columns.iter().zip(pair.vectors.iter());
     for ((even, odd), (column, &mut products)) in hot!(64, even.iter_mut().zip(odd).zip(inputs)) {
         stored = lanes::half_peak_of(stored, products);
@@ -229,6 +229,5 @@ fn add_to_residual(pair: &mut Pair<'_>, columns: &[Column], fault: &Fault) {
         // Before V79, qfloat has no NaN: a sum need not show that an operand was one.
         sums = lanes::peak_of(lanes::peak_of(sums, before), after);
     }
-    fault.check_halves(stored);
-    fault.check_floats(sums);
+    (peaks.halves, peaks.floats) = (stored, sums);
 }

@@ -195,7 +195,7 @@ fn a_fault_names_its_stage() {
         Some(Error::NotFinite(Operation::SelfNorm))
     );
     assert_eq!(
-        fault(&|case| case.pass.context[9] = f32::INFINITY),
+        fault(&|case| case.pass.context[9] = f32::NAN),
         Some(Error::NotFinite(Operation::Context))
     );
     assert_eq!(

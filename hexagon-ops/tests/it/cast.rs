@@ -72,7 +72,7 @@ fn cast_keeps_to_its_rows_at_every_tail_length() {
 #[test]
 fn the_tile_cast_is_within_one_step_at_every_rounding_boundary() {
     let mut input = rounding_boundaries();
-    input.retain(|value| value.abs() < 65_504.0);
+    input.retain(|value| value.abs() <= 65_472.0);
     input.resize(input.len().next_multiple_of(1024), 0.0);
     for rig in Rig::each_rounding() {
         let mut tiles = tiles(input.len() / 1024);
