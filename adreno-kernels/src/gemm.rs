@@ -64,6 +64,9 @@ pub struct Gemm {
 }
 
 impl Gemm {
+    /// The bound on relative L2 for Gaussian data, against FP64.
+    pub const ERROR_BOUND: f64 = 0.02;
+
     /// The plain product of dense tensors.
     #[must_use]
     pub const fn new(rows: usize, matrix: MatrixLayout, element: Element) -> Self {

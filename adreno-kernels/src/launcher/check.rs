@@ -10,8 +10,6 @@ use crate::{Attention, Block, Element, Epilogue, Gemm, Kernels, PlanError};
 
 const HEAD_DIM: usize = 128;
 const ROWS: usize = 37;
-/// Rounding Gaussian rows to INT8 costs about 0.008.
-const GEMM_BOUND: f64 = 0.02;
 
 /// A small block, in floats and as stored.
 pub(super) struct Sample {
@@ -105,7 +103,7 @@ impl Launcher {
         within(
             "the GEMM",
             metrics::relative_l2(&output, &expected),
-            GEMM_BOUND,
+            Gemm::ERROR_BOUND,
         )
     }
 

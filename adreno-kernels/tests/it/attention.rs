@@ -1,0 +1,208 @@
+//! Attention against FP64.
+
+use adreno_kernels::launcher::Error;
+use adreno_kernels::{Attention, Element, Mixing, Tensor};
+use heterovdiff_reference::attention::{Case, Problem, Shape};
+use heterovdiff_reference::metrics::relative_l1;
+use heterovdiff_reference::{Rng, bounds};
+
+use crate::support::{gather, launcher, property, spread};
+
+pub fn describe(problem: &Problem) -> Attention {
+    let Shape {
+        queries,
+        keys,
+        heads,
+        kv_heads,
+        head_dim,
+    } = problem.shape;
+    let mut attention =
+        Attention::new(queries, keys, heads, head_dim, Element::F16).grouped(kv_heads);
+    attention.causal = problem.causal;
+    attention.mask = problem
+        .mask
+        .as_ref()
+        .map(|_| Tensor::dense(Element::F32, keys));
+    attention.last_key_count = problem.last_key_count;
+    attention
+}
+
+pub fn tensors(problem: &Problem) -> [&[f32]; 4] {
+    [
+        &problem.q,
+        &problem.k,
+        &problem.v,
+        problem.mask.as_deref().unwrap_or_default(),
+    ]
+}
+
+fn attend(problem: &Problem, mixing: Mixing) -> Result<Vec<f32>, Error> {
+    let (mut launcher, mut attention) = (launcher(), describe(problem));
+    attention.mixing = mixing;
+    let kernels = launcher.likely_kernels();
+    launcher.attend(&kernels, &attention, tensors(problem))
+}
+
+fn error(problem: &Problem, mixing: Mixing) -> f64 {
+    relative_l1(&attend(problem, mixing).unwrap(), &problem.expected())
+}
+
+#[test]
+fn every_hard_case_meets_its_bound_at_20280_keys() {
+    for &case in Case::ALL {
+        let problem = case.problem(Shape::new(32, 20_280, 1, 128), 1);
+        let expected = problem.expected();
+        for mixing in [Mixing::Int8, Mixing::Float] {
+            let error = relative_l1(&attend(&problem, mixing).unwrap(), &expected);
+            println!("{case:?}, {mixing:?}: {error:.4}");
+            assert!(error <= case.gpu_bound(), "{case:?}, {mixing:?}: {error}");
+        }
+    }
+}
+
+#[test]
+fn equal_scores_over_values_of_100_give_100() {
+    let problem = Case::EqualScores.problem(Shape::new(3, 4096, 1, 128), 1);
+    for mixing in [Mixing::Int8, Mixing::Float] {
+        assert_eq!(attend(&problem, mixing).unwrap(), [100.0; 3 * 128]);
+    }
+}
+
+#[test]
+fn every_tail_length_is_right() {
+    for len in 1..=130 {
+        let problem = Problem::gaussian(Shape::new(131 - len, len, 1, 128), len as u64);
+        for mixing in [Mixing::Int8, Mixing::Float] {
+            let error = error(&problem, mixing);
+            assert!(
+                error <= bounds::ATTENTION,
+                "{len} keys, {mixing:?}: {error}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_float_route_serves_values_that_int8_does_not() {
+    let mut problem = Problem::gaussian(Shape::new(8, 200, 1, 128), 2);
+    // No query attends to key 0, but its values set every channel's step.
+    problem.q.iter_mut().for_each(|q| *q += 1.0);
+    problem.k[..128].fill(-2.0);
+    problem.v[..128].fill(1000.0);
+    assert!(error(&problem, Mixing::Int8) > bounds::ATTENTION);
+    assert!(error(&problem, Mixing::Float) <= bounds::ATTENTION);
+}
+
+#[test]
+fn a_value_that_is_not_finite_is_an_error() {
+    for mixing in [Mixing::Int8, Mixing::Float] {
+        for tensor in 0..3 {
+            for bad in [f32::NAN, f32::INFINITY] {
+                let mut problem = Problem::gaussian(Shape::new(5, 70, 1, 128), 3);
+                [&mut problem.q, &mut problem.k, &mut problem.v][tensor][300] = bad;
+                let outcome = attend(&problem, mixing);
+                assert!(
+                    matches!(outcome, Err(Error::NotFinite { .. })),
+                    "{bad} in tensor {tensor}, {mixing:?}"
+                );
+            }
+        }
+    }
+}
+
+/// Head size, causal, masked. Each is a program to compile, so not all twelve are here.
+const FORMS: [(usize, bool, bool); 4] = [
+    (64, true, false),
+    (128, false, false),
+    (128, false, true),
+    (256, true, true),
+];
+
+pub fn random_problem((head_dim, causal, masked): (usize, bool, bool), rng: &mut Rng) -> Problem {
+    let (queries, keys, kv_heads) = (1 + rng.below(70), 1 + rng.below(140), 1 + rng.below(2));
+    let shape = Shape {
+        kv_heads,
+        ..Shape::new(queries, keys, kv_heads * (1 + rng.below(3)), head_dim)
+    };
+    let hidden_share = rng.uniform();
+    let mut entry = || {
+        if rng.uniform() < hidden_share {
+            f32::NEG_INFINITY
+        } else {
+            rng.half_gaussians(1, 0.0, 1.0)[0]
+        }
+    };
+    let mask = masked.then(|| (0..queries * keys).map(|_| entry()).collect());
+    Problem {
+        causal,
+        mask,
+        last_key_count: 1 + rng.below(3) as u32,
+        ..Problem::gaussian(shape, rng.bits())
+    }
+}
+
+/// Runs a random problem of `form` on tensors of random types, offsets and strides.
+fn meets_the_bound(form: (usize, bool, bool), seed: u64) -> bool {
+    let mut rng = Rng::new(seed);
+    let problem = random_problem(form, &mut rng);
+    let mut attention = describe(&problem);
+    let mut scatter = |place: &mut Tensor, values: &[f32], unit: usize| {
+        let width = place.stride;
+        place.offset = unit * rng.below(3);
+        place.stride += unit * rng.below(3);
+        if unit > 1 {
+            place.element = [Element::F16, Element::F32][rng.below(2)];
+        }
+        spread(values, width, *place)
+    };
+    let q = scatter(&mut attention.q, &problem.q, 4);
+    let k = scatter(&mut attention.k, &problem.k, 4);
+    let v = scatter(&mut attention.v, &problem.v, 4);
+    let mask = attention
+        .mask
+        .as_mut()
+        .zip(problem.mask.as_ref())
+        .map(|(place, mask)| scatter(place, mask, 1));
+    let width = attention.output.stride;
+    scatter(&mut attention.output, &[], 4);
+    if let (Some(mask), true) = (&mut attention.mask, problem.causal) {
+        mask.element = Element::F16;
+    }
+
+    let mut launcher = launcher();
+    let kernels = launcher.likely_kernels();
+    let output = launcher
+        .attend(
+            &kernels,
+            &attention,
+            [&q, &k, &v, &mask.unwrap_or_default()],
+        )
+        .unwrap();
+    relative_l1(
+        &gather(&output, width, attention.output),
+        &problem.expected(),
+    ) <= bounds::ATTENTION
+}
+
+#[test]
+fn lengths_groups_masks_and_strides_meet_the_bound() {
+    fn holds(seed: u64) -> bool {
+        FORMS.into_iter().all(|form| meets_the_bound(form, seed))
+    }
+    property(20, holds as fn(u64) -> bool);
+}
+
+#[test]
+#[ignore = "compiles twelve programs"]
+fn every_combination_of_head_size_and_masks_meets_the_bound() {
+    for head_dim in [64, 128, 256] {
+        for (causal, masked) in [(false, false), (false, true), (true, false), (true, true)] {
+            for seed in 0..30 {
+                assert!(
+                    meets_the_bound((head_dim, causal, masked), seed),
+                    "{head_dim}, {causal}, {masked}, seed {seed}"
+                );
+            }
+        }
+    }
+}

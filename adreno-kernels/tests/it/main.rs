@@ -1,0 +1,5 @@
+//! The crate's tests, as one binary. They need an OpenCL device, Oclgrind and clang.
+
+mod attention;
+mod gemm;
+mod support;
