@@ -22,8 +22,8 @@ pub struct Program {
 
 impl Program {
     /// Build options. Denormals are flushed as Adreno flushes them, which also spares other GPUs
-    /// their slow path in `native_exp2`.
-    pub const OPTIONS: &str = "-cl-denorms-are-zero";
+    /// their slow path in `native_exp2`. Warnings are off, since some drivers print them.
+    pub const OPTIONS: &str = "-w -cl-denorms-are-zero";
 
     /// Whether an OpenCL 3 driver needs `-cl-std=CL3.0` as well.
     #[must_use]

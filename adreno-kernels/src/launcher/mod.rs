@@ -37,7 +37,7 @@ pub use buffer::Buffer;
 pub use device::Device;
 pub use error::{Error, Result};
 pub use import::Pages;
-pub use run::Timing;
+pub use run::{Timing, Usage};
 pub use tune::{Trial, Tuning};
 
 use crate::Kernels;
@@ -56,6 +56,7 @@ pub struct Launcher {
     scratch: Vec<Buffer>,
     cache: cache::Cache,
     profiling: bool,
+    usage: Usage,
     queue: Handle,
     context: Handle,
 }
@@ -124,6 +125,7 @@ impl Launcher {
             programs: HashMap::new(),
             paces: HashMap::new(),
             scratch: Vec::new(),
+            usage: Usage::default(),
             cache: cache::Cache::default(),
             profiling: properties & queue::CL_QUEUE_PROFILING_ENABLE != 0,
             queue,

@@ -21,10 +21,18 @@ pub(super) type Kind = (String, &'static str, usize, u64);
 pub struct Timing {
     /// The time of each of [`Plan::dispatches`].
     pub dispatches: Vec<Duration>,
-    /// The longest that one enqueued slice held the device.
-    pub longest_slice: Duration,
     /// From the start of the first dispatch to the end of the last, gaps included.
     pub span: Duration,
+}
+
+/// What a launcher's runs have cost, by the device's clock. Zero on a queue without profiling.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The time of all dispatches.
+    pub busy: Duration,
+    /// The longest that one enqueued slice held the device.
+    pub longest_slice: Duration,
 }
 
 /// A slice that is enqueued.
@@ -81,6 +89,12 @@ impl Launcher {
         };
         run.all(cancelled)?;
         Ok(std::mem::take(&mut run.timing))
+    }
+
+    /// What the runs so far have cost.
+    #[must_use]
+    pub const fn usage(&self) -> Usage {
+        self.usage
     }
 
     /// Bytes of the scratch pool.
@@ -287,7 +301,9 @@ impl Run<'_> {
             );
             let since = |start| Duration::from_nanos(end.saturating_sub(start));
             self.timing.dispatches[slice.dispatch] += since(start);
-            self.timing.longest_slice = self.timing.longest_slice.max(since(start));
+            let usage = &mut self.launcher.usage;
+            usage.busy += since(start);
+            usage.longest_slice = usage.longest_slice.max(since(start));
             self.timing.span = since(*self.first_start.get_or_insert(start));
             time = Some(since(start));
         }

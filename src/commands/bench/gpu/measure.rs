@@ -1,0 +1,331 @@
+//! Times the kernels where they work: each row is a stage of a whole block.
+
+use std::time::{Duration, Instant};
+
+use adreno_kernels::{Block, Dispatch, Kernels, Mixing, Plan, Traffic};
+use anyhow::Result;
+use heterovdiff_host::gpu::{Gpu, GpuExecutor};
+use heterovdiff_host::{Executor, Memfd, Region, Unwatched};
+use heterovdiff_layout::{Expert, Projection};
+use heterovdiff_reference::{Rng, SyntheticPass};
+
+use super::clblast::Clblast;
+use super::report::{Row, Size, Trajectory};
+use super::workload::{Model, Resident};
+
+/// The three shapes of GEMM, each with its costliest epilogue.
+const GEMMS: [(Projection, &str); 3] = [
+    (Projection::SelfOut, "gate and residual"),
+    (Projection::FfnUp, "GELU"),
+    (Projection::FfnDown, "gate and residual"),
+];
+
+pub struct Bench<'a> {
+    gpu: &'a Gpu,
+    model: Model,
+    repeats: usize,
+    /// Operations a second.
+    pub ceiling: f64,
+}
+
+pub fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    times[times.len() / 2]
+}
+
+/// The runs of one plan.
+struct Runs {
+    plan: Plan,
+    dispatches: Vec<Vec<Duration>>,
+    spans: Vec<Duration>,
+    ceiling: f64,
+}
+
+impl Runs {
+    fn part(&self, name: String, chosen: impl Fn(&Dispatch) -> bool) -> Row {
+        let own = || {
+            self.plan
+                .dispatches()
+                .iter()
+                .enumerate()
+                .filter(|(_, dispatch)| chosen(dispatch))
+        };
+        let times = self
+            .dispatches
+            .iter()
+            .map(|times| own().map(|(index, _)| times[index]).sum());
+        let traffic: Traffic = own().map(|(_, dispatch)| dispatch.traffic).sum();
+        Row::new(
+            name,
+            own().map(|(_, dispatch)| dispatch.operations).sum(),
+            median(times.collect()),
+            self.ceiling,
+            Some(traffic),
+        )
+    }
+
+    fn stage(&self, name: impl Into<String>, stage: &str) -> Row {
+        self.part(name.into(), |dispatch| dispatch.stage == stage)
+    }
+
+    /// All of it, with the gaps between dispatches.
+    fn whole(&self, name: &str, operations: u64) -> Row {
+        Row::new(
+            name.into(),
+            operations,
+            median(self.spans.clone()),
+            self.ceiling,
+            Some(self.plan.traffic()),
+        )
+    }
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(gpu: &'a Gpu, model: Model, repeats: usize) -> Result<Self> {
+        Ok(Self {
+            gpu,
+            model,
+            repeats,
+            ceiling: ceiling(gpu, repeats)?,
+        })
+    }
+
+    /// Everything at one token count.
+    pub fn size(&self, tokens: usize, steps: usize, variants: bool) -> Result<Size> {
+        let pass = self.model.pass(tokens);
+        let (kernels, layout) = (self.gpu.session().kernels, self.model.weights.layout());
+        let resident = Resident::new(&mut self.gpu.session(), &self.model, &pass)?;
+        let block = |expert| Block::new(layout, &pass.inputs(expert));
+        let (plain, mut float) = (block(Expert::Semantic), block(Expert::Semantic));
+        float.mixing = Mixing::Float;
+        let operations = |expert| {
+            layout
+                .shape()
+                .operations(expert, tokens, plain.context_rows)
+        };
+
+        let semantic = self.runs(&plain, &kernels, &resident)?;
+        let detail = self.runs(&block(Expert::Detail), &kernels, &resident)?;
+        let mut rows = self.gemm_rows(&semantic, "GEMM");
+        rows.extend([
+            detail.stage(
+                format!("{}, adapter", rows[0].name),
+                Block::stage_of(Projection::SelfOut),
+            ),
+            semantic.stage("self-attention", Block::SELF_ATTENTION),
+            self.runs(&float, &kernels, &resident)?
+                .stage("self-attention, float route", Block::SELF_ATTENTION),
+            semantic.stage("cross-attention", Block::CROSS_ATTENTION),
+            semantic.stage("norms and quantisation", Block::ROWS),
+            semantic.whole("block", operations(Expert::Semantic)),
+            detail.whole("block with adapters", operations(Expert::Detail)),
+        ]);
+        rows.extend(self.peer_rows(tokens)?);
+        let variants = if variants {
+            self.variant_rows(&plain, kernels, &resident)
+        } else {
+            Vec::new()
+        };
+        let trajectory = (steps > 0)
+            .then(|| self.trajectory(&pass, steps, operations))
+            .transpose()?;
+        let attention = adreno_kernels::Attention::new(
+            tokens,
+            tokens,
+            layout.shape().heads as usize,
+            128,
+            adreno_kernels::Element::F16,
+        );
+        Ok(Size {
+            tokens,
+            rows,
+            variants,
+            trajectory,
+            attention_scratch_bytes: attention.plan(&kernels)?.scratch_bytes(),
+            block_scratch_bytes: detail.plan.scratch_bytes(),
+            longest_dispatch_seconds: self
+                .gpu
+                .session()
+                .launcher
+                .usage()
+                .longest_slice
+                .as_secs_f64(),
+        })
+    }
+
+    fn runs(&self, block: &Block, kernels: &Kernels, resident: &Resident) -> Result<Runs> {
+        let mut session = self.gpu.session();
+        let mut runs = Runs {
+            plan: block.plan(kernels)?,
+            dispatches: Vec::new(),
+            spans: Vec::new(),
+            ceiling: self.ceiling,
+        };
+        // The first run builds the programs and finds the dispatches' pace.
+        for counted in (0..=self.repeats).map(|run| run > 0) {
+            let buffers = resident.reset(&session)?;
+            let timing = session.launcher.run(&runs.plan, &buffers)?;
+            if counted {
+                runs.dispatches.push(timing.dispatches);
+                runs.spans.push(timing.span);
+            }
+        }
+        Ok(runs)
+    }
+
+    fn gemm_rows(&self, runs: &Runs, label: &str) -> Vec<Row> {
+        let row = |(projection, epilogue)| {
+            let (inputs, outputs) = self.model.weights.layout().shape().extent(projection);
+            runs.stage(
+                format!("{label} {inputs} to {outputs}, {epilogue}"),
+                Block::stage_of(projection),
+            )
+        };
+        GEMMS.map(row).into()
+    }
+
+    fn peer_rows(&self, tokens: usize) -> Result<Vec<Row>> {
+        let Some(clblast) = Clblast::load() else {
+            return Ok(Vec::new());
+        };
+        let row = |(projection, _)| {
+            let (inputs, outputs) = self.model.weights.layout().shape().extent(projection);
+            let time = clblast.time(
+                &self.gpu.session().launcher,
+                [tokens, inputs, outputs],
+                self.repeats,
+            )?;
+            let operations = 2 * tokens as u64 * (inputs * outputs) as u64;
+            Ok(Row::new(
+                format!("CLBlast SGEMM {inputs} to {outputs}"),
+                operations,
+                time,
+                self.ceiling,
+                None,
+            ))
+        };
+        // A phone may have no room for the FP32 tensors, which is no reason to lose our own figures.
+        let noted = |row: Result<Row>| {
+            row.map_err(|error| eprintln!("note: CLBlast is left out: {error}"))
+                .ok()
+        };
+        Ok(GEMMS.into_iter().map(row).map_while(noted).collect())
+    }
+
+    /// A variant that fails here is reported and left out, as at start-up.
+    fn variant_rows(&self, block: &Block, chosen: Kernels, resident: &Resident) -> Vec<Row> {
+        let runs = |kernels: Kernels| {
+            let checked = self.gpu.session().launcher.check_block(&kernels);
+            let runs = checked
+                .map_err(Into::into)
+                .and_then(|_| self.runs(block, &kernels, resident));
+            runs.map_err(|error| eprintln!("note: {kernels} is left out: {error}"))
+                .ok()
+        };
+        let (mut kernels, mut rows) = (chosen, Vec::new());
+        for gemm in chosen.profile.gemm_variants() {
+            kernels.gemm = gemm;
+            rows.extend(
+                runs(kernels)
+                    .iter()
+                    .flat_map(|runs| self.gemm_rows(runs, &format!("{gemm}:"))),
+            );
+        }
+        kernels = chosen;
+        for attention in chosen.profile.attention_variants() {
+            kernels.attention = attention;
+            rows.extend(runs(kernels).map(|runs| {
+                runs.stage(
+                    format!("{attention}: self-attention"),
+                    Block::SELF_ATTENTION,
+                )
+            }));
+        }
+        rows
+    }
+
+    /// Every block of every step, through the executor that `generate` uses.
+    fn trajectory(
+        &self,
+        pass: &SyntheticPass,
+        steps: usize,
+        operations: impl Fn(Expert) -> u64,
+    ) -> Result<Trajectory> {
+        let weights = &self.model.weights;
+        for region in weights.blocks() {
+            self.gpu.session().share(region)?;
+        }
+        let (mut executor, blocks) = (
+            GpuExecutor::new(self.gpu, weights.clone()),
+            weights.blocks().len(),
+        );
+        let hidden = Region::new(&Memfd, "hidden", size_of_val(&*pass.hidden))?;
+        let busy = || self.gpu.session().launcher.usage().busy;
+        let (before, mut wall, mut total) = (busy(), Duration::ZERO, 0);
+        for step in 0..steps {
+            let expert = if 2 * step < steps {
+                Expert::Semantic
+            } else {
+                Expert::Detail
+            };
+            hidden.write()?.floats_mut().copy_from_slice(&pass.hidden);
+            let started = Instant::now();
+            executor.run_blocks(0..blocks, &pass.inputs(expert), &hidden, &Unwatched)?;
+            wall += started.elapsed();
+            total += blocks as u64 * operations(expert);
+        }
+        let blocks = steps * blocks;
+        let row = Row::new(
+            format!("trajectory of {blocks} blocks"),
+            total,
+            busy() - before,
+            self.ceiling,
+            None,
+        );
+        Ok(Trajectory {
+            blocks,
+            row,
+            wall_seconds: wall.as_secs_f64(),
+            copied_weight_bytes: self.gpu.copied_bytes(),
+        })
+    }
+}
+
+/// The best rate of any dot product that the device has, with nothing else to do.
+fn ceiling(gpu: &Gpu, repeats: usize) -> Result<f64> {
+    const LONG_ENOUGH: Duration = Duration::from_millis(8);
+    let mut session = gpu.session();
+    let (chosen, launcher) = (session.kernels.dot, &mut session.launcher);
+    let mut rng = Rng::new(3);
+    let seeds = launcher.upload(&[(); 256].map(|()| rng.bits()))?;
+    let groups = launcher.device().compute_units * if gpu.is_hardware() { 256 } else { 8 };
+    let mut best = 0.0_f64;
+    for dot in launcher.device().dot_products() {
+        let mut rate = || -> Result<f64> {
+            let mut rounds = 1;
+            loop {
+                let plan = dot.ceiling(groups, rounds)?;
+                let sink = launcher.buffer(plan.buffer_bytes("sink"))?;
+                let mut run = || {
+                    Ok(launcher
+                        .run(&plan, &[("seeds", &seeds), ("sink", &sink)])?
+                        .dispatches[0])
+                };
+                let times: Vec<Duration> =
+                    (0..repeats + 2).map(|_| run()).collect::<Result<_>>()?;
+                let fastest = times.into_iter().min().unwrap_or_default();
+                if fastest >= LONG_ENOUGH {
+                    return Ok(plan.operations() as f64 / fastest.as_secs_f64());
+                }
+                rounds *= 2;
+            }
+        };
+        match rate() {
+            Ok(rate) => best = best.max(rate),
+            Err(error) if dot == chosen => return Err(error),
+            // The tuner has already reported it.
+            Err(_) => {}
+        }
+    }
+    Ok(best)
+}

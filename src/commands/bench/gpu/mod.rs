@@ -1,0 +1,99 @@
+//! `heterovdiff bench gpu`.
+
+mod clblast;
+mod measure;
+mod report;
+mod workload;
+
+use adreno_kernels::Profile;
+use heterovdiff_host::gpu::{Gpu, Options};
+use heterovdiff_layout::BlockShape;
+
+use measure::Bench;
+use report::{Report, Size};
+use workload::Model;
+
+/// The command's arguments.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Token counts to measure
+    #[arg(long, value_delimiter = ',', default_values_t = [7_800, 20_280, 32_760])]
+    tokens: Vec<usize>,
+    /// A part of the OpenCL device's name [default: HETEROVDIFF_GPU, or the largest GPU]
+    #[arg(long)]
+    device: Option<String>,
+    /// The limits of the kernel variants [default: those that suit the device]
+    #[arg(long, value_enum)]
+    profile: Option<Limits>,
+    /// Also measure every variant of the profile, beside its modelled DRAM bytes
+    #[arg(long)]
+    variants: bool,
+    /// Runs of each measurement, of which the median counts
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    repeats: u16,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Steps of the trajectory, the later half with adapters; 0 leaves it out
+    #[arg(long, default_value_t = 6, help_heading = "Model")]
+    steps: u16,
+    /// Blocks of a step
+    #[arg(long, default_value_t = 30, help_heading = "Model", value_parser = clap::value_parser!(u8).range(1..))]
+    blocks: u8,
+    /// Heads of 128 channels
+    #[arg(long, default_value_t = 12, help_heading = "Model")]
+    heads: u32,
+    /// Feed-forward width
+    #[arg(long, default_value_t = 8960, help_heading = "Model")]
+    ffn: u32,
+    /// Rank of the detail expert's adapters
+    #[arg(long, default_value_t = 128, help_heading = "Model")]
+    rank: u32,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Limits {
+    /// 32 accumulators a lane, 32 KiB of local memory, no buffer above 256 MiB
+    Adreno,
+    /// 64 accumulators a lane, 48 KiB of local memory
+    Desktop,
+}
+
+/// Runs the command.
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let shape = BlockShape::new(args.heads, 128, args.ffn).with_detail_rank(args.rank);
+    let layout = workload::layout(shape, &args.tokens)?;
+    let mut options = Options::default();
+    options.device = args.device.or(options.device);
+    options.profile = args.profile.map(|limits| match limits {
+        Limits::Adreno => Profile::Adreno,
+        Limits::Desktop => Profile::Desktop,
+    });
+    let gpu = Gpu::open(&options)?;
+    if !gpu.is_hardware() && args.tokens.iter().any(|&tokens| tokens > 2000) {
+        eprintln!(
+            "note: this device is the CPU, so these sizes may take hours; see --tokens and --steps"
+        );
+    }
+    let blocks = if args.steps == 0 {
+        1
+    } else {
+        args.blocks.into()
+    };
+    let bench = Bench::new(&gpu, Model::new(layout, blocks)?, args.repeats.into())?;
+    let mut report = Report::new(&gpu, bench.ceiling);
+    if !args.json {
+        print!("{report}");
+    }
+    for &tokens in &args.tokens {
+        let size: Size = bench.size(tokens, args.steps.into(), args.variants)?;
+        if !args.json {
+            print!("{size}");
+        }
+        report.sizes.push(size);
+    }
+    if args.json {
+        println!("{}", serde_json::to_string_pretty(&report)?);
+    }
+    Ok(())
+}
