@@ -1,10 +1,15 @@
 //! A whole transformer block: self-attention, cross-attention and a feed-forward layer.
 //!
 //! The hidden state is FP32, row-major, and updated in place. Everything between two updates stays
-//! in FP16 tiles. The update is within 2% (relative L2) of FP32 arithmetic on unquantised weights.
+//! in FP16 tiles. No bit of the result depends on the workers, on the size of VTCM or on what the
+//! scratch held.
 //!
-//! Buffers need no alignment, and 4 MiB of VTCM is enough for any shape. No bit of the result
-//! depends on the workers, on the size of VTCM or on what the scratch held.
+//! | | |
+//! |---|---|
+//! | Layout | [`BlockWeights`] and [`PassInputs`] |
+//! | Alignment | That of the element types |
+//! | Scratch | [`scratch_bytes`] or [`range_scratch_bytes`]. 4 MiB of VTCM is enough for any shape |
+//! | Error | Relative L2 of the update against FP64: 0.3% on the same INT8 weights, and 2% on the normally distributed weights that they were made from |
 
 mod scratch;
 

@@ -125,6 +125,14 @@ fn set_deferred(columns: &mut [Column], sources: &Sources<'_>, fault: &Fault) {
     fault.check_floats(read);
 }
 
+/// Makes HMX store sums unchanged.
+#[inline(never)]
+pub(super) fn set_identity(columns: &mut [Column]) {
+    for column in hot!(32, columns) {
+        column.set_hmx(Vector::splat_sf(1.0), Vector::zero());
+    }
+}
+
 #[inline(never)]
 fn apply_gate(columns: &mut [Column], gate: &[Vector]) {
     for (column, &gate) in hot!(32, columns.iter_mut().zip(gate)) {

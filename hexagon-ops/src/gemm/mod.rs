@@ -5,11 +5,38 @@
 //!
 //! | | |
 //! |---|---|
-//! | Layout | [`row_major`] takes any stride; the others take [tiles](crate::convert) |
+//! | Layout | [`row_major`] takes any stride; the others take [tiles](crate::convert). [`MatrixLayout::quantise`](heterovdiff_layout::MatrixLayout::quantise) makes the weights |
 //! | Alignment | That of the element type |
 //! | Scratch | [`scratch_bytes`] or [`row_major_scratch_bytes`], with any alignment |
 //! | VTCM | [`vtcm_bytes`] at the least: under 4 MiB up to 16,384 inputs |
 //! | Error | Relative L2 of [`MAX_ERROR`] against FP64 on the same weights and FP16 input |
+//!
+//! ```
+//! use hexagon_ops::gemm::{self, Linear};
+//! use hexagon_ops::hvx_hmx_sys::model::Vtcm;
+//! use hexagon_ops::layout::MatrixLayout;
+//! use hexagon_ops::{Grid, GridMut, Npu, Serial};
+//!
+//! // Two outputs of three inputs, padded to one tile.
+//! let layout = MatrixLayout { offset: 0, inputs: 32, outputs: 32 };
+//! let mut region = vec![0_u32; layout.scales().end / 4];
+//! let region = bytemuck::cast_slice_mut(&mut region);
+//! layout.quantise(region, &[1.0, 1.0, 1.0, 2.0, 0.0, -2.0], 3)?;
+//! let linear = Linear::new(layout.view(region)?)?;
+//!
+//! let mut vtcm = Vtcm::new(gemm::vtcm_bytes(&linear));
+//! let mut scratch = vec![0; gemm::row_major_scratch_bytes(&linear, 1)];
+//! let mut output = [0_f32; 2];
+//! gemm::row_major(
+//!     &mut Npu::new(&mut vtcm.lock(), &Serial),
+//!     Grid::dense(&[1_f32, 2.0, 3.0], 3),
+//!     &linear,
+//!     GridMut::dense(&mut output, 2),
+//!     &mut scratch,
+//! )?;
+//! assert_eq!(output.map(f32::round), [6.0, -4.0]);
+//! # Ok::<(), hexagon_ops::Error>(())
+//! ```
 
 mod column;
 mod epilogue;
@@ -21,12 +48,13 @@ mod stream;
 
 use hvx_hmx_sys::Tile;
 
-pub(crate) use self::column::{Column, Scaling};
+pub(crate) use self::column::Scaling;
 pub(crate) use self::epilogue::{Finish, Output};
 pub use self::linear::Linear;
 pub(crate) use self::panel::Panel;
 use self::plan::{Extent, Side};
 pub(crate) use self::product::Product;
+use self::stream::Operand;
 use crate::arena::{ALIGN, Arena};
 use crate::convert::{self, Element};
 use crate::tiled::{SIDE, Tiled, TiledMut};
@@ -35,7 +63,7 @@ use crate::{Error, Grid, GridMut, Npu, Operation};
 /// The relative L2 error of a result whose values are normal FP16 numbers.
 pub const MAX_ERROR: f64 = 0.002;
 
-/// The least VTCM that any of these functions needs for `linear`. More makes them faster.
+/// The least VTCM that any function here needs for `linear`. More makes them faster.
 #[must_use]
 pub fn vtcm_bytes(linear: &Linear<'_>) -> usize {
     (Extent::of(linear, Side::Residual).least_bytes() + ALIGN).max(convert::VTCM_BYTES)
@@ -67,6 +95,8 @@ fn tile_bytes(rows: usize, columns: usize) -> usize {
 
 /// `output = linear(input)`, for row-major FP16 or FP32 matrices. Both pass through FP16.
 ///
+/// Rows may end inside the last tile of `linear`'s inputs or outputs. Missing inputs count as zero.
+///
 /// # Errors
 /// If the sizes disagree, scratch or VTCM is short, or a value overflows FP16 or is not finite.
 pub fn row_major<I: Element, O: Element>(
@@ -77,8 +107,9 @@ pub fn row_major<I: Element, O: Element>(
     scratch: &mut [u8],
 ) -> Result<(), Error> {
     let rows = input.rows();
-    Error::check_len("input row", linear.inputs(), input.columns())?;
-    Error::check_len("output row", linear.outputs(), output.columns())?;
+    let padded = |columns: usize| columns.div_ceil(SIDE).saturating_mul(SIDE);
+    Error::check_len("input row", linear.inputs(), padded(input.columns()))?;
+    Error::check_len("output row", linear.outputs(), padded(output.columns()))?;
     Error::check_len("output column", rows, output.rows())?;
     let mut arena = Arena::new(scratch);
     arena.require(row_major_scratch_bytes(linear, rows).saturating_sub(ALIGN))?;
@@ -136,6 +167,59 @@ pub fn accumulate(
         Output::residual(output, None),
         scratch,
     )
+}
+
+/// The least VTCM that [`half_weights`] needs for rows of `inputs` values.
+#[must_use]
+pub fn half_weights_vtcm_bytes(inputs: usize) -> usize {
+    half_extent(inputs.div_ceil(SIDE), 1)
+        .least_bytes()
+        .saturating_add(ALIGN)
+}
+
+/// `output = input x weights`, for FP16 weights in the layout that
+/// [`dequant::to_tiles`](crate::dequant::to_tiles) writes. It needs no scratch.
+///
+/// # Errors
+/// If the sizes disagree, VTCM is short, or a result overflows FP16.
+pub fn half_weights(
+    npu: &mut Npu<'_>,
+    input: Grid<'_, Tile>,
+    weights: Grid<'_, Tile>,
+    output: GridMut<'_, Tile>,
+) -> Result<(), Error> {
+    Error::unless(
+        weights.rows() > 0 && weights.columns() > 0,
+        "the weights must not be empty",
+    )?;
+    Error::check_len("input row of tiles", weights.columns(), input.columns())?;
+    Error::check_len("output row of tiles", weights.rows(), output.columns())?;
+    Error::check_len("output column of tiles", input.rows(), output.rows())?;
+    if input.rows() == 0 {
+        return Ok(());
+    }
+    let extent = half_extent(weights.columns(), weights.rows());
+    let operand = Operand {
+        rows: input.rows() * SIDE,
+        input: Tiled::new(input, 1),
+        low_rank: None,
+    };
+    let output = Output::tiles(TiledMut::new(output, 1), Finish::Check);
+    npu.scope(Operation::Gemm, |npu| {
+        product::sweep(npu, extent, operand, output, &|team, vtcm, columns, _| {
+            Panel::copy(team, vtcm, weights.row_range(columns))
+        })
+    })
+}
+
+fn half_extent(depth: usize, columns: usize) -> Extent {
+    // No VTCM holds a deeper column, and this keeps the sizes inside 32 bits.
+    let depth = depth.min(1 << 16);
+    Extent {
+        depth,
+        columns,
+        side: Side::Fixed(0),
+    }
 }
 
 fn run(

@@ -69,6 +69,25 @@ impl<'v> Panel<'v> {
         })
     }
 
+    /// Fetches weights that are FP16 already.
+    pub(super) fn copy(
+        team: &Team<'_>,
+        vtcm: &mut Arena<'v>,
+        from: Grid<'_, Tile>,
+    ) -> Result<Self, Error> {
+        let mut weights = GridMut::dense(vtcm.take(from.rows() * from.columns())?, from.columns());
+        let columns = vtcm.take::<Column>(from.rows())?;
+        let to = weights.reborrow();
+        team.phase(
+            jobs([&mut *columns].into_iter(), column::set_identity),
+            |lead| lead.copy(from, to),
+        );
+        Ok(Self {
+            weights: weights.into(),
+            columns,
+        })
+    }
+
     /// `[column tile][depth]`.
     pub(crate) fn weights(&self) -> Grid<'v, Tile> {
         self.weights

@@ -1,13 +1,17 @@
 //! One GEMM, from tiles in memory to tiles or a residual in memory.
 
+use core::ops::Range;
+
 use hvx_hmx_sys::Tile;
 
-use super::column::{HEADROOM, LEAST_POWER};
+use super::column::{HEADROOM, LEAST_POWER, Scaling};
 use super::epilogue::{Finish, Output};
 use super::linear::Linear;
 use super::panel::Panel;
 use super::plan::Extent;
 use super::stream::{Operand, Stream};
+use crate::arena::Arena;
+use crate::npu::Team;
 use crate::pipeline::{grid_mut, pieces};
 use crate::tiled::{SIDE, Tiled, TiledMut};
 use crate::{Error, Npu, Operation};
@@ -73,36 +77,63 @@ fn balance(scales: &[f32]) -> f32 {
     }
 }
 
-/// Streams the operand past each panel of `linear`, of whose adapter only `up` is read.
+/// Multiplies by `linear`, of whose adapter only `up` is read.
 fn multiply(
     npu: &mut Npu<'_>,
     operand: Operand<'_>,
     linear: &Linear<'_>,
     mut output: Output<'_>,
 ) -> Result<(), Error> {
-    let (team, mut vtcm) = npu.parts();
     let extent = Extent::of(linear, output.side());
+    let room = npu.parts().1.remaining();
     // A norm needs whole rows. If VTCM cannot hold the whole matrix, it runs afterwards.
     if output
         .norm_bytes()
-        .is_some_and(|bytes| extent.whole_bytes() + bytes > vtcm.remaining())
+        .is_some_and(|bytes| extent.whole_bytes() + bytes > room)
     {
         multiply(npu, operand, linear, output.reborrow().without_norm())?;
         return output.normalise(npu, operand.rows);
     }
+    sweep(
+        npu,
+        extent,
+        operand,
+        output,
+        &|team, vtcm, columns, scaling| {
+            let part = linear.outputs_in(columns.start * SIDE..columns.end * SIDE);
+            Panel::load(team, vtcm, &part, scaling)
+        },
+    )
+}
 
+/// Brings some column tiles of the weights into VTCM.
+type Loader<'a> = dyn for<'v> Fn(&Team<'_>, &mut Arena<'v>, Range<usize>, Scaling<'_>) -> Result<Panel<'v>, Error>
+    + 'a;
+
+/// Streams the operand past each panel.
+pub(super) fn sweep(
+    npu: &mut Npu<'_>,
+    extent: Extent,
+    operand: Operand<'_>,
+    mut output: Output<'_>,
+    load: &Loader<'_>,
+) -> Result<(), Error> {
+    let (team, mut vtcm) = npu.parts();
     let epilogue = output.stage(&team, &mut vtcm)?;
     vtcm.require(extent.least_bytes())?;
     let plan = extent.plan(vtcm.remaining());
     for columns in pieces(extent.columns, plan.columns) {
         let mut vtcm = vtcm.lend();
-        let outputs = columns.start * SIDE..columns.end * SIDE;
-        let scaling = epilogue.scaling(columns.clone());
-        let panel = Panel::load(&team, &mut vtcm, &linear.outputs_in(outputs), scaling)?;
+        let panel = &load(
+            &team,
+            &mut vtcm,
+            columns.clone(),
+            epilogue.scaling(columns.clone()),
+        )?;
         let step = plan.rows.min(operand.input.row_tiles());
         let stream = Stream {
             operand,
-            panel: &panel,
+            panel,
             columns,
             epilogue,
             step,

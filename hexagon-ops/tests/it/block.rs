@@ -4,7 +4,8 @@ use heterovdiff_layout::{BlockLayout, BlockShape, BlockVector, BlockWeights, Exp
 use heterovdiff_reference::block::FloatBlock;
 use heterovdiff_reference::metrics::update_error;
 use heterovdiff_reference::{SyntheticPass, bounds};
-use hexagon_ops::{Error, Operation, block};
+use hexagon_ops::{Error, Npu, Operation, block};
+use hvx_hmx_sys::count::{self, Mode};
 
 use crate::rig::{Rig, dirty};
 
@@ -130,6 +131,33 @@ fn a_feed_forward_layer_wider_than_one_slab_fits_4_mib() {
     Case::new(shape, 3, 2).check(&Rig::with_vtcm(4 << 20), 1);
 }
 
+/// A dry run takes every buffer, and skips the arithmetic.
+#[test]
+fn the_largest_shapes_fit_4_mib() {
+    for mut shape in [
+        BlockShape::new(30, 256, 64),
+        BlockShape::new(8, 64, BlockShape::MAX_FFN),
+    ] {
+        let ranks = &mut shape.ranks[Expert::Detail as usize];
+        for projection in [Projection::SelfQ, Projection::SelfOut, Projection::FfnDown] {
+            ranks[projection as usize] = BlockShape::MAX_RANK;
+        }
+        let layout = BlockLayout::new(shape).unwrap();
+        let region = vec![0_u32; layout.bytes() / 4];
+        let weights = BlockWeights::new(&layout, bytemuck::cast_slice(&region)).unwrap();
+        let pass = SyntheticPass::new(&shape, 70, 40, 1);
+        let (inputs, mut hidden) = (pass.inputs(Expert::Detail), pass.hidden.clone());
+        let mut scratch = vec![0; block::range_scratch_bytes(&shape, 70, 40)];
+        let run = |npu: &mut Npu<'_>| {
+            block::run_blocks(npu, [weights], &inputs, &mut hidden, &mut scratch)
+        };
+        assert_eq!(
+            count::record(Mode::Dry, || Rig::with_vtcm(4 << 20).run(run)),
+            Ok(())
+        );
+    }
+}
+
 #[test]
 fn a_residual_past_the_range_of_fp16_is_kept() {
     let mut case = Case::small();
@@ -251,7 +279,7 @@ fn scratch_is_linear_in_the_tokens() {
 }
 
 #[test]
-#[ignore = "takes minutes: 0.2 TFLOP on the instruction model, twice"]
+#[ignore = "takes a minute: 0.2 TFLOP on the instruction model, twice"]
 fn a_detail_block_of_the_real_width_keeps_the_bound() {
     let case = Case::new(WAN.with_detail_rank(128), 2010, 77);
     assert!(case.check(&Rig::default(), 16) == case.run(&Rig::with_vtcm(4 << 20)).unwrap());

@@ -5,7 +5,7 @@ use heterovdiff_layout::{MatrixLayout, QuantMatrix};
 use heterovdiff_reference::metrics::relative_l2;
 use heterovdiff_reference::{Rng, ops};
 use hexagon_ops::gemm::{self, Linear};
-use hexagon_ops::{Error, Grid, GridMut, Operation, convert};
+use hexagon_ops::{Error, Grid, GridMut, Operation, convert, dequant};
 use quickcheck::{Gen, QuickCheck};
 
 use crate::rig::{Rig, dirty, tiles};
@@ -172,6 +172,35 @@ fn panels_and_stages_change_no_bit() {
     problem.check(&least);
     assert!(problem.row_major(&least) == problem.row_major(&all));
     assert!(problem.accumulate(&least, 0.5) == problem.accumulate(&all, 0.5));
+}
+
+#[test]
+fn dequantised_weights_multiply_as_the_levels_do() {
+    let problem = Problem::new([70, 1056, 96, 0], 1.0);
+    let (mut left, mut weights, mut products) = (tiles(3 * 33), tiles(3 * 33), tiles(3 * 3));
+    let (rig, mut found) = (Rig::default(), vec![0_f32; 70 * 96]);
+    rig.run(|npu| {
+        convert::to_tiles(
+            npu,
+            Grid::dense(&problem.input, 1056),
+            GridMut::dense(&mut left, 33),
+        )?;
+        dequant::to_tiles(npu, problem.base.view(), GridMut::dense(&mut weights, 33))
+    })
+    .unwrap();
+    let (left, weights) = (Grid::dense(&left, 33), Grid::dense(&weights, 33));
+    Rig::with_vtcm(gemm::half_weights_vtcm_bytes(1056))
+        .run(|npu| gemm::half_weights(npu, left, weights, GridMut::dense(&mut products, 3)))
+        .unwrap();
+    rig.run(|npu| {
+        convert::from_tiles(
+            npu,
+            Grid::dense(&products, 3),
+            GridMut::dense(&mut found, 96),
+        )
+    })
+    .unwrap();
+    assert!(relative_l2(&found, &problem.base.apply(&problem.input)) <= gemm::MAX_ERROR);
 }
 
 #[test]
