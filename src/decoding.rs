@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use heterovdiff_host::decoder::{Backend, Session, format};
-use heterovdiff_host::{Engine, Error, Monitor, Region, Result, Unwatched};
+use heterovdiff_host::decoder::{Backend, format};
+use heterovdiff_host::{Allocator, Engine, Error, Monitor, Region, Result, Unwatched};
 use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Plan, Progress};
 use heterovdiff_video::{Spec, VideoWriter};
 use heterovdiff_wan::decoder::Decoder;
@@ -182,10 +182,7 @@ impl VideoDecoder {
         let mut decoding = Decoding::new(&plan, latent).map_err(|e| failure(engine, e))?;
         let mut kernels: Box<dyn steps::Engine> = match backend {
             None => Box::new(self.decoder.cpu_engine(&plan).map_err(Error::caller)?),
-            Some(backend) => {
-                let weights = self.weights(backend)?;
-                Box::new(Session::new(backend, weights, &plan)?)
-            }
+            Some(backend) => backend.open(self.load(backend.allocator())?, &plan)?,
         };
         loop {
             monitor.check()?;
@@ -197,12 +194,17 @@ impl VideoDecoder {
         }
     }
 
-    fn weights(&self, backend: &dyn Backend) -> Result<&Region> {
+    /// Loads the INT8 weights that the NPU and the GPU share, unless they are loaded. The first
+    /// decode does this too, with its own engine's allocator.
+    ///
+    /// # Errors
+    /// If the file is damaged, a weight is not finite, or the allocator refuses.
+    pub fn load(&self, allocator: &dyn Allocator) -> Result<&Region> {
         if let Some(region) = self.weights.get() {
             return Ok(region);
         }
         let bytes = self.decoder.program().weights_len();
-        let region = Region::new(backend.arena().allocator(), "decoder", bytes)?;
+        let region = Region::new(allocator, "decoder", bytes)?;
         (self.decoder.fill_weights(&mut region.write()?)).map_err(Error::caller)?;
         Ok(self.weights.get_or_init(|| region))
     }

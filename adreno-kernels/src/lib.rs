@@ -26,6 +26,7 @@
 mod attention;
 mod block;
 mod cast;
+pub mod decoder;
 mod dot;
 mod gemm;
 #[cfg(feature = "launcher")]

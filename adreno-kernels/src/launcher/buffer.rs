@@ -101,6 +101,14 @@ impl Launcher {
     /// # Errors
     /// If they do not fit, or the device is lost.
     pub fn write<T: Pod>(&self, buffer: &Buffer, values: &[T]) -> Result<()> {
+        self.write_at(buffer, 0, values)
+    }
+
+    /// [`write`](Self::write), from byte `offset` of the buffer on.
+    ///
+    /// # Errors
+    /// As for that.
+    pub fn write_at<T: Pod>(&self, buffer: &Buffer, offset: usize, values: &[T]) -> Result<()> {
         let (bytes, source) = (size_of_val(values), values.as_ptr().cast());
         // SAFETY: the call blocks, so `values` outlives it; the driver checks the buffer's bounds.
         let event = unsafe {
@@ -108,7 +116,7 @@ impl Launcher {
                 self.queue.raw(),
                 buffer.raw(),
                 CL_BLOCKING,
-                0,
+                offset,
                 bytes,
                 source,
                 0,
@@ -123,6 +131,14 @@ impl Launcher {
     /// # Errors
     /// If the buffer is shorter, or the device is lost.
     pub fn read<T: Pod>(&self, buffer: &Buffer, values: &mut [T]) -> Result<()> {
+        self.read_at(buffer, 0, values)
+    }
+
+    /// [`read`](Self::read), from byte `offset` of the buffer on.
+    ///
+    /// # Errors
+    /// As for that.
+    pub fn read_at<T: Pod>(&self, buffer: &Buffer, offset: usize, values: &mut [T]) -> Result<()> {
         let (bytes, target) = (size_of_val(values), values.as_mut_ptr().cast());
         // SAFETY: as in `write`, and any bytes are a valid `T`.
         let event = unsafe {
@@ -130,7 +146,7 @@ impl Launcher {
                 self.queue.raw(),
                 buffer.raw(),
                 CL_BLOCKING,
-                0,
+                offset,
                 bytes,
                 target,
                 0,

@@ -7,6 +7,7 @@ use adreno_kernels::{Block, Cast, Element, Mixing, Scales};
 use heterovdiff_layout::{BlockVector, BlockWeights, PassInputs};
 
 use super::{Gpu, Session};
+use crate::decoder::{Backend, GpuDecoder};
 use crate::{Engine, Error, Executor, Monitor, Region, Result, Weights};
 
 /// A [`Gpu`] bound to one model's weights. The hidden state is FP16 while it runs.
@@ -15,6 +16,7 @@ pub struct GpuExecutor {
     weights: Weights,
     scales: Scales,
     mixing: Vec<Mixing>,
+    decoder: GpuDecoder,
 }
 
 impl GpuExecutor {
@@ -27,6 +29,7 @@ impl GpuExecutor {
             weights,
             scales: Scales::PerToken,
             mixing,
+            decoder: GpuDecoder::new(gpu),
         }
     }
 
@@ -156,6 +159,10 @@ impl Executor for GpuExecutor {
             "per-token"
         };
         format!("{}, {scales} scales", self.gpu.describe())
+    }
+
+    fn decoder(&mut self) -> Option<&mut dyn Backend> {
+        Some(&mut self.decoder)
     }
 
     fn run_blocks(

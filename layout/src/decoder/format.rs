@@ -20,8 +20,9 @@ pub enum Format {
     /// `x % S`. A pixel's neighbours are thus in the same row of the adjacent columns' tiles. An
     /// operand's pixels past the width hold zero.
     HalfTiles,
-    /// Values are FP16 `[pixel][channel]`, the channels padded to a multiple of 32. An operand's row
-    /// is INT8 in that order with a zero pixel at either end, then one FP32 scale for each of those.
+    /// Values are FP16 `[pixel][channel]`, the channels padded to a multiple of 4. An operand's row
+    /// is INT8 `[channel / 16][pixel][channel % 16]`, the channels padded to a multiple of 32, and
+    /// then each pixel's FP32 step with the `i32` sum of its levels.
     Quantised,
 }
 
@@ -32,7 +33,7 @@ impl Format {
         let bytes = match self {
             Self::Float => 4 * width * channels,
             Self::HalfTiles => 2 * tile::padded(width) * tile::padded(channels),
-            Self::Quantised => 2 * width * tile::padded(channels),
+            Self::Quantised => 2 * width * channels.next_multiple_of(4),
         };
         bytes.next_multiple_of(128)
     }
@@ -43,7 +44,16 @@ impl Format {
         match self {
             Self::Float => self.value_row(width + 2, channels),
             Self::HalfTiles => self.value_row(width, channels),
-            Self::Quantised => ((width + 2) * (tile::padded(channels) + 4)).next_multiple_of(128),
+            Self::Quantised => (width * (tile::padded(channels) + 8)).next_multiple_of(128),
+        }
+    }
+
+    /// How many values' room an attention's target has. The result comes first; the rest is scratch.
+    #[must_use]
+    pub const fn attention_room(self) -> usize {
+        match self {
+            Self::HalfTiles => 3,
+            Self::Float | Self::Quantised => 1,
         }
     }
 
@@ -83,7 +93,7 @@ impl Format {
     const fn offset(self, [width, channels]: [usize; 2], x: usize, channel: usize) -> usize {
         match self {
             Self::Float => 4 * (x * channels + channel),
-            Self::Quantised => 2 * (x * tile::padded(channels) + channel),
+            Self::Quantised => 2 * (x * channels.next_multiple_of(4) + channel),
             Self::HalfTiles => {
                 let columns = width.div_ceil(tile::SIDE);
                 let (lane, column) = (x / columns, x % columns);

@@ -52,6 +52,15 @@ impl Schedule<'_> {
         (self.format).value_row(self.width(value), self.program.values[value].channels)
     }
 
+    /// The bytes that the step which makes `rows` rows of `value` writes.
+    fn room(&self, value: usize, rows: usize) -> usize {
+        let values = match self.program.ops()[..value].last() {
+            Some(Op::Attention(_)) => self.format.attention_room(),
+            _ => 1,
+        };
+        values * rows * self.value_row(value)
+    }
+
     fn operand_row(&self, op: usize, conv: &Conv) -> usize {
         self.format
             .operand_row(self.width(op + 1), conv.kernel.inputs)
@@ -59,7 +68,7 @@ impl Schedule<'_> {
 
     /// Takes room for every frame of `value`.
     pub fn take_clip(&mut self, value: usize) -> Vec<Buffer> {
-        let len = self.height(value) * self.value_row(value);
+        let len = self.room(value, self.height(value));
         let frames = self.program.frames_of(value, self.latent[0]);
         (0..frames).map(|_| self.arena.take(len)).collect()
     }
@@ -353,7 +362,7 @@ impl<'s, 'a> Pass<'s, 'a> {
     fn create(&mut self, value: usize) -> Buffer {
         let owned = value < self.ops.end || self.is_last_pass();
         let buffer = if owned {
-            let len = self.rows[value].len() * self.schedule.value_row(value);
+            let len = self.schedule.room(value, self.rows[value].len());
             self.schedule.arena.take(len)
         } else {
             self.kept[self.frames_seen[value]]

@@ -193,6 +193,16 @@ impl Step {
         }
     }
 
+    /// The target, then every buffer that it reads.
+    pub fn buffers(&self) -> impl Iterator<Item = Buffer> + use<> {
+        let ([a, b, c], d) = match self.work {
+            Work::Prepare(work) => ([None; 3], Some(work.source)),
+            Work::Convolve(work) => (work.operands, work.residual),
+            Work::Attend(work) => (work.sources.map(Some), None),
+        };
+        [Some(self.target), a, b, c, d].into_iter().flatten()
+    }
+
     /// Checks that every buffer has the size that the shape implies and that the weights are within
     /// a region of `weights_len` bytes, so that a kernel may index them without overflow.
     ///
@@ -239,6 +249,7 @@ impl Step {
                         && is_value(&self.target, outputs)
                         && work.residual.iter().all(|buffer| is_value(buffer, outputs))
                         && work.operands[time - 1].is_some()
+                        && work.operands[..time].is_sorted_by_key(Option::is_some)
                         && work.operands[time..].iter().all(Option::is_none)
                         && is_side(work.operand_rows)
                         && work
@@ -249,7 +260,7 @@ impl Step {
                 }
                 Work::Attend(work) => {
                     is_channel_count(work.channels)
-                        && is_value(&self.target, work.channels)
+                        && holds(&self.target, self.rows * format.attention_room(), format.value_row(self.width, work.channels))
                         && work
                             .sources
                             .iter()

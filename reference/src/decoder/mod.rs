@@ -1,13 +1,15 @@
-//! A decoder program over a whole clip in FP64, with no cache, band or arena, and seeded decoders.
+//! A decoder program over a whole clip in FP64, with no cache, band or arena.
+
+mod case;
 
 use alloc::vec;
 use alloc::vec::Vec;
 
 use heterovdiff_layout::decoder::{
-    Activation, Conv, ConvWeights, Frames, Input, Op, Program, VaeShape,
+    Activation, Conv, ConvWeights, Frames, Op, Program,
 };
 
-use crate::Rng;
+pub use self::case::Case;
 
 /// `[y][x][channel]`.
 #[derive(Clone)]
@@ -143,41 +145,4 @@ fn attend([query, key, value]: [&Frame; 3]) -> Frame {
         }
     }
     result
-}
-
-/// Wan2.1's decoder at `base_dim`, with an input transform that changes nothing.
-///
-/// # Panics
-/// If `base_dim` is not from 1 to 128.
-#[must_use]
-pub fn wan_program(base_dim: usize) -> Program {
-    let shape = VaeShape::wan(base_dim);
-    let channels = shape.channels;
-    let diagonal = (0..channels * channels).map(|i| f32::from(i % (channels + 1) == 0));
-    let input = Input::Affine {
-        matrix: diagonal.collect(),
-        bias: vec![0.0; channels],
-    };
-    shape.program(input).expect("a width that runs").0
-}
-
-/// Seeded weights for operation `index`. They keep values near 1 and the picture mostly unclamped.
-#[must_use]
-pub fn synthetic_weights(program: &Program, index: usize) -> ConvWeights {
-    let Op::Conv(conv) = program.ops()[index] else {
-        return ConvWeights::default();
-    };
-    let mut rng = Rng::new(index as u64);
-    let depth = conv.kernel.taps() * conv.kernel.inputs;
-    let columns = conv.frames.parts() * conv.kernel.outputs;
-    let loudness = if index + 1 == program.ops().len() {
-        0.5
-    } else {
-        1.0
-    };
-    ConvWeights {
-        matrix: rng.gaussians(columns * depth, 0.0, loudness / libm::sqrtf(depth as f32)),
-        bias: rng.gaussians(columns, 0.0, 0.1),
-        gain: rng.gaussians(conv.gain_len(), 1.0, 0.2),
-    }
 }
