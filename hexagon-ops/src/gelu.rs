@@ -22,14 +22,20 @@ pub(crate) fn gelu(x: Vector) -> Vector {
     for &term in &TAIL[1..] {
         tail = hvx::vh_vadd_vhvh(hvx::vh_vmpy_vhvh_s1_rnd_sat(tail, z), constant(term));
     }
-    // In units of 2^-14 from here, so that 1 fits.
-    let tail = hvx::vh_vasr_vhr(tail, 1);
+    gate(x, hvx::vh_vasr_vhr(tail, 1))
+}
+
+/// `x * g(x)` for a `g` with `g(-x) = 1 - g(x)`. `tail` is `g(-|x|)` in units of 2^-14, so that 1 fits.
+#[inline(always)]
+pub(crate) fn gate(x: Vector, tail: Vector) -> Vector {
     let negative = hvx::q_vcmp_gt_vhvh(Vector::zero(), x);
-    let share = hvx::v_vmux_qvv(negative, tail, hvx::vh_vsub_vhvh(constant(1 << 14), tail));
-    lanes::half_mul(
-        x,
-        hvx::vuh_vsub_vuhvuh_sat(hvx::vhf_equals_vh(share), constant(14 << 10)),
-    )
+    let share = hvx::v_vmux_qvv(
+        negative,
+        tail,
+        hvx::vh_vsub_vhvh(Vector::splat_h(1 << 14), tail),
+    );
+    let share = hvx::vuh_vsub_vuhvuh_sat(hvx::vhf_equals_vh(share), Vector::splat_h(14 << 10));
+    lanes::half_mul(x, share)
 }
 
 #[cfg(test)]

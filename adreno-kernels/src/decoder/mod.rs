@@ -45,7 +45,10 @@ impl<'a> Steps<'a> {
     /// These steps, with the usual tiling.
     #[must_use]
     pub const fn new(steps: &'a [Step]) -> Self {
-        Self { steps, tiling: None }
+        Self {
+            steps,
+            tiling: None,
+        }
     }
 
     /// Plans them.
@@ -58,8 +61,13 @@ impl<'a> Steps<'a> {
         let mut builder = Builder::new(kernels, "");
         for step in self.steps {
             step.check(FORMAT, i32::MAX as usize)?;
-            let in_reach = |buffer: Buffer| buffer.bank < BANKS.len() && buffer.bytes().end <= i32::MAX as usize;
-            require(step.buffers().all(in_reach), "a decoder's arena may have 16 banks, each under 2 GiB")?;
+            let in_reach = |buffer: Buffer| {
+                buffer.bank < BANKS.len() && buffer.bytes().end <= i32::MAX as usize
+            };
+            require(
+                step.buffers().all(in_reach),
+                "a decoder's arena may have 16 banks, each under 2 GiB",
+            )?;
             match &step.work {
                 Work::Prepare(work) => prepare(&mut builder, step, work),
                 Work::Convolve(work) => convolve(&mut builder, step, work, tiling),
@@ -77,7 +85,8 @@ const fn bank(buffer: Buffer) -> Slot {
 impl Call<'_> {
     /// The buffer's bank, and its offset there.
     fn banked(self, buffer: Buffer) -> Self {
-        self.buffer(bank(buffer), buffer.bytes().end).words([buffer.offset / UNIT])
+        self.buffer(bank(buffer), buffer.bytes().end)
+            .words([buffer.offset / UNIT])
     }
 }
 
@@ -88,7 +97,12 @@ fn pixel_program() -> Program {
 
 fn prepare(builder: &mut Builder, step: &Step, work: &Prepare) {
     builder.stage = "decoder norm";
-    let Step { rows, width, target, .. } = *step;
+    let Step {
+        rows,
+        width,
+        target,
+        ..
+    } = *step;
     let source_row = FORMAT.value_row(work.shrink(width), work.channels);
     let gain = work.gain_bytes();
     let gain = (work.activation != Default::default()).then_some(gain);
@@ -107,10 +121,21 @@ fn prepare(builder: &mut Builder, step: &Step, work: &Prepare) {
 
 fn convolve(builder: &mut Builder, step: &Step, work: &Convolve, tiling: Tiling) {
     builder.stage = "decoder convolution";
-    let (Step { rows, width, target, .. }, kernel) = (*step, work.kernel);
+    let (
+        Step {
+            rows,
+            width,
+            target,
+            ..
+        },
+        kernel,
+    ) = (*step, work.kernel);
     let tiling = tiling.for_outputs(kernel.outputs);
     let [pixels, channels] = tiling.tile();
-    let (down, across) = ((rows * width).div_ceil(pixels), kernel.outputs.div_ceil(channels));
+    let (down, across) = (
+        (rows * width).div_ceil(pixels),
+        kernel.outputs.div_ceil(channels),
+    );
     let (matrix, bias) = (kernel.matrix(work.weights), kernel.bias(work.weights));
     let frames = work.operands.iter().flatten().count();
     let operand_row = FORMAT.operand_row(width, kernel.inputs);
@@ -125,15 +150,27 @@ fn convolve(builder: &mut Builder, step: &Step, work: &Convolve, tiling: Tiling)
     let call = call.words([rows, width, kernel.outputs]);
     // A buffer that is never read still needs an argument.
     let or_unused = |buffer: Option<Buffer>| buffer.unwrap_or(target);
-    (work.operands.map(or_unused).into_iter().fold(call, Call::banked))
-        .words([(kernel.time - frames) * kernel.side * kernel.side, kernel.taps(), kernel.side])
-        .words([kernel.inputs.div_ceil(tile::SIDE), work.operand_rows, operand_row / UNIT])
-        .words([work.row_above.into()])
-        .buffer(WEIGHTS, bias.end)
-        .words([matrix.offset, matrix.scales().start, bias.start].map(|bytes| bytes / UNIT))
-        .banked(or_unused(work.residual))
-        .words([work.residual.is_some().into(), work.relu.into()])
-        .banked(target)
-        .words([target.len / rows / UNIT])
-        .done(step.operations(), traffic);
+    (work
+        .operands
+        .map(or_unused)
+        .into_iter()
+        .fold(call, Call::banked))
+    .words([
+        (kernel.time - frames) * kernel.side * kernel.side,
+        kernel.taps(),
+        kernel.side,
+    ])
+    .words([
+        kernel.inputs.div_ceil(tile::SIDE),
+        work.operand_rows,
+        operand_row / UNIT,
+    ])
+    .words([work.row_above.into()])
+    .buffer(WEIGHTS, bias.end)
+    .words([matrix.offset, matrix.scales().start, bias.start].map(|bytes| bytes / UNIT))
+    .banked(or_unused(work.residual))
+    .words([work.residual.is_some().into(), work.relu.into()])
+    .banked(target)
+    .words([target.len / rows / UNIT])
+    .done(step.operations(), traffic);
 }

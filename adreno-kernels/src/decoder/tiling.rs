@@ -27,14 +27,23 @@ impl Tiling {
     ];
 
     const fn new(tile: [usize; 2], lane: [usize; 2], staged: bool) -> Self {
-        Self(GemmVariant { tile, lane, staged, unroll: 8 })
+        Self(GemmVariant {
+            tile,
+            lane,
+            staged,
+            unroll: 8,
+        })
     }
 
     /// The tiling that goes with `kernels`.
     #[must_use]
     pub fn of(kernels: &Kernels) -> Self {
-        let suits = |tiling: &&Self| tiling.fits(kernels.profile) && tiling.0.staged == kernels.gemm.staged;
-        *Self::ALL.iter().find(suits).expect("every profile has both kinds")
+        let suits =
+            |tiling: &&Self| tiling.fits(kernels.profile) && tiling.0.staged == kernels.gemm.staged;
+        *Self::ALL
+            .iter()
+            .find(suits)
+            .expect("every profile has both kinds")
     }
 
     /// Whether it keeps to `profile`. A lane carries each sum twice: as an integer within a tap of
@@ -48,7 +57,10 @@ impl Tiling {
     pub(super) fn for_outputs(mut self, outputs: usize) -> Self {
         let tiles = outputs.div_ceil(tile::SIDE);
         let mut widths = (1..=self.0.tile[1] / tile::SIDE).rev();
-        self.0.tile[1] = tile::SIDE * widths.find(|&width| tiles.is_multiple_of(width)).unwrap_or(1);
+        self.0.tile[1] = tile::SIDE
+            * widths
+                .find(|&width| tiles.is_multiple_of(width))
+                .unwrap_or(1);
         self
     }
 
@@ -58,7 +70,10 @@ impl Tiling {
     }
 
     pub(super) fn program(self, kernels: &Kernels) -> Program {
-        let kernels = Kernels { gemm: self.0, ..*kernels };
+        let kernels = Kernels {
+            gemm: self.0,
+            ..*kernels
+        };
         let mut program = gemm::core("convolve", &kernels).fragment(include_str!("convolve.cl"));
         // Two taps' steps and sums lie beside the GEMM's slabs.
         program.local_bytes += 16 * self.0.tile[0];

@@ -1,1 +1,196 @@
-//! The decoder kernels.
+//! The decoder's kernels, against the FP64 oracle on the same INT8 weights.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use heterovdiff_layout::decoder::{
+    Activation, Buffer, Conv, DecodeError, Engine, EngineError, Format, Input, Op, Program, Step,
+};
+use heterovdiff_reference::decoder::Case;
+use heterovdiff_reference::metrics::psnr;
+use hexagon_ops::{Error, Npu, decoder};
+use hvx_hmx_sys::Tile;
+
+use crate::rig::{Rig, tiles};
+
+const WHOLE: usize = usize::MAX;
+/// What FP16 arithmetic alone leaves, in decibels.
+const ARITHMETIC_DB: f64 = 60.0;
+
+struct Kernels<'a, 'b> {
+    npu: &'a mut Npu<'b>,
+    weights: Vec<u32>,
+    banks: Vec<Vec<Tile>>,
+}
+
+impl Engine for Kernels<'_, '_> {
+    fn write(&mut self, target: Buffer, bytes: &[u8]) -> Result<(), EngineError> {
+        cast_slice_mut(&mut self.banks[target.bank])[target.bytes()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn run(&mut self, steps: &[Step]) -> Result<(), EngineError> {
+        let records: Vec<_> = steps.iter().map(Step::to_record).collect();
+        let mut banks: Vec<&mut [u8]> = self
+            .banks
+            .iter_mut()
+            .map(|bank| cast_slice_mut(bank))
+            .collect();
+        Ok(decoder::run(
+            self.npu,
+            cast_slice(&records),
+            cast_slice(&self.weights),
+            &mut banks,
+        )?)
+    }
+
+    fn read(&mut self, source: Buffer) -> Result<&[u8], EngineError> {
+        Ok(&cast_slice(&self.banks[source.bank])[source.bytes()])
+    }
+}
+
+/// Decodes in an arena that is full of NaN.
+fn decode(rig: Rig, case: &Case, band_rows: usize) -> Result<Vec<f32>, DecodeError> {
+    let plan = case.plan(Format::HalfTiles, band_rows);
+    let banks = plan
+        .banks()
+        .iter()
+        .map(|bytes| tiles(bytes / Tile::BYTES))
+        .collect();
+    let weights = case.region();
+    rig.run(|npu| {
+        case.decode(
+            &plan,
+            &mut Kernels {
+                npu,
+                weights,
+                banks,
+            },
+        )
+    })
+}
+
+/// A chain of convolutions, each `(extent, outputs)`, from a latent of 8 channels.
+fn chain(layers: &[([usize; 2], usize)], activation: Activation, shape: [usize; 3]) -> Case {
+    let mut inputs = 8;
+    let ops = layers
+        .iter()
+        .enumerate()
+        .map(|(index, &(extent, outputs))| {
+            let conv = Conv::new(
+                index,
+                extent,
+                std::mem::replace(&mut inputs, outputs),
+                outputs,
+            );
+            Op::Conv(Conv { activation, ..conv })
+        });
+    let program = Program::new(8, Input::SoftClamp { limit: 1e4 }, ops.collect(), 0);
+    Case::new(program.unwrap(), shape).rounded()
+}
+
+#[track_caller]
+fn check(rig: Rig, case: &Case) -> Vec<f32> {
+    let video = decode(rig, case, WHOLE).unwrap();
+    let quality = psnr(&video, &case.expected());
+    assert!(
+        quality >= ARITHMETIC_DB,
+        "{quality} dB on {:?} {:?}",
+        case.shape,
+        case.program.ops()
+    );
+    video
+}
+
+#[test]
+fn matches_the_oracle_whole_and_in_bands() {
+    for (seed, rig) in (0..12).zip(Rig::each_rounding().collect::<Vec<_>>().into_iter().cycle()) {
+        let case = Case::random(seed).rounded();
+        let whole = check(rig, &case);
+        // Rows that wait for the last band are kept in 16 bits.
+        let seams = psnr(&decode(rig, &case, 3).unwrap(), &whole);
+        assert!(seams >= 100.0, "seed {seed}: {seams} dB");
+    }
+}
+
+#[test]
+fn workers_strips_and_panels_change_no_bit() {
+    let case = chain(
+        &[([1, 1], 40), ([3, 3], 70), ([1, 1], 3)],
+        Activation::NormSilu,
+        [3, 2, 100],
+    );
+    let usual = check(Rig::default(), &case);
+    let cramped = [330, 400, 520].map(|kib| Rig::with_vtcm(kib << 10));
+    for rig in Rig::each_machine().step_by(3).chain(cramped) {
+        assert!(decode(rig, &case, WHOLE).unwrap() == usual, "{rig:?}");
+    }
+}
+
+#[test]
+fn the_widest_convolution_fits_4_mib() {
+    let case = chain(
+        &[([1, 1], 512), ([3, 3], 96), ([1, 1], 3)],
+        Activation::Norm,
+        [3, 1, 2],
+    );
+    check(Rig::with_vtcm(4 << 20), &case);
+}
+
+#[test]
+fn the_norm_takes_tiny_huge_and_empty_pixels() {
+    let mut case = chain(&[([1, 1], 3)], Activation::NormSilu, [1, 1, 40]);
+    for (index, value) in case.latent.iter_mut().enumerate() {
+        *value *= [0.0, 1e-3, 1.0, 5e3][index % 4];
+    }
+    // Far into both tails of SiLU.
+    case.weights[0].gain[..2].copy_from_slice(&[12.0, -6.0]);
+    case.weights[0]
+        .matrix
+        .iter_mut()
+        .for_each(|weight| *weight /= 4.0);
+    check(Rig::default(), &case.rounded());
+}
+
+#[test]
+fn an_overflow_is_named() {
+    let mut case = chain(&[([1, 3], 8), ([1, 1], 3)], Activation::None, [2, 2, 5]);
+    case.weights[0]
+        .matrix
+        .iter_mut()
+        .for_each(|weight| *weight *= 1e5);
+    let message = decode(Rig::default(), &case, WHOLE)
+        .unwrap_err()
+        .to_string();
+    assert!(
+        message.contains("latent frame 0") && message.contains("convolution: a value overflowed"),
+        "{message}"
+    );
+}
+
+#[test]
+fn a_damaged_record_is_refused() {
+    let case = Case::random(1);
+    let (plan, weights) = (case.plan(Format::HalfTiles, WHOLE), case.region());
+    let mut bank = tiles(plan.banks()[0] / Tile::BYTES);
+    Rig::default().run(|npu| {
+        let mut run = |record: &[u8]| {
+            decoder::run(
+                npu,
+                record,
+                cast_slice(&weights),
+                &mut [cast_slice_mut(&mut bank)],
+            )
+        };
+        for step in plan.steps().take(5) {
+            // Rows, width, the target's place and the kind.
+            for word in 1..7 {
+                let mut record = step.to_record();
+                record[word] = u32::MAX - 127;
+                assert!(
+                    matches!(run(cast_slice(&record)), Err(Error::Layout(_))),
+                    "word {word} of {step:?}"
+                );
+            }
+        }
+        assert!(matches!(run(&[0; 100]), Err(Error::Layout(_))));
+    });
+}

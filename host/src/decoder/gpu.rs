@@ -81,7 +81,9 @@ impl decoder::Engine for Open<'_> {
         let plan = steps.plan(&self.session.kernels)?;
         let banks = BANKS.into_iter().zip(&self.banks);
         let buffers = banks.chain([("weights", &self.weights)]);
-        let used: Vec<_> = buffers.filter(|(name, _)| plan.buffer_bytes(name) > 0).collect();
+        let used: Vec<_> = buffers
+            .filter(|(name, _)| plan.buffer_bytes(name) > 0)
+            .collect();
         self.session.launcher.run(&plan, &used)?;
         Ok(())
     }

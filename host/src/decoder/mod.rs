@@ -44,7 +44,10 @@ fn check_plan(plan: &Plan, engine: Engine, most_banks: usize) -> Result<()> {
         return Err(Error::Invalid(format!("this plan is not for the {engine}")));
     }
     if plan.banks().len() > most_banks {
-        let (needed, most) = (plan.memory() >> 20, (most_banks * decoder::BANK_BYTES) >> 20);
+        let (needed, most) = (
+            plan.memory() >> 20,
+            (most_banks * decoder::BANK_BYTES) >> 20,
+        );
         return Err(Error::Invalid(format!(
             "this decode takes {needed} MiB, and the {engine} can map {most} MiB of it"
         )));

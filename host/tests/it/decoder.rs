@@ -6,7 +6,7 @@ use heterovdiff_host::gpu::{Gpu, Options};
 use heterovdiff_host::{Engine, Region};
 use heterovdiff_layout::decoder::{DecodeError, Format};
 use heterovdiff_reference::decoder::Case;
-use heterovdiff_reference::{bounds, psnr};
+use heterovdiff_reference::{bounds, metrics::psnr};
 
 const WHOLE: usize = usize::MAX;
 
@@ -20,8 +20,15 @@ fn weights(case: &Case, backend: &dyn Backend) -> Region {
     region
 }
 
-fn decode(case: &Case, backend: &mut dyn Backend, band_rows: usize) -> Result<Vec<f32>, DecodeError> {
-    let (plan, weights) = (case.plan(format(backend.engine()), band_rows), weights(case, backend));
+fn decode(
+    case: &Case,
+    backend: &mut dyn Backend,
+    band_rows: usize,
+) -> Result<Vec<f32>, DecodeError> {
+    let (plan, weights) = (
+        case.plan(format(backend.engine()), band_rows),
+        weights(case, backend),
+    );
     let mut engine = backend.open(&weights, &plan).unwrap();
     case.decode(&plan, &mut *engine)
 }
@@ -33,7 +40,10 @@ fn gpu_matches_the_oracle_whole_and_in_bands() {
         let case = Case::random(seed).rounded();
         let whole = decode(&case, &mut gpu, WHOLE).unwrap();
         let quality = psnr(&whole, &case.expected());
-        assert!(quality >= bounds::DECODER_GPU_DB, "seed {seed}: {quality} dB");
+        assert!(
+            quality >= bounds::DECODER_GPU_DB,
+            "seed {seed}: {quality} dB"
+        );
         // Rows that wait for the last band are kept in 16 bits.
         let seams = psnr(&decode(&case, &mut gpu, 3).unwrap(), &whole);
         assert!(seams >= 100.0, "seed {seed}: {seams} dB");
@@ -55,13 +65,22 @@ fn gpu_names_an_overflow() {
     let mut case = Case::random(0);
     case.weights[0].bias[0] = 1e5;
     let message = decode(&case, &mut gpu(), WHOLE).unwrap_err().to_string();
-    assert!(message.contains("latent frame 0") && message.contains("decoder convolution"), "{message}");
+    assert!(
+        message.contains("latent frame 0") && message.contains("decoder convolution"),
+        "{message}"
+    );
 }
 
 #[test]
 fn a_plan_for_another_engine_is_refused() {
     let (case, mut gpu) = (Case::random(0), gpu());
     let weights = weights(&case, &gpu);
-    let refusal = gpu.open(&weights, &case.plan(Format::Float, WHOLE)).err().unwrap();
-    assert_eq!(refusal.to_string(), format!("this plan is not for the {}", Engine::Gpu));
+    let refusal = gpu
+        .open(&weights, &case.plan(Format::Float, WHOLE))
+        .err()
+        .unwrap();
+    assert_eq!(
+        refusal.to_string(),
+        format!("this plan is not for the {}", Engine::Gpu)
+    );
 }

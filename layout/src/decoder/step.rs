@@ -260,7 +260,11 @@ impl Step {
                 }
                 Work::Attend(work) => {
                     is_channel_count(work.channels)
-                        && holds(&self.target, self.rows * format.attention_room(), format.value_row(self.width, work.channels))
+                        && holds(
+                            &self.target,
+                            self.rows * format.attention_room(),
+                            format.value_row(self.width, work.channels),
+                        )
                         && work
                             .sources
                             .iter()

@@ -31,13 +31,21 @@ impl Case {
     pub fn new(program: Program, shape: [usize; 3]) -> Self {
         let mut rng = Rng::new(6);
         let last = program.ops().len() - 1;
-        let weights = program.ops().iter().enumerate().map(|(index, op)| match op {
-            Op::Conv(conv) => seeded(conv, if index == last { 0.5 } else { 1.0 }, &mut rng),
-            Op::Attention(_) => ConvWeights::default(),
-        });
+        let weights = program
+            .ops()
+            .iter()
+            .enumerate()
+            .map(|(index, op)| match op {
+                Op::Conv(conv) => seeded(conv, if index == last { 0.5 } else { 1.0 }, &mut rng),
+                Op::Attention(_) => ConvWeights::default(),
+            });
         Self {
             weights: weights.collect(),
-            latent: rng.gaussians(program.channels() * shape.iter().product::<usize>(), 0.0, 1.0),
+            latent: rng.gaussians(
+                program.channels() * shape.iter().product::<usize>(),
+                0.0,
+                1.0,
+            ),
             program,
             shape,
         }
@@ -50,7 +58,9 @@ impl Case {
     #[must_use]
     pub fn wan_program(base_dim: usize) -> Program {
         let input = Input::SoftClamp { limit: 8.0 };
-        let (program, _) = VaeShape::wan(base_dim).program(input).expect("a width that runs");
+        let (program, _) = VaeShape::wan(base_dim)
+            .program(input)
+            .expect("a width that runs");
         program
     }
 
@@ -61,9 +71,15 @@ impl Case {
         let mut pick = |choices: &[usize]| choices[rng.below(choices.len())];
         let [first, second] = [(); 2].map(|()| pick(&[3, 8, 31, 32, 33, 64, 70]));
         let mut conv = |source, inputs, outputs| Conv {
-            activation: [Activation::None, Activation::Norm, Activation::NormSilu][pick(&[0, 1, 2])],
+            activation: [Activation::None, Activation::Norm, Activation::NormSilu]
+                [pick(&[0, 1, 2])],
             relu: outputs > 3 && pick(&[0, 0, 1]) == 1,
-            ..Conv::new(source, [pick(&[1, 2, 3]), pick(&[1, 3, 3])], inputs, outputs)
+            ..Conv::new(
+                source,
+                [pick(&[1, 2, 3]), pick(&[1, 3, 3])],
+                inputs,
+                outputs,
+            )
         };
         let mut ops = [
             conv(0, 5, first),
@@ -73,13 +89,18 @@ impl Case {
             conv(5, second, second),
             conv(6, second, 3),
         ];
-        ops[2].frames = [Frames::Same, Frames::Doubled, Frames::DoubledAfterFirst][pick(&[0, 1, 2])];
+        ops[2].frames =
+            [Frames::Same, Frames::Doubled, Frames::DoubledAfterFirst][pick(&[0, 1, 2])];
         ops[3].upsample = true;
         ops[4].residual = Some(5);
         let mut ops: Vec<Op> = ops.map(Op::Conv).into();
         ops.insert(2, Op::Attention([1, 2, 2]));
         let program = Program::new(5, Input::SoftClamp { limit: 3.0 }, ops, 0);
-        let shape = [pick(&[1, 2, 3]), pick(&[1, 2, 3]), pick(&[1, 2, 15, 16, 17, 33, 47])];
+        let shape = [
+            pick(&[1, 2, 3]),
+            pick(&[1, 2, 3]),
+            pick(&[1, 2, 15, 16, 17, 33, 47]),
+        ];
         Self::new(program.expect("the sizes chain"), shape)
     }
 
@@ -98,14 +119,17 @@ impl Case {
     #[must_use]
     pub fn region(&self) -> Vec<u32> {
         let mut words = vec![0; self.program.weights_len() / size_of::<u32>()];
-        self.store(bytemuck::cast_slice_mut(&mut words)).expect("finite weights");
+        self.store(bytemuck::cast_slice_mut(&mut words))
+            .expect("finite weights");
         words
     }
 
     /// Rounds the weights as INT8 storage does, so that only the arithmetic differs from the oracle.
     #[must_use]
     pub fn rounded(mut self) -> Self {
-        let weights = self.program.load_weights(bytemuck::cast_slice(&self.region()));
+        let weights = self
+            .program
+            .load_weights(bytemuck::cast_slice(&self.region()));
         self.weights = weights.expect("the region is the program's");
         self
     }

@@ -5,9 +5,7 @@ mod case;
 use alloc::vec;
 use alloc::vec::Vec;
 
-use heterovdiff_layout::decoder::{
-    Activation, Conv, ConvWeights, Frames, Op, Program,
-};
+use heterovdiff_layout::decoder::{Activation, Conv, ConvWeights, Frames, Op, Program};
 
 pub use self::case::Case;
 
