@@ -92,7 +92,7 @@ impl Heads {
         )
     }
 
-    pub(super) fn scale(&self) -> f32 {
+    pub(crate) fn scale(&self) -> f32 {
         // Heron's method, since `core` has no square root.
         let size = self.head_dim as f32;
         let root = || (0..8).fold(12.0, |root, _| (root + size / root) / 2.0);

@@ -43,6 +43,8 @@ pub(super) fn run(
         );
     })?;
     let heads = Heads::new(1, depth * SIDE, call.rows * call.columns() * SIDE, pixels);
+    // Padding channels do not count in the scale.
+    let heads = heads.with_scale(Heads::new(1, work.channels, pixels, pixels).scale());
     attention::tiled(npu, &heads, result, keys, values)
 }
 

@@ -1,5 +1,7 @@
 //! The decoder on the GPU, against the FP64 oracle.
 
+use std::sync::LazyLock;
+
 use adreno_kernels::decoder::Tiling;
 use heterovdiff_host::decoder::{Backend, GpuDecoder, format};
 use heterovdiff_host::gpu::{Gpu, Options};
@@ -11,7 +13,8 @@ use heterovdiff_reference::{bounds, metrics::psnr};
 const WHOLE: usize = usize::MAX;
 
 fn gpu() -> GpuDecoder {
-    GpuDecoder::new(&Gpu::open(&Options::default()).unwrap())
+    static GPU: LazyLock<Gpu> = LazyLock::new(|| Gpu::open(&Options::default()).unwrap());
+    GpuDecoder::new(&GPU)
 }
 
 fn weights(case: &Case, backend: &dyn Backend) -> Region {
