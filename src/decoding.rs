@@ -124,30 +124,6 @@ impl VideoDecoder {
         })
     }
 
-    /// Decodes to a video file, which appears whole or not at all.
-    ///
-    /// # Errors
-    /// As for [`decode`](Self::decode), and if the file cannot be written.
-    pub fn write(
-        &self,
-        backend: Option<&mut dyn Backend>,
-        latent: &[f32],
-        (path, fps): (&Path, u32),
-        monitor: &dyn Monitor,
-        on_progress: &mut dyn FnMut(f64),
-    ) -> Result<()> {
-        let spec = Spec {
-            width: self.clip.width(),
-            height: self.clip.height(),
-            frames: self.clip.frames(),
-            fps,
-        };
-        let mut video = VideoWriter::create(path, spec).map_err(Error::caller)?;
-        let mut push = |frame: &[f32]| video.push(frame).map_err(Error::caller);
-        self.decode(backend, latent, monitor, &mut push, on_progress)?;
-        video.finish().map_err(Error::caller)
-    }
-
     /// Estimates the seconds of a decode from its first moments.
     ///
     /// # Errors
@@ -236,7 +212,17 @@ impl Preview {
     /// # Errors
     /// If the latent is not finite or the file cannot be written.
     pub fn write(&self, latent: &[f32], path: &Path) -> Result<()> {
-        (self.0).write(None, latent, (path, FPS), &Unwatched, &mut |_| {})
+        let clip = self.0.clip;
+        let spec = Spec {
+            width: clip.width(),
+            height: clip.height(),
+            frames: clip.frames(),
+            fps: FPS,
+        };
+        let mut video = VideoWriter::create(path, spec).map_err(Error::caller)?;
+        let mut push = |frame: &[f32]| video.push(frame).map_err(Error::caller);
+        (self.0).decode(None, latent, &Unwatched, &mut push, &mut |_| {})?;
+        video.finish().map_err(Error::caller)
     }
 }
 

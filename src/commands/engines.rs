@@ -28,7 +28,8 @@ pub struct GpuFlags {
     float_blocks: Vec<usize>,
 }
 
-fn backends() -> impl TypedValueParser<Value = Backend> {
+/// The values of `--npu`.
+pub fn backends() -> impl TypedValueParser<Value = Backend> {
     PossibleValuesParser::new(Backend::NAMES).try_map(|name| name.parse::<Backend>())
 }
 

@@ -175,6 +175,12 @@ impl Plan {
             .fold(0, u64::saturating_add)
     }
 
+    /// The operations of the same decode in one band, which computes no halo twice.
+    #[must_use]
+    pub fn useful_operations(&self) -> u64 {
+        Self::build(&self.program, self.latent, self.format, usize::MAX).operations()
+    }
+
     /// The rows above the last band.
     pub(super) fn waiting_rows(&self) -> usize {
         (self.bands() - 1) * self.band_rows

@@ -1,5 +1,6 @@
 //! `heterovdiff bench`.
 
+mod decode;
 mod gpu;
 mod npu;
 mod stream;
@@ -20,6 +21,8 @@ enum Target {
     Npu(npu::Args),
     /// The five ways to spread a stream of videos over both engines
     Stream(stream::Args),
+    /// The video decoder on the GPU beside its dp4a ceiling
+    Decode(decode::Args),
 }
 
 /// Runs the command.
@@ -28,5 +31,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Target::Gpu(args) => gpu::run(args),
         Target::Npu(args) => npu::run(args),
         Target::Stream(args) => stream::run(args),
+        Target::Decode(args) => decode::run(args),
     }
 }

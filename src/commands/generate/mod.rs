@@ -18,7 +18,10 @@ use heterovdiff::{
 use heterovdiff_video::VideoWriter;
 use serde_json::Value;
 
-pub use self::{args::Request, report::write_trace};
+pub use self::{
+    args::{DecodeOn, Request},
+    report::write_trace,
+};
 use self::{
     inputs::{Encoded, Noise, Prompts},
     outputs::Outputs,

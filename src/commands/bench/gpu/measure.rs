@@ -292,7 +292,7 @@ impl<'a> Bench<'a> {
 }
 
 /// The best rate of any dot product that the device has, with nothing else to do.
-fn ceiling(gpu: &Gpu, repeats: usize) -> Result<f64> {
+pub fn ceiling(gpu: &Gpu, repeats: usize) -> Result<f64> {
     const LONG_ENOUGH: Duration = Duration::from_millis(8);
     let mut session = gpu.session();
     let (chosen, launcher) = (session.kernels.dot, &mut session.launcher);

@@ -10,6 +10,7 @@ use heterovdiff_host::gpu::{Gpu, Options};
 use heterovdiff_layout::BlockShape;
 
 use measure::Bench;
+pub(super) use measure::ceiling;
 use report::{Report, Size};
 use workload::Model;
 
