@@ -37,13 +37,13 @@ cfg_select! {
         }
 
         pub(crate) fn dma(_: usize) {}
-        pub(crate) fn hmx_bias() {}
-        pub(crate) fn hmx_steps(_: usize) {}
-        pub(crate) fn hmx_store() {}
+        pub(crate) fn dma_wait() {}
+        pub(crate) fn extract() {}
+        pub(crate) fn hmx(_: usize, _: u64, _: u64) {}
     }
     _ => {
         mod recorder;
-        pub use recorder::{Counts, Loop, Mode, hot, is_dry, plain_bytes, record, take};
-        pub(crate) use recorder::{dma, hmx_bias, hmx_steps, hmx_store, instruction};
+        pub use recorder::{Counts, HmxWork, Loop, Mode, Queued, hot, is_dry, plain_bytes, record, take};
+        pub(crate) use recorder::{dma, dma_wait, extract, hmx, instruction};
     }
 }

@@ -26,6 +26,30 @@ pub struct Loop {
     pub trips: u64,
 }
 
+/// Work for a unit that runs beside the thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Queued {
+    /// A run of HMX instructions.
+    Hmx(HmxWork),
+    /// One DMA descriptor, of this many bytes.
+    Dma(u64),
+    /// The thread waited for DMA.
+    DmaWait,
+}
+
+/// HMX instructions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HmxWork {
+    /// Products of two tiles.
+    pub steps: u64,
+    /// Tiles converted and stored.
+    pub stores: u64,
+    /// Loads of scales and biases.
+    pub biases: u64,
+}
+
 /// Work that was asked for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -34,18 +58,10 @@ pub struct Counts {
     pub loops: Vec<Loop>,
     /// HVX instructions outside hot loops.
     pub loose_instructions: u64,
-    /// Products of two tiles.
-    pub hmx_steps: u64,
-    /// Multiply instructions, each of one step or more.
-    pub hmx_multiplies: u64,
-    /// Tiles converted and stored.
-    pub hmx_stores: u64,
-    /// Loads of scales and biases.
-    pub hmx_biases: u64,
-    /// Bytes copied by DMA.
-    pub dma_bytes: u64,
-    /// DMA descriptors.
-    pub dma_descriptors: u64,
+    /// Moves from a vector to a scalar register, which stall a thread.
+    pub extracts: u64,
+    /// What HMX and DMA were given, in order.
+    pub queued: Vec<Queued>,
     /// Bytes of ordinary memory read or written without DMA.
     pub plain_bytes: u64,
 }
@@ -100,26 +116,28 @@ pub(crate) fn instruction() {
     INSTRUCTIONS.set(INSTRUCTIONS.get().wrapping_add(1));
 }
 
+pub(crate) fn extract() {
+    add(|counts| counts.extracts += 1);
+}
+
 pub(crate) fn dma(bytes: usize) {
-    add(|counts| {
-        counts.dma_bytes += bytes as u64;
-        counts.dma_descriptors += 1;
+    add(|counts| counts.queued.push(Queued::Dma(bytes as u64)));
+}
+
+pub(crate) fn dma_wait() {
+    add(|counts| counts.queued.push(Queued::DmaWait));
+}
+
+pub(crate) fn hmx(steps: usize, stores: u64, biases: u64) {
+    let steps = steps as u64;
+    add(|counts| match counts.queued.last_mut() {
+        Some(Queued::Hmx(run)) => {
+            run.steps += steps;
+            run.stores += stores;
+            run.biases += biases;
+        }
+        _ => counts.queued.push(Queued::Hmx(HmxWork { steps, stores, biases })),
     });
-}
-
-pub(crate) fn hmx_bias() {
-    add(|counts| counts.hmx_biases += 1);
-}
-
-pub(crate) fn hmx_steps(steps: usize) {
-    add(|counts| {
-        counts.hmx_steps += steps as u64;
-        counts.hmx_multiplies += 1;
-    });
-}
-
-pub(crate) fn hmx_store() {
-    add(|counts| counts.hmx_stores += 1);
 }
 
 /// A real run counts the trips that happen, and a dry run those that the iterator promises.

@@ -121,7 +121,10 @@ instructions! { integer:
     });
     vw_vinsert_vwr(u: Vector, r: i32) -> Vector = build(|i| if i == 0 { r } else { at(&u, i) });
     /// The word at byte `r`. It stalls the thread for tens of cycles.
-    r_vextract_vr(u: Vector, r: i32) -> i32 = at(&u, r as usize / 4);
+    r_vextract_vr(u: Vector, r: i32) -> i32 = {
+        crate::count::extract();
+        at(&u, r as usize / 4)
+    };
 
     /// Index `i` reads halfword `2 (i % 32) + (r >> 1 & 1)` of `v`, or 0 unless `i / 16 == r`.
     wh_vlut16_vbvhr(u: Vector, v: Vector, r: i32) -> Pair =

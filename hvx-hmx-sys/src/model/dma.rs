@@ -177,6 +177,7 @@ pub unsafe fn dma_link(tail: *mut Descriptor, next: *mut Descriptor) {
 
 /// `dmwait`: returns the status, which is 0 for idle.
 pub fn dma_wait() -> u32 {
+    count::dma_wait();
     let engine = with_units(|units| core::mem::replace(&mut units.dma, Engine::IDLE));
     // SAFETY: whoever started these vouches for them until now.
     let finish = |descriptor| unsafe { finish(descriptor) };

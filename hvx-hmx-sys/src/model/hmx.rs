@@ -130,7 +130,10 @@ pub fn hmx_clear() {
 pub unsafe fn hmx_bias(bias: *const Bias) {
     with_lock(|units| {
         operand(units, bias, 1);
-        count::hmx_bias();
+        count::hmx(0, 0, 1);
+        if count::is_dry() {
+            return;
+        }
         // SAFETY: it is aligned, and in VTCM.
         let Bias { low, high } = unsafe { *bias };
         low.check();
@@ -159,7 +162,7 @@ pub unsafe fn hmx_multiply(
     with_lock(|units| {
         operand(units, activations, depth);
         operand(units, weights, depth);
-        count::hmx_steps(depth);
+        count::hmx(depth, 0, 0);
         if count::is_dry() {
             return;
         }
@@ -181,7 +184,6 @@ pub fn hmx_convert(control: u32) {
         "an HMX conversion has options that are not modelled"
     );
     with_lock(|Units { hmx, .. }| {
-        let bias = hmx.bias.expect("HMX converts before a bias was loaded");
         let slot = hmx.next;
         hmx.next = (slot + 1) % QUEUE;
         hmx.finish(slot);
@@ -189,6 +191,7 @@ pub fn hmx_convert(control: u32) {
         if count::is_dry() {
             return;
         }
+        let bias = hmx.bias.expect("HMX converts before a bias was loaded");
         let least = if control & SIGNED == 0 {
             0.0
         } else {
@@ -219,7 +222,7 @@ pub unsafe fn hmx_store(tile: *mut Tile, mask: u32) {
             .converted
             .take()
             .expect("HMX stores without a conversion");
-        count::hmx_store();
+        count::hmx(0, 1, 0);
         if count::is_dry() {
             return;
         }

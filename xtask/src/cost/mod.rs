@@ -1,8 +1,108 @@
-//! `cargo xtask cost`.
+//! `cargo xtask cost`: models time on a V79 from the library's packets and a dry run of the kernels.
+
+mod budget;
+mod chart;
+mod decode;
+mod meter;
+mod packets;
+mod publish;
+mod rates;
+mod report;
+mod stalls;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod workloads;
+
+use std::path::PathBuf;
+
+use anyhow::ensure;
+
+use self::report::Report;
+use crate::disassembly::Library;
+use crate::dsp::{self, Arch};
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Print every figure as JSON
+    #[arg(long)]
+    json: bool,
+    /// Only list the packets of the functions whose names contain this, with their stalls
+    #[arg(long, value_name = "NAME")]
+    show: Option<String>,
+    /// Fail if a target is missed or a count exceeds the checked-in budget
+    #[arg(long)]
+    check: bool,
+    /// Rewrite the budget, the docs' tables and chart, and the times that `heterovdiff` prints
+    #[arg(long, conflicts_with = "check")]
+    update: bool,
+    /// Read this V79 library instead of building one
+    #[arg(long, value_name = "FILE")]
+    library: Option<PathBuf>,
+}
 
-pub fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this task is not written yet")
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let path = args.library.map_or_else(|| dsp::build(Arch::V79), Ok)?;
+    let library = Library::read(&path, Arch::V79)?;
+    if let Some(name) = args.show {
+        return show(&library, &name);
+    }
+    let report = Report::new(&library)?;
+    if args.json {
+        println!("{}", serde_json::to_string_pretty(&report)?);
+    } else {
+        println!("V79, {}.\n", report.source);
+        println!("{}", tables::loops(&report));
+        println!("{}", tables::kernels(&report.headline().block));
+        println!("{}", tables::kernels(&report.decode));
+        println!("{}", tables::clips(&report));
+        print!("{}", tables::figures(&report));
+    }
+    let problems = report.problems.join("\n  ");
+    ensure!(
+        problems.is_empty(),
+        "these hot loops were not counted:\n  {problems}"
+    );
+    if args.update {
+        publish::update(&report)?;
+    }
+    if args.check {
+        check(&report)?;
+    }
+    Ok(())
+}
+
+fn check(report: &Report) -> anyhow::Result<()> {
+    let missed: Vec<_> = budget::missed_targets(report).collect();
+    ensure!(
+        missed.is_empty(),
+        "targets are missed:\n  {}",
+        missed.join("\n  ")
+    );
+    let breaches = budget::breaches(&publish::budget()?, &budget::of(report)?);
+    ensure!(
+        breaches.is_empty(),
+        "the counts left their budget:\n  {}\nIf that is meant, run `cargo xtask cost --update`.",
+        breaches.join("\n  ")
+    );
+    Ok(())
+}
+
+fn show(library: &Library, name: &str) -> anyhow::Result<()> {
+    let functions = library.functions.iter();
+    let found: Vec<_> = functions
+        .filter(|function| function.name.contains(name))
+        .collect();
+    ensure!(
+        !found.is_empty(),
+        "no function of the library has `{name}` in its name"
+    );
+    for function in found {
+        print!("{}", packets::listing(function));
+        match packets::measure(function) {
+            Ok(packets::LoopCost { trip, entry }) => println!("trip {trip:?}, entry {entry:?}\n"),
+            Err(error) => println!("{error}\n"),
+        }
+    }
+    Ok(())
 }

@@ -1,0 +1,100 @@
+//! The cost of decoding a clip.
+
+use std::collections::{BTreeMap, HashMap};
+
+use heterovdiff_layout::decoder::{Format, Input, Plan, Program, Step, VaeShape, Work};
+use hexagon_ops::hvx_hmx_sys::Tile;
+use hexagon_ops::hvx_hmx_sys::count::Mode;
+use hexagon_ops::{Error, Npu, decoder};
+
+use super::meter::{Cost, Meter};
+use super::report::Run;
+use super::workloads::{counted, latent_frames};
+
+/// Zero pages for a plan's steps to run on.
+pub struct Memory {
+    weights: Vec<u32>,
+    banks: Vec<Vec<u8>>,
+}
+
+impl Memory {
+    pub fn new(program: &Program, plan: &Plan) -> Self {
+        Self {
+            weights: vec![0; program.weights_len().div_ceil(4)],
+            banks: plan
+                .banks()
+                .iter()
+                .map(|bytes| vec![0; bytes + Tile::BYTES])
+                .collect(),
+        }
+    }
+
+    pub fn run(&mut self, npu: &mut Npu<'_>, step: &Step) -> Result<(), Error> {
+        let aligned = self.banks.iter_mut().map(|bank| {
+            let padding = bank.as_ptr().align_offset(Tile::BYTES);
+            &mut bank[padding..]
+        });
+        let weights = bytemuck::cast_slice(&self.weights);
+        decoder::run_step(npu, step, weights, &mut aligned.collect::<Vec<_>>())
+    }
+}
+
+pub fn program(base_dim: usize) -> anyhow::Result<Program> {
+    Ok(VaeShape::wan(base_dim)
+        .program(Input::SoftClamp { limit: 1.0 })?
+        .0)
+}
+
+/// What tells two steps of a program apart, other than where their buffers lie.
+type Kind = (usize, usize, usize, String);
+
+fn kind(step: &Step) -> Kind {
+    let work = match step.work {
+        Work::Prepare(work) => format!("prepare {}", work.odd_start),
+        Work::Convolve(work) => {
+            let present = (
+                work.operands.map(|operand| operand.is_some()),
+                work.residual.is_some(),
+            );
+            format!(
+                "{:?}",
+                (present, work.kernel, work.operand_rows, work.row_above)
+            )
+        }
+        Work::Attend(_) => String::new(),
+    };
+    (step.op, step.rows, step.width, work)
+}
+
+/// Decodes Wan2.1 clips of 832x480, running each kind of step once.
+#[derive(Default)]
+pub struct Decoder {
+    known: HashMap<Kind, BTreeMap<u32, Cost>>,
+}
+
+impl Decoder {
+    pub fn cost(&mut self, meter: &Meter, frames: usize) -> anyhow::Result<Run> {
+        let program = program(96)?;
+        let plan = Plan::new(
+            &program,
+            [latent_frames(frames), 60, 104],
+            Format::HalfTiles,
+        )?;
+        let mut memory = Memory::new(&program, &plan);
+        let mut operations: BTreeMap<u32, Cost> = BTreeMap::new();
+        counted(Mode::Dry, meter, |npu| {
+            for step in plan.steps() {
+                let kind = kind(step);
+                if !self.known.contains_key(&kind) {
+                    memory.run(npu, step)?;
+                    self.known.insert(kind.clone(), meter.take());
+                }
+                for (&operation, cost) in &self.known[&kind] {
+                    operations.entry(operation).or_default().add(cost);
+                }
+            }
+            Ok(())
+        })?;
+        Ok(Run::new(operations))
+    }
+}

@@ -1,0 +1,253 @@
+//! Every figure of the cost model.
+
+use std::collections::BTreeMap;
+
+use heterovdiff_layout::{Context, Expert};
+use hexagon_ops::hvx_hmx_sys::count::Mode;
+use hexagon_ops::{Error, Npu, Operation, block};
+use serde::Serialize;
+
+use super::decode::Decoder;
+use super::meter::{Cost, Meter};
+use super::packets::{LoopCost, plain_name};
+use super::rates::HMX_PEAK;
+use super::workloads::{self, VALUES, tokens, wan};
+use crate::disassembly::Library;
+
+/// The lengths of the clips that are modelled, at 832x480.
+const FRAMES: [usize; 3] = [17, HEADLINE_FRAMES, 81];
+const HEADLINE_FRAMES: usize = 49;
+/// The longest prompt, which leaves no padding to collapse.
+const CONTEXT_ROWS: usize = Context::MAX_ROWS;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub source: &'static str,
+    /// The figures that have targets, and their companions.
+    #[serde(flatten)]
+    pub figures: BTreeMap<&'static str, f64>,
+    pub clips: Vec<Clip>,
+    /// Of the headline clip.
+    pub decode: Run,
+    pub loops: BTreeMap<String, Loop>,
+    /// Hot loops whose packets could not be counted, so that the figures are too low.
+    #[serde(skip)]
+    pub problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Clip {
+    pub frames: usize,
+    pub tokens: usize,
+    pub scratch_bytes: usize,
+    /// The semantic block's useful operations over what HMX could do in its time.
+    pub share_of_hmx_peak: f64,
+    pub block: Run,
+    pub detail_block: Run,
+    pub decode_seconds: f64,
+}
+
+/// A workload's cost, in all and by operation.
+#[derive(Serialize)]
+pub struct Run {
+    #[serde(flatten)]
+    pub total: Cost,
+    pub bound: &'static str,
+    pub kernels: Vec<Kernel>,
+}
+
+#[derive(Serialize)]
+pub struct Kernel {
+    #[serde(skip)]
+    pub operation: Operation,
+    pub name: &'static str,
+    #[serde(flatten)]
+    pub cost: Cost,
+    pub bound: &'static str,
+}
+
+#[derive(Serialize)]
+pub struct Loop {
+    #[serde(flatten)]
+    pub cost: LoopCost,
+    pub values_per_trip: usize,
+    /// In the semantic block of the headline clip.
+    pub block_entries: u64,
+    pub block_trips: u64,
+}
+
+impl Run {
+    pub fn new(operations: BTreeMap<u32, Cost>) -> Self {
+        let mut total = Cost::default();
+        let kernels = operations.into_iter().map(|(code, cost)| {
+            total.add(&cost);
+            let operation = Operation::ALL[code as usize];
+            Kernel {
+                operation,
+                name: operation.name(),
+                bound: cost.bound(),
+                cost,
+            }
+        });
+        let kernels = kernels.collect();
+        Self {
+            bound: total.bound(),
+            total,
+            kernels,
+        }
+    }
+
+    fn of(
+        meter: &Meter,
+        kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), Error>,
+    ) -> anyhow::Result<Self> {
+        workloads::counted(Mode::Dry, meter, kernel)?;
+        Ok(Self::new(meter.take()))
+    }
+
+    fn block(meter: &Meter, expert: Expert, frames: usize) -> anyhow::Result<Self> {
+        Self::of(meter, |npu| {
+            workloads::block(npu, wan(), expert, tokens(frames), CONTEXT_ROWS)
+        })
+    }
+}
+
+impl Clip {
+    fn new(
+        meter: &Meter,
+        decoder: &mut Decoder,
+        frames: usize,
+        block: Run,
+    ) -> anyhow::Result<Self> {
+        let tokens = tokens(frames);
+        let operations = wan().operations(Expert::Semantic, tokens, CONTEXT_ROWS) as f64;
+        Ok(Self {
+            frames,
+            tokens,
+            scratch_bytes: block::range_scratch_bytes(&wan(), tokens, CONTEXT_ROWS),
+            share_of_hmx_peak: operations / HMX_PEAK / block.total.seconds.overlapped,
+            block,
+            detail_block: Run::block(meter, Expert::Detail, frames)?,
+            decode_seconds: decoder.cost(meter, frames)?.total.seconds.overlapped,
+        })
+    }
+}
+
+impl Report {
+    pub fn new(library: &Library) -> anyhow::Result<Self> {
+        let mut meter = Meter::new(library);
+        let mut headline = Some(Run::block(&meter, Expert::Semantic, HEADLINE_FRAMES)?);
+        let uses: BTreeMap<_, _> = meter.with_loops(|loops| {
+            loops
+                .iter()
+                .map(|(&name, found)| (name, (found.entries, found.trips)))
+                .collect()
+        });
+        let mut decoder = Decoder::default();
+        let mut report = Self {
+            source: "modelled from the V79 library's packets and a dry run; never checked on silicon",
+            figures: BTreeMap::new(),
+            clips: Vec::new(),
+            decode: decoder.cost(&meter, HEADLINE_FRAMES)?,
+            loops: BTreeMap::new(),
+            problems: Vec::new(),
+        };
+        for frames in FRAMES {
+            let block = match headline.take_if(|_| frames == HEADLINE_FRAMES) {
+                Some(block) => block,
+                None => Run::block(&meter, Expert::Semantic, frames)?,
+            };
+            report
+                .clips
+                .push(Clip::new(&meter, &mut decoder, frames, block)?);
+        }
+        report.add_block_figures();
+
+        type Elementwise = fn(&mut Npu<'_>) -> Result<(), Error>;
+        for (key, kernel) in [
+            ("exp2_packets_per_64", workloads::exp2 as Elementwise),
+            ("cast_packets_per_64", workloads::cast),
+            ("exact_cast_packets_per_64", workloads::exact_cast),
+            ("dequant_packets_per_64", workloads::dequant),
+        ] {
+            let packets = Run::of(&meter, kernel)?.total.work.loop_packets;
+            report
+                .figures
+                .insert(key, packets as f64 * 64.0 / VALUES as f64);
+        }
+
+        meter.dma_bandwidth /= 2.0;
+        let slower = Run::block(&meter, Expert::Semantic, HEADLINE_FRAMES)?
+            .total
+            .seconds;
+        report
+            .figures
+            .insert("block_seconds_at_half_dma", slower.overlapped);
+
+        meter.with_loops(|loops| {
+            for (function, found) in loops.drain() {
+                let name = plain_name(function)
+                    .trim_start_matches("hexagon_ops::")
+                    .to_owned();
+                let (block_entries, block_trips) = uses.get(function).copied().unwrap_or_default();
+                match found.cost {
+                    Err(error) => report.problems.push(format!("{name}: {error}")),
+                    Ok(cost) => {
+                        let known = report.loops.entry(name).or_insert(Loop {
+                            cost,
+                            values_per_trip: found.values_per_trip,
+                            block_entries: 0,
+                            block_trips: 0,
+                        });
+                        known.block_entries += block_entries;
+                        known.block_trips += block_trips;
+                    }
+                }
+            }
+        });
+        report.problems.sort();
+        Ok(report)
+    }
+
+    pub fn headline(&self) -> &Clip {
+        let found = self
+            .clips
+            .iter()
+            .find(|clip| clip.frames == HEADLINE_FRAMES);
+        found.expect("it is one of `FRAMES`")
+    }
+
+    fn add_block_figures(&mut self) {
+        let Clip {
+            tokens,
+            block,
+            detail_block,
+            ..
+        } = self.headline();
+        let mut attention = Cost::default();
+        for kernel in &block.kernels {
+            if kernel.operation == Operation::SelfAttention {
+                attention.add(&kernel.cost);
+            }
+        }
+        let vectors = (tokens * tokens) as f64 * f64::from(wan().heads) / 64.0;
+        let packets = (attention.work.loop_packets + attention.work.other_packets) as f64;
+        let shares = self.clips.iter().map(|clip| clip.share_of_hmx_peak);
+        let figures = [
+            ("softmax_packets_per_64", packets / vectors),
+            (
+                "softmax_stalls_per_64",
+                attention.work.stalls as f64 / vectors,
+            ),
+            ("block_seconds", block.total.seconds.overlapped),
+            ("block_seconds_serial", block.total.seconds.serial),
+            (
+                "detail_block_seconds",
+                detail_block.total.seconds.overlapped,
+            ),
+            ("decode_seconds", self.decode.total.seconds.overlapped),
+            ("least_share_of_hmx_peak", shares.fold(1.0, f64::min)),
+        ];
+        self.figures.extend(figures);
+    }
+}

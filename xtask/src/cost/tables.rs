@@ -1,0 +1,132 @@
+//! The report as Markdown tables, which also read well in a terminal.
+
+use super::budget::TARGETS;
+use super::meter::{Cost, Seconds};
+use super::rates::{CALL_PACKETS, PACKET, THREADS};
+use super::report::{Report, Run};
+
+/// Aligns the first column left and the others right.
+fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut rows: Vec<_> = std::iter::once(head.map(String::from))
+        .chain(rows)
+        .collect();
+    let widest = |column: usize| rows.iter().map(|row| row[column].len()).fold(3, usize::max);
+    let widths: [usize; N] = std::array::from_fn(widest);
+    let rule = |column: usize| "-".repeat(widths[column] - 1) + if column == 0 { "-" } else { ":" };
+    rows.insert(1, std::array::from_fn(rule));
+    let mut text = String::new();
+    for row in rows {
+        for (column, (cell, width)) in row.iter().zip(widths).enumerate() {
+            text += &match column {
+                0 => format!("| {cell:<width$} |"),
+                _ => format!(" {cell:>width$} |"),
+            };
+        }
+        text.push('\n');
+    }
+    text
+}
+
+pub fn figures(report: &Report) -> String {
+    let rows = report.figures.iter().map(|(&key, value)| {
+        let target = TARGETS.iter().find(|(name, _)| *name == key);
+        let target = target.map_or(String::new(), |(_, range)| match *range.start() {
+            0.0 => format!("at most {}", range.end()),
+            least => format!("at least {least}"),
+        });
+        [format!("`{key}`"), format!("{value:.3}"), target]
+    });
+    table(["Figure", "Modelled", "Target"], rows)
+}
+
+pub fn clips(report: &Report) -> String {
+    let rows = report.clips.iter().map(|clip| {
+        [
+            clip.frames.to_string(),
+            clip.tokens.to_string(),
+            format!("{:.3}", clip.block.total.seconds.overlapped),
+            format!("{:.3}", clip.detail_block.total.seconds.overlapped),
+            format!("{:.1}", clip.decode_seconds),
+            format!("{:.0}%", 100.0 * clip.share_of_hmx_peak),
+            (clip.scratch_bytes >> 20).to_string(),
+        ]
+    });
+    table(
+        [
+            "Frames",
+            "Tokens",
+            "Semantic s",
+            "Detail s",
+            "Decode s",
+            "Of HMX's peak",
+            "Scratch MiB",
+        ],
+        rows,
+    )
+}
+
+pub fn kernels(run: &Run) -> String {
+    let row = |name: &str, cost: &Cost| {
+        let Seconds {
+            overlapped,
+            serial,
+            hvx,
+            hmx,
+            memory,
+            ..
+        } = cost.seconds;
+        let ms = |seconds: f64| format!("{:.1}", seconds * 1e3);
+        [
+            name.to_owned(),
+            ms(overlapped),
+            ms(serial),
+            ms(hmx),
+            ms(hvx),
+            ms(memory),
+            cost.work.barriers.to_string(),
+            cost.bound().to_owned(),
+        ]
+    };
+    let rows = run
+        .kernels
+        .iter()
+        .map(|kernel| row(kernel.name, &kernel.cost));
+    table(
+        [
+            "Modelled ms",
+            "Time",
+            "No overlap",
+            "HMX",
+            "HVX",
+            "Memory",
+            "Barriers",
+            "Bound",
+        ],
+        rows.chain([row("all", &run.total)]),
+    )
+}
+
+pub fn loops(report: &Report) -> String {
+    let rows = report.loops.iter().map(|(name, found)| {
+        let (trip, entry) = (found.cost.trip, found.cost.entry.total());
+        let per_64 = |slots| format!("{:.2}", slots as f64 * 64.0 / found.values_per_trip as f64);
+        let slots = found.block_trips * trip.total() + found.block_entries * (entry + CALL_PACKETS);
+        [
+            format!("`{name}`"),
+            found.values_per_trip.to_string(),
+            per_64(trip.packets),
+            per_64(trip.stalls),
+            entry.to_string(),
+            format!("{:.1}", slots as f64 * PACKET * 1e3 / THREADS as f64),
+        ]
+    });
+    let head = [
+        "Hot loop",
+        "Values a trip",
+        "Packets / 64",
+        "Stalls / 64",
+        "Entry",
+        "Block ms",
+    ];
+    table(head, rows)
+}

@@ -1,0 +1,55 @@
+//! A dry run counts what a real one does.
+
+use std::cell::RefCell;
+
+use heterovdiff_layout::decoder::{Format, Plan};
+use heterovdiff_layout::{BlockShape, Expert};
+use hexagon_ops::hvx_hmx_sys::count::{self, Counts, Mode};
+use hexagon_ops::{Error, Npu, Workers};
+
+use super::{decode, workloads};
+
+/// Keeps the counts of every lead and every job apart.
+#[derive(Default)]
+struct Log(RefCell<Vec<Counts>>);
+
+impl Workers for Log {
+    fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync), lead: &mut dyn FnMut()) {
+        lead();
+        self.0.borrow_mut().push(count::take());
+        for index in 0..jobs {
+            job(index);
+            self.0.borrow_mut().push(count::take());
+        }
+    }
+}
+
+fn assert_dry_equals_real(mut kernel: impl FnMut(&mut Npu<'_>) -> Result<(), Error>) {
+    let [dry, real] = [Mode::Dry, Mode::Real].map(|mode| {
+        let log = Log::default();
+        workloads::counted(mode, &log, &mut kernel).unwrap();
+        log.0.into_inner()
+    });
+    assert!(real.iter().any(|counts| !counts.loops.is_empty()));
+    assert!(real.iter().any(|counts| !counts.queued.is_empty()));
+    assert_eq!(dry.len(), real.len());
+    for (at, (dry, real)) in dry.iter().zip(&real).enumerate() {
+        assert_eq!(dry, real, "piece {at}");
+    }
+}
+
+#[test]
+fn a_dry_block_counts_what_a_real_one_does() {
+    let shape = BlockShape::new(2, 64, 288).with_detail_rank(32);
+    for (expert, tokens) in [(Expert::Semantic, 1100), (Expert::Detail, 75)] {
+        assert_dry_equals_real(|npu| workloads::block(npu, shape, expert, tokens, 21));
+    }
+}
+
+#[test]
+fn a_dry_decode_counts_what_a_real_one_does() {
+    let program = decode::program(8).unwrap();
+    let plan = Plan::new(&program, [2, 2, 3], Format::HalfTiles).unwrap();
+    let mut memory = decode::Memory::new(&program, &plan);
+    assert_dry_equals_real(|npu| plan.steps().try_for_each(|step| memory.run(npu, step)));
+}
