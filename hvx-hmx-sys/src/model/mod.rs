@@ -6,6 +6,8 @@
 //! On a host each thread is a DSP of its own, with its own HMX, DMA engine and [`Settings`]. On
 //! Hexagon there is one of each, and nothing is allocated.
 
+#[cfg(not(target_arch = "hexagon"))]
+mod cache;
 pub(crate) mod cpu;
 mod dma;
 pub(crate) mod fp16;
@@ -18,6 +20,8 @@ mod state;
 #[cfg(not(target_arch = "hexagon"))]
 mod vtcm;
 
+#[cfg(not(target_arch = "hexagon"))]
+pub use cache::CachedRegion;
 pub use hmx::{lock_hmx, unlock_hmx};
 pub use state::{set_settings, settings};
 #[cfg(not(target_arch = "hexagon"))]
