@@ -1,1 +1,0 @@
-//! `convert`, `encode` and `inspect`.

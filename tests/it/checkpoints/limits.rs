@@ -1,0 +1,76 @@
+//! Sizes, and values that are not finite.
+
+use heterovdiff_wan::{Clip, read_latent};
+
+use super::files::{Folder, Tensor, Tensors, load, small_part};
+use super::sampling::generate;
+use super::{assert_refused, command};
+use crate::support::{Golden, Run, tensor};
+
+#[test]
+fn pitfall_3_sizes_are_refused_before_loading_with_the_nearest() {
+    let folder = Folder::new();
+    let cases = [
+        ("--frames=0", "the nearest is 1"),
+        ("--frames=15", "13 and 17"),
+        ("--frames=16", "13 and 17"),
+        ("--frames=48", "45 and 49"),
+        ("--frames=18446744073709551615", "the nearest is 4093"),
+        ("--frames=4093", "at this size is 669"),
+        ("--width=854", "848 and 864"),
+        ("--height=1080", "1072 and 1088"),
+        ("--width=0", "the nearest is 16"),
+        ("--height=100000", "the nearest is 4096"),
+    ];
+    for (flag, nearest) in cases {
+        let (absent, output) = (folder.join("absent"), folder.join("video.y4m"));
+        assert_refused(&command(&[&"generate", &"--model", &absent, &"--prompt=a", &flag, &"-o", &output]), &[nearest]);
+    }
+}
+
+#[test]
+fn pitfall_3_valid_counts_give_exactly_that_many_frames() {
+    let output = Folder::new();
+    let video = output.join("video.safetensors");
+    for frames in [1, 5, 17] {
+        let mut generate = command(&[&"generate", &"--model", &Golden::small().checkpoint(), &"-o", &video]);
+        generate.args(["--prompt=a", "--schedule=fp32", "--width=16", "--height=32"]);
+        generate.arg(format!("--frames={frames}")).succeeds();
+        assert_eq!(tensor(&video, "video").0, [1, 3, frames, 32, 16]);
+    }
+}
+
+#[test]
+fn a_latent_file_must_be_finite_and_of_a_real_size() {
+    let folder = Folder::new();
+    let read = |tensor| read_latent(folder.save("noise.safetensors", &Tensors::from([("noise".into(), tensor)])), "noise");
+    let (clip, _) = read(Tensor::filled(&[16, 2, 4, 6], 0.5)).unwrap();
+    assert_eq!(clip, Clip::new(5, 48, 32).unwrap());
+    for (shape, value, reason) in [
+        (&[1, 16, 2, 4, 6], f32::NAN, "not finite"),
+        (&[1, 16, 2, 3, 6], 0.5, "multiple of 16"),
+        (&[1, 16, 0, 4, 6], 0.5, "frames"),
+        (&[2, 16, 2, 4, 6], 0.5, "[1, 16, frames"),
+    ] {
+        let message = read(Tensor::filled(shape, value)).unwrap_err().to_string();
+        assert!(message.contains(reason), "{message}");
+    }
+}
+
+#[test]
+fn an_overflow_on_the_fp32_path_names_its_place() {
+    let overflowing = |part: &str, name: &str| {
+        let mut tensors = load(&small_part(part));
+        tensors.get_mut(name).unwrap().values.fill(f32::MAX);
+        tensors
+    };
+    let model = Folder::checkpoint(&overflowing("transformer", "blocks.2.ffn.net.2.weight"));
+    let video = model.join("video.y4m");
+    let mut generate = generate(&model, &["prompt"]);
+    generate.arg("-o").arg(&video).refuses(&["block 2", "not finite"]);
+
+    let encoder = overflowing("text_encoder", "encoder.block.1.layer.1.DenseReluDense.wo.weight");
+    generate.arg("--text-encoder").arg(model.save("encoder.safetensors", &encoder));
+    generate.refuses(&["text encoder layer 1", "not finite"]);
+    assert!(!video.exists());
+}
