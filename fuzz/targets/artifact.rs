@@ -32,7 +32,9 @@ struct Sample {
 static SAMPLE: LazyLock<Sample> = LazyLock::new(|| {
     let packed = include_bytes!("../../tests/golden/version-1.hvd.gz");
     let mut body = Vec::new();
-    flate2::read::GzDecoder::new(&packed[..]).read_to_end(&mut body).unwrap();
+    flate2::read::GzDecoder::new(&packed[..])
+        .read_to_end(&mut body)
+        .unwrap();
     let manifest = body.split_off(bytemuck::pod_read_unaligned::<u64>(&body[16..24]) as usize);
     let manifest = serde_json::from_slice(&manifest).unwrap();
     Sample { body, manifest }
@@ -45,7 +47,10 @@ fn extent(section: &Value) -> Option<Range<usize>> {
 
 fn section_index(name: &str) -> usize {
     let sections = SAMPLE.manifest["sections"].as_array().unwrap();
-    sections.iter().position(|section| section["name"] == name).unwrap()
+    sections
+        .iter()
+        .position(|section| section["name"] == name)
+        .unwrap()
 }
 
 fn section(name: &str) -> Range<usize> {
@@ -80,7 +85,8 @@ fn overwrite(target: &mut [u8], bytes: &[u8], padding: u8) -> usize {
 fn seal_sections(body: &[u8], mut manifest: Value) -> Vec<u8> {
     let sections = manifest.get_mut("sections").and_then(Value::as_array_mut);
     for section in sections.into_iter().flatten().take(16) {
-        let padded = extent(section).and_then(|at| body.get(at.start..at.end.checked_next_multiple_of(PAGE)?));
+        let padded = extent(section)
+            .and_then(|at| body.get(at.start..at.end.checked_next_multiple_of(PAGE)?));
         if let Some(padded) = padded {
             section["crc32"] = crc32fast::hash(padded).into();
         }
@@ -95,7 +101,11 @@ fn build(part: u8, bytes: &[u8]) -> Vec<u8> {
         MANIFEST => manifest = serde_json::from_slice(bytes).ok(),
         TENSOR_INDEX => _ = overwrite(&mut file[tensor_index()], bytes, b' '),
         DECODER_PROGRAM => {
-            let len = overwrite(&mut file[section("decoder.program").start..][..PAGE], bytes, 0);
+            let len = overwrite(
+                &mut file[section("decoder.program").start..][..PAGE],
+                bytes,
+                0,
+            );
             let sections = &mut manifest.as_mut().unwrap()["sections"];
             sections[section_index("decoder.program")]["bytes"] = len.into();
         }

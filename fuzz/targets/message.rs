@@ -6,7 +6,9 @@ mod seeds;
 
 use bytemuck::Zeroable;
 use heterovdiff_layout::decoder::{Format, Record, Step};
-use heterovdiff_layout::message::{BlockBuffers, Blocks, Decode, KernelCall, Request, RequestBuffer};
+use heterovdiff_layout::message::{
+    BlockBuffers, Blocks, Decode, KernelCall, Request, RequestBuffer,
+};
 use heterovdiff_layout::{BlockLayout, BlockShape, BlockVector};
 
 const LENGTH_WORD: std::ops::Range<usize> = 8..12;
@@ -38,7 +40,9 @@ fn check(bytes: &[u8]) {
             assert!(layout.vector(BlockVector::StaticScales).end <= layout.bytes());
             assert!(i32::try_from(layout.bytes()).is_ok());
         }
-        Request::Decode(_, records) => records.chunks_exact(size_of::<Record>()).for_each(check_step),
+        Request::Decode(_, records) => records
+            .chunks_exact(size_of::<Record>())
+            .for_each(check_step),
         _ => {}
     }
 }

@@ -14,6 +14,15 @@ use crate::math::{self, Attention};
 /// Tokens that go through the block together, once the keys and values of all are known.
 const TOKEN_BAND: usize = 3072;
 
+/// Does a block's matrix products elsewhere, for the column-split baseline of `bench stream`.
+#[doc(hidden)]
+pub trait Offload {
+    /// The rows of `x` through `projection`, with its bias and adapter.
+    fn project(&mut self, projection: Projection, x: &[f32]) -> Vec<f32>;
+    /// Attention over queries, keys and values, whose last key counts `last_key_count` times.
+    fn attend(&mut self, qkv: [&[f32]; 3], last_key_count: u32) -> Vec<f32>;
+}
+
 /// One block's weights. Parts that are never set are zero.
 pub struct Fp32Block {
     layout: BlockLayout,
@@ -47,7 +56,7 @@ impl Fp32Block {
     /// # Errors
     /// If one of them is not finite.
     pub fn dequantised(weights: BlockWeights<'_>) -> Result<Self> {
-        let mut block = Self::new(*weights.layout().shape())?;
+        let mut block = Self::vectors_of(weights)?;
         for projection in Projection::ALL {
             block.set_matrix(projection, dequantise(weights.matrix(projection)))?;
             for expert in Expert::ALL {
@@ -56,6 +65,13 @@ impl Fp32Block {
                 }
             }
         }
+        Ok(block)
+    }
+
+    /// A region's vectors alone, for [`Fp32Block::run_offloaded`].
+    #[doc(hidden)]
+    pub fn vectors_of(weights: BlockWeights<'_>) -> Result<Self> {
+        let mut block = Self::new(*weights.layout().shape())?;
         for vector in block_vectors() {
             block.set_vector(vector, weights.vector(vector))?;
         }
@@ -132,6 +148,22 @@ impl Fp32Block {
         hidden: &mut [f32],
         observe: &mut dyn FnMut(Projection, &[f32]),
     ) -> Result<()> {
+        let mut products = OwnProducts {
+            block: self,
+            expert: pass.expert,
+            observe,
+        };
+        self.run_offloaded(pass, hidden, &mut products)
+    }
+
+    /// Like [`Fp32Block::run`], with `products` in place of the block's own matrices.
+    #[doc(hidden)]
+    pub fn run_offloaded(
+        &self,
+        pass: &PassInputs<'_>,
+        hidden: &mut [f32],
+        products: &mut dyn Offload,
+    ) -> Result<()> {
         let shape = self.layout.shape();
         pass.validate(shape)?;
         check_len("hidden state", pass.tokens * shape.dim(), hidden.len())?;
@@ -143,7 +175,7 @@ impl Fp32Block {
             shape,
             pass,
             modulation: rows,
-            observe,
+            products,
         };
         run.apply(hidden);
         check_finite("the block's output", hidden)
@@ -169,6 +201,38 @@ fn dequantise(matrix: QuantMatrix<'_>) -> Vec<f32> {
     weights
 }
 
+struct OwnProducts<'a> {
+    block: &'a Fp32Block,
+    expert: Expert,
+    observe: &'a mut dyn FnMut(Projection, &[f32]),
+}
+
+impl Offload for OwnProducts<'_> {
+    fn project(&mut self, projection: Projection, x: &[f32]) -> Vec<f32> {
+        (self.observe)(projection, x);
+        let bias = self.block.vector(BlockVector::Bias(projection));
+        let mut y = math::linear(x, &self.block.matrices[projection as usize], bias);
+        if let Some([down, up]) = self.block.adapters.get(&(self.expert, projection)) {
+            let rank = up.len() / bias.len();
+            math::add_product(&mut y, &math::linear(x, down, &vec![0.0; rank]), up, rank);
+        }
+        y
+    }
+
+    fn attend(&mut self, inputs: [&[f32]; 3], last_key_count: u32) -> Vec<f32> {
+        let block = self.block.layout.shape();
+        let shape = Attention {
+            heads: block.heads as usize,
+            head_dim: block.head_dim as usize,
+            scale: (block.head_dim as f32).sqrt().recip(),
+        };
+        let last_key_bias = (last_key_count as f32).ln();
+        math::attend(shape, inputs, |_, _, scores| {
+            scores[scores.len() - 1] += last_key_bias;
+        })
+    }
+}
+
 /// One application of a block.
 struct Run<'a> {
     block: &'a Fp32Block,
@@ -176,7 +240,7 @@ struct Run<'a> {
     pass: &'a PassInputs<'a>,
     /// Shift, scale and gate for self-attention, then for the feed-forward layer.
     modulation: [&'a [f32]; 6],
-    observe: &'a mut dyn FnMut(Projection, &[f32]),
+    products: &'a mut dyn Offload,
 }
 
 impl Run<'_> {
@@ -192,11 +256,11 @@ impl Run<'_> {
             let h = self.modulated(x, 0);
             let k = self.normed(Projection::SelfK, BlockVector::SelfKGain, &h);
             keys.extend(self.rotated(k, rope));
-            values.extend(self.project(Projection::SelfV, &h));
+            values.extend(self.products.project(Projection::SelfV, &h));
         }
         let context = self.pass.context.rows;
         let context_keys = self.normed(Projection::CrossK, BlockVector::CrossKGain, context);
-        let context_values = self.project(Projection::CrossV, context);
+        let context_values = self.products.project(Projection::CrossV, context);
         for (x, rope) in hidden.chunks_mut(band).zip(ropes) {
             self.self_attention(x, rope, &keys, &values);
             self.cross_attention(x, &context_keys, &context_values);
@@ -207,8 +271,10 @@ impl Run<'_> {
     fn self_attention(&mut self, x: &mut [f32], rope: &[f32], keys: &[f32], values: &[f32]) {
         let h = self.modulated(x, 0);
         let q = self.normed(Projection::SelfQ, BlockVector::SelfQGain, &h);
-        let mixed = self.attend([&self.rotated(q, rope), keys, values], 1);
-        let update = self.project(Projection::SelfOut, &mixed);
+        let mixed = self
+            .products
+            .attend([&self.rotated(q, rope), keys, values], 1);
+        let update = self.products.project(Projection::SelfOut, &mixed);
         add_gated(x, &update, self.modulation[2]);
     }
 
@@ -217,15 +283,17 @@ impl Run<'_> {
         let bias = self.block.vector(BlockVector::CrossNormBias);
         let h = math::layer_norm(x, gain, bias, self.shape.eps);
         let q = self.normed(Projection::CrossQ, BlockVector::CrossQGain, &h);
-        let mixed = self.attend([&q, keys, values], self.pass.context.last_row_count);
-        math::add(x, &self.project(Projection::CrossOut, &mixed));
+        let mixed = self
+            .products
+            .attend([&q, keys, values], self.pass.context.last_row_count);
+        math::add(x, &self.products.project(Projection::CrossOut, &mixed));
     }
 
     fn feed_forward(&mut self, x: &mut [f32]) {
         let h = self.modulated(x, 3);
-        let mut inner = self.project(Projection::FfnUp, &h);
+        let mut inner = self.products.project(Projection::FfnUp, &h);
         math::map_in_place(&mut inner, math::gelu);
-        let update = self.project(Projection::FfnDown, &inner);
+        let update = self.products.project(Projection::FfnDown, &inner);
         add_gated(x, &update, self.modulation[5]);
     }
 
@@ -234,19 +302,8 @@ impl Run<'_> {
         math::modulated_norm(x, shift, scale, self.shape.eps)
     }
 
-    fn project(&mut self, projection: Projection, x: &[f32]) -> Vec<f32> {
-        (self.observe)(projection, x);
-        let bias = self.block.vector(BlockVector::Bias(projection));
-        let mut y = math::linear(x, &self.block.matrices[projection as usize], bias);
-        if let Some([down, up]) = self.block.adapters.get(&(self.pass.expert, projection)) {
-            let rank = up.len() / bias.len();
-            math::add_product(&mut y, &math::linear(x, down, &vec![0.0; rank]), up, rank);
-        }
-        y
-    }
-
     fn normed(&mut self, projection: Projection, gain: BlockVector, x: &[f32]) -> Vec<f32> {
-        let mut y = self.project(projection, x);
+        let mut y = self.products.project(projection, x);
         math::rms_norm(&mut y, self.block.vector(gain), self.shape.eps);
         y
     }
@@ -260,18 +317,6 @@ impl Run<'_> {
             }
         }
         x
-    }
-
-    fn attend(&self, inputs: [&[f32]; 3], last_key_count: u32) -> Vec<f32> {
-        let shape = Attention {
-            heads: self.shape.heads as usize,
-            head_dim: self.shape.head_dim as usize,
-            scale: (self.shape.head_dim as f32).sqrt().recip(),
-        };
-        let last_key_bias = (last_key_count as f32).ln();
-        math::attend(shape, inputs, |_, _, scores| {
-            scores[scores.len() - 1] += last_key_bias;
-        })
     }
 }
 

@@ -53,7 +53,7 @@ pub use checkpoint::{Lora, Sources};
 pub use clip::Clip;
 pub use embeddings::{Embeddings, EmbeddingsFile, ProjectedContext};
 pub use error::{Error, Result};
-pub use fp32::Fp32Block;
+pub use fp32::{Fp32Block, Offload};
 pub use latent::{read_latent, write_latent};
 pub use model::Model;
 pub use schedule::{Sampling, Schedule, Step};

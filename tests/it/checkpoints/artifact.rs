@@ -19,7 +19,9 @@ use crate::support::{Golden, Run, read, tensor};
 fn version_1() -> Vec<u8> {
     let packed = read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden/version-1.hvd.gz"));
     let mut bytes = Vec::new();
-    flate2::read::GzDecoder::new(&packed[..]).read_to_end(&mut bytes).unwrap();
+    flate2::read::GzDecoder::new(&packed[..])
+        .read_to_end(&mut bytes)
+        .unwrap();
     bytes
 }
 
@@ -48,18 +50,38 @@ fn a_version_1_artifact_still_gives_its_checkpoints_video() {
     let (checkpoint, _) = MICRO.write();
     let artifact = checkpoint.write("old.hvd", version_1());
     let report = command(&[&"inspect", &artifact, &"--json"]).prints_json();
-    assert_eq!((&report["format_version"], &report["verified"]), (&json!(1), &json!(true)));
-    assert_eq!(report["timesteps"], json!([1000.0, 992.0, 982.0, 949.0, 905.0, 810.0]));
+    assert_eq!(
+        (&report["format_version"], &report["verified"]),
+        (&json!(1), &json!(true))
+    );
+    assert_eq!(
+        report["timesteps"],
+        json!([1000.0, 992.0, 982.0, 949.0, 905.0, 810.0])
+    );
 
     let [expected, actual] = [checkpoint.path(), &artifact].map(|model| {
-        let [latent, video] = ["latent", "video"].map(|name| checkpoint.join(&format!("{name}.safetensors")));
+        let [latent, video] =
+            ["latent", "video"].map(|name| checkpoint.join(&format!("{name}.safetensors")));
         let mut generate = generate(&model, &[]);
-        generate.arg("--embeds").arg(Golden::small().expected_file());
-        generate.arg("--save-latent").arg(&latent).arg("-o").arg(&video).succeeds();
+        generate
+            .arg("--embeds")
+            .arg(Golden::small().expected_file());
+        generate
+            .arg("--save-latent")
+            .arg(&latent)
+            .arg("-o")
+            .arg(&video)
+            .succeeds();
         (tensor(&latent, "latent").1, tensor(&video, "video").1)
     });
-    let (error, decibels) = (relative_l2(&actual.0, &expected.0), psnr(&actual.1, &expected.1));
-    assert!(error < bounds::LATENT_NPU && decibels > bounds::DECODER_GPU_DB, "{error}, {decibels} dB");
+    let (error, decibels) = (
+        relative_l2(&actual.0, &expected.0),
+        psnr(&actual.1, &expected.1),
+    );
+    assert!(
+        error < bounds::LATENT_NPU && decibels > bounds::DECODER_GPU_DB,
+        "{error}, {decibels} dB"
+    );
 }
 
 #[test]
@@ -68,21 +90,34 @@ fn an_artifact_holds_what_its_checkpoint_gives() {
     let bytes = converted(&[&path]);
     let file = folder.write("model.hvd", &bytes);
     let (checkpoint, artifact) = (Model::open(path).unwrap(), Model::open(&file).unwrap());
-    assert!((0..checkpoint.blocks()).all(|index| block(&artifact, index) == block(&checkpoint, index)));
+    assert!(
+        (0..checkpoint.blocks()).all(|index| block(&artifact, index) == block(&checkpoint, index))
+    );
     let own_steps = |model: &Model| model.schedule(&Sampling::default()).unwrap();
     assert_eq!(own_steps(&artifact), own_steps(&checkpoint));
     assert!(converted(&[&file]) == bytes);
 
     let report = command(&[&"inspect", &file, &"--json"]).prints_json();
     let sections = report["sections"].as_array().unwrap();
-    assert!(sections.iter().all(|section| section["offset"].as_u64().unwrap() % 16384 == 0));
-    assert!(command(&[&"inspect", &file]).succeeds().contains("all 7 sections verified"));
+    assert!(
+        sections
+            .iter()
+            .all(|section| section["offset"].as_u64().unwrap() % 16384 == 0)
+    );
+    assert!(
+        command(&[&"inspect", &file])
+            .succeeds()
+            .contains("all 7 sections verified")
+    );
 }
 
 #[test]
 fn static_scales_are_stored_and_kept() {
     let folder = Folder::new();
-    let (model, file) = (Model::from_artifact_bytes(version_1()).unwrap(), folder.join("model.hvd"));
+    let (model, file) = (
+        Model::from_artifact_bytes(version_1()).unwrap(),
+        folder.join("model.hvd"),
+    );
     let mut options = ConvertOptions::default();
     options.static_scales = Some(vec![[0.5; 10], [0.0; 10]]);
     assert!(model.write_artifact(&file, &options, drop).is_err());
@@ -92,7 +127,12 @@ fn static_scales_are_stored_and_kept() {
     let copy = Model::from_artifact_bytes(converted(&[&file])).unwrap();
     assert!(copy.is_calibrated() && !model.is_calibrated());
     let region = block(&copy, 1);
-    assert_eq!(BlockWeights::new(copy.layout(), &region).unwrap().vector(BlockVector::StaticScales), [0.25; 10]);
+    assert_eq!(
+        BlockWeights::new(copy.layout(), &region)
+            .unwrap()
+            .vector(BlockVector::StaticScales),
+        [0.25; 10]
+    );
 }
 
 #[test]
@@ -103,8 +143,14 @@ fn any_flipped_bit_and_any_cut_is_refused() {
     for at in header.chain(manifest).chain(anywhere) {
         let mut flipped = whole.clone();
         flipped[at] ^= 1 << rng.below(8);
-        assert!(Model::from_artifact_bytes(flipped).is_err(), "a bit of byte {at}");
-        assert!(Model::from_artifact_bytes(whole[..at].to_vec()).is_err(), "a cut at {at}");
+        assert!(
+            Model::from_artifact_bytes(flipped).is_err(),
+            "a bit of byte {at}"
+        );
+        assert!(
+            Model::from_artifact_bytes(whole[..at].to_vec()).is_err(),
+            "a cut at {at}"
+        );
     }
 }
 
@@ -112,11 +158,17 @@ fn any_flipped_bit_and_any_cut_is_refused() {
 fn damage_is_named() {
     let (folder, whole) = (Folder::new(), version_1());
     let refused = |bytes: &[u8], words: &[&str]| {
-        assert_refused(&command(&[&"inspect", &folder.write("model.hvd", bytes)]), words);
+        assert_refused(
+            &command(&[&"inspect", &folder.write("model.hvd", bytes)]),
+            words,
+        );
     };
     let with_byte = |at: usize, byte| [&whole[..at], &[byte], &whole[at + 1..]].concat();
     refused(&with_byte(8, 2), &["format version 2", "newer"]);
-    refused(&with_byte(whole.len() - 20_000, 0x80), &["block.1", "checksum"]);
+    refused(
+        &with_byte(whole.len() - 20_000, 0x80),
+        &["block.1", "checksum"],
+    );
     refused(&whole[..whole.len() / 2], &["truncated"]);
     refused(&[&whole[..], b"\n"].concat(), &["too long"]);
     for (field, value, reason) in [
@@ -129,7 +181,12 @@ fn damage_is_named() {
         ("/sections/2/offset", json!(0), "out of place"),
         ("/schedule/steps/0/expert", json!(2), "schedule"),
     ] {
-        refused(&with_manifest(&whole, |manifest| *manifest.pointer_mut(field).unwrap() = value), &[reason]);
+        refused(
+            &with_manifest(&whole, |manifest| {
+                *manifest.pointer_mut(field).unwrap() = value
+            }),
+            &[reason],
+        );
     }
 }
 
@@ -146,8 +203,8 @@ fn a_block_that_changes_after_opening_is_caught() {
     let at = bytes.len() - 20_000;
     bytes[at] ^= 1;
     folder.write("model.hvd", bytes);
-    let error = model.fill_block(1, &mut vec![0; model.layout().bytes()]).unwrap_err();
+    let error = model
+        .fill_block(1, &mut vec![0; model.layout().bytes()])
+        .unwrap_err();
     assert!(error.to_string().contains("checksum"), "{error}");
 }
-#[test]
-fn zz_fixture() { std::fs::write("/tmp/wan-v1.hvd", converted(&[&MICRO.write().0])).unwrap(); }

@@ -33,7 +33,15 @@ fn a_damaged_checkpoint_is_refused() {
         let mut header: Value = serde_json::from_slice(header).unwrap();
         header["proj_out.weight"][key] = value;
         let header = header.to_string();
-        refused(&[&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat(), "header is invalid");
+        refused(
+            &[
+                &(header.len() as u64).to_le_bytes(),
+                header.as_bytes(),
+                data,
+            ]
+            .concat(),
+            "header is invalid",
+        );
     }
 }
 
@@ -47,7 +55,10 @@ fn a_missing_or_misplaced_shard_is_named() {
     assert_not_converted(&[&folder], &[&shard(2), "No such file"]);
     folder.write(&shard(2), read(&folder.join(&shard(1))));
     assert_not_converted(&[&folder], &["twice"]);
-    folder.write(&format!("{WEIGHTS}.index.json"), json!({"weight_map": {"a": "../b.safetensors"}}).to_string());
+    folder.write(
+        &format!("{WEIGHTS}.index.json"),
+        json!({"weight_map": {"a": "../b.safetensors"}}).to_string(),
+    );
     assert_not_converted(&[&folder], &["not a shard in its folder"]);
 }
 

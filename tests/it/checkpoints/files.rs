@@ -55,8 +55,12 @@ impl View for &Tensor {
         let values = self.values.iter();
         match self.dtype {
             Dtype::F32 => bytemuck::cast_slice(&self.values).into(),
-            Dtype::F16 => values.flat_map(|&v| f16::from_f32(v).to_le_bytes()).collect(),
-            Dtype::BF16 => values.flat_map(|&v| bf16::from_f32(v).to_le_bytes()).collect(),
+            Dtype::F16 => values
+                .flat_map(|&v| f16::from_f32(v).to_le_bytes())
+                .collect(),
+            Dtype::BF16 => values
+                .flat_map(|&v| bf16::from_f32(v).to_le_bytes())
+                .collect(),
             Dtype::I64 => values.flat_map(|&v| (v as i64).to_le_bytes()).collect(),
             _ => values.map(|&v| v as u8).collect(),
         }
@@ -75,12 +79,25 @@ pub fn load(path: &Path) -> Tensors {
         return files.flat_map(|file| load(&file)).collect();
     }
     let bytes = read(path);
-    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+    let tensors = SafeTensors::deserialize(&bytes)
+        .unwrap()
+        .tensors()
+        .into_iter();
     let tensors = tensors.filter_map(|(name, view)| {
         let data = view.data();
         let values = match view.dtype() {
-            Dtype::F32 => data.as_chunks().0.iter().map(|&v| f32::from_le_bytes(v)).collect(),
-            Dtype::BF16 => data.as_chunks().0.iter().map(|&v| bf16::from_le_bytes(v).to_f32()).collect(),
+            Dtype::F32 => data
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&v| f32::from_le_bytes(v))
+                .collect(),
+            Dtype::BF16 => data
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&v| bf16::from_le_bytes(v).to_f32())
+                .collect(),
             _ => return None,
         };
         Some((name, Tensor::new(view.shape(), values)))
@@ -90,7 +107,9 @@ pub fn load(path: &Path) -> Tensors {
 
 pub fn renamed(tensors: &Tensors, rename: impl Fn(&str) -> Option<String>) -> Tensors {
     let entries = tensors.iter();
-    entries.filter_map(|(name, tensor)| Some((rename(name)?, tensor.clone()))).collect()
+    entries
+        .filter_map(|(name, tensor)| Some((rename(name)?, tensor.clone())))
+        .collect()
 }
 
 /// One network of the golden set `small`.

@@ -27,7 +27,10 @@ fn rows(prompt: &Embeddings) -> Vec<f32> {
 #[test]
 fn the_tokenizer_cases_pass() {
     for golden in Golden::all() {
-        let encoder = Model::open(golden.checkpoint()).unwrap().text_encoder().unwrap();
+        let encoder = Model::open(golden.checkpoint())
+            .unwrap()
+            .text_encoder()
+            .unwrap();
         for case in golden.case["tokenizer_cases"].as_array().unwrap() {
             let text = case["text"].as_str().unwrap();
             assert_eq!(clean_prompt(text), case["cleaned"]);
@@ -35,9 +38,15 @@ fn the_tokenizer_cases_pass() {
         }
         let tokens = encoder.tokens(golden.prompt()).unwrap();
         assert_eq!(padded(&tokens, 512), integers(&golden, "input_ids"));
-        assert_eq!(padded(&vec![1; tokens.len()], 512), integers(&golden, "attention_mask"));
+        assert_eq!(
+            padded(&vec![1; tokens.len()], 512),
+            integers(&golden, "attention_mask")
+        );
         let long = golden.case["long_prompt"].as_str().unwrap();
-        assert_eq!(encoder.tokens(long).unwrap(), integers(&golden, "long_prompt.input_ids"));
+        assert_eq!(
+            encoder.tokens(long).unwrap(),
+            integers(&golden, "long_prompt.input_ids")
+        );
     }
 }
 
@@ -47,10 +56,17 @@ fn prompts_are_encoded_as_upstream_does_in_any_batch() {
         let long = golden.case["long_prompt"].as_str().unwrap();
         // More tokens than one batch takes.
         let prompts = [&[long; 8][..], &[golden.prompt(), long, golden.prompt()]].concat();
-        let encoded = Model::open(golden.checkpoint()).unwrap().encode(&prompts).unwrap();
+        let encoded = Model::open(golden.checkpoint())
+            .unwrap()
+            .encode(&prompts)
+            .unwrap();
         assert_eq!(encoded.len(), prompts.len());
         for (prompt, encoded) in prompts.iter().zip(&encoded) {
-            let name = if *prompt == long { "long_prompt.embeds" } else { "prompt_embeds" };
+            let name = if *prompt == long {
+                "long_prompt.embeds"
+            } else {
+                "prompt_embeds"
+            };
             assert_close(name, &rows(encoded), &golden.expected(name));
         }
     }
@@ -68,12 +84,20 @@ fn every_tensor_of_the_sampler_matches() {
         check("noise", &latent);
 
         let steps = model.schedule(&Sampling::default()).unwrap().steps;
-        let is_detail = steps.iter().map(|step| u32::from(step.expert == Expert::Detail));
-        assert_eq!(is_detail.collect::<Vec<_>>(), integers(&golden, "is_detail"));
+        let is_detail = steps
+            .iter()
+            .map(|step| u32::from(step.expert == Expert::Detail));
+        assert_eq!(
+            is_detail.collect::<Vec<_>>(),
+            integers(&golden, "is_detail")
+        );
         let timesteps: Vec<f32> = steps.iter().map(|step| step.timestep).collect();
         check("timesteps", &timesteps);
         let next_levels = steps.iter().map(|step| step.timestep / 1000.0 + step.delta);
-        check("sigmas", &[1.0].into_iter().chain(next_levels).collect::<Vec<_>>());
+        check(
+            "sigmas",
+            &[1.0].into_iter().chain(next_levels).collect::<Vec<_>>(),
+        );
 
         for (index, step) in steps.iter().enumerate() {
             let check = |name: &str, actual: &[f32]| check(&format!("step{index}.{name}"), actual);
@@ -81,16 +105,23 @@ fn every_tensor_of_the_sampler_matches() {
             if matches!(index, 0 | 3) {
                 check("temb", &step.embedding);
                 check("time_proj", &step.modulation);
-                check("context", &model.context(step.expert, &prompt).unwrap().rows);
+                check(
+                    "context",
+                    &model.context(step.expert, &prompt).unwrap().rows,
+                );
                 check("patch_embed", &states[0]);
                 for (block, state) in states[1..].iter().enumerate() {
                     check(&format!("block{block}"), state);
                 }
             }
             let (hidden, mut velocity) = (&states[model.blocks()], vec![0.0; latent.len()]);
-            model.add_velocity(clip, step, hidden, 1.0, &mut velocity).unwrap();
+            model
+                .add_velocity(clip, step, hidden, 1.0, &mut velocity)
+                .unwrap();
             check("velocity", &velocity);
-            model.add_velocity(clip, step, hidden, step.delta, &mut latent).unwrap();
+            model
+                .add_velocity(clip, step, hidden, step.delta, &mut latent)
+                .unwrap();
             check("latent", &latent);
         }
     }

@@ -47,11 +47,18 @@ impl Repository {
         let lines: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
         let path = lines[0].split(' ').nth(1).unwrap();
         let mut reply = |status: &str, len: usize, body: &[u8]| {
-            write!(stream, "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {len}\r\n\r\n")?;
+            write!(
+                stream,
+                "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {len}\r\n\r\n"
+            )?;
             stream.write_all(body)
         };
         if path == "/api/models/some/DCM/revision/main" {
-            let files: Vec<_> = self.files.keys().map(|name| json!({"rfilename": name})).collect();
+            let files: Vec<_> = self
+                .files
+                .keys()
+                .map(|name| json!({"rfilename": name}))
+                .collect();
             let listing = json!({"sha": COMMIT, "siblings": files}).to_string();
             return reply("200 OK", listing.len(), listing.as_bytes());
         }
@@ -59,10 +66,18 @@ impl Repository {
         let Some((name, file)) = name.and_then(|name| self.files.get_key_value(name)) else {
             return reply("404 Not Found", 0, b"");
         };
-        let range = lines.iter().find_map(|line| line.strip_prefix("range: bytes="));
+        let range = lines
+            .iter()
+            .find_map(|line| line.strip_prefix("range: bytes="));
         let (first, last) = range.unwrap().split_once('-').unwrap();
-        let (first, end) = (first.parse().unwrap(), last.parse().map_or(file.len(), |last: usize| last + 1));
-        let stop = self.breaks_at.filter(|_| name == SHARD).map_or(end, |at| at.min(end));
+        let (first, end) = (
+            first.parse().unwrap(),
+            last.parse().map_or(file.len(), |last: usize| last + 1),
+        );
+        let stop = self
+            .breaks_at
+            .filter(|_| name == SHARD)
+            .map_or(end, |at| at.min(end));
         if last.is_empty() {
             *self.sent.entry(name.clone()).or_default() += stop - first;
         }
@@ -86,7 +101,11 @@ impl Hub {
     fn start() -> Self {
         let mut repository = Repository::default();
         repository.add_folder("DCM_WAN", &Golden::small().checkpoint());
-        for unwanted in ["DCM_HY/transformer/model.safetensors", "Wan2.1_VAE.pth", "t5_fp8_e4m3fn.safetensors"] {
+        for unwanted in [
+            "DCM_HY/transformer/model.safetensors",
+            "Wan2.1_VAE.pth",
+            "t5_fp8_e4m3fn.safetensors",
+        ] {
             repository.files.insert(unwanted.into(), vec![1; 100]);
         }
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -108,8 +127,14 @@ impl Hub {
     /// The command, with this server and an empty cache, writing `output`.
     fn command(&self, args: &[&dyn AsRef<OsStr>]) -> Command {
         let mut command = command(args);
-        command.env("HF_HUB_OFFLINE", "0").env("HF_ENDPOINT", &self.endpoint).env("HF_TOKEN", "test");
-        command.env("HF_HUB_CACHE", self.home.join("hub")).env("NO_PROXY", "*").env("no_proxy", "*");
+        command
+            .env("HF_HUB_OFFLINE", "0")
+            .env("HF_ENDPOINT", &self.endpoint)
+            .env("HF_TOKEN", "test");
+        command
+            .env("HF_HUB_CACHE", self.home.join("hub"))
+            .env("NO_PROXY", "*")
+            .env("no_proxy", "*");
         command.arg("-o").arg(self.home.join("output"));
         command
     }
@@ -118,7 +143,11 @@ impl Hub {
     fn take_fetched(&self) -> Vec<String> {
         let mut repository = self.repository.lock().unwrap();
         let sent = std::mem::take(&mut repository.sent);
-        assert!(sent.iter().all(|(name, &bytes)| bytes == repository.files[name].len()), "{sent:?}");
+        assert!(
+            sent.iter()
+                .all(|(name, &bytes)| bytes == repository.files[name].len()),
+            "{sent:?}"
+        );
         let folder = |name: &String| name.rsplit('/').nth(1).unwrap_or(name).to_owned();
         let mut folders: Vec<String> = sent.keys().map(folder).collect();
         folders.dedup();
@@ -137,12 +166,19 @@ fn only_the_files_needed_are_fetched_and_only_once() {
     hub.assert_converted();
     assert_eq!(hub.take_fetched(), ["transformer", "vae"]);
 
-    let mut encode = hub.command(&[&"encode", &"--model", &"hf://some/DCM@main/DCM_WAN", &"--prompt=a"]);
+    let mut encode = hub.command(&[
+        &"encode",
+        &"--model",
+        &"hf://some/DCM@main/DCM_WAN",
+        &"--prompt=a",
+    ]);
     encode.succeeds();
     assert_eq!(hub.take_fetched(), ["text_encoder", "tokenizer"]);
 
     let requests = hub.repository.lock().unwrap().requests;
-    hub.command(&[&"convert", &"some/DCM"]).env("HF_HUB_OFFLINE", "1").succeeds();
+    hub.command(&[&"convert", &"some/DCM"])
+        .env("HF_HUB_OFFLINE", "1")
+        .succeeds();
     hub.assert_converted();
     assert_eq!(hub.repository.lock().unwrap().requests, requests);
 }

@@ -1,6 +1,10 @@
 //! Sizes, and values that are not finite.
 
-use heterovdiff_wan::{Clip, read_latent};
+use std::sync::Arc;
+
+use heterovdiff::host::Unwatched;
+use heterovdiff::{Job, Options, Pipeline};
+use heterovdiff_wan::{Clip, Model, Sampling, read_latent};
 
 use super::files::{Folder, Tensor, Tensors, load, small_part};
 use super::sampling::generate;
@@ -24,7 +28,18 @@ fn pitfall_3_sizes_are_refused_before_loading_with_the_nearest() {
     ];
     for (flag, nearest) in cases {
         let (absent, output) = (folder.join("absent"), folder.join("video.y4m"));
-        assert_refused(&command(&[&"generate", &"--model", &absent, &"--prompt=a", &flag, &"-o", &output]), &[nearest]);
+        assert_refused(
+            &command(&[
+                &"generate",
+                &"--model",
+                &absent,
+                &"--prompt=a",
+                &flag,
+                &"-o",
+                &output,
+            ]),
+            &[nearest],
+        );
     }
 }
 
@@ -33,7 +48,13 @@ fn pitfall_3_valid_counts_give_exactly_that_many_frames() {
     let output = Folder::new();
     let video = output.join("video.safetensors");
     for frames in [1, 5, 17] {
-        let mut generate = command(&[&"generate", &"--model", &Golden::small().checkpoint(), &"-o", &video]);
+        let mut generate = command(&[
+            &"generate",
+            &"--model",
+            &Golden::small().checkpoint(),
+            &"-o",
+            &video,
+        ]);
         generate.args(["--prompt=a", "--schedule=fp32", "--width=16", "--height=32"]);
         generate.arg(format!("--frames={frames}")).succeeds();
         assert_eq!(tensor(&video, "video").0, [1, 3, frames, 32, 16]);
@@ -41,9 +62,45 @@ fn pitfall_3_valid_counts_give_exactly_that_many_frames() {
 }
 
 #[test]
+fn pitfall_4_each_size_in_one_process_equals_a_fresh_run() {
+    let model = Arc::new(Model::open(Golden::small().checkpoint()).unwrap());
+    let prompt = model.encode(&["A cat"]).unwrap().remove(0);
+    let mut sampling = Sampling::default();
+    sampling.steps = Some(2);
+    let fresh = || Pipeline::new(Arc::clone(&model), &Options::default());
+    let run = |pipeline: &mut Pipeline, clip: Clip| {
+        let mut job = Job::new(clip, model.schedule(&sampling).unwrap());
+        job.cut = Some(5);
+        assert_eq!(pipeline.prepare(&job, &Unwatched).unwrap().no_gpu, None);
+        pipeline
+            .denoise(&job, &prompt, &clip.noise(1), &Unwatched)
+            .unwrap()
+    };
+    let clips =
+        [(5, 48, 32), (17, 48, 32), (5, 32, 48)].map(|(f, w, h)| Clip::new(f, w, h).unwrap());
+    let expected = clips.map(|clip| run(&mut fresh(), clip));
+    let mut reused = fresh();
+    for index in [0, 1, 0, 2] {
+        assert!(
+            run(&mut reused, clips[index]) == expected[index],
+            "{}",
+            clips[index]
+        );
+    }
+}
+
+#[test]
 fn a_latent_file_must_be_finite_and_of_a_real_size() {
     let folder = Folder::new();
-    let read = |tensor| read_latent(folder.save("noise.safetensors", &Tensors::from([("noise".into(), tensor)])), "noise");
+    let read = |tensor| {
+        read_latent(
+            folder.save(
+                "noise.safetensors",
+                &Tensors::from([("noise".into(), tensor)]),
+            ),
+            "noise",
+        )
+    };
     let (clip, _) = read(Tensor::filled(&[16, 2, 4, 6], 0.5)).unwrap();
     assert_eq!(clip, Clip::new(5, 48, 32).unwrap());
     for (shape, value, reason) in [
@@ -67,10 +124,18 @@ fn an_overflow_on_the_fp32_path_names_its_place() {
     let model = Folder::checkpoint(&overflowing("transformer", "blocks.2.ffn.net.2.weight"));
     let video = model.join("video.y4m");
     let mut generate = generate(&model, &["prompt"]);
-    generate.arg("-o").arg(&video).refuses(&["block 2", "not finite"]);
+    generate
+        .arg("-o")
+        .arg(&video)
+        .refuses(&["block 2", "not finite"]);
 
-    let encoder = overflowing("text_encoder", "encoder.block.1.layer.1.DenseReluDense.wo.weight");
-    generate.arg("--text-encoder").arg(model.save("encoder.safetensors", &encoder));
+    let encoder = overflowing(
+        "text_encoder",
+        "encoder.block.1.layer.1.DenseReluDense.wo.weight",
+    );
+    generate
+        .arg("--text-encoder")
+        .arg(model.save("encoder.safetensors", &encoder));
     generate.refuses(&["text encoder layer 1", "not finite"]);
     assert!(!video.exists());
 }

@@ -5,7 +5,9 @@ use safetensors::Dtype;
 
 use super::files::{Folder, Tensor, Tensors, load, renamed, single_expert, small_part};
 use super::sampling::{assert_matches_diffusers, generate};
-use super::{assert_close, assert_not_converted, community, community_case, converted, hidden_states};
+use super::{
+    assert_close, assert_not_converted, community, community_case, converted, hidden_states,
+};
 use crate::support::Golden;
 
 const PREFIX: &str = "diffusion_model.";
@@ -25,8 +27,11 @@ fn diffusers_layer(original: &str) -> String {
 /// Renames the layer and the ending of each key. An ending without a new one is dropped.
 fn respelled(layer: impl Fn(&str) -> String, endings: &[&str]) -> Tensors {
     renamed(&lora(), |key| {
-        let mut changes = [".lora_down.weight", ".lora_up.weight", ".alpha"].iter().zip(endings);
-        changes.find_map(|(old, new)| Some(layer(key.strip_prefix(PREFIX)?.strip_suffix(old)?) + new))
+        let mut changes = [".lora_down.weight", ".lora_up.weight", ".alpha"]
+            .iter()
+            .zip(endings);
+        changes
+            .find_map(|(old, new)| Some(layer(key.strip_prefix(PREFIX)?.strip_suffix(old)?) + new))
     })
 }
 
@@ -36,12 +41,17 @@ fn merged(scale: f32) -> Folder {
     for layer in lora.keys().filter_map(|key| key.strip_suffix(".alpha")) {
         let [down, up] = ["down", "up"].map(|name| &lora[&format!("{layer}.lora_{name}.weight")]);
         let layer = diffusers_layer(&layer[PREFIX.len()..]);
-        let base = if layer.contains("attn") { ".base_layer" } else { "" };
+        let base = if layer.contains("attn") {
+            ".base_layer"
+        } else {
+            ""
+        };
         let weights = denoiser.get_mut(&format!("{layer}{base}.weight")).unwrap();
         let inputs = down.shape[1];
         for (row, up) in weights.values.chunks_mut(inputs).zip(up.values.chunks(2)) {
             for (input, weight) in row.iter_mut().enumerate() {
-                *weight += scale * (up[0] * down.values[input] + up[1] * down.values[inputs + input]);
+                *weight +=
+                    scale * (up[0] * down.values[input] + up[1] * down.values[inputs + input]);
             }
         }
     }
@@ -50,9 +60,16 @@ fn merged(scale: f32) -> Folder {
 
 /// The last hidden state of a pass of each expert.
 fn response(model: &Model) -> Vec<f32> {
-    let (clip, prompt) = (Clip::new(1, 32, 32).unwrap(), Embeddings::new(48, vec![0.5; 48]).unwrap());
+    let (clip, prompt) = (
+        Clip::new(1, 32, 32).unwrap(),
+        Embeddings::new(48, vec![0.5; 48]).unwrap(),
+    );
     let steps = model.schedule(&Sampling::default()).unwrap().steps;
-    let last = |step| hidden_states(model, clip, step, &prompt, &clip.noise(1)).pop().unwrap();
+    let last = |step| {
+        hidden_states(model, clip, step, &prompt, &clip.noise(1))
+            .pop()
+            .unwrap()
+    };
     steps[2..4].iter().flat_map(last).collect()
 }
 
@@ -66,8 +83,14 @@ fn response_with(loras: Vec<Lora>) -> Vec<f32> {
 fn a_lora_matches_diffusers() {
     let model = Folder::checkpoint(&single_expert());
     let strength = &community_case()["lora_strength"];
-    let flag = format!("--lora={}:{strength}", community("lora.safetensors").display());
-    assert_matches_diffusers("lora", generate(&model, &["prompt", "steps", "shift"]).arg(flag));
+    let flag = format!(
+        "--lora={}:{strength}",
+        community("lora.safetensors").display()
+    );
+    assert_matches_diffusers(
+        "lora",
+        generate(&model, &["prompt", "steps", "shift"]).arg(flag),
+    );
 }
 
 #[test]
@@ -80,24 +103,41 @@ fn pitfall_6_every_spelling_of_a_partial_lora_equals_the_merged_weights() {
         &|layer| format!("transformer.{}", diffusers_layer(layer)),
         &|layer| layer.to_owned(),
     ];
-    let endings = [[".lora_down.weight", ".lora_up.weight", ".alpha"], [".lora_A.weight", ".lora_B.weight", ".alpha"]];
+    let endings = [
+        [".lora_down.weight", ".lora_up.weight", ".alpha"],
+        [".lora_A.weight", ".lora_B.weight", ".alpha"],
+    ];
     for layer in layers {
         for endings in endings {
             for (endings, strength) in [(&endings[..], 1.0), (&endings[..2], ALPHA_OVER_RANK)] {
                 let lora = respelled(layer, endings);
                 let file = Lora::new(folder.save("lora.safetensors", &lora), strength);
-                assert_close(lora.keys().next().unwrap(), &response_with(vec![file]), &expected);
+                assert_close(
+                    lora.keys().next().unwrap(),
+                    &response_with(vec![file]),
+                    &expected,
+                );
             }
         }
     }
 
-    let peft = respelled(|layer| format!("base_model.model.{}", diffusers_layer(layer)), &endings[1][..2]);
+    let peft = respelled(
+        |layer| format!("base_model.model.{}", diffusers_layer(layer)),
+        &endings[1][..2],
+    );
     folder.save("peft/adapter_model.safetensors", &peft);
     folder.write("peft/adapter_config.json", r#"{"r": 2, "lora_alpha": 3}"#);
-    assert_close("PEFT's folder", &response_with(vec![Lora::new(folder.join("peft"), 1.0)]), &expected);
+    assert_close(
+        "PEFT's folder",
+        &response_with(vec![Lora::new(folder.join("peft"), 1.0)]),
+        &expected,
+    );
 
     let mut integers = lora();
-    integers.values_mut().filter(|tensor| tensor.shape.is_empty()).for_each(|alpha| alpha.dtype = Dtype::I64);
+    integers
+        .values_mut()
+        .filter(|tensor| tensor.shape.is_empty())
+        .for_each(|alpha| alpha.dtype = Dtype::I64);
     let file = folder.save("integers.safetensors", &integers);
     let two = [1.25, -0.25].map(|strength| Lora::new(&file, strength));
     assert_close("two LoRAs", &response_with(two.into()), &expected);
@@ -109,10 +149,16 @@ fn convert_merges_a_lora_before_quantising() {
     let open = |bytes| response(&Model::from_artifact_bytes(bytes).unwrap());
     let artifact = converted(&[&checkpoint, &"--lora", &file]);
     // A weight that rounds the other way differs by a whole level.
-    let error = heterovdiff_reference::metrics::relative_l2(&open(artifact.clone()), &open(converted(&[&merged(ALPHA_OVER_RANK)])));
+    let error = heterovdiff_reference::metrics::relative_l2(
+        &open(artifact.clone()),
+        &open(converted(&[&merged(ALPHA_OVER_RANK)])),
+    );
     assert!(error < 1e-3, "{error}");
     let folder = Folder::new();
-    assert_not_converted(&[&folder.write("model.hvd", artifact), &"--lora", &file], &["checkpoint"]);
+    assert_not_converted(
+        &[&folder.write("model.hvd", artifact), &"--lora", &file],
+        &["checkpoint"],
+    );
 }
 
 #[test]
@@ -123,16 +169,34 @@ fn pitfall_7_keys_that_match_nothing_are_counted() {
         assert_not_converted(&[&Golden::small().checkpoint(), &"--lora", &file], words);
     };
     let replaced = |from: &str, to: &str| renamed(&lora(), |key| Some(key.replace(from, to)));
-    refused(&replaced("blocks.2.", "blocks.38."), &["30 of its 57 keys", "blocks.38"]);
-    refused(&replaced(PREFIX, "unet_of_mine."), &["57 of its 57 keys", "unet_of_mine"]);
+    refused(
+        &replaced("blocks.2.", "blocks.38."),
+        &["30 of its 57 keys", "blocks.38"],
+    );
+    refused(
+        &replaced(PREFIX, "unet_of_mine."),
+        &["57 of its 57 keys", "unet_of_mine"],
+    );
     let with = |key: &str, tensor| {
         let mut lora = lora();
         lora.insert(format!("{PREFIX}blocks.0.ffn.0.{key}"), tensor);
         lora
     };
-    refused(&with("diff_b", Tensor::filled(&[224], 0.0)), &["1 of its 58 keys", "diff_b"]);
-    refused(&with("lora_down.weight", Tensor::filled(&[2, 5120], 0.0)), &["[2, 5120]", "[2, 128]"]);
-    refused(&with("lora_up.weight", Tensor::filled(&[224, 2], f32::INFINITY)), &["lora_up", "not finite"]);
-    refused(&respelled(str::to_owned, &[".lora_A.weight"]), &["lacks a factor"]);
+    refused(
+        &with("diff_b", Tensor::filled(&[224], 0.0)),
+        &["1 of its 58 keys", "diff_b"],
+    );
+    refused(
+        &with("lora_down.weight", Tensor::filled(&[2, 5120], 0.0)),
+        &["[2, 5120]", "[2, 128]"],
+    );
+    refused(
+        &with("lora_up.weight", Tensor::filled(&[224, 2], f32::INFINITY)),
+        &["lora_up", "not finite"],
+    );
+    refused(
+        &respelled(str::to_owned, &[".lora_A.weight"]),
+        &["lacks a factor"],
+    );
     refused(&Tensors::new(), &["no tensors"]);
 }

@@ -27,7 +27,9 @@ use crate::support::{Run, heterovdiff, json, read};
 
 /// A file of the expected values for single-expert models and LoRAs.
 fn community(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden/community").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/golden/community")
+        .join(name)
 }
 
 fn community_case() -> Value {
@@ -46,7 +48,11 @@ fn limited(limits: &str, command: &Command) -> Command {
     let mut shell = Command::new("sh");
     shell.args(["-ec", &format!("{limits}; exec \"$@\""), "sh"]);
     shell.arg(command.get_program()).args(command.get_args());
-    shell.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    shell.envs(
+        command
+            .get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
     shell
 }
 
@@ -54,7 +60,10 @@ fn limited(limits: &str, command: &Command) -> Command {
 #[track_caller]
 fn assert_refused(command: &Command, words: &[&str]) {
     let message = limited("ulimit -d 1048576; ulimit -t 2", command).refuses(words);
-    assert!(message.lines().count() == 1 && message.len() < 600, "{message}");
+    assert!(
+        message.lines().count() == 1 && message.len() < 600,
+        "{message}"
+    );
 }
 
 /// The artifact that `convert` makes of `args`.
@@ -83,7 +92,13 @@ fn assert_close(what: &str, actual: &[f32], expected: &[f32]) {
 }
 
 /// One FP32 pass. Returns the hidden state after the patch embedding and after each block.
-fn hidden_states(model: &Model, clip: Clip, step: &Step, prompt: &Embeddings, latent: &[f32]) -> Vec<Vec<f32>> {
+fn hidden_states(
+    model: &Model,
+    clip: Clip,
+    step: &Step,
+    prompt: &Embeddings,
+    latent: &[f32],
+) -> Vec<Vec<f32>> {
     let context = model.context(step.expert, prompt).unwrap();
     let pass = PassInputs {
         tokens: clip.tokens(),
@@ -96,7 +111,11 @@ fn hidden_states(model: &Model, clip: Clip, step: &Step, prompt: &Embeddings, la
     model.embed_patches(clip, latent, &mut hidden).unwrap();
     let mut states = vec![hidden.clone()];
     for index in 0..model.blocks() {
-        model.fp32_block(index).unwrap().run(&pass, &mut hidden).unwrap();
+        model
+            .fp32_block(index)
+            .unwrap()
+            .run(&pass, &mut hidden)
+            .unwrap();
         states.push(hidden.clone());
     }
     states

@@ -6,7 +6,9 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use super::files::{Folder, Tensor, Tensors, WEIGHTS, load, renamed, single_expert, small_part};
-use super::{assert_close, assert_not_converted, assert_refused, command, community_case, converted};
+use super::{
+    assert_close, assert_not_converted, assert_refused, command, community_case, converted,
+};
 use crate::support::{Golden, Run, json, read, tensor};
 
 /// Drops what has no original name, which is the VAE's encoder.
@@ -28,25 +30,54 @@ fn original_encoder() -> Tensors {
         ("encoder.block", "blocks"),
         ("layer.0.layer_norm", "norm1"),
         ("layer.1.layer_norm", "norm2"),
-        ("layer.0.SelfAttention.relative_attention_bias", "pos_embedding.embedding"),
+        (
+            "layer.0.SelfAttention.relative_attention_bias",
+            "pos_embedding.embedding",
+        ),
         ("layer.0.SelfAttention", "attn"),
         ("layer.1.DenseReluDense.wi_0", "ffn.gate.0"),
         ("layer.1.DenseReluDense.wi_1", "ffn.fc1"),
         ("layer.1.DenseReluDense.wo", "ffn.fc2"),
     ];
-    let rename = |name: &str| changes.iter().fold(name.to_owned(), |name, (from, to)| name.replace(from, to));
-    renamed(&load(&small_part("text_encoder")), |name| Some(rename(name)))
+    let rename = |name: &str| {
+        changes
+            .iter()
+            .fold(name.to_owned(), |name, (from, to)| name.replace(from, to))
+    };
+    renamed(&load(&small_part("text_encoder")), |name| {
+        Some(rename(name))
+    })
 }
 
 /// The vocabulary of `small` as a SentencePiece model, as ComfyUI stores it.
 fn sentencepiece() -> Tensor {
     let tokenizer = json(&small_part("tokenizer/tokenizer.json"));
     let mut model = Vec::new();
-    for (id, entry) in tokenizer["model"]["vocab"].as_array().unwrap().iter().enumerate() {
-        let (text, score) = (entry[0].as_str().unwrap(), entry[1].as_f64().unwrap() as f32);
+    for (id, entry) in tokenizer["model"]["vocab"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .enumerate()
+    {
+        let (text, score) = (
+            entry[0].as_str().unwrap(),
+            entry[1].as_f64().unwrap() as f32,
+        );
         let kind = [3, 3, 3, 2].get(id).unwrap_or(&1);
-        let piece = [&[0x0a, text.len() as u8], text.as_bytes(), &[0x15], &score.to_le_bytes(), &[0x18, *kind]].concat();
-        model.extend([0x0a, piece.len() as u8].into_iter().chain(piece).map(f32::from));
+        let piece = [
+            &[0x0a, text.len() as u8],
+            text.as_bytes(),
+            &[0x15],
+            &score.to_le_bytes(),
+            &[0x18, *kind],
+        ]
+        .concat();
+        model.extend(
+            [0x0a, piece.len() as u8]
+                .into_iter()
+                .chain(piece)
+                .map(f32::from),
+        );
     }
     Tensor::new(&[model.len()], model).stored_as(Dtype::U8)
 }
@@ -65,31 +96,56 @@ fn pitfall_5_every_naming_scheme_converts_to_the_same_bytes() {
 
     let comfy = Folder::new();
     let mut prefixed = original(&denoiser, "model.diffusion_model.");
-    prefixed.values_mut().for_each(|tensor| tensor.dtype = Dtype::BF16);
-    let file = comfy.save("split_files/diffusion_models/wan2.1_t2v_bf16.safetensors", &prefixed);
+    prefixed
+        .values_mut()
+        .for_each(|tensor| tensor.dtype = Dtype::BF16);
+    let file = comfy.save(
+        "split_files/diffusion_models/wan2.1_t2v_bf16.safetensors",
+        &prefixed,
+    );
     comfy.write("split_files/vae/wan_2.1_vae.safetensors", read(&vae_file));
     assert!(converted(&[&comfy]) == expected, "ComfyUI's folders");
-    assert!(converted(&[&file, &"--vae", &vae_file]) == expected, "single files");
+    assert!(
+        converted(&[&file, &"--vae", &vae_file]) == expected,
+        "single files"
+    );
     assert_not_converted(&[&file], &["no VAE", "--vae"]);
 
     prefixed.extend(original(&vae, "vae."));
-    assert!(converted(&[&comfy.save("bundle.safetensors", &prefixed)]) == expected, "a bundle");
+    assert!(
+        converted(&[&comfy.save("bundle.safetensors", &prefixed)]) == expected,
+        "a bundle"
+    );
 }
 
 #[test]
 fn shards_and_types_do_not_change_the_artifact() {
     let expected = converted(&[&Golden::small().checkpoint()]);
     let mut denoiser = load(&small_part("transformer"));
-    assert!(converted(&[&Folder::checkpoint(&denoiser)]) == expected, "one F32 file");
+    assert!(
+        converted(&[&Folder::checkpoint(&denoiser)]) == expected,
+        "one F32 file"
+    );
     let shard = small_part("transformer/diffusion_pytorch_model-00002-of-00003.safetensors");
-    assert!(converted(&[&shard, &"--vae", &small_part("vae")]) == expected, "named by a shard");
+    assert!(
+        converted(&[&shard, &"--vae", &small_part("vae")]) == expected,
+        "named by a shard"
+    );
 
     for tensor in denoiser.values_mut() {
-        tensor.values.iter_mut().for_each(|value| *value = half::f16::from_f32(*value).to_f32());
+        tensor
+            .values
+            .iter_mut()
+            .for_each(|value| *value = half::f16::from_f32(*value).to_f32());
     }
     let rounded = converted(&[&Folder::checkpoint(&denoiser)]);
-    denoiser.values_mut().for_each(|tensor| tensor.dtype = Dtype::F16);
-    assert!(converted(&[&Folder::checkpoint(&denoiser)]) == rounded, "F16");
+    denoiser
+        .values_mut()
+        .for_each(|tensor| tensor.dtype = Dtype::F16);
+    assert!(
+        converted(&[&Folder::checkpoint(&denoiser)]) == rounded,
+        "F16"
+    );
 }
 
 #[test]
@@ -108,8 +164,16 @@ fn a_text_encoder_may_be_kept_elsewhere_under_any_names() {
     let choices: [&[&dyn AsRef<OsStr>]; 4] = [
         &[&"--text-encoder", &golden.checkpoint()],
         &[&"--text-encoder", &small_part("text_encoder")],
-        &[&"--text-encoder", &release, &"--tokenizer", &small_part("tokenizer")],
-        &[&"--text-encoder", &folder.save("comfy/umt5.safetensors", &comfy)],
+        &[
+            &"--text-encoder",
+            &release,
+            &"--tokenizer",
+            &small_part("tokenizer"),
+        ],
+        &[
+            &"--text-encoder",
+            &folder.save("comfy/umt5.safetensors", &comfy),
+        ],
     ];
     for args in choices {
         encode(args).succeeds();
@@ -133,19 +197,51 @@ fn pitfall_5_a_model_that_does_not_fit_gives_one_short_error() {
     };
     let key = "blocks.2.attn1.to_k.weight";
     refused(&|all| drop(all.remove(key)), &["1 missing tensor", key]);
-    refused(&|all| all.retain(|name, _| !name.starts_with("blocks.3")), &["27 missing tensors"]);
-    with(&format!("{key}_scale"), Tensor::filled(&[1], 1.0), &["1 unknown tensor", "quantised"]);
-    with(key, Tensor::filled(&[128, 64], 1.0), &[key, "[128, 64]", "[128, 128]"]);
-    with(key, Tensor::filled(&[128, 128], f32::NAN), &[key, "not finite"]);
-    with("img_emb.proj.0.weight", Tensor::filled(&[4], 1.0), &["image-to-video"]);
-    with("vace_patch_embedding.weight", Tensor::filled(&[4], 1.0), &["VACE"]);
+    refused(
+        &|all| all.retain(|name, _| !name.starts_with("blocks.3")),
+        &["27 missing tensors"],
+    );
+    with(
+        &format!("{key}_scale"),
+        Tensor::filled(&[1], 1.0),
+        &["1 unknown tensor", "quantised"],
+    );
+    with(
+        key,
+        Tensor::filled(&[128, 64], 1.0),
+        &[key, "[128, 64]", "[128, 128]"],
+    );
+    with(
+        key,
+        Tensor::filled(&[128, 128], f32::NAN),
+        &[key, "not finite"],
+    );
+    with(
+        "img_emb.proj.0.weight",
+        Tensor::filled(&[4], 1.0),
+        &["image-to-video"],
+    );
+    with(
+        "vace_patch_embedding.weight",
+        Tensor::filled(&[4], 1.0),
+        &["VACE"],
+    );
 
     let folder = Folder::new();
     let mut encoder = load(&small_part("text_encoder"));
     encoder.insert("shared.weight".into(), Tensor::filled(&[512, 512], 1.0));
     let encoder = folder.save("umt5-small.safetensors", &encoder);
-    let mut encode = command(&[&"encode", &"--model", &Golden::small().checkpoint(), &"--prompt=a"]);
-    encode.arg("--text-encoder").arg(encoder).arg("-o").arg(folder.join("out.safetensors"));
+    let mut encode = command(&[
+        &"encode",
+        &"--model",
+        &Golden::small().checkpoint(),
+        &"--prompt=a",
+    ]);
+    encode
+        .arg("--text-encoder")
+        .arg(encoder)
+        .arg("-o")
+        .arg(folder.join("out.safetensors"));
     assert_refused(&encode, &["512 wide", "needs 48"]);
 }
 
@@ -160,11 +256,23 @@ fn another_part_given_as_the_model_is_named() {
 #[test]
 fn files_that_are_not_read_are_refused_with_the_way_out() {
     let cases: [(&str, &[u8], &[&str]); 7] = [
-        ("model.pth", b"PK\x03\x04\0\0\x08\x08archive/data.pkl", &["pickle", "safetensors"]),
-        ("model.ckpt", b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", &["pickle", "safetensors"]),
+        (
+            "model.pth",
+            b"PK\x03\x04\0\0\x08\x08archive/data.pkl",
+            &["pickle", "safetensors"],
+        ),
+        (
+            "model.ckpt",
+            b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",
+            &["pickle", "safetensors"],
+        ),
         ("model.gguf", b"GGUF\x03\0\0\0\0\0\0\0", &["GGUF", "BF16"]),
         ("renamed.safetensors", b"GGUF\x03\0\0\0\0\0\0\0", &["GGUF"]),
-        (WEIGHTS, b"version https://git-lfs.github.com/spec/v1\n", &["git lfs pull"]),
+        (
+            WEIGHTS,
+            b"version https://git-lfs.github.com/spec/v1\n",
+            &["git lfs pull"],
+        ),
         (WEIGHTS, b"\n<!DOCTYPE html><html>", &["web page"]),
         (WEIGHTS, b"", &["empty"]),
     ];

@@ -21,15 +21,28 @@ fn the_real_size_converts_within_1_gib() {
     let convert = command(&[&"convert", &checkpoint, &"-o", &artifact, &"--json"]);
     let report = limited("ulimit -d 1048576", &convert).prints_json();
     let mebibytes = |key: &str| report[key].as_f64().unwrap() / f64::from(1 << 20);
-    println!("blocks {:.1} MiB, file {:.1} MiB", mebibytes("all_block_bytes"), mebibytes("file_bytes"));
+    println!(
+        "blocks {:.1} MiB, file {:.1} MiB",
+        mebibytes("all_block_bytes"),
+        mebibytes("file_bytes")
+    );
     assert!(mebibytes("all_block_bytes") <= 1430.0);
 
     // The slowest refusal there is: a fault in the last bytes that are verified.
     let last = report["sections"].as_array().unwrap().last().unwrap();
     let file = OpenOptions::new().write(true).open(&artifact).unwrap();
-    file.write_all_at(b"damage", last["offset"].as_u64().unwrap()).unwrap();
-    assert_refused(&command(&[&"inspect", &artifact]), &["block.29", "checksum"]);
+    file.write_all_at(b"damage", last["offset"].as_u64().unwrap())
+        .unwrap();
+    assert_refused(
+        &command(&[&"inspect", &artifact]),
+        &["block.29", "checksum"],
+    );
 
-    OpenOptions::new().write(true).open(&weights).unwrap().set_len(bytes - 1).unwrap();
+    OpenOptions::new()
+        .write(true)
+        .open(&weights)
+        .unwrap()
+        .set_len(bytes - 1)
+        .unwrap();
     assert_refused(&convert, &["truncated"]);
 }

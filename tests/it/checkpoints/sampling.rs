@@ -8,14 +8,19 @@ use heterovdiff_wan::{Model, Sampling};
 use serde_json::json;
 
 use super::files::{Folder, single_expert};
-use super::{assert_close, assert_not_converted, assert_refused, command, community, community_case, converted};
+use super::{
+    assert_close, assert_not_converted, assert_refused, command, community, community_case,
+    converted,
+};
 use crate::support::{Golden, Run, tensor};
 
 /// The flags for these keys of the case.
 pub fn flags(keys: &[&str]) -> Vec<String> {
     let case = community_case();
     let flag = |key: &&str| {
-        let value = case[key].as_str().map_or_else(|| case[key].to_string(), str::to_owned);
+        let value = case[key]
+            .as_str()
+            .map_or_else(|| case[key].to_string(), str::to_owned);
         let name = key.trim_start_matches("noise_").replace('_', "-");
         format!("--{name}={}", value.trim_matches(['[', ']']))
     };
@@ -25,7 +30,9 @@ pub fn flags(keys: &[&str]) -> Vec<String> {
 /// `generate` in FP32 at the case's size and seed.
 pub fn generate(model: &dyn AsRef<OsStr>, keys: &[&str]) -> Command {
     let mut generate = command(&[&"generate", &"--model", model, &"--schedule=fp32"]);
-    generate.args(flags(&["frames", "width", "height", "noise_seed"])).args(flags(keys));
+    generate
+        .args(flags(&["frames", "width", "height", "noise_seed"]))
+        .args(flags(keys));
     generate
 }
 
@@ -33,13 +40,22 @@ pub fn generate(model: &dyn AsRef<OsStr>, keys: &[&str]) -> Command {
 pub fn final_latent(generate: &mut Command) -> Vec<f32> {
     let folder = Folder::new();
     let latent = folder.join("latent.safetensors");
-    generate.arg("--save-latent").arg(&latent).arg("-o").arg(folder.join("video.y4m")).succeeds();
+    generate
+        .arg("--save-latent")
+        .arg(&latent)
+        .arg("-o")
+        .arg(folder.join("video.y4m"))
+        .succeeds();
     tensor(&latent, "latent").1
 }
 
 #[track_caller]
 pub fn assert_matches_diffusers(name: &str, generate: &mut Command) {
-    assert_close(name, &final_latent(generate), &tensor(&community("expected.safetensors"), name).1);
+    assert_close(
+        name,
+        &final_latent(generate),
+        &tensor(&community("expected.safetensors"), name).1,
+    );
 }
 
 #[test]
@@ -50,8 +66,13 @@ fn a_single_expert_matches_diffusers_with_and_without_guidance() {
     assert_matches_diffusers("unguided", &mut generate(&model, &["prompt", "sigmas"]));
 
     let embeds = model.join("embeds.safetensors");
-    command(&[&"encode", &"--model", &model, &"-o", &embeds]).args(flags(&guided[..2])).succeeds();
-    assert_matches_diffusers("guided", generate(&model, &guided[2..]).arg("--embeds").arg(embeds));
+    command(&[&"encode", &"--model", &model, &"-o", &embeds])
+        .args(flags(&guided[..2]))
+        .succeeds();
+    assert_matches_diffusers(
+        "guided",
+        generate(&model, &guided[2..]).arg("--embeds").arg(embeds),
+    );
 }
 
 #[test]
@@ -60,7 +81,10 @@ fn an_undistilled_model_never_gets_the_six_steps() {
     let artifact = model.write("model.hvd", converted(&[&model]));
     for source in [model.path(), &artifact] {
         let mut generate = generate(&source, &["prompt"]);
-        assert_refused(generate.arg("-o").arg(model.join("video.y4m")), &["--steps", "distilled"]);
+        assert_refused(
+            generate.arg("-o").arg(model.join("video.y4m")),
+            &["--steps", "distilled"],
+        );
     }
 }
 
@@ -75,7 +99,10 @@ fn an_artifact_keeps_the_steps_it_was_given_and_takes_others() {
 
     let mut sampling = Sampling::default();
     (sampling.steps, sampling.guidance) = (Some(7), Some(3.0));
-    let expected = Model::open(checkpoint.path()).unwrap().schedule(&sampling).unwrap();
+    let expected = Model::open(checkpoint.path())
+        .unwrap()
+        .schedule(&sampling)
+        .unwrap();
     assert_eq!(artifact.schedule(&sampling).unwrap(), expected);
 }
 
@@ -83,8 +110,17 @@ fn an_artifact_keeps_the_steps_it_was_given_and_takes_others() {
 fn the_detail_expert_starts_below_timestep_979() {
     let mut sampling = Sampling::default();
     sampling.sigmas = Some(vec![0.9791, 0.9789]);
-    let schedule = Model::open(Golden::small().checkpoint()).unwrap().schedule(&sampling).unwrap();
-    assert!(schedule.steps.iter().map(|step| step.expert).eq(Expert::ALL));
+    let schedule = Model::open(Golden::small().checkpoint())
+        .unwrap()
+        .schedule(&sampling)
+        .unwrap();
+    assert!(
+        schedule
+            .steps
+            .iter()
+            .map(|step| step.expert)
+            .eq(Expert::ALL)
+    );
 }
 
 #[test]

@@ -68,7 +68,8 @@ impl View for Seeded {
         let mut rng = Rng::new(self.seed);
         let value = |_| self.mean + self.spread * (rng.below(8) as f32 - 3.5) / 2.0;
         let period: Vec<f32> = (0..PERIOD.min(self.data_len() / 4)).map(value).collect();
-        let mut bytes = bytemuck::cast_slice::<_, u8>(&period).repeat(self.data_len().div_ceil(4 * PERIOD));
+        let mut bytes =
+            bytemuck::cast_slice::<_, u8>(&period).repeat(self.data_len().div_ceil(4 * PERIOD));
         bytes.truncate(self.data_len());
         bytes.into()
     }
@@ -84,7 +85,15 @@ struct Network(Vec<(String, Seeded)>);
 impl Network {
     fn add(&mut self, name: String, shape: &[usize], mean: f32, spread: f32) {
         let (seed, shape) = (self.0.len() as u64, shape.to_vec());
-        self.0.push((name, Seeded { seed, shape, mean, spread }));
+        self.0.push((
+            name,
+            Seeded {
+                seed,
+                shape,
+                mean,
+                spread,
+            },
+        ));
     }
 
     fn matrix(&mut self, name: String, shape: &[usize]) {
@@ -107,7 +116,10 @@ impl Network {
             self.layer(&format!("{name}.conv{index}"), &[outputs, inputs, 3, 3, 3]);
         }
         if inputs != outputs {
-            self.layer(&format!("{name}.conv_shortcut"), &[outputs, inputs, 1, 1, 1]);
+            self.layer(
+                &format!("{name}.conv_shortcut"),
+                &[outputs, inputs, 1, 1, 1],
+            );
         }
     }
 
@@ -122,7 +134,8 @@ impl Sizes {
     /// Returns the checkpoint, and how many tensors its denoiser has.
     pub fn write(&self) -> (Folder, usize) {
         let folder = Folder::new();
-        let config = json!({"num_attention_heads": self.heads, "attention_head_dim": self.head_dim});
+        let config =
+            json!({"num_attention_heads": self.heads, "attention_head_dim": self.head_dim});
         folder.write("transformer/config.json", config.to_string());
         self.vae().write(&folder, "vae");
         let tensors = self.denoiser().write(&folder, "transformer");
@@ -136,14 +149,22 @@ impl Sizes {
         for expert in ["", "_lora"] {
             let embedder = format!("condition_embedder{expert}");
             for (kind, inputs) in [("time", self.freq_dim), ("text", self.text_dim)] {
-                net.layer(&format!("{embedder}.{kind}_embedder.linear_1"), &[dim, inputs]);
+                net.layer(
+                    &format!("{embedder}.{kind}_embedder.linear_1"),
+                    &[dim, inputs],
+                );
                 net.layer(&format!("{embedder}.{kind}_embedder.linear_2"), &[dim, dim]);
             }
             net.layer(&format!("{embedder}.time_proj"), &[6 * dim, dim]);
             net.layer(&format!("proj_out{expert}"), &[64, dim]);
         }
         for block in (0..self.blocks).map(|index| format!("blocks.{index}")) {
-            net.add(format!("{block}.scale_shift_table"), &[1, 6, dim], 0.0, 0.125);
+            net.add(
+                format!("{block}.scale_shift_table"),
+                &[1, 6, dim],
+                0.0,
+                0.125,
+            );
             for attention in ["attn1", "attn2"].map(|name| format!("{block}.{name}")) {
                 for layer in ["to_q", "to_k", "to_v", "to_out.0"] {
                     net.layer(&format!("{attention}.{layer}.base_layer"), &[dim, dim]);
@@ -169,20 +190,36 @@ impl Sizes {
         net.layer("decoder.conv_in", &[width, 16, 3, 3, 3]);
         net.resnet("decoder.mid_block.resnets.0", width, width);
         net.resnet("decoder.mid_block.resnets.1", width, width);
-        net.gain("decoder.mid_block.attentions.0.norm.gamma".into(), &[width, 1, 1]);
-        net.layer("decoder.mid_block.attentions.0.to_qkv", &[3 * width, width, 1, 1]);
+        net.gain(
+            "decoder.mid_block.attentions.0.norm.gamma".into(),
+            &[width, 1, 1],
+        );
+        net.layer(
+            "decoder.mid_block.attentions.0.to_qkv",
+            &[3 * width, width, 1, 1],
+        );
         net.layer("decoder.mid_block.attentions.0.proj", &[width, width, 1, 1]);
-        for (level, outputs) in [4, 4, 2, 1].map(|factor| factor * base).into_iter().enumerate() {
+        for (level, outputs) in [4, 4, 2, 1]
+            .map(|factor| factor * base)
+            .into_iter()
+            .enumerate()
+        {
             let block = format!("decoder.up_blocks.{level}");
             for index in 0..self.vae_resnets {
                 net.resnet(&format!("{block}.resnets.{index}"), width, outputs);
                 width = outputs;
             }
             if level < 2 {
-                net.layer(&format!("{block}.upsamplers.0.time_conv"), &[2 * width, width, 3, 1, 1]);
+                net.layer(
+                    &format!("{block}.upsamplers.0.time_conv"),
+                    &[2 * width, width, 3, 1, 1],
+                );
             }
             if level < 3 {
-                net.layer(&format!("{block}.upsamplers.0.resample.1"), &[width / 2, width, 3, 3]);
+                net.layer(
+                    &format!("{block}.upsamplers.0.resample.1"),
+                    &[width / 2, width, 3, 3],
+                );
                 width /= 2;
             }
         }

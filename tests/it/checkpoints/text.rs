@@ -8,13 +8,19 @@ use super::files::{Folder, Tensor, Tensors, load, small_part};
 use super::{assert_not_converted, assert_refused, command, community_case, converted};
 use crate::support::{Golden, Run, read, tensor};
 
-const PROMPTS: [&str; 4] = ["A cat, \"Tom\"; #1", "一只猫，在雪地", "قطة 🦊 café", "../$(touch x) `y`"];
+const PROMPTS: [&str; 4] = [
+    "A cat, \"Tom\"; #1",
+    "一只猫，在雪地",
+    "قطة 🦊 café",
+    "../$(touch x) `y`",
+];
 
 /// `text` as editors on each system save it.
 fn savings(text: &str) -> Vec<Vec<u8>> {
     let crlf = text.replace('\n', "\r\n");
     let marked = format!("\u{feff}{crlf}");
-    let utf16 = |text: &str, order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
+    let utf16 =
+        |text: &str, order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
     vec![
         text.into(),
         text.replace('\n', "\r").into(),
@@ -22,7 +28,10 @@ fn savings(text: &str) -> Vec<Vec<u8>> {
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
         utf16(&crlf, u16::to_le_bytes),
-        marked.chars().flat_map(|c| u32::from(c).to_le_bytes()).collect(),
+        marked
+            .chars()
+            .flat_map(|c| u32::from(c).to_le_bytes())
+            .collect(),
         crlf.into(),
         marked.into(),
     ]
@@ -31,9 +40,16 @@ fn savings(text: &str) -> Vec<Vec<u8>> {
 #[test]
 fn every_saving_of_a_prompts_file_gives_the_same_prompts() {
     let (folder, clean) = (Folder::new(), PROMPTS.join("\n"));
-    let joined = PROMPTS.map(|prompt| format!("\u{feff}{prompt}\n\u{a0}\u{200b}\n")).concat() + "\u{1a}";
+    let joined = PROMPTS
+        .map(|prompt| format!("\u{feff}{prompt}\n\u{a0}\u{200b}\n"))
+        .concat()
+        + "\u{1a}";
     for bytes in savings(&clean).into_iter().chain([joined.into()]) {
-        assert_eq!(read_prompts(folder.write("prompts.txt", &bytes)).unwrap(), PROMPTS, "{bytes:?}");
+        assert_eq!(
+            read_prompts(folder.write("prompts.txt", &bytes)).unwrap(),
+            PROMPTS,
+            "{bytes:?}"
+        );
     }
 }
 
@@ -42,12 +58,17 @@ fn every_saving_of_a_config_gives_the_same_artifact() {
     let checkpoint = Folder::checkpoint(&load(&small_part("transformer")));
     let expected = converted(&[&checkpoint]);
     let clean = String::from_utf8(read(&small_part("transformer/config.json"))).unwrap();
-    let respelled = clean.replace("128", "128.0").replace("224", "\"224\"").replace("1e-06", "0.000001");
+    let respelled = clean
+        .replace("128", "128.0")
+        .replace("224", "\"224\"")
+        .replace("1e-06", "0.000001");
     for bytes in savings(&clean).into_iter().chain([respelled.into()]) {
         checkpoint.write("transformer/config.json", &bytes);
         let artifact = checkpoint.join("model.hvd");
         let model = Model::open(checkpoint.path()).unwrap();
-        model.write_artifact(&artifact, &Default::default(), drop).unwrap();
+        model
+            .write_artifact(&artifact, &Default::default(), drop)
+            .unwrap();
         assert!(read(&artifact) == expected, "{bytes:?}");
     }
 }
@@ -84,16 +105,34 @@ fn encode_takes_a_file_and_writes_only_its_output() {
     let (folder, checkpoint) = (Folder::new(), Golden::small().checkpoint());
     let prompts = [&PROMPTS[..], &[&"fox ".repeat(600)]].concat().join("\n");
     let file = folder.write("prompts.txt", &prompts);
-    let mut encode = command(&[&"encode", &"--model", &checkpoint, &"--prompts", &file, &"-o", &"out"]);
+    let mut encode = command(&[
+        &"encode",
+        &"--model",
+        &checkpoint,
+        &"--prompts",
+        &file,
+        &"-o",
+        &"out",
+    ]);
     let output = encode.current_dir(folder.path()).output().unwrap();
     let warning = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success() && warning.contains("prompt 5 loses its last 89"), "{warning}");
+    assert!(
+        output.status.success() && warning.contains("prompt 5 loses its last 89"),
+        "{warning}"
+    );
     assert_eq!(folder.path().read_dir().unwrap().count(), 2);
 
     assert_eq!(tensor(&folder.join("out"), "prompt_embeds").0, [5, 512, 48]);
     let saved = EmbeddingsFile::open(folder.join("out")).unwrap();
-    let expected = Model::open(checkpoint).unwrap().encode(&prompts.lines().collect::<Vec<_>>()).unwrap();
-    assert!((0..saved.prompts()).map(|index| saved.read(index).unwrap()).eq(expected));
+    let expected = Model::open(checkpoint)
+        .unwrap()
+        .encode(&prompts.lines().collect::<Vec<_>>())
+        .unwrap();
+    assert!(
+        (0..saved.prompts())
+            .map(|index| saved.read(index).unwrap())
+            .eq(expected)
+    );
     encode.succeeds();
 }
 
@@ -109,28 +148,54 @@ fn a_prompts_file_that_is_not_usable_is_refused() {
         (many.as_bytes(), &["100000 prompts"]),
     ];
     for (bytes, words) in cases {
-        let (file, output) = (folder.write("prompts.txt", bytes), folder.join("out.safetensors"));
+        let (file, output) = (
+            folder.write("prompts.txt", bytes),
+            folder.join("out.safetensors"),
+        );
         let model = Golden::small().checkpoint();
-        assert_refused(&command(&[&"encode", &"--model", &model, &"--prompts", &file, &"-o", &output]), words);
+        assert_refused(
+            &command(&[
+                &"encode",
+                &"--model",
+                &model,
+                &"--prompts",
+                &file,
+                &"-o",
+                &output,
+            ]),
+            words,
+        );
     }
 }
 
 fn save_embeds(folder: &Folder, tensor: Tensor) -> std::path::PathBuf {
-    let other = ("attention_mask".into(), Tensor::filled(&[3], 1.0).stored_as(Dtype::I64));
-    folder.save("embeds.safetensors", &Tensors::from([("prompt_embeds".into(), tensor), other]))
+    let other = (
+        "attention_mask".into(),
+        Tensor::filled(&[3], 1.0).stored_as(Dtype::I64),
+    );
+    folder.save(
+        "embeds.safetensors",
+        &Tensors::from([("prompt_embeds".into(), tensor), other]),
+    )
 }
 
 #[test]
 fn embeddings_may_have_any_length_type_and_batch_axis() {
     let folder = Folder::new();
     for (used, rows) in [(1, 1), (7, 7), (7, 226), (7, 512), (512, 512)] {
-        let mut values: Vec<f32> = (0..used * 48).map(|i| (i % 13) as f32 / 8.0 - 1.75).collect();
+        let mut values: Vec<f32> = (0..used * 48)
+            .map(|i| (i % 13) as f32 / 8.0 - 1.75)
+            .collect();
         let expected = Embeddings::new(48, values.clone()).unwrap();
         values.resize(rows * 48, 0.0);
         for dtype in [Dtype::F32, Dtype::F16, Dtype::BF16] {
             for shape in [&[rows, 48][..], &[1, rows, 48]] {
-                let file = save_embeds(&folder, Tensor::new(shape, values.clone()).stored_as(dtype));
-                assert_eq!(EmbeddingsFile::open(file).unwrap().read(0).unwrap(), expected);
+                let file =
+                    save_embeds(&folder, Tensor::new(shape, values.clone()).stored_as(dtype));
+                assert_eq!(
+                    EmbeddingsFile::open(file).unwrap().read(0).unwrap(),
+                    expected
+                );
             }
         }
     }
@@ -143,8 +208,14 @@ fn pitfall_5_embeddings_that_do_not_fit_are_refused() {
         (Tensor::filled(&[7, 512], 1.0), &["512 wide", "48"]),
         (Tensor::filled(&[513, 48], 1.0), &["1 to 512 rows"]),
         (Tensor::filled(&[0, 48], 1.0), &["1 to 512 rows"]),
-        (Tensor::filled(&[7, 48], 1.0).stored_as(Dtype::I64), &["I64"]),
-        (Tensor::filled(&[7, 48], 1e9).stored_as(Dtype::F16), &["prompt_embeds", "not finite"]),
+        (
+            Tensor::filled(&[7, 48], 1.0).stored_as(Dtype::I64),
+            &["I64"],
+        ),
+        (
+            Tensor::filled(&[7, 48], 1e9).stored_as(Dtype::F16),
+            &["prompt_embeds", "not finite"],
+        ),
     ];
     for (tensor, words) in cases {
         let mut generate = super::sampling::generate(&Golden::small().checkpoint(), &[]);
