@@ -8,6 +8,7 @@
 #define CDSP_DOMAIN_ID 3
 
 /* Requests of remote_session_control. */
+#define FASTRPC_THREAD_PARAMS 1
 #define DSPRPC_CONTROL_UNSIGNED_MODULE 2
 #define FASTRPC_REMOTE_PROCESS_KILL 6
 
@@ -53,6 +54,12 @@ typedef union remote_arg {
     remote_buf buf;
     remote_handle64 h64;
 } remote_arg;
+
+struct remote_rpc_thread_params {
+    int domain;
+    int prio;
+    int stack_size;
+};
 
 struct remote_rpc_control_unsigned_module {
     int domain;

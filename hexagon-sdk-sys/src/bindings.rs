@@ -1,6 +1,7 @@
 // Made by bindgen from `include/`. Do not edit.
 
 pub const CDSP_DOMAIN_ID: u32 = 3;
+pub const FASTRPC_THREAD_PARAMS: u32 = 1;
 pub const DSPRPC_CONTROL_UNSIGNED_MODULE: u32 = 2;
 pub const FASTRPC_REMOTE_PROCESS_KILL: u32 = 6;
 pub const DSPRPC_CONTROL_LATENCY: u32 = 1;
@@ -66,6 +67,13 @@ impl Default for remote_arg {
             s.assume_init()
         }
     }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct remote_rpc_thread_params {
+    pub domain: ::core::ffi::c_int,
+    pub prio: ::core::ffi::c_int,
+    pub stack_size: ::core::ffi::c_int,
 }
 #[repr(C)]
 #[derive(Default, Copy, Clone)]

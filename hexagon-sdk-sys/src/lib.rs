@@ -38,6 +38,7 @@ const_assert_eq!(size_of::<remote_arg>(), 2 * size_of::<usize>());
 const_assert_eq!(size_of::<remote_dsp_capability>(), 12);
 const_assert_eq!(size_of::<remote_rpc_control_latency>(), 8);
 const_assert_eq!(size_of::<remote_rpc_control_unsigned_module>(), 8);
+const_assert_eq!(size_of::<remote_rpc_thread_params>(), 12);
 const_assert_eq!(size_of::<remote_rpc_process_clean_params>(), 4);
 const_assert_eq!(size_of::<compute_res_attr_t>(), 256);
 const_assert_eq!(size_of::<HAP_power_dcvs_v3_payload>(), 80);

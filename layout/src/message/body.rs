@@ -153,16 +153,19 @@ impl KernelCall {
     }
 }
 
-/// Runs one instruction on given operands, so that the host can hold its model to the result.
+/// Runs one instruction beside its model, on seeded operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Probe {
-    /// The instruction's place in the instruction layer's table of probes.
+    /// The instruction's place in the instruction layer's table.
     pub index: u32,
-    /// The operands.
-    pub input: Span,
-    /// The results.
-    pub output: Span,
+    /// How many sets of operands, at most [`Probe::MAX_ROUNDS`].
+    pub rounds: u32,
+}
+
+impl Probe {
+    /// Keeps a call short.
+    pub const MAX_ROUNDS: u32 = 4096;
 }
 
 const_assert_eq!(size_of::<Span>(), 12);
@@ -172,4 +175,4 @@ const_assert_eq!(size_of::<Blocks>(), 172);
 const_assert_eq!(size_of::<BlockBuffers>(), 28);
 const_assert_eq!(size_of::<Decode>(), 84);
 const_assert_eq!(size_of::<KernelCall>(), 80);
-const_assert_eq!(size_of::<Probe>(), 28);
+const_assert_eq!(size_of::<Probe>(), 8);

@@ -22,5 +22,5 @@ pub const METHOD: u32 = 2;
 
 /// The stack that the host asks FastRPC to give the thread that serves its calls.
 pub const RPC_STACK_BYTES: usize = 256 << 10;
-/// The stack of each of the DSP's worker threads.
-pub const WORKER_STACK_BYTES: usize = 64 << 10;
+/// The stack of each of the DSP library's own threads.
+pub const WORKER_STACK_BYTES: usize = 256 << 10;

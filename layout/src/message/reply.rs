@@ -88,8 +88,12 @@ pub struct Reply {
     status: u32,
     /// The block of a range that ran last.
     pub block: u32,
-    /// The operation that failed, and why.
-    pub text: Text<244>,
+    /// The operation that failed and why, or the name of a probed instruction.
+    pub text: Text<236>,
+    /// In a probe: 1 if the DSP ran the instruction itself, and 0 if it called the model twice.
+    pub is_real: u32,
+    /// In a probe: the rounds in which the instruction and its model differed.
+    pub mismatches: u32,
     /// Filled by a start.
     pub device: Device,
     /// What the whole request took, with its cache upkeep.

@@ -110,7 +110,10 @@ impl<'a> Request<'a> {
                 let fits = call.sizes.iter().all(|&size| size <= KernelCall::MAX_SIZE);
                 require(fits, "a size is too large")
             }
-            Self::Start(_) | Self::Unmap(_) | Self::Decode(..) | Self::Probe(_) => Ok(()),
+            Self::Probe(probe) => {
+                require(probe.rounds <= Probe::MAX_ROUNDS, "it has too many rounds")
+            }
+            Self::Start(_) | Self::Unmap(_) | Self::Decode(..) => Ok(()),
         }
     }
 }
@@ -157,11 +160,17 @@ pub struct RequestBuffer([u64; Request::MAX_BYTES / 8]);
 
 impl Default for RequestBuffer {
     fn default() -> Self {
-        Self([0; _])
+        Self::new()
     }
 }
 
 impl RequestBuffer {
+    /// An empty buffer.
+    #[must_use]
+    pub const fn new() -> Self {
+        Self([0; _])
+    }
+
     /// Writes `request` and returns its bytes.
     ///
     /// # Errors

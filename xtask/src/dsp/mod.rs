@@ -1,5 +1,6 @@
 //! `cargo xtask dsp`: builds the DSP library with no Hexagon SDK.
 
+pub mod qemu;
 pub mod toolchain;
 
 use std::fmt;
@@ -35,6 +36,11 @@ impl Arch {
         vec![
             format!("-Ctarget-cpu=hexagon{self}"),
             format!("-Ctarget-feature=+hvx{self},+hvx-length128b,+hvx-qfloat"),
+            // `cargo xtask cost` takes one trip of a source loop for one of the binary's.
+            "-Cllvm-args=-unroll-runtime=false".into(),
+            "-Cllvm-args=-unroll-allow-partial=false".into(),
+            "-Cllvm-args=-unroll-threshold=1500".into(),
+            "-Cllvm-args=-unroll-full-max-count=16".into(),
         ]
     }
 }
@@ -48,8 +54,11 @@ impl fmt::Display for Arch {
 #[derive(clap::Args)]
 pub struct Args {
     /// Build only for these versions
-    #[arg(long, value_enum, value_delimiter = ',', default_values_t = Arch::ALL)]
+    #[arg(long, value_enum, value_delimiter = ',')]
     arch: Vec<Arch>,
+    /// Build only what `--npu qemu` needs
+    #[arg(long)]
+    qemu: bool,
     /// Run Clippy on the code as it is compiled for Hexagon, and build nothing
     #[arg(long)]
     lint: bool,
@@ -57,11 +66,22 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     if args.lint {
-        let mut clippy = Build::new("heterovdiff-skel", Arch::V79.rustflags()).cargo("clippy")?;
-        return execute(clippy.args(["--", "-D", "warnings"]));
+        let shipped = Build::new("heterovdiff-skel", Arch::V79.rustflags());
+        for build in [shipped, qemu::library(), qemu::guest()] {
+            execute(build.cargo("clippy")?.args(["--", "-D", "warnings"]))?;
+        }
+        return Ok(());
     }
-    for arch in args.arch {
+    let everything = args.arch.is_empty() && !args.qemu;
+    for &arch in if everything {
+        &Arch::ALL
+    } else {
+        &args.arch[..]
+    } {
         println!("{}", build(arch)?.display());
+    }
+    if everything || args.qemu {
+        println!("{}", qemu::build()?.display());
     }
     Ok(())
 }

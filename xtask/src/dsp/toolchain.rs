@@ -10,9 +10,9 @@ use crate::{cargo, execute, root};
 
 const TARGET: &str = "hexagon-unknown-none-elf";
 
-/// Only these crates are compiled for each Hexagon version. `core` and the other dependencies hold
+/// Only these crates and the package itself are compiled for each Hexagon version. `core` and the other dependencies hold
 /// no vector code of their own, so one V73 build of them serves every version.
-const VECTOR_CRATES: [&str; 3] = ["hvx-hmx-sys", "hexagon-ops", "heterovdiff-skel"];
+const VECTOR_CRATES: [&str; 2] = ["hvx-hmx-sys", "hexagon-ops"];
 
 /// Whole-program optimisation leaves one object, so that `--emit asm` shows all of it.
 const PROFILE: [&str; 7] = [
@@ -52,7 +52,8 @@ impl<'a> Build<'a> {
         // Every crate would warn that HVX is unstable. `cargo xtask dsp --lint` shows the rest.
         command.args(["--config", "build.warnings='allow'", "-Zwarnings"]);
         command.args(["--crate-type", "staticlib", "--"]);
-        execute(command.args(&self.rustc_args))?;
+        // A profile's flags for the package would reach its build script too.
+        execute(command.args(&self.rustflags).args(&self.rustc_args))?;
         let file = format!("lib{}.a", self.package.replace('-', "_"));
         Ok(build_folder().join(TARGET).join("dsp").join(file))
     }
@@ -73,8 +74,7 @@ impl<'a> Build<'a> {
         for setting in PROFILE {
             command.args(["--config", &format!("profile.dsp.{setting}")]);
         }
-        let own = (!VECTOR_CRATES.contains(&self.package)).then_some(self.package);
-        for name in VECTOR_CRATES.into_iter().chain(own) {
+        for name in VECTOR_CRATES {
             let flags = &self.rustflags;
             let setting = format!("profile.dsp.package.{name}.rustflags={flags:?}");
             command.args(["--config", &setting]);

@@ -1,0 +1,222 @@
+//! The transport to a real DSP, or to the one under QEMU behind a stand-in library.
+
+#![allow(unsafe_code)]
+
+mod codes;
+mod heap;
+mod library;
+mod search;
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{env, thread};
+
+use heterovdiff_layout::message::Reply;
+
+use self::library::Library;
+pub use self::search::LIBRARY;
+use super::Backend;
+use super::link::{Transport, failed};
+use crate::{Allocator, Engine, Error, Region, Result};
+
+const DRIVER: &str = "libcdsprpc.so";
+
+/// FastRPC's library, loaded, and what it says of the DSP.
+pub struct Driver {
+    library: Library,
+    /// The stand-in's folder.
+    qemu: Option<PathBuf>,
+}
+
+impl Driver {
+    /// Loads the system's library, or for [`Backend::Qemu`] the stand-in.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`].
+    pub fn load(backend: Backend) -> Result<Self> {
+        let absent = |reason: String| Error::unavailable(Engine::Npu, reason);
+        if backend == Backend::Qemu {
+            let build =
+                "build it with `cargo xtask dsp --qemu`, or name its folder in HETEROVDIFF_QEMU";
+            let folder = search::qemu_folder()
+                .ok_or_else(|| absent(format!("the emulated DSP is missing; {build}")))?;
+            let library = Library::load(folder.join(DRIVER).as_os_str())
+                .map_err(|why| absent(format!("{why}; {build}")))?;
+            return Ok(Self {
+                library,
+                qemu: Some(folder),
+            });
+        }
+        // Linux distributions ship only the versioned name, and Android's shell does not search
+        // the vendor's folder.
+        let others = ["libcdsprpc.so.1", "/vendor/lib64/libcdsprpc.so"];
+        let library = Library::load(DRIVER.as_ref()).or_else(|why| {
+            others
+                .iter()
+                .find_map(|name| Library::load(name.as_ref()).ok())
+                .ok_or(why)
+        });
+        Ok(Self {
+            library: library.map_err(absent)?,
+            qemu: None,
+        })
+    }
+
+    /// The DSP's Hexagon version, such as 79, if the library can tell.
+    #[must_use]
+    pub fn arch(&self) -> Option<u32> {
+        self.library.arch()
+    }
+
+    /// The DSP library that suits this DSP best.
+    ///
+    /// # Errors
+    /// If the DSP is too old, or no folder has the file.
+    pub fn find_library(&self) -> Result<PathBuf> {
+        let arch = self.arch();
+        if let Some(old @ ..73) = arch {
+            return Err(Error::unavailable(
+                Engine::Npu,
+                format!("this DSP is a V{old}, and the kernels need V73"),
+            ));
+        }
+        let folders = self
+            .qemu
+            .clone()
+            .map_or_else(|| search::folders(arch), |folder| vec![folder]);
+        let found = folders
+            .iter()
+            .map(|folder| folder.join(LIBRARY))
+            .find(|file| file.is_file());
+        found.and_then(|file| std::path::absolute(file).ok()).ok_or_else(|| {
+            failed(format!(
+                "{LIBRARY} is missing; build it with `cargo xtask dsp` and put it beside this program, \
+                 or name its folder in HETEROVDIFF_SKEL"
+            ))
+        })
+    }
+
+    pub(super) fn allocator(&self) -> Arc<dyn Allocator> {
+        Arc::new(heap::Heap::new(self.library))
+    }
+
+    /// Opens the DSP library. `_open` is dropped once it is closed again.
+    pub(super) fn open(&self, _open: Arc<()>) -> Result<FastRpc> {
+        let (file, patience) = (self.find_library()?, self.patience()?);
+        file.parent().into_iter().for_each(search::announce);
+        let handle = self.library.open().map_err(|code| {
+            failed(format!(
+                "opening {}: {code}; `heterovdiff doctor` looks for the cause",
+                file.display()
+            ))
+        })?;
+        Ok(FastRpc {
+            library: self.library,
+            handle,
+            patience,
+            lost: None,
+            shared: BTreeMap::new(),
+            _open,
+        })
+    }
+
+    fn patience(&self) -> Result<Duration> {
+        let Ok(seconds) = env::var("HETEROVDIFF_NPU_TIMEOUT") else {
+            return Ok(Duration::from_secs(if self.qemu.is_some() {
+                3600
+            } else {
+                120
+            }));
+        };
+        let seconds = seconds
+            .parse()
+            .ok()
+            .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        seconds.ok_or_else(|| {
+            Error::Invalid("HETEROVDIFF_NPU_TIMEOUT must be a number of seconds".into())
+        })
+    }
+}
+
+/// An open DSP library.
+pub(super) struct FastRpc {
+    library: Library,
+    handle: u64,
+    /// How long one call may take.
+    patience: Duration,
+    /// Why no further call can succeed.
+    lost: Option<String>,
+    /// The address and length of each mapped descriptor.
+    shared: BTreeMap<RawFd, (usize, usize)>,
+    _open: Arc<()>,
+}
+
+impl Transport for FastRpc {
+    /// FastRPC has no timeout, so another thread makes the call while this one watches the clock.
+    fn invoke(&mut self, request: &[u8], reply: &mut Reply) -> Result<(), String> {
+        self.lost.clone().map_or(Ok(()), Err)?;
+        let (library, handle, request, mut answer) =
+            (self.library, self.handle, request.to_vec(), *reply);
+        let (sender, receiver) = mpsc::channel();
+        let call = move || {
+            let outcome = library.invoke(handle, &request, bytemuck::bytes_of_mut(&mut answer));
+            let _ = sender.send(outcome.map(|()| answer));
+        };
+        thread::Builder::new()
+            .name("fastrpc".into())
+            .spawn(call)
+            .map_err(|error| error.to_string())?;
+        let why = match receiver.recv_timeout(self.patience) {
+            Ok(Ok(answer)) => {
+                *reply = answer;
+                return Ok(());
+            }
+            Ok(Err(code)) if !code.is_fatal() => return Err(code.to_string()),
+            Ok(Err(code)) => code.to_string(),
+            Err(_) => {
+                library.kill();
+                let seconds = self.patience.as_secs_f64();
+                format!(
+                    "the DSP gave no answer in {seconds} s and was stopped; HETEROVDIFF_NPU_TIMEOUT sets that limit"
+                )
+            }
+        };
+        Err(self.lost.insert(why).clone())
+    }
+
+    fn share(&mut self, region: &Region) -> Result<i32, String> {
+        self.lost.clone().map_or(Ok(()), Err)?;
+        let fd = region
+            .fd()
+            .ok_or("a region has no descriptor: take it from `Npu::allocator`")?
+            .as_raw_fd();
+        let extent = (region.as_ptr().addr(), region.capacity());
+        self.library
+            .map(fd, extent)
+            .map_err(|code| format!("sharing {} bytes: {code}", extent.1))?;
+        self.shared.insert(fd, extent);
+        Ok(fd)
+    }
+
+    fn unshare(&mut self, fd: i32) {
+        if let (Some(extent), None) = (self.shared.remove(&fd), &self.lost) {
+            self.library.unmap(fd, extent);
+        }
+    }
+}
+
+impl Drop for FastRpc {
+    fn drop(&mut self) {
+        let (library, handle, (closed, wait)) = (self.library, self.handle, mpsc::channel());
+        // A DSP that could not be stopped would block its closing too.
+        if thread::Builder::new()
+            .spawn(move || closed.send(library.close(handle)))
+            .is_ok()
+        {
+            let _ = wait.recv_timeout(Duration::from_secs(5));
+        }
+    }
+}

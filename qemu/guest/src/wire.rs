@@ -1,0 +1,75 @@
+//! What the stand-in and the guest send each other, over a packet socket on the guest's input.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The longest payload after a [`Command`] or an [`Answer`].
+pub const MAX_PAYLOAD: usize = 8192;
+
+/// Sets up the DSP from the [`Settings`] that follow, and loads the attached library.
+pub const BOOT: u32 = 0;
+/// Calls the library. The one input buffer, or for an open the URI, follows.
+pub const INVOKE: u32 = 1;
+/// Maps the attached descriptor.
+pub const MAP: u32 = 2;
+/// Removes a mapping that the library no longer holds.
+pub const UNMAP: u32 = 3;
+
+/// The head of a packet to the guest.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Command {
+    /// The library's handle.
+    pub handle: u64,
+    /// [`BOOT`], [`INVOKE`], [`MAP`] or [`UNMAP`].
+    pub kind: u32,
+    /// FastRPC's word for the call.
+    pub scalars: u32,
+    /// The host's number for a mapped descriptor.
+    pub region: i32,
+    /// The length of a mapping, of the library's file, or of the output buffer.
+    pub bytes: u32,
+    /// A set of [`fault`]s to show from now on.
+    pub faults: u64,
+}
+
+/// The head of a packet from the guest. The output buffer follows.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Answer {
+    /// The handle that an open made.
+    pub handle: u64,
+    /// FastRPC's status.
+    pub status: i64,
+}
+
+/// What the DSP has.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    /// HVX contexts.
+    pub threads: u32,
+    /// VTCM.
+    pub vtcm_bytes: u32,
+}
+
+/// Ways for the DSP to misbehave.
+pub mod fault {
+    /// The resource manager grants nothing.
+    pub const NO_VTCM: u64 = 1;
+    /// The vote that powers HMX is refused.
+    pub const NO_HMX_POWER: u64 = 1 << 1;
+    /// Every optional power vote is refused.
+    pub const NO_CLOCK_VOTES: u64 = 1 << 2;
+    /// HMX stores only zeros, as on chips whose HMX lacks FP16.
+    pub const ZERO_HMX: u64 = 1 << 3;
+    /// The third thread cannot be made.
+    pub const NO_THREAD: u64 = 1 << 4;
+    /// The DSP's process ends inside a call.
+    pub const DIE: u64 = 1 << 5;
+    /// A call never ends.
+    pub const HANG: u64 = 1 << 6;
+    /// A worker thread panics inside a kernel.
+    pub const PANIC_WORKER: u64 = 1 << 7;
+    /// The lead thread panics inside a kernel.
+    pub const PANIC_LEAD: u64 = 1 << 8;
+}

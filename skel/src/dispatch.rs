@@ -1,0 +1,193 @@
+//! One session: checks each request, keeps the caches right around it, and writes its reply.
+
+#![allow(unsafe_code)]
+
+use core::cell::RefCell;
+use core::ptr::NonNull;
+
+use heterovdiff_layout::message::{Counters, Device, Map, Reply, Request, RequestBuffer, Text};
+use hexagon_ops::Workers;
+
+use crate::progress::{Progress, Timed};
+use crate::regions::Regions;
+use crate::{BUILD_ID, Crash, Failure, work};
+
+/// Work for the thread that holds HMX. It is given VTCM and the other threads.
+pub type Task<'a> = dyn FnMut(&mut [u8], &dyn Workers) + Send + 'a;
+
+/// What a platform was granted.
+#[derive(Clone, Copy, Debug)]
+pub struct Resources {
+    /// See [`Device::threads`].
+    pub threads: u32,
+    /// See [`Device::vtcm_bytes`].
+    pub vtcm_bytes: u32,
+    /// See [`Device::refused_votes`].
+    pub refused_votes: u32,
+}
+
+/// The machine under a [`Dispatcher`].
+///
+/// # Safety
+/// `map` must return memory that is valid for `map.bytes` bytes until `unmap`, and that nothing else
+/// writes during a request.
+pub unsafe trait Platform {
+    /// Takes power, VTCM, HMX and at most `most_threads` threads; 0 sets no limit.
+    ///
+    /// # Errors
+    /// Names what was withheld.
+    fn start(&mut self, most_threads: u32) -> Result<Resources, Failure>;
+
+    /// Finds a region that the host has shared.
+    ///
+    /// # Errors
+    /// If it has not.
+    fn map(&mut self, map: Map) -> Result<NonNull<u8>, Failure>;
+
+    /// Gives a region up.
+    fn unmap(&mut self, region: i32);
+
+    /// Flushes and invalidates the whole data cache.
+    ///
+    /// # Errors
+    /// If the system refuses.
+    fn clean_caches(&mut self) -> Result<(), Failure>;
+
+    /// Runs `task` to its end, or until a thread panics and the others have stopped.
+    ///
+    /// # Errors
+    /// If HMX is withheld.
+    fn lead(&mut self, task: &mut Task<'_>) -> Result<(), Failure>;
+
+    /// The first panic of the session.
+    fn crashed(&self) -> Option<Crash>;
+
+    /// Reads the counters.
+    fn counters() -> Counters;
+}
+
+/// Carries out requests.
+pub struct Dispatcher<P> {
+    buffer: RequestBuffer,
+    session: Session<P>,
+}
+
+struct Session<P> {
+    platform: P,
+    regions: Regions,
+    started: bool,
+}
+
+impl<P: Platform> Dispatcher<P> {
+    /// A session that awaits its start.
+    pub const fn new(platform: P) -> Self {
+        let session = Session {
+            platform,
+            regions: Regions::new(),
+            started: false,
+        };
+        Self {
+            buffer: RequestBuffer::new(),
+            session,
+        }
+    }
+
+    /// The machine underneath.
+    pub fn platform(&mut self) -> &mut P {
+        &mut self.session.platform
+    }
+
+    /// Answers any bytes.
+    pub fn handle(&mut self, message: &[u8], reply: &mut Reply) {
+        let began = P::counters();
+        *reply = Reply::done();
+        reply.device.build = Text::new(BUILD_ID);
+        let request = match self.buffer.copy(message).and_then(Request::parse) {
+            Ok(request) => request,
+            Err(error) => return reply.fail(Failure::Message(error).status(), error),
+        };
+        let mut progress = Progress {
+            reply,
+            current: None,
+        };
+        if let Err(failure) = self.session.carry_out(request, &mut progress) {
+            let status = failure.status();
+            match self.session.platform.crashed() {
+                Some(crash) => {
+                    let place = progress.current.map_or("the library", |(op, _)| op.name());
+                    reply.fail(status, format_args!("{place} panicked: {crash}"));
+                }
+                None => reply.fail(status, failure),
+            }
+        }
+        reply.total = P::counters() - began;
+    }
+
+    /// Gives up every region, and awaits a new start.
+    pub fn close(&mut self) {
+        let session = &mut self.session;
+        while let Some(region) = session.regions.pop() {
+            session.platform.unmap(region);
+        }
+        session.started = false;
+    }
+}
+
+impl<P: Platform> Session<P> {
+    fn carry_out(
+        &mut self,
+        request: Request<'_>,
+        progress: &mut Progress<'_>,
+    ) -> Result<(), Failure> {
+        match request {
+            Request::Unmap(region) => {
+                self.regions.remove(region)?;
+                self.platform.unmap(region);
+                Ok(())
+            }
+            _ if self.platform.crashed().is_some() => Err(Failure::Panic),
+            Request::Start(_) if self.started => {
+                Err(Failure::Refused("the session has started already"))
+            }
+            Request::Start(start) => self.start(start.most_threads, &mut progress.reply.device),
+            _ if !self.started => Err(Failure::Refused("the session has not started")),
+            // SAFETY: `Platform` vouches for the address until `unmap`, which follows the removal.
+            Request::Map(map) => unsafe { self.regions.add(map, || self.platform.map(map)) },
+            _ => {
+                // The host and the DMA engine go past the DSP's cache. So drop what it holds of
+                // earlier requests first, and write back what this one leaves there, come what may.
+                self.platform.clean_caches()?;
+                let outcome = self.compute(request, progress);
+                self.platform.clean_caches().and(outcome)
+            }
+        }
+    }
+
+    fn start(&mut self, most_threads: u32, device: &mut Device) -> Result<(), Failure> {
+        let granted = self.platform.start(most_threads)?;
+        device.threads = granted.threads;
+        device.vtcm_bytes = granted.vtcm_bytes;
+        device.refused_votes = granted.refused_votes;
+        self.started = true;
+        Ok(())
+    }
+
+    fn compute(
+        &mut self,
+        request: Request<'_>,
+        progress: &mut Progress<'_>,
+    ) -> Result<(), Failure> {
+        let regions = &mut self.regions;
+        let mut outcome = Err(Failure::Panic);
+        self.platform.lead(&mut |vtcm, workers| {
+            let progress = RefCell::new(&mut *progress);
+            let workers = Timed {
+                workers,
+                counters: P::counters,
+                progress,
+            };
+            outcome = work::run(request, regions, vtcm, &workers);
+        })?;
+        outcome
+    }
+}

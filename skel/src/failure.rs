@@ -1,0 +1,69 @@
+//! Why a request was not carried out.
+
+use core::fmt;
+
+use heterovdiff_layout::LayoutError;
+use heterovdiff_layout::message::{MessageError, Status};
+
+/// Why a request was not carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Failure {
+    /// The bytes are not a request.
+    Message(MessageError),
+    /// The request is out of turn, or names something unknown.
+    Refused(&'static str),
+    /// The named buffer has the given fault.
+    Buffer(&'static str, &'static str),
+    /// A kernel refused its arguments or met a fault.
+    Kernel(hexagon_ops::Error),
+    /// The DSP withheld the named resource, with this code.
+    Withheld(&'static str, i32),
+    /// The DSP's image lacks the named function.
+    Missing(&'static str),
+    /// A thread panicked.
+    Panic,
+}
+
+impl Failure {
+    pub(crate) fn status(&self) -> Status {
+        use hexagon_ops::Error::{NotFinite, Overflow, Vtcm};
+        match self {
+            Self::Message(MessageError::Protocol(_)) => Status::Protocol,
+            Self::Kernel(Overflow(_) | NotFinite(_)) => Status::NotFinite,
+            Self::Kernel(Vtcm { .. }) | Self::Withheld(..) | Self::Missing(_) => Status::Resource,
+            Self::Message(_) | Self::Refused(_) | Self::Buffer(..) | Self::Kernel(_) => {
+                Status::Refused
+            }
+            Self::Panic => Status::Panic,
+        }
+    }
+}
+
+impl From<hexagon_ops::Error> for Failure {
+    fn from(error: hexagon_ops::Error) -> Self {
+        Self::Kernel(error)
+    }
+}
+
+impl From<LayoutError> for Failure {
+    fn from(error: LayoutError) -> Self {
+        Self::Kernel(error.into())
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Message(error) => error.fmt(f),
+            Self::Refused(why) => f.write_str(why),
+            Self::Buffer(name, fault) => write!(f, "the {name} buffer {fault}"),
+            Self::Kernel(error) => error.fmt(f),
+            Self::Withheld(what, code) => write!(f, "the DSP withheld {what} (code {code:#x})"),
+            Self::Missing(name) => write!(f, "the DSP's image lacks the function {name}"),
+            Self::Panic => f.write_str("the library panicked"),
+        }
+    }
+}
+
+impl core::error::Error for Failure {}
