@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use heterovdiff_host::decoder::{Backend, format};
+use heterovdiff_host::decoder::{Backend, plan};
 use heterovdiff_host::{Allocator, Engine, Error, Monitor, Region, Result, Unwatched};
 use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Plan, Progress};
 use heterovdiff_video::{Spec, VideoWriter};
@@ -87,12 +87,7 @@ impl VideoDecoder {
     /// If no tiling fits the memory limit; the message says how much is needed.
     pub fn plan(&self, engine: Engine) -> Result<Plan> {
         let [_, shape @ ..] = self.clip.latent_shape();
-        let (program, format) = (self.decoder.program(), format(engine));
-        let plan = match self.memory {
-            Some(limit) => Plan::within(program, shape, format, limit),
-            None => Plan::new(program, shape, format),
-        };
-        plan.map_err(|cause| Error::Invalid(format!("on the {engine}, {cause}")))
+        plan(self.decoder.program(), shape, engine, self.memory)
     }
 
     /// Refuses, before any work, a decode that cannot fit on `engine`.

@@ -2,11 +2,15 @@
 //! [`Format::Quantised`].
 
 mod attend;
+#[cfg(feature = "launcher")]
+mod launched;
 mod tiling;
 
 use heterovdiff_layout::decoder::{Buffer, Convolve, Format, Prepare, Step, Work};
 use heterovdiff_layout::tile;
 
+#[cfg(feature = "launcher")]
+pub use self::launched::Launched;
 pub use self::tiling::Tiling;
 use crate::gemm::WEIGHTS;
 use crate::plan::{Builder, Call, Slot, require};

@@ -1,10 +1,11 @@
 //! The GPU's banks are its own buffers. They replace the denoiser's scratch while a decode lasts.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::MutexGuard;
 
-use adreno_kernels::decoder::{BANKS, Steps, Tiling};
-use adreno_kernels::launcher;
-use heterovdiff_layout::decoder::{self, Buffer, EngineError, Plan, Step};
+use adreno_kernels::decoder::{Launched, Tiling};
+use adreno_kernels::launcher::Launcher;
+use heterovdiff_layout::decoder::{self, Plan};
 
 use super::{Backend, check_plan};
 use crate::gpu::{Gpu, Session};
@@ -46,52 +47,27 @@ impl Backend for GpuDecoder {
         weights: &'a Region,
         plan: &Plan,
     ) -> Result<Box<dyn decoder::Engine + 'a>> {
-        check_plan(plan, Engine::Gpu, BANKS.len())?;
+        check_plan(plan, Engine::Gpu)?;
         let mut session = self.gpu.session();
-        session.launcher.release_scratch();
-        let banks = plan.banks().iter();
-        let banks = banks.map(|&bytes| session.launcher.buffer(bytes));
-        Ok(Box::new(Open {
-            banks: banks.collect::<Result<_, _>>()?,
-            weights: session.share(weights)?,
-            session,
-            tiling: self.tiling,
-            readback: Vec::new(),
-        }))
+        let (weights, kernels) = (session.share(weights)?, session.kernels);
+        let launched = Launched::new(Turn(session), &kernels, plan, weights)?;
+        Ok(Box::new(launched.with_tiling(self.tiling)))
     }
 }
 
-struct Open<'a> {
-    banks: Vec<launcher::Buffer>,
-    weights: launcher::Buffer,
-    session: MutexGuard<'a, Session>,
-    tiling: Option<Tiling>,
-    readback: Vec<u8>,
+/// The device's launcher, for as long as a decode lasts.
+struct Turn<'a>(MutexGuard<'a, Session>);
+
+impl Deref for Turn<'_> {
+    type Target = Launcher;
+
+    fn deref(&self) -> &Launcher {
+        &self.0.launcher
+    }
 }
 
-impl decoder::Engine for Open<'_> {
-    fn write(&mut self, target: Buffer, bytes: &[u8]) -> Result<(), EngineError> {
-        let bank = &self.banks[target.bank];
-        Ok(self.session.launcher.write_at(bank, target.offset, bytes)?)
-    }
-
-    fn run(&mut self, steps: &[Step]) -> Result<(), EngineError> {
-        let mut steps = Steps::new(steps);
-        steps.tiling = self.tiling;
-        let plan = steps.plan(&self.session.kernels)?;
-        let banks = BANKS.into_iter().zip(&self.banks);
-        let buffers = banks.chain([("weights", &self.weights)]);
-        let used: Vec<_> = buffers
-            .filter(|(name, _)| plan.buffer_bytes(name) > 0)
-            .collect();
-        self.session.launcher.run(&plan, &used)?;
-        Ok(())
-    }
-
-    fn read(&mut self, source: Buffer) -> Result<&[u8], EngineError> {
-        self.readback.resize(source.len, 0);
-        let (launcher, bank) = (&self.session.launcher, &self.banks[source.bank]);
-        launcher.read_at(bank, source.offset, &mut self.readback)?;
-        Ok(&self.readback)
+impl DerefMut for Turn<'_> {
+    fn deref_mut(&mut self) -> &mut Launcher {
+        &mut self.0.launcher
     }
 }

@@ -3,7 +3,8 @@
 mod gpu;
 mod npu;
 
-use heterovdiff_layout::decoder::{self, Format, Plan};
+use heterovdiff_layout::decoder::{self, Format, Plan, Program};
+use heterovdiff_layout::message::Decode;
 
 pub use self::gpu::GpuDecoder;
 pub use self::npu::NpuDecoder;
@@ -39,18 +40,44 @@ pub const fn format(engine: Engine) -> Format {
     }
 }
 
-fn check_plan(plan: &Plan, engine: Engine, most_banks: usize) -> Result<()> {
+/// Plans a latent of `[frames, height, width]` for `engine`, in at most `limit` bytes if that is
+/// given, and else as [`Plan::new`] does.
+///
+/// # Errors
+/// If no tiling fits the limit or the engine; the message says how much is needed.
+pub fn plan(
+    program: &Program,
+    latent: [usize; 3],
+    engine: Engine,
+    limit: Option<u64>,
+) -> Result<Plan> {
+    let format = format(engine);
+    let usual = Plan::new(program, latent, format);
+    let plan = match (limit, usual) {
+        (None, usual) => usual,
+        // More would not fit the DSP's address space beside a denoiser's weights.
+        (Some(limit), Ok(usual)) if engine == Engine::Npu && usual.memory() <= limit => Ok(usual),
+        (Some(limit), _) => Plan::within(program, latent, format, limit),
+    };
+    let plan = plan.map_err(|cause| Error::Invalid(format!("on the {engine}, {cause}")))?;
+    check_plan(&plan, engine).map(|()| plan)
+}
+
+fn check_plan(plan: &Plan, engine: Engine) -> Result<()> {
     if plan.format() != format(engine) {
         return Err(Error::Invalid(format!("this plan is not for the {engine}")));
     }
-    if plan.banks().len() > most_banks {
-        let (needed, most) = (
-            plan.memory() >> 20,
-            (most_banks * decoder::BANK_BYTES) >> 20,
-        );
-        return Err(Error::Invalid(format!(
-            "this decode takes {needed} MiB, and the {engine} can map {most} MiB of it"
-        )));
+    let most_banks = match engine {
+        Engine::Npu => Decode::MAX_BANKS,
+        Engine::Gpu => adreno_kernels::decoder::BANKS.len(),
+        Engine::Cpu => usize::MAX,
+    };
+    if plan.banks().len() <= most_banks {
+        return Ok(());
     }
-    Ok(())
+    let needed = plan.banks().iter().sum::<usize>() >> 20;
+    Err(Error::Invalid(format!(
+        "on the {engine}, decoding needs {needed} MiB in {} buffers, but {most_banks} can be mapped",
+        plan.banks().len()
+    )))
 }

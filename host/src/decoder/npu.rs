@@ -1,11 +1,10 @@
 //! The NPU's banks are regions of its arena, which the CPU reads and writes in place.
 
 use heterovdiff_layout::decoder::{self, Buffer, EngineError, Plan, Record, Step};
-use heterovdiff_layout::message::Decode;
 
 use super::{Backend, check_plan};
 use crate::npu::Npu;
-use crate::{Allocator, Arena, Engine, Region, Result};
+use crate::{Allocator, Arena, Engine, Error, Region, Result};
 
 /// The decoder on the NPU.
 pub struct NpuDecoder {
@@ -36,7 +35,7 @@ impl Backend for NpuDecoder {
         weights: &'a Region,
         plan: &Plan,
     ) -> Result<Box<dyn decoder::Engine + 'a>> {
-        check_plan(plan, Engine::Npu, Decode::MAX_BANKS)?;
+        check_plan(plan, Engine::Npu)?;
         let banks = plan.banks().iter().enumerate();
         let banks = banks.map(|(slot, &bytes)| self.arena.region(slot, bytes));
         Ok(Box::new(Open {
@@ -64,7 +63,11 @@ impl decoder::Engine for Open<'_> {
     fn run(&mut self, steps: &[Step]) -> Result<(), EngineError> {
         let records: Vec<Record> = steps.iter().map(Step::to_record).collect();
         let records = bytemuck::cast_slice(&records);
-        Ok(self.npu.run_decoder(self.weights, &self.banks, records)?)
+        match self.npu.run_decoder(self.weights, &self.banks, records) {
+            // Whoever reports the decode's failure names the engine.
+            Err(Error::Engine { message, .. }) => Err(message.into()),
+            outcome => Ok(outcome?),
+        }
     }
 
     fn read(&mut self, source: Buffer) -> Result<&[u8], EngineError> {

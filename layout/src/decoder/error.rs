@@ -64,7 +64,7 @@ impl fmt::Display for DecodeError {
                 ops,
                 cause,
             } => {
-                write!(f, "the decoder failed in latent frame {latent_frame}")?;
+                write!(f, "decoding latent frame {latent_frame}")?;
                 if let Some(ops) = ops {
                     write!(f, ", operations {} to {}", ops.start(), ops.end())?;
                 }

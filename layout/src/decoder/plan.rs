@@ -27,8 +27,9 @@ pub struct Plan {
 
 impl Plan {
     /// Plans a latent of `[frames, height, width]` in 1.25 GiB, up to 49 frames of 832x480. Larger
-    /// frames get more in proportion. A longer clip keeps the bands, so only what is stored for each
-    /// frame grows.
+    /// frames get more in proportion, except in the NPU's format, since its address space is small.
+    /// A longer clip keeps the bands, so only what is stored for each frame grows. A clip that needs
+    /// more gets the least that will do.
     ///
     /// # Errors
     /// If the shape is empty or huge.
@@ -36,7 +37,10 @@ impl Plan {
         checked_video_shape(program, latent)?;
         let [frames, height, width] = latent;
         let usual_pixels = (USUAL_LATENT[1] * USUAL_LATENT[2]) as u64;
-        let memory = USUAL_MEMORY * usual_pixels.max((height * width) as u64) / usual_pixels;
+        let memory = match format {
+            Format::HalfTiles => USUAL_MEMORY,
+            _ => USUAL_MEMORY * usual_pixels.max((height * width) as u64) / usual_pixels,
+        };
         let start = [frames.min(USUAL_LATENT[0]), height, width];
         let plan = match Self::within(program, start, format, memory) {
             Err(DecodeError::Memory { needed, .. }) => Self::within(program, start, format, needed),
