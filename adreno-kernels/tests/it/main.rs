@@ -1,5 +1,6 @@
 //! The crate's tests, as one binary. They need an OpenCL device, Oclgrind and clang.
 
 mod attention;
+mod decoder;
 mod gemm;
 mod support;

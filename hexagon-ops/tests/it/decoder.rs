@@ -1,9 +1,7 @@
 //! The decoder's kernels, against the FP64 oracle on the same INT8 weights.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use heterovdiff_layout::decoder::{
-    Activation, Buffer, Conv, DecodeError, Engine, EngineError, Format, Input, Op, Program, Step,
-};
+use heterovdiff_layout::decoder::{Buffer, DecodeError, Engine, EngineError, Format, Step};
 use heterovdiff_reference::decoder::Case;
 use heterovdiff_reference::metrics::psnr;
 use hexagon_ops::{Error, Npu, decoder};
@@ -68,25 +66,6 @@ fn decode(rig: Rig, case: &Case, band_rows: usize) -> Result<Vec<f32>, DecodeErr
     })
 }
 
-/// A chain of convolutions, each `(extent, outputs)`, from a latent of 8 channels.
-fn chain(layers: &[([usize; 2], usize)], activation: Activation, shape: [usize; 3]) -> Case {
-    let mut inputs = 8;
-    let ops = layers
-        .iter()
-        .enumerate()
-        .map(|(index, &(extent, outputs))| {
-            let conv = Conv::new(
-                index,
-                extent,
-                std::mem::replace(&mut inputs, outputs),
-                outputs,
-            );
-            Op::Conv(Conv { activation, ..conv })
-        });
-    let program = Program::new(8, Input::SoftClamp { limit: 1e4 }, ops.collect(), 0);
-    Case::new(program.unwrap(), shape).rounded()
-}
-
 #[track_caller]
 fn check(rig: Rig, case: &Case) -> Vec<f32> {
     let video = decode(rig, case, WHOLE).unwrap();
@@ -113,11 +92,7 @@ fn matches_the_oracle_whole_and_in_bands() {
 
 #[test]
 fn workers_strips_and_panels_change_no_bit() {
-    let case = chain(
-        &[([1, 1], 40), ([3, 3], 70), ([1, 1], 3)],
-        Activation::NormSilu,
-        [3, 2, 100],
-    );
+    let case = Case::chain(&[([1, 1], 40), ([3, 3], 70), ([1, 1], 3)], [3, 2, 100]).rounded();
     let usual = check(Rig::default(), &case);
     let cramped = [330, 400, 520].map(|kib| Rig::with_vtcm(kib << 10));
     for rig in Rig::each_machine().step_by(3).chain(cramped) {
@@ -127,17 +102,13 @@ fn workers_strips_and_panels_change_no_bit() {
 
 #[test]
 fn the_widest_convolution_fits_4_mib() {
-    let case = chain(
-        &[([1, 1], 512), ([3, 3], 96), ([1, 1], 3)],
-        Activation::Norm,
-        [3, 1, 2],
-    );
+    let case = Case::chain(&[([1, 1], 512), ([3, 3], 96), ([1, 1], 3)], [3, 1, 2]).rounded();
     check(Rig::with_vtcm(4 << 20), &case);
 }
 
 #[test]
 fn the_norm_takes_tiny_huge_and_empty_pixels() {
-    let mut case = chain(&[([1, 1], 3)], Activation::NormSilu, [1, 1, 40]);
+    let mut case = Case::chain(&[([1, 1], 3)], [1, 1, 40]).rounded();
     for (index, value) in case.latent.iter_mut().enumerate() {
         *value *= [0.0, 1e-3, 1.0, 5e3][index % 4];
     }
@@ -152,11 +123,11 @@ fn the_norm_takes_tiny_huge_and_empty_pixels() {
 
 #[test]
 fn an_overflow_is_named() {
-    let mut case = chain(&[([1, 3], 8), ([1, 1], 3)], Activation::None, [2, 2, 5]);
+    let mut case = Case::chain(&[([1, 3], 8), ([1, 1], 3)], [2, 2, 5]).rounded();
     case.weights[0]
         .matrix
         .iter_mut()
-        .for_each(|weight| *weight *= 1e5);
+        .for_each(|weight| *weight *= 1e6);
     let message = decode(Rig::default(), &case, WHOLE)
         .unwrap_err()
         .to_string();

@@ -1,6 +1,5 @@
 //! The host's tests, as one binary.
 
-mod decoder;
 mod gpu;
 mod memory;
 mod npu;

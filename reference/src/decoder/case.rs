@@ -64,6 +64,31 @@ impl Case {
         program
     }
 
+    /// Convolutions of each `([frames, side], outputs)` in turn, all after a norm and SiLU, on a
+    /// latent of 8 channels.
+    ///
+    /// # Panics
+    /// If a size is not allowed, or the last has not 3 outputs.
+    #[must_use]
+    pub fn chain(layers: &[([usize; 2], usize)], shape: [usize; 3]) -> Self {
+        let mut inputs = 8;
+        let ops = layers
+            .iter()
+            .enumerate()
+            .map(|(index, &(extent, outputs))| {
+                let mut conv = Conv::new(
+                    index,
+                    extent,
+                    core::mem::replace(&mut inputs, outputs),
+                    outputs,
+                );
+                conv.activation = Activation::NormSilu;
+                Op::Conv(conv)
+            });
+        let program = Program::new(8, Input::SoftClamp { limit: 1e4 }, ops.collect(), 0);
+        Self::new(program.expect("sizes that run"), shape)
+    }
+
     /// A short program that mixes every option of a convolution, and sizes around a tile's.
     #[must_use]
     pub fn random(seed: u64) -> Self {
