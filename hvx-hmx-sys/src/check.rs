@@ -141,7 +141,13 @@ fn mask(samples: &mut Samples) -> Vector {
 }
 
 fn scalar(samples: &mut Samples) -> i32 {
-    samples.lane().cast_signed()
+    // Shuffles and lookups take small numbers of either sign.
+    let lane = samples.lane().cast_signed();
+    if samples.word() & 0x100 == 0 {
+        lane
+    } else {
+        lane % 5
+    }
 }
 
 fn double(samples: &mut Samples) -> i64 {

@@ -3,7 +3,7 @@
 //! V79 has no IEEE arithmetic, so sums and products give qfloats, which only a conversion ends.
 
 use crate::model::fp16::{from_f32, to_f32};
-use crate::model::lanes::{compare, map, zip};
+use crate::model::lanes::{Int, build, compare, map, zip};
 use crate::model::qfloat::{self, Hf, Sf};
 use crate::{Pred, Qf16, Qf32, Qf32Pair, Vector};
 
@@ -22,6 +22,19 @@ fn greater_hf(a: i16, b: i16) -> bool {
 #[inline(always)]
 fn greater_sf(a: i32, b: i32) -> bool {
     rank!(a, i32) > rank!(b, i32)
+}
+
+/// Saturates, a NaN by its sign. Unlike `as`, this vectorises.
+#[inline(always)]
+fn truncate(value: f32) -> i32 {
+    let fits = value.abs() < 2_147_483_648.0;
+    // SAFETY: the operand is finite and within range.
+    let whole = unsafe { if fits { value } else { 0.0 }.to_int_unchecked() };
+    if fits {
+        whole
+    } else {
+        i32::MAX ^ (value.to_bits().cast_signed() >> 31)
+    }
 }
 
 instructions! { unemulated:
@@ -54,11 +67,14 @@ instructions! { unemulated:
     /// `lo` gives the even lanes, `hi` the odd ones.
     vhf_equals_wqf32(u: Qf32Pair) -> Vector = u.to_hf();
     /// Truncates and saturates.
-    vh_equals_vhf(u: Vector) -> Vector = Vector::from_lanes(to_f32(&u).map(|a| a as i16));
+    vh_equals_vhf(u: Vector) -> Vector = {
+        let values = to_f32(&u);
+        build(|i| i16::saturate(truncate(values[i])))
+    };
     vhf_equals_vh(u: Vector) -> Vector =
         from_f32(&bytemuck::cast::<_, [i16; 64]>(u).map(f32::from));
     /// Truncates and saturates.
-    vw_equals_vsf(u: Vector) -> Vector = map(u, |a: f32| a as i32);
+    vw_equals_vsf(u: Vector) -> Vector = map(u, truncate);
     vsf_equals_vw(u: Vector) -> Vector = map(u, |a: i32| a as f32);
 
     vhf_vmax_vhfvhf(u: Vector, v: Vector) -> Vector =

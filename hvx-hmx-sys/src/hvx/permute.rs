@@ -34,6 +34,20 @@ fn exchange(u: Vector, v: Vector, r: i32, levels: impl Iterator<Item = u32>) -> 
 }
 
 #[inline(always)]
+fn interleave<T: Pod>(u: Vector, v: Vector) -> Pair {
+    let lane = |i| [at::<T>(&v, i), at(&u, i)];
+    build_pair(|i, half| lane(half * count::<[T; 2]>() + i))
+}
+
+#[inline(always)]
+fn separate<T: Pod>(u: Vector, v: Vector) -> Pair {
+    Pair {
+        lo: pack(u, v, |[even, _]: [T; 2]| even),
+        hi: pack(u, v, |[_, odd]: [T; 2]| odd),
+    }
+}
+
+#[inline(always)]
 fn shuffle<T: Pod>(u: Vector) -> Vector {
     build(|i| [at::<T>(&u, i), at(&u, i + count::<T>() / 2)])
 }
@@ -78,9 +92,17 @@ fn entry_32(table: &Vector, index: u8, r: i32) -> u8 {
 
 instructions! { integer:
     /// With `r = -n`, interleaves elements of `n` bytes, those of `v` first.
-    w_vshuff_vvr(u: Vector, v: Vector, r: i32) -> Pair = exchange(u, v, r, 0..7);
+    w_vshuff_vvr(u: Vector, v: Vector, r: i32) -> Pair = match r {
+        -2 => interleave::<u16>(u, v),
+        -4 => interleave::<u32>(u, v),
+        _ => exchange(u, v, r, 0..7),
+    };
     /// With `r = -n`, puts the even elements of `n` bytes in `lo` and the odd ones in `hi`.
-    w_vdeal_vvr(u: Vector, v: Vector, r: i32) -> Pair = exchange(u, v, r, (0..7).rev());
+    w_vdeal_vvr(u: Vector, v: Vector, r: i32) -> Pair = match r {
+        -2 => separate::<u16>(u, v),
+        -4 => separate::<u32>(u, v),
+        _ => exchange(u, v, r, (0..7).rev()),
+    };
     vb_vshuff_vb(u: Vector) -> Vector = shuffle::<u8>(u);
     vh_vshuff_vh(u: Vector) -> Vector = shuffle::<u16>(u);
     vb_vdeal_vb(u: Vector) -> Vector = deal::<u8>(u);

@@ -5,7 +5,7 @@ use core::ops::Range;
 use bytemuck::zeroed;
 
 use super::poison::{self, Readable};
-use super::product::{self, Sums};
+use super::product::{self, Columns, Sums};
 use super::state::{Units, with_units};
 use super::{Completion, settings};
 use crate::hmx::{DEEPEST, PAGE, SIGNED};
@@ -18,7 +18,7 @@ pub(super) struct Unit {
     /// Empty unless the lock is held.
     vtcm: Range<usize>,
     sums: Sums,
-    bias: Option<[Vector; 2]>,
+    bias: Option<Columns>,
     converted: Option<usize>,
     /// A ring of results, with their destinations while they are in flight.
     results: [[Vector; 16]; QUEUE],
@@ -135,9 +135,9 @@ pub unsafe fn hmx_bias(bias: *const Bias) {
             return;
         }
         // SAFETY: it is aligned, and in VTCM.
-        let Bias { low, high } = unsafe { *bias };
-        low.check();
-        units.hmx.bias = Some([low, high]);
+        let bias = unsafe { &*bias };
+        bias.low.check();
+        units.hmx.bias = Some(Columns::new(bias));
     });
 }
 
@@ -191,14 +191,17 @@ pub fn hmx_convert(control: u32) {
         if count::is_dry() {
             return;
         }
-        let bias = hmx.bias.expect("HMX converts before a bias was loaded");
+        let bias = hmx
+            .bias
+            .as_ref()
+            .expect("HMX converts before a bias was loaded");
         let least = if control & SIGNED == 0 {
             0.0
         } else {
             -product::LARGEST
         };
         let (result, settings) = (&mut hmx.results[slot], settings());
-        product::convert(&hmx.sums, &bias, least, settings.hmx, result);
+        product::convert(&hmx.sums, bias, least, settings.hmx, result);
         if settings.zero_hmx {
             *result = zeroed();
         }

@@ -16,6 +16,7 @@ pub(crate) mod lanes;
 pub(crate) mod poison;
 mod product;
 pub(crate) mod qfloat;
+mod rounding;
 mod state;
 #[cfg(not(target_arch = "hexagon"))]
 mod vtcm;

@@ -3,8 +3,8 @@
 use super::HmxRounding;
 use super::cpu::fastest;
 use super::fp16::{from_f32, to_f32, widen};
-use super::lanes::at;
-use crate::{Tile, Vector};
+use super::lanes::{at, build};
+use crate::{Bias, Tile, Vector};
 
 /// The accumulator, by row and column.
 pub(super) type Sums = [[f32; 32]; 32];
@@ -31,9 +31,13 @@ fn step(sums: &mut Sums, activation: &Tile, weight: &Tile) {
             rows[1][column] = pair[2 * column + 1];
         }
     }
+    let mut finite = None;
     for (rows, pair) in sums.as_chunks_mut::<2>().0.iter_mut().zip(&activation.0) {
         // Padding is common, and emulated arithmetic is slow.
-        if cfg!(target_arch = "hexagon") && *pair == Vector::zero() && is_finite(weight) {
+        if cfg!(target_arch = "hexagon")
+            && *pair == Vector::zero()
+            && *finite.get_or_insert_with(|| is_finite(weight))
+        {
             continue;
         }
         two_rows(rows, &to_f32(pair), &weights);
@@ -87,60 +91,86 @@ fn extended(half: u32, extra: u32, bits: u32) -> f32 {
     }
 }
 
+/// A bias block, decoded.
+#[derive(Clone, Copy)]
+pub(super) struct Columns {
+    before: [f32; 32],
+    /// The factors of positive and of negative sums.
+    positive: [f32; 32],
+    negative: [f32; 32],
+    after: [f32; 32],
+}
+
+impl Columns {
+    pub(super) fn new(bias: &Bias) -> Self {
+        fastest!(decode, (bias: &Bias) -> Columns)
+    }
+}
+
+#[inline(always)]
+fn decode(bias: &Bias) -> Columns {
+    let [mut before, mut positive, mut negative, mut after] = [[0.0; 32]; 4];
+    for column in 0..32 {
+        let (low, high): (u32, u32) = (at(&bias.low, column), at(&bias.high, column));
+        let scale = extended(low, high, 4) * if high >> 10 & 1 == 0 { 1.0 } else { -1.0 };
+        let shape = high >> 8 & 3;
+        positive[column] = if shape == 1 { 0.0 } else { scale };
+        negative[column] = scale * if shape < 2 { 1.0 } else { 2.0 - shape as f32 };
+        before[column] = extended(high >> 16, high >> 11, 5);
+        after[column] = extended(low >> 16, high >> 4, 4);
+    }
+    Columns {
+        before,
+        positive,
+        negative,
+        after,
+    }
+}
+
+/// Scales `sums` and rounds them into `out`, with results no lower than `least`.
 pub(super) fn convert(
     sums: &Sums,
-    bias: &[Vector; 2],
+    columns: &Columns,
     least: f32,
     mode: HmxRounding,
     out: &mut [Vector; 16],
 ) {
+    // Setting the last bit moves a tie away from zero, and changes no other rounding.
+    let sticky = u32::from(mode != HmxRounding::NearestEven);
     fastest!(
         scale_and_round,
-        (sums: &Sums, bias: &[Vector; 2], least: f32, mode: HmxRounding, out: &mut [Vector; 16]) -> ()
+        (sums: &Sums, columns: &Columns, least: f32, sticky: u32, out: &mut [Vector; 16]) -> ()
     );
 }
 
 #[inline(always)]
 fn scale_and_round(
     sums: &Sums,
-    [low, high]: &[Vector; 2],
+    columns: &Columns,
     least: f32,
-    mode: HmxRounding,
+    sticky: u32,
     out: &mut [Vector; 16],
 ) {
-    // For each column: the input bias, the factors of positive and negative sums, the output bias.
-    let [mut before, mut positive, mut negative, mut after] = [[0.0; 32]; 4];
-    for column in 0..32 {
-        let (low, high): (u32, u32) = (at(low, column), at(high, column));
-        let scale = extended(low, high, 4) * if high >> 10 & 1 == 0 { 1.0 } else { -1.0 };
-        (positive[column], negative[column]) = match high >> 8 & 3 {
-            0 => (scale, scale),
-            1 => (0.0, scale),
-            2 => (scale, 0.0),
-            _ => (scale, -scale),
-        };
-        before[column] = extended(high >> 16, high >> 11, 5);
-        after[column] = extended(low >> 16, high >> 4, 4);
-    }
-    // Setting the last bit moves a tie away from zero, and changes no other rounding.
-    let tie_breaker = u32::from(mode != HmxRounding::NearestEven);
+    let Columns {
+        before,
+        positive,
+        negative,
+        after,
+    } = columns;
     for (rows, out) in sums.as_chunks::<2>().0.iter().zip(out) {
-        let mut pair = [0.0; 64];
-        for column in 0..32 {
-            for row in 0..2 {
-                let sum = rows[row][column] + before[column];
-                let scale = if sum > 0.0 {
-                    positive[column]
-                } else {
-                    negative[column]
-                };
-                let value = scale * sum + after[column];
+        let mut rows = *rows;
+        for row in &mut rows {
+            for (at, value) in row.iter_mut().enumerate() {
+                let sum = *value + before[at];
+                let (if_positive, if_negative) = (positive[at] * sum, negative[at] * sum);
+                let scaled = if sum > 0.0 { if_positive } else { if_negative } + after[at];
                 // NaN becomes the least value, as on HMX.
-                let value = if value > least { value } else { least };
-                let value = if value < LARGEST { value } else { LARGEST };
-                pair[2 * column + row] = f32::from_bits(value.to_bits() | tie_breaker);
+                let scaled = if scaled > least { scaled } else { least };
+                let scaled = if scaled < LARGEST { scaled } else { LARGEST };
+                *value = f32::from_bits(scaled.to_bits() | sticky);
             }
         }
-        *out = from_f32(&pair);
+        let halves = from_f32(bytemuck::cast_ref(&rows));
+        *out = build(|column| [at::<u16>(&halves, column), at(&halves, 32 + column)]);
     }
 }

@@ -9,6 +9,7 @@
 
 use super::fp16::{from_f32, to_f32};
 use super::lanes::{at, build};
+use super::rounding::{log2, nearest_16, nearest_32, odd_16, odd_32, settle, sum_exponent};
 use super::{Qfloat, settings};
 use crate::Vector;
 
@@ -45,11 +46,6 @@ fn array<T: Copy + Default, const N: usize>(lane: impl Fn(usize) -> T) -> [T; N]
     out
 }
 
-#[inline(always)]
-fn log2(value: f32) -> i32 {
-    (value.to_bits() >> 23 & 0xFF) as i32 - 127
-}
-
 impl Lanes<64> for Hf {
     #[inline(always)]
     fn unpack(&self) -> ([f32; 64], [i32; 64]) {
@@ -82,136 +78,111 @@ impl Lanes<32> for Qf32 {
     }
 }
 
-/// Rounds exact results, each given with its exponent, to `$fraction` bits.
-macro_rules! rounding {
-    ($name:ident, $float:ty, $bits:ty, $fraction:literal, $least:literal..=$most:literal) => {
-        #[inline(always)]
-        fn $name<const ODD: bool>(exact: $float, exponent: i32) -> ($float, i32) {
-            const DIGITS: i32 = <$float>::MANTISSA_DIGITS as i32 - 1;
-            let power =
-                |e: i32| <$float>::from_bits(((e + <$float>::MAX_EXP - 1) as $bits) << DIGITS);
-            let exponent = exponent.clamp($least - 2, $most + 1);
-            let exponent = exponent + i32::from(exact.abs() >= power(exponent + 1));
-            let unit = power(exponent - $fraction);
-            // Beside `shifter`, a float is spaced by `unit`.
-            let shifter = 1.5 * power(exponent - $fraction + DIGITS);
-            let nearest = (exact + shifter) - shifter;
-            let rounded = if ODD {
-                let below = (exact.abs() - unit + 2.0 * shifter) - 2.0 * shifter;
-                (below.max(0.0) + unit).copysign(exact)
-            } else {
-                nearest
-            };
-            let vanishes = (exact == 0.0) | (exponent < $least) & exact.is_finite();
-            let rounded = if exponent > $most {
-                exact * <$float>::INFINITY
-            } else {
-                rounded
-            };
-            if vanishes {
-                (0.0, $least)
-            } else {
-                (rounded, exponent.min($most))
-            }
+/// Packs values that have at most 11 significant bits.
+#[inline(always)]
+fn pack_16(lane: impl Fn(usize) -> (f32, i32)) -> Qf16 {
+    let mut out = [0; 64];
+    for (i, out) in out.iter_mut().enumerate() {
+        let (value, exponent) = lane(i);
+        *out = value.to_bits() & !31 | (exponent + 15) as u32;
+    }
+    Qf16(bytemuck::cast(out))
+}
+
+#[inline(always)]
+fn pack_32(lane: impl Fn(usize) -> (f32, i32)) -> Qf32 {
+    let (mut values, mut exponents) = ([0.0; 32], [0; 32]);
+    for i in 0..32 {
+        (values[i], exponents[i]) = lane(i);
+    }
+    Qf32([Vector::from_lanes(values), Vector::from_lanes(exponents)])
+}
+
+/// Rounds each lane as the settings say.
+macro_rules! rounded {
+    ($pack:ident, |$i:ident| $nearest:expr, $odd:expr) => {
+        match settings().qfloat {
+            Qfloat::Nearest => $pack(
+                #[inline(always)]
+                |$i| $nearest,
+            ),
+            Qfloat::Odd => $pack(
+                #[inline(always)]
+                |$i| $odd,
+            ),
         }
     };
-}
-
-rounding!(round_16, f32, u32, 10, -15..=16);
-rounding!(round_32, f64, u64, 23, -255..=255);
-
-#[inline(always)]
-fn pack_16(exact: [f32; 64], exponents: [i32; 64]) -> Qf16 {
-    #[inline(always)]
-    fn lanes<const ODD: bool>(exact: &[f32; 64], exponents: &[i32; 64]) -> Qf16 {
-        let mut out = [0; 64];
-        for i in 0..64 {
-            let (value, exponent) = round_16::<ODD>(exact[i], exponents[i]);
-            out[i] = value.to_bits() & !31 | (exponent + 15) as u32;
-        }
-        Qf16(bytemuck::cast(out))
-    }
-    match settings().qfloat {
-        Qfloat::Nearest => lanes::<false>(&exact, &exponents),
-        Qfloat::Odd => lanes::<true>(&exact, &exponents),
-    }
-}
-
-#[inline(always)]
-fn pack_32(exact: [f64; 32], exponents: [i32; 32]) -> Qf32 {
-    #[inline(always)]
-    fn lanes<const ODD: bool>(exact: &[f64; 32], mut exponents: [i32; 32]) -> Qf32 {
-        let mut values = [0.0; 32];
-        for i in 0..32 {
-            let (value, exponent) = round_32::<ODD>(exact[i], exponents[i]);
-            (values[i], exponents[i]) = (value as f32, exponent);
-        }
-        Qf32([Vector::from_lanes(values), Vector::from_lanes(exponents)])
-    }
-    match settings().qfloat {
-        Qfloat::Nearest => lanes::<false>(&exact, exponents),
-        Qfloat::Odd => lanes::<true>(&exact, exponents),
-    }
-}
-
-/// The operand with the larger exponent is normalised, but not below the other's exponent.
-#[inline(always)]
-fn sum_exponent(a: f32, a_exponent: i32, b: f32, b_exponent: i32) -> i32 {
-    let (larger, exponent) = if a_exponent > b_exponent {
-        (a, a_exponent)
-    } else {
-        (b, b_exponent)
-    };
-    log2(larger).min(exponent).max(a_exponent.min(b_exponent))
 }
 
 /// `u + sign v`.
 #[inline(always)]
 pub(crate) fn add_16(u: impl Lanes<64>, v: impl Lanes<64>, sign: f32) -> Qf16 {
     let ((a, ea), (b, eb)) = (u.unpack(), v.unpack());
-    let exponents = array(|i| sum_exponent(a[i], ea[i], b[i], eb[i]));
-    pack_16(array(|i| a[i] + sign * b[i]), exponents)
+    let b: [f32; 64] = array(|i| sign * b[i]);
+    rounded!(
+        pack_16,
+        |i| nearest_16(a[i] + b[i], sum_exponent::<true>(a[i], ea[i], b[i], eb[i])),
+        odd_16(a[i] + b[i], sum_exponent::<false>(a[i], ea[i], b[i], eb[i]))
+    )
 }
 
 /// `u + sign v`.
 #[inline(always)]
 pub(crate) fn add_32(u: impl Lanes<32>, v: impl Lanes<32>, sign: f32) -> Qf32 {
     let ((a, ea), (b, eb)) = (u.unpack(), v.unpack());
-    let exponents = array(|i| sum_exponent(a[i], ea[i], b[i], eb[i]));
-    pack_32(
-        array(|i| f64::from(a[i]) + f64::from(sign * b[i])),
-        exponents,
+    let b: [f32; 32] = array(|i| sign * b[i]);
+    rounded!(
+        pack_32,
+        // With the guard bit, such a sum is exact or normalised: its value is IEEE's.
+        |i| settle(a[i] + b[i], sum_exponent::<true>(a[i], ea[i], b[i], eb[i])),
+        odd_32(
+            f64::from(a[i]) + f64::from(b[i]),
+            sum_exponent::<false>(a[i], ea[i], b[i], eb[i])
+        )
     )
 }
 
 #[inline(always)]
 pub(crate) fn multiply_16(u: impl Lanes<64>, v: impl Lanes<64>) -> Qf16 {
     let ((a, ea), (b, eb)) = (u.unpack(), v.unpack());
-    pack_16(array(|i| a[i] * b[i]), array(|i| ea[i] + eb[i]))
+    rounded!(
+        pack_16,
+        |i| nearest_16(a[i] * b[i], ea[i] + eb[i]),
+        odd_16(a[i] * b[i], ea[i] + eb[i])
+    )
 }
 
 #[inline(always)]
 pub(crate) fn multiply_32(u: impl Lanes<32>, v: impl Lanes<32>) -> Qf32 {
     let ((a, ea), (b, eb)) = (u.unpack(), v.unpack());
-    let exact = array(|i| f64::from(a[i]) * f64::from(b[i]));
-    pack_32(exact, array(|i| ea[i].wrapping_add(eb[i])))
+    rounded!(
+        pack_32,
+        |i| nearest_32(a[i] * b[i], ea[i].wrapping_add(eb[i])),
+        odd_32(f64::from(a[i]) * f64::from(b[i]), ea[i].wrapping_add(eb[i]))
+    )
 }
 
+/// Products of 11 bits are exact in FP32.
 #[inline(always)]
 pub(crate) fn multiply_wide(u: impl Lanes<64>, v: impl Lanes<64>) -> Qf32Pair {
     let ((a, ea), (b, eb)) = (u.unpack(), v.unpack());
     let products: [f32; 64] = array(|i| a[i] * b[i]);
     let exponents: [i32; 64] = array(|i| ea[i] + eb[i]);
     Qf32Pair([
-        pack_32(
-            array(|i| products[2 * i].into()),
-            array(|i| exponents[2 * i]),
-        ),
-        pack_32(
-            array(|i| products[2 * i + 1].into()),
-            array(|i| exponents[2 * i + 1]),
-        ),
+        every_other::<0>(&products, &exponents),
+        every_other::<1>(&products, &exponents),
     ])
+}
+
+#[inline(always)]
+fn every_other<const FIRST: usize>(exact: &[f32; 64], exponents: &[i32; 64]) -> Qf32 {
+    let exact: [f32; 32] = array(|i| exact[2 * i + FIRST]);
+    let exponents: [i32; 32] = array(|i| exponents[2 * i + FIRST]);
+    rounded!(
+        pack_32,
+        |i| settle(exact[i], exponents[i]),
+        odd_32(exact[i].into(), exponents[i])
+    )
 }
 
 impl Qf16 {

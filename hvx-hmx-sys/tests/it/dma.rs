@@ -1,0 +1,104 @@
+#![allow(unsafe_code)]
+
+use hvx_hmx_sys::model::{Settings, Vtcm};
+use hvx_hmx_sys::{Descriptor, Dma, Transfer, Vector, hvx};
+
+use crate::{assert_refused, property};
+
+/// Copies each row by itself and all rows at once, and compares both with a loop.
+fn copies(row_bytes: usize, rows: usize, [from_gap, to_gap]: [usize; 2]) -> bool {
+    let (from_stride, to_stride) = (row_bytes + from_gap, row_bytes + to_gap);
+    let from: Vec<u8> = (0..rows * from_stride).map(|i| (i % 251) as u8).collect();
+    let mut expected = vec![7; rows * to_stride];
+    for row in 0..rows {
+        expected[row * to_stride..][..row_bytes]
+            .copy_from_slice(&from[row * from_stride..][..row_bytes]);
+    }
+    [1, rows.max(1)].into_iter().all(|step| {
+        let mut to = vec![7; rows * to_stride];
+        let mut descriptors = [Descriptor::EMPTY; 3];
+        let mut dma = Dma::new(&mut descriptors, 0..0);
+        for row in (0..rows).step_by(step) {
+            let from = from.as_ptr().wrapping_add(row * from_stride);
+            let to = to.as_mut_ptr().wrapping_add(row * to_stride);
+            // SAFETY: the rows are in the vectors, which outlive `dma`.
+            unsafe {
+                dma.start(Transfer {
+                    from,
+                    to,
+                    row_bytes,
+                    rows: step,
+                    from_stride,
+                    to_stride,
+                })
+            };
+        }
+        drop(dma);
+        to == expected
+    })
+}
+
+#[test]
+fn any_rectangle_is_copied_in_any_order() {
+    property(
+        (|bytes, rows, from_gap, to_gap| {
+            let gaps = [from_gap % 3, to_gap % 3].map(usize::from);
+            let copies = || copies(bytes.into(), usize::from(rows % 9), gaps);
+            Settings::completions()
+                .into_iter()
+                .all(|settings| settings.apply(copies))
+        }) as fn(u8, u8, u8, u8) -> bool,
+    );
+}
+
+#[test]
+fn what_one_descriptor_cannot_hold_is_split() {
+    assert!(copies(1, 70_000, [1, 0]));
+    assert!(copies(9, 2, [0, 1 << 24]));
+    assert!(copies((1 << 24) + 5, 1, [0, 0]));
+}
+
+fn start(dma: &mut Dma<'_>, from: &Vector, to: *mut Vector) {
+    // SAFETY: every caller's vectors outlive its `dma`.
+    unsafe {
+        dma.start(Transfer::contiguous(
+            (&raw const *from).cast(),
+            to.cast(),
+            128,
+        ))
+    };
+}
+
+#[test]
+fn reordering_shows_when_two_copies_overlap() {
+    let last_writer = |settings: Settings| {
+        let (from, mut to) = ([1, 2].map(Vector::splat_w), Vector::zero());
+        settings.apply(|| {
+            let mut descriptors = [Descriptor::EMPTY; 2];
+            let mut dma = Dma::new(&mut descriptors, 0..0);
+            from.iter()
+                .for_each(|from| start(&mut dma, from, &raw mut to));
+        });
+        to.lanes::<u32>()[0]
+    };
+    assert_eq!(Settings::completions().map(last_writer), [2, 2, 1]);
+}
+
+#[test]
+fn an_early_read_is_refused() {
+    let (from, mut to) = (Vector::zero(), Vector::zero());
+    let mut descriptors = [Descriptor::EMPTY];
+    let mut dma = Dma::new(&mut descriptors, 0..0);
+    start(&mut dma, &from, &raw mut to);
+    assert_refused("before it was waited for", || hvx::v_vnot_v(to));
+}
+
+#[test]
+fn bypassing_the_cache_outside_vtcm_is_refused() {
+    let mut vtcm = Vtcm::new(4096);
+    let _locked = vtcm.lock();
+    let (from, mut to) = (Vector::zero(), Vector::zero());
+    let mut descriptors = [Descriptor::EMPTY];
+    let mut dma = Dma::new(&mut descriptors, 0..usize::MAX);
+    assert_refused("bypasses the cache", || start(&mut dma, &from, &raw mut to));
+}

@@ -1,0 +1,183 @@
+#![allow(unsafe_code)]
+
+use half::f16;
+use hvx_hmx_sys::model::{Settings, Vtcm};
+use hvx_hmx_sys::{Bias, Descriptor, Dma, Hmx, Tile, Transfer, Vector, hvx, raw};
+
+use crate::assert_refused;
+
+const MIB: usize = 1 << 20;
+
+fn tile(value: impl Fn(usize, usize) -> f32) -> Tile {
+    let mut halves = [f16::ZERO; 1024];
+    for (row, column) in cells() {
+        halves[Tile::index(row, column)] = f16::from_f32(value(row, column));
+    }
+    bytemuck::cast(halves)
+}
+
+fn cells() -> impl Iterator<Item = (usize, usize)> {
+    (0..1024).map(|cell| (cell / 32, cell % 32))
+}
+
+/// Runs `work` with HMX ready, `bias` loaded, and the rest of 2 MiB of VTCM as zero tiles.
+fn with_hmx<R>(bias: Bias, work: impl FnOnce(&mut Hmx, &mut [Tile]) -> R) -> R {
+    let mut vtcm = Vtcm::new(2 * MIB);
+    let mut vtcm = vtcm.lock();
+    vtcm.fill(0);
+    let (last, tiles) = bytemuck::cast_slice_mut::<u8, Tile>(&mut vtcm)
+        .split_last_mut()
+        .unwrap();
+    let slot = &mut bytemuck::cast_mut::<Tile, [Bias; 8]>(last)[0];
+    *slot = bias;
+    let mut hmx = Hmx::new();
+    hmx.bias(slot);
+    work(&mut hmx, tiles)
+}
+
+/// What a store makes of the sum `a b`.
+fn stored(bias: Bias, a: f32, b: f32) -> f32 {
+    with_hmx(bias, |hmx, tiles| {
+        tiles[0] = tile(|_, k| if k == 0 { a } else { 0.0 });
+        tiles[1] = tile(|_, _| b);
+        hmx.accumulate(&tiles[..1], &tiles[1..2]);
+        hmx.store(&mut tiles[2]);
+        hmx.wait();
+        tiles[2].0[0].lanes::<f16>()[0].to_f32()
+    })
+}
+
+#[test]
+fn a_deep_product_across_a_page_line_is_exact() {
+    const DEPTH: usize = 45;
+    let a = |row: usize, k: usize| ((row * 7 + k * 3) % 5) as f32 - 2.0;
+    let w = |k: usize, column: usize| ((k + column * column) % 3) as f32 - 1.0;
+    let expected = tile(|row, column| (0..32 * DEPTH).map(|k| a(row, k) * w(k, column)).sum());
+    for settings in Settings::roundings()
+        .into_iter()
+        .chain(Settings::completions())
+    {
+        let found = settings.apply(|| {
+            with_hmx(Bias::IDENTITY, |hmx, tiles| {
+                let start = MIB / Tile::BYTES - 5;
+                for step in 0..DEPTH {
+                    tiles[start + step] = tile(|row, k| a(row, 32 * step + k));
+                    tiles[step] = tile(|k, column| w(32 * step + k, column));
+                }
+                hmx.accumulate(&tiles[start..][..DEPTH], &tiles[..DEPTH]);
+                hmx.store(&mut tiles[100]);
+                hmx.wait();
+                tiles[100]
+            })
+        });
+        assert_eq!(found, expected);
+    }
+}
+
+#[test]
+fn a_store_scales_shapes_and_saturates() {
+    let half = |value: f32| u32::from(f16::from_f32(value).to_bits());
+    let bias = |scale, after, high| Bias {
+        low: Vector::splat_w(half(scale) | half(after) << 16),
+        high: Vector::splat_w(high),
+    };
+    assert_eq!(stored(bias(0.5, 3.0, half(-2.0) << 16), 2.0, 5.0), 7.0);
+    for (shape, of_minus_six, of_six) in
+        [(1, -6.0, 0.0), (2, 0.0, 6.0), (3, 6.0, 6.0), (4, 6.0, -6.0)]
+    {
+        assert_eq!(stored(bias(1.0, 0.0, shape << 8), -2.0, 3.0), of_minus_six);
+        assert_eq!(stored(bias(1.0, 0.0, shape << 8), 2.0, 3.0), of_six);
+    }
+    assert_eq!(stored(bias(1.0, -2048.0, 8), 2048.0, 1.0), 1.0);
+    assert_eq!(stored(Bias::IDENTITY, 300.0, 300.0), 65504.0);
+    assert_eq!(stored(Bias::IDENTITY, f32::NAN, 1.0), -65504.0);
+}
+
+#[test]
+fn the_settings_change_a_tie_and_can_zero_the_output() {
+    let tie = |settings: Settings| settings.apply(|| stored(Bias::IDENTITY, 3.0, 683.0));
+    assert_eq!(Settings::roundings().map(tie), [2048.0, 2050.0, 2050.0]);
+    let mut broken = Settings::DEFAULT;
+    broken.zero_hmx = true;
+    assert_eq!(tie(broken), 0.0);
+}
+
+#[test]
+fn hmx_reads_its_own_results_without_waiting() {
+    with_hmx(Bias::IDENTITY, |hmx, tiles| {
+        tiles[0] = tile(|row, column| if row == column { 2.0 } else { 0.0 });
+        tiles[1] = tile(|_, _| 1.0);
+        for step in 1..12 {
+            hmx.accumulate(&tiles[step..=step], &tiles[..1]);
+            hmx.store(&mut tiles[step + 1]);
+        }
+        hmx.wait();
+        assert_eq!(tiles[12], tile(|_, _| 2048.0));
+    });
+}
+
+#[test]
+fn misuse_is_refused() {
+    assert_refused("without its lock", Hmx::new);
+    let refused = |reason, work: fn(&mut Hmx, &mut [Tile])| {
+        assert_refused(reason, || with_hmx(Bias::IDENTITY, work));
+    };
+    refused("outside VTCM", |hmx, tiles| {
+        hmx.accumulate(&[Tile::default()], &tiles[..1])
+    });
+    refused("outside VTCM", |hmx, _| hmx.store(&mut Tile::default()));
+    refused("outside VTCM", |hmx, _| hmx.bias(&Bias::IDENTITY));
+    refused("before it was waited for", |hmx, tiles| {
+        hmx.store(&mut tiles[0]);
+        let _ = hvx::v_vnot_v(tiles[0].0[7]);
+    });
+}
+
+#[test]
+fn raw_operands_are_checked() {
+    for (reason, byte, tiles) in [
+        ("misaligned", 128, 1),
+        ("crosses a 1 MiB line", MIB - Tile::BYTES, 2),
+        ("at most 32 tiles", 0, 33),
+    ] {
+        assert_refused(reason, || {
+            with_hmx(Bias::IDENTITY, |_, vtcm| {
+                let (start, range) = (vtcm.as_ptr(), (tiles * Tile::BYTES - 1) as u32);
+                // SAFETY: both ranges lie in `vtcm`.
+                unsafe { raw::hmx_multiply(start.byte_add(byte), range, start, range) }
+            })
+        });
+    }
+}
+
+#[test]
+fn hmx_and_dma_may_not_race() {
+    type Use = fn(&mut Hmx, &mut [Tile]);
+    let nothing: Use = |_, _| ();
+    let cases: [(&str, Use, Use); 3] = [
+        ("HMX touches a DMA result", nothing, |hmx, t| {
+            hmx.accumulate(&t[1..2], &t[2..3])
+        }),
+        ("DMA is still reading", nothing, |hmx, t| {
+            hmx.store(&mut t[0])
+        }),
+        (
+            "DMA touches an HMX result",
+            |hmx, t| hmx.store(&mut t[0]),
+            nothing,
+        ),
+    ];
+    for (reason, before, during) in cases {
+        assert_refused(reason, || {
+            with_hmx(Bias::IDENTITY, |hmx, tiles| {
+                let mut descriptors = [Descriptor::EMPTY];
+                let mut dma = Dma::new(&mut descriptors, 0..0);
+                before(hmx, tiles);
+                let first = tiles.as_mut_ptr().cast::<u8>();
+                // SAFETY: the tiles outlive `dma`, and the model stops the race before it happens.
+                unsafe { dma.start(Transfer::contiguous(first, first.add(2048), 2048)) };
+                during(hmx, tiles);
+            })
+        });
+    }
+}

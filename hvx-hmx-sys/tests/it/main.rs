@@ -1,0 +1,28 @@
+//! The model against plain arithmetic, and each of its rules against a planted fault.
+
+mod cache;
+mod count;
+mod dma;
+mod hmx;
+mod hvx;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use quickcheck::{Gen, QuickCheck, Testable};
+
+fn property(property: impl Testable) {
+    QuickCheck::new()
+        .rng(Gen::from_size_and_seed(64, 1))
+        .tests(200)
+        .quickcheck(property);
+}
+
+#[track_caller]
+fn assert_refused<R>(reason: &str, work: impl FnOnce() -> R) {
+    let panic = catch_unwind(AssertUnwindSafe(work))
+        .err()
+        .expect("the model accepted it");
+    let formatted = panic.downcast_ref::<String>().map(String::as_str);
+    let message = formatted.or(panic.downcast_ref().copied()).unwrap();
+    assert!(message.contains(reason), "{message}");
+}
