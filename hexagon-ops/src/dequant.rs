@@ -104,7 +104,7 @@ impl Multiplier {
         let raised = hvx::vw_vadd_vwvw(scales, hvx::v_vand_vv(small, Vector::splat_w(7 << 23)));
         Self {
             lower: hvx::v_vand_vv(small, Vector::splat_h(7 << 10)),
-            factor: lanes::narrow([raised; 2]),
+            factor: lanes::narrow_twice(raised),
         }
     }
 }

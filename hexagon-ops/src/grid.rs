@@ -315,6 +315,30 @@ impl<'a, T> GridMut<'a, T> {
         (0..rows).map(move |row| unsafe { &mut *start.add(row * stride + column) })
     }
 
+    /// The even rows and the odd rows, of an even number.
+    #[inline(always)]
+    pub(crate) fn split_alternate_rows(self) -> [Self; 2] {
+        assert!(self.rows().is_multiple_of(2));
+        let Raw {
+            start,
+            rows,
+            columns,
+            stride,
+        } = self.0;
+        let half = |start| {
+            Self(
+                Raw {
+                    start,
+                    rows: rows / 2,
+                    columns,
+                    stride: stride.wrapping_mul(2),
+                },
+                PhantomData,
+            )
+        };
+        [half(start), half(start.wrapping_add(stride))]
+    }
+
     /// The first two rows.
     #[inline]
     pub(crate) fn into_pair(self) -> [&'a mut [T]; 2] {

@@ -1,6 +1,6 @@
 //! Arithmetic on whole vectors. Every function returns IEEE values, so no qfloat outlives it.
 
-use hvx_hmx_sys::{Pair, Qf32Pair, Vector, hvx};
+use hvx_hmx_sys::{Pair, Qf32, Qf32Pair, Vector, hvx};
 
 /// FP32 lanes of a vector.
 pub(crate) const WORDS: usize = size_of::<Vector>() / size_of::<f32>();
@@ -28,6 +28,39 @@ pub(crate) fn mul_add(a: Vector, b: Vector, c: Vector) -> Vector {
     hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(hvx::vqf32_vmpy_vsfvsf(a, b), c))
 }
 
+#[inline(always)]
+pub(crate) fn add_three(a: Vector, b: Vector, c: Vector) -> Vector {
+    hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(hvx::vqf32_vadd_vsfvsf(a, b), c))
+}
+
+/// `a * a + b * b + sum`.
+#[inline(always)]
+pub(crate) fn add_squares([a, b]: [Vector; 2], sum: Vector) -> Vector {
+    add_products(
+        hvx::vqf32_vmpy_vsfvsf(a, a),
+        hvx::vqf32_vmpy_vsfvsf(b, b),
+        sum,
+    )
+}
+
+/// As [`add_squares`], from two vectors of a tile to the sums of their two rows.
+#[inline(always)]
+pub(crate) fn add_half_squares([a, b]: [Vector; 2], [even, odd]: [Vector; 2]) -> [Vector; 2] {
+    let (a, b) = (hvx::wqf32_vmpy_vhfvhf(a, a), hvx::wqf32_vmpy_vhfvhf(b, b));
+    [
+        add_products(a.lo(), b.lo(), even),
+        add_products(a.hi(), b.hi(), odd),
+    ]
+}
+
+#[inline(always)]
+fn add_products(a: Qf32, b: Qf32, sum: Vector) -> Vector {
+    hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(
+        hvx::vqf32_vadd_vqf32vqf32(a, b),
+        sum,
+    ))
+}
+
 /// FP32 magnitudes, which order as integers do, with NaN above infinity.
 #[inline(always)]
 pub(crate) fn magnitudes(values: Vector) -> Vector {
@@ -40,14 +73,34 @@ pub(crate) fn half_magnitudes(values: Vector) -> Vector {
     hvx::v_vand_vv(values, Vector::splat_h(0x7FFF))
 }
 
-/// Two FP32 rows as the FP16 vector of a tile.
+/// Two FP32 rows as the FP16 vector of a tile. For the same row twice, use [`narrow_twice`].
 #[inline(always)]
-pub(crate) fn narrow([even, odd]: [Vector; 2]) -> Vector {
+pub(crate) fn narrow(rows: [Vector; 2]) -> Vector {
     // Adding zero would do too, but sums share a unit with the conversion.
-    let one = Vector::splat_sf(1.0);
+    narrow_mul(rows, Vector::splat_sf(1.0))
+}
+
+/// One FP32 row as both rows of a tile's vector. [`narrow`] would make the compiler copy a qfloat.
+#[inline(always)]
+pub(crate) fn narrow_twice(row: Vector) -> Vector {
+    let even = narrow([row, Vector::zero()]);
+    hvx::vh_vshuffe_vhvh(even, even)
+}
+
+/// `a * b + c` for each of two FP32 rows, as the FP16 vector of a tile.
+#[inline(always)]
+pub(crate) fn narrow_mul_add(a: [Vector; 2], b: Vector, c: Vector) -> Vector {
+    let even = hvx::vqf32_vadd_vqf32vsf(hvx::vqf32_vmpy_vsfvsf(a[0], b), c);
+    let odd = hvx::vqf32_vadd_vqf32vsf(hvx::vqf32_vmpy_vsfvsf(a[1], b), c);
+    hvx::vhf_equals_wqf32(Qf32Pair::new(even, odd))
+}
+
+/// `a * b` for each of two FP32 rows, as the FP16 vector of a tile.
+#[inline(always)]
+pub(crate) fn narrow_mul(a: [Vector; 2], b: Vector) -> Vector {
     let (even, odd) = (
-        hvx::vqf32_vmpy_vsfvsf(even, one),
-        hvx::vqf32_vmpy_vsfvsf(odd, one),
+        hvx::vqf32_vmpy_vsfvsf(a[0], b),
+        hvx::vqf32_vmpy_vsfvsf(a[1], b),
     );
     hvx::vhf_equals_wqf32(Qf32Pair::new(even, odd))
 }

@@ -4,7 +4,7 @@ use hvx_hmx_sys::{Tile, Vector, hot};
 
 use crate::arena::Arena;
 use crate::fault::Peaks;
-use crate::lanes::{self, WORDS, add, mul, mul_add, sub};
+use crate::lanes::{self, WORDS, mul, mul_add, sub};
 use crate::map::Map;
 use crate::npu::Team;
 use crate::parameter::Parameter;
@@ -12,7 +12,7 @@ use crate::pipeline::{Pair, PairVectors, Rows, grid, grid_mut, rows_of, stages};
 use crate::tiled::{PAIRS, SIDE, TiledMut};
 use crate::{Error, Grid, GridMut, Npu};
 
-/// An expression for each of two rows. A closure might not be inlined.
+/// An expression for each of two rows, or of two columns. A closure might not be inlined.
 macro_rules! both {
     (|$row:ident| $value:expr) => {
         [
@@ -183,7 +183,7 @@ impl<'v> Staged<'v> {
 
     /// The RMS norm of two rows. Their plain form is the turns of one head, or is empty.
     pub(crate) fn rms(&self, mut pair: Pair<'_>, peaks: &mut Peaks) {
-        let scales = self.inverse_roots(&mut pair.vectors, peaks);
+        let scales = self.inverse_roots(pair.vectors.reborrow(), peaks);
         let turns = pair.plain.as_grid();
         if turns.columns() == 0 {
             self.scale(pair.vectors, &scales, peaks);
@@ -192,12 +192,14 @@ impl<'v> Staged<'v> {
         }
     }
 
+    // Each loop takes two column tiles a trip, which fills its packets. A head has an even number.
+
     #[inline(never)]
     fn means(&self, rows: [&[Vector]; 2], peaks: &mut Peaks) -> [Vector; 2] {
         let (mut sums, mut peak) = ([Vector::zero(); 2], peaks.floats);
-        for values in hot!(64, columns(rows)) {
-            sums = both!(|row| add(sums[row], values[row]));
-            peak = lanes::peak_of(peak, values);
+        for [left, right] in hot!(128, twos(rows)) {
+            sums = both!(|row| lanes::add_three(left[row], right[row], sums[row]));
+            peak = lanes::peak_of(lanes::peak_of(peak, left), right);
         }
         peaks.floats = peak;
         both!(|row| mul(lanes::total(sums[row]), Vector::splat_sf(self.share)))
@@ -207,9 +209,11 @@ impl<'v> Staged<'v> {
     #[inline(never)]
     fn inverse_deviations(&self, rows: [&[Vector]; 2], &means: &[Vector; 2]) -> [Vector; 2] {
         let mut squares = [Vector::zero(); 2];
-        for values in hot!(64, columns(rows)) {
-            let centred = both!(|row| sub(values[row], means[row]));
-            squares = both!(|row| mul_add(centred[row], centred[row], squares[row]));
+        for values in hot!(128, twos(rows)) {
+            squares = both!(|row| lanes::add_squares(
+                both!(|at| sub(values[at][row], means[row])),
+                squares[row]
+            ));
         }
         both!(|row| self.inverse_size(squares[row]))
     }
@@ -222,27 +226,26 @@ impl<'v> Staged<'v> {
         to: PairVectors<'_>,
         peaks: &mut Peaks,
     ) {
+        let offsets = both!(|row| mul(sub(Vector::zero(), means[row]), scales[row]));
         let mut peak = peaks.halves;
-        let inputs = columns(rows).zip(columns([self.gain, self.bias]));
-        for ((values, [gain, bias]), pair) in hot!(64, inputs.zip(to.into_iter())) {
-            let centred = both!(|row| sub(values[row], means[row]));
-            *pair = lanes::narrow(both!(|row| mul_add(
-                centred[row],
-                mul(scales[row], gain),
-                bias
-            )));
-            peak = lanes::half_peak_of(peak, *pair);
+        let inputs = twos(rows).zip(twos([self.gain, self.bias]));
+        for ((values, parameters), pairs) in hot!(128, inputs.zip(to.into_twos())) {
+            let results = both!(|at| {
+                let [gain, bias] = parameters[at];
+                let unit = both!(|row| mul_add(values[at][row], scales[row], offsets[row]));
+                lanes::narrow_mul_add(unit, gain, bias)
+            });
+            store(pairs, results, &mut peak);
         }
         peaks.halves = peak;
     }
 
     #[inline(never)]
-    fn inverse_roots(&self, pairs: &mut PairVectors<'_>, peaks: &mut Peaks) -> [Vector; 2] {
+    fn inverse_roots(&self, pairs: PairVectors<'_>, peaks: &mut Peaks) -> [Vector; 2] {
         let (mut squares, mut peak) = ([Vector::zero(); 2], peaks.halves);
-        for &mut pair in hot!(64, pairs.iter()) {
-            let square = lanes::wide_mul(pair, pair);
-            squares = both!(|row| add(squares[row], square[row]));
-            peak = lanes::half_peak_of(peak, pair);
+        for [&mut left, &mut right] in hot!(128, pairs.into_twos()) {
+            squares = lanes::add_half_squares([left, right], squares);
+            peak = lanes::half_peak_of(lanes::half_peak_of(peak, left), right);
         }
         peaks.halves = peak;
         both!(|row| self.inverse_size(squares[row]))
@@ -251,9 +254,9 @@ impl<'v> Staged<'v> {
     #[inline(never)]
     fn scale(&self, pairs: PairVectors<'_>, &scales: &[Vector; 2], peaks: &mut Peaks) {
         let mut peak = peaks.halves;
-        for (pair, &gain) in hot!(64, pairs.into_iter().zip(self.gain)) {
-            *pair = lanes::narrow(scaled(*pair, scales, gain));
-            peak = lanes::half_peak_of(peak, *pair);
+        for (pairs, gains) in hot!(128, pairs.into_twos().zip(self.gain.as_chunks::<2>().0)) {
+            let results = both!(|at| lanes::narrow_mul(scaled(*pairs[at], scales), gains[at]));
+            store(pairs, results, &mut peak);
         }
         peaks.halves = peak;
     }
@@ -267,29 +270,43 @@ impl<'v> Staged<'v> {
         peaks: &mut Peaks,
     ) {
         // A head is a power of two of vectors.
+        let turns = both!(|row| turns[row].as_chunks::<2>().0);
         let last = turns[0].len() - 1;
-        let turns = turns.map(|turns| &turns[..=last]);
+        let turns = both!(|row| &turns[row][..=last]);
         let (mut peak, mut turn_peak) = (peaks.halves, peaks.floats);
-        for (column, (pair, &gain)) in hot!(64, pairs.into_iter().zip(self.gain).enumerate()) {
-            let turns = both!(|row| turns[row][column & last]);
-            *pair = lanes::narrow(rotate(scaled(*pair, scales, gain), turns));
-            peak = lanes::half_peak_of(peak, *pair);
-            turn_peak = lanes::peak_of(turn_peak, turns);
+        let columns = pairs.into_twos().zip(self.gain.as_chunks::<2>().0);
+        for (column, (pairs, gains)) in hot!(128, columns.enumerate()) {
+            let results = both!(|at| {
+                let (unit, turns) = (
+                    scaled(*pairs[at], scales),
+                    both!(|row| turns[row][column & last][at]),
+                );
+                turn_peak = lanes::peak_of(turn_peak, turns);
+                lanes::narrow(rotate(both!(|row| mul(unit[row], gains[at])), turns))
+            });
+            store(pairs, results, &mut peak);
         }
-        peaks.halves = peak;
-        peaks.floats = turn_peak;
+        (peaks.halves, peaks.floats) = (peak, turn_peak);
     }
 }
 
+/// Two columns of both rows at a time, as `[column][row]`.
 #[inline(always)]
-fn columns([even, odd]: [&[Vector]; 2]) -> impl ExactSizeIterator<Item = [Vector; 2]> {
-    even.iter().zip(odd).map(|(&even, &odd)| [even, odd])
+fn twos([even, odd]: [&[Vector]; 2]) -> impl ExactSizeIterator<Item = [[Vector; 2]; 2]> {
+    let rows = even.as_chunks::<2>().0.iter().zip(odd.as_chunks::<2>().0);
+    rows.map(|(even, odd)| both!(|at| [even[at], odd[at]]))
 }
 
 #[inline(always)]
-fn scaled(pair: Vector, scales: [Vector; 2], gain: Vector) -> [Vector; 2] {
+fn store([left, right]: [&mut Vector; 2], results: [Vector; 2], peak: &mut Vector) {
+    [*left, *right] = results;
+    *peak = lanes::half_peak_of(lanes::half_peak_of(*peak, results[0]), results[1]);
+}
+
+#[inline(always)]
+fn scaled(pair: Vector, scales: [Vector; 2]) -> [Vector; 2] {
     let rows = lanes::widen(pair);
-    both!(|row| mul(rows[row], mul(scales[row], gain)))
+    both!(|row| mul(rows[row], scales[row]))
 }
 
 /// Turns each two adjacent values of two rows.

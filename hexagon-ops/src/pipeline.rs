@@ -73,13 +73,22 @@ impl<'a> PairVectors<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn iter(&mut self) -> impl ExactSizeIterator<Item = &mut Vector> {
-        self.0.reborrow().into_column(0)
+    pub(crate) fn reborrow(&mut self) -> PairVectors<'_> {
+        PairVectors(self.0.reborrow())
     }
 
     #[inline(always)]
     pub(crate) fn into_iter(self) -> impl ExactSizeIterator<Item = &'a mut Vector> {
         self.0.into_column(0)
+    }
+
+    /// Two at a time, of an even number.
+    #[inline(always)]
+    pub(crate) fn into_twos(self) -> impl ExactSizeIterator<Item = [&'a mut Vector; 2]> {
+        let [even, odd] = self.0.split_alternate_rows();
+        even.into_column(0)
+            .zip(odd.into_column(0))
+            .map(|(even, odd)| [even, odd])
     }
 }
 

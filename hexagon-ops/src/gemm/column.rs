@@ -162,7 +162,7 @@ impl Column {
             hvx::vw_vsub_vwvw(power, Vector::splat_w((127 - 15) << 23)),
             13,
         );
-        let bias = hvx::v_vand_vv(lanes::narrow([bias; 2]), Vector::splat_w(0xFFFF_0000));
+        let bias = hvx::v_vand_vv(lanes::narrow_twice(bias), Vector::splat_w(0xFFFF_0000));
         self.bias = Bias {
             low: hvx::v_vor_vv(scale, bias),
             high: Vector::zero(),

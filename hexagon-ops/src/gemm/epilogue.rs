@@ -214,7 +214,7 @@ fn activate(tiles: &mut [Tile]) {
 fn add_to_residual(pair: &mut Pair<'_>, columns: &[Column], peaks: &mut Peaks) {
     let [even, odd] = pair.plain.reborrow().into_pair();
     let (mut stored, mut sums) = (peaks.halves, peaks.floats);
-    let inputs = columns.iter().zip(pair.vectors.iter());
+    let inputs = columns.iter().zip(pair.vectors.reborrow().into_iter());
     for ((even, odd), (column, &mut products)) in hot!(64, even.iter_mut().zip(odd).zip(inputs)) {
         stored = lanes::half_peak_of(stored, products);
         let (before, products) = ([*even, *odd], lanes::widen(products));

@@ -86,24 +86,20 @@ fn multiply(
 ) -> Result<(), Error> {
     let extent = Extent::of(linear, output.side());
     let room = npu.parts().1.remaining();
+    let load: &Loader<'_> = &|team, vtcm, columns, scaling| {
+        let part = linear.outputs_in(columns.start * SIDE..columns.end * SIDE);
+        Panel::load(team, vtcm, &part, scaling)
+    };
     // A norm needs whole rows. If VTCM cannot hold the whole matrix, it runs afterwards.
     if output
         .norm_bytes()
-        .is_some_and(|bytes| extent.whole_bytes() + bytes > room)
+        .is_none_or(|bytes| extent.whole_bytes() + bytes <= room)
     {
-        multiply(npu, operand, linear, output.reborrow().without_norm())?;
-        return output.normalise(npu, operand.rows);
+        return sweep(npu, extent, operand, output, load);
     }
-    sweep(
-        npu,
-        extent,
-        operand,
-        output,
-        &|team, vtcm, columns, scaling| {
-            let part = linear.outputs_in(columns.start * SIDE..columns.end * SIDE);
-            Panel::load(team, vtcm, &part, scaling)
-        },
-    )
+    let bare = output.reborrow().without_norm();
+    sweep(npu, Extent::of(linear, bare.side()), operand, bare, load)?;
+    output.normalise(npu, operand.rows)
 }
 
 /// Brings some column tiles of the weights into VTCM.
