@@ -1,5 +1,6 @@
 //! HeteroVDiff's build, audit and test automation.
 
+mod arm;
 mod audit;
 mod cost;
 mod device_test;
@@ -36,17 +37,22 @@ enum Task {
     DeviceTest(device_test::Args),
 }
 
+impl Task {
+    fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Test(args) => test::run(args),
+            Self::Dsp(args) => dsp::run(args),
+            Self::Audit(args) => audit::run(args),
+            Self::Opcode(args) => opcode::run(args),
+            Self::Cost(args) => cost::run(args),
+            Self::Sign(args) => sign::run(args),
+            Self::DeviceTest(args) => device_test::run(args),
+        }
+    }
+}
+
 fn main() -> ExitCode {
-    let result = match Task::parse() {
-        Task::Test(args) => test::run(args),
-        Task::Dsp(args) => dsp::run(args),
-        Task::Audit(args) => audit::run(args),
-        Task::Opcode(args) => opcode::run(args),
-        Task::Cost(args) => cost::run(args),
-        Task::Sign(args) => sign::run(args),
-        Task::DeviceTest(args) => device_test::run(args),
-    };
-    if let Err(error) = result {
+    if let Err(error) = Task::parse().run() {
         eprintln!("error: {error:#}");
         return ExitCode::FAILURE;
     }

@@ -1,19 +1,77 @@
-//! `cargo xtask test`.
+//! `cargo xtask test`: everything that must pass before a change lands.
 
-use crate::{cargo, execute};
+use std::time::Instant;
+
+use anyhow::Context;
+use clap::ValueEnum;
+
+use crate::{arm, cargo, execute};
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Run only these steps
+    #[arg(value_enum)]
+    steps: Vec<Step>,
+}
 
-pub fn run(_: Args) -> anyhow::Result<()> {
-    execute(cargo().args(["fmt", "--all", "--check"]))?;
-    execute(cargo().args([
-        "clippy",
-        "--workspace",
-        "--all-targets",
-        "--",
-        "-D",
-        "warnings",
-    ]))?;
-    execute(cargo().args(["test", "--workspace"]))
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Step {
+    /// rustfmt
+    Format,
+    /// Clippy on all code, for the host and for Hexagon
+    Lint,
+    /// The API documentation, without a warning
+    Doc,
+    /// Every crate's tests
+    Tests,
+    /// The four DSP libraries' audit
+    Audit,
+    /// The Android build's type check
+    Android,
+    /// A golden set on the Arm Linux build, under QEMU
+    Arm,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let all = Step::value_variants();
+    for &step in if args.steps.is_empty() {
+        all
+    } else {
+        &args.steps
+    } {
+        let start = Instant::now();
+        step.run().with_context(|| format!("step {step:?}"))?;
+        println!("== {step:?} passed in {} s", start.elapsed().as_secs());
+    }
+    Ok(())
+}
+
+impl Step {
+    fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Format => run_cargo("fmt --all --check"),
+            Self::Lint => {
+                run_cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings")?;
+                run_task("dsp --lint")
+            }
+            Self::Doc => execute(
+                cargo()
+                    .args(["doc", "--quiet", "--workspace", "--no-deps", "--lib"])
+                    .env("RUSTDOCFLAGS", "-D warnings"),
+            ),
+            Self::Tests => run_cargo("test --quiet --workspace --no-fail-fast"),
+            Self::Audit => run_task("audit"),
+            Self::Android => arm::check_android(),
+            Self::Arm => arm::run_golden(),
+        }
+    }
+}
+
+fn run_cargo(arguments: &str) -> anyhow::Result<()> {
+    execute(cargo().args(arguments.split(' ')))
+}
+
+fn run_task(arguments: &str) -> anyhow::Result<()> {
+    let words = ["xtask"].into_iter().chain(arguments.split(' '));
+    <crate::Task as clap::Parser>::try_parse_from(words)?.run()
 }

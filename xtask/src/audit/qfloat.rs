@@ -4,7 +4,7 @@
 //! qfloat must come straight from a qfloat instruction. A call leaves no register intact.
 
 use super::{Findings, Rule};
-use crate::disassembly::{Function, Library, Packet, Transfer};
+use crate::disassembly::{Function, Instruction, Library, Packet, Transfer};
 
 /// What each vector register may hold, a bit for each register.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -92,7 +92,11 @@ fn contents(function: &Function) -> Vec<Contents> {
 fn check_reads(function: &Function, packet: &Packet, before: Contents, findings: &mut Findings) {
     let forwarded = before.after(packet, |suffix| matches!(suffix, "cur" | "tmp"));
     let written = before.after(packet, |_| true);
-    for instruction in &packet.instructions {
+    for instruction in packet
+        .instructions
+        .iter()
+        .filter(|found| !is_zeroing(found))
+    {
         for vector in instruction.vector_reads() {
             let seen = if vector.suffix == "new" {
                 written
@@ -114,6 +118,13 @@ fn check_reads(function: &Function, packet: &Packet, before: Contents, findings:
             }
         }
     }
+}
+
+/// The compiler clears a register by combining it with itself, whatever it holds.
+fn is_zeroing(instruction: &Instruction) -> bool {
+    let forms = ["V = vxor(V,V)", "W.w = vsub(W.w,W.w)"];
+    forms.contains(&instruction.form().as_str())
+        && matches!(instruction.vector_reads()[..], [first, second] if first == second)
 }
 
 fn mask(registers: impl Iterator<Item = u8>) -> u32 {

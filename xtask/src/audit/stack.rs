@@ -13,6 +13,8 @@ use crate::disassembly::{Function, Library, Transfer, number};
 
 /// Room for whatever the DSP's image runs on our stacks: the caller's frames and our imports.
 const SYSTEM_BYTES: u32 = 8 << 10;
+/// Reports a bad string slice, and slices the string at a character boundary to do so.
+const RECURSES_ONCE: &str = "core::str::slice_error_fail";
 const STACK_POINTER: u8 = 29;
 
 /// Calls between functions, by index.
@@ -25,15 +27,20 @@ pub fn check(
     findings: &mut Findings,
 ) -> anyhow::Result<Vec<u32>> {
     let functions = &library.functions;
-    let frames: Vec<u32> = functions
+    let mut frames: Vec<u32> = functions
         .iter()
         .map(|found| frame(found, findings))
         .collect();
     let mut calls = direct_calls(library);
     for cycle in tarjan_scc(&calls) {
         if cycle.len() > 1 || calls.contains_edge(cycle[0], cycle[0]) {
-            let name = &functions[cycle[0]].name;
-            findings.add(Rule::Stack, format!("{name} is recursive"));
+            let names = || cycle.iter().map(|&member| &functions[member].name);
+            if names().all(|name| name.starts_with(RECURSES_ONCE)) {
+                cycle.iter().for_each(|&member| frames[member] *= 2);
+            } else {
+                let name = &functions[cycle[0]].name;
+                findings.add(Rule::Stack, format!("{name} is recursive"));
+            }
         }
     }
 

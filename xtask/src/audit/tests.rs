@@ -13,6 +13,8 @@ const CLEAN: &str = "
     { loop0(1f,#4); v1.qf16 = vadd(v0.hf,v0.hf) }
 1:  { v2.cur = vmem(r0++#1); v1.qf16 = vmpy(v1.qf16,v2.hf) }:endloop0
     { v1.hf = v1.qf16; vmem(r1+#0) = v1.new }
+    { v3.qf32 = vadd(v0.sf,v0.sf) }
+    { v3 = vxor(v3,v3) }
     .word 0x920041E2, 0x9202E3EF, 0xA6E0DA10
     .weak HAP_power_set
     { call HAP_power_set }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, ensure};
-use object::{Object, ObjectSection};
+use object::{Object, ObjectSection, ObjectSymbol};
 
 use super::{Elf, Instruction, Packet, UNKNOWN, hmx};
 use crate::dsp::Arch;
@@ -29,6 +29,10 @@ pub fn packets(elf: &Elf, arch: Arch) -> anyhow::Result<Vec<Packet>> {
     let mut packets = Vec::new();
     let mut packet = Packet::default();
     for (address, word) in (text.address() as u32..).step_by(4).zip(words) {
+        // The linker aligns functions with zeros.
+        if word == 0 && packet.words == 0 && !is_in_a_function(elf, address) {
+            continue;
+        }
         let parse_bits = word >> 14 & 3;
         if packet.words == 0 {
             packet.address = address;
@@ -54,6 +58,11 @@ pub fn packets(elf: &Elf, arch: Arch) -> anyhow::Result<Vec<Packet>> {
     }
     ensure!(packet.words == 0, ".text ends inside a packet");
     Ok(packets)
+}
+
+fn is_in_a_function(elf: &Elf, address: u32) -> bool {
+    let mut symbols = elf.symbols();
+    symbols.any(|symbol| u64::from(address).wrapping_sub(symbol.address()) < symbol.size())
 }
 
 fn disassemble(file: &[u8], arch: Arch) -> anyhow::Result<String> {

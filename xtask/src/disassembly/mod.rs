@@ -12,7 +12,7 @@ use anyhow::Context;
 use object::read::elf::ElfFile32;
 use object::{LittleEndian, Object, ObjectSegment, ObjectSymbol, SymbolKind};
 
-pub use self::instruction::{Instruction, Transfer, UNKNOWN, number};
+pub use self::instruction::{Instruction, Transfer, UNKNOWN, Vector, number};
 use crate::dsp::Arch;
 
 pub type Elf<'a> = ElfFile32<'a, LittleEndian>;
