@@ -190,6 +190,21 @@ typedef struct hvd_gemm_args {
 // A bug in this library.
 #define HVD_INTERNAL 10
 
+// The machine has no such engine. This and the codes below come only from `heterovdiff.h`.
+#define HVD_UNAVAILABLE 11
+
+// An engine or its driver failed.
+#define HVD_ENGINE 12
+
+// A callback asked to stop.
+#define HVD_CANCELLED 13
+
+// A file is missing, damaged or of a kind that is not read.
+#define HVD_FILE 14
+
+// The system refused memory or a descriptor.
+#define HVD_SYSTEM 15
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus

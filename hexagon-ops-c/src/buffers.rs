@@ -80,7 +80,8 @@ assert_eq_size!(Matrix, [usize; 6]);
 assert_eq_align!(Buffer, Needs, Weights, Matrix, usize);
 
 /// A type that a [`Matrix`] can hold.
-pub(crate) trait Value: Pod {
+#[doc(hidden)]
+pub trait Value: Pod {
     const CODE: u32;
     const RULE: &str;
 }
@@ -95,7 +96,8 @@ impl Value for f32 {
     const RULE: &str = "must be HVD_F32";
 }
 
-pub(crate) fn check_pointer<T>(name: &'static str, pointer: *const T) -> Result<(), Failure> {
+#[doc(hidden)]
+pub fn check_pointer<T>(name: &'static str, pointer: *const T) -> Result<(), Failure> {
     if pointer.is_null() {
         Err(Failure::Null(name))
     } else if pointer.is_aligned() {
@@ -106,7 +108,8 @@ pub(crate) fn check_pointer<T>(name: &'static str, pointer: *const T) -> Result<
 }
 
 /// A struct that starts with its size, so that later versions can add fields.
-pub(crate) trait Growing: Copy {}
+#[doc(hidden)]
+pub trait Growing: Copy {}
 
 /// The most bytes of a struct, beyond which `size` is taken for garbage.
 const LARGEST_STRUCT: usize = 4096;
@@ -121,7 +124,8 @@ struct Loan {
 }
 
 /// The buffers of one call. None that is written overlaps another.
-pub(crate) struct Loans {
+#[doc(hidden)]
+pub struct Loans {
     taken: [Loan; MOST_LOANS],
     count: usize,
 }
@@ -129,7 +133,7 @@ pub(crate) struct Loans {
 impl Loans {
     /// # Safety
     /// Every pointer given to this keeps the crate's contract while any result lives.
-    pub(crate) unsafe fn new() -> Self {
+    pub unsafe fn new() -> Self {
         Self {
             taken: Default::default(),
             count: 0,
@@ -137,14 +141,14 @@ impl Loans {
     }
 
     /// Copies a struct that never grows.
-    pub(crate) fn fixed<T: Copy>(&self, name: &'static str, from: *const T) -> Result<T, Failure> {
+    pub fn fixed<T: Copy>(&self, name: &'static str, from: *const T) -> Result<T, Failure> {
         check_pointer(name, from)?;
         // SAFETY: it is aligned, and valid by the contract.
         Ok(unsafe { from.read() })
     }
 
     /// Copies a struct. That of a later version will do if it leaves its new fields zero.
-    pub(crate) fn growing<T: Growing>(
+    pub fn growing<T: Growing>(
         &self,
         name: &'static str,
         from: *const T,
@@ -170,7 +174,7 @@ impl Loans {
     }
 
     /// The first `count` elements of `buffer`.
-    pub(crate) fn read<'a, T: Pod>(
+    pub fn read<'a, T: Pod>(
         &mut self,
         name: &'static str,
         buffer: Buffer,
@@ -182,7 +186,7 @@ impl Loans {
     }
 
     /// As [`Loans::read`].
-    pub(crate) fn write<'a, T: Pod>(
+    pub fn write<'a, T: Pod>(
         &mut self,
         name: &'static str,
         buffer: Buffer,
@@ -287,7 +291,8 @@ impl Loans {
 
 impl Matrix {
     /// The buffer, the values that the matrix spans, and the stride.
-    fn span<T: Value>(self, name: &'static str) -> Result<(Buffer, usize, usize), Failure> {
+    #[doc(hidden)]
+    pub fn span<T: Value>(self, name: &'static str) -> Result<(Buffer, usize, usize), Failure> {
         let stride = if self.stride == 0 {
             self.columns
         } else {
@@ -311,7 +316,8 @@ impl Matrix {
 
 impl Weights {
     /// The buffer, the words that the weights fill, and where they lie.
-    pub(crate) fn span(self, name: &'static str) -> Result<(Buffer, usize, MatrixLayout), Failure> {
+    #[doc(hidden)]
+    pub fn span(self, name: &'static str) -> Result<(Buffer, usize, MatrixLayout), Failure> {
         let Self {
             data,
             bytes,

@@ -31,6 +31,16 @@ pub const HVD_NOT_FINITE: Status = 8;
 pub const HVD_POOL: Status = 9;
 /// A bug in this library.
 pub const HVD_INTERNAL: Status = 10;
+/// The machine has no such engine. This and the codes below come only from `heterovdiff.h`.
+pub const HVD_UNAVAILABLE: Status = 11;
+/// An engine or its driver failed.
+pub const HVD_ENGINE: Status = 12;
+/// A callback asked to stop.
+pub const HVD_CANCELLED: Status = 13;
+/// A file is missing, damaged or of a kind that is not read.
+pub const HVD_FILE: Status = 14;
+/// The system refused memory or a descriptor.
+pub const HVD_SYSTEM: Status = 15;
 
 /// The bytes of a message, with its final zero.
 pub const HVD_MESSAGE_BYTES: usize = 256;
@@ -57,6 +67,11 @@ pub extern "C" fn hvd_status_text(status: Status) -> *const c_char {
         HVD_NOT_FINITE => c"value not finite",
         HVD_POOL => c"thread pool failed",
         HVD_INTERNAL => c"internal error",
+        HVD_UNAVAILABLE => c"no such engine",
+        HVD_ENGINE => c"engine failed",
+        HVD_CANCELLED => c"cancelled",
+        HVD_FILE => c"unusable file",
+        HVD_SYSTEM => c"system call failed",
         _ => c"unknown status",
     };
     text.as_ptr()
@@ -64,7 +79,8 @@ pub extern "C" fn hvd_status_text(status: Status) -> *const c_char {
 
 /// A failure on its way to C. Names are those of arguments.
 #[derive(Clone, Copy)]
-pub(crate) enum Failure {
+#[doc(hidden)]
+pub enum Failure {
     Null(&'static str),
     Misaligned(&'static str, usize),
     TooShort {
@@ -77,12 +93,11 @@ pub(crate) enum Failure {
     Invalid(&'static str, &'static str),
     Kernel(Error),
     Pool,
-    #[cfg_attr(target_arch = "hexagon", expect(dead_code))]
     Panic,
 }
 
 impl Failure {
-    fn status(self) -> Status {
+    pub fn status(self) -> Status {
         match self {
             Self::Null(_) => HVD_NULL,
             Self::Misaligned(..) => HVD_MISALIGNED,
@@ -154,25 +169,35 @@ pub(crate) unsafe fn report(
 
 /// Not generic, so that the formatting code exists once.
 unsafe fn describe(message: *mut Message, failure: Option<Failure>) -> Status {
-    if !message.is_null() {
-        let mut text = [0; HVD_MESSAGE_BYTES];
-        if let Some(failure) = failure {
-            // A message that is cut short is still of use.
-            let _ = write!(Cursor(&mut text[..HVD_MESSAGE_BYTES - 1]), "{failure}");
-        }
-        // SAFETY: as for `report`.
-        unsafe { message.cast::<[u8; HVD_MESSAGE_BYTES]>().write(text) };
-    }
+    let text = failure
+        .as_ref()
+        .map_or(&"" as &dyn fmt::Display, |failure| failure);
+    // SAFETY: as for `report`.
+    unsafe { write_message(message, text) };
     failure.map_or(HVD_OK, Failure::status)
+}
+
+/// # Safety
+/// `message` is null, or valid to write.
+#[doc(hidden)]
+pub unsafe fn write_message(message: *mut Message, text: &dyn fmt::Display) {
+    if !message.is_null() {
+        let mut bytes = [0; HVD_MESSAGE_BYTES];
+        // A message that is cut short is still of use.
+        let _ = write!(Cursor(&mut bytes[..HVD_MESSAGE_BYTES - 1]), "{text}");
+        // SAFETY: the caller's promise. A message needs no alignment.
+        unsafe { message.cast::<[u8; HVD_MESSAGE_BYTES]>().write(bytes) };
+    }
 }
 
 struct Cursor<'a>(&'a mut [u8]);
 
 impl Write for Cursor<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        let to = self.0.split_off_mut(..text.len()).ok_or(fmt::Error)?;
-        to.copy_from_slice(text.as_bytes());
-        Ok(())
+        let fits = text.floor_char_boundary(self.0.len());
+        let to = self.0.split_off_mut(..fits).ok_or(fmt::Error)?;
+        to.copy_from_slice(&text.as_bytes()[..fits]);
+        (fits == text.len()).then_some(()).ok_or(fmt::Error)
     }
 }
 
