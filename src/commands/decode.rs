@@ -74,7 +74,7 @@ pub fn run(args: Args) -> Result<()> {
         decoder.check(engine)?;
     }
     // From here on a signal must not leave the half-written file.
-    interrupt::catch()?;
+    interrupt::catch();
     let mut video = VideoWriter::create(&args.output, spec)?;
     let (mut backend, device) = args.backend()?;
     let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());

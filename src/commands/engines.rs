@@ -17,13 +17,13 @@ pub struct Engines {
 /// The GPU and its arithmetic.
 #[derive(clap::Args)]
 pub struct GpuFlags {
-    /// The OpenCL device, as `doctor` lists it, or none [env: HETEROVDIFF_GPU]
+    /// A part of the OpenCL device's name, as `doctor` lists it, or none [env: HETEROVDIFF_GPU]
     #[arg(long, value_name = "DEVICE")]
     gpu: Option<String>,
     /// Quantise the GPU's activations with the scales that `calibrate` stored
     #[arg(long)]
     static_scales: bool,
-    /// Blocks of the stack whose activations the GPU leaves unquantised
+    /// Blocks of the stack in which the GPU keeps attention probabilities in floating point
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     float_blocks: Vec<usize>,
 }

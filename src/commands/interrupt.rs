@@ -12,18 +12,23 @@ use signal_hook::{
 };
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+/// Whether the next signal ends the process at once.
+static IS_FATAL: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into()));
 
-/// From now on the first signal only sets [`is_interrupted`], and a second ends the process.
-pub fn catch() -> anyhow::Result<()> {
-    static IS_CAUGHT: AtomicBool = AtomicBool::new(false);
-    if IS_CAUGHT.swap(true, Relaxed) {
-        return Ok(());
-    }
+/// Installs the handlers, which change nothing until [`catch`]. This must come before any OpenCL
+/// driver loads: LLVM's own handler ends the process unless it finds an older one to pass on to.
+pub fn install() -> anyhow::Result<()> {
     for signal in [SIGINT, SIGTERM] {
-        flag::register_conditional_default(signal, Arc::clone(&INTERRUPTED))?;
+        flag::register_conditional_default(signal, Arc::clone(&IS_FATAL))?;
         flag::register(signal, Arc::clone(&INTERRUPTED))?;
+        flag::register(signal, Arc::clone(&IS_FATAL))?;
     }
     Ok(())
+}
+
+/// From now on the first signal only sets [`is_interrupted`], and a second ends the process.
+pub fn catch() {
+    IS_FATAL.store(is_interrupted(), Relaxed);
 }
 
 /// Whether a signal has come.

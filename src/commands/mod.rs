@@ -54,6 +54,7 @@ pub enum Command {
 impl Command {
     /// Runs the command.
     pub fn run(self) -> anyhow::Result<()> {
+        interrupt::install()?;
         match self {
             Self::Demo(args) => demo::run(args),
             Self::Generate(args) => generate::run(args),

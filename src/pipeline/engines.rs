@@ -4,10 +4,10 @@ use std::{os::unix::net::UnixStream, sync::Arc, thread};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::{Result, fp32::Fp32Executor};
+use super::{Result, error::invalid, fp32::Fp32Executor, tensor::Splitter};
 use crate::{
     host::{
-        self, Allocator, Arena, Engine, Executor, Memfd, Monitor, Weights,
+        self, Allocator, Arena, Engine, Executor, Memfd, Monitor, Unwatched, Weights,
         gpu::{self, Gpu, GpuExecutor, Scales},
         npu::{Backend, Npu},
         remote::{self, RemoteExecutor},
@@ -25,7 +25,7 @@ pub struct Options {
     pub gpu: gpu::Options,
     /// Whether the GPU quantises with the scales that `calibrate` stored, not each token's own.
     pub static_scales: bool,
-    /// Blocks of the stack that the GPU runs without quantising their activations.
+    /// Blocks of the stack in which the GPU keeps attention probabilities in floating point.
     pub float_blocks: Vec<usize>,
     /// Regions that the caller has filled with [`Model::fill_block`], to use in place.
     pub weights: Option<Weights>,
@@ -91,9 +91,14 @@ impl Engines {
             .find(|opened| opened.executor.engine() == engine)
     }
 
-    pub(super) fn can_decode(&mut self, engine: Engine) -> bool {
-        let mut executors = self.opened.iter_mut().map(|opened| &mut opened.executor);
-        executors.any(|executor| executor.engine() == engine && executor.decoder().is_some())
+    pub(super) fn splitter(&mut self, share: f64) -> Result<Splitter> {
+        let elsewhere = || invalid("splitting GEMMs needs the GPU in this process");
+        Ok(Splitter {
+            gpu: self.gpu.clone().ok_or_else(elsewhere)?,
+            npu: self.session()?,
+            weights: self.weights(&Unwatched)?,
+            share,
+        })
     }
 
     /// The NPU's heap if there is an NPU: the GPU can import its pages, but not the reverse.
@@ -103,7 +108,7 @@ impl Engines {
             .map_or(Arc::new(Memfd), Npu::allocator)
     }
 
-    pub(super) fn open(&mut self, engine: Engine, monitor: &dyn Monitor) -> Result<&Opened> {
+    pub(super) fn open(&mut self, engine: Engine, monitor: &dyn Monitor) -> Result<&mut Opened> {
         if self.get(engine).is_none() {
             let opened = match engine {
                 Engine::Gpu => self.open_gpu(monitor)?,
@@ -115,7 +120,11 @@ impl Engines {
             };
             self.opened.push(opened);
         }
-        Ok(self.get(engine).expect("it has been opened"))
+        let opened = self
+            .opened
+            .iter_mut()
+            .find(|opened| opened.executor.engine() == engine);
+        Ok(opened.expect("it has been opened"))
     }
 
     fn open_npu(&mut self, monitor: &dyn Monitor) -> Result<Opened> {

@@ -92,7 +92,10 @@ impl Job<'_> {
     /// Names the setting that does not fit.
     pub fn check(&self, model: &Model) -> Result<()> {
         let blocks = self.blocks(model);
-        let is_pipeline = self.placement == Placement::Pipeline;
+        let is_pipeline = matches!(
+            self.placement,
+            Placement::Pipeline | Placement::HeteroTensor
+        );
         match (self.cut, self.deadline) {
             (Some(_), _) | (_, Some(_)) if !is_pipeline => Err(invalid(
                 "only the pipeline schedule takes a cut or a deadline",

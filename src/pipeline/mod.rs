@@ -7,21 +7,25 @@ mod job;
 mod sampler;
 mod setup;
 mod station;
+mod tensor;
 
 use std::{
+    ops::Range,
     os::unix::net::UnixStream,
     sync::{Arc, OnceLock},
 };
+
+use heterovdiff_layout::PassInputs;
 
 pub use engines::Options;
 pub use error::{Error, Result};
 pub use job::{Denoised, Job, Placement, Videos};
 pub use setup::Setup;
 
-use self::{engines::Engines, sampler::Sampler, station::Station};
+use self::{engines::Engines, sampler::Sampler, station::Station, tensor::TensorExecutor};
 use crate::{
     host::{
-        self, Engine, Monitor, Weights,
+        self, Engine, Executor, Monitor, Region, Unwatched, Weights,
         plan::Rates,
         stream::{self, Observer, Record, Schedule, Worker},
     },
@@ -109,18 +113,31 @@ impl Pipeline {
         let setup = self.prepare(job, observer)?;
         let sampler = Sampler::new(&self.model, job, videos)?;
         let allocator = self.engines.allocator();
+        let share = job.cut.unwrap_or(0) as f64 / job.blocks(&self.model) as f64;
+        let splitter = (setup.placement == Placement::HeteroTensor)
+            .then(|| self.engines.splitter(share))
+            .transpose()?;
         let Engines {
             opened, options, ..
         } = &mut self.engines;
         opened.sort_by_key(|opened| opened.executor.engine());
-        let needed = opened
+        let mut executors: Vec<&mut dyn Executor> = opened
             .iter_mut()
-            .filter(|opened| setup.uses(opened.executor.engine()));
-        let mut stations: Vec<_> = needed
-            .map(|opened| Station {
-                may_decode: setup.decoders.contains(&opened.executor.engine()),
-                core: options.core(opened.executor.engine()),
-                executor: &mut *opened.executor,
+            .map(|opened| &mut *opened.executor as _)
+            .collect();
+        executors.retain(|executor| setup.uses(executor.engine()));
+        let mut split;
+        if let Some(splitter) = splitter {
+            // After the GPU's comes the NPU's.
+            split = TensorExecutor(splitter, executors.remove(1));
+            executors.push(&mut split);
+        }
+        let mut stations: Vec<_> = executors
+            .into_iter()
+            .map(|executor| Station {
+                may_decode: setup.decoders.contains(&executor.engine()),
+                core: options.core(executor.engine()),
+                executor,
                 job,
                 videos,
                 observer,
@@ -159,6 +176,24 @@ impl Pipeline {
             }),
             undecoded,
         })
+    }
+
+    /// Runs `blocks` of the stack on `engine`, in place on `hidden`.
+    #[doc(hidden)]
+    pub fn run_blocks(
+        &mut self,
+        engine: Engine,
+        blocks: Range<usize>,
+        pass: &PassInputs<'_>,
+        hidden: &mut [f32],
+    ) -> Result<()> {
+        self.engines.open(engine, &Unwatched)?;
+        let region = Region::new(&*self.engines.allocator(), "hidden", size_of_val(hidden))?;
+        region.write()?.floats_mut().copy_from_slice(hidden);
+        let executor = &mut self.engines.open(engine, &Unwatched)?.executor;
+        executor.run_blocks(blocks, pass, &region, &Unwatched)?;
+        hidden.copy_from_slice(region.read()?.floats());
+        Ok(())
     }
 
     /// The final latent of one video.

@@ -49,7 +49,7 @@ impl Setup {
                 Err(Error::Host(error @ host::Error::Unavailable { .. })) => {
                     (setup.placement, setup.no_gpu) = (Placement::Npu, Some(error.to_string()));
                 }
-                opened => drop(opened?),
+                opened => opened.map(drop)?,
             }
         }
         for &engine in setup.block_engines() {
@@ -84,8 +84,8 @@ impl Setup {
             return Ok(vec![self.block_engines()[0]]);
         };
         if let Some(engine) = job.decode_on {
-            engines.open(engine, monitor)?;
-            if engine != Engine::Cpu && !engines.can_decode(engine) {
+            let executor = &mut engines.open(engine, monitor)?.executor;
+            if engine != Engine::Cpu && executor.decoder().is_none() {
                 return Err(invalid(format!(
                     "the {engine} cannot decode from another process"
                 )));

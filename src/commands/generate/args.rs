@@ -69,7 +69,13 @@ pub struct Request {
     #[arg(long, value_name = "FILE", help_heading = "Decoding")]
     pub(super) preview: Option<PathBuf>,
     /// Where the decoder runs; auto is a real NPU or GPU that is in use, or else the CPU
-    #[arg(long, value_enum, default_value_t, help_heading = "Decoding")]
+    #[arg(
+        long,
+        value_name = "ENGINE",
+        value_enum,
+        default_value_t,
+        help_heading = "Decoding"
+    )]
     pub(super) decode_on: DecodeOn,
 
     /// Which engines run the blocks

@@ -86,7 +86,7 @@ pub fn make(request: &Request, open: impl FnOnce() -> Result<Model>) -> Result<V
         &files.outputs.folder()?,
     )?;
 
-    interrupt::catch()?;
+    interrupt::catch();
     let (blocks, weight_bytes) = (
         job.blocks(&model),
         pipeline.weights().map_or(0, Weights::bytes),
@@ -187,7 +187,7 @@ fn connect_gpu(request: &Request, pipeline: &mut Pipeline) -> Result<Option<GpuP
         return Ok(Some(child));
     };
     // So that Ctrl-C removes the socket's name.
-    interrupt::catch()?;
+    interrupt::catch();
     eprintln!(
         "waiting for: heterovdiff gpu-process --socket {}",
         path.display()

@@ -1,8 +1,12 @@
 //! `heterovdiff plan`.
 
+mod modelled;
+
 use anyhow::{Result, ensure};
 use heterovdiff::host::plan::{Plan, Rates};
 use serde_json::{Value, json};
+
+use self::modelled::Modelled;
 
 /// The command's arguments. Times are seconds, measured while both engines run.
 #[derive(clap::Args)]
@@ -59,12 +63,45 @@ pub fn run(args: Args) -> Result<()> {
         "a deadline must be a positive number of seconds"
     );
     let Some(rates) = args.rates() else {
-        anyhow::bail!("give --gpu and --npu");
+        return print_modelled(&args);
     };
     let planned = Planned::new(rates, args.deadline)?;
     match args.json {
         true => println!("{:#}", planned.to_json()),
         false => planned.print(),
+    }
+    Ok(())
+}
+
+fn print_modelled(args: &Args) -> Result<()> {
+    let modelled = Modelled::new()?;
+    let planned = Planned::new(modelled.rates, args.deadline)?;
+    let slow = Plan::best(&modelled.slow_gpu, args.deadline)?;
+    if args.json {
+        let mut json = planned.to_json();
+        json["source"] = json!("modelled");
+        json["workload"] = json!(Modelled::HEADING);
+        json["assumptions"] = json!(modelled.assumptions);
+        json["with_the_papers_gpu"] = json!(slow);
+        println!("{json:#}");
+        return Ok(());
+    }
+    let Rates { gpu, npu, .. } = modelled.rates;
+    println!("Modelled, not measured: {}", Modelled::HEADING);
+    println!(
+        "rates    GPU block {:.3} s, NPU block {:.3} s, decoder {:.1} s",
+        gpu.block,
+        npu.block,
+        npu.decode.unwrap_or(0.0)
+    );
+    planned.print();
+    println!(
+        "With a GPU no faster than the paper's: cut {}, period {:.1} s",
+        slow.cut, slow.period
+    );
+    println!("Assumptions:");
+    for assumption in modelled.assumptions {
+        println!("- {assumption}");
     }
     Ok(())
 }

@@ -50,6 +50,13 @@ impl Times {
         Rates::new(blocks, self.gpu, self.npu, self.decode)
     }
 
+    fn without_decoder(self) -> Self {
+        Self {
+            decode: 0.0,
+            ..self
+        }
+    }
+
     pub fn best_cut(self, blocks: usize) -> Result<usize> {
         Ok(Plan::best(&self.rates(blocks), None)?.cut)
     }
@@ -162,7 +169,8 @@ impl ClipResults {
         let npu_latency = median(npu.videos.iter().map(|video| video.latency())).unwrap_or(0.0);
 
         let mut records = vec![(NpuOnly, npu), (GpuOnly, gpu)];
-        let others = [DataParallel, HeteroTensor]
+        let cut = corun.without_decoder().best_cut(blocks)?;
+        let others = [DataParallel, HeteroTensor { cut }]
             .into_iter()
             .filter(|_| !is_quick);
         for configuration in others.chain([Pipeline { cut: plan.cut }]) {
@@ -170,7 +178,7 @@ impl ClipResults {
         }
         let tensor = records
             .iter()
-            .find(|(configuration, _)| *configuration == HeteroTensor);
+            .find(|(configuration, _)| matches!(configuration, HeteroTensor { .. }));
         let tensor_block = tensor.and_then(|(_, record)| block_seconds(record, Engine::Npu));
         let row = |(configuration, record): (Configuration, Record)| Row {
             name: configuration.name(),
@@ -203,15 +211,15 @@ impl ClipResults {
     fn ablate(&self, rig: &mut dyn Rig) -> Result<Vec<Cut>> {
         let Workload { blocks, stack, .. } = rig.workload();
         let step_before = self.cut - self.cut % stack;
-        let without_decoder = Times {
-            decode: 0.0,
-            ..self.corun
-        };
+
         let mut cuts = Vec::new();
         for (selected_by, cut) in [
             ("the step before", step_before),
             ("the step after", blocks.min(step_before + stack)),
-            ("block rates alone", without_decoder.best_cut(blocks)?),
+            (
+                "block rates alone",
+                self.corun.without_decoder().best_cut(blocks)?,
+            ),
             ("solo rates", self.solo.best_cut(blocks)?),
         ] {
             let record = rig.stream(self.frames, Configuration::Pipeline { cut })?;
@@ -247,7 +255,7 @@ impl Configuration {
             Self::NpuOnly => "NPU-only",
             Self::GpuOnly => "GPU-only",
             Self::DataParallel => "data-parallel",
-            Self::HeteroTensor => "Hetero-Tensor",
+            Self::HeteroTensor { .. } => "Hetero-Tensor",
             Self::Pipeline { .. } => "pipeline",
         }
     }

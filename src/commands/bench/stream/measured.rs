@@ -56,7 +56,7 @@ impl Measured {
         if let Some(reason) = setup.no_gpu {
             bail!("{reason}; --simulate needs no engine");
         }
-        let (videos, decodes) = (args.videos.into(), !args.no_decode);
+        let (videos, decodes) = (args.videos.unwrap_or(10).into(), !args.no_decode);
         Ok(Self {
             pipeline,
             schedule,
@@ -86,7 +86,7 @@ impl Measured {
             Configuration::NpuOnly => (Placement::Npu, None),
             Configuration::GpuOnly => (Placement::Gpu, None),
             Configuration::DataParallel => (Placement::DataParallel, None),
-            Configuration::HeteroTensor => (Placement::HeteroTensor, None),
+            Configuration::HeteroTensor { cut } => (Placement::HeteroTensor, Some(cut)),
             Configuration::Pipeline { cut } => (Placement::Pipeline, Some(cut)),
         };
         let report = self.pipeline.run(&job, &videos, &Unwatched)?;

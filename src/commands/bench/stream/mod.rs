@@ -18,6 +18,9 @@ use self::{
 };
 use crate::commands::{engines::Engines, generate::write_trace};
 
+/// More would make a picture unreadable.
+const TRACED_VIDEOS: usize = 10;
+
 /// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,10 +40,10 @@ pub struct Args {
     /// Pixels [default: 480, or 64 with the demo's model]
     #[arg(long, value_name = "H")]
     height: Option<usize>,
-    /// Videos in each stream
-    #[arg(long, value_name = "N", default_value_t = 10)]
+    /// Videos in each stream [default: 10, or 1000 simulated]
+    #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u16).range(2..=10_000))]
-    videos: u16,
+    videos: Option<u16>,
     /// The SLO, as a multiple of the NPU-only latency
     #[arg(long, value_name = "FACTOR", default_value_t = 1.5)]
     slo: f64,
@@ -69,8 +72,13 @@ enum Configuration {
     NpuOnly,
     GpuOnly,
     DataParallel,
-    HeteroTensor,
-    Pipeline { cut: usize },
+    /// The GPU takes `cut` in every `blocks` columns.
+    HeteroTensor {
+        cut: usize,
+    },
+    Pipeline {
+        cut: usize,
+    },
 }
 
 /// Where streams run.
@@ -96,7 +104,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (mut rig, mut lengths): (Box<dyn Rig>, _) = match &args.simulate {
         Some(rates) => {
-            let rig = Simulated::open(rates.as_deref(), args.videos.into())?;
+            let rig = Simulated::open(rates.as_deref(), args.videos.unwrap_or(1000).into())?;
             let lengths = rig.lengths();
             (Box::new(rig), lengths)
         }
@@ -114,7 +122,9 @@ pub fn run(args: Args) -> Result<()> {
             "{} frames, cut {}; {}",
             longest.frames, longest.cut, evaluation.source
         );
-        write_trace(path, &longest.pipeline().record, &title)?;
+        let mut record = longest.pipeline().record.clone();
+        record.videos.truncate(TRACED_VIDEOS);
+        write_trace(path, &record, &title)?;
     }
     match args.json {
         true => println!("{:#}", json!(evaluation)),

@@ -151,7 +151,7 @@ impl Rig for Simulated {
             Configuration::NpuOnly => (only(Engine::Npu), clip.solo),
             Configuration::GpuOnly => (only(Engine::Gpu), clip.solo),
             Configuration::DataParallel => (Schedule::DataParallel { decode_on }, clip.corun),
-            Configuration::HeteroTensor => {
+            Configuration::HeteroTensor { .. } => {
                 let npu = clip
                     .tensor_block
                     .context("the rates have no tensor_block: add --quick")?;
