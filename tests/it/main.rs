@@ -4,7 +4,12 @@ mod checkpoints;
 mod cli;
 mod decode;
 mod demo;
+mod golden;
 mod gpu;
 mod npu;
+mod plan;
+mod processes;
+mod refusals;
+mod stream;
 #[allow(dead_code)]
 mod support;

@@ -4,10 +4,12 @@ use std::{
     env,
     ffi::OsStr,
     fs,
+    io::{BufRead, BufReader, Read},
     path::{Path, PathBuf},
-    process::Command,
+    process::{Child, ChildStdout, Command, Stdio},
 };
 
+use rustix::process::{Pid, Signal, kill_process};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::Value;
 
@@ -78,6 +80,99 @@ impl Golden {
         command.args(["--prompt", self.prompt()]);
         command
     }
+
+    /// `generate` in `folder`, of the cheapest videos that use both experts. Unless `prompts` is 0
+    /// it reads that many from a file; add the output.
+    pub fn generate_speck(&self, folder: &Path, prompts: usize) -> Command {
+        let mut command =
+            heterovdiff("generate --frames 1 --width 32 --height 32 --sigmas 1,0.9".split(' '));
+        command
+            .arg("--model")
+            .arg(self.checkpoint())
+            .current_dir(folder);
+        if prompts > 0 {
+            let lines: Vec<_> = (0..prompts).map(speck_prompt).collect();
+            fs::write(folder.join("prompts.txt"), lines.join("\n")).unwrap();
+            command.args(["--prompts", "prompts.txt"]);
+        }
+        command
+    }
+}
+
+/// Prompts of one length in tokens, so that the GPU needs one set of kernels.
+pub fn speck_prompt(index: usize) -> String {
+    let word = |place: usize| ["a", "the", "in", "on"][index >> (2 * place) & 3];
+    [0, 1, 2, 3, 4].map(word).join(" ")
+}
+
+/// Where the tests keep the GPU's compiled kernels.
+pub fn gpu_cache() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("gpu")
+}
+
+/// The sorted names in a folder.
+pub fn names(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap();
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
+    names.sort();
+    names
+}
+
+/// A command under way, which dropping kills.
+pub struct Running {
+    child: Child,
+    stdout: BufReader<ChildStdout>,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        Self { child, stdout }
+    }
+
+    /// Waits for a line of standard output.
+    #[track_caller]
+    pub fn next_line(&mut self) {
+        let bytes = self.stdout.read_line(&mut String::new()).unwrap();
+        assert!(bytes > 0, "it has ended: {}", self.stderr());
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// One of its entries in `/proc`.
+    pub fn proc(&self, entry: &str) -> PathBuf {
+        format!("/proc/{}/{entry}", self.child.id()).into()
+    }
+
+    /// Its exit code and standard error.
+    pub fn wait(mut self) -> (Option<i32>, String) {
+        self.stdout.read_to_end(&mut Vec::new()).unwrap();
+        (self.child.wait().unwrap().code(), self.stderr())
+    }
+
+    fn stderr(&mut self) -> String {
+        std::io::read_to_string(self.child.stderr.take().unwrap()).unwrap()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
 }
 
 /// The command under test.
@@ -85,6 +180,7 @@ pub fn heterovdiff(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command
     let mut command = Command::new(env!("CARGO_BIN_EXE_heterovdiff"));
     // A mistyped path such as a/b must not be looked for on the network.
     command.args(args).env("HF_HUB_OFFLINE", "1");
+    command.env("HETEROVDIFF_CACHE", env!("CARGO_TARGET_TMPDIR"));
     command
 }
 

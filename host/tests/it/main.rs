@@ -3,5 +3,7 @@
 mod gpu;
 mod memory;
 mod npu;
+mod pages;
 mod plan;
 mod simulate;
+mod stream;

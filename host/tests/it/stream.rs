@@ -1,0 +1,247 @@
+//! The stream's threads, on executors that only do sums.
+
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{
+        Barrier, Mutex,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+};
+
+use heterovdiff_host::{
+    Engine, Error, Executor, Memfd, Monitor, Region, Result,
+    stream::{self, Extent, Observer, Outcome, Schedule, Trajectory, Worker},
+};
+use heterovdiff_layout::{Context, Expert, PassInputs};
+
+const EXTENT: Extent = Extent {
+    passes: 3,
+    detail_from: 3,
+    stack: 4,
+    hidden: 1,
+    state: 1,
+};
+
+/// What a block does. The engines differ, as their rounding does, and order matters.
+fn block(engine: Engine, index: usize, value: f32) -> f32 {
+    (value * 31.0 + (2 * index + engine as usize) as f32) % 10_007.0
+}
+
+fn expected(video: usize, cut: usize) -> f32 {
+    let engine = |at| if at < cut { Engine::Gpu } else { Engine::Npu };
+    (0..EXTENT.blocks()).fold(video as f32, |value, at| {
+        block(engine(at), at % EXTENT.stack, value)
+    })
+}
+
+struct Sums;
+
+impl Trajectory for Sums {
+    type Cache = ();
+
+    fn extent(&self) -> Extent {
+        EXTENT
+    }
+
+    fn start(&self, video: usize, state: &mut [f32]) -> Result<()> {
+        state.fill(video as f32);
+        Ok(())
+    }
+
+    fn embed(&self, _: usize, state: &[f32], hidden: &mut [f32]) -> Result<()> {
+        hidden.copy_from_slice(state);
+        Ok(())
+    }
+
+    fn inputs(&self, _: usize, _: usize, (): &mut ()) -> Result<PassInputs<'static>> {
+        let context = Context {
+            rows: &[],
+            last_row_count: 1,
+        };
+        Ok(PassInputs {
+            tokens: 1,
+            expert: Expert::Semantic,
+            modulation: &[],
+            rope: &[],
+            context,
+        })
+    }
+
+    fn update(&self, pass: usize, hidden: &[f32], state: &mut [f32]) -> Result<()> {
+        self.embed(pass, hidden, state)
+    }
+}
+
+/// Hears of an engine's nth block or decode before it is done, and may fail it.
+type Hook<'a> = &'a (dyn Fn(Engine, usize) -> Result<()> + Sync);
+
+struct Adder<'a> {
+    engine: Engine,
+    operations: usize,
+    hook: Hook<'a>,
+    results: &'a Mutex<BTreeMap<usize, f32>>,
+}
+
+impl Adder<'_> {
+    fn operate(&mut self) -> Result<()> {
+        self.operations += 1;
+        (self.hook)(self.engine, self.operations - 1)
+    }
+}
+
+impl Executor for Adder<'_> {
+    fn engine(&self) -> Engine {
+        self.engine
+    }
+
+    fn describe(&self) -> String {
+        "sums".into()
+    }
+
+    fn run_blocks(
+        &mut self,
+        blocks: Range<usize>,
+        _: &PassInputs<'_>,
+        hidden: &Region,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
+        let mut hidden = hidden.write()?;
+        for index in blocks {
+            monitor.check()?;
+            let value = &mut hidden.floats_mut()[0];
+            *value = block(self.engine, index, *value);
+            self.operate()?;
+            monitor.block_done(index);
+        }
+        Ok(())
+    }
+}
+
+impl Worker for Adder<'_> {
+    fn executor(&mut self) -> &mut dyn Executor {
+        self
+    }
+
+    fn decode(&mut self, video: usize, state: &[f32], _: &dyn Monitor) -> Result<()> {
+        self.operate()?;
+        assert_eq!(self.results.lock().unwrap().insert(video, state[0]), None);
+        Ok(())
+    }
+}
+
+/// Runs six videos at cut 5, and holds each finished one to its recorded cut.
+fn run(hook: Hook<'_>, observer: &dyn Observer) -> Outcome {
+    let results = Mutex::default();
+    let [mut gpu, mut npu] = [Engine::Gpu, Engine::Npu].map(|engine| Adder {
+        engine,
+        operations: 0,
+        hook,
+        results: &results,
+    });
+    let schedule = Schedule::Pipeline {
+        cut: 5,
+        decode_on: Engine::Npu,
+    };
+    let outcome = stream::run(
+        &Sums,
+        6,
+        schedule,
+        &mut [&mut gpu, &mut npu],
+        &Memfd,
+        observer,
+    )
+    .unwrap();
+    let made = outcome
+        .record
+        .videos
+        .iter()
+        .map(|v| (v.video, expected(v.video, v.cut())));
+    assert_eq!(results.into_inner().unwrap(), made.collect());
+    outcome
+}
+
+/// Counts blocks, and cancels after 30.
+struct Impatient(AtomicUsize);
+
+impl Observer for Impatient {
+    fn block_done(&self, _: Engine, _: usize, _: usize) {
+        self.0.fetch_add(1, SeqCst);
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.0.load(SeqCst) >= 30
+    }
+}
+
+#[test]
+fn the_gpu_starts_the_next_video_while_the_npu_decodes() {
+    // Each waits for the other, so this ends only if the two overlap.
+    let meeting = Barrier::new(2);
+    let hook = |engine, operation| {
+        if matches!((engine, operation), (Engine::Gpu, 9) | (Engine::Npu, 7)) {
+            meeting.wait();
+        }
+        Ok(())
+    };
+    let outcome = run(&hook, &heterovdiff_host::Unwatched);
+    assert!(outcome.stop.is_none() && outcome.record.videos.iter().map(|v| v.cut()).eq([5; 6]));
+}
+
+#[test]
+fn a_failure_at_any_moment_is_made_good_by_the_other_engine() {
+    for (failing, moment) in [Engine::Gpu, Engine::Npu]
+        .into_iter()
+        .flat_map(|e| (0..20).map(move |m| (e, m)))
+    {
+        let hook = |engine, operation| match (engine, operation) == (failing, moment) {
+            true => Err(Error::engine(engine, "planted")),
+            false => Ok(()),
+        };
+        let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
+        assert!(
+            stop.is_none() && record.videos.len() == 6,
+            "{failing} at {moment}"
+        );
+        assert!(
+            record
+                .failures
+                .iter()
+                .map(|failure| failure.engine)
+                .eq([failing])
+        );
+    }
+}
+
+#[test]
+fn when_both_engines_fail_the_latent_in_hand_is_returned() {
+    let hook = |engine, operation| match (engine, operation) {
+        (Engine::Gpu, 5) | (Engine::Npu, 7) => Err(Error::engine(engine, "planted")),
+        _ => Ok(()),
+    };
+    let outcome = run(&hook, &heterovdiff_host::Unwatched);
+    assert!(matches!(outcome.stop.unwrap().error, Error::Engine { .. }));
+    assert_eq!(outcome.undecoded, [(0, vec![expected(0, 5)])]);
+}
+
+#[test]
+fn a_value_that_is_not_finite_stops_the_stream_and_is_placed() {
+    let hook = |engine, operation| match (engine, operation) {
+        (Engine::Npu, 12) => Err(Error::NotFinite { engine, block: 1 }),
+        _ => Ok(()),
+    };
+    let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
+    let stop = stop.unwrap();
+    assert_eq!(
+        (record.videos.len(), stop.video, stop.pass),
+        (1, 1, Some(2))
+    );
+}
+
+#[test]
+fn cancelling_stops_each_engine_within_a_block() {
+    let observer = Impatient(AtomicUsize::new(0));
+    let outcome = run(&|_, _| Ok(()), &observer);
+    assert!(matches!(outcome.stop.unwrap().error, Error::Cancelled));
+    assert!((30..=31).contains(&observer.0.into_inner()));
+}

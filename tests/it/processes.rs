@@ -1,0 +1,177 @@
+//! The two-process form.
+
+use std::{
+    collections::BTreeMap, fs, os::unix::fs::PermissionsExt, path::Path, process::Command, thread,
+    time::Duration,
+};
+
+use heterovdiff_reference::Rng;
+use rustix::process::Signal;
+
+use crate::{
+    stream::equal_lone_videos,
+    support::{Golden, Run, Running, heterovdiff, json, names, tensor},
+};
+
+fn generate(folder: &Path, videos: usize) -> Command {
+    let mut command = Golden::small().generate_speck(folder, videos);
+    command.args("--cut 5 -o out/v.safetensors --resume".split(' '));
+    command
+}
+
+/// The owner and the GPU's process, joined by a named socket.
+fn start_both(folder: &Path, owner: &mut Command) -> [Running; 2] {
+    let socket = folder.join("gpu.socket");
+    let mut owner = Running::start(owner.arg("--gpu-socket").arg(&socket));
+    while !socket.exists() {
+        assert!(owner.is_running());
+        thread::sleep(Duration::from_millis(5));
+    }
+    assert_eq!(
+        fs::metadata(&socket).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+    [
+        owner,
+        Running::start(heterovdiff(["gpu-process", "--socket"]).arg(&socket)),
+    ]
+}
+
+/// The resident and the proportional KiB of each weight region, by inode.
+fn weight_pages(process: &Running) -> BTreeMap<String, [usize; 2]> {
+    let (mut regions, mut inode) = (BTreeMap::<_, [usize; 2]>::new(), None);
+    for line in fs::read_to_string(process.proc("smaps")).unwrap().lines() {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let counted = ["Rss:", "Pss:"].iter().position(|&key| key == words[0]);
+        if !words[0].ends_with(':') {
+            inode = line
+                .contains("heterovdiff-weights")
+                .then(|| words[4].to_owned());
+        } else if let (Some(inode), Some(key)) = (&inode, counted) {
+            regions.entry(inode.clone()).or_default()[key] += words[1].parse::<usize>().unwrap();
+        }
+    }
+    regions
+}
+
+/// Resident KiB and open descriptors.
+fn holdings(process: &Running) -> [usize; 2] {
+    let status = fs::read_to_string(process.proc("status")).unwrap();
+    let resident = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmRSS:"))
+        .unwrap();
+    let resident = resident.trim_end_matches("kB").trim().parse().unwrap();
+    [resident, fs::read_dir(process.proc("fd")).unwrap().count()]
+}
+
+#[test]
+fn a_long_stream_holds_one_copy_of_the_weights_and_does_not_grow() {
+    let folder = tempfile::tempdir().unwrap();
+    // More than are awaited, so that both processes are alive to be looked at.
+    let mut both = start_both(folder.path(), &mut generate(folder.path(), 500));
+    let sample = |_| {
+        both[0].next_line();
+        both.each_ref().map(holdings)
+    };
+    let samples: Vec<_> = (0..200).map(sample).collect();
+    for (process, name) in ["owner", "GPU"].iter().enumerate() {
+        // The least of a stretch leaves out the files and buffers of the videos in hand.
+        let least = |from: usize, what: usize| {
+            samples[from..from + 40]
+                .iter()
+                .map(|s| s[process][what])
+                .min()
+                .unwrap()
+        };
+        let [memory, descriptors] = [0, 1].map(|what| [least(20, what), least(160, what)]);
+        println!("{name}: KiB {memory:?}, descriptors {descriptors:?}");
+        assert!(memory[1] <= memory[0] + 1024, "{name}: {memory:?}");
+        assert!(
+            descriptors[1] <= descriptors[0] + 2,
+            "{name}: {descriptors:?}"
+        );
+    }
+
+    let [owner, gpu] = both.each_ref().map(weight_pages);
+    println!("Rss and Pss of the weights: {owner:?} {gpu:?}");
+    assert!(
+        owner.len() == 4 && owner.keys().eq(gpu.keys()),
+        "{owner:?} {gpu:?}"
+    );
+    for ([owner_rss, owner_pss], [gpu_rss, gpu_pss]) in owner.into_values().zip(gpu.into_values()) {
+        assert!(
+            4 * gpu_rss > 3 * owner_rss,
+            "the GPU has not read these pages"
+        );
+        assert!(
+            owner_pss + gpu_pss <= owner_rss.max(gpu_rss),
+            "charged twice"
+        );
+    }
+}
+
+#[test]
+fn the_npu_finishes_when_the_gpu_process_dies() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = generate(folder.path(), 60);
+    let [mut owner, gpu] = start_both(folder.path(), command.args(["--report", "r.json"]));
+    owner.next_line();
+    gpu.signal(Signal::KILL);
+    let (code, stderr) = owner.wait();
+    assert!(
+        code == Some(0) && stderr.contains("the GPU failed"),
+        "{stderr}"
+    );
+    let report = json(&folder.path().join("r.json"));
+    assert_eq!(report["failures"][0]["engine"], "gpu");
+    let videos = report["videos"].as_array().unwrap();
+    assert_eq!(
+        (&videos[0]["cut"], &videos[59]["cut"]),
+        (&5.into(), &0.into())
+    );
+    let interrupted = report["failures"][0]["number"].as_u64().unwrap() as usize - 1;
+    equal_lone_videos(folder.path(), &videos[interrupted - 1..=interrupted]);
+}
+
+fn kill_at_random(rounds: usize) {
+    let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng::new(5));
+    let out = folder.path().join("out");
+    let whole_videos = || {
+        let names = names(&out);
+        for name in &names {
+            assert!(
+                name.starts_with("v-") && name.len() == "v-0001.safetensors".len(),
+                "{name}"
+            );
+            assert_eq!(tensor(&out.join(name), "video").0, [1, 3, 1, 32, 32]);
+        }
+        names.len()
+    };
+    let mut count = 0;
+    for round in 0..rounds {
+        count += 20;
+        let mut both = start_both(folder.path(), &mut generate(folder.path(), count));
+        both[0].next_line();
+        thread::sleep(Duration::from_micros(rng.below(40_000) as u64));
+        both[round % 2].signal(Signal::KILL);
+        // Neither waits for ever on the other.
+        drop(both.map(Running::wait));
+        whole_videos();
+    }
+    generate(folder.path(), count + 2)
+        .arg("--gpu-process")
+        .succeeds();
+    assert_eq!(whole_videos(), count + 2);
+}
+
+#[test]
+fn killing_either_process_leaves_whole_files_and_resume_completes_the_set() {
+    kill_at_random(3);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn forty_kills_leave_whole_files() {
+    kill_at_random(40);
+}

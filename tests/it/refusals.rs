@@ -1,0 +1,262 @@
+//! How `generate` fails.
+
+use std::{fs, path::Path, process::Command};
+
+use half::bf16;
+use heterovdiff_reference::{bounds, metrics::relative_l2};
+use safetensors::SafeTensors;
+
+use crate::support::{Golden, Run, heterovdiff, names, read, tensor, write_tensor};
+
+/// `command`, after a line of shell such as `ulimit`.
+fn after(prelude: &str, command: &Command) -> Command {
+    let mut shell = Command::new("bash");
+    shell.args(["-c", &format!(r#"{prelude}; exec "$@""#), "-"]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell.envs(
+        command
+            .get_envs()
+            .filter_map(|(key, value)| Some((key, value?))),
+    );
+    shell.current_dir(command.get_current_dir().unwrap());
+    shell
+}
+
+#[test]
+fn each_refusal_is_quick_small_and_leaves_nothing() {
+    let (golden, folder) = (Golden::small(), tempfile::tempdir().unwrap());
+    let file = |name| folder.path().join(name);
+    write_tensor(
+        &file("e.safetensors"),
+        "prompt_embeds",
+        &[2, 48],
+        &[0.5; 96],
+    );
+    write_tensor(
+        &file("nan.safetensors"),
+        "prompt_embeds",
+        &[1, 48],
+        &[f32::NAN; 48],
+    );
+    write_tensor(
+        &file("n.safetensors"),
+        "noise",
+        &[1, 16, 1, 2, 2],
+        &[0.5; 64],
+    );
+    write_tensor(
+        &file("inf.safetensors"),
+        "noise",
+        &[1, 16, 1, 2, 2],
+        &[f32::INFINITY; 64],
+    );
+    fs::write(file("many.txt"), "a\n".repeat(100_001)).unwrap();
+    fs::create_dir(file("folder.mp4")).unwrap();
+    let before = names(folder.path());
+    for (flags, words) in [
+        ("-o v.mp4", "--prompt"),
+        ("--prompt a -o v.gif", ".mp4"),
+        ("--prompt a -o folder.mp4", "not a file"),
+        ("--prompt a -o many.txt/v.mp4", "many.txt"),
+        ("--prompt a -o v.mp4 --report folder.mp4", "not a file"),
+        ("--prompt a -o v.mp4 --fps 0", "1 to 240"),
+        ("--prompt a -o v.mp4 --frames 48", "45 and 49"),
+        (
+            "--prompt a -o v.mp4 --frames 4093 --width 4096 --height 4096",
+            "limit",
+        ),
+        ("--prompt a -o v.mp4 --cut 25", "0 to 24"),
+        ("--prompt a -o v.mp4 --cut half", "auto or a number"),
+        (
+            "--prompt a -o v.mp4 --cut 3 --schedule npu",
+            "only the pipeline",
+        ),
+        ("--prompt a -o v.mp4 --cut 3 --deadline 9", "must be auto"),
+        ("--prompt a -o v.mp4 --deadline nan", "positive"),
+        ("--prompt a -o v.mp4 --memory 1K", "MiB"),
+        ("--prompt a -o v.mp4 --npu fastrpc", "no NPU"),
+        ("--prompt a -o v.mp4 --negative-prompt b", "--guidance"),
+        (
+            "--prompt a -o v.mp4 --schedule npu --gpu-process",
+            "GPU process",
+        ),
+        (
+            "--prompt a -o v.mp4 --noise n.safetensors --frames 5",
+            "is noise for 16x16",
+        ),
+        ("--prompt a -o v.mp4 --noise inf.safetensors", "not finite"),
+        (
+            "--prompt a -o v.safetensors --save-latent ./v.safetensors",
+            "cannot be both",
+        ),
+        ("--prompts many.txt -o v.mp4", "100000"),
+        ("--embeds nan.safetensors -o v.mp4", "not finite"),
+        ("--embeds e.safetensors -o e.safetensors", "cannot be both"),
+        (
+            "--embeds e.safetensors -o v.mp4 --guidance 5",
+            "negative prompt",
+        ),
+    ] {
+        let mut command = heterovdiff(["generate", "--model"]);
+        command
+            .arg(golden.checkpoint())
+            .args(flags.split(' '))
+            .current_dir(&folder);
+        // 1 GiB and 2 s of CPU time, which a busy machine does not stretch.
+        let stderr = after("ulimit -d 1048576 -t 2", &command).refuses(&[words]);
+        assert!(stderr.starts_with("error: "), "{flags}: {stderr}");
+        assert_eq!(names(folder.path()), before, "{flags}");
+    }
+}
+
+#[test]
+fn prompt_text_never_becomes_a_path_or_a_command() {
+    let folder = tempfile::tempdir().unwrap();
+    let inner = folder.path().join("inner");
+    fs::create_dir(&inner).unwrap();
+    let prompts = [
+        "../up",
+        "$(touch made) `touch made`; %s {0}",
+        "--resume",
+        "a\u{1b}[2J/\"b\"\n",
+    ];
+    let mut command = Golden::small().generate_speck(&inner, 0);
+    command.args(prompts.iter().flat_map(|prompt| ["--prompt", prompt]));
+    let report = command
+        .args(["--schedule", "fp32", "-o", "v.y4m", "--json"])
+        .prints_json();
+    assert_eq!(names(folder.path()), ["inner"]);
+    assert_eq!(
+        names(&inner),
+        ["v-0001.y4m", "v-0002.y4m", "v-0003.y4m", "v-0004.y4m"]
+    );
+    assert_eq!(
+        [0, 1, 2, 3].map(|video| report["videos"][video]["prompt"].as_str().unwrap()),
+        prompts
+    );
+}
+
+#[test]
+fn a_full_disk_loses_neither_the_earlier_video_nor_the_latent() {
+    let (golden, folder) = (Golden::small(), tempfile::tempdir().unwrap());
+    let video = folder.path().join("v.safetensors");
+    fs::write(&video, "earlier").unwrap();
+    let mut command = golden.generate();
+    command
+        .args(["--schedule", "fp32", "-o", "v.safetensors"])
+        .current_dir(&folder);
+    // Writes fail beyond 100 KiB, a third of the video.
+    after("trap '' XFSZ; ulimit -f 100", &command).refuses(&["cannot write v.safetensors", "kept"]);
+    assert_eq!(
+        names(folder.path()),
+        ["v.latent.safetensors", "v.safetensors"]
+    );
+    assert_eq!(read(&video), b"earlier");
+    let (_, kept) = tensor(&folder.path().join("v.latent.safetensors"), "latent");
+    assert!(relative_l2(&kept, &golden.expected("step5.latent")) < bounds::FP32);
+}
+
+/// Copies the denoiser to `folder`, with the first `rows` of block 1's last layer `factor` times
+/// as loud.
+fn louder(golden: &Golden, folder: &Path, rows: usize, factor: f32) {
+    const FFN: usize = 224;
+    let source = golden.checkpoint().join("transformer");
+    for name in names(&source) {
+        let mut bytes = read(&source.join(&name));
+        if let Ok((header, tensors)) = SafeTensors::read_metadata(&bytes)
+            && let Some(info) = tensors.info("blocks.1.ffn.net.2.weight")
+        {
+            let weights = &mut bytes[8 + header + info.data_offsets.0..][..2 * rows * FFN];
+            for word in weights.as_chunks_mut().0 {
+                *word = (bf16::from_le_bytes(*word) * bf16::from_f32(factor)).to_le_bytes();
+            }
+        }
+        fs::write(folder.join(name), bytes).unwrap();
+    }
+}
+
+#[test]
+fn pitfall_2_a_loud_block_matches_fp32_or_is_named() {
+    let golden = Golden::small();
+    for (rows, factor, may_overflow) in [(1, 500.0, false), (128, 1e7, true)] {
+        let (model, folder) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        louder(&golden, model.path(), rows, factor);
+        // FP32 then runs the same INT8 weights, which leaves the engines' own arithmetic to judge.
+        let artifact = model.path().join("loud.hvd");
+        let mut convert = heterovdiff(["convert"]);
+        convert
+            .arg(model.path())
+            .arg("--vae")
+            .arg(golden.checkpoint());
+        convert.arg("-o").arg(&artifact).succeeds();
+        let latent = |schedule| {
+            let mut command = golden.generate_clip();
+            command.arg("--model").arg(&artifact);
+            command
+                .arg("--embeds")
+                .arg(golden.expected_file())
+                .current_dir(&folder);
+            command.args(["--schedule", schedule, "--save-latent", "z.safetensors"]);
+            let output = command
+                .args(["-o", &format!("{schedule}.y4m")])
+                .output()
+                .unwrap();
+            let made = folder.path().join(format!("{schedule}.y4m")).exists();
+            assert_eq!(made, output.status.success());
+            match made {
+                true => Ok(tensor(&folder.path().join("z.safetensors"), "latent").1),
+                false => Err(String::from_utf8(output.stderr).unwrap()),
+            }
+        };
+        let expected = latent("fp32").unwrap();
+        for schedule in ["npu", "gpu"] {
+            match latent(schedule) {
+                Ok(found) => {
+                    let error = relative_l2(&found, &expected);
+                    println!("{schedule} at {factor}: {error}");
+                    assert!(error < bounds::LATENT_GPU);
+                }
+                Err(said) => {
+                    let place = format!("block 1 on the {}", schedule.to_uppercase());
+                    assert!(
+                        may_overflow && said.contains("step 0") && said.contains(&place),
+                        "{said}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn memory_is_linear_in_the_tokens() {
+    const PEAK: &str = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); \
+                        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";
+    let folder = tempfile::tempdir().unwrap();
+    let peak_kib = |frames: &str| -> f64 {
+        let mut command = heterovdiff(["generate", "--model"]);
+        command
+            .arg(Golden::small().checkpoint())
+            .current_dir(&folder);
+        command.args(
+            "--prompt a -q -o v.y4m --sigmas 1 --cut 2 --width 256 --height 256 --frames"
+                .split(' '),
+        );
+        let mut measured = after(
+            &format!("set -- python3 -c '{PEAK}' \"$@\""),
+            command.arg(frames),
+        );
+        // The first run also compiles the GPU's kernels for this size.
+        measured.succeeds();
+        measured.succeeds().trim().parse().unwrap()
+    };
+    // 1,024 tokens, then 5 and 10 times as many.
+    let [usual, five, ten] = ["13", "77", "157"].map(peak_kib);
+    println!("peak KiB: {usual}, {five}, {ten}");
+    let [early, late] = [(five - usual) / 4.0, (ten - five) / 5.0];
+    assert!(
+        late < 1.5 * early,
+        "KiB for each 1,024 tokens: {early}, then {late}"
+    );
+}
