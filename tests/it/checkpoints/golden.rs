@@ -126,3 +126,21 @@ fn every_tensor_of_the_sampler_matches() {
         }
     }
 }
+
+/// The golden clips fit one band of the head. Both layers treat each frame alike.
+#[test]
+fn a_long_clips_patches_and_head_equal_those_of_each_frame() {
+    let model = Model::open(Golden::small().checkpoint()).unwrap();
+    let step = model.schedule(&Sampling::default()).unwrap().steps.remove(5);
+    let velocity = |clip: Clip, latent: &[f32]| {
+        let mut hidden = vec![0.0; clip.tokens() * model.layout().shape().dim()];
+        let mut velocity = vec![0.0; latent.len()];
+        model.embed_patches(clip, latent, &mut hidden).unwrap();
+        model.add_velocity(clip, &step, &hidden, 1.0, &mut velocity).unwrap();
+        velocity
+    };
+    let [long, still] = [9, 1].map(|frames| Clip::new(frames, 400, 240).unwrap());
+    let last_frame = |latent: &[f32]| Vec::from_iter(latent.chunks(50 * 30).skip(2).step_by(3)).concat();
+    let noise = long.noise(1);
+    assert_close("velocity", &last_frame(&velocity(long, &noise)), &velocity(still, &last_frame(&noise)));
+}

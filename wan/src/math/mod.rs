@@ -10,6 +10,9 @@ use rayon::prelude::*;
 use crate::Result;
 use crate::files::Tensors;
 
+/// Weights of a streamed layer that are in memory at once: 16 MiB.
+const STREAMED_VALUES: usize = 4 << 20;
+
 pub(crate) fn silu(x: f32) -> f32 {
     x / (1.0 + (-x).exp())
 }
@@ -96,7 +99,7 @@ pub(crate) fn linear(x: &[f32], weights: &[f32], bias: &[f32]) -> Vec<f32> {
     y
 }
 
-/// The linear layer `layer`, with its bias if it has one, read from the file 16 MiB at a time.
+/// The linear layer `layer`, with its bias if it has one, read from the file in bands.
 pub(crate) fn streamed_linear(tensors: &Tensors, layer: &str, x: &[f32]) -> Result<Vec<f32>> {
     let (weight, bias) = (format!("{layer}.weight"), format!("{layer}.bias"));
     let [outputs, inputs] = tensors.extent(&weight)?;
@@ -106,7 +109,7 @@ pub(crate) fn streamed_linear(tensors: &Tensors, layer: &str, x: &[f32]) -> Resu
     } else {
         vec![0.0; rows * outputs]
     };
-    let band = ((4 << 20) / inputs).max(1);
+    let band = (STREAMED_VALUES / inputs).max(1);
     for first in (0..outputs).step_by(band) {
         let count = band.min(outputs - first);
         let weights = tensors.read_rows(&weight, first..first + count)?;
@@ -118,4 +121,26 @@ pub(crate) fn streamed_linear(tensors: &Tensors, layer: &str, x: &[f32]) -> Resu
         );
     }
     Ok(y)
+}
+
+#[cfg(test)]
+mod tests {
+    use heterovdiff_reference::Rng;
+    use heterovdiff_reference::metrics::relative_l2;
+
+    use super::*;
+    use crate::files::{Blob, tensor_header};
+
+    #[test]
+    fn a_layer_of_several_bands_equals_one_in_memory() {
+        let (inputs, mut rng) = (4096, Rng::new(1));
+        let outputs = STREAMED_VALUES / inputs + 3;
+        let mut draw = |len| (0..len).map(|_| rng.uniform() - 0.5).collect::<Vec<_>>();
+        let [weights, bias, x] = [outputs * inputs, outputs, 2 * inputs].map(&mut draw);
+        let names = [("a.weight".into(), vec![outputs, inputs]), ("a.bias".into(), vec![outputs])];
+        let file = [&tensor_header(&names), bytemuck::cast_slice(&weights), bytemuck::cast_slice(&bias)].concat();
+        let tensors = Tensors::parse(&Blob::in_memory("a file", file)).unwrap();
+        let streamed = streamed_linear(&tensors, "a", &x).unwrap();
+        assert!(relative_l2(&streamed, &linear(&x, &weights, &bias)) < 1e-5);
+    }
 }

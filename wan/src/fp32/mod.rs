@@ -325,3 +325,6 @@ fn add_gated(x: &mut [f32], update: &[f32], gate: &[f32]) {
         *value += gate * update;
     }
 }
+
+#[cfg(test)]
+mod tests;
