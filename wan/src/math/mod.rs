@@ -101,6 +101,17 @@ pub(crate) fn linear(x: &[f32], weights: &[f32], bias: &[f32]) -> Vec<f32> {
 
 /// The linear layer `layer`, with its bias if it has one, read from the file in bands.
 pub(crate) fn streamed_linear(tensors: &Tensors, layer: &str, x: &[f32]) -> Result<Vec<f32>> {
+    streamed_linear_in_groups(tensors, layer, x, &[usize::MAX])
+}
+
+/// Like [`streamed_linear`], for runs of up to `groups` rows. Each gets the bits that it would get
+/// alone, which one product of all rows would not give: its kernel depends on the row count.
+pub(crate) fn streamed_linear_in_groups(
+    tensors: &Tensors,
+    layer: &str,
+    x: &[f32],
+    groups: &[usize],
+) -> Result<Vec<f32>> {
     let (weight, bias) = (format!("{layer}.weight"), format!("{layer}.bias"));
     let [outputs, inputs] = tensors.extent(&weight)?;
     let rows = x.len() / inputs;
@@ -113,12 +124,17 @@ pub(crate) fn streamed_linear(tensors: &Tensors, layer: &str, x: &[f32]) -> Resu
     for first in (0..outputs).step_by(band) {
         let count = band.min(outputs - first);
         let weights = tensors.read_rows(&weight, first..first + count)?;
-        matmul(
-            MatMut::with_stride(&mut y[first..], rows, count, outputs),
-            Mat::new(x, rows, inputs),
-            Mat::new(&weights, count, inputs).t(),
-            true,
-        );
+        let mut row = 0;
+        for group in groups {
+            let group = (rows - row).min(*group);
+            matmul(
+                MatMut::with_stride(&mut y[row * outputs + first..], group, count, outputs),
+                Mat::new(&x[row * inputs..], group, inputs),
+                Mat::new(&weights, count, inputs).t(),
+                true,
+            );
+            row += group;
+        }
     }
     Ok(y)
 }
@@ -137,8 +153,16 @@ mod tests {
         let outputs = STREAMED_VALUES / inputs + 3;
         let mut draw = |len| (0..len).map(|_| rng.uniform() - 0.5).collect::<Vec<_>>();
         let [weights, bias, x] = [outputs * inputs, outputs, 2 * inputs].map(&mut draw);
-        let names = [("a.weight".into(), vec![outputs, inputs]), ("a.bias".into(), vec![outputs])];
-        let file = [&tensor_header(&names), bytemuck::cast_slice(&weights), bytemuck::cast_slice(&bias)].concat();
+        let names = [
+            ("a.weight".into(), vec![outputs, inputs]),
+            ("a.bias".into(), vec![outputs]),
+        ];
+        let file = [
+            &tensor_header(&names),
+            bytemuck::cast_slice(&weights),
+            bytemuck::cast_slice(&bias),
+        ]
+        .concat();
         let tensors = Tensors::parse(&Blob::in_memory("a file", file)).unwrap();
         let streamed = streamed_linear(&tensors, "a", &x).unwrap();
         assert!(relative_l2(&streamed, &linear(&x, &weights, &bias)) < 1e-5);

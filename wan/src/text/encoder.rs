@@ -9,7 +9,7 @@ use crate::checkpoint::{Part, check_inventory, count_layers};
 use crate::config::Named;
 use crate::error::check_finite;
 use crate::files::Tensors;
-use crate::math::{self, Attention, streamed_linear};
+use crate::math::{self, Attention, streamed_linear_in_groups};
 use crate::{Embeddings, Error, Model, Result};
 
 const TOKEN_TABLE: &str = "shared.weight";
@@ -108,7 +108,8 @@ impl TextEncoder {
             .saturating_sub(Context::MAX_ROWS - 1))
     }
 
-    /// Encodes each prompt. `progress` hears the share of the work that is done, from 0 to 1.
+    /// Encodes each prompt, to the same bits whatever the others are. `progress` hears the share of
+    /// the work that is done, from 0 to 1.
     ///
     /// # Errors
     /// If the prompts pass a limit, a file is damaged, or a value is not finite.
@@ -149,7 +150,7 @@ impl TextEncoder {
         for layer in 0..layers {
             let update = self.self_attention(layer, &x, batch)?;
             math::add(&mut x, &update);
-            let update = self.feed_forward(layer, &x)?;
+            let update = self.feed_forward(layer, &x, batch)?;
             math::add(&mut x, &update);
             check_finite(format_args!("the output of text encoder layer {layer}"), &x)?;
             progress((layer + 1) as f32 / layers as f32);
@@ -166,7 +167,7 @@ impl TextEncoder {
             heads, head_dim, ..
         } = self.sizes;
         let normed = self.normed(&in_layer(layer, ATTENTION_NORM), x)?;
-        let [q, k, v] = QKV.map(|name| self.linear(layer, name, &normed));
+        let [q, k, v] = QKV.map(|name| self.linear(batch, layer, name, &normed));
         let (q, k, v) = (q?, k?, v?);
         let table = format!("{}.weight", in_layer(layer, POSITION_BIAS));
         let table = self.tensors.read(&table, &[BUCKETS, heads])?;
@@ -183,20 +184,21 @@ impl TextEncoder {
         let [q, k, v] = [&q, &k, &v].map(|all| per_prompt(all, batch, heads * head_dim));
         let prompts = q.zip(k).zip(v);
         let mixed = prompts.flat_map(|((q, k), v)| math::attend(shape, [q, k, v], add_bias));
-        self.linear(layer, ATTENTION_OUT, &mixed.collect::<Vec<_>>())
+        self.linear(batch, layer, ATTENTION_OUT, &mixed.collect::<Vec<_>>())
     }
 
-    fn feed_forward(&self, layer: usize, x: &[f32]) -> Result<Vec<f32>> {
+    fn feed_forward(&self, layer: usize, x: &[f32], batch: &[Vec<u32>]) -> Result<Vec<f32>> {
         let normed = self.normed(&in_layer(layer, FFN_NORM), x)?;
-        let mut inner = self.linear(layer, FFN_GATE, &normed)?;
+        let mut inner = self.linear(batch, layer, FFN_GATE, &normed)?;
         math::map_in_place(&mut inner, math::gelu);
-        let up = self.linear(layer, FFN_UP, &normed)?;
+        let up = self.linear(batch, layer, FFN_UP, &normed)?;
         inner.iter_mut().zip(up).for_each(|(gate, up)| *gate *= up);
-        self.linear(layer, FFN_DOWN, &inner)
+        self.linear(batch, layer, FFN_DOWN, &inner)
     }
 
-    fn linear(&self, layer: usize, name: &str, x: &[f32]) -> Result<Vec<f32>> {
-        streamed_linear(&self.tensors, &in_layer(layer, name), x)
+    fn linear(&self, batch: &[Vec<u32>], layer: usize, name: &str, x: &[f32]) -> Result<Vec<f32>> {
+        let groups: Vec<usize> = batch.iter().map(Vec::len).collect();
+        streamed_linear_in_groups(&self.tensors, &in_layer(layer, name), x, &groups)
     }
 
     fn normed(&self, norm: &str, x: &[f32]) -> Result<Vec<f32>> {
