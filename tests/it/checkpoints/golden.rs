@@ -73,6 +73,15 @@ fn prompts_are_encoded_as_upstream_does_in_any_batch() {
 }
 
 #[test]
+fn a_prompts_neighbours_change_no_bit_of_it() {
+    let golden = Golden::small();
+    let model = Model::open(golden.checkpoint()).unwrap();
+    let prompts = ["", "a cat", golden.prompt(), &"fox ".repeat(300)];
+    let alone = prompts.map(|prompt| model.encode(&[prompt]).unwrap().remove(0));
+    assert!(model.encode(&prompts).unwrap() == alone);
+}
+
+#[test]
 fn every_tensor_of_the_sampler_matches() {
     for golden in Golden::all() {
         let check = |name: &str, actual: &[f32]| assert_close(name, actual, &golden.expected(name));
@@ -131,16 +140,27 @@ fn every_tensor_of_the_sampler_matches() {
 #[test]
 fn a_long_clips_patches_and_head_equal_those_of_each_frame() {
     let model = Model::open(Golden::small().checkpoint()).unwrap();
-    let step = model.schedule(&Sampling::default()).unwrap().steps.remove(5);
+    let step = model
+        .schedule(&Sampling::default())
+        .unwrap()
+        .steps
+        .remove(5);
     let velocity = |clip: Clip, latent: &[f32]| {
         let mut hidden = vec![0.0; clip.tokens() * model.layout().shape().dim()];
         let mut velocity = vec![0.0; latent.len()];
         model.embed_patches(clip, latent, &mut hidden).unwrap();
-        model.add_velocity(clip, &step, &hidden, 1.0, &mut velocity).unwrap();
+        model
+            .add_velocity(clip, &step, &hidden, 1.0, &mut velocity)
+            .unwrap();
         velocity
     };
     let [long, still] = [9, 1].map(|frames| Clip::new(frames, 400, 240).unwrap());
-    let last_frame = |latent: &[f32]| Vec::from_iter(latent.chunks(50 * 30).skip(2).step_by(3)).concat();
+    let last_frame =
+        |latent: &[f32]| Vec::from_iter(latent.chunks(50 * 30).skip(2).step_by(3)).concat();
     let noise = long.noise(1);
-    assert_close("velocity", &last_frame(&velocity(long, &noise)), &velocity(still, &last_frame(&noise)));
+    assert_close(
+        "velocity",
+        &last_frame(&velocity(long, &noise)),
+        &velocity(still, &last_frame(&noise)),
+    );
 }

@@ -11,7 +11,9 @@ fn every_band_of_tokens_matches_fp64() {
     shape.ranks[Expert::Detail as usize] = [32; 10];
     let layout = BlockLayout::new(shape).unwrap();
     let mut region = vec![0; layout.bytes()];
-    FloatBlock::random(layout, 1).quantise(&mut region).unwrap();
+    FloatBlock::synthetic(&layout, 1)
+        .write(&mut region)
+        .unwrap();
     let weights = BlockWeights::new(&layout, &region).unwrap();
 
     let inputs = SyntheticPass::new(&shape, TOKEN_BAND + 5, 9, 2);
