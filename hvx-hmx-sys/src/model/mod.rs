@@ -14,7 +14,7 @@ pub(crate) mod fp16;
 mod hmx;
 pub(crate) mod lanes;
 pub(crate) mod poison;
-mod product;
+pub(crate) mod product;
 pub(crate) mod qfloat;
 mod rounding;
 mod state;

@@ -7,12 +7,12 @@ use super::lanes::{at, build};
 use crate::{Bias, Tile, Vector};
 
 /// The accumulator, by row and column.
-pub(super) type Sums = [[f32; 32]; 32];
+pub(crate) type Sums = [[f32; 32]; 32];
 
 /// Where a store saturates.
-pub(super) const LARGEST: f32 = 65504.0;
+pub(crate) const LARGEST: f32 = 65504.0;
 
-pub(super) fn accumulate(sums: &mut Sums, activation: &Tile, weight: &Tile, mode: HmxRounding) {
+pub(crate) fn accumulate(sums: &mut Sums, activation: &Tile, weight: &Tile, mode: HmxRounding) {
     fastest!(step, (sums: &mut Sums, activation: &Tile, weight: &Tile) -> ());
     if mode == HmxRounding::Truncating {
         for sum in sums.as_flattened_mut() {
@@ -93,7 +93,7 @@ fn extended(half: u32, extra: u32, bits: u32) -> f32 {
 
 /// A bias block, decoded.
 #[derive(Clone, Copy)]
-pub(super) struct Columns {
+pub(crate) struct Columns {
     before: [f32; 32],
     /// The factors of positive and of negative sums.
     positive: [f32; 32],
@@ -102,7 +102,7 @@ pub(super) struct Columns {
 }
 
 impl Columns {
-    pub(super) fn new(bias: &Bias) -> Self {
+    pub(crate) fn new(bias: &Bias) -> Self {
         fastest!(decode, (bias: &Bias) -> Columns)
     }
 }
@@ -128,7 +128,7 @@ fn decode(bias: &Bias) -> Columns {
 }
 
 /// Scales `sums` and rounds them into `out`, with results no lower than `least`.
-pub(super) fn convert(
+pub(crate) fn convert(
     sums: &Sums,
     columns: &Columns,
     least: f32,

@@ -1,6 +1,7 @@
 #![allow(unsafe_code)]
 
 use half::f16;
+use hvx_hmx_sys::check::{BEHAVIOURS, Behaviour};
 use hvx_hmx_sys::model::{Settings, Vtcm};
 use hvx_hmx_sys::{Bias, Descriptor, Dma, Hmx, Tile, Transfer, Vector, hvx, raw};
 
@@ -179,5 +180,23 @@ fn hmx_and_dma_may_not_race() {
                 during(hmx, tiles);
             })
         });
+    }
+}
+
+#[test]
+fn the_probes_pass_on_the_model_and_notice_a_dead_hmx() {
+    let mut vtcm = Vtcm::new(Behaviour::VTCM_BYTES + 1);
+    let vtcm = &mut vtcm.lock()[1..];
+    let mut broken = Settings::DEFAULT;
+    broken.zero_hmx = true;
+    for behaviour in BEHAVIOURS {
+        let name = behaviour.name();
+        assert_eq!(behaviour.mismatches(vtcm, 4), 0, "{name}");
+        let noticed = broken.apply(|| behaviour.mismatches(vtcm, 4));
+        assert_eq!(
+            noticed,
+            if name.starts_with("HMX") { 4 } else { 0 },
+            "{name}"
+        );
     }
 }

@@ -46,9 +46,9 @@ pub fn program(base_dim: usize) -> anyhow::Result<Program> {
 }
 
 /// What tells two steps of a program apart, other than where their buffers lie.
-type Kind = (usize, usize, usize, String);
+pub type Kind = (usize, usize, usize, String);
 
-fn kind(step: &Step) -> Kind {
+pub fn kind(step: &Step) -> Kind {
     let work = match step.work {
         Work::Prepare(work) => format!("prepare {}", work.odd_start),
         Work::Convolve(work) => {

@@ -1,6 +1,7 @@
 //! A dry run counts what a real one does.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 
 use heterovdiff_layout::decoder::{Format, Plan};
 use heterovdiff_layout::{BlockShape, Expert};
@@ -52,4 +53,27 @@ fn a_dry_decode_counts_what_a_real_one_does() {
     let plan = Plan::new(&program, [2, 2, 3], Format::HalfTiles).unwrap();
     let mut memory = decode::Memory::new(&program, &plan);
     assert_dry_equals_real(|npu| plan.steps().try_for_each(|step| memory.run(npu, step)));
+}
+
+#[test]
+fn decoder_steps_of_one_kind_count_the_same() {
+    let program = decode::program(8).unwrap();
+    let plan = Plan::with_band_rows(&program, [4, 6, 3], Format::HalfTiles, 10).unwrap();
+    let mut memory = decode::Memory::new(&program, &plan);
+    let (log, mut known) = (Log::default(), HashMap::new());
+    workloads::counted(Mode::Dry, &log, |npu| {
+        plan.steps().try_for_each(|step| {
+            memory.run(npu, step)?;
+            let counts = log.0.take();
+            assert_eq!(
+                *known
+                    .entry(decode::kind(step))
+                    .or_insert_with(|| counts.clone()),
+                counts
+            );
+            Ok(())
+        })
+    })
+    .unwrap();
+    assert!(plan.bands() > 1 && known.len() < plan.steps().count());
 }

@@ -1,8 +1,11 @@
-//! Compares each modelled HVX instruction with the one that this build really runs.
+//! Compares each modelled instruction with the one that this build really runs.
 //!
 //! Under QEMU that proves the integer instructions, and on a phone it shows where the model is
 //! wrong. On a host it compares the model's fast and portable forms.
 
+mod units;
+
+pub use self::units::{BEHAVIOURS, Behaviour};
 use crate::model::lanes::at;
 use crate::model::qfloat::{self, Hf, Sf};
 use crate::{Pair, Pred, Vector, hvx};
@@ -34,10 +37,7 @@ impl Instruction {
     /// Runs both forms on `rounds` seeded inputs, and counts the rounds in which any bit differs.
     pub fn mismatches(&self, rounds: u32) -> u32 {
         let differs = |&round: &u32| {
-            let mut samples = Samples {
-                state: round.wrapping_mul(0x9E37_79B9) | 1,
-                floats: !self.emulated,
-            };
+            let mut samples = Samples::new(round, !self.emulated);
             (self.real)(&mut samples.clone()) != (self.modelled)(&mut samples)
         };
         (0..rounds).filter(differs).count() as u32
@@ -52,6 +52,11 @@ pub(crate) struct Samples {
 }
 
 impl Samples {
+    fn new(round: u32, floats: bool) -> Self {
+        let state = round.wrapping_mul(0x9E37_79B9) | 1;
+        Self { state, floats }
+    }
+
     fn word(&mut self) -> u32 {
         self.state ^= self.state << 13;
         self.state ^= self.state >> 17;
@@ -175,4 +180,32 @@ operands! {
         single(hvx::vsf_equals_vqf32(v));
     crate::Qf32Pair as Pair: pair, |w| hvx::wqf32_vmpy_vhfvhf(w.lo, w.hi),
         Pair { lo: hvx::vsf_equals_vqf32(w.lo()), hi: hvx::vsf_equals_vqf32(w.hi()) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::instructions;
+
+    #[test]
+    fn the_samples_tell_near_twins_apart() {
+        let find = |name| instructions().find(|found| found.name == name).unwrap();
+        for (real, modelled) in [
+            ("vh_vadd_vhvh", "vh_vadd_vhvh_sat"),
+            ("vh_vasr_vwvwr_sat", "vh_vasr_vwvwr_rnd_sat"),
+            ("w_vshuff_vvr", "w_vdeal_vvr"),
+            ("q_vsetq_r", "q_vsetq2_r"),
+            ("vqf16_vadd_vhfvhf", "vqf16_vsub_vhfvhf"),
+        ] {
+            let modelled = find(modelled).modelled;
+            assert!(
+                super::Instruction {
+                    modelled,
+                    ..*find(real)
+                }
+                .mismatches(20)
+                    > 0,
+                "{real}"
+            );
+        }
+    }
 }

@@ -1,0 +1,205 @@
+//! HMX and DMA against the model, one behaviour at a time.
+
+use half::f16;
+
+use super::Samples;
+use crate::model::product::{self, Columns};
+use crate::model::{lanes, settings};
+use crate::{Bias, Descriptor, Dma, Hmx, Tile, Transfer, Vector};
+
+const DEPTH: usize = 3;
+
+/// One behaviour of HMX or DMA.
+pub struct Behaviour {
+    name: &'static str,
+    exact: bool,
+    agrees: fn(&mut Samples, &mut [Tile]) -> bool,
+}
+
+/// Every behaviour that can be probed.
+pub const BEHAVIOURS: &[Behaviour] = &[
+    Behaviour::exact("DMA of one run", |samples, vtcm| copy(samples, vtcm, 1)),
+    Behaviour::exact("DMA of rows", |samples, vtcm| copy(samples, vtcm, 5)),
+    Behaviour::exact("HMX product", |samples, vtcm| {
+        multiply(samples, vtcm, [small, small], Bias::IDENTITY)
+    }),
+    Behaviour::exact("HMX scale and output bias", |samples, vtcm| {
+        let bias = Bias {
+            low: vector(samples, small),
+            high: Vector::zero(),
+        };
+        multiply(samples, vtcm, [sparse, small], bias)
+    }),
+    Behaviour::open("HMX input bias and shape", |samples, vtcm| {
+        let words = vector(samples, small);
+        let high = lanes::build(|i| lanes::at::<u32>(&words, i) & !0xFFFF | (i as u32 % 8) << 8);
+        multiply(
+            samples,
+            vtcm,
+            [small, small],
+            Bias {
+                high,
+                ..Bias::IDENTITY
+            },
+        )
+    }),
+    Behaviour::open("HMX rounding of a store", |samples, vtcm| {
+        multiply(
+            samples,
+            vtcm,
+            [small, |word| 41.0 * small(word)],
+            Bias::IDENTITY,
+        )
+    }),
+    Behaviour::open("HMX rounding of sums", |samples, vtcm| {
+        let fraction = |word: u32| word.cast_signed() as f32 / i32::MAX as f32;
+        multiply(samples, vtcm, [fraction, fraction], Bias::IDENTITY)
+    }),
+    Behaviour::open("HMX subnormals", |samples, vtcm| {
+        multiply(
+            samples,
+            vtcm,
+            [small, |word| small(word) / 16_777_216.0],
+            Bias::IDENTITY,
+        )
+    }),
+    Behaviour::open("HMX saturation", |samples, vtcm| {
+        multiply(
+            samples,
+            vtcm,
+            [small, |word| 1024.0 * small(word)],
+            Bias::IDENTITY,
+        )
+    }),
+];
+
+impl Behaviour {
+    /// The VTCM that [`Behaviour::mismatches`] needs, with any alignment.
+    pub const VTCM_BYTES: usize = (2 * DEPTH + 3) * Tile::BYTES;
+
+    const fn exact(name: &'static str, agrees: fn(&mut Samples, &mut [Tile]) -> bool) -> Self {
+        Self {
+            name,
+            exact: true,
+            agrees,
+        }
+    }
+
+    const fn open(name: &'static str, agrees: fn(&mut Samples, &mut [Tile]) -> bool) -> Self {
+        Self {
+            name,
+            exact: false,
+            agrees,
+        }
+    }
+
+    /// A few words for people.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Whether this build runs the unit itself, so that a comparison tests the model.
+    pub fn is_real(&self) -> bool {
+        cfg!(all(target_feature = "hvx", not(feature = "qemu")))
+    }
+
+    /// Whether a mismatch is a failure. Otherwise the sources leave the behaviour open, and a
+    /// mismatch tells how this chip differs from the model.
+    pub fn must_match(&self) -> bool {
+        self.exact
+    }
+
+    /// Counts the seeded rounds in which the unit and the model differ. The calling thread must
+    /// hold the HMX lock.
+    pub fn mismatches(&self, vtcm: &mut [u8], rounds: u32) -> u32 {
+        let (_, tiles, _) = bytemuck::pod_align_to_mut(&mut vtcm[..Self::VTCM_BYTES]);
+        let differs = |&round: &u32| !(self.agrees)(&mut Samples::new(round, false), tiles);
+        (0..rounds).filter(differs).count() as u32
+    }
+}
+
+/// Sums of these are exact in FP16.
+fn small(word: u32) -> f32 {
+    (word % 9) as f32 - 4.0
+}
+
+fn sparse(word: u32) -> f32 {
+    f32::from(word.is_multiple_of(7))
+}
+
+fn vector(samples: &mut Samples, value: fn(u32) -> f32) -> Vector {
+    Vector::from_lanes([(); 64].map(|()| f16::from_f32(value(samples.word()))))
+}
+
+fn multiply(
+    samples: &mut Samples,
+    vtcm: &mut [Tile],
+    values: [fn(u32) -> f32; 2],
+    bias: Bias,
+) -> bool {
+    let [result, slot, operands @ ..] = vtcm else {
+        return false;
+    };
+    let (activations, weights) = operands[..2 * DEPTH].split_at_mut(DEPTH);
+    let mut sums = [[0.0; 32]; 32];
+    for (activation, weight) in activations.iter_mut().zip(&mut *weights) {
+        activation.0.fill_with(|| vector(samples, values[0]));
+        weight.0.fill_with(|| vector(samples, values[1]));
+        product::accumulate(&mut sums, activation, weight, settings().hmx);
+    }
+    let mut expected = [Vector::zero(); 16];
+    product::convert(
+        &sums,
+        &Columns::new(&bias),
+        -product::LARGEST,
+        settings().hmx,
+        &mut expected,
+    );
+
+    let [slot, ..] = bytemuck::cast_mut::<Tile, [Bias; 8]>(slot);
+    *slot = bias;
+    let mut hmx = Hmx::new();
+    hmx.bias(slot);
+    hmx.accumulate(activations, weights);
+    hmx.store(result);
+    hmx.wait();
+    // Zeros of either sign are equal.
+    bytemuck::cast_ref::<_, [f16; 1024]>(&result.0)
+        == bytemuck::cast_ref::<_, [f16; 1024]>(&expected)
+}
+
+/// Copies rows into VTCM and back out, to another stride each time.
+fn copy(samples: &mut Samples, vtcm: &mut [Tile], rows: usize) -> bool {
+    const STRIDES: [usize; 3] = [200, 256, 300];
+    let row_bytes = 1 + samples.word() as usize % STRIDES[0];
+    let (from, mut to) = ([(); 1024].map(|()| samples.word() as u8), [0u8; 1536]);
+    let vtcm: &mut [u8] = bytemuck::cast_slice_mut(vtcm);
+    let (middle, mut descriptors) = (vtcm.as_mut_ptr(), [Descriptor::EMPTY]);
+    let mut dma = Dma::new(&mut descriptors, middle.addr()..middle.addr() + vtcm.len());
+    for (step, (from, to)) in [(from.as_ptr(), middle), (middle, to.as_mut_ptr())]
+        .into_iter()
+        .enumerate()
+    {
+        let (from_stride, to_stride) = (STRIDES[step], STRIDES[step + 1]);
+        // SAFETY: five rows fit each buffer, and the copy ends before the next statement.
+        unsafe {
+            dma.start(Transfer {
+                from,
+                to,
+                row_bytes,
+                rows,
+                from_stride,
+                to_stride,
+            })
+        };
+        dma.wait();
+    }
+    to.iter().enumerate().all(|(at, &byte)| {
+        let (row, column) = (at / STRIDES[2], at % STRIDES[2]);
+        byte == if row < rows && column < row_bytes {
+            from[row * STRIDES[0] + column]
+        } else {
+            0
+        }
+    })
+}
