@@ -130,7 +130,7 @@ impl Loans {
         npu: *const Npu,
         input: *const Matrix,
         output: *const Matrix,
-        kernel: fn(&mut hexagon_ops::Npu<'_>, Grid<'_, A>, GridMut<'_, B>) -> Result<(), Error>,
+        kernel: impl FnOnce(&mut hexagon_ops::Npu<'_>, Grid<'_, A>, GridMut<'_, B>) -> Result<(), Error>,
     ) -> Result<(), Failure> {
         let input = self.input("input", self.fixed("input", input)?)?;
         let output = self.output("output", self.fixed("output", output)?)?;

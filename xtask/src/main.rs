@@ -6,6 +6,7 @@ mod cost;
 mod device_test;
 mod disassembly;
 mod dsp;
+mod embed;
 mod llvm;
 mod opcode;
 mod sign;
@@ -25,6 +26,8 @@ enum Task {
     Test(test::Args),
     /// Build the DSP library
     Dsp(dsp::Args),
+    /// Build the kernels as a static library for another DSP library
+    Embed(embed::Args),
     /// Check the DSP library's layout, opcodes and stack use
     Audit(audit::Args),
     /// Run the V79 build's own instructions under QEMU
@@ -42,6 +45,7 @@ impl Task {
         match self {
             Self::Test(args) => test::run(args),
             Self::Dsp(args) => dsp::run(args),
+            Self::Embed(args) => embed::run(args),
             Self::Audit(args) => audit::run(args),
             Self::Opcode(args) => opcode::run(args),
             Self::Cost(args) => cost::run(args),

@@ -213,7 +213,8 @@ fn a_longer_struct_is_accepted_while_its_new_fields_are_zero() {
 fn bad_sizes_and_values_are_named() {
     let memory = &mut Memory::default();
     let (npu, good, _) = attention(memory);
-    let faults: [(Status, &str, fn(&mut Attention)); _] = [
+    type Change = fn(&mut Attention);
+    let faults: [(Status, &str, Change); _] = [
         (HVD_STRUCT_SIZE, "args", |args| args.size = 0),
         (HVD_INVALID, "head_dim", |args| args.head_dim = 0),
         (HVD_INVALID, "head size", |args| args.head_dim = 16),

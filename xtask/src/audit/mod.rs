@@ -88,6 +88,24 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Checks only the code of a library that embeds the kernels, which `entry` calls.
+pub fn embedded(library: &Library, entry: &'static str, stack_bytes: u32) -> anyhow::Result<()> {
+    let mut findings = Findings::default();
+    opcodes::check(library, &mut findings);
+    qfloat::check(library, &mut findings);
+    let bounds = stack::check(library, &[Thread { entry, stack_bytes }], &mut findings)?;
+    let (arch, faults) = (library.arch, findings.0);
+    for (rule, message) in &faults {
+        println!("{arch}: {rule:?}: {message}");
+    }
+    ensure!(faults.is_empty(), "the audit found {} faults", faults.len());
+    println!(
+        "{arch}: audit passed; stack at most {} KiB",
+        bounds[0].div_ceil(1024)
+    );
+    Ok(())
+}
+
 /// What is wrong with `library`, and the stack bound of each of [`THREADS`].
 fn audit(library: &Library) -> anyhow::Result<(Findings, Vec<u32>)> {
     let mut findings = Findings::default();
