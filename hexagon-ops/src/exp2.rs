@@ -82,7 +82,8 @@ pub(crate) fn to_fixed(x: Vector) -> Vector {
 #[inline(always)]
 pub(crate) fn exp2_fixed(fixed: Vector) -> Vector {
     let [constant, slope] = BEND.map(Vector::splat_h);
-    let fraction = hvx::vh_vasl_vhr(fixed, 16 - FRACTION_BITS);
+    // A product, because conversions and float sums keep the one shifter busy.
+    let fraction = hvx::vh_vmpyi_vhrb(fixed, i32::from_ne_bytes([1 << (16 - FRACTION_BITS); 4]));
     let arch = hvx::vuh_vmpy_vuhvuh_rs16(fraction, hvx::v_vnot_v(fraction));
     let height = hvx::vh_vadd_vhvh(constant, hvx::vuh_vmpy_vuhvuh_rs16(fraction, slope));
     hvx::vh_vsub_vhvh(fixed, hvx::vuh_vmpy_vuhvuh_rs16(arch, height))
