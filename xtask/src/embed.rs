@@ -48,6 +48,7 @@ pub fn archive(arch: Arch) -> anyhow::Result<PathBuf> {
 /// Audits the library for each of `versions`, and runs the C example.
 pub fn check(versions: &[Arch]) -> anyhow::Result<()> {
     let folder = dsp::output_folder("embed")?;
+    run_example(&folder)?;
     for &arch in versions {
         let skel = folder.join(format!("libexample_{arch}.so"));
         let inputs = [compile("kernels", arch, &folder)?, archive(arch)?];
@@ -59,12 +60,15 @@ pub fn check(versions: &[Arch]) -> anyhow::Result<()> {
         })?;
         audit::embedded(&Library::read(&skel, arch)?, "run_kernels", STACK_BYTES)?;
     }
+    Ok(())
+}
 
+fn run_example(folder: &Path) -> anyhow::Result<()> {
     let mut modelled = Build::new(PACKAGE, Arch::V73.rustflags());
     modelled.cargo_args = vec!["--features=qemu".into()];
     let inputs = [
-        compile("qemu", Arch::V73, &folder)?,
-        compile("kernels", Arch::V73, &folder)?,
+        compile("qemu", Arch::V73, folder)?,
+        compile("kernels", Arch::V73, folder)?,
         modelled.archive()?,
     ];
     let program = folder.join("example");

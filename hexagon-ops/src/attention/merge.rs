@@ -4,10 +4,13 @@ use hvx_hmx_sys::{Qf32Pair, Tile, Vector, hot, hvx};
 
 use super::softmax::Rescale;
 use crate::lanes;
-use crate::tiled::{PAIRS, SIDE};
+use crate::tiled::PAIRS;
 
 /// One tile in FP32: a vector for each of the two channels that an FP16 vector interleaves.
 pub(super) type Sums = [[Vector; 2]; PAIRS];
+
+/// Vectors in a trip of [`add`]. With a whole tile, the compiler spills qfloats.
+const TRIP: usize = 4;
 
 /// Subtracting a positive FP32 number's bits from these gives its inverse within 12.5%.
 const INVERSE_GUESS: u32 = 0x7F00_0000;
@@ -31,7 +34,9 @@ pub(super) fn add(partials: &[Tile], rescale: &Rescale, sums: &mut [Sums]) -> Ve
         ))
     };
     let mut largest = Vector::zero();
-    for (Tile(partial), sums) in hot!(SIDE * SIDE, partials.iter().zip(sums)) {
+    let partials: &[[Vector; TRIP]] = bytemuck::cast_slice(partials);
+    let sums: &mut [[[Vector; 2]; TRIP]] = bytemuck::cast_slice_mut(sums);
+    for (partial, sums) in hot!(64 * TRIP, partials.iter().zip(sums)) {
         for (&partial, sums) in partial.iter().zip(sums) {
             largest = hvx::vuh_vmax_vuhvuh(largest, lanes::half_magnitudes(partial));
             let added = hvx::wqf32_vmpy_vhfvhf(partial, latest);
