@@ -107,7 +107,7 @@ fn set_whole(columns: &mut [Column], sources: &Sources<'_>, fault: &Fault) {
         let [base, adapter, bias] = sources.read(at, &mut read);
         used = largest(lanes::peak_of(used, [base, adapter]), bias);
         let power = column.set_multipliers([base, adapter], HALF_POWERS);
-        column.set_hmx(power, bias);
+        column.set_hmx(power, lanes::narrow_twice(bias));
     }
     fault.check_floats(read);
     fault.check_as_halves(used);
@@ -155,14 +155,14 @@ impl Column {
         power
     }
 
-    /// `power` is a normal FP16 power of two.
+    /// `power` is a normal FP16 power of two, as FP32. `bias` is FP16, in each word's high half.
     #[inline(always)]
     fn set_hmx(&mut self, power: Vector, bias: Vector) {
         let scale = hvx::vuw_vlsr_vuwr(
             hvx::vw_vsub_vwvw(power, Vector::splat_w((127 - 15) << 23)),
             13,
         );
-        let bias = hvx::v_vand_vv(lanes::narrow_twice(bias), Vector::splat_w(0xFFFF_0000));
+        let bias = hvx::v_vand_vv(bias, Vector::splat_w(0xFFFF_0000));
         self.bias = Bias {
             low: hvx::v_vor_vv(scale, bias),
             high: Vector::zero(),
