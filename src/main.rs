@@ -2,7 +2,10 @@
 
 mod commands;
 
-use std::process::ExitCode;
+use std::{
+    panic,
+    process::{self, ExitCode},
+};
 
 use clap::Parser;
 
@@ -15,6 +18,7 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    end_quietly_without_a_reader();
     match Cli::parse().command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -22,4 +26,17 @@ fn main() -> ExitCode {
             ExitCode::from(if commands::is_interrupted() { 130 } else { 1 })
         }
     }
+}
+
+/// `println!` panics once a reader such as `head` has gone. Restoring SIGPIPE would be simpler, but
+/// then an engine's process that died could take this one with it.
+fn end_quietly_without_a_reader() {
+    const AS_BY_SIGPIPE: i32 = 141;
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| match info.payload_as_str() {
+        Some(text) if text.starts_with("failed printing to stdout: Broken pipe") => {
+            process::exit(AS_BY_SIGPIPE)
+        }
+        _ => report(info),
+    }));
 }

@@ -130,6 +130,10 @@ pub struct Loans {
     count: usize,
 }
 
+#[allow(
+    clippy::not_unsafe_ptr_arg_deref,
+    reason = "`Loans::new` is the unsafe step"
+)]
 impl Loans {
     /// # Safety
     /// Every pointer given to this keeps the crate's contract while any result lives.
@@ -148,11 +152,7 @@ impl Loans {
     }
 
     /// Copies a struct. That of a later version will do if it leaves its new fields zero.
-    pub fn growing<T: Growing>(
-        &self,
-        name: &'static str,
-        from: *const T,
-    ) -> Result<T, Failure> {
+    pub fn growing<T: Growing>(&self, name: &'static str, from: *const T) -> Result<T, Failure> {
         let size = self.fixed(name, from.cast::<usize>())?;
         if !(size_of::<T>()..=LARGEST_STRUCT).contains(&size) {
             return Err(Failure::StructSize(name));

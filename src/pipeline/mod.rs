@@ -146,9 +146,15 @@ impl Pipeline {
         let (schedule, rates) = match (setup.schedule(), &mut stations[..]) {
             (None, [gpu, npu, ..]) if videos.count() > 0 => {
                 let monitor = Cancel(observer);
-                let rates = stream::measure_rates(&sampler, gpu, npu, &*allocator, &monitor)?;
+                let measured =
+                    match stream::measure_rates(&sampler, gpu, npu, &*allocator, &monitor) {
+                        // The stream will meet the same fault, and knows how to place it or to go on.
+                        Err(host::Error::Engine { .. } | host::Error::NotFinite { .. }) => None,
+                        measured => Some(measured?),
+                    };
+                let rates = measured.unwrap_or_else(|| setup.even_rates(job.blocks(&self.model)));
                 let deadline = job.deadline;
-                (Schedule::Adaptive { rates, deadline }, Some(rates))
+                (Schedule::Adaptive { rates, deadline }, measured)
             }
             (fixed, _) => (fixed.unwrap_or(setup.only(Engine::Npu)), None),
         };

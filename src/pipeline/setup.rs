@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs};
 
 use super::{Error, Job, Placement, Result, engines::Engines, error::invalid};
 use crate::{
-    host::{self, Engine, Monitor, stream::Schedule},
+    host::{self, Engine, Monitor, plan::Rates, stream::Schedule},
     wan::Model,
 };
 
@@ -12,7 +12,7 @@ use crate::{
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Setup {
-    /// The job's placement, or [`Placement::Npu`] in place of one that needs a missing GPU.
+    /// The job's placement, or [`Placement::Npu`] in place of one that needs a missing or broken GPU.
     pub placement: Placement,
     /// Each engine's device and kernels.
     pub engines: BTreeMap<Engine, String>,
@@ -46,7 +46,9 @@ impl Setup {
         }
         if setup.block_engines().contains(&Engine::Gpu) {
             match engines.open(Engine::Gpu, monitor) {
-                Err(Error::Host(error @ host::Error::Unavailable { .. })) => {
+                Err(Error::Host(
+                    error @ (host::Error::Unavailable { .. } | host::Error::Engine { .. }),
+                )) => {
                     (setup.placement, setup.no_gpu) = (Placement::Npu, Some(error.to_string()));
                 }
                 opened => opened.map(drop)?,
@@ -116,6 +118,14 @@ impl Setup {
     pub(super) fn only(&self, engine: Engine) -> Schedule {
         let decode_on = self.decoders[0];
         Schedule::Only { engine, decode_on }
+    }
+
+    /// Rates that say nothing but where the decoder may go. The stream corrects them as it runs.
+    pub(super) fn even_rates(&self, blocks: usize) -> Rates {
+        let mut rates = Rates::new(blocks, 1.0, 1.0, 1.0);
+        [rates.gpu.decode, rates.npu.decode] =
+            [Engine::Gpu, Engine::Npu].map(|engine| self.decoders.contains(&engine).then_some(1.0));
+        rates
     }
 
     /// The stream's schedule, unless it takes measuring.

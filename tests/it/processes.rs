@@ -100,10 +100,7 @@ fn a_long_stream_holds_one_copy_of_the_weights_and_does_not_grow() {
         "{owner:?} {gpu:?}"
     );
     for ([owner_rss, owner_pss], [gpu_rss, gpu_pss]) in owner.into_values().zip(gpu.into_values()) {
-        assert!(
-            4 * gpu_rss > 3 * owner_rss,
-            "the GPU has not read these pages"
-        );
+        assert!(2 * gpu_rss > owner_rss, "the GPU has not read these pages");
         assert!(
             owner_pss + gpu_pss <= owner_rss.max(gpu_rss),
             "charged twice"

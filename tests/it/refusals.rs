@@ -209,12 +209,17 @@ fn pitfall_2_a_loud_block_matches_fp32_or_is_named() {
             }
         };
         let expected = latent("fp32").unwrap();
-        for schedule in ["npu", "gpu"] {
+        // One loud channel takes most of a token's INT8 range, so the GPU is held only to the bound
+        // of a single block's update.
+        for (schedule, bound) in [
+            ("npu", bounds::LATENT_NPU),
+            ("gpu", bounds::BLOCK_UPDATE_GPU),
+        ] {
             match latent(schedule) {
                 Ok(found) => {
                     let error = relative_l2(&found, &expected);
                     println!("{schedule} at {factor}: {error}");
-                    assert!(error < bounds::LATENT_GPU);
+                    assert!(error < bound);
                 }
                 Err(said) => {
                     let place = format!("block 1 on the {}", schedule.to_uppercase());

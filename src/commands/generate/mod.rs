@@ -245,6 +245,15 @@ fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Resu
         .trace
         .as_ref()
         .map(|path| write_trace(path, &record, &files.clip.to_string()));
+    if request
+        .deadline
+        .is_some_and(|seconds| record.worst_latency() > seconds)
+    {
+        eprintln!(
+            "warning: the slowest video took {:.1} s, over the deadline",
+            record.worst_latency()
+        );
+    }
     if request.json {
         println!("{report:#}");
     } else if let Some(period) = record.period().filter(|_| !request.quiet) {

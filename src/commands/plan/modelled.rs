@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 /// The Adreno 830's dp4a operations a second.
 const ADRENO_PEAK: f64 = 8.78e12;
-/// What a whole block reaches of an H100's dp4a ceiling, by `bench gpu`.
+/// An assumption.
 const SHARE_OF_PEAK: f64 = 0.5;
 /// The paper's own kernels, measured on a phone.
 const PAPER_GPU_BLOCK: f64 = 13.255;
@@ -58,7 +58,7 @@ impl Modelled {
         };
         assumptions.extend([
             format!(
-                "a GPU block reaches {:.0}% of Adreno's {} TOP/s, the share that it reaches on an H100",
+                "a GPU block reaches {:.0}% of Adreno's {} TOP/s",
                 100.0 * SHARE_OF_PEAK,
                 ADRENO_PEAK / 1e12
             ),
