@@ -58,6 +58,9 @@ impl Setup {
             engines.open(engine, monitor)?;
         }
         setup.decoders = setup.choose_decoders(engines, job, monitor)?;
+        if let Some(decoder) = job.decoder.filter(|_| setup.decoders != [Engine::Cpu]) {
+            decoder.load(&*engines.allocator())?;
+        }
         for &engine in setup.block_engines().iter().chain(&setup.decoders) {
             let description = engines.open(engine, monitor)?.executor.describe();
             setup.engines.insert(engine, description);

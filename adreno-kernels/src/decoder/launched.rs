@@ -3,8 +3,10 @@
 use std::ops::DerefMut;
 
 use heterovdiff_layout::decoder::{self, Engine, EngineError, Step};
+use heterovdiff_reference::decoder::Case;
+use heterovdiff_reference::{bounds, metrics};
 
-use super::{BANKS, Steps, Tiling};
+use super::{BANKS, FORMAT, Steps, Tiling};
 use crate::Kernels;
 use crate::launcher::{Buffer, Error, Launcher};
 
@@ -72,5 +74,31 @@ impl<L: DerefMut<Target = Launcher>> Engine for Launched<L> {
         let bank = &self.banks[source.bank];
         (self.launcher).read_at(bank, source.offset, &mut self.readback)?;
         Ok(&self.readback)
+    }
+}
+
+impl Launcher {
+    /// Checks the decoder's kernels against FP64. Returns the first tiling for `kernels` that builds
+    /// and is right, with its relative L2.
+    ///
+    /// # Errors
+    /// If none is: the reason of the last.
+    pub fn check_decoder(&mut self, kernels: &Kernels) -> Result<(Tiling, f64), Error> {
+        // 70 channels take a tiling's widest form, and 3 its narrowest.
+        let case = Case::chain(&[([1, 1], 70), ([2, 3], 70), ([1, 1], 3)], [2, 2, 19]).rounded();
+        let (plan, expected) = (case.plan(FORMAT, usize::MAX), case.expected());
+        let weights = self.upload(&case.region())?;
+        let mut reason = String::new();
+        for tiling in Tiling::candidates(kernels) {
+            let launched = Launched::new(&mut *self, kernels, &plan, weights.clone())?;
+            reason = match case.decode(&plan, &mut launched.with_tiling(Some(tiling))) {
+                Ok(video) if metrics::psnr(&video, &expected) >= bounds::DECODER_GPU_DB => {
+                    return Ok((tiling, metrics::relative_l2(&video, &expected)));
+                }
+                Ok(_) => format!("the decoder's tiling {tiling} misses its bound"),
+                Err(error) => format!("the decoder's tiling {tiling} fails: {error}"),
+            };
+        }
+        Err(Error::WrongAnswer(reason))
     }
 }

@@ -16,10 +16,6 @@ pub struct Tiling(GemmVariant);
 impl Tiling {
     /// Every tiling, the likeliest to be fast first.
     pub const ALL: &[Self] = &[
-        Self::new([64, 96], [8, 4], true),
-        Self::new([128, 96], [8, 8], true),
-        Self::new([64, 96], [8, 8], true),
-        Self::new([64, 96], [4, 8], true),
         Self::new([128, 32], [8, 4], true),
         Self::new([32, 96], [4, 4], true),
         Self::new([64, 32], [4, 4], true),
@@ -38,12 +34,15 @@ impl Tiling {
     /// The tiling that goes with `kernels`.
     #[must_use]
     pub fn of(kernels: &Kernels) -> Self {
-        let suits =
-            |tiling: &&Self| tiling.fits(kernels.profile) && tiling.0.staged == kernels.gemm.staged;
-        *Self::ALL
-            .iter()
-            .find(suits)
-            .expect("every profile has both kinds")
+        let first = Self::candidates(kernels).next();
+        first.expect("the direct tiling suits all kernels")
+    }
+
+    /// Those within the profile, and staged only if the GEMM is.
+    pub(super) fn candidates(kernels: &Kernels) -> impl Iterator<Item = Self> + use<> {
+        let (profile, staged) = (kernels.profile, kernels.gemm.staged);
+        let suits = move |tiling: &Self| tiling.fits(profile) && (staged || !tiling.0.staged);
+        Self::ALL.iter().copied().filter(suits)
     }
 
     /// Whether it keeps to `profile`. A lane carries each sum twice: as an integer within a tap of

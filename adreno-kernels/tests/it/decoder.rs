@@ -58,6 +58,22 @@ fn every_tiling_gives_the_same_bits() {
 }
 
 #[test]
+fn the_start_up_check_refuses_kernels_that_do_not_build() {
+    let (mut launcher, mut kernels) = (launcher(), Kernels::for_cpu());
+    assert_eq!(
+        launcher.check_decoder(&kernels).unwrap().0,
+        Tiling::of(&kernels)
+    );
+    let has = launcher.device().dot_products();
+    kernels.dot = *DotProduct::ALL
+        .iter()
+        .find(|dot| !has.contains(dot))
+        .unwrap();
+    let refusal = launcher.check_decoder(&kernels).unwrap_err().to_string();
+    assert!(refusal.contains("the decoder's tiling"), "{refusal}");
+}
+
+#[test]
 fn an_overflow_is_named() {
     let mut case = Case::random(0);
     case.weights[0].bias[0] = 1e5;

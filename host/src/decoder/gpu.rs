@@ -18,7 +18,7 @@ pub struct GpuDecoder {
 }
 
 impl GpuDecoder {
-    /// Uses the tiling that suits the device.
+    /// Uses the first tiling that suits the device and gives a known answer on it.
     #[must_use]
     pub fn new(gpu: &Gpu) -> Self {
         let (gpu, tiling) = (gpu.clone(), None);
@@ -50,6 +50,10 @@ impl Backend for GpuDecoder {
         check_plan(plan, Engine::Gpu)?;
         let mut session = self.gpu.session();
         let (weights, kernels) = (session.share(weights)?, session.kernels);
+        if self.tiling.is_none() && self.gpu.is_hardware() {
+            // Phones' compilers are known to build wrong kernels without a word.
+            self.tiling = Some(session.launcher.check_decoder(&kernels)?.0);
+        }
         let launched = Launched::new(Turn(session), &kernels, plan, weights)?;
         Ok(Box::new(launched.with_tiling(self.tiling)))
     }

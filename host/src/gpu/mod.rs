@@ -100,7 +100,7 @@ impl Gpu {
         self.device.is_gpu
     }
 
-    /// Checks the GEMM, attention and a block against FP64. Gives each one's name and error.
+    /// Checks the GEMM, attention, a block and a decoder against FP64. Gives each one's name and error.
     #[must_use]
     pub fn self_test(&self) -> Vec<(&'static str, Result<f64>)> {
         let (launcher, kernels) = (&mut self.session().launcher, &self.kernels);
@@ -108,6 +108,10 @@ impl Gpu {
             ("GEMM", launcher.check_gemm(kernels)),
             ("attention", launcher.check_attention(kernels)),
             ("block", launcher.check_block(kernels)),
+            (
+                "decoder",
+                launcher.check_decoder(kernels).map(|(_, error)| error),
+            ),
         ];
         checks
             .map(|(name, outcome)| (name, outcome.map_err(Error::from)))
