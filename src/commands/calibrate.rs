@@ -1,10 +1,80 @@
 //! `heterovdiff calibrate`.
 
+use std::path::PathBuf;
+
+use anyhow::Result;
+use heterovdiff::wan::ConvertOptions;
+use heterovdiff_layout::Projection;
+use serde_json::json;
+
+use super::convert;
+use super::model::{Named, check_output, progress_bar};
+use super::study::Samples;
+
+/// The step for an input that was zero throughout, where any step is exact.
+const LEAST_STEP: f32 = 1e-20;
+
 /// The command's arguments.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(flatten)]
+    model: Named,
+    /// The artifact to write, for `generate --static-scales`
+    #[arg(short, long, value_name = "MODEL.hvd")]
+    output: PathBuf,
+    #[command(flatten)]
+    samples: Samples,
+    /// Print the scales as JSON
+    #[arg(long)]
+    json: bool,
+}
 
 /// Runs the command.
-pub fn run(_args: Args) -> anyhow::Result<()> {
-    anyhow::bail!("`calibrate` is not built yet")
+pub fn run(args: Args) -> Result<()> {
+    let study = args.samples.check()?;
+    check_output(&args.output, &args.model.model)?;
+    let model = args.model.open()?;
+    let job = study.job(&model)?;
+    // The artifact needs these, and their absence must not show only after hours.
+    model.decoder()?;
+    heterovdiff_video::check_writable(&args.output)?;
+
+    let mut peaks = vec![[0.0_f32; Projection::ALL.len()]; model.blocks()];
+    let bar = progress_bar("calibrating", study.videos() * job.blocks(&model));
+    study.for_each(&model, |sample| {
+        let latent = sample.denoise(&model, &job, |execution, hidden| {
+            let peaks = &mut peaks[execution.block];
+            execution
+                .weights
+                .run_observed(execution.pass, hidden, &mut |projection, input| {
+                    let peak = &mut peaks[projection as usize];
+                    *peak = input
+                        .iter()
+                        .fold(*peak, |peak, value| peak.max(value.abs()));
+                })?;
+            bar.inc(1);
+            Ok(())
+        });
+        latent.map(drop)
+    })?;
+    drop(bar);
+
+    let step = |peak: f32| (peak / f32::from(i8::MAX)).max(LEAST_STEP);
+    let scales: Vec<_> = peaks.iter().map(|block| block.map(step)).collect();
+    let mut options = ConvertOptions::default();
+    (options.sampling, options.static_scales) = (study.sampling.clone(), Some(scales.clone()));
+    convert::write(&model, &args.output, &options)?;
+    if args.json {
+        let inputs = Projection::ALL.map(|projection| format!("{projection:?}"));
+        println!(
+            "{:#}",
+            json!({ "videos": study.videos(), "inputs": inputs, "scales": scales })
+        );
+    } else {
+        println!(
+            "wrote {}; generate --static-scales uses its scales",
+            args.output.display()
+        );
+    }
+    Ok(())
 }

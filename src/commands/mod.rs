@@ -16,6 +16,7 @@ mod model;
 mod interrupt;
 mod plan;
 mod selftest;
+mod study;
 
 pub use interrupt::is_interrupted;
 

@@ -9,7 +9,7 @@ use heterovdiff_wan::{Clip, Model, Sampling, read_latent};
 use super::files::{Folder, Tensor, Tensors, load, small_part};
 use super::sampling::generate;
 use super::{assert_refused, command};
-use crate::support::{Golden, Run, tensor};
+use crate::support::{Golden, Run, gpu_cache, tensor};
 
 #[test]
 fn pitfall_3_sizes_are_refused_before_loading_with_the_nearest() {
@@ -67,7 +67,9 @@ fn pitfall_4_each_size_in_one_process_equals_a_fresh_run() {
     let prompt = model.encode(&["A cat"]).unwrap().remove(0);
     let mut sampling = Sampling::default();
     sampling.steps = Some(2);
-    let fresh = || Pipeline::new(Arc::clone(&model), &Options::default());
+    let mut options = Options::default();
+    options.gpu.cache = Some(gpu_cache());
+    let fresh = || Pipeline::new(Arc::clone(&model), &options);
     let run = |pipeline: &mut Pipeline, clip: Clip| {
         let mut job = Job::new(clip, model.schedule(&sampling).unwrap());
         job.cut = Some(5);

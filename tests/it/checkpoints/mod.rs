@@ -38,9 +38,7 @@ fn community_case() -> Value {
 
 /// The command with a mix of flags and paths.
 fn command(args: &[&dyn AsRef<OsStr>]) -> Command {
-    let mut command = heterovdiff(args);
-    command.env("HF_HUB_OFFLINE", "1");
-    command
+    heterovdiff(args)
 }
 
 /// `command` after a line of shell that sets its limits.

@@ -1,12 +1,14 @@
-//! A seeded checkpoint of DCM-Wan2.1's size.
+//! Files of DCM-Wan2.1's sizes.
 
 use std::fs::OpenOptions;
 use std::os::unix::fs::FileExt;
 
-use super::files::WEIGHTS;
-use super::synthetic::REAL;
+use serde_json::json;
+
+use super::files::{WEIGHTS, load, small_part};
+use super::synthetic::{MICRO, REAL, Sizes};
 use super::{assert_refused, command, limited};
-use crate::support::Run;
+use crate::support::{Run, json, tensor};
 
 #[test]
 #[ignore = "writes 8 GB to the temporary folder"]
@@ -45,4 +47,74 @@ fn the_real_size_converts_within_1_gib() {
         .set_len(bytes - 1)
         .unwrap();
     assert_refused(&convert, &["truncated"]);
+}
+
+/// The header of umT5-xxl's encoder, made by scaling that of `small`, and its tensors' bytes.
+fn real_encoder_header() -> (String, usize) {
+    let (mut header, mut end) = (json!({}), 0);
+    for name in load(&small_part("text_encoder")).keys() {
+        let shape: &[usize] = match name.rsplit('.').nth(1).unwrap() {
+            "shared" => &[256_384, 4096],
+            "layer_norm" | "final_layer_norm" => &[4096],
+            "relative_attention_bias" => &[32, 64],
+            "wi_0" | "wi_1" => &[10240, 4096],
+            "wo" => &[4096, 10240],
+            _ => &[4096, 4096],
+        };
+        let copies = match name.strip_prefix("encoder.block.") {
+            Some(rest) => rest.strip_prefix("0.").map_or(Vec::new(), |rest| {
+                (0..24)
+                    .map(|layer| format!("encoder.block.{layer}.{rest}"))
+                    .collect()
+            }),
+            None => vec![name.clone()],
+        };
+        for name in copies {
+            let start = end;
+            end += 4 * shape.iter().product::<usize>();
+            header[name] = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]});
+        }
+    }
+    (header.to_string(), end)
+}
+
+#[test]
+#[ignore = "reads a sparse file of 22.7 GB"]
+fn the_real_text_encoder_streams_within_1_gib() {
+    let (model, _) = Sizes {
+        text_dim: 4096,
+        ..MICRO
+    }
+    .write();
+    let (header, bytes) = real_encoder_header();
+    assert_eq!(bytes, 4 * 5_680_910_336);
+    let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+    let file = OpenOptions::new()
+        .write(true)
+        .open(model.write("text_encoder/model.safetensors", &start));
+    file.unwrap().set_len((start.len() + bytes) as u64).unwrap();
+
+    let mut tokenizer = json(&small_part("tokenizer/tokenizer.json"));
+    let vocabulary = tokenizer["model"]["vocab"].as_array_mut().unwrap();
+    // Scattered like real pieces, so that they share few prefixes.
+    let piece = |id: usize| {
+        json!([
+            format!("{:x}", (id as u32).wrapping_mul(0x9e37_79b1)),
+            -20.0
+        ])
+    };
+    vocabulary.extend((vocabulary.len()..256_300).map(piece));
+    model.write("tokenizer/tokenizer.json", tokenizer.to_string());
+
+    let output = model.join("prompt.safetensors");
+    let encode = command(&[
+        &"encode",
+        &"--model",
+        &model,
+        &"--prompt=A red fox.",
+        &"-o",
+        &output,
+    ]);
+    limited("ulimit -d 1048576", &encode).succeeds();
+    assert_eq!(tensor(&output, "prompt_embeds").0, [1, 512, 4096]);
 }

@@ -1,0 +1,221 @@
+//! `heterovdiff compare`.
+
+mod picture;
+mod report;
+mod ssim;
+mod vbench;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use heterovdiff::decoding::VideoDecoder;
+use heterovdiff::host::{Engine, Unwatched};
+use heterovdiff::wan::Model;
+use heterovdiff::{Job, Pipeline, Placement};
+use heterovdiff_reference::metrics::{psnr, relative_l2, update_error};
+
+use self::picture::Picture;
+use self::report::{BlockError, Report, Score, VideoScores};
+use self::vbench::VBench;
+use super::engines::Engines;
+use super::model::{Named, progress_bar};
+use super::study::{Execution, Sample, Samples};
+
+/// The paper gives the GPU 51 of 180 block executions.
+const PAPER_SHARE: f64 = 51.0 / 180.0;
+const REFERENCE: &str = "fp32";
+
+/// The command's arguments.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: Named,
+    /// Give the engines this artifact of the same model, such as one from `calibrate`
+    #[arg(long, value_name = "MODEL.hvd")]
+    artifact: Option<PathBuf>,
+    #[command(flatten)]
+    samples: Samples,
+    /// The block executions that the cut path gives to the GPU [default: 51 of every 180]
+    #[arg(long, value_name = "K")]
+    cut: Option<usize>,
+    /// Frames of the first video, with a row for each path
+    #[arg(short, long, value_name = "FILE.png", default_value = "compare.png")]
+    output: PathBuf,
+    /// Write every video as FOLDER/PATH/PROMPT-SAMPLE.mp4, the names that VBench looks for
+    #[arg(long, value_name = "FOLDER")]
+    vbench: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engines: Engines,
+}
+
+/// Runs the command.
+pub fn run(args: Args) -> Result<()> {
+    let study = args.samples.check()?;
+    let picture = Picture::new(args.output)?;
+    let vbench = args
+        .vbench
+        .map(|folder| VBench::new(folder, &study))
+        .transpose()?;
+    let model = Arc::new(args.model.open()?);
+    if model.is_artifact() {
+        eprintln!(
+            "warning: an artifact's FP32 path has INT8 weights too; a checkpoint shows their error"
+        );
+    }
+    let quantised = match &args.artifact {
+        Some(path) => Arc::new(Model::open(path)?),
+        None => Arc::clone(&model),
+    };
+    let is_same_size = quantised.layout() == model.layout() && quantised.blocks() == model.blocks();
+    ensure!(
+        is_same_size,
+        "--artifact is not of the same model as --model"
+    );
+
+    let mut job = study.job(&model)?;
+    let blocks = job.blocks(&model);
+    let cut = args
+        .cut
+        .unwrap_or((blocks as f64 * PAPER_SHARE).round() as usize);
+    job.cut = Some(cut);
+    let decoder = VideoDecoder::of(model.decoder()?, job.clip, None);
+    decoder.check(Engine::Cpu)?;
+    let mut pipeline = Pipeline::new(quantised, &args.engines.options());
+    let setup = pipeline.prepare(&job, &Unwatched)?;
+    let mut paths = vec![
+        ("npu", Placement::Npu),
+        ("gpu", Placement::Gpu),
+        ("cut", Placement::Pipeline),
+    ];
+    if let Some(reason) = &setup.no_gpu {
+        eprintln!("warning: {reason}; comparing the NPU alone");
+        paths.truncate(1);
+    }
+
+    let bar = progress_bar("comparing", study.videos() * (paths.len() + 1));
+    let mut comparison = Comparison {
+        model: &model,
+        report: Report::new(setup.engines, cut, blocks),
+        finished: &|| bar.inc(1),
+        job,
+        pipeline,
+        paths,
+        decoder,
+        picture,
+        vbench,
+    };
+    study.for_each(&model, |sample| comparison.add(&sample))?;
+    bar.finish_and_clear();
+    if args.json {
+        println!("{}", serde_json::to_string_pretty(&comparison.report)?);
+    } else {
+        println!("{}\n{}", comparison.report, comparison.picture);
+    }
+    Ok(())
+}
+
+struct Comparison<'a> {
+    model: &'a Model,
+    job: Job<'static>,
+    pipeline: Pipeline,
+    /// Those that are measured against FP32.
+    paths: Vec<(&'static str, Placement)>,
+    decoder: VideoDecoder,
+    picture: Picture,
+    vbench: Option<VBench>,
+    report: Report,
+    /// Hears of each video of each path.
+    finished: &'a dyn Fn(),
+}
+
+impl Comparison<'_> {
+    fn add(&mut self, sample: &Sample<'_>) -> Result<()> {
+        let is_first = self.report.is_empty();
+        let expected_latent = sample.denoise(self.model, &self.job, |execution, hidden| {
+            let input = is_first.then(|| hidden.to_vec());
+            execution.weights.run(execution.pass, hidden)?;
+            if let Some(input) = input {
+                let engines = self.report.engines.keys().copied();
+                let error = block_error(&mut self.pipeline, engines, &execution, [&input, hidden])?;
+                self.report.block_errors.push(error);
+            }
+            Ok(())
+        })?;
+        let expected = self.render(REFERENCE, sample, &expected_latent)?;
+
+        let mut scores = VideoScores::of(sample);
+        for (name, placement) in self.paths.clone() {
+            let mut job = self.job.clone();
+            (job.placement, job.cut) = (
+                placement,
+                job.cut.filter(|_| placement == Placement::Pipeline),
+            );
+            let noise = job.clip.noise(sample.seed);
+            let latent = self
+                .pipeline
+                .denoise(&job, sample.prompt, &noise, &Unwatched)?;
+            let video = self.render(name, sample, &latent)?;
+            let score = Score {
+                latent: relative_l2(&latent, &expected_latent),
+                psnr: psnr(&video, &expected),
+                ssim: ssim::mean(&video, &expected, job.clip.width(), job.clip.height()),
+            };
+            scores.paths.insert(name, score);
+        }
+        if is_first {
+            self.picture.write(self.job.clip)?;
+        }
+        self.report.add(scores);
+        Ok(())
+    }
+
+    /// Every path is decoded in FP32, so that the videos differ only by their denoiser. Returns
+    /// `[frame][3][height][width]`.
+    fn render(
+        &mut self,
+        path: &'static str,
+        sample: &Sample<'_>,
+        latent: &[f32],
+    ) -> Result<Vec<f32>> {
+        let mut video = Vec::new();
+        let mut keep = |frame: &[f32]| {
+            video.extend_from_slice(frame);
+            Ok(())
+        };
+        self.decoder
+            .decode(None, latent, &Unwatched, &mut keep, &mut |_| {})?;
+        if self.report.is_empty() {
+            self.picture.add_row(path, self.job.clip, &video);
+        }
+        if let Some(vbench) = &self.vbench {
+            vbench.write(path, sample, self.job.clip, &video)?;
+        }
+        (self.finished)();
+        Ok(video)
+    }
+}
+
+/// Each engine starts from FP32's input, so that the error is this block's alone.
+fn block_error(
+    pipeline: &mut Pipeline,
+    engines: impl Iterator<Item = Engine>,
+    &Execution {
+        step, block, pass, ..
+    }: &Execution<'_>,
+    [input, expected]: [&[f32]; 2],
+) -> Result<BlockError> {
+    let errors = engines.map(|engine| {
+        let mut hidden = input.to_vec();
+        pipeline.run_blocks(engine, block..block + 1, pass, &mut hidden)?;
+        Ok((engine, update_error(input, &hidden, expected)))
+    });
+    Ok(BlockError {
+        step,
+        block,
+        errors: errors.collect::<Result<_>>()?,
+    })
+}

@@ -1,0 +1,69 @@
+//! The side-by-side picture: evenly spaced frames, a row for each path.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use heterovdiff::wan::Clip;
+use heterovdiff_video::{check_writable, write_png};
+
+const MAX_COLUMNS: usize = 5;
+
+pub struct Picture {
+    file: PathBuf,
+    paths: Vec<&'static str>,
+    /// Red, green and blue.
+    planes: [Vec<f32>; 3],
+}
+
+fn columns(clip: Clip) -> usize {
+    clip.frames().min(MAX_COLUMNS)
+}
+
+impl Picture {
+    pub fn new(file: PathBuf) -> Result<Self> {
+        let is_png = file
+            .extension()
+            .is_some_and(|ending| ending.eq_ignore_ascii_case("png"));
+        ensure!(is_png, "{} must end in .png", file.display());
+        check_writable(&file)?;
+        Ok(Self {
+            file,
+            paths: Vec::new(),
+            planes: Default::default(),
+        })
+    }
+
+    /// `video` is `[frame][3][height][width]`.
+    pub fn add_row(&mut self, path: &'static str, clip: Clip, video: &[f32]) {
+        let (width, height) = (clip.width(), clip.height());
+        let spacing = (clip.frames() - 1) / (MAX_COLUMNS - 1);
+        for (channel, plane) in self.planes.iter_mut().enumerate() {
+            for y in 0..height {
+                for frame in (0..columns(clip)).map(|column| column * spacing) {
+                    plane.extend(&video[((frame * 3 + channel) * height + y) * width..][..width]);
+                }
+            }
+        }
+        self.paths.push(path);
+    }
+
+    pub fn write(&self, clip: Clip) -> Result<()> {
+        let (width, height) = (
+            columns(clip) * clip.width(),
+            self.paths.len() * clip.height(),
+        );
+        Ok(write_png(&self.file, width, height, &self.planes.concat())?)
+    }
+}
+
+impl fmt::Display for Picture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} shows, from the top: {}",
+            self.file.display(),
+            self.paths.join(", ")
+        )
+    }
+}

@@ -1,0 +1,65 @@
+//! Videos under the names that VBench looks for. It is the one place where a prompt names a file.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use heterovdiff::decoding::FPS;
+use heterovdiff::wan::Clip;
+use heterovdiff_video::{Spec, VideoWriter};
+
+use crate::commands::study::{Sample, Study};
+
+const MAX_NAME_BYTES: usize = 255;
+
+pub struct VBench(PathBuf);
+
+fn file_name(prompt: &str, sample: usize) -> String {
+    format!("{prompt}-{sample}.mp4")
+}
+
+impl VBench {
+    /// Refuses a prompt that is not a plain file name, since VBench would not find an altered one.
+    pub fn new(folder: PathBuf, study: &Study) -> Result<Self> {
+        let mut seen = HashSet::new();
+        for (number, prompt) in (1..).zip(&study.prompts) {
+            let name = file_name(prompt, study.samples - 1);
+            ensure!(
+                name.len() <= MAX_NAME_BYTES
+                    && !name.contains(|c: char| c == '/' || c.is_control()),
+                "prompt {number} cannot be a file name for VBench: it has a slash or a control \
+                 character, or the name would pass {MAX_NAME_BYTES} bytes"
+            );
+            if !seen.insert(prompt) {
+                eprintln!(
+                    "warning: prompt {number} repeats an earlier one, and replaces its videos"
+                );
+            }
+        }
+        ensure!(
+            !folder.is_file(),
+            "{} is a file: name a folder",
+            folder.display()
+        );
+        Ok(Self(folder))
+    }
+
+    /// `video` is `[frame][3][height][width]`.
+    pub fn write(&self, path: &str, sample: &Sample<'_>, clip: Clip, video: &[f32]) -> Result<()> {
+        let folder = self.0.join(path);
+        fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        let spec = Spec {
+            width: clip.width(),
+            height: clip.height(),
+            frames: clip.frames(),
+            fps: FPS,
+        };
+        let mut writer =
+            VideoWriter::create(&folder.join(file_name(sample.text, sample.index)), spec)?;
+        video
+            .chunks(video.len() / clip.frames())
+            .try_for_each(|frame| writer.push(frame))?;
+        Ok(writer.finish()?)
+    }
+}

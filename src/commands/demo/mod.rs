@@ -1,0 +1,222 @@
+//! `heterovdiff demo`.
+
+mod model;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Result, ensure};
+use heterovdiff::decoding::{FPS, VideoDecoder};
+use heterovdiff::host::stream::Observer;
+use heterovdiff::host::{self, Engine, Weights};
+use heterovdiff::wan::{Clip, Embeddings, Model};
+use heterovdiff::{Denoised, Job, Pipeline, Videos};
+use heterovdiff_video::{Spec, VideoWriter};
+use indicatif::ProgressBar;
+use serde_json::json;
+
+use super::engines::Engines;
+use super::model::progress_bar;
+
+/// All frames are in memory until the last is made.
+const MAX_PROMPTS: usize = 100;
+const HOW_TO_GET_OPENCL: &str = "To see the pipeline, install your GPU's OpenCL driver, or PoCL, which \
+    runs on any CPU (on Debian and Ubuntu: apt install pocl-opencl-icd).";
+
+/// The command's arguments.
+#[derive(clap::Args)]
+#[command(after_help = known_words())]
+pub struct Args {
+    /// All the videos in turn: FILE.mp4, FILE.y4m, FILE.safetensors, or FOLDER/ for PNGs. With
+    /// several prompts, each is also written alone, as FILE-0001.mp4
+    #[arg(short, long, value_name = "FILE", default_value = "demo.mp4")]
+    output: PathBuf,
+    /// A colour, a shape and a direction; may be repeated
+    #[arg(long, value_name = "TEXT", default_values = model::PROMPTS)]
+    prompt: Vec<String>,
+    /// The seed of the first video; each further video takes the next
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    seed: u64,
+    /// The block executions, of 18, that go to the GPU [default: follow measured rates]
+    #[arg(long, value_name = "K")]
+    cut: Option<usize>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engines: Engines,
+}
+
+fn known_words() -> String {
+    let lines = model::KNOWN.map(|(kind, words)| format!("\n  {kind:<11}{}", words.join(", ")));
+    format!(
+        "This toy model draws one moving shape. Give --prompt one of each:{}",
+        lines.concat()
+    )
+}
+
+/// Runs the command.
+pub fn run(args: Args) -> Result<()> {
+    ensure!(
+        args.prompt.len() <= MAX_PROMPTS,
+        "the demo takes up to {MAX_PROMPTS} prompts"
+    );
+    let (model, clip) = model::open()?;
+    let mut whole = VideoWriter::create(&args.output, spec(clip, args.prompt.len()))?;
+    let stream = Stream::new(&model, clip, &args)?;
+    let decoder = VideoDecoder::of(model.decoder()?, clip, None);
+    let mut job = Job::new(clip, model.schedule(&Default::default())?);
+    (job.decoder, job.cut) = (Some(&decoder), args.cut);
+    let blocks = job.blocks(&model);
+
+    let mut pipeline = Pipeline::new(Arc::new(model), &args.engines.options());
+    let progress = Progress(progress_bar("generating", blocks * args.prompt.len()));
+    let setup = pipeline.prepare(&job, &progress)?;
+    let mut report = pipeline.run(&job, &stream, &progress)?;
+    drop(progress);
+    report.stop.map_or(Ok(()), Err)?;
+    report.record.videos.sort_by_key(|made| made.video);
+
+    let mut lines = Vec::from_iter(setup.engines.iter().map(|(engine, device)| match engine {
+        Engine::Cpu => format!("{engine}: the decoder, in {device}"),
+        _ => format!("{engine}: {device}"),
+    }));
+    let mut videos = Vec::new();
+    for made in &report.record.videos {
+        let (prompt, output) = (&args.prompt[made.video], output_of(&args, made.video));
+        let frames = stream.frames[made.video]
+            .lock()
+            .expect("no worker panicked");
+        frames.iter().try_for_each(|frame| whole.push(frame))?;
+        if output != args.output {
+            let mut alone = VideoWriter::create(&output, spec(clip, 1))?;
+            frames.iter().try_for_each(|frame| alone.push(frame))?;
+            alone.finish()?;
+        }
+        let (output, cut) = (output.to_string_lossy(), made.cut());
+        lines.push(format!(
+            "{output}: {prompt:?}, cut {cut} (GPU {cut} blocks, NPU {})",
+            blocks - cut
+        ));
+        videos.push(json!({ "output": output, "prompt": prompt, "cut": cut }));
+    }
+    whole.finish()?;
+
+    let weights = pipeline.weights().map_or(0, Weights::bytes);
+    let saved = setup
+        .no_gpu
+        .is_none()
+        .then(|| weights.saturating_sub(pipeline.copied_bytes()));
+    if args.json {
+        let summary = json!({
+            "version": 1,
+            "engines": setup.engines,
+            "no_gpu": setup.no_gpu,
+            "weight_bytes": weights,
+            "saved_bytes": saved,
+            "videos": videos,
+        });
+        println!("{summary:#}");
+        return Ok(());
+    }
+    if videos.len() > 1 {
+        lines.push(format!("{}: all of them in turn", args.output.display()));
+    }
+    let mebibytes = |bytes| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
+    lines.push(match (&setup.no_gpu, saved) {
+        (Some(reason), _) => format!("The NPU ran alone: {reason}.\n{HOW_TO_GET_OPENCL}"),
+        (None, Some(saved @ 1..)) => format!(
+            "Both engines read one copy of the weights, {}, which saves {}.",
+            mebibytes(weights),
+            mebibytes(saved)
+        ),
+        _ => format!(
+            "This GPU cannot read the {} of weights in place, so no memory is saved.",
+            mebibytes(weights)
+        ),
+    });
+    println!("{}\n\n{}", lines.join("\n"), known_words());
+    Ok(())
+}
+
+fn spec(clip: Clip, videos: usize) -> Spec {
+    Spec {
+        width: clip.width(),
+        height: clip.height(),
+        frames: videos * clip.frames(),
+        fps: FPS,
+    }
+}
+
+fn output_of(args: &Args, video: usize) -> PathBuf {
+    if args.prompt.len() == 1 {
+        return args.output.clone();
+    }
+    let mut name = args.output.file_stem().unwrap_or_default().to_owned();
+    name.push(format!("-{:04}", video + 1));
+    match args.output.extension() {
+        Some(ending) => name.extend([Path::new(".").as_os_str(), ending]),
+        None => name.push("/"),
+    }
+    args.output.with_file_name(name)
+}
+
+struct Stream {
+    clip: Clip,
+    seed: u64,
+    prompts: Vec<Embeddings>,
+    frames: Vec<Mutex<Vec<Vec<f32>>>>,
+}
+
+impl Stream {
+    fn new(model: &Model, clip: Clip, args: &Args) -> Result<Self> {
+        let encoder = model.text_encoder()?;
+        for prompt in &args.prompt {
+            let doubts = model::doubts(&encoder, prompt)?;
+            if !doubts.is_empty() {
+                eprintln!(
+                    "warning: the toy model may not follow {prompt:?}: {}",
+                    doubts.join("; ")
+                );
+            }
+        }
+        Ok(Self {
+            clip,
+            seed: args.seed,
+            prompts: encoder.encode(&args.prompt, drop)?,
+            frames: args.prompt.iter().map(|_| Mutex::default()).collect(),
+        })
+    }
+}
+
+impl Videos for Stream {
+    fn count(&self) -> usize {
+        self.prompts.len()
+    }
+
+    fn prompt(&self, video: usize) -> host::Result<Embeddings> {
+        Ok(self.prompts[video].clone())
+    }
+
+    fn noise(&self, video: usize) -> host::Result<Vec<f32>> {
+        Ok(self.clip.noise(self.seed.wrapping_add(video as u64)))
+    }
+
+    fn finish(&self, video: usize, denoised: Denoised<'_>) -> host::Result<()> {
+        let mut frames = Vec::new();
+        denoised.decode(|frame| {
+            frames.push(frame.to_vec());
+            Ok(())
+        })?;
+        *self.frames[video].lock().expect("no worker panicked") = frames;
+        Ok(())
+    }
+}
+
+struct Progress(ProgressBar);
+
+impl Observer for Progress {
+    fn block_done(&self, _: Engine, _: usize, _: usize) {
+        self.0.inc(1);
+    }
+}
