@@ -42,10 +42,11 @@ fn command(args: &[&dyn AsRef<OsStr>]) -> Command {
 }
 
 /// `command` after a line of shell that sets its limits.
-fn limited(limits: &str, command: &Command) -> Command {
+pub fn limited(limits: &str, command: &Command) -> Command {
     let mut shell = Command::new("sh");
     shell.args(["-ec", &format!("{limits}; exec \"$@\""), "sh"]);
     shell.arg(command.get_program()).args(command.get_args());
+    shell.current_dir(command.get_current_dir().unwrap_or(Path::new(".")));
     shell.envs(
         command
             .get_envs()
