@@ -35,9 +35,8 @@ pub fn run(args: Args) -> Result<()> {
     check_output(&args.output, &args.model.model)?;
     let model = args.model.open()?;
     let job = study.job(&model)?;
-    // The artifact needs these, and their absence must not show only after hours.
+    // The artifact needs one, and its absence must not show only after hours.
     model.decoder()?;
-    heterovdiff_video::check_writable(&args.output)?;
 
     let mut peaks = vec![[0.0_f32; Projection::ALL.len()]; model.blocks()];
     let bar = progress_bar("calibrating", study.videos() * job.blocks(&model));

@@ -1,12 +1,13 @@
 //! `heterovdiff convert`.
 
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use heterovdiff_wan::{ConvertOptions, Model};
 
-use super::inspect;
 use super::model::{Parts, Steps, check_output, progress_bar};
+use super::{inspect, interrupt};
 
 /// The command's arguments.
 #[derive(clap::Args)]
@@ -34,8 +35,17 @@ pub fn run(args: Args) -> Result<()> {
     inspect::print(&args.output, args.json)
 }
 
-/// Writes the artifact with a progress bar.
+/// Writes the artifact with a progress bar. Ctrl-C removes the unfinished file.
 pub fn write(model: &Model, output: &Path, options: &ConvertOptions) -> Result<()> {
+    // Any download comes first, while Ctrl-C still ends the process at once.
+    model.decoder()?;
+    interrupt::catch();
     let bar = progress_bar("converting", model.blocks());
-    Ok(model.write_artifact(output, options, |done| bar.set_position(done as u64))?)
+    Ok(model.write_artifact(output, options, |done| {
+        bar.set_position(done as u64);
+        match interrupt::is_interrupted() {
+            true => ControlFlow::Break(()),
+            false => ControlFlow::Continue(()),
+        }
+    })?)
 }

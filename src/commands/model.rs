@@ -146,16 +146,11 @@ pub fn progress_bar(activity: &'static str, len: usize) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Refuses an output that would replace `input`, or that has no folder to go in.
+/// Refuses an output that would replace `input`, or that cannot be written.
 pub fn check_output(output: &Path, input: &Path) -> Result<()> {
     let name = output.display();
     let existing = output.canonicalize().ok();
     let is_input = existing.is_some() && existing == input.canonicalize().ok();
     anyhow::ensure!(!is_input, "{name} is the input: name another output");
-    anyhow::ensure!(!output.is_dir(), "{name} is a folder: name a file");
-    let folder = output.parent().filter(|folder| *folder != Path::new(""));
-    match folder.filter(|folder| !folder.is_dir()) {
-        Some(folder) => anyhow::bail!("{name}: there is no folder {}", folder.display()),
-        None => Ok(()),
-    }
+    Ok(heterovdiff_video::check_writable(output)?)
 }

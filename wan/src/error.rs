@@ -37,6 +37,9 @@ pub enum Error {
     /// The named values hold a NaN or an infinity.
     #[error("{0} holds a value that is not finite")]
     NotFinite(String),
+    /// The caller asked to stop.
+    #[error("stopped; nothing was written")]
+    Cancelled,
     /// A shape or a buffer that the kernels cannot use.
     #[error(transparent)]
     Layout(#[from] LayoutError),

@@ -1,6 +1,7 @@
 //! The artifact: what it holds, what damage does, and the sample of format version 1.
 
 use std::io::Read;
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use heterovdiff_layout::{BlockVector, BlockWeights};
@@ -118,11 +119,11 @@ fn static_scales_are_stored_and_kept() {
         Model::from_artifact_bytes(version_1()).unwrap(),
         folder.join("model.hvd"),
     );
-    let mut options = ConvertOptions::default();
+    let (mut options, go_on) = (ConvertOptions::default(), |_| ControlFlow::Continue(()));
     options.static_scales = Some(vec![[0.5; 10], [0.0; 10]]);
-    assert!(model.write_artifact(&file, &options, drop).is_err());
+    assert!(model.write_artifact(&file, &options, go_on).is_err());
     options.static_scales = Some(vec![[0.5; 10], [0.25; 10]]);
-    model.write_artifact(&file, &options, drop).unwrap();
+    model.write_artifact(&file, &options, go_on).unwrap();
 
     let copy = Model::from_artifact_bytes(converted(&[&file])).unwrap();
     assert!(copy.is_calibrated() && !model.is_calibrated());
@@ -133,6 +134,18 @@ fn static_scales_are_stored_and_kept() {
             .vector(BlockVector::StaticScales),
         [0.25; 10]
     );
+}
+
+#[test]
+fn a_cancelled_conversion_leaves_nothing() {
+    let (folder, model) = (
+        Folder::new(),
+        Model::from_artifact_bytes(version_1()).unwrap(),
+    );
+    let stop = |_| ControlFlow::Break(());
+    let outcome = model.write_artifact(folder.join("model.hvd"), &ConvertOptions::default(), stop);
+    assert!(matches!(outcome, Err(heterovdiff_wan::Error::Cancelled)));
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
 
 #[test]

@@ -82,8 +82,8 @@ fn an_output_that_cannot_be_used_is_refused() {
     let file = checkpoint.join("transformer").join(WEIGHTS);
     for (output, reason) in [
         (file.clone(), "is the input"),
-        (checkpoint.join("transformer"), "is a folder"),
-        (checkpoint.join("absent/model.hvd"), "no folder"),
+        (checkpoint.join("transformer"), "is not a file"),
+        (file.join("model.hvd"), "cannot write"),
     ] {
         assert_refused(&command(&[&"convert", &file, &"-o", &output]), &[reason]);
     }

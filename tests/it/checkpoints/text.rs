@@ -1,5 +1,7 @@
 //! Prompts files, configs and embeddings as people save them.
 
+use std::ops::ControlFlow;
+
 use heterovdiff_wan::{Embeddings, EmbeddingsFile, Model, clean_prompt, read_prompts};
 use safetensors::Dtype;
 use serde_json::{Value, json};
@@ -67,7 +69,11 @@ fn every_saving_of_a_config_gives_the_same_artifact() {
         let artifact = checkpoint.join("model.hvd");
         let model = Model::open(checkpoint.path()).unwrap();
         model
-            .write_artifact(&artifact, &Default::default(), drop)
+            .write_artifact(
+                &artifact,
+                &Default::default(),
+                |_| ControlFlow::Continue(()),
+            )
             .unwrap();
         assert!(read(&artifact) == expected, "{bytes:?}");
     }

@@ -43,8 +43,11 @@ impl Model {
     /// Its sizes and schedule, and an artifact's sections.
     ///
     /// # Errors
-    /// If the schedule's layers cannot be read.
+    /// If the schedule's layers, or an artifact's decoder, cannot be read.
     pub fn describe(&self) -> Result<Description> {
+        if self.is_artifact() {
+            self.decoder()?;
+        }
         let own = self
             .has_own_schedule()
             .then(|| self.schedule(&Sampling::default()));

@@ -1,5 +1,6 @@
 //! Writes an artifact in one pass, with one block in memory at a time.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use heterovdiff_layout::BlockVector;
@@ -21,15 +22,17 @@ pub struct ConvertOptions {
 }
 
 impl Model {
-    /// Writes the model as an artifact, by rename. `progress` hears how many blocks are done.
+    /// Writes the model as an artifact, by rename. `progress` hears how many blocks are done, and
+    /// may stop the work.
     ///
     /// # Errors
-    /// If the model has no decoder, a weight is not finite, or the file cannot be written.
+    /// If the model has no decoder, a weight is not finite, or the file cannot be written; or
+    /// [`Error::Cancelled`].
     pub fn write_artifact(
         &self,
         path: impl AsRef<Path>,
         options: &ConvertOptions,
-        mut progress: impl FnMut(usize),
+        mut progress: impl FnMut(usize) -> ControlFlow<()>,
     ) -> Result<()> {
         if let Some(scales) = &options.static_scales {
             self.check_static_scales(scales)?;
@@ -52,7 +55,9 @@ impl Model {
             }
             writer.write(region)?;
             writer.end_section(&format::block_section(index))?;
-            progress(index + 1);
+            if progress(index + 1).is_break() {
+                return Err(Error::Cancelled);
+            }
         }
         writer.finish(Manifest {
             generator: concat!("heterovdiff ", env!("CARGO_PKG_VERSION")).into(),
