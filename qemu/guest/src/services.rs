@@ -187,7 +187,7 @@ services! {
 
     compute_resource_attr_init_fn: fn compute_resource_attr_init(attributes: *mut compute_res_attr_t) -> c_int {
         // SAFETY: see above.
-        unsafe { (*attributes).reserved[..2].fill(0) };
+        unsafe { *attributes = compute_res_attr_t::default() };
         0
     }
 

@@ -59,8 +59,10 @@ fn client() -> *mut c_void {
 }
 
 fn send(kind: u32, fill: impl FnOnce(&mut Payload)) -> Result<i32, Failure> {
-    let mut request = HAP_power_request_t::default();
-    request.type_ = kind as u8;
+    let mut request = HAP_power_request_t {
+        type_: kind as u8,
+        ..Default::default()
+    };
     fill(&mut request.payload1);
     // SAFETY: the request is whole and outlives the call.
     Ok(unsafe { import!(HAP_power_set)?(client(), &raw mut request) })
