@@ -10,6 +10,8 @@
 //! | Scratch | None, and [`VTCM_BYTES`] of VTCM |
 //! | Error | None from FP16 to FP16. From FP32, one FP16 step. To FP32, one FP32 step |
 
+use core::ops::Range;
+
 use half::f16;
 use hvx_hmx_sys::{Tile, Vector, hot};
 
@@ -94,7 +96,7 @@ pub(crate) fn tile_with<T: Element>(
     check_sizes(input, output.as_grid())?;
     let (team, mut vtcm) = npu.parts();
     let fault = team.fault();
-    for piece in pieces(output.columns(), UNIT) {
+    for piece in column_pieces(output.as_grid()) {
         let from = input.column_range(piece.start * SIDE..input.columns().min(piece.end * SIDE));
         let to = output.reborrow().column_range(piece);
         let map = Map {
@@ -120,7 +122,7 @@ pub(crate) fn untile<T: Element>(
     check_sizes(output.as_grid(), input)?;
     let (team, mut vtcm) = npu.parts();
     let separate = if T::WIDE { widen_rows } else { separate_rows };
-    for piece in pieces(input.columns(), UNIT) {
+    for piece in column_pieces(input) {
         let columns = piece.start * SIDE..output.columns().min(piece.end * SIDE);
         let to = output.reborrow().column_range(columns).cast();
         let map = Map {
@@ -135,6 +137,11 @@ pub(crate) fn untile<T: Element>(
         })?;
     }
     Ok(())
+}
+
+/// A matrix with no rows may claim any width, and has no pieces.
+fn column_pieces(tiles: Grid<'_, Tile>) -> impl Iterator<Item = Range<usize>> + use<> {
+    pieces(tiles.columns() * tiles.rows().min(1), UNIT)
 }
 
 /// Fills a row of tiles, and returns their peak magnitudes.

@@ -7,6 +7,8 @@ use heterovdiff_layout::LayoutError;
 macro_rules! operations {
     ($($variant:ident = $code:literal, $name:literal;)*) => {
         /// A kernel or a stage of a block, as errors and timings name it. The codes never change.
+        ///
+        /// A norm belongs to the projection before it, apart from a block's first.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[repr(u32)]
         #[non_exhaustive]
@@ -43,16 +45,14 @@ operations! {
     SelfV = 10, "self-attention V projection";
     SelfAttention = 11, "self-attention";
     SelfOut = 12, "self-attention output projection";
-    CrossNorm = 13, "cross-attention norm";
-    CrossQ = 14, "cross-attention Q projection";
-    CrossAttention = 15, "cross-attention";
-    CrossOut = 16, "cross-attention output projection";
-    FfnNorm = 17, "feed-forward norm";
-    FfnUp = 18, "feed-forward up projection";
-    FfnDown = 19, "feed-forward down projection";
-    DecoderPrepare = 20, "decoder norm";
-    DecoderConvolve = 21, "decoder convolution";
-    DecoderAttention = 22, "decoder attention";
+    CrossQ = 13, "cross-attention Q projection";
+    CrossAttention = 14, "cross-attention";
+    CrossOut = 15, "cross-attention output projection";
+    FfnUp = 16, "feed-forward up projection";
+    FfnDown = 17, "feed-forward down projection";
+    DecoderPrepare = 18, "decoder norm";
+    DecoderConvolve = 19, "decoder convolution";
+    DecoderAttention = 20, "decoder attention";
 }
 
 impl fmt::Display for Operation {

@@ -17,7 +17,6 @@ const NARROW_LIMIT: u32 = 65_504_f32.to_bits();
 const FLOAT_LIMIT: u32 = (127 + 56) << 23;
 
 /// The largest magnitudes that a job has seen. Reading a vector back is slow, so a job checks once.
-#[derive(Default)]
 pub(crate) struct Peaks {
     pub(crate) halves: Vector,
     pub(crate) floats: Vector,
@@ -31,7 +30,11 @@ impl Fault {
     /// Runs `job`, and checks what it saw.
     #[inline]
     pub(crate) fn watch(&self, job: impl FnOnce(&mut Peaks)) {
-        let mut peaks = Peaks::default();
+        let zero = lanes::opaque_zero();
+        let mut peaks = Peaks {
+            halves: zero,
+            floats: zero,
+        };
         job(&mut peaks);
         self.check_halves(peaks.halves);
         self.check_floats(peaks.floats);
@@ -122,5 +125,5 @@ pub(crate) fn any_bits(mut words: Vector) -> u32 {
     for bytes in [64, 32, 16, 8, 4] {
         words = hvx::v_vor_vv(words, hvx::v_vror_vr(words, bytes));
     }
-    bytemuck::cast::<Vector, [u32; 32]>(words)[0]
+    hvx::r_vextract_vr(words, 0).cast_unsigned()
 }

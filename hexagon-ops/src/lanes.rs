@@ -7,6 +7,13 @@ pub(crate) const WORDS: usize = size_of::<Vector>() / size_of::<f32>();
 /// The bits of 1 in FP16.
 pub(crate) const HALF_ONE: u16 = 0x3C00;
 
+/// Zero, for filling memory. The compiler would turn a constant into a call to `memset`, which
+/// stores a word at a time and which the cost model does not see.
+#[inline(always)]
+pub(crate) fn opaque_zero() -> Vector {
+    core::hint::black_box(Vector::zero())
+}
+
 #[inline(always)]
 pub(crate) fn add(a: Vector, b: Vector) -> Vector {
     hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vsfvsf(a, b))

@@ -11,7 +11,7 @@ use hvx_hmx_sys::{Bias, Descriptor, Dma, Hmx, Tile, Transfer};
 use crate::{Grid, GridMut};
 
 /// Copies in flight at once. A phase with more waits for these first.
-const DESCRIPTORS: usize = 32;
+pub(crate) const DESCRIPTORS: usize = 32;
 
 /// Issues work that is finished when the phase ends. What DMA touches is borrowed until then.
 pub(crate) struct Lead<'d, 'p> {
@@ -24,9 +24,12 @@ pub(crate) struct Lead<'d, 'p> {
 
 impl<'p> Lead<'_, 'p> {
     /// Runs `issue`, and waits for all that it started. `'p` outlives this call.
-    pub(crate) fn run(vtcm: Range<usize>, issue: &mut dyn FnMut(&mut Lead<'_, 'p>)) {
-        let mut descriptors = [Descriptor::EMPTY; DESCRIPTORS];
-        let dma = Dma::new(&mut descriptors, vtcm);
+    pub(crate) fn run(
+        descriptors: &mut [Descriptor],
+        vtcm: Range<usize>,
+        issue: &mut dyn FnMut(&mut Lead<'_, 'p>),
+    ) {
+        let dma = Dma::new(descriptors, vtcm);
         issue(&mut Lead {
             hmx: None,
             dma,

@@ -100,6 +100,9 @@ pub(crate) fn elementwise<A: Pod, B: Pod>(
 ) -> Result<(), Error> {
     Error::check_len("output row", input.columns(), output.columns())?;
     Error::check_len("output column", input.rows(), output.rows())?;
+    if input.rows() == 0 {
+        return Ok(());
+    }
     npu.scope(operation, |npu| {
         let (team, mut vtcm) = npu.parts();
         let mut run = |from: Grid<'_, A>, to: GridMut<'_, B>| {

@@ -1,11 +1,14 @@
 //! What a kernel runs on.
 
+use core::cell::RefCell;
 use core::ops::Range;
+
+use hvx_hmx_sys::Descriptor;
 
 use crate::arena::Arena;
 use crate::fault::Fault;
 use crate::jobs::Jobs;
-use crate::lead::Lead;
+use crate::lead::{DESCRIPTORS, Lead};
 use crate::{Error, Operation, Workers};
 
 /// The caller's VTCM and threads, lent to the kernels.
@@ -19,6 +22,8 @@ pub struct Npu<'a> {
     vtcm: &'a mut [u8],
     workers: &'a dyn Workers,
     fault: Fault,
+    /// Kept here, since clearing them in each phase would delay HMX and DMA.
+    descriptors: RefCell<[Descriptor; DESCRIPTORS]>,
 }
 
 impl<'a> Npu<'a> {
@@ -29,6 +34,7 @@ impl<'a> Npu<'a> {
             vtcm,
             workers,
             fault: Fault::default(),
+            descriptors: RefCell::new([Descriptor::EMPTY; DESCRIPTORS]),
         }
     }
 
@@ -51,6 +57,7 @@ impl<'a> Npu<'a> {
             vtcm: addresses.start.addr()..addresses.end.addr(),
             workers: self.workers,
             fault: &self.fault,
+            descriptors: &self.descriptors,
         };
         (team, Arena::in_vtcm(self.vtcm))
     }
@@ -61,6 +68,7 @@ pub(crate) struct Team<'a> {
     vtcm: Range<usize>,
     workers: &'a dyn Workers,
     fault: &'a Fault,
+    descriptors: &'a RefCell<[Descriptor]>,
 }
 
 impl<'a> Team<'a> {
@@ -79,7 +87,7 @@ impl<'a> Team<'a> {
         });
     }
 
-    /// Not generic, so that only one stack frame holds the DMA descriptors.
+    /// Not generic, to keep the library small.
     #[inline(never)]
     fn run<'p>(
         &self,
@@ -88,7 +96,7 @@ impl<'a> Team<'a> {
         issue: &mut dyn FnMut(&mut Lead<'_, 'p>),
     ) {
         self.workers.run(jobs, job, &mut || {
-            Lead::run(self.vtcm.clone(), issue);
+            Lead::run(&mut self.descriptors.borrow_mut(), self.vtcm.clone(), issue);
         });
     }
 }

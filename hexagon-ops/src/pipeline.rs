@@ -7,7 +7,7 @@ use hvx_hmx_sys::{Tile, Vector, hot};
 use crate::fault::{Fault, Peaks};
 use crate::jobs::{Jobs, jobs};
 use crate::tiled::{PAIRS, SIDE};
-use crate::{Grid, GridMut};
+use crate::{Grid, GridMut, lanes};
 
 const FITS: &str = "the buffer was sized for these rows";
 
@@ -54,8 +54,7 @@ pub(crate) fn clear_rows(rows: &mut GridMut<'_, Vector>, first: usize) {
 
 #[inline(never)]
 fn clear(vectors: &mut [Vector]) {
-    // A constant would make this a call to the scalar `memset`, which is very slow in VTCM.
-    let zero = core::hint::black_box(Vector::zero());
+    let zero = lanes::opaque_zero();
     for vector in hot!(64, vectors) {
         *vector = zero;
     }

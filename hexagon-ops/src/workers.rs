@@ -4,9 +4,9 @@ use crate::Operation;
 
 /// The threads that a kernel runs on.
 ///
-/// A kernel is a sequence of phases, each 15 to 100 microseconds long on a V79, so a pool should
-/// spin for a while before it sleeps. Results do not depend on the number of threads, nor on the
-/// order of jobs.
+/// A kernel is a sequence of phases, which the cost model puts at 15 to 100 microseconds each on a
+/// V79, so a pool should spin for a while before it sleeps. Results do not depend on the number of
+/// threads, nor on the order of jobs.
 pub trait Workers {
     /// Runs one phase, and returns when all of it is done and visible to the calling thread.
     ///

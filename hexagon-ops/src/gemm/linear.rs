@@ -103,8 +103,11 @@ impl<'a> Linear<'a> {
     }
 
     /// One projection of a block, with its bias and `expert`'s adapter.
-    #[must_use]
-    pub fn of_block(weights: &BlockWeights<'a>, expert: Expert, projection: Projection) -> Self {
+    pub(crate) fn of_block(
+        weights: &BlockWeights<'a>,
+        expert: Expert,
+        projection: Projection,
+    ) -> Self {
         Self {
             base: Factor::new(weights.matrix(projection)),
             bias: Some(weights.vector(BlockVector::Bias(projection))),

@@ -172,9 +172,7 @@ pub fn accumulate(
 /// The least VTCM that [`half_weights`] needs for rows of `inputs` values.
 #[must_use]
 pub fn half_weights_vtcm_bytes(inputs: usize) -> usize {
-    half_extent(inputs.div_ceil(SIDE), 1)
-        .least_bytes()
-        .saturating_add(ALIGN)
+    Extent::new(inputs.div_ceil(SIDE), 1, Side::Fixed(0)).least_bytes() + ALIGN
 }
 
 /// `output = input x weights`, for FP16 weights in the layout that
@@ -198,7 +196,7 @@ pub fn half_weights(
     if input.rows() == 0 {
         return Ok(());
     }
-    let extent = half_extent(weights.columns(), weights.rows());
+    let extent = Extent::new(weights.columns(), weights.rows(), Side::Fixed(0));
     let operand = Operand {
         rows: input.rows() * SIDE,
         input: Tiled::new(input, 1),
@@ -210,16 +208,6 @@ pub fn half_weights(
             Panel::copy(team, vtcm, weights.row_range(columns))
         })
     })
-}
-
-fn half_extent(depth: usize, columns: usize) -> Extent {
-    // No VTCM holds a deeper column, and this keeps the sizes inside 32 bits.
-    let depth = depth.min(1 << 16);
-    Extent {
-        depth,
-        columns,
-        side: Side::Fixed(0),
-    }
 }
 
 fn run(
@@ -239,7 +227,7 @@ fn run(
     if rows == 0 {
         return Ok(());
     }
-    let low_rank = Arena::new(scratch).take(input.rows() * linear.rank_tiles())?;
+    let low_rank = Arena::new(scratch).take(input.rows().saturating_mul(linear.rank_tiles()))?;
     let product = Product {
         rows,
         input: Tiled::new(input, 1),

@@ -14,9 +14,9 @@ const STEPS_PER_PHASE: usize = 16384;
 #[derive(Clone, Copy)]
 pub(super) struct Extent {
     /// Inputs, and the adapter's rank.
-    pub(super) depth: usize,
+    depth: usize,
     pub(super) columns: usize,
-    pub(super) side: Side,
+    side: Side,
 }
 
 /// The FP32 rows that an epilogue needs beside the products.
@@ -47,12 +47,18 @@ pub(super) struct Plan {
 }
 
 impl Extent {
-    pub(super) fn of(linear: &Linear<'_>, side: Side) -> Self {
+    pub(super) fn new(depth: usize, columns: usize, side: Side) -> Self {
         Self {
-            depth: linear.base.input_tiles() + linear.rank_tiles(),
-            columns: linear.outputs() / SIDE,
+            // No VTCM holds a deeper column, and this keeps the sizes inside 32 bits.
+            depth: depth.min(1 << 16),
+            columns,
             side,
         }
+    }
+
+    pub(super) fn of(linear: &Linear<'_>, side: Side) -> Self {
+        let depth = linear.base.input_tiles() + linear.rank_tiles();
+        Self::new(depth, linear.outputs() / SIDE, side)
     }
 
     /// The least VTCM that holds the whole matrix as one panel.

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use hvx_hmx_sys::Tile;
+use hvx_hmx_sys::{Tile, count};
 
 use super::column::{HEADROOM, LEAST_POWER, Scaling};
 use super::epilogue::{Finish, Output};
@@ -70,6 +70,7 @@ impl Product<'_> {
 /// A power of two near the size of a product with a matrix of these scales.
 fn balance(scales: &[f32]) -> f32 {
     const EXPONENT: u32 = 0x7F80_0000;
+    count::plain_bytes(size_of_val(scales));
     let largest = scales.iter().map(|scale| scale.to_bits() & EXPONENT).max();
     match f32::from_bits(largest.unwrap_or(0)) {
         0.0 => 1.0,

@@ -159,3 +159,18 @@ fn values_that_fp16_cannot_hold_are_reported() {
     assert_eq!(convert(-70_000.0), Err(Error::Overflow(Operation::Convert)));
     assert_eq!(convert(f32::NAN), Err(Error::NotFinite(Operation::Convert)));
 }
+
+#[test]
+fn a_matrix_with_no_rows_is_done_at_once_at_any_width() {
+    let (wide, in_tiles) = (usize::MAX, usize::MAX.div_ceil(32));
+    let rows = Grid::<f32>::dense(&[], wide);
+    let outcomes = Rig::default().run(|npu| {
+        let output = GridMut::<f32>::dense(&mut [], wide);
+        [
+            cast::to_half(npu, rows, GridMut::dense(&mut [], wide)),
+            convert::to_tiles(npu, rows, GridMut::dense(&mut [], in_tiles)),
+            convert::from_tiles(npu, Grid::dense(&[], in_tiles), output),
+        ]
+    });
+    assert_eq!(outcomes, [Ok(()); 3]);
+}
