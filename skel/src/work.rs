@@ -8,6 +8,7 @@ use hexagon_ops::attention::{self, Heads, Inputs};
 use hexagon_ops::gemm::{self, Linear};
 use hexagon_ops::half::f16;
 use hexagon_ops::{Grid, GridMut, Npu, block, cast, decoder, dequant, exp2};
+use hvx_hmx_sys::{check, model};
 
 use crate::Failure;
 use crate::progress::Timed;
@@ -173,9 +174,18 @@ fn matrix<'a>(loans: &mut Loans<'a>, call: &KernelCall) -> Result<QuantMatrix<'a
 }
 
 fn run_probe(probe: Probe, workers: &Timed<'_, '_>) -> Result<(), Failure> {
-    let instruction = hvx_hmx_sys::check::instructions().nth(probe.index as usize);
+    let instruction = check::instructions().nth(probe.index as usize);
     let instruction = instruction.ok_or(Failure::Refused("the instruction is unknown"))?;
-    let mismatches = instruction.mismatches(probe.rounds);
+    let mut settings = model::settings();
+    // The real instructions of the chips that take the older builds round another way.
+    if cfg!(all(
+        target_feature = "hvx",
+        not(target_feature = "hvxv79"),
+        not(feature = "qemu")
+    )) {
+        settings.qfloat = model::Qfloat::Odd;
+    }
+    let mismatches = settings.apply(|| instruction.mismatches(probe.rounds));
     workers.report(|reply| {
         reply.text = Text::new(instruction.name());
         reply.is_real = instruction.is_real().into();

@@ -7,9 +7,9 @@ use heterovdiff_layout::{Expert, PassInputs};
 use hexagon_ops::{Operation, block};
 
 use super::Npu;
-use super::link::failed;
+use super::link::{failed, part_of};
 use crate::decoder::{self, NpuDecoder};
-use crate::{Arena, Engine, Executor, Monitor, Region, Result, Weights};
+use crate::{Arena, Engine, Error, Executor, Monitor, Region, Result, Weights};
 
 /// The largest buffer that phones are reported to map into both the GPU and the NPU.
 const MAX_BLOCK_BYTES: usize = 511 << 20;
@@ -103,16 +103,8 @@ impl NpuExecutor {
         Ok(parts.map(|part| {
             bytes[end..][..part.len()].copy_from_slice(part);
             end += part.len();
-            part_of(whole, end - part.len(), part.len())
+            part_of(whole, end - part.len()..end)
         }))
-    }
-}
-
-fn part_of(whole: Span, offset: usize, bytes: usize) -> Span {
-    Span {
-        offset: offset as u32,
-        bytes: bytes as u32,
-        ..whole
     }
 }
 
@@ -170,11 +162,11 @@ impl Executor for NpuExecutor {
             modulation,
             rope,
             context,
-            hidden: part_of(link.span(hidden)?, 0, hidden_bytes),
+            hidden: part_of(link.span(hidden)?, 0..hidden_bytes),
             scratch: link.span(&scratch)?,
         };
         if request.hidden.region == request.scratch.region {
-            return Err(crate::Error::Invalid(
+            return Err(Error::Invalid(
                 "the hidden state cannot lie in the arena's slot 0".into(),
             ));
         }
@@ -185,7 +177,7 @@ impl Executor for NpuExecutor {
             request.first = index as u32;
             let buffers = BlockBuffers {
                 weights: link.span(&self.weights.blocks()[index])?,
-                keys_values: part_of(kept, index * kept_bytes, kept_bytes),
+                keys_values: part_of(kept, index * kept_bytes..(index + 1) * kept_bytes),
                 reuse_keys_values: self.projected.blocks[index].into(),
             };
             self.timings

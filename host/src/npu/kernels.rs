@@ -1,16 +1,18 @@
 //! Single kernels on plain slices, for tests of a device.
 
-use bytemuck::{Pod, cast_slice};
+use std::ops::Range;
+
+use bytemuck::cast_slice;
 use half::f16;
 use heterovdiff_layout::message::{Kernel, KernelCall, Probe, Request, Span};
-use heterovdiff_layout::{QuantMatrix, tile};
+use heterovdiff_layout::{MatrixLayout, QuantMatrix, tile};
 use heterovdiff_reference::{attention::Shape, metrics::relative_l2, ops};
 use hexagon_ops::attention::{self, Heads};
 use hexagon_ops::gemm::{self, Linear};
 
 use super::Npu;
-use super::link::failed;
-use crate::{Region, Result};
+use super::link::{failed, lock, part_of};
+use crate::{Error, Region, Result};
 
 /// How one instruction compared with its model.
 #[derive(Clone, Debug)]
@@ -27,42 +29,79 @@ pub struct Probed {
 impl Npu {
     /// Two to the power of each value.
     pub fn exp2(&self, input: &[f16]) -> Result<Vec<f16>> {
-        self.run_kernel(Kernel::Exp2, [0; 4], &[cast_slice(input)], input.len(), 0)
+        self.run_kernel(
+            Call::new(Kernel::Exp2, [0; 4], input.len()),
+            &[],
+            &[cast_slice(input)],
+        )
     }
 
     /// Each value in FP16.
     pub fn cast(&self, input: &[f32]) -> Result<Vec<f16>> {
-        self.run_kernel(Kernel::Cast, [0; 4], &[cast_slice(input)], input.len(), 0)
+        self.run_kernel(
+            Call::new(Kernel::Cast, [0; 4], input.len()),
+            &[],
+            &[cast_slice(input)],
+        )
     }
 
     /// The weights in FP16, as `[outputs / 32][inputs / 32]` tiles.
     pub fn dequantise(&self, weights: QuantMatrix<'_>) -> Result<Vec<f16>> {
-        let inputs = [cast_slice(weights.tiles), cast_slice(weights.scales)];
-        self.run_kernel(
+        let call = Call::new(
             Kernel::Dequant,
             [weights.inputs, weights.outputs, 0, 0],
-            &inputs,
             weights.tiles.len(),
-            0,
+        );
+        self.run_kernel(
+            call,
+            &[],
+            &[cast_slice(weights.tiles), cast_slice(weights.scales)],
         )
     }
 
     /// The rows of `input` times `weights`.
     pub fn gemm(&self, input: &[f16], weights: QuantMatrix<'_>) -> Result<Vec<f16>> {
-        let linear = Linear::new(weights).map_err(failed)?;
-        let rows = input.len() / weights.inputs;
         let inputs = [
             cast_slice(weights.tiles),
             cast_slice(weights.scales),
             cast_slice(input),
         ];
-        let scratch = gemm::row_major_scratch_bytes(&linear, rows);
+        self.run_kernel(Call::gemm(input, weights)?, &[], &inputs)
+    }
+
+    /// The rows of `input` times whole tiles of `columns` of a matrix, which is read in place.
+    pub fn gemm_columns(
+        &self,
+        input: &[f16],
+        weights: &Region,
+        matrix: MatrixLayout,
+        columns: Range<usize>,
+    ) -> Result<Vec<f16>> {
+        if !columns.start.is_multiple_of(tile::SIDE)
+            || columns.is_empty()
+            || columns.end > matrix.outputs
+        {
+            return Err(Error::Invalid(format!(
+                "columns {columns:?} are not whole tiles of the matrix"
+            )));
+        }
+        let (whole, bytes) = (self.0.link.span(weights)?, weights.read()?);
+        let part =
+            |start: usize, each: usize| start + columns.start * each..start + columns.end * each;
+        let mut view = matrix.view(&bytes)?;
+        view.outputs = columns.len();
+        (view.tiles, view.scales) = (
+            &view.tiles[part(0, matrix.inputs)],
+            &view.scales[part(0, 1)],
+        );
+        let parts = [
+            part(matrix.offset, matrix.inputs),
+            part(matrix.scales().start, size_of::<f32>()),
+        ];
         self.run_kernel(
-            Kernel::Gemm,
-            [weights.inputs, weights.outputs, rows, 0],
-            &inputs,
-            rows * weights.outputs,
-            scratch,
+            Call::gemm(input, view)?,
+            &parts.map(|part| part_of(whole, part)),
+            &[cast_slice(input)],
         )
     }
 
@@ -75,15 +114,15 @@ impl Npu {
             head_dim,
             ..
         } = shape;
-        let scratch = attention::scratch_bytes(&Heads::new(heads, head_dim, queries, keys), false)
-            .map_err(failed)?;
-        self.run_kernel(
+        let mut call = Call::new(
             Kernel::Attention,
             [queries, keys, heads, head_dim],
-            &tensors.map(cast_slice),
             tensors[0].len(),
-            scratch,
-        )
+        );
+        call.scratch_bytes =
+            attention::scratch_bytes(&Heads::new(heads, head_dim, queries, keys), false)
+                .map_err(failed)?;
+        self.run_kernel(call, &[], &tensors.map(cast_slice))
     }
 
     /// Runs every HVX instruction beside its model, on `rounds` seeded inputs each.
@@ -134,39 +173,62 @@ impl Npu {
         }
     }
 
-    fn run_kernel<T: Pod>(
-        &self,
-        kernel: Kernel,
-        sizes: [usize; 4],
-        inputs: &[&[u8]],
-        outputs: usize,
-        scratch_bytes: usize,
-    ) -> Result<Vec<T>> {
-        let region = |bytes: usize| -> Result<(Region, Span)> {
-            let region = Region::new(&*self.0.allocator, "kernel", bytes.max(1))?;
-            let span = Span {
-                bytes: bytes as u32,
-                ..self.0.link.span(&region)?
-            };
-            Ok((region, span))
+    /// Copies `inputs` to the DSP. They follow those that are `mapped` there already.
+    fn run_kernel(&self, call: Call, mapped: &[Span], inputs: &[&[u8]]) -> Result<Vec<f16>> {
+        let arena = lock(&self.0.kernel_arena);
+        let region = |slot, bytes: usize| -> Result<(Region, Span)> {
+            let region = arena.region(slot, bytes.max(1))?;
+            let span = self.0.link.span(&region)?;
+            Ok((region, part_of(span, 0..bytes)))
         };
-        let (output, scratch) = (region(outputs * size_of::<T>())?, region(scratch_bytes)?);
-        let sizes = sizes.map(|size| size.try_into().unwrap_or(u32::MAX));
-        let mut call = KernelCall {
-            kernel: kernel as u32,
-            sizes,
-            inputs: Default::default(),
+        let output_bytes = call.outputs * size_of::<f16>();
+        let (output, scratch) = (region(0, output_bytes)?, region(1, call.scratch_bytes)?);
+        let mut spans = [Span::default(); 3];
+        spans[..mapped.len()].copy_from_slice(mapped);
+        for (bytes, index) in inputs.iter().zip(mapped.len()..) {
+            let (input, span) = region(2 + index, bytes.len())?;
+            input.write()?[..bytes.len()].copy_from_slice(bytes);
+            spans[index] = span;
+        }
+        self.0.link.call(&Request::Kernel(KernelCall {
+            kernel: call.kernel as u32,
+            sizes: call.sizes.map(|size| size.try_into().unwrap_or(u32::MAX)),
+            inputs: spans,
             output: output.1,
             scratch: scratch.1,
-        };
-        let mut kept = Vec::new();
-        for (bytes, slot) in inputs.iter().zip(&mut call.inputs) {
-            let (input, span) = region(bytes.len())?;
-            input.write()?[..bytes.len()].copy_from_slice(bytes);
-            *slot = span;
-            kept.push(input);
+        }))?;
+        Ok(cast_slice(&output.0.read()?[..output_bytes]).to_vec())
+    }
+}
+
+struct Call {
+    kernel: Kernel,
+    sizes: [usize; 4],
+    outputs: usize,
+    scratch_bytes: usize,
+}
+
+impl Call {
+    fn new(kernel: Kernel, sizes: [usize; 4], outputs: usize) -> Self {
+        Self {
+            kernel,
+            sizes,
+            outputs,
+            scratch_bytes: 0,
         }
-        self.0.link.call(&Request::Kernel(call))?;
-        Ok(cast_slice(&output.0.read()?[..outputs * size_of::<T>()]).to_vec())
+    }
+
+    fn gemm(input: &[f16], weights: QuantMatrix<'_>) -> Result<Self> {
+        let linear = Linear::new(weights).map_err(failed)?;
+        let (
+            QuantMatrix {
+                inputs, outputs, ..
+            },
+            rows,
+        ) = (weights, input.len() / weights.inputs);
+        Ok(Self {
+            scratch_bytes: gemm::row_major_scratch_bytes(&linear, rows),
+            ..Self::new(Kernel::Gemm, [inputs, outputs, rows, 0], rows * outputs)
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! Requests and replies over any transport, and the regions that the DSP has mapped.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Zeroable;
@@ -26,6 +27,15 @@ pub(super) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub(super) fn failed(message: impl std::fmt::Display) -> Error {
     Error::engine(Engine::Npu, message)
+}
+
+/// Some `bytes` of a whole region.
+pub(super) fn part_of(whole: Span, bytes: Range<usize>) -> Span {
+    Span {
+        offset: bytes.start as u32,
+        bytes: bytes.len() as u32,
+        ..whole
+    }
 }
 
 /// One session's transport.

@@ -9,6 +9,8 @@ mod fastrpc;
 mod kernels;
 mod link;
 mod model;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
@@ -21,7 +23,7 @@ pub use self::fastrpc::{Driver, LIBRARY};
 #[doc(hidden)]
 pub use self::kernels::Probed;
 use self::link::{Link, REBUILD, failed, lock};
-use self::model::Model;
+use self::model::{Machine, Model};
 pub use self::{
     backend::Backend,
     executor::{NpuExecutor, Timings},
@@ -37,6 +39,8 @@ pub struct Npu(Arc<Session>);
 
 struct Session {
     link: Link,
+    /// The inputs, outputs and scratch of single kernels.
+    kernel_arena: Mutex<Arena>,
     allocator: Arc<dyn Allocator>,
     backend: Backend,
     arch: Option<u32>,
@@ -77,7 +81,7 @@ impl Npu {
     #[doc(hidden)]
     pub fn open_model(threads: usize, vtcm_bytes: usize) -> Result<Self> {
         Self::start(
-            Link::new(Model::new(threads, vtcm_bytes)),
+            Link::new(Model::new(Machine::new(threads, vtcm_bytes))),
             Arc::new(Memfd),
             Backend::Model,
             None,
@@ -121,6 +125,7 @@ impl Npu {
         }
         let npu = Self(Arc::new(Session {
             link,
+            kernel_arena: Arena::new(Arc::clone(&allocator)).into(),
             allocator,
             backend,
             arch,

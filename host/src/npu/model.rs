@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::borrow::BorrowMut;
 use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
@@ -19,30 +20,22 @@ use super::link::Transport;
 use crate::Region;
 
 /// A transport that is a function call.
-pub(super) struct Model(Box<Dispatcher<Machine>>);
+pub(super) struct Model<P>(Box<Dispatcher<P>>);
 
-impl Model {
-    /// A DSP that keeps the calling thread's [`Settings`].
-    pub(super) fn new(threads: usize, vtcm_bytes: usize) -> Self {
-        Self(Box::new(Dispatcher::new(Machine {
-            threads,
-            vtcm: Vtcm::new(vtcm_bytes),
-            settings: model::settings(),
-            pool: Arc::default(),
-            workers: Vec::new(),
-            shared: BTreeMap::new(),
-        })))
+impl<P: Platform> Model<P> {
+    pub(super) fn new(platform: P) -> Self {
+        Self(Box::new(Dispatcher::new(platform)))
     }
 }
 
-impl Transport for Model {
+impl<P: Platform + BorrowMut<Machine> + Send> Transport for Model<P> {
     fn invoke(&mut self, request: &[u8], reply: &mut Reply) -> Result<(), String> {
         self.0.handle(request, reply);
         Ok(())
     }
 
     fn share(&mut self, region: &Region) -> Result<i32, String> {
-        let shared = &mut self.0.platform().shared;
+        let shared = &mut self.0.platform().borrow_mut().shared;
         let id = (0..=i32::MAX)
             .find(|id| !shared.contains_key(id))
             .ok_or("too many regions")?;
@@ -51,11 +44,11 @@ impl Transport for Model {
     }
 
     fn unshare(&mut self, id: i32) {
-        self.0.platform().shared.remove(&id);
+        self.0.platform().borrow_mut().shared.remove(&id);
     }
 }
 
-struct Machine {
+pub(super) struct Machine {
     threads: usize,
     vtcm: Vtcm,
     settings: Settings,
@@ -63,6 +56,20 @@ struct Machine {
     workers: Vec<JoinHandle<()>>,
     /// The address of each shared region.
     shared: BTreeMap<i32, usize>,
+}
+
+impl Machine {
+    /// A DSP that keeps the calling thread's [`Settings`].
+    pub(super) fn new(threads: usize, vtcm_bytes: usize) -> Self {
+        Self {
+            threads,
+            vtcm: Vtcm::new(vtcm_bytes),
+            settings: model::settings(),
+            pool: Arc::default(),
+            workers: Vec::new(),
+            shared: BTreeMap::new(),
+        }
+    }
 }
 
 // SAFETY: `Link` states each region's true length and keeps its pages until it is unmapped, and its

@@ -2,7 +2,6 @@
 
 mod gpu;
 mod memory;
-mod npu;
 mod pages;
 mod plan;
 mod simulate;

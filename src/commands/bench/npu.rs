@@ -1,10 +1,199 @@
 //! `heterovdiff bench npu`.
 
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use heterovdiff::host::npu::{Backend, Npu, Timings};
+use heterovdiff::host::{Arena, Executor, Region, Unwatched, Weights};
+use heterovdiff_layout::message::Counters;
+use heterovdiff_layout::{BlockLayout, BlockShape, Context, Expert};
+use heterovdiff_reference::{SyntheticPass, block::FloatBlock};
+use hexagon_ops::Operation;
+use serde::{Deserialize, Serialize};
+
+use crate::commands::engines::backends;
+
+/// `cargo xtask cost` writes it.
+const COST: &str = include_str!("../plan/npu-cost.json");
+
 /// The command's arguments.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The NPU, or what stands in for it; auto is FastRPC on a phone and the model elsewhere
+    #[arg(long, default_value = "auto", value_parser = backends())]
+    npu: Backend,
+    /// Tokens of a Wan2.1 1.3B block; 7800, 20280 and 32760 have modelled times
+    #[arg(long, default_value_t = 20_280, value_parser = clap::value_parser!(u32).range(1..=1 << 17))]
+    tokens: u32,
+    /// A narrow block of 70 tokens, which an emulator runs in seconds
+    #[arg(long, conflicts_with = "tokens")]
+    small: bool,
+    /// Runs of the block, of which the median counts
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    repeats: u16,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Deserialize)]
+struct Cost {
+    clips: Vec<Modelled>,
+    small: Option<Modelled>,
+}
+
+#[derive(Deserialize)]
+struct Modelled {
+    tokens: usize,
+    block: f64,
+    kernels: BTreeMap<String, f64>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    device: String,
+    /// Otherwise the measured times are an emulator's, and say nothing of a phone.
+    is_hardware: bool,
+    tokens: usize,
+    operations: u64,
+    kernels: Vec<Row>,
+    /// With its cache upkeep.
+    block: Row,
+    /// The block as the host sees it, with the copy of its inputs and the call.
+    wall_seconds: f64,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: &'static str,
+    seconds: f64,
+    /// Where the DSP has a cycle counter.
+    cycles: Option<u64>,
+    /// For a V79, where the shape has been modelled.
+    modelled_seconds: Option<f64>,
+}
+
+impl Row {
+    fn new(name: &'static str, counters: Counters, modelled_seconds: Option<f64>) -> Self {
+        let cycles = Some(counters.cycles).filter(|&cycles| cycles > 0);
+        Self {
+            name,
+            seconds: counters.microseconds as f64 / 1e6,
+            cycles,
+            modelled_seconds,
+        }
+    }
+}
 
 /// Runs the command.
-pub fn run(_args: Args) -> anyhow::Result<()> {
-    anyhow::bail!("`bench npu` is not built yet")
+pub fn run(args: Args) -> Result<()> {
+    let cost: Cost = serde_json::from_str(COST)?;
+    let (shape, tokens, modelled) = if args.small {
+        (BlockShape::new(2, 64, 160), 70, cost.small)
+    } else {
+        let tokens = args.tokens as usize;
+        (
+            BlockShape::new(12, 128, 8960),
+            tokens,
+            cost.clips.into_iter().find(|clip| clip.tokens == tokens),
+        )
+    };
+    let npu = Npu::open(args.npu)?;
+    let is_hardware = npu.backend() == Backend::FastRpc;
+    if !is_hardware && !args.small {
+        eprintln!(
+            "note: this NPU is emulated, so this size may take hours; see --small and --tokens"
+        );
+    }
+    let (timings, wall_seconds) = measure(&npu, shape, tokens, args.repeats.into())?;
+    ensure!(
+        timings.total().microseconds > 0,
+        "this DSP has no clock that the library can read"
+    );
+    let row = |&operation: &Operation| {
+        let modelled = modelled
+            .as_ref()
+            .and_then(|clip| clip.kernels.get(operation.name()));
+        Row::new(operation.name(), timings.of(operation), modelled.copied())
+    };
+    let report = Report {
+        device: npu.describe(),
+        is_hardware,
+        tokens,
+        operations: shape.operations(Expert::Semantic, tokens, Context::MAX_ROWS),
+        kernels: Operation::ALL
+            .iter()
+            .map(row)
+            .filter(|row| row.seconds > 0.0)
+            .collect(),
+        block: Row::new(
+            "block",
+            timings.total(),
+            modelled.as_ref().map(|clip| clip.block),
+        ),
+        wall_seconds,
+    };
+    if args.json {
+        println!("{}", serde_json::to_string_pretty(&report)?);
+    } else {
+        print(&report);
+    }
+    Ok(())
+}
+
+/// The median run of a semantic block with a full prompt, as the model has it.
+fn measure(npu: &Npu, shape: BlockShape, tokens: usize, repeats: usize) -> Result<(Timings, f64)> {
+    let (allocator, layout) = (npu.allocator(), BlockLayout::new(shape)?);
+    let floats = FloatBlock::synthetic(&layout, 1);
+    let weights = Weights::load(&*allocator, layout, 1, |_, region| {
+        anyhow::Ok(floats.write(region)?)
+    })?;
+    let mut pass = SyntheticPass::new(&shape, tokens, Context::MAX_ROWS, 2);
+    let hidden = Region::new(&*allocator, "hidden", size_of_val(&pass.hidden[..]))?;
+    let mut executor = npu.executor(weights, Arena::new(allocator))?;
+    let mut runs = Vec::new();
+    for _ in 0..repeats {
+        // Another prompt each time, so that its keys and values are not reused.
+        pass.context.rotate_left(1);
+        hidden.write()?.floats_mut().copy_from_slice(&pass.hidden);
+        let started = Instant::now();
+        executor.run_blocks(0..1, &pass.inputs(Expert::Semantic), &hidden, &Unwatched)?;
+        runs.push((executor.take_timings(), started.elapsed().as_secs_f64()));
+    }
+    runs.sort_by_key(|(timings, _)| timings.total().microseconds);
+    Ok(runs.swap_remove(repeats / 2))
+}
+
+fn print(report: &Report) {
+    println!("{}", report.device);
+    if !report.is_hardware {
+        println!("the measured times are an emulator's, and say nothing of a phone");
+    }
+    println!(
+        "{:<36}{:>13}{:>13}{:>10}{:>10}",
+        format!("{} tokens", report.tokens),
+        "measured ms",
+        "modelled ms",
+        "ratio",
+        "Mcycles"
+    );
+    let cell = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.3}"));
+    for row in report.kernels.iter().chain([&report.block]) {
+        let modelled = cell(row.modelled_seconds.map(|seconds| seconds * 1e3));
+        let ratio = row.modelled_seconds.map_or("-".into(), |seconds| {
+            format!("{:.2}", row.seconds / seconds)
+        });
+        let cycles = cell(row.cycles.map(|cycles| cycles as f64 / 1e6));
+        println!(
+            "{:<36}{:>13.3}{modelled:>13}{ratio:>10}{cycles:>10}",
+            row.name,
+            row.seconds * 1e3
+        );
+    }
+    let rate = report.operations as f64 / report.block.seconds / 1e9;
+    println!(
+        "{rate:.1} GFLOP/s; {:.3} s by the host's clock",
+        report.wall_seconds
+    );
 }

@@ -1,1 +1,0 @@
-//! The NPU executor.

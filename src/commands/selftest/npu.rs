@@ -1,0 +1,207 @@
+//! The NPU's kernels against FP64.
+
+use anyhow::Result;
+use half::f16;
+use heterovdiff::host::decoder::{Backend, NpuDecoder};
+use heterovdiff::host::npu::Npu;
+use heterovdiff::host::{Arena, Executor, Region, Unwatched, Weights};
+use heterovdiff_layout::decoder::Format;
+use heterovdiff_layout::{BlockLayout, BlockShape, Expert, QuantMatrix, tile};
+use heterovdiff_reference::block::FloatBlock;
+use heterovdiff_reference::metrics::{psnr, relative_l1, relative_l2, update_error};
+use heterovdiff_reference::{Rng, SyntheticPass, bounds, decoder, ops};
+
+use super::report::{Outcome, Report};
+
+pub fn check(npu: &Npu, keys: usize, report: &mut Report) {
+    report.run("exp2", || exp2(npu));
+    report.run("cast", || cast(npu));
+    report.run("dequantisation", || dequantisation(npu));
+    report.run("GEMM", || gemm(npu));
+    super::attention_cases(report, keys, |case, problem| {
+        let tensors = [&problem.q, &problem.k, &problem.v].map(|tensor| halves(tensor));
+        let found = npu.attention(problem.shape, tensors.each_ref().map(Vec::as_slice))?;
+        Ok(Outcome::within(
+            "relative L1",
+            relative_l1(&found, &problem.expected()),
+            case.npu_bound(),
+        ))
+    });
+    report.run("block", || block(npu));
+    report.run("decoder", || decode(npu));
+}
+
+fn halves(values: &[f32]) -> Vec<f16> {
+    values.iter().copied().map(f16::from_f32).collect()
+}
+
+/// The largest relative error. A NaN outranks every number.
+fn worst(pairs: impl Iterator<Item = (f16, f64)>) -> f64 {
+    let errors = pairs
+        .map(|(found, expected)| ((found.to_f64() - expected) / expected.abs().max(1e-30)).abs());
+    errors.max_by(f64::total_cmp).unwrap_or(f64::NAN)
+}
+
+/// Every FP16 input from -14 to 15.
+fn exp2(npu: &Npu) -> Result<Outcome> {
+    let all = (0..=u16::MAX).map(f16::from_bits);
+    let input: Vec<_> = all
+        .filter(|x| (-14.0..=15.0).contains(&x.to_f32()))
+        .collect();
+    let expected = input.iter().map(|x| ops::exp2(x.to_f64()));
+    Ok(Outcome::within(
+        "worst error",
+        worst(npu.exp2(&input)?.into_iter().zip(expected)),
+        bounds::EXP2,
+    ))
+}
+
+/// Every rounding boundary, and the FP32 values on each side of it.
+fn cast(npu: &Npu) -> Result<Outcome> {
+    let values = |bits: u16| {
+        let middle = f16::from_bits(bits)
+            .to_f32()
+            .midpoint(f16::from_bits(bits + 1).to_f32().min(65_536.0));
+        let sign = if bits % 4 < 2 { 1.0 } else { -1.0 };
+        [middle.next_down(), middle, middle.next_up()].map(|value| sign * value)
+    };
+    let input: Vec<_> = (0..=f16::MAX.to_bits()).flat_map(values).collect();
+    let pairs = npu.cast(&input)?.into_iter().zip(halves(&input));
+    let wrong = pairs
+        .filter(|(found, expected)| found.to_bits() != expected.to_bits())
+        .count();
+    Ok(Outcome::measured(
+        wrong == 0,
+        wrong as f64,
+        format!("{wrong} of {} values differ", input.len()),
+    ))
+}
+
+/// Every level, at scales from 2^-13 to 2^8.
+fn dequantisation(npu: &Npu) -> Result<Outcome> {
+    let (inputs, outputs) = (8 * tile::SIDE, tile::SIDE);
+    let mut tiles = vec![0; inputs * outputs];
+    let places = || (0..inputs).flat_map(|input| (0..outputs).map(move |output| (input, output)));
+    for (input, output) in places() {
+        tiles[tile::weight_offset(input, output, inputs)] =
+            (((input + output) % 255) as i32 - 127) as i8;
+    }
+    let scales: Vec<_> = (0..outputs)
+        .map(|output| (output as f32 * 0.677 - 13.0).exp2())
+        .collect();
+    let weights = QuantMatrix {
+        inputs,
+        outputs,
+        tiles: &tiles,
+        scales: &scales,
+    };
+    let found = npu.dequantise(weights)?;
+    // Tiles interleave each pair of rows.
+    let pairs = places().map(|(input, output)| {
+        let expected = f64::from(weights.level(input, output)) * f64::from(scales[output]);
+        (
+            found[input / 2 * 2 * outputs + 2 * output + input % 2],
+            expected,
+        )
+    });
+    Ok(Outcome::within(
+        "worst error",
+        worst(pairs),
+        bounds::DEQUANT,
+    ))
+}
+
+/// A seeded product that is deeper than one HMX instruction, with rows that end inside a tile.
+pub struct Product {
+    input: Vec<f16>,
+    tiles: Vec<i8>,
+    scales: Vec<f32>,
+}
+
+impl Product {
+    const INPUTS: usize = 34 * tile::SIDE;
+    const OUTPUTS: usize = 2 * tile::SIDE;
+
+    pub fn new() -> Self {
+        let mut rng = Rng::new(3);
+        Self {
+            input: halves(&rng.gaussians(40 * Self::INPUTS, 0.0, 1.0)),
+            tiles: (0..Self::INPUTS * Self::OUTPUTS)
+                .map(|_| (rng.below(255) as i32 - 127) as i8)
+                .collect(),
+            scales: rng.gaussians(Self::OUTPUTS, 1e-3, 1e-4),
+        }
+    }
+
+    fn weights(&self) -> QuantMatrix<'_> {
+        QuantMatrix {
+            inputs: Self::INPUTS,
+            outputs: Self::OUTPUTS,
+            tiles: &self.tiles,
+            scales: &self.scales,
+        }
+    }
+
+    pub fn run(&self, npu: &Npu) -> Result<Vec<f16>> {
+        Ok(npu.gemm(&self.input, self.weights())?)
+    }
+}
+
+fn gemm(npu: &Npu) -> Result<Outcome> {
+    let product = Product::new();
+    let expected = ops::matmul(
+        &product.input,
+        &ops::dequantise(&product.weights()),
+        Product::INPUTS,
+    );
+    Ok(Outcome::within(
+        "relative L2",
+        relative_l2(&product.run(npu)?, &expected),
+        hexagon_ops::gemm::MAX_ERROR,
+    ))
+}
+
+/// A block with adapters, through the executor that `generate` uses.
+fn block(npu: &Npu) -> Result<Outcome> {
+    let layout = BlockLayout::new(BlockShape::new(2, 64, 160).with_detail_rank(32))?;
+    let (floats, pass) = (
+        FloatBlock::synthetic(&layout, 1),
+        SyntheticPass::new(layout.shape(), 70, 5, 2),
+    );
+    let (allocator, inputs) = (npu.allocator(), pass.inputs(Expert::Detail));
+    let weights = Weights::load(&*allocator, layout, 1, |_, region| {
+        anyhow::Ok(floats.write(region)?)
+    })?;
+    let hidden = Region::new(&*allocator, "hidden", size_of_val(&pass.hidden[..]))?;
+    hidden.write()?.floats_mut().copy_from_slice(&pass.hidden);
+    npu.executor(weights, Arena::new(allocator))?
+        .run_blocks(0..1, &inputs, &hidden, &Unwatched)?;
+    let error = update_error(
+        &pass.hidden,
+        hidden.read()?.floats(),
+        &floats.forward(&inputs, &pass.hidden),
+    );
+    Ok(Outcome::within(
+        "update's relative L2",
+        error,
+        bounds::BLOCK_UPDATE_NPU,
+    ))
+}
+
+/// A narrow VAE on a tiny latent.
+fn decode(npu: &Npu) -> Result<Outcome> {
+    let case = decoder::Case::new(decoder::Case::wan_program(4), [1, 1, 2]);
+    let (allocator, plan) = (npu.allocator(), case.plan(Format::HalfTiles, usize::MAX));
+    let weights = Region::new(&*allocator, "decoder", case.program.weights_len())?;
+    case.store(&mut weights.write()?)?;
+    let video = case.decode(
+        &plan,
+        &mut *NpuDecoder::new(npu, Arena::new(allocator)).open(&weights, &plan)?,
+    )?;
+    let (found, least) = (psnr(&video, &case.expected()), bounds::DECODER_NPU_DB);
+    Ok(Outcome::measured(
+        found >= least,
+        found,
+        format!("PSNR {found:.1} dB, at least {least}"),
+    ))
+}

@@ -1,0 +1,157 @@
+//! What each check found.
+
+use std::fmt::Display;
+
+use heterovdiff::host::Engine;
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct Report {
+    build: &'static str,
+    passed: bool,
+    engines: Vec<Tested>,
+    #[serde(skip)]
+    only: Vec<String>,
+    #[serde(skip)]
+    prints: bool,
+}
+
+#[derive(Serialize)]
+struct Tested {
+    engine: Engine,
+    device: String,
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    #[serde(flatten)]
+    outcome: Outcome,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Passed,
+    Failed,
+    /// The hardware and its model disagree, which by itself harms no result.
+    Differs,
+}
+
+#[derive(Serialize)]
+pub struct Outcome {
+    verdict: Verdict,
+    /// The measured figure, where there is one.
+    value: Option<f64>,
+    detail: String,
+}
+
+impl Outcome {
+    pub fn new(verdict: Verdict, detail: impl Display) -> Self {
+        Self {
+            verdict,
+            value: None,
+            detail: detail.to_string(),
+        }
+    }
+
+    pub fn measured(holds: bool, value: f64, detail: String) -> Self {
+        let verdict = if holds {
+            Verdict::Passed
+        } else {
+            Verdict::Failed
+        };
+        Self {
+            verdict,
+            value: Some(value),
+            detail,
+        }
+    }
+
+    /// An error in the named `measure`, which NaN fails.
+    pub fn within(measure: &str, error: f64, bound: f64) -> Self {
+        Self::measured(
+            error <= bound,
+            error,
+            format!("{measure} {error:.2e}, at most {bound}"),
+        )
+    }
+}
+
+impl Report {
+    pub fn new(only: Vec<String>, prints: bool) -> Self {
+        Self {
+            build: env!("HETEROVDIFF_BUILD_ID"),
+            passed: true,
+            engines: Vec::new(),
+            only,
+            prints,
+        }
+    }
+
+    /// The checks that follow are of this engine.
+    pub fn begin(&mut self, engine: Engine, device: String) {
+        if self.prints {
+            println!("{engine}: {device}");
+        }
+        self.engines.push(Tested {
+            engine,
+            device,
+            checks: Vec::new(),
+        });
+    }
+
+    pub fn cannot_open(&mut self, engine: Engine, error: &dyn Display) {
+        self.begin(engine, "not opened".into());
+        self.add("start-up", Outcome::new(Verdict::Failed, error));
+    }
+
+    pub fn wants(&self, name: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|part| name.contains(part))
+    }
+
+    /// Runs `check` if it is wanted. An error fails it.
+    pub fn run(&mut self, name: &str, check: impl FnOnce() -> anyhow::Result<Outcome>) {
+        if self.wants(name) {
+            self.add(
+                name,
+                check().unwrap_or_else(|error| Outcome::new(Verdict::Failed, error)),
+            );
+        }
+    }
+
+    fn add(&mut self, name: &str, outcome: Outcome) {
+        self.passed &= outcome.verdict != Verdict::Failed;
+        if self.prints {
+            let word = ["ok", "FAILED", "differs"][outcome.verdict as usize];
+            println!("  {word:<8}{name:<38} {}", outcome.detail);
+        }
+        let tested = self.engines.last_mut().expect("an engine has begun");
+        tested.checks.push(Check {
+            name: name.into(),
+            outcome,
+        });
+    }
+
+    pub fn checks(&self) -> usize {
+        self.engines.iter().map(|tested| tested.checks.len()).sum()
+    }
+
+    /// Each failed check by name, and the first with its cause.
+    pub fn failures(&self) -> Vec<String> {
+        let mut failures = Vec::new();
+        for Tested { engine, checks, .. } in &self.engines {
+            for Check { name, outcome } in checks
+                .iter()
+                .filter(|check| check.outcome.verdict == Verdict::Failed)
+            {
+                let cause = failures
+                    .is_empty()
+                    .then(|| format!(" ({})", outcome.detail));
+                failures.push(format!("{engine} {name}{}", cause.unwrap_or_default()));
+            }
+        }
+        failures
+    }
+}

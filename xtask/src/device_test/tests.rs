@@ -1,0 +1,111 @@
+use std::os::unix::fs::symlink;
+
+use tempfile::TempDir;
+
+use super::*;
+
+/// A program for the fake phone, which reports its arguments and the library beside it.
+const PROGRAM: &str = r#"#!/bin/sh
+[ "$1" = "$(cat ../../../../failing)" ] && { echo "error: planted" >&2; exit 1; }
+echo "{\"arguments\": \"$*\", \"library\": \"$(cat v*/libheterovdiff_skel.so)\"}"
+"#;
+
+/// A folder that `fake-adb.sh` takes for the phone `ABC`.
+struct Phone(TempDir);
+
+impl Phone {
+    fn new(failing: &str) -> Self {
+        let phone = Self(TempDir::new().unwrap());
+        symlink(
+            crate::root().join("xtask/src/device_test/fake-adb.sh"),
+            phone.path("adb"),
+        )
+        .unwrap();
+        for (name, contents) in [
+            ("program", PROGRAM),
+            ("library", "new"),
+            ("failing", failing),
+        ] {
+            fs::write(phone.path(name), contents).unwrap();
+        }
+        phone
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn test(&self, arch: Arch) -> (Result<()>, Value) {
+        let adb = Adb::connect(self.path("adb"), Some("ABC".into())).unwrap();
+        let manifest = sign::manifest(&[(arch, self.path("library"))], None).unwrap();
+        let outcome = test(&adb, &self.path("program"), manifest, &self.path("report"));
+        (
+            outcome,
+            serde_json::from_slice(&fs::read(self.path("report")).unwrap()).unwrap(),
+        )
+    }
+}
+
+#[test]
+fn pushes_runs_and_collects_one_report() {
+    let phone = Phone::new("");
+    phone.test(Arch::V81).0.unwrap();
+    let (outcome, report) = phone.test(Arch::V79);
+    outcome.unwrap();
+    assert_eq!(report["device"]["ro.soc.model"], "value of ro.soc.model");
+    assert_eq!(report["manifest"]["libraries"][0]["arch"], "v79");
+    assert_eq!(report["log"], "a line of the log");
+    for (index, command) in COMMANDS.into_iter().enumerate() {
+        let run = &report["runs"][index]["report"];
+        assert_eq!(run["arguments"], format!("{command} --npu fastrpc --json"));
+        assert_eq!(run["library"], "new", "only this run's library is there");
+    }
+}
+
+#[test]
+fn a_failed_check_fails_the_task_and_is_in_the_report() {
+    let (outcome, report) = Phone::new("selftest").test(Arch::V79);
+    assert!(
+        outcome
+            .unwrap_err()
+            .to_string()
+            .starts_with("selftest failed")
+    );
+    assert_eq!(report["runs"][1]["messages"], "error: planted\n");
+    assert_eq!(report["runs"][2]["passed"], true);
+}
+
+#[test]
+fn a_missing_phone_or_adb_is_named() {
+    let phone = Phone::new("");
+    for (program, words) in [
+        ("adb", "device 'XYZ' not found"),
+        ("absent", "platform tools"),
+    ] {
+        let error = Adb::connect(phone.path(program), Some("XYZ".into()))
+            .err()
+            .unwrap();
+        assert!(format!("{error:#}").contains(words), "{error:#}");
+    }
+}
+
+#[test]
+fn the_ndk_s_compiler_links() {
+    let ndk = TempDir::new().unwrap();
+    assert!(android::command(ndk.path()).is_err());
+    let clang = ndk
+        .path()
+        .join("toolchains/llvm/prebuilt/any-host/bin/aarch64-linux-android33-clang");
+    fs::create_dir_all(clang.parent().unwrap()).unwrap();
+    fs::write(&clang, "").unwrap();
+    let linker = (
+        "CARGO_TARGET_AARCH64_LINUX_ANDROID_LINKER".as_ref(),
+        Some(clang.as_os_str()),
+    );
+    assert!(
+        android::command(ndk.path())
+            .unwrap()
+            .get_envs()
+            .any(|set| set == linker)
+    );
+}
