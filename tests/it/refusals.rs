@@ -1,26 +1,15 @@
 //! How `generate` fails.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path};
 
 use half::bf16;
 use heterovdiff_reference::{bounds, metrics::relative_l2};
 use safetensors::SafeTensors;
 
-use crate::support::{Golden, Run, heterovdiff, names, read, tensor, write_tensor};
-
-/// `command`, after a line of shell such as `ulimit`.
-fn after(prelude: &str, command: &Command) -> Command {
-    let mut shell = Command::new("bash");
-    shell.args(["-c", &format!(r#"{prelude}; exec "$@""#), "-"]);
-    shell.arg(command.get_program()).args(command.get_args());
-    shell.envs(
-        command
-            .get_envs()
-            .filter_map(|(key, value)| Some((key, value?))),
-    );
-    shell.current_dir(command.get_current_dir().unwrap());
-    shell
-}
+use crate::{
+    checkpoints::limited,
+    support::{Golden, Run, heterovdiff, names, read, tensor, write_tensor},
+};
 
 #[test]
 fn each_refusal_is_quick_small_and_leaves_nothing() {
@@ -103,7 +92,7 @@ fn each_refusal_is_quick_small_and_leaves_nothing() {
             .args(flags.split(' '))
             .current_dir(&folder);
         // 1 GiB and 2 s of CPU time, which a busy machine does not stretch.
-        let stderr = after("ulimit -d 1048576 -t 2", &command).refuses(&[words]);
+        let stderr = limited("ulimit -d 1048576; ulimit -t 2", &command).refuses(&[words]);
         assert!(stderr.starts_with("error: "), "{flags}: {stderr}");
         assert_eq!(names(folder.path()), before, "{flags}");
     }
@@ -146,7 +135,8 @@ fn a_full_disk_loses_neither_the_earlier_video_nor_the_latent() {
         .args(["--schedule", "fp32", "-o", "v.safetensors"])
         .current_dir(&folder);
     // Writes fail beyond 100 KiB, a third of the video.
-    after("trap '' XFSZ; ulimit -f 100", &command).refuses(&["cannot write v.safetensors", "kept"]);
+    limited("trap '' XFSZ; ulimit -f 200", &command)
+        .refuses(&["cannot write v.safetensors", "kept"]);
     assert_eq!(
         names(folder.path()),
         ["v.latent.safetensors", "v.safetensors"]
@@ -248,7 +238,7 @@ fn memory_is_linear_in_the_tokens() {
             "--prompt a -q -o v.y4m --sigmas 1 --cut 2 --width 256 --height 256 --frames"
                 .split(' '),
         );
-        let mut measured = after(
+        let mut measured = limited(
             &format!("set -- python3 -c '{PEAK}' \"$@\""),
             command.arg(frames),
         );

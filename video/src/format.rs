@@ -63,7 +63,7 @@ impl Format {
             refuse("the rate must be 1 to 240 frames a second")
         } else if matches!(self, Self::Mp4 | Self::Y4m) && !is_even {
             refuse("4:2:0 video needs an even width and height")
-        } else if self == Self::Mp4 && (short < 16 || short > 2160 || long > 3840) {
+        } else if self == Self::Mp4 && (!(16..=2160).contains(&short) || long > 3840) {
             refuse("MP4 frames must lie between 16x16 and 3840x2160; use .y4m")
         } else {
             Ok(())

@@ -97,9 +97,9 @@ impl Prefix {
     }
 
     /// Runs the C example with `numbers`, and returns its frames.
-    fn generate(&self, command: &mut Command, numbers: &str) -> Vec<u8> {
+    fn generate(&self, command: &mut Command, model: &Path, numbers: &str) -> Vec<u8> {
         command
-            .arg(MODEL)
+            .arg(model)
             .arg(self.join("prompt.f32"))
             .args(numbers.split(' '));
         run(command.arg(self.join("latent.f32")))
@@ -125,7 +125,7 @@ fn the_header_is_current() {
 fn the_c_example_makes_the_golden_video_with_the_static_library() {
     let prefix = Prefix::with("a");
     let program = prefix.compile("examples/generate.c", &["--static"]);
-    let frames = prefix.generate(&mut Command::new(program), "5 48 112 7 5");
+    let frames = prefix.generate(&mut Command::new(program), MODEL.as_ref(), "5 48 112 7 5");
     assert_eq!(frames.len(), 5 * ("P6\n48 112\n255\n".len() + 3 * 48 * 112));
     let latent = fs::read(prefix.join("latent.f32")).unwrap();
     let latent: Vec<f32> = latent.chunks(4).map(bytemuck::pod_read_unaligned).collect();
@@ -145,9 +145,16 @@ fn the_c_example_is_clean_under_valgrind() {
     ]);
     valgrind.args(["--suppressions=valgrind.supp", "--num-callers=24"]);
     valgrind.arg(prefix.compile("examples/generate.c", &[]));
+    // The smallest model at hand, since valgrind is slow.
+    let model = prefix.join("model.hvd");
+    fs::write(
+        &model,
+        run(Command::new("gzip").args(["-dc", "../tests/golden/version-1.hvd.gz"])),
+    )
+    .unwrap();
     assert!(
         prefix
-            .generate(&mut valgrind, "1 16 16 7 0")
+            .generate(&mut valgrind, &model, "1 16 16 7 0")
             .starts_with(b"P6\n16 16\n")
     );
 }

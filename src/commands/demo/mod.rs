@@ -1,6 +1,6 @@
 //! `heterovdiff demo`.
 
-mod model;
+pub(super) mod model;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};

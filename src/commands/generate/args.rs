@@ -7,7 +7,7 @@ use heterovdiff::{Placement, decoding, host::Engine};
 use crate::commands::{engines::Engines, model};
 
 /// Everything but the model.
-#[derive(clap::Parser)]
+#[derive(clap::Args)]
 pub struct Request {
     /// FILE.mp4, FILE.y4m, FILE.safetensors, or FOLDER/ for PNGs. Several prompts are numbered:
     /// FILE-0001.mp4

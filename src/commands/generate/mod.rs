@@ -13,10 +13,9 @@ use heterovdiff::{
     Denoised, Error, Job, Pipeline, Placement, Report, Setup, Videos,
     decoding::{self, Preview, VideoDecoder},
     host::{self, Weights, remote},
-    wan::{self, Clip, Embeddings, Model},
+    wan::{self, Clip, Embeddings},
 };
 use heterovdiff_video::VideoWriter;
-use serde_json::Value;
 
 pub use self::{
     args::{DecodeOn, Request},
@@ -43,18 +42,13 @@ pub struct Args {
     request: Request,
 }
 
-/// Runs the command.
+/// Runs the command. Whatever can be refused is refused before the slower step that follows it.
 pub fn run(args: Args) -> Result<()> {
-    make(&args.request, || args.model.open()).map(drop)
-}
-
-/// Makes the videos of `request` with the model that `open` gives, and returns the report.
-/// Whatever can be refused is refused before the slower step that follows it.
-pub fn make(request: &Request, open: impl FnOnce() -> Result<Model>) -> Result<Value> {
+    let request = &args.request;
     let files = Files::open(request)?;
     let sampling = request.steps.sampling()?;
     let negative = request.prompts.negative_prompt.as_deref();
-    let model = Arc::new(open()?);
+    let model = Arc::new(args.model.open()?);
 
     let mut job = Job::new(files.clip, model.schedule(&sampling)?);
     (job.placement, job.cut, job.deadline) = (request.schedule, request.cut.0, request.deadline);
@@ -213,7 +207,7 @@ fn announce(files: &Files<'_>, setup: &Setup) {
 }
 
 /// Keeps what there is, whether or not the stream came to its end.
-fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Result<Value> {
+fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Result<()> {
     let Report {
         record,
         rates,
@@ -263,8 +257,7 @@ fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Resu
         );
     }
     error.map_or(Ok(()), Err)?;
-    reported.into_iter().chain(traced).collect::<Result<()>>()?;
-    Ok(report)
+    reported.into_iter().chain(traced).collect()
 }
 
 fn explain(files: &Files<'_>, made: usize, stop: Error) -> anyhow::Error {

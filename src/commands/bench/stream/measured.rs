@@ -7,7 +7,7 @@ use heterovdiff::{
     Denoised, Job, Pipeline, Placement, Setup, Videos,
     decoding::{self, VideoDecoder},
     host::{self, Engine, Unwatched, stream::Record},
-    wan::{Clip, Embeddings, Model, Sampling, Schedule},
+    wan::{Clip, Embeddings, Model, Schedule},
 };
 use heterovdiff_reference::Rng;
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -16,6 +16,7 @@ use super::{
     Args, Configuration, Rig,
     evaluation::{Times, Workload},
 };
+use crate::commands::demo;
 
 /// The paper's clip lengths.
 pub const LENGTHS: [usize; 4] = [17, 25, 33, 49];
@@ -36,7 +37,7 @@ impl Measured {
     pub fn open(args: &Args) -> Result<Self> {
         let (model, [width, height]) = match &args.model {
             Some(path) => (Model::open(path)?, [832, 480]),
-            None => bail!("give --model or --simulate"),
+            None => (demo::model::open()?.0, [64, 64]),
         };
         let size @ [width, height] = [args.width.unwrap_or(width), args.height.unwrap_or(height)];
         for &frames in args.frames.iter().chain(&LENGTHS[..1]) {
@@ -44,7 +45,7 @@ impl Measured {
         }
         let mut options = args.engines.options();
         options.cores = args.one_core_each.then(two_cores).transpose()?;
-        let schedule = model.schedule(&Sampling::default())?;
+        let schedule = model.schedule(&args.steps.sampling()?)?;
         let job = Job::new(Clip::new(1, width, height)?, schedule.clone());
         let workload = Workload {
             blocks: job.blocks(&model),

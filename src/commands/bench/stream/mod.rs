@@ -16,7 +16,7 @@ use self::{
     measured::Measured,
     simulated::Simulated,
 };
-use crate::commands::{engines::Engines, generate::write_trace};
+use crate::commands::{engines::Engines, generate::write_trace, model::Steps};
 
 /// More would make a picture unreadable.
 const TRACED_VIDEOS: usize = 10;
@@ -25,7 +25,7 @@ const TRACED_VIDEOS: usize = 10;
 #[derive(clap::Args)]
 pub struct Args {
     /// Run nothing: play the rates in this file, or the paper's, through the scheduler
-    #[arg(long, value_name = "RATES.json", conflicts_with_all = ["model", "width", "height"])]
+    #[arg(long, value_name = "RATES.json", conflicts_with_all = ["model", "width", "height", "Steps"])]
     #[allow(clippy::option_option, reason = "the flag's value is optional")]
     simulate: Option<Option<PathBuf>>,
     /// A checkpoint or MODEL.hvd [default: the demo's model]
@@ -62,6 +62,8 @@ pub struct Args {
     /// Print JSON, which --simulate also reads
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    steps: Steps,
     #[command(flatten)]
     engines: Engines,
 }
