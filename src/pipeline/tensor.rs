@@ -35,7 +35,9 @@ impl Splitter {
             * tile::SIDE;
         let (left, right) = thread::scope(|scope| {
             let left = scope.spawn(|| self.on_gpu(region, matrix, split, &x));
-            let right = self.on_npu(region, matrix, split, &x);
+            let right = self
+                .npu
+                .gemm_columns(&x, region, matrix, split..matrix.outputs);
             (
                 left.join().unwrap_or_else(|e| panic::resume_unwind(e)),
                 right,
@@ -45,22 +47,6 @@ impl Splitter {
         let rows = right.chunks(matrix.outputs - split).enumerate();
         let halves = rows.flat_map(|(row, right)| [&left[row * split..][..split], right]);
         Ok(halves.collect::<Vec<_>>().concat())
-    }
-
-    /// The columns from `first` on.
-    fn on_npu(
-        &self,
-        region: &Region,
-        matrix: MatrixLayout,
-        first: usize,
-        x: &[f16],
-    ) -> Result<Vec<f16>> {
-        let bytes = region.read()?;
-        let mut slice = matrix.view(&bytes)?;
-        (slice.tiles, slice.scales) =
-            (&slice.tiles[first * slice.inputs..], &slice.scales[first..]);
-        slice.outputs -= first;
-        self.npu.gemm(x, slice)
     }
 
     /// The first `columns` of the product.
