@@ -8,23 +8,29 @@ use anyhow::{Context, Result};
 
 use crate::{cargo, dsp, execute};
 
-const TARGET: &str = "aarch64-linux-android";
+pub const TARGET: &str = "aarch64-linux-android";
 /// Android 13, which the first phones with a V73 had.
 const API: u32 = 33;
 
 /// Returns the program's path.
 pub fn build() -> Result<PathBuf> {
-    let ndk = ["ANDROID_NDK_HOME", "ANDROID_NDK_ROOT"]
-        .into_iter()
-        .find_map(env::var_os);
-    let ndk = ndk.context("set ANDROID_NDK_HOME to an NDK (r25 or later), or pass --program")?;
-    execute(&mut command(Path::new(&ndk))?)?;
+    execute(&mut cargo_build()?)?;
     Ok(dsp::target_folder()
         .join(TARGET)
         .join("release/heterovdiff"))
 }
 
-pub fn command(ndk: &Path) -> Result<Command> {
+/// A release build of the command, with the NDK that the environment names.
+pub fn cargo_build() -> Result<Command> {
+    let ndk = ["ANDROID_NDK_HOME", "ANDROID_NDK_ROOT"]
+        .into_iter()
+        .find_map(env::var_os);
+    command(Path::new(
+        &ndk.context("set ANDROID_NDK_HOME to an NDK (r25 or later)")?,
+    ))
+}
+
+pub(super) fn command(ndk: &Path) -> Result<Command> {
     let hosts = fs::read_dir(ndk.join("toolchains/llvm/prebuilt"))
         .into_iter()
         .flatten()

@@ -1,7 +1,7 @@
 //! `cargo xtask device-test`: builds, pushes and runs the checks on a phone, into one report.
 
 mod adb;
-mod android;
+pub mod android;
 #[cfg(test)]
 mod tests;
 
