@@ -141,7 +141,12 @@ instructions! { integer:
     v_vdelta_vv(u: Vector, v: Vector) -> Vector = (0..7).rev().fold(u, |u, level| {
         build(|i| at::<u8>(&u, i ^ usize::from(at::<u8>(&v, i) & 1 << level)))
     });
-    vw_vinsert_vwr(u: Vector, r: i32) -> Vector = build(|i| if i == 0 { r } else { at(&u, i) });
+    vw_vinsert_vwr(u: Vector, r: i32) -> Vector = {
+        // With a constant lane, LLVM 22 puts its store in one packet with an earlier store of the
+        // whole vector, and the wrong one wins.
+        let first = core::hint::black_box(0);
+        build(|i| if i == first { r } else { at(&u, i) })
+    };
     /// The word at byte `r`. It stalls the thread for tens of cycles.
     r_vextract_vr(u: Vector, r: i32) -> i32 = {
         crate::count::extract();
