@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::budget::{self, Budget};
 use super::report::{Report, Run};
+use super::workloads::SMALL_TOKENS;
 use super::{chart, tables};
 use crate::root;
 
@@ -65,7 +66,7 @@ fn fill(page: &str, name: &str, text: &str) -> Option<String> {
 }
 
 fn times(report: &Report) -> serde_json::Value {
-    let rounded = |seconds: f64| (seconds * 1e6).round() / 1e6;
+    let rounded = |seconds: f64| (seconds * 1e7).round() / 1e7;
     let kernels = |run: &Run| -> BTreeMap<_, _> {
         let kernels = run.kernels.iter();
         kernels
@@ -82,5 +83,10 @@ fn times(report: &Report) -> serde_json::Value {
             "kernels": kernels(&clip.block),
         })
     });
-    json!({ "assumptions": ASSUMPTIONS, "clips": clips.collect::<Vec<_>>() })
+    let small = json!({
+        "tokens": SMALL_TOKENS,
+        "block": rounded(report.small_block.total.seconds.overlapped),
+        "kernels": kernels(&report.small_block),
+    });
+    json!({ "assumptions": ASSUMPTIONS, "clips": clips.collect::<Vec<_>>(), "small": small })
 }

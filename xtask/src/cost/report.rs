@@ -11,7 +11,7 @@ use super::decode::Decoder;
 use super::meter::{Cost, Meter};
 use super::packets::{LoopCost, plain_name};
 use super::rates::HMX_PEAK;
-use super::workloads::{self, VALUES, tokens, wan};
+use super::workloads::{self, SMALL, SMALL_TOKENS, VALUES, tokens, wan};
 use crate::disassembly::Library;
 
 /// The lengths of the clips that are modelled, at 832x480.
@@ -29,6 +29,7 @@ pub struct Report {
     pub clips: Vec<Clip>,
     /// Of the headline clip.
     pub decode: Run,
+    pub small_block: Run,
     pub loops: BTreeMap<String, Loop>,
     /// Hot loops whose packets could not be counted, so that the figures are too low.
     #[serde(skip)]
@@ -148,6 +149,9 @@ impl Report {
             source: "modelled from the V79 library's packets and a dry run; never checked on silicon",
             figures: BTreeMap::new(),
             clips: Vec::new(),
+            small_block: Run::of(&meter, |npu| {
+                workloads::block(npu, SMALL, Expert::Semantic, SMALL_TOKENS, CONTEXT_ROWS)
+            })?,
             decode: decoder.cost(&meter, HEADLINE_FRAMES)?,
             loops: BTreeMap::new(),
             problems: Vec::new(),

@@ -23,6 +23,10 @@ pub fn wan() -> BlockShape {
     BlockShape::new(12, 128, 8960).with_detail_rank(128)
 }
 
+/// The block of `heterovdiff bench npu --small`.
+pub const SMALL: BlockShape = BlockShape::new(2, 64, 160);
+pub const SMALL_TOKENS: usize = 70;
+
 pub fn latent_frames(frames: usize) -> usize {
     frames.div_ceil(4)
 }
