@@ -1,6 +1,7 @@
 //! Finds OpenCL and its devices.
 
-use std::{fmt, sync::Once};
+use std::fmt;
+use std::sync::{Mutex, Once};
 
 use opencl3::device as cl;
 use opencl3::error_codes::DLOPEN_RUNTIME_LOAD_FAILED;
@@ -47,6 +48,9 @@ impl Device {
     /// # Errors
     /// [`Error::NoDevice`] in place of an empty list.
     pub fn all() -> Result<Vec<Self>> {
+        // PoCL lists no device to a thread that asks while another is starting it.
+        static LISTING: Mutex<()> = Mutex::new(());
+        let _turn = LISTING.lock();
         name_android_libraries();
         let platforms = match get_platform_ids() {
             Err(DLOPEN_RUNTIME_LOAD_FAILED) => {
