@@ -18,13 +18,12 @@ pub struct Program {
     pub lanes: usize,
     /// The most local memory that one of its kernels declares.
     pub local_bytes: usize,
+    /// The build options. Denormals are flushed, as Adreno flushes them. Warnings are off, since some
+    /// drivers print them.
+    pub options: String,
 }
 
 impl Program {
-    /// Build options. Denormals are flushed as Adreno flushes them, which also spares other GPUs
-    /// their slow path in `native_exp2`. Warnings are off, since some drivers print them.
-    pub const OPTIONS: &str = "-w -cl-denorms-are-zero";
-
     /// Whether an OpenCL 3 driver needs `-cl-std=CL3.0` as well.
     #[must_use]
     pub const fn needs_opencl_3(&self) -> bool {
@@ -44,6 +43,7 @@ impl Program {
             dot: None,
             lanes,
             local_bytes,
+            options: "-w -cl-denorms-are-zero".into(),
         };
         program.fragment(include_str!("cl/common.cl"))
     }
@@ -54,6 +54,15 @@ impl Program {
         self.dot = Some(dot);
         self.fragment(dot.definitions())
             .fragment(include_str!("cl/product.cl"))
+    }
+
+    /// Holds NVIDIA's compiler to Adreno's 128 registers a lane. Left alone it takes a few more, which
+    /// halves the lanes that run at once.
+    pub(crate) fn with_128_registers(mut self) -> Self {
+        if self.dot == Some(DotProduct::NvidiaPtx) {
+            self.options += " -cl-nv-maxrregcount=128";
+        }
+        self
     }
 
     pub(crate) fn define(mut self, name: &str, value: impl Display) -> Self {

@@ -86,16 +86,10 @@ pub struct GemmVariant {
 impl GemmVariant {
     /// Every variant.
     pub const ALL: &[Self] = &[
-        Self::staged([128, 128], [8, 8]),
-        Self::staged([128, 64], [8, 8]),
         Self::staged([64, 128], [8, 8]),
-        Self::staged([64, 64], [8, 8]),
-        Self {
-            unroll: 4,
-            ..Self::staged([128, 128], [8, 8])
-        },
+        Self::staged([128, 128], [8, 8]),
         Self::staged([128, 64], [8, 4]),
-        Self::staged([64, 128], [4, 8]),
+        Self::staged([128, 32], [8, 4]),
         Self::staged([64, 64], [8, 4]),
         Self::staged([64, 32], [8, 4]),
         Self::staged([64, 64], [4, 4]),
@@ -169,36 +163,38 @@ pub struct AttentionVariant {
 impl AttentionVariant {
     /// Every variant.
     pub const ALL: &[Self] = &[
-        Self::fused(64, [8, 8]),
+        Self::fused(64, [4, 8]),
         Self {
-            mixed: 8,
-            ..Self::fused(64, [8, 8])
+            unroll: 16,
+            ..Self::fused(64, [4, 8])
+        },
+        Self {
+            unroll: 32,
+            ..Self::fused(64, [4, 8])
         },
         Self {
             unroll: 16,
-            ..Self::fused(64, [8, 8])
+            ..Self::fused(32, [4, 8])
         },
-        Self {
-            unroll: 4,
-            ..Self::fused(64, [8, 8])
-        },
-        Self::fused(128, [8, 8]),
         Self {
             mixed: 8,
-            ..Self::fused(128, [8, 8])
+            ..Self::fused(32, [4, 8])
         },
-        Self::fused(32, [8, 8]),
-        Self::fused(32, [4, 8]),
-        Self::fused(64, [4, 8]),
         Self {
             mixed: 8,
             ..Self::fused(64, [4, 8])
         },
+        Self {
+            unroll: 8,
+            ..Self::DIRECT
+        },
+        Self::fused(64, [8, 8]),
+        Self::fused(32, [4, 8]),
         Self::fused(32, [4, 4]),
         Self::DIRECT,
         Self {
             split: true,
-            ..Self::fused(32, [4, 8])
+            ..Self::fused(32, [4, 4])
         },
     ];
 

@@ -79,7 +79,7 @@ impl Form {
         } else {
             include_str!("../cl/attention_fused.cl")
         };
-        Program::new(name, variant.lanes(), self.local_bytes())
+        let program = Program::new(name, variant.lanes(), self.local_bytes())
             .with_products(self.dot)
             .define("HEAD_DIM", self.head_dim)
             .define("QUERIES", variant.queries)
@@ -92,6 +92,11 @@ impl Form {
             .define_some("FLOAT_VALUES", self.float_values.map(Element::name))
             .fragment(include_str!("../cl/softmax.cl"))
             .fragment(kernels)
-            .unrolled(variant.unroll)
+            .unrolled(variant.unroll);
+        if variant.accumulators() <= 32 {
+            program.with_128_registers()
+        } else {
+            program
+        }
     }
 }

@@ -20,7 +20,7 @@ const SCORES: Slot = Slot::scratch("scores");
 const PROBABILITIES: Slot = Slot::scratch("probabilities");
 const PEAKS: Slot = Slot::scratch("block peaks");
 /// Queries whose scores the split form keeps at a time.
-const STRIP: usize = 512;
+const STRIP: usize = 768;
 
 /// One attention being planned.
 pub(crate) struct Attending<'a> {

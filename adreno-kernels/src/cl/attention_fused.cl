@@ -20,10 +20,10 @@
 INLINE void multiply_keys(__private int16 *sums, KEY_SPACE const uint4 *block, __local const uint4 *queries) {
     block += quad_start(X, HEAD_WORDS);
 #pragma unroll DEPTH_UNROLL
-    for (uint word = 0; word < HEAD_WORDS; ++word) {
-        const uint4 k = block[word * WORD_STRIDE];
+    for (int word = 0; word < HEAD_WORDS; ++word) {
+        const uint4 k = WORDS(block, word);
         uint4 q[QUERY_QUADS];
-        EACH(i, QUERY_QUADS) q[i] = queries[quad_start(query_offset(i), HEAD_WORDS) + word * WORD_STRIDE];
+        EACH(i, QUERY_QUADS) q[i] = WORDS(queries + quad_start(query_offset(i), HEAD_WORDS), word);
         EACH(i, QUERY_QUADS) sums[i] = signed_product(sums[i], k, q[i]);
     }
 }
@@ -31,7 +31,7 @@ INLINE void multiply_keys(__private int16 *sums, KEY_SPACE const uint4 *block, _
 #ifdef FLOAT_VALUES
 INLINE void publish_floats(__private Running *running, __local float4 *published, float16 scores, float4 peak) {
     raise_peak(running, peak);
-    const float16 p = native_exp2(scores - in_each_row(running->peak));
+    const float16 p = tile_powers(scores - in_each_row(running->peak));
     running->total += (p.lo.lo + p.lo.hi) + (p.hi.lo + p.hi.hi);
     published[LANE] = p.lo.lo;
     published[LANES + LANE] = p.lo.hi;
@@ -39,17 +39,30 @@ INLINE void publish_floats(__private Running *running, __local float4 *published
     published[3 * LANES + LANE] = p.hi.hi;
 }
 
+INLINE void fetch_floats(__private float4 *v, __global const void *restrict values, uint at) {
+    EACH(c, CHANNEL_QUADS) v[c] = load_quad(values, FLOAT_VALUES, at + 16 * c);
+}
+
 INLINE void mix_floats(__private Running *running, __local const float4 *published, __global const void *restrict values,
                        uint values_at, uint values_stride, Share share, uint block) {
     values_at += share.kv_head * HEAD_WORDS + channel_quad(share, X);
-#pragma unroll SHALLOW_UNROLL
-    for (uint key = 0; key < BLOCK; ++key) {
-        const uint at = values_at + min(block * BLOCK + key, share.keys - 1) * values_stride;
-        float4 p[QUERY_QUADS], v[CHANNEL_QUADS];
-        EACH(i, QUERY_QUADS) p[i] = published[(4 * i + key % 4) * LANES + PEER(key / 4)];
-        EACH(c, CHANNEL_QUADS) v[c] = load_quad(values, FLOAT_VALUES, at + 16 * c);
-        EACH(i, QUERY_QUADS) EACH(c, CHANNEL_QUADS)
-            running[i].mixed[c] = mad(in_each_column(v[c]), in_each_row(p[i]), running[i].mixed[c]);
+    // A short context ends long before its block does.
+    const int quads = min(BLOCK / 4, (int)(share.keys + 3) / 4 - (int)block * (BLOCK / 4));
+    const uint last = values_at + (share.keys - 1) * values_stride;
+    uint at = values_at + block * BLOCK * values_stride;
+    // Each key's values are fetched four keys ahead of their use.
+    float4 v[4][CHANNEL_QUADS];
+    EACH(key, 4) fetch_floats(v[key], values, min(at + key * values_stride, last));
+#pragma unroll 1
+    for (int quad = 0; quad < quads; ++quad) {
+        at += 4 * values_stride;
+        EACH(key, 4) {
+            EACH(i, QUERY_QUADS) {
+                const float4 p = PEER(published + (4 * i + key) * LANES, quad);
+                EACH(c, CHANNEL_QUADS) running[i].mixed[c] = mad(in_each_column(v[key][c]), in_each_row(p), running[i].mixed[c]);
+            }
+            fetch_floats(v[key], values, min(at + key * values_stride, last));
+        }
     }
 }
 #endif

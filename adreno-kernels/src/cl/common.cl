@@ -22,22 +22,58 @@
 #define WORD_STRIDE 8
 INLINE uint quad_start(uint quad, uint words) { return quad / 8 * words * WORD_STRIDE + quad % 8; }
 
+// With a signed index, apart from the base, compilers fold the offset into the load.
+#define WORDS(base, word) (base)[(int)(word) * WORD_STRIDE]
+
 // A 16-vector is a tile of 4 x 4, row-major.
 INLINE float16 in_each_row(float4 v) { return (float16)(v, v, v, v); }
 INLINE float16 in_each_column(float4 v) { return (float16)(v.xxxx, v.yyyy, v.zzzz, v.wwww); }
 
 INLINE bool within(float4 v, float limit) { return all(fabs(v) <= limit); }
 
+// Powers of two, and FP16 in memory.
+#ifdef __NV_CL_C_VERSION
+// NVIDIA's own functions move one half at a time, and spend three more instructions on denormal powers.
+INLINE float power(float x) {
+    __asm__("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+INLINE float4 powers(float4 x) { return (float4)(power(x.x), power(x.y), power(x.z), power(x.w)); }
+INLINE float16 tile_powers(float16 x) { return (float16)(powers(x.lo.lo), powers(x.lo.hi), powers(x.hi.lo), powers(x.hi.hi)); }
+INLINE float2 widened(uint pair) {
+    float low, high;
+    __asm__("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(low), "=f"(high) : "r"(pair));
+    return (float2)(low, high);
+}
+INLINE uint narrowed(float low, float high) {
+    uint pair;
+    __asm__("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+INLINE float4 load_halves(__global const void *tensor, uint quad) {
+    const uint2 pairs = ((__global const uint2 *)tensor)[quad];
+    return (float4)(widened(pairs.x), widened(pairs.y));
+}
+INLINE void store_halves(__global void *tensor, uint quad, float4 v) {
+    ((__global uint2 *)tensor)[quad] = (uint2)(narrowed(v.x, v.y), narrowed(v.z, v.w));
+}
+#else
+INLINE float4 powers(float4 x) { return native_exp2(x); }
+INLINE float16 tile_powers(float16 x) { return native_exp2(x); }
+INLINE float4 load_halves(__global const void *tensor, uint quad) { return vloada_half4(quad, (__global const half *)tensor); }
+INLINE void store_halves(__global void *tensor, uint quad, float4 v) { vstorea_half4_rte(v, quad, (__global half *)tensor); }
+#endif
+
 // Tensors are addressed in quads.
 INLINE float4 load_quad(__global const void *tensor, uint element, uint quad) {
     if (element == F32) return ((__global const float4 *)tensor)[quad];
-    return vloada_half4(quad, (__global const half *)tensor);
+    return load_halves(tensor, quad);
 }
 
 // Returns whether the element type can hold the values.
 INLINE bool store_quad(__global void *tensor, uint element, uint quad, float4 v) {
     if (element == F32) ((__global float4 *)tensor)[quad] = v;
-    else vstorea_half4_rte(v, quad, (__global half *)tensor);
+    else store_halves(tensor, quad, v);
     return within(v, element == F32 ? FLT_MAX : F16_MAX);
 }
 

@@ -9,15 +9,15 @@
 INLINE float16 gelu(float16 x) {
     // x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
     const float16 power = x * mad(x * x, -0.10294324f, -2.3022082f);
-    return x * native_recip(1.0f + native_exp2(fmin(power, 60.0f)));
+    return x * native_recip(1.0f + tile_powers(fmin(power, 60.0f)));
 }
 
 // One tile of (x down) up. The rank is shallow, so its words come straight from the cache.
 INLINE int16 adapter_sums(int16 sums, __global const uint4 *restrict low, __global const uint4 *restrict up,
                           uint words) {
 #pragma unroll SHALLOW_UNROLL
-    for (uint word = 0; word < words; ++word)
-        sums = signed_product(sums, low[word * WORD_STRIDE], biased(up[word * WORD_STRIDE]));
+    for (int word = 0; word < (int)words; ++word)
+        sums = signed_product(sums, WORDS(low, word), biased(WORDS(up, word)));
     return sums;
 }
 

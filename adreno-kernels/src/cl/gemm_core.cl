@@ -50,10 +50,10 @@ INLINE uint column_offset(uint j) { return lane_x(LANES_X) + j * LANES_X; }
 #if STAGED
 INLINE void multiply_slab(__private int16 *sums, __local const uint4 *slab) {
 #pragma unroll DEPTH_UNROLL
-    for (uint word = 0; word < 8; ++word) {
+    for (int word = 0; word < 8; ++word) {
         uint4 rows[ROW_QUADS], columns[COLUMN_QUADS];
-        EACH(i, ROW_QUADS) rows[i] = slab[quad_start(row_offset(i), 8) + word * WORD_STRIDE];
-        EACH(j, COLUMN_QUADS) columns[j] = slab[ROW_SLAB + quad_start(column_offset(j), 8) + word * WORD_STRIDE];
+        EACH(i, ROW_QUADS) rows[i] = WORDS(slab + quad_start(row_offset(i), 8), word);
+        EACH(j, COLUMN_QUADS) columns[j] = WORDS(slab + ROW_SLAB + quad_start(column_offset(j), 8), word);
         EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
             sums[i * COLUMN_QUADS + j] = signed_product(sums[i * COLUMN_QUADS + j], rows[i], columns[j]);
     }
@@ -85,10 +85,10 @@ INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global con
     EACH(j, COLUMN_QUADS) b_at[j] = b + quad_start(quad_in(across, column_offset(j)), words);
     for (uint slab = 0; slab < words / 8; ++slab) {
 #pragma unroll DEPTH_UNROLL
-        for (uint word = 0; word < 8; ++word) {
+        for (int word = 0; word < 8; ++word) {
             uint4 rows[ROW_QUADS], columns[COLUMN_QUADS];
-            EACH(i, ROW_QUADS) rows[i] = a_at[i][word * WORD_STRIDE];
-            EACH(j, COLUMN_QUADS) columns[j] = biased(b_at[j][word * WORD_STRIDE]);
+            EACH(i, ROW_QUADS) rows[i] = WORDS(a_at[i], word);
+            EACH(j, COLUMN_QUADS) columns[j] = biased(WORDS(b_at[j], word));
             EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
                 sums[i * COLUMN_QUADS + j] = signed_product(sums[i * COLUMN_QUADS + j], rows[i], columns[j]);
         }

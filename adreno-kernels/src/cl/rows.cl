@@ -5,8 +5,19 @@
 #define LANES 64
 #define ROW (LANE % 8)
 #define PART (LANE / 8)
-#define EACH_WORD(word, words) _Pragma("unroll 4") for (uint word = PART; word < (words); word += 8)
+// A lane takes a run of four words at a time, so that their loads are in flight together.
+#define EACH_RUN(word, words) _Pragma("unroll 2") for (uint word = 4 * PART; word < (words); word += 32)
 
+INLINE float16 load_floats(__global const float4 *at) { return (float16)(at[0], at[1], at[2], at[3]); }
+
+INLINE float16 load_run(__global const void *tensor, uint element, uint quad) {
+    if (element == F32) return load_floats((__global const float4 *)tensor + quad);
+    tensor = (__global const uint2 *)tensor + quad;
+    return (float16)(load_halves(tensor, 0), load_halves(tensor, 1), load_halves(tensor, 2), load_halves(tensor, 3));
+}
+
+INLINE float4 folded(float16 v) { return (v.lo.lo + v.lo.hi) + (v.hi.lo + v.hi.hi); }
+INLINE float4 folded_peak(float16 v) { return fmax(fmax(v.lo.lo, v.lo.hi), fmax(v.hi.lo, v.hi.hi)); }
 INLINE float sum_of(float4 v) { return (v.x + v.y) + (v.z + v.w); }
 INLINE float peak_of(float4 v) { return fmax(fmax(v.x, v.y), fmax(v.z, v.w)); }
 
@@ -24,7 +35,20 @@ INLINE float row_sum(__local float *shared, float4 partial) {
 }
 
 INLINE float inverse_step(float step) { return step >= FLT_MIN ? 1.0f / step : 0.0f; }
-INLINE char4 to_levels(float4 v) { return convert_char4(convert_int4_rte(clamp(v, -127.0f, 127.0f))); }
+
+// Adding this rounds to nearest even, and leaves the level in the low byte.
+#define ROUNDING 12582912.0f
+INLINE float16 shifted_levels(float16 v) { return fmin(fmax(v, -127.0f), 127.0f) + ROUNDING; }
+
+INLINE uint low_byte_word(float a, float b, float c, float d) {
+    return (as_uint(a) & 0xff) | (as_uint(b) & 0xff) << 8 | (as_uint(c) & 0xff) << 16 | as_uint(d) << 24;
+}
+
+// Word i holds the levels of a[i], b[i], c[i] and d[i].
+INLINE uint4 low_bytes(float4 a, float4 b, float4 c, float4 d) {
+    return (uint4)(low_byte_word(a.x, b.x, c.x, d.x), low_byte_word(a.y, b.y, c.y, d.y),
+                   low_byte_word(a.z, b.z, c.z, d.z), low_byte_word(a.w, b.w, c.w, d.w));
+}
 
 #define PLAIN 0
 #define CENTRE 1
@@ -36,15 +60,15 @@ typedef struct {
     float mean, spread;
 } Transform;
 
-INLINE float4 transformed(float4 v, uint word, Transform t, __global const float4 *restrict vectors,
-                          __global const float4 *restrict modulation) {
+INLINE float16 transformed(float16 v, uint word, Transform t, __global const float4 *restrict vectors,
+                           __global const float4 *restrict modulation) {
     if (t.kind == PLAIN) return v;
-    float4 bias = vectors[t.bias_at + word];
+    float16 bias = load_floats(vectors + t.bias_at + word);
     if (t.kind == CENTRE) return v - bias;
-    float4 gain = vectors[t.gain_at + word];
+    float16 gain = load_floats(vectors + t.gain_at + word);
     if (t.kind == MODULATE) {
-        gain = 1.0f + (gain + modulation[t.pass_gain_at + word]);
-        bias += modulation[t.pass_bias_at + word];
+        gain = 1.0f + (gain + load_floats(modulation + t.pass_gain_at + word));
+        bias += load_floats(modulation + t.pass_bias_at + word);
     }
     return mad((v - t.mean) * t.spread, gain, bias);
 }
@@ -64,18 +88,18 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
 
     const uint normed_words = kind >= LAYER_NORM ? words : 0;
     float4 sum = 0, squares = 0;
-    EACH_WORD(word, normed_words) sum += load_quad(source, element, at + word);
+    EACH_RUN(word, normed_words) sum += folded(load_run(source, element, at + word));
     t.mean = row_sum(shared[0], sum) / (4 * words);
-    EACH_WORD(word, normed_words) {
-        const float4 v = load_quad(source, element, at + word) - t.mean;
-        squares = mad(v, v, squares);
+    EACH_RUN(word, normed_words) {
+        const float16 v = load_run(source, element, at + word) - t.mean;
+        squares += folded(v * v);
     }
     t.spread = rsqrt(row_sum(shared[1], squares) / (4 * words) + eps);
 
     const uint measured_words = step_at == NONE ? words : 0;
     float4 peak = 0;
-    EACH_WORD(word, measured_words)
-        peak = fmax(peak, fabs(transformed(load_quad(source, element, at + word), word, t, vectors, modulation)));
+    EACH_RUN(word, measured_words)
+        peak = fmax(peak, folded_peak(fabs(transformed(load_run(source, element, at + word), word, t, vectors, modulation))));
     const float8 peaks = exchange(shared[2], peak_of(peak));
     const float step = step_at == NONE ? peak_of(fmax(peaks.lo, peaks.hi)) / 127.0f
                                        : ((__global const float *)vectors)[step_at];
@@ -83,22 +107,27 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
 
     const uint stored = segment * padded_rows + row;
     levels += stored / 32 * words * 32 + stored % 32;
-    int4 level_sum = 0;
-    bool finite = true;
-    EACH_WORD(word, words) {
-        const float4 v = transformed(load_quad(source, element, at + word), word, t, vectors, modulation);
-        const char4 rounded = to_levels(v * inverse);
-        finite &= within(v, FLT_MAX);
-        level_sum += convert_int4(rounded);
-        levels[word * 32] = as_uint(rounded);
+    // A row has at most 2^15 levels, so floats hold their sum exactly. Zero times a value that is not
+    // finite is a NaN, which stays.
+    float4 level_sum = 0, poison = 0;
+    EACH_RUN(word, words) {
+        const float16 v = transformed(load_run(source, element, at + word), word, t, vectors, modulation);
+        const float16 rounded = shifted_levels(v * inverse);
+        poison += folded(v * 0.0f);
+        level_sum += folded(rounded - ROUNDING);
+        const uint4 packed = low_bytes(rounded.s048c, rounded.s159d, rounded.s26ae, rounded.s37bf);
+        __global uint *target = levels + word * 32;
+        target[0] = packed.x;
+        target[32] = packed.y;
+        target[64] = packed.z;
+        target[96] = packed.w;
     }
-    // A row has at most 2^15 levels, so a float holds their sum exactly.
-    const int total = convert_int(row_sum(shared[3], convert_float4(level_sum)));
+    const int total = convert_int(row_sum(shared[3], level_sum));
     if (PART == 0) {
         steps[stored / 4 * 8 + stored % 4] = as_uint(step);
         steps[stored / 4 * 8 + stored % 4 + 4] = as_uint(total);
     }
-    if (!finite) atomic_min(status, stage);
+    if (!within(poison, 0.0f)) atomic_min(status, stage);
 }
 
 // RMS norm with a gain over whole FP16 rows, in place; then, if `head_words` is not 0, the rotation.
@@ -108,19 +137,25 @@ KERNEL(LANES) normalise(DISPATCH, uint rows, uint words, __global void *tensor,
     __local float shared[LANES];
     const uint row = GROUP * 8 + ROW, own_words = row < rows ? words : 0;
     float4 squares = 0;
-    EACH_WORD(word, own_words) {
-        const float4 v = load_quad(tensor, F16, row * words + word);
-        squares = mad(v, v, squares);
+    EACH_RUN(word, own_words) {
+        const float16 v = load_run(tensor, F16, row * words + word);
+        squares += folded(v * v);
     }
     const float spread = rsqrt(row_sum(shared, squares) / (4 * words) + eps);
     bool finite = true;
-    EACH_WORD(word, own_words) {
-        float4 v = load_quad(tensor, F16, row * words + word) * spread * vectors[gain_at + word];
+    EACH_RUN(word, own_words) {
+        const uint at = row * words + word;
+        float16 v = load_run(tensor, F16, at) * spread * load_floats(vectors + gain_at + word);
         if (head_words > 0) {
-            const float4 turn = rope[row * head_words + (word & (head_words - 1))];
-            v = mad((float4)(-v.y, v.x, -v.w, v.z), turn.yyww, v * turn.xxzz);
+            const float16 turn = load_floats(rope + row * head_words + (word & (head_words - 1)));
+            const float8 even = mad(-v.odd, turn.odd, v.even * turn.even), odd = mad(v.even, turn.odd, v.odd * turn.even);
+            v.even = even;
+            v.odd = odd;
         }
-        finite &= store_quad(tensor, F16, row * words + word, v);
+        finite &= store_quad(tensor, F16, at, v.lo.lo);
+        finite &= store_quad(tensor, F16, at + 1, v.lo.hi);
+        finite &= store_quad(tensor, F16, at + 2, v.hi.lo);
+        finite &= store_quad(tensor, F16, at + 3, v.hi.hi);
     }
     if (!finite) atomic_min(status, stage);
 }
@@ -172,12 +207,9 @@ KERNEL(LANES) transpose_values(DISPATCH, uint keys, uint words, uint quads, __gl
     if (word >= words) return;
     const float4 middle = summary[quads + quad], step = summary[2 * quads + quad];
     const float4 inverse = (float4)(inverse_step(step.x), inverse_step(step.y), inverse_step(step.z), inverse_step(step.w));
-    char4 rows[4];
+    float4 rows[4];
 #pragma unroll
-    for (uint key = 0; key < 4; ++key) {
-        const uint at = source_at + min(4 * word + key, keys - 1) * stride + quad;
-        rows[key] = to_levels((load_quad(source, element, at) - middle) * inverse);
-    }
-    const char16 tile = (char16)(rows[0], rows[1], rows[2], rows[3]);
-    levels[quad_start(quad, words) + word * WORD_STRIDE] = as_uint4(tile.s048c159d26ae37bf);
+    for (uint key = 0; key < 4; ++key) rows[key] = load_quad(source, element, source_at + min(4 * word + key, keys - 1) * stride + quad);
+    const float16 tile = shifted_levels(((float16)(rows[0], rows[1], rows[2], rows[3]) - in_each_row(middle)) * in_each_row(inverse));
+    levels[quad_start(quad, words) + word * WORD_STRIDE] = low_bytes(tile.lo.lo, tile.lo.hi, tile.hi.lo, tile.hi.hi);
 }

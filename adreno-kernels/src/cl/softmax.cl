@@ -13,8 +13,8 @@
 #define LANES_Y (QUERIES / (4 * QUERY_QUADS))
 #define LANES (16 * LANES_Y)
 #define X lane_x(16)
-// Where lane x of this lane's sixteen has left something in an array indexed by lane.
-#define PEER(x) (LANE / 32 * 32 + LANE % 2 + 2 * (x))
+// What lane x of this lane's sixteen has left in an array indexed by lane.
+#define PEER(array, x) ((array) + (LANE / 32 * 32 + LANE % 2))[2 * (int)(x)]
 // The uint4 that hold one block of a group's values.
 #define VALUE_SLAB (256 * CHANNEL_QUADS)
 
@@ -71,9 +71,11 @@ INLINE float mask_value(__global const void *restrict mask, uint index) {
 
 // Applies the masks, the last key's count and the end of the keys to one key's scores.
 INLINE float4 adjusted(float4 scores, Share share, uint query, uint key, SCORE_PARAMETERS) {
+#if CAUSAL || defined(MASK)
     const uint4 own = query + (uint4)(0, 1, 2, 3);
+#endif
 #ifdef MASK
-    const uint4 at = mask_at + min(own, share.queries - 1) * mask_stride + min(key, share.keys - 1);
+    const uint4 at = mask_at + min(own, (uint4)(share.queries - 1)) * mask_stride + min(key, share.keys - 1);
     const float4 added = (float4)(mask_value(mask, at.x), mask_value(mask, at.y), mask_value(mask, at.z), mask_value(mask, at.w));
     scores = mad(fmax(added, HIDDEN), M_LOG2E_F, scores);
 #endif
@@ -97,15 +99,15 @@ INLINE float16 scores_of(int16 sums, Share share, uint i, uint block, SCORE_PARA
 INLINE float4 lane_peak(float16 s) { return fmax(fmax(s.lo.lo, s.lo.hi), fmax(s.hi.lo, s.hi.hi)); }
 
 INLINE float4 block_peak(__local const float4 *peaks) {
-    float4 peak = peaks[PEER(0)];
-    EACH(x, 15) peak = fmax(peak, peaks[PEER(x + 1)]);
+    float4 peak = PEER(peaks, 0);
+    EACH(x, 15) peak = fmax(peak, PEER(peaks, x + 1));
     return peak;
 }
 
 INLINE void raise_peak(__private Running *running, float4 peak) {
     if (any(peak > running->peak)) {
         peak = fmax(peak, running->peak);
-        const float4 fade = native_exp2(running->peak - peak);
+        const float4 fade = powers(running->peak - peak);
         running->peak = peak;
         running->total *= fade;
         EACH(c, CHANNEL_QUADS) running->mixed[c] *= in_each_row(fade);
@@ -116,7 +118,7 @@ INLINE void raise_peak(__private Running *running, float4 peak) {
 // One word of probabilities for each query. Adding 2^23 rounds into the low byte; its exponent
 // bits fall off the top of the three products.
 INLINE uint4 probability_words(float16 scores, float4 peak) {
-    const uint16 p = as_uint16(mad(native_exp2(scores - in_each_row(peak)), 255.0f, 8388608.0f));
+    const uint16 p = as_uint16(mad(tile_powers(scores - in_each_row(peak)), 255.0f, 8388608.0f));
     return (p.lo.lo - 0x4b000000u) + p.lo.hi * 0x100u + p.hi.lo * 0x10000u + p.hi.hi * 0x1000000u;
 }
 
@@ -124,7 +126,7 @@ INLINE uint4 probability_words(float16 scores, float4 peak) {
 // rounded probabilities, so the result is an exact weighted mean.
 INLINE float4 weigh(__private Running *running, float4 peak, uint4 words) {
     raise_peak(running, peak);
-    const float4 weight = native_exp2(peak - running->peak);
+    const float4 weight = powers(peak - running->peak);
     const int4 sums = mixed_product(0, 0x01010101u, words).lo.lo;
     running->total = mad(convert_float4(sums), weight, running->total);
     return weight;
@@ -153,10 +155,10 @@ INLINE void mix_block(__private Running *running, __private const float4 *weight
         EACH(i, QUERY_QUADS) EACH(c, MIXED_QUADS) sums[i][c] = 0;
         EACH(c, MIXED_QUADS) own[c] = values + VALUE_START(share, block, quad_start(X + 16 * (pass * MIXED_QUADS + c), 16));
 #pragma unroll DEPTH_UNROLL
-        for (uint word = 0; word < 16; ++word) {
+        for (int word = 0; word < 16; ++word) {
             uint4 p[QUERY_QUADS], v[MIXED_QUADS];
-            EACH(i, QUERY_QUADS) p[i] = words[i * LANES + PEER(word)];
-            EACH(c, MIXED_QUADS) v[c] = own[c][word * WORD_STRIDE];
+            EACH(i, QUERY_QUADS) p[i] = PEER(words + i * LANES, word);
+            EACH(c, MIXED_QUADS) v[c] = WORDS(own[c], word);
             EACH(i, QUERY_QUADS) EACH(c, MIXED_QUADS) sums[i][c] = mixed_product(sums[i][c], v[c], p[i]);
         }
         EACH(i, QUERY_QUADS) EACH(c, MIXED_QUADS) {
@@ -174,7 +176,7 @@ INLINE bool finish(__private const Running *running, __local float4 *shared, Sha
     bool finite = true;
     EACH(i, QUERY_QUADS) {
         float4 total = 0;
-        EACH(x, 16) total += shared[i * LANES + PEER(x)];
+        EACH(x, 16) total += PEER(shared + i * LANES, x);
         // The peak's own probability is at least 1, so only a query that sees no key has less.
         const float4 seen = total < 0.5f ? (float4)0 : (float4)1, inverse = seen / fmax(total, 0.5f);
         const uint query = share.first_query + 4 * query_offset(i);

@@ -72,7 +72,7 @@ impl Launcher {
         let modern = program.needs_opencl_3() && self.device.driver.starts_with("OpenCL 3");
         let options = c_string(&format!(
             "{}{}",
-            Program::OPTIONS,
+            program.options,
             if modern { " -cl-std=CL3.0" } else { "" }
         ));
         let (context, devices, key) = (

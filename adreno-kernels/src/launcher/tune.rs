@@ -9,6 +9,10 @@ use heterovdiff_reference::Rng;
 use super::{Buffer, Error, Launcher, Result};
 use crate::{Attention, DotProduct, Element, Gemm, Kernels, Plan, Profile, Role};
 
+const FULL_SCALE: usize = 64;
+/// A slower device gets a smaller workload, which takes about this long.
+const LONG_ENOUGH: Duration = Duration::from_millis(10);
+
 /// One candidate's result.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -64,21 +68,28 @@ impl Choice {
         }
     }
 
-    /// Wan's widths, with rows enough to fill `units` compute units many times over.
-    fn workload(self, kernels: &Kernels, units: usize) -> Result<Plan> {
+    /// Wan's widths. At [`FULL_SCALE`] the rows fill `units` compute units several times over, and the
+    /// keys are too many for a phone's cache.
+    fn workload(self, kernels: &Kernels, units: usize, scale: usize) -> Result<Plan> {
         let matrix = MatrixLayout {
             offset: 0,
             inputs: 1536,
             outputs: 1536,
         };
         Ok(match self {
-            Self::Dot | Self::Gemm => Gemm::new(256 * units, matrix, Element::F16).plan(kernels)?,
-            Self::Attention => {
-                Attention::new(128 * units, (32 * units).min(4096), 12, 128, Element::F16)
-                    .plan(kernels)?
+            Self::Dot | Self::Gemm => {
+                Gemm::new(4 * scale * units, matrix, Element::F16).plan(kernels)?
             }
+            Self::Attention => Attention::new(6 * scale * units, 320 * scale, 1, 128, Element::F16)
+                .plan(kernels)?,
         })
     }
+}
+
+/// The size and the buffers on which a round's candidates are timed.
+struct Workload {
+    scale: usize,
+    buffers: Vec<(&'static str, Buffer)>,
 }
 
 impl Launcher {
@@ -164,7 +175,7 @@ impl Launcher {
             {
                 sources.extend(
                     choice
-                        .workload(&kernels, 1)?
+                        .workload(&kernels, 1, 1)?
                         .programs()
                         .iter()
                         .map(|program| program.source.clone()),
@@ -176,10 +187,10 @@ impl Launcher {
 
     /// Tries every candidate of `choice`, and keeps the fastest.
     fn round(&mut self, choice: Choice, tuning: &mut Tuning) -> Result<()> {
-        let mut inputs = Vec::new();
+        let mut workload = None;
         let mut best = Err(Error::WrongAnswer("there is no candidate".into()));
         for kernels in choice.candidates(tuning.kernels, &self.device.dot_products()) {
-            let outcome = self.trial(choice, &kernels, &mut inputs);
+            let outcome = self.trial(choice, &kernels, &mut workload);
             match &outcome {
                 Ok(rate) if !best.as_ref().is_ok_and(|(fastest, _)| fastest >= rate) => {
                     best = Ok((*rate, kernels))
@@ -200,35 +211,49 @@ impl Launcher {
         Ok(())
     }
 
+    /// The first candidate that is right sizes the `workload` for the rest.
     fn trial(
         &mut self,
         choice: Choice,
         kernels: &Kernels,
-        inputs: &mut Vec<(&'static str, Buffer)>,
+        workload: &mut Option<Workload>,
     ) -> Result<f64> {
         match choice {
             Choice::Dot | Choice::Gemm => self.check_gemm(kernels)?,
             Choice::Attention => self.check_attention(kernels)?,
         };
-        let plan = choice.workload(kernels, self.device.compute_units)?;
-        if inputs.is_empty() {
-            *inputs = self.random_buffers(&plan)?;
-        }
-        let named: Vec<_> = inputs
+        let units = self.device.compute_units;
+        let mut scale = 1;
+        let Workload { scale, buffers } = loop {
+            if let Some(workload) = workload {
+                break workload;
+            }
+            let plan = choice.workload(kernels, units, scale)?;
+            let buffers = self.random_buffers(&plan)?;
+            if scale == FULL_SCALE || self.fastest(&plan, &buffers)? >= LONG_ENOUGH {
+                *workload = Some(Workload { scale, buffers });
+            }
+            scale *= 2;
+        };
+        let plan = choice.workload(kernels, units, *scale)?;
+        Ok(plan.operations() as f64 / self.fastest(&plan, buffers)?.as_secs_f64().max(1e-9))
+    }
+
+    /// The best of three runs, of which the first finds the dispatches' pace.
+    fn fastest(&mut self, plan: &Plan, buffers: &[(&'static str, Buffer)]) -> Result<Duration> {
+        let named: Vec<_> = buffers
             .iter()
             .map(|(name, buffer)| (*name, buffer))
             .collect();
-        let mut fastest = Duration::MAX;
-        for _ in 0..3 {
+        (0..3).try_fold(Duration::MAX, |fastest, _| {
             let started = Instant::now();
-            let timing = self.run(&plan, &named)?;
-            fastest = fastest.min(if self.profiling {
+            let timing = self.run(plan, &named)?;
+            Ok(fastest.min(if self.profiling {
                 timing.dispatches.iter().sum()
             } else {
                 started.elapsed()
-            });
-        }
-        Ok(plan.operations() as f64 / fastest.as_secs_f64().max(1e-9))
+            }))
+        })
     }
 
     /// Normal FP16 values, or random levels and small scales for a matrix that ends its `weights`.

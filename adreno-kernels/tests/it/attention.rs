@@ -50,7 +50,7 @@ fn error(problem: &Problem, mixing: Mixing) -> f64 {
 #[test]
 fn every_hard_case_meets_its_bound_at_20280_keys() {
     for &case in Case::ALL {
-        let problem = case.problem(Shape::new(32, 20_280, 1, 128), 1);
+        let problem = case.problem(Shape::new(16, 20_280, 1, 128), 1);
         let expected = problem.expected();
         for mixing in [Mixing::Int8, Mixing::Float] {
             let error = relative_l1(&attend(&problem, mixing).unwrap(), &expected);

@@ -2,5 +2,9 @@
 
 mod attention;
 mod decoder;
+mod embedding;
 mod gemm;
+mod oclgrind;
+mod plans;
 mod support;
+mod variants;

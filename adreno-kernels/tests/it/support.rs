@@ -4,6 +4,7 @@ use std::env;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use adreno_kernels::launcher::{Device, Launcher};
+use adreno_kernels::{Kernels, Tensor};
 use quickcheck::{Gen, QuickCheck, Testable};
 
 /// The device that `HETEROVDIFF_GPU` names, or the best.
@@ -25,7 +26,7 @@ pub fn property(cases: u64, holds: impl Testable) {
 }
 
 /// `rows` of `width` values, moved to `offset` and `stride` among NaNs, which spoil any stray read.
-pub fn spread(values: &[f32], width: usize, place: adreno_kernels::Tensor) -> Vec<f32> {
+pub fn spread(values: &[f32], width: usize, place: Tensor) -> Vec<f32> {
     let mut spread = vec![f32::NAN; place.offset + values.len() / width * place.stride];
     for (row, target) in values
         .chunks(width)
@@ -37,7 +38,7 @@ pub fn spread(values: &[f32], width: usize, place: adreno_kernels::Tensor) -> Ve
 }
 
 /// The rows at `place` in an output that started as zeros. Demands that nothing else was written.
-pub fn gather(output: &[f32], width: usize, place: adreno_kernels::Tensor) -> Vec<f32> {
+pub fn gather(output: &[f32], width: usize, place: Tensor) -> Vec<f32> {
     let (before, rows) = output.split_at(place.offset);
     let mut between = rows
         .chunks(place.stride)
@@ -51,4 +52,18 @@ pub fn gather(output: &[f32], width: usize, place: adreno_kernels::Tensor) -> Ve
         .flat_map(|row| &row[..width])
         .copied()
         .collect()
+}
+
+/// `base` with each GEMM variant of its profile, then with each attention variant.
+pub fn variants(base: Kernels) -> impl Iterator<Item = Kernels> {
+    let gemms = base.profile.gemm_variants().map(move |gemm| {
+        let mut kernels = base;
+        kernels.gemm = gemm;
+        kernels
+    });
+    gemms.chain(base.profile.attention_variants().map(move |attention| {
+        let mut kernels = base;
+        kernels.attention = attention;
+        kernels
+    }))
 }

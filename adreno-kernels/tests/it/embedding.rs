@@ -1,0 +1,148 @@
+//! The kernels inside someone else's runtime.
+
+#![allow(
+    unsafe_code,
+    deprecated,
+    reason = "these tests are a caller's own OpenCL 1.2 code"
+)]
+
+use std::ptr;
+
+use adreno_kernels::launcher::{Buffer, Error, Launcher};
+use adreno_kernels::{Attention, Element, Plan};
+use heterovdiff_reference::attention::{Problem, Shape};
+use opencl3::command_queue::{CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CommandQueue};
+use opencl3::context::Context;
+use opencl3::memory::{self, CL_MEM_READ_ONLY, CL_MEM_READ_WRITE, ClMem};
+
+use crate::attention::tensors;
+use crate::support::{device, launcher};
+
+#[path = "../../examples/plan_only.rs"]
+#[allow(dead_code, reason = "its `main` is for `cargo run`")]
+mod plan_only;
+
+const ROWS: usize = 70;
+const BYTES: usize = ROWS * 128 * size_of::<f32>();
+
+/// A problem, its plan, and the output of our own launcher.
+fn example() -> (Problem, Plan, Vec<f32>) {
+    let (problem, mut launcher) = (
+        Problem::gaussian(Shape::new(ROWS, ROWS, 1, 128), 1),
+        launcher(),
+    );
+    let (attention, kernels) = (
+        Attention::new(ROWS, ROWS, 1, 128, Element::F32),
+        launcher.likely_kernels(),
+    );
+    let output = launcher
+        .attend(&kernels, &attention, tensors(&problem))
+        .unwrap();
+    (problem, attention.plan(&kernels).unwrap(), output)
+}
+
+fn context() -> Context {
+    Context::from_device(&opencl3::device::Device::new(device().raw())).unwrap()
+}
+
+/// A view of `bytes` of `parent`, whose own wrapper is gone when this returns.
+fn part(parent: &memory::Buffer<u8>, flags: u64, offset: usize, bytes: usize) -> Buffer {
+    // SAFETY: the range lies in the parent, and the sub-buffer is alive during the call.
+    unsafe {
+        Buffer::from_raw(
+            parent
+                .create_sub_buffer(flags, offset, bytes)
+                .unwrap()
+                .get(),
+        )
+    }
+    .unwrap()
+}
+
+#[test]
+fn a_plan_alone_is_enough_to_run_the_kernels() {
+    let (problem, plan, expected) = example();
+    let inputs = [("q", &*problem.q), ("k", &problem.k), ("v", &problem.v)];
+    assert_eq!(
+        plan_only::run(&context(), &plan, &inputs).unwrap(),
+        expected
+    );
+}
+
+#[test]
+fn the_callers_queue_and_buffers_are_used_and_checked() {
+    let (problem, plan, expected) = example();
+    let context = context();
+    let queue = CommandQueue::create_default(&context, 0).unwrap();
+    // SAFETY: the queue is alive during the call, and the buffer has no host pointer.
+    let (mut theirs, memory) = unsafe {
+        let memory =
+            memory::Buffer::<u8>::create(&context, CL_MEM_READ_WRITE, 4 * BYTES, ptr::null_mut());
+        (Launcher::on_queue(queue.get()).unwrap(), memory.unwrap())
+    };
+    drop(queue);
+    let [q, k, v, output] =
+        [0, 1, 2, 3].map(|index| part(&memory, CL_MEM_READ_WRITE, index * BYTES, BYTES));
+    for (buffer, values) in [&q, &k, &v].into_iter().zip(tensors(&problem)) {
+        theirs.write(buffer, values).unwrap();
+    }
+
+    let needs = plan
+        .buffers()
+        .iter()
+        .filter(|need| need.role == adreno_kernels::Role::Scratch);
+    let scratch: Vec<_> = needs
+        .map(|need| (need.name, theirs.buffer(need.bytes).unwrap()))
+        .collect();
+    let mut buffers = vec![("output", &output), ("q", &q), ("k", &k), ("v", &v)];
+    buffers.extend(scratch.iter().map(|(name, buffer)| (*name, buffer)));
+    theirs.run(&plan, &buffers).unwrap();
+    // This queue has no profiling, and ours has.
+    assert_eq!(theirs.download::<f32>(&output).unwrap(), expected);
+    assert_eq!(
+        theirs.scratch_bytes(),
+        size_of::<u32>(),
+        "only the status is the launcher's"
+    );
+
+    let bad_outputs = [
+        (
+            part(&memory, CL_MEM_READ_WRITE, 3 * BYTES, BYTES - 4),
+            "are needed",
+        ),
+        (
+            part(&memory, CL_MEM_READ_WRITE, 3 * BYTES - 512, BYTES),
+            "overlaps",
+        ),
+        (
+            part(&memory, CL_MEM_READ_ONLY, 3 * BYTES, BYTES),
+            "read-only",
+        ),
+        (launcher().buffer(BYTES).unwrap(), "another context"),
+    ];
+    let mut refuses = |buffers: &[(&str, &Buffer)], cause: &str| {
+        let outcome = theirs.run(&plan, buffers);
+        assert!(
+            matches!(&outcome, Err(Error::Invalid(text)) if text.contains(cause)),
+            "{cause}: {outcome:?}"
+        );
+    };
+    for (bad, cause) in &bad_outputs {
+        refuses(&[&[("output", bad)], &buffers[1..]].concat(), cause);
+    }
+    refuses(&buffers[1..], "`output` is missing");
+    refuses(&[("queries", &q)], "no buffer `queries`");
+}
+
+#[test]
+fn a_null_or_out_of_order_queue_is_refused() {
+    let queue =
+        CommandQueue::create_default(&context(), CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE).unwrap();
+    for queue in [queue.get(), ptr::null_mut()] {
+        // SAFETY: the queue is alive or null.
+        assert!(matches!(
+            unsafe { Launcher::on_queue(queue) },
+            Err(Error::Invalid(_))
+        ));
+    }
+}

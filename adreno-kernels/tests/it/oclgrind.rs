@@ -1,0 +1,188 @@
+//! Every family of kernels on Oclgrind, which sees races and accesses out of bounds.
+
+use std::process::Command;
+use std::{env, ptr};
+
+use adreno_kernels::launcher::Launcher;
+use adreno_kernels::{Block, Cast, DotProduct, Element, Gemm, Kernels, Mixing, Profile};
+use half::f16;
+use heterovdiff_layout::{BlockLayout, BlockShape, Expert};
+use heterovdiff_reference::attention::{Problem, Shape};
+use heterovdiff_reference::block::FloatBlock;
+use heterovdiff_reference::metrics::relative_l1;
+use heterovdiff_reference::{Rng, SyntheticPass};
+use opencl3::{command_queue::CommandQueue, context::Context, kernel::Kernel, program::Program};
+
+use crate::attention::{describe, tensors};
+use crate::gemm::Region;
+use crate::support::{device, variants};
+
+/// Runs one of the ignored tests below on Oclgrind. Returns its complaints.
+fn grind(test: &str) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    let log = folder.path().join("log");
+    // The wrapper preloads its library, but ours is opened by name.
+    let script = r#"OPENCL_DYLIB_PATH=${LD_PRELOAD%%:*} exec "$0" --ignored --exact "$1""#;
+    let output = Command::new("oclgrind")
+        // It cannot interpret the marks that `restrict` leaves on inlined functions.
+        .args(["--build-options", "-Drestrict="])
+        .args(["--data-races", "--max-errors", "3", "--log"])
+        .arg(&log)
+        .args(["sh", "-c", script])
+        .arg(env::current_exe().unwrap())
+        .arg(format!("oclgrind::{test}"))
+        .env("HETEROVDIFF_GPU", "Oclgrind")
+        .output()
+        .expect("oclgrind is needed");
+    let (printed, complaints) = (
+        String::from_utf8_lossy(&output.stdout),
+        std::fs::read_to_string(log).unwrap_or_default(),
+    );
+    assert!(printed.contains("1 passed"), "{printed}{complaints}");
+    complaints
+}
+
+#[test]
+fn no_kernel_races_or_leaves_its_buffers() {
+    assert_eq!(grind("every_family"), "");
+}
+
+#[test]
+fn a_planted_race_is_seen() {
+    assert!(grind("planted_race").contains("data race"));
+}
+
+fn run_block(launcher: &mut Launcher, kernels: &Kernels) {
+    let layout = BlockLayout::new(BlockShape::new(1, 64, 32)).unwrap();
+    let pass = SyntheticPass::new(layout.shape(), 3, 2, 3);
+    let mut weights = vec![0_u32; layout.bytes() / 4];
+    FloatBlock::synthetic(&layout, 4)
+        .write(bytemuck::cast_slice_mut(&mut weights))
+        .unwrap();
+    let hidden: Vec<f16> = pass
+        .hidden
+        .iter()
+        .map(|&value| f16::from_f32(value))
+        .collect();
+    let inputs = [
+        ("modulation", &pass.modulation),
+        ("rope", &pass.rope),
+        ("context", &pass.context),
+    ];
+    let mut buffers =
+        Vec::from(inputs.map(|(name, values)| (name, launcher.upload(values).unwrap())));
+    buffers.extend([
+        ("weights", launcher.upload(&weights).unwrap()),
+        ("hidden", launcher.upload(&hidden).unwrap()),
+    ]);
+    let plan = Block::new(&layout, &pass.inputs(Expert::Semantic))
+        .plan(kernels)
+        .unwrap();
+    launcher.release_scratch();
+    launcher
+        .run(
+            &plan,
+            &buffers
+                .iter()
+                .map(|(name, buffer)| (*name, buffer))
+                .collect::<Vec<_>>(),
+        )
+        .unwrap();
+}
+
+/// The pool is emptied before each plan, so that every buffer has exactly the size that the plan asks.
+#[test]
+#[ignore = "a part of `no_kernel_races_or_leaves_its_buffers`"]
+fn every_family() {
+    let mut launcher = Launcher::new(device()).unwrap();
+    let all: Vec<Kernels> = variants(Kernels::new(Profile::Adreno, DotProduct::Plain)).collect();
+    let named = |part: &str| {
+        *all.iter()
+            .find(|kernels| kernels.to_string().contains(part))
+            .unwrap()
+    };
+    let (staged, mut rng) = (named("GEMM 64x32"), Rng::new(1));
+
+    let mut region = Region::default();
+    let mut gemm = Gemm::new(5, region.random(&mut rng, 96, 32), Element::F16);
+    gemm.adapter = Some([
+        region.random(&mut rng, 96, 32),
+        region.random(&mut rng, 32, 32),
+    ]);
+    for kernels in [staged, Kernels::for_cpu()] {
+        launcher.release_scratch();
+        launcher
+            .multiply(
+                &kernels,
+                &gemm,
+                &rng.gaussians(5 * 96, 0.0, 1.0),
+                region.bytes(),
+            )
+            .unwrap();
+    }
+
+    // Three blocks of keys, so that each buffer in local memory is reused.
+    let mut problem = Problem::gaussian(Shape::new(5, 130, 1, 64), 2);
+    (problem.causal, problem.mask) = (true, Some(rng.gaussians(5 * 130, 0.0, 1.0)));
+    let (fused, mut split) = (named("fused-32x64"), named("split"));
+    split.gemm = staged.gemm;
+    for (kernels, mixing) in [
+        (fused, Mixing::Int8),
+        (fused, Mixing::Float),
+        (Kernels::for_cpu(), Mixing::Int8),
+        (split, Mixing::Int8),
+    ] {
+        let mut attention = describe(&problem);
+        attention.mixing = mixing;
+        launcher.release_scratch();
+        let output = launcher
+            .attend(&kernels, &attention, tensors(&problem))
+            .unwrap();
+        assert!(relative_l1(&output, &problem.expected()) < 0.03);
+    }
+
+    let mut kernels = staged;
+    kernels.attention = fused.attention;
+    run_block(&mut launcher, &kernels);
+
+    let words = [7_u8; 2048];
+    let (input, output) = (
+        launcher.upload(&words).unwrap(),
+        launcher.buffer(256).unwrap(),
+    );
+    assert!(launcher.sees(&input, &words).unwrap());
+    launcher
+        .run(
+            &DotProduct::Plain.ceiling(1, 1).unwrap(),
+            &[("seeds", &input), ("sink", &output)],
+        )
+        .unwrap();
+    let cast = Cast {
+        len: 128,
+        from: Element::F32,
+        to: Element::F16,
+    };
+    launcher
+        .run(
+            &cast.plan(&kernels).unwrap(),
+            &[("input", &input), ("output", &output)],
+        )
+        .unwrap();
+}
+
+#[test]
+#[ignore = "a part of `a_planted_race_is_seen`"]
+#[allow(unsafe_code, deprecated)]
+fn planted_race() {
+    let source = "__kernel void race() { __local volatile uint shared; shared = get_local_id(0); }";
+    let context = Context::from_device(&opencl3::device::Device::new(device().raw())).unwrap();
+    let queue = CommandQueue::create_default(&context, 0).unwrap();
+    let kernel = Kernel::create(
+        &Program::create_and_build_from_source(&context, source, "").unwrap(),
+        "race",
+    )
+    .unwrap();
+    // SAFETY: the kernel has no arguments and touches only local memory.
+    unsafe { queue.enqueue_nd_range_kernel(kernel.get(), 1, ptr::null(), &2, &2, &[]) }.unwrap();
+    queue.finish().unwrap();
+}
