@@ -277,8 +277,7 @@ impl Builder {
 
         let program = core("gemm", &self.kernels)
             .fragment(include_str!("cl/gemm.cl"))
-            .unrolled(variant.unroll)
-            .with_128_registers();
+            .unrolled(variant.unroll);
         self.call(&program, "gemm", grid[0] * grid[1])
             .words([output.rows, output.width, matrix.inputs / 4])
             .optional(Some(input.levels()))

@@ -56,15 +56,6 @@ impl Program {
             .fragment(include_str!("cl/product.cl"))
     }
 
-    /// Holds NVIDIA's compiler to Adreno's 128 registers a lane. Left alone it takes a few more, which
-    /// halves the lanes that run at once.
-    pub(crate) fn with_128_registers(mut self) -> Self {
-        if self.dot == Some(DotProduct::NvidiaPtx) {
-            self.options += " -cl-nv-maxrregcount=128";
-        }
-        self
-    }
-
     pub(crate) fn define(mut self, name: &str, value: impl Display) -> Self {
         writeln!(self.source, "#define {name} {value}").expect("a string accepts any write");
         self

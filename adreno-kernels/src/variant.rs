@@ -19,7 +19,8 @@ impl Profile {
     /// Every profile.
     pub const ALL: &[Self] = &[Self::Adreno, Self::Desktop];
 
-    /// The most sums that a lane may carry through a kernel's main loop.
+    /// The most sums that a lane may carry through a kernel's main loop. Attention may form half as many
+    /// again within one round of it.
     #[must_use]
     pub const fn accumulators(self) -> usize {
         self.pick(32, 64)
@@ -57,7 +58,9 @@ impl Profile {
 
     /// The attention variants within the limits, the likeliest first.
     pub fn attention_variants(self) -> impl Iterator<Item = AttentionVariant> {
-        let fits = move |variant: &AttentionVariant| variant.accumulators() <= self.accumulators();
+        let fits = move |variant: &AttentionVariant| {
+            variant.accumulators().max(2 * variant.passing_sums()) <= self.accumulators()
+        };
         AttentionVariant::ALL.iter().copied().filter(fits)
     }
 }
@@ -87,9 +90,7 @@ impl GemmVariant {
     /// Every variant.
     pub const ALL: &[Self] = &[
         Self::staged([64, 128], [8, 8]),
-        Self::staged([128, 128], [8, 8]),
         Self::staged([128, 64], [8, 4]),
-        Self::staged([128, 32], [8, 4]),
         Self::staged([64, 64], [8, 4]),
         Self::staged([64, 32], [8, 4]),
         Self::staged([64, 64], [4, 4]),
@@ -138,20 +139,19 @@ impl fmt::Display for GemmVariant {
         let ([rows, columns], [lane_rows, lane_columns]) = (self.tile, self.lane);
         let staging = if self.staged { "staged" } else { "direct" };
         f.pad(&format!(
-            "{rows}x{columns}-{lane_rows}x{lane_columns}-{staging}-u{}",
-            self.unroll
+            "{rows}x{columns}-{lane_rows}x{lane_columns}-{staging}"
         ))
     }
 }
 
 /// A form of attention. It prints as fused or split, the work-group's queries and channels, the
-/// lane's, and whether keys and values are staged in local memory.
+/// lane's, whether keys and values are staged in local memory, and the channels that a lane mixes at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionVariant {
     /// Queries of a work-group.
     pub(crate) queries: usize,
-    /// Queries and output channels of a lane. Sixteen lanes share a query.
-    pub(crate) lane: [usize; 2],
+    /// Output channels of a lane. Sixteen lanes share each four queries.
+    pub(crate) lane_channels: usize,
     /// Channels whose integer sums a lane forms at once.
     pub(crate) mixed: usize,
     pub(crate) staged: bool,
@@ -163,51 +163,30 @@ pub struct AttentionVariant {
 impl AttentionVariant {
     /// Every variant.
     pub const ALL: &[Self] = &[
-        Self::fused(64, [4, 8]),
-        Self {
-            unroll: 16,
-            ..Self::fused(64, [4, 8])
-        },
-        Self {
-            unroll: 32,
-            ..Self::fused(64, [4, 8])
-        },
-        Self {
-            unroll: 16,
-            ..Self::fused(32, [4, 8])
-        },
         Self {
             mixed: 8,
-            ..Self::fused(32, [4, 8])
+            ..Self::fused(32, 8)
         },
-        Self {
-            mixed: 8,
-            ..Self::fused(64, [4, 8])
-        },
-        Self {
-            unroll: 8,
-            ..Self::DIRECT
-        },
-        Self::fused(64, [8, 8]),
-        Self::fused(32, [4, 8]),
-        Self::fused(32, [4, 4]),
+        Self::fused(64, 8),
+        Self::fused(32, 8),
+        Self::fused(32, 4),
         Self::DIRECT,
         Self {
             split: true,
-            ..Self::fused(32, [4, 4])
+            ..Self::fused(32, 4)
         },
     ];
 
     pub(crate) const DIRECT: Self = Self {
         staged: false,
         unroll: 4,
-        ..Self::fused(32, [4, 8])
+        ..Self::fused(32, 8)
     };
 
-    const fn fused(queries: usize, lane: [usize; 2]) -> Self {
+    const fn fused(queries: usize, lane_channels: usize) -> Self {
         Self {
             queries,
-            lane,
+            lane_channels,
             mixed: 4,
             staged: true,
             split: false,
@@ -218,18 +197,24 @@ impl AttentionVariant {
     /// Lanes of a work-group.
     #[must_use]
     pub const fn lanes(self) -> usize {
-        16 * self.queries / self.lane[0]
+        4 * self.queries
     }
 
     /// Output sums that a lane carries from one block of keys to the next.
     #[must_use]
     pub const fn accumulators(self) -> usize {
-        self.lane[0] * self.lane[1]
+        4 * self.lane_channels
+    }
+
+    /// Integer sums that a lane forms beside those, within one block of keys.
+    #[must_use]
+    pub const fn passing_sums(self) -> usize {
+        4 * self.mixed
     }
 
     /// Output channels of a work-group. Wider heads are shared among several.
     pub(crate) const fn channels(self) -> usize {
-        16 * self.lane[1]
+        16 * self.lane_channels
     }
 }
 
@@ -237,11 +222,11 @@ impl fmt::Display for AttentionVariant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let form = if self.split { "split" } else { "fused" };
         let staging = if self.staged { "staged" } else { "direct" };
-        let (queries, channels, [lane_queries, lane_channels]) =
-            (self.queries, self.channels(), self.lane);
+        let (queries, channels, lane_channels) =
+            (self.queries, self.channels(), self.lane_channels);
         f.pad(&format!(
-            "{form}-{queries}x{channels}-{lane_queries}x{lane_channels}-{staging}-m{}u{}",
-            self.mixed, self.unroll
+            "{form}-{queries}x{channels}-4x{lane_channels}-{staging}-m{}",
+            self.mixed
         ))
     }
 }

@@ -1,1 +1,68 @@
 //! `bench gpu`.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{Run, heterovdiff};
+
+fn bench(more: &str) -> Command {
+    let small = "bench gpu --heads 1 --ffn 64 --rank 32 --blocks 2 --repeats 1";
+    heterovdiff(small.split_whitespace().chain(more.split_whitespace()))
+}
+
+#[test]
+fn the_report_relates_every_time_to_its_work_and_to_the_ceiling() {
+    let report = bench("--tokens 40,70 --json").prints_json();
+    let number = |value: &Value| value.as_f64().unwrap();
+    let (ceiling, size) = (number(&report["ceiling_tops"]), &report["sizes"][1]);
+    assert!(size["tokens"] == 70 && size["trajectory"]["blocks"] == 12);
+
+    let rows = size["rows"].as_array().unwrap();
+    let row = |name: &str| rows.iter().find(|row| row["name"] == name).unwrap();
+    let work = [
+        ("GEMM 128 to 128, gate and residual", 2 * 70 * 128 * 128),
+        ("GEMM 128 to 64, GELU", 2 * 70 * 128 * 64),
+        ("GEMM 64 to 128, gate and residual", 2 * 70 * 128 * 64),
+        ("self-attention", 4 * 70 * 70 * 128),
+    ];
+    for (name, operations) in work {
+        let [seconds, tops, share] =
+            ["seconds", "tops", "share_of_ceiling"].map(|key| number(&row(name)[key]));
+        assert!(
+            (tops * 1e12 * seconds / f64::from(operations) - 1.0).abs() < 1e-9,
+            "{name}"
+        );
+        assert!((share * ceiling / tops - 1.0).abs() < 1e-9, "{name}");
+        assert!(
+            number(&row(name)["modelled_dram_bytes"])
+                < number(&row("block")["modelled_dram_bytes"])
+        );
+    }
+}
+
+#[test]
+fn the_table_names_the_device_and_calls_its_model_a_model() {
+    let table = bench("--tokens 40 --steps 0").succeeds();
+    for part in [
+        "device:",
+        "ceiling:",
+        "DRAM is modelled",
+        "block with adapters",
+    ] {
+        assert!(table.contains(part), "{part}: {table}");
+    }
+    assert!(!table.contains("trajectory"));
+}
+
+#[test]
+fn bad_requests_are_refused() {
+    bench("--tokens 0").refuses(&["--tokens"]);
+    bench("--device none").refuses(&["no GPU"]);
+    bench("--device Voodoo").refuses(&["Voodoo", "there is"]);
+    heterovdiff(["bench", "gpu", "--ffn", "33"]).refuses(&["multiple of 32"]);
+    let no_drivers = tempfile::tempdir().unwrap();
+    bench("")
+        .env("OCL_ICD_VENDORS", no_drivers.path())
+        .refuses(&["no GPU", "install a driver"]);
+}

@@ -28,7 +28,7 @@ impl Form {
             float_values: (attention.mixing == Mixing::Float).then_some(attention.v.element),
         };
         if !form.head_dim.is_multiple_of(form.variant.channels()) {
-            (form.variant.lane[1], form.variant.mixed) = (4, 4);
+            (form.variant.lane_channels, form.variant.mixed) = (4, 4);
         }
         form.variant.split &= form.float_values.is_none();
         let limit = kernels.profile.local_bytes();
@@ -79,12 +79,11 @@ impl Form {
         } else {
             include_str!("../cl/attention_fused.cl")
         };
-        let program = Program::new(name, variant.lanes(), self.local_bytes())
+        Program::new(name, variant.lanes(), self.local_bytes())
             .with_products(self.dot)
             .define("HEAD_DIM", self.head_dim)
             .define("QUERIES", variant.queries)
-            .define("QUERY_QUADS", variant.lane[0] / 4)
-            .define("CHANNEL_QUADS", variant.lane[1] / 4)
+            .define("CHANNEL_QUADS", variant.lane_channels / 4)
             .define("MIXED_QUADS", variant.mixed / 4)
             .define("STAGED", u8::from(variant.staged))
             .define("CAUSAL", u8::from(self.causal))
@@ -92,11 +91,6 @@ impl Form {
             .define_some("FLOAT_VALUES", self.float_values.map(Element::name))
             .fragment(include_str!("../cl/softmax.cl"))
             .fragment(kernels)
-            .unrolled(variant.unroll);
-        if variant.accumulators() <= 32 {
-            program.with_128_registers()
-        } else {
-            program
-        }
+            .unrolled(variant.unroll)
     }
 }

@@ -17,15 +17,15 @@
 #define KEY_SPACE __global
 #endif
 
-INLINE void multiply_keys(__private int16 *sums, KEY_SPACE const uint4 *block, __local const uint4 *queries) {
+INLINE int16 multiply_keys(int16 sums, KEY_SPACE const uint4 *block, __local const uint4 *queries) {
     block += quad_start(X, HEAD_WORDS);
+    queries += quad_start(Y, HEAD_WORDS);
 #pragma unroll DEPTH_UNROLL
     for (int word = 0; word < HEAD_WORDS; ++word) {
-        const uint4 k = WORDS(block, word);
-        uint4 q[QUERY_QUADS];
-        EACH(i, QUERY_QUADS) q[i] = WORDS(queries + quad_start(query_offset(i), HEAD_WORDS), word);
-        EACH(i, QUERY_QUADS) sums[i] = signed_product(sums[i], k, q[i]);
+        const uint4 k = WORDS(block, word), q = WORDS(queries, word);
+        sums = signed_product(sums, k, q);
     }
+    return sums;
 }
 
 #ifdef FLOAT_VALUES
@@ -57,10 +57,8 @@ INLINE void mix_floats(__private Running *running, __local const float4 *publish
     for (int quad = 0; quad < quads; ++quad) {
         at += 4 * values_stride;
         EACH(key, 4) {
-            EACH(i, QUERY_QUADS) {
-                const float4 p = PEER(published + (4 * i + key) * LANES, quad);
-                EACH(c, CHANNEL_QUADS) running[i].mixed[c] = mad(in_each_column(v[key][c]), in_each_row(p), running[i].mixed[c]);
-            }
+            const float4 p = PEER(published + key * LANES, quad);
+            EACH(c, CHANNEL_QUADS) running->mixed[c] = mad(in_each_column(v[key][c]), in_each_row(p), running->mixed[c]);
             fetch_floats(v[key], values, min(at + key * values_stride, last));
         }
     }
@@ -71,11 +69,11 @@ KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict q
                      __global const uint4 *restrict key_levels, SCORE_PARAMETERS,
                      __global const uint4 *restrict values, uint values_at, uint values_stride, OUTPUT_PARAMETERS) {
     __local uint4 staged_queries[QUERY_SLAB];
-    __local float4 peaks[QUERY_QUADS * LANES];
+    __local float4 peaks[LANES];
 #ifdef FLOAT_VALUES
-    __local float4 published[4 * QUERY_QUADS * LANES];
+    __local float4 published[4 * LANES];
 #else
-    __local uint4 published[QUERY_QUADS * LANES];
+    __local uint4 published[LANES];
 #endif
 #if STAGED
     __local uint4 staged_keys[KEY_SLAB];
@@ -101,23 +99,19 @@ KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict q
 #if STAGED
     EACH(c, KEY_SLAB / LANES) staged_keys[c * LANES + LANE] = key_levels[c * LANES + LANE];
 #endif
-    Running running[QUERY_QUADS];
-    EACH(i, QUERY_QUADS) start(running + i);
+    Running running;
+    start(&running);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     for (uint block = 0; block < blocks; ++block) {
-        int16 sums[QUERY_QUADS];
-        float16 scores[QUERY_QUADS];
-        EACH(i, QUERY_QUADS) sums[i] = first_sums(key_steps, share.key_base + block * (BLOCK / 4) + X);
+        int16 sums = first_sums(key_steps, share.key_base + block * (BLOCK / 4) + X);
 #if STAGED
-        multiply_keys(sums, staged_keys, staged_queries);
+        sums = multiply_keys(sums, staged_keys, staged_queries);
 #else
-        multiply_keys(sums, key_levels + block * KEY_SLAB, staged_queries);
+        sums = multiply_keys(sums, key_levels + block * KEY_SLAB, staged_queries);
 #endif
-        EACH(i, QUERY_QUADS) {
-            scores[i] = scores_of(sums[i], share, i, block, SCORE_ARGUMENTS);
-            peaks[i * LANES + LANE] = lane_peak(scores[i]);
-        }
+        const float16 scores = scores_of(sums, share, block, SCORE_ARGUMENTS);
+        peaks[LANE] = lane_peak(scores);
         barrier(CLK_LOCAL_MEM_FENCE);
 
 #if STAGED
@@ -125,19 +119,16 @@ KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict q
         EACH(c, KEY_SLAB / LANES) next_keys[c] = key_levels[min(block + 1, blocks - 1) * KEY_SLAB + c * LANES + LANE];
 #endif
 #ifdef FLOAT_VALUES
-        EACH(i, QUERY_QUADS) publish_floats(running + i, published + 4 * i * LANES, scores[i], block_peak(peaks + i * LANES));
+        publish_floats(&running, published, scores, block_peak(peaks));
 #else
 #if STAGED
         uint4 next_values[VALUE_SLAB / LANES];
         EACH(c, VALUE_SLAB / LANES) next_values[c] = values[value_index(share, block, c * LANES + LANE)];
 #endif
-        float4 weights[QUERY_QUADS];
-        EACH(i, QUERY_QUADS) {
-            const float4 peak = block_peak(peaks + i * LANES);
-            const uint4 words = probability_words(scores[i], peak);
-            published[i * LANES + LANE] = words;
-            weights[i] = weigh(running + i, peak, words);
-        }
+        const float4 peak = block_peak(peaks);
+        const uint4 words = probability_words(scores, peak);
+        published[LANE] = words;
+        const float4 weight = weigh(&running, peak, words);
 #if STAGED
         EACH(c, VALUE_SLAB / LANES) staged_values[c * LANES + LANE] = next_values[c];
 #endif
@@ -148,12 +139,12 @@ KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict q
         barrier(CLK_LOCAL_MEM_FENCE);
 
 #ifdef FLOAT_VALUES
-        mix_floats(running, published, values, values_at, values_stride, share, block);
+        mix_floats(&running, published, values, values_at, values_stride, share, block);
 #elif STAGED
-        mix_block(running, weights, published, staged_values, share, block);
+        mix_block(&running, weight, published, staged_values, share, block);
 #else
-        mix_block(running, weights, published, values, share, block);
+        mix_block(&running, weight, published, values, share, block);
 #endif
     }
-    if (!finish(running, peaks, share, OUTPUT_ARGUMENTS)) atomic_min(status, stage);
+    if (!finish(&running, peaks, share, OUTPUT_ARGUMENTS)) atomic_min(status, stage);
 }

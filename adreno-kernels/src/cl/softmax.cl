@@ -1,7 +1,7 @@
 // The steps of attention that the fused kernel and the three-kernel form share, and so round alike.
 //
 // Keys come in blocks of 64. A work-group takes QUERIES queries and 64 * CHANNEL_QUADS output channels.
-// Sixteen lanes share each quad of queries: lane x scores keys 4x..4x+3 of a block, and mixes channel
+// Sixteen lanes share quad y of the queries: lane x scores keys 4x..4x+3 of a block, and mixes channel
 // quads x, x + 16 and so on. In a tile, each row is a key or a channel and each column a query.
 //
 // Probabilities are 0..255 relative to their own block's peak. The block's weight, relative to the
@@ -10,9 +10,9 @@
 #define BLOCK 64
 #define HEAD_WORDS (HEAD_DIM / 4)
 #define PARTS (HEAD_DIM / (64 * CHANNEL_QUADS))
-#define LANES_Y (QUERIES / (4 * QUERY_QUADS))
-#define LANES (16 * LANES_Y)
+#define LANES (4 * QUERIES)
 #define X lane_x(16)
+#define Y lane_y(16)
 // What lane x of this lane's sixteen has left in an array indexed by lane.
 #define PEER(array, x) ((array) + (LANE / 32 * 32 + LANE % 2))[2 * (int)(x)]
 // The uint4 that hold one block of a group's values.
@@ -47,7 +47,6 @@ INLINE Share share_of(SIZE_PARAMETERS, uint head, uint tile, uint part) {
     return share;
 }
 
-INLINE uint query_offset(uint i) { return lane_y(16) + i * LANES_Y; }
 // A channel quad of this group, counted within the head.
 INLINE uint channel_quad(Share share, uint offset) { return share.part * 16 * CHANNEL_QUADS + offset; }
 
@@ -85,8 +84,8 @@ INLINE float4 adjusted(float4 scores, Share share, uint query, uint key, SCORE_P
     return key + 1 < share.keys ? scores : key + 1 == share.keys ? scores + last_key_bonus : (float4)HIDDEN;
 }
 
-INLINE float16 scores_of(int16 sums, Share share, uint i, uint block, SCORE_PARAMETERS) {
-    const uint query = share.first_query + 4 * query_offset(i), key = block * BLOCK + 4 * X;
+INLINE float16 scores_of(int16 sums, Share share, uint block, SCORE_PARAMETERS) {
+    const uint query = share.first_query + 4 * Y, key = block * BLOCK + 4 * X;
     float16 s = convert_float16(sums) * in_each_column(row_steps(key_steps, share.key_base + key / 4)) *
                 in_each_row(row_steps(query_steps, share.query_base + query / 4) * scale);
 #if !CAUSAL && !defined(MASK)
@@ -147,23 +146,23 @@ INLINE uint value_index(Share share, uint block, uint index) {
 #endif
 
 // Adds one block's probabilities times values, MIXED_QUADS channel quads at a time.
-INLINE void mix_block(__private Running *running, __private const float4 *weights, __local const uint4 *words,
+INLINE void mix_block(__private Running *running, float4 weight, __local const uint4 *words,
                       VALUE_SPACE const uint4 *values, Share share, uint block) {
     EACH(pass, CHANNEL_QUADS / MIXED_QUADS) {
-        int16 sums[QUERY_QUADS][MIXED_QUADS];
+        int16 sums[MIXED_QUADS];
         VALUE_SPACE const uint4 *own[MIXED_QUADS];
-        EACH(i, QUERY_QUADS) EACH(c, MIXED_QUADS) sums[i][c] = 0;
+        EACH(c, MIXED_QUADS) sums[c] = 0;
         EACH(c, MIXED_QUADS) own[c] = values + VALUE_START(share, block, quad_start(X + 16 * (pass * MIXED_QUADS + c), 16));
 #pragma unroll DEPTH_UNROLL
         for (int word = 0; word < 16; ++word) {
-            uint4 p[QUERY_QUADS], v[MIXED_QUADS];
-            EACH(i, QUERY_QUADS) p[i] = PEER(words + i * LANES, word);
+            const uint4 p = PEER(words, word);
+            uint4 v[MIXED_QUADS];
             EACH(c, MIXED_QUADS) v[c] = WORDS(own[c], word);
-            EACH(i, QUERY_QUADS) EACH(c, MIXED_QUADS) sums[i][c] = mixed_product(sums[i][c], v[c], p[i]);
+            EACH(c, MIXED_QUADS) sums[c] = mixed_product(sums[c], v[c], p);
         }
-        EACH(i, QUERY_QUADS) EACH(c, MIXED_QUADS) {
+        EACH(c, MIXED_QUADS) {
             const uint quad = pass * MIXED_QUADS + c;
-            running[i].mixed[quad] = mad(convert_float16(sums[i][c]), in_each_row(weights[i]), running[i].mixed[quad]);
+            running->mixed[quad] = mad(convert_float16(sums[c]), in_each_row(weight), running->mixed[quad]);
         }
     }
 }
@@ -171,28 +170,26 @@ INLINE void mix_block(__private Running *running, __private const float4 *weight
 
 // Divides by the totals and stores. Returns whether all was finite. `shared` must be free.
 INLINE bool finish(__private const Running *running, __local float4 *shared, Share share, OUTPUT_PARAMETERS) {
-    EACH(i, QUERY_QUADS) shared[i * LANES + LANE] = running[i].total;
+    shared[LANE] = running->total;
     barrier(CLK_LOCAL_MEM_FENCE);
+    float4 total = 0;
+    EACH(x, 16) total += PEER(shared, x);
+    // The peak's own probability is at least 1, so only a query that sees no key has less.
+    const float4 seen = total < 0.5f ? (float4)0 : (float4)1, inverse = seen / fmax(total, 0.5f);
+    const uint query = share.first_query + 4 * Y;
     bool finite = true;
-    EACH(i, QUERY_QUADS) {
-        float4 total = 0;
-        EACH(x, 16) total += PEER(shared + i * LANES, x);
-        // The peak's own probability is at least 1, so only a query that sees no key has less.
-        const float4 seen = total < 0.5f ? (float4)0 : (float4)1, inverse = seen / fmax(total, 0.5f);
-        const uint query = share.first_query + 4 * query_offset(i);
-        EACH(c, CHANNEL_QUADS) {
-            const uint quad = channel_quad(share, X + 16 * c);
-            float16 v = running[i].mixed[c] * in_each_row(inverse);
+    EACH(c, CHANNEL_QUADS) {
+        const uint quad = channel_quad(share, X + 16 * c);
+        float16 v = running->mixed[c] * in_each_row(inverse);
 #ifndef FLOAT_VALUES
-            const uint quads = share.kv_heads * HEAD_WORDS, column = share.kv_head * HEAD_WORDS + quad;
-            v = mad(v, in_each_column(summary[2 * quads + column]), in_each_column(summary[quads + column]) * in_each_row(seen));
+        const uint quads = share.kv_heads * HEAD_WORDS, column = share.kv_head * HEAD_WORDS + quad;
+        v = mad(v, in_each_column(summary[2 * quads + column]), in_each_column(summary[quads + column]) * in_each_row(seen));
 #endif
-            const uint at = output_at + query * stride + share.head * HEAD_WORDS + quad;
-            if (query < share.queries) finite &= store_quad(output, element, at, v.s048c);
-            if (query + 1 < share.queries) finite &= store_quad(output, element, at + stride, v.s159d);
-            if (query + 2 < share.queries) finite &= store_quad(output, element, at + 2 * stride, v.s26ae);
-            if (query + 3 < share.queries) finite &= store_quad(output, element, at + 3 * stride, v.s37bf);
-        }
+        const uint at = output_at + query * stride + share.head * HEAD_WORDS + quad;
+        if (query < share.queries) finite &= store_quad(output, element, at, v.s048c);
+        if (query + 1 < share.queries) finite &= store_quad(output, element, at + stride, v.s159d);
+        if (query + 2 < share.queries) finite &= store_quad(output, element, at + 2 * stride, v.s26ae);
+        if (query + 3 < share.queries) finite &= store_quad(output, element, at + 3 * stride, v.s37bf);
     }
     return finite;
 }

@@ -6,7 +6,7 @@ use heterovdiff_reference::block::FloatBlock;
 use heterovdiff_reference::{Rng, SyntheticPass, bounds, metrics, ops};
 
 use super::{Error, Launcher, Result};
-use crate::{Attention, Block, Element, Epilogue, Gemm, Kernels, PlanError};
+use crate::{Attention, Block, Element, Epilogue, Gemm, Kernels, Mixing, PlanError};
 
 const HEAD_DIM: usize = 128;
 const ROWS: usize = 37;
@@ -111,10 +111,13 @@ impl Launcher {
     ///
     /// # Errors
     /// [`Error::WrongAnswer`], or those of [`run`](Self::run).
-    pub fn check_attention(&mut self, kernels: &Kernels) -> Result<f64> {
+    pub fn check_attention(&mut self, kernels: &Kernels, mixing: Mixing) -> Result<f64> {
         let (keys, case) = (150, Case::KeyOffset);
         let problem = case.problem(Shape::new(ROWS, keys, 2, HEAD_DIM), 3);
-        let attention = Attention::new(ROWS, keys, 2, HEAD_DIM, Element::F16);
+        let attention = Attention {
+            mixing,
+            ..Attention::new(ROWS, keys, 2, HEAD_DIM, Element::F16)
+        };
         let output = self.attend(
             kernels,
             &attention,

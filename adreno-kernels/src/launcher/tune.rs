@@ -7,7 +7,7 @@ use heterovdiff_layout::MatrixLayout;
 use heterovdiff_reference::Rng;
 
 use super::{Buffer, Error, Launcher, Result};
-use crate::{Attention, DotProduct, Element, Gemm, Kernels, Plan, Profile, Role};
+use crate::{Attention, DotProduct, Element, Gemm, Kernels, Mixing, Plan, Profile, Role};
 
 const FULL_SCALE: usize = 64;
 /// A slower device gets a smaller workload, which takes about this long.
@@ -17,7 +17,7 @@ const LONG_ENOUGH: Duration = Duration::from_millis(10);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Trial {
-    /// What was tried, such as `GEMM 64x64-8x4-staged-u8`.
+    /// What was tried, such as `GEMM 64x64-8x4-staged`.
     pub candidate: String,
     /// The operations a second that it reached, or why it was dropped.
     pub outcome: Result<f64>,
@@ -220,7 +220,10 @@ impl Launcher {
     ) -> Result<f64> {
         match choice {
             Choice::Dot | Choice::Gemm => self.check_gemm(kernels)?,
-            Choice::Attention => self.check_attention(kernels)?,
+            Choice::Attention => {
+                self.check_attention(kernels, Mixing::Int8)?;
+                self.check_attention(kernels, Mixing::Float)?
+            }
         };
         let units = self.device.compute_units;
         let mut scale = 1;

@@ -140,9 +140,7 @@ fn a_null_or_out_of_order_queue_is_refused() {
         CommandQueue::create_default(&context(), CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE).unwrap();
     for queue in [queue.get(), ptr::null_mut()] {
         // SAFETY: the queue is alive or null.
-        assert!(matches!(
-            unsafe { Launcher::on_queue(queue) },
-            Err(Error::Invalid(_))
-        ));
+        let outcome = unsafe { Launcher::on_queue(queue) };
+        assert!(matches!(outcome, Err(Error::Invalid(_))));
     }
 }

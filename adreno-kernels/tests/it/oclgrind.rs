@@ -26,7 +26,13 @@ fn grind(test: &str) -> String {
     let output = Command::new("oclgrind")
         // It cannot interpret the marks that `restrict` leaves on inlined functions.
         .args(["--build-options", "-Drestrict="])
-        .args(["--data-races", "--max-errors", "3", "--log"])
+        .args([
+            "--data-races",
+            "--uniform-writes",
+            "--max-errors",
+            "3",
+            "--log",
+        ])
         .arg(&log)
         .args(["sh", "-c", script])
         .arg(env::current_exe().unwrap())

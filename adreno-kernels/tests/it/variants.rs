@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use adreno_kernels::{DotProduct, Element, Gemm, Kernels, Profile};
+use adreno_kernels::{DotProduct, Element, Gemm, Kernels, Mixing, Profile};
 use heterovdiff_reference::Rng;
 use heterovdiff_reference::attention::{Problem, Shape};
 
@@ -42,18 +42,20 @@ fn every_gemm_variant_is_right_and_gives_the_same_bits() {
     }
 }
 
-fn all_variants_agree(problem: &Problem) {
+fn all_variants_agree(problem: &Problem, mixing: Mixing) {
+    let mut attention = describe(problem);
+    attention.mixing = mixing;
     let mut launcher = launcher();
     let mut kernels = launcher.likely_kernels();
     let expected = launcher
-        .attend(&kernels, &describe(problem), tensors(problem))
+        .attend(&kernels, &attention, tensors(problem))
         .unwrap();
     for variant in kernels.profile.attention_variants() {
         kernels.attention = variant;
-        launcher.check_attention(&kernels).unwrap();
+        launcher.check_attention(&kernels, mixing).unwrap();
         assert!(
             launcher
-                .attend(&kernels, &describe(problem), tensors(problem))
+                .attend(&kernels, &attention, tensors(problem))
                 .unwrap()
                 == expected,
             "{variant}, {:?}",
@@ -69,20 +71,30 @@ fn every_attention_variant_is_right_and_gives_the_same_bits() {
         kv_heads: 1,
         ..Shape::new(801, 131, 2, 128)
     };
-    all_variants_agree(&Problem {
-        last_key_count: 3,
-        ..Problem::gaussian(shape, 2)
-    });
+    all_variants_agree(
+        &Problem {
+            last_key_count: 3,
+            ..Problem::gaussian(shape, 2)
+        },
+        Mixing::Int8,
+    );
 }
 
 #[test]
-#[ignore = "compiles every variant six more times"]
+#[ignore = "compiles every variant nine more times"]
 fn every_attention_variant_gives_the_same_bits_in_every_form() {
     let mut rng = Rng::new(3);
     for head_dim in [64, 128, 256] {
-        for masked in [false, true] {
+        for (masked, mixing) in [
+            (false, Mixing::Int8),
+            (true, Mixing::Int8),
+            (true, Mixing::Float),
+        ] {
             (0..5).for_each(|_| {
-                all_variants_agree(&random_problem((head_dim, masked, masked), &mut rng))
+                all_variants_agree(
+                    &random_problem((head_dim, masked, masked), &mut rng),
+                    mixing,
+                )
             });
         }
     }

@@ -9,9 +9,9 @@ mod sharing;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use adreno_kernels::Kernels;
 pub use adreno_kernels::Scales;
 use adreno_kernels::launcher::{self, Device, Launcher, Trial};
+use adreno_kernels::{Kernels, Mixing};
 pub use executor::GpuExecutor;
 pub use options::Options;
 
@@ -43,6 +43,8 @@ pub struct Session {
     pub trials: Vec<Trial>,
     views: Imports<launcher::Buffer>,
     copied_bytes: usize,
+    /// Whether a borrowed DMA-BUF has been read correctly in place.
+    dma_buf_proven: bool,
     notify: options::Notify,
 }
 
@@ -79,6 +81,7 @@ impl Gpu {
             trials,
             views: Imports::default(),
             copied_bytes: 0,
+            dma_buf_proven: false,
             notify,
         };
         Ok(Self {
@@ -106,7 +109,7 @@ impl Gpu {
         let (launcher, kernels) = (&mut self.session().launcher, &self.kernels);
         let checks = [
             ("GEMM", launcher.check_gemm(kernels)),
-            ("attention", launcher.check_attention(kernels)),
+            ("attention", launcher.check_attention(kernels, Mixing::Int8)),
             ("block", launcher.check_block(kernels)),
             (
                 "decoder",

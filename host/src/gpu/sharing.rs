@@ -24,15 +24,14 @@ fn pages(region: &Region, bytes: usize, writable: bool) -> Pages {
     }
 }
 
-/// The region in place, if a kernel then finds the right bytes in it.
+/// The region in place, or why it cannot be. A DMA-BUF is used only if a kernel finds the right bytes in
+/// it, since a wrong cache policy or descriptor would otherwise show only as a bad video.
 fn import_checked(launcher: &mut Launcher, region: &Region) -> Result<launcher::Result<Buffer>> {
-    // SAFETY: `Imports` keeps the pages for as long as the view, and `share` is only for regions that
-    // nothing writes any more.
+    // SAFETY: callers drop the buffer before the pages, and before anything writes them again.
     let buffer = match unsafe { launcher.import(pages(region, region.bytes(), false)) } {
         Ok(buffer) => buffer,
         refusal => return Ok(refusal),
     };
-    // A wrong cache policy or descriptor would otherwise show only as a bad video.
     if region.kind() == Kind::DmaBuf && !launcher.sees(&buffer, &region.read()?)? {
         return Ok(Err(launcher::Error::WrongAnswer(
             "the GPU sees other bytes in the DMA-BUF than the CPU".into(),
@@ -67,13 +66,16 @@ impl Session {
         bytes: usize,
         work: impl FnOnce(&mut Self, &Buffer) -> Result<T>,
     ) -> Result<T> {
+        if region.kind() == Kind::DmaBuf && !self.dma_buf_proven {
+            self.dma_buf_proven = import_checked(&mut self.launcher, region)?.is_ok();
+        }
+        let trusted = region.kind() != Kind::DmaBuf || self.dma_buf_proven;
+        let pages = pages(region, bytes.min(region.bytes()), true);
         let lent = region.lend();
         // SAFETY: the guard keeps the CPU away, and the buffer is dropped before it. It is imported anew
         // each time, since OpenCL promises to see the CPU's writes only from before its creation.
-        if let Ok(buffer) = unsafe {
-            self.launcher
-                .import(pages(region, bytes.min(region.bytes()), true))
-        } {
+        let imported = trusted.then(|| unsafe { self.launcher.import(pages) });
+        if let Some(Ok(buffer)) = imported {
             let result = work(self, &buffer)?;
             self.launcher.synchronise(&buffer)?;
             return Ok(result);

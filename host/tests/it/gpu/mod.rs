@@ -1,5 +1,7 @@
 //! The GPU executor, on the best OpenCL device.
 
+mod fake_adreno;
+
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 use std::{fs, ops::Range, path::Path};

@@ -1,0 +1,152 @@
+// An OpenCL library that poses as an Adreno in front of the real one, which must work on the CPU.
+// Whatever is not defined here resolves to the real library, on which this one depends.
+//
+// FAKE_EXTENSIONS  what it lists
+// FAKE_FAULTS      words: blind-import, unsigned-khronos, only-direct
+// FAKE_FOLDER      `log` there records calls, and the device is lost while `lost` exists
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { OUT_OF_RESOURCES = -5, INVALID_VALUE = -30, PAGE = 4096, PADDING = 512 };
+#define REAL(name) ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))
+
+static const char *in_folder(const char *name) {
+    static _Thread_local char path[4096];
+    snprintf(path, sizeof path, "%s/%s", getenv("FAKE_FOLDER"), name);
+    return path;
+}
+
+static void record(const char *format, ...) {
+    FILE *log = fopen(in_folder("log"), "a");
+    va_list arguments;
+    va_start(arguments, format);
+    vfprintf(log, format, arguments);
+    va_end(arguments);
+    fclose(log);
+}
+
+static int fault(const char *name) { return strstr(getenv("FAKE_FAULTS"), name) != NULL; }
+static int lost(void) { return access(in_folder("lost"), F_OK) == 0; }
+
+static int answer(const void *value, size_t bytes, size_t room, void *target, size_t *needed) {
+    if (needed) *needed = bytes;
+    if (target && room < bytes) return INVALID_VALUE;
+    if (target) memcpy(target, value, bytes);
+    return 0;
+}
+
+#define TEXT(text) answer(text, strlen(text) + 1, room, target, needed)
+#define NUMBER(type, number) answer(&(type){number}, sizeof(type), room, target, needed)
+
+int clGetDeviceInfo(void *device, uint32_t name, size_t room, void *target, size_t *needed) {
+    switch (name) {
+    case 0x1000: return NUMBER(uint64_t, 1 << 2);   // CL_DEVICE_TYPE: a GPU
+    case 0x1023: return NUMBER(uint64_t, 32 << 10); // CL_DEVICE_LOCAL_MEM_SIZE
+    case 0x102B: return TEXT("QUALCOMM Adreno(TM) fake");
+    case 0x1030: return TEXT(getenv("FAKE_EXTENSIONS"));
+    case 0x40A0: return NUMBER(size_t, PADDING);
+    case 0x40A1: return NUMBER(size_t, PAGE);
+    default: return REAL(clGetDeviceInfo)(device, name, room, target, needed);
+    }
+}
+
+void *clCreateContext(const intptr_t *properties, uint32_t count, void *const *devices, void *notify, void *data, int *error) {
+    for (; properties && *properties; properties += 2) record("context %lX=%lX\n", properties[0], properties[1]);
+    return REAL(clCreateContext)(NULL, count, devices, notify, data, error);
+}
+
+typedef struct {
+    uint32_t allocation_type, host_cache_policy;
+    int descriptor;
+    void *address;
+} ExtendedPointer;
+
+// An import maps the descriptor anew, so a wrong one cannot work.
+void *clCreateBuffer(void *context, uint64_t flags, size_t bytes, void *host, int *error) {
+    const uint64_t extended = 1 << 29;
+    if (flags & extended) {
+        const ExtendedPointer *pointer = host;
+        const int fits = (uintptr_t)pointer->address % PAGE == 0 && lseek(pointer->descriptor, 0, SEEK_END) >= (off_t)(bytes + PADDING);
+        record("import flags=%lX type=%X policy=%X fd=%d address=%p bytes=%zu\n", flags, pointer->allocation_type,
+               pointer->host_cache_policy, pointer->descriptor, pointer->address, bytes);
+        host = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (fault("blind-import") ? MAP_ANONYMOUS : 0), pointer->descriptor, 0);
+        if (!fits || host == MAP_FAILED) return *error = INVALID_VALUE, NULL;
+    } else {
+        record("buffer bytes=%zu\n", bytes);
+    }
+    return REAL(clCreateBuffer)(context, flags & ~extended, bytes, host, error);
+}
+
+// The dot products as their specifications define them. Qualcomm's is signed by unsigned.
+static const char DEFINITIONS[] =
+    "#define FAKE static __attribute__((noinline)) int\n"
+    "FAKE fake_dot(int4 a, int4 b) { a *= b; return a.x + a.y + a.z + a.w; }\n"
+    "FAKE fake_su(uint a, uint b) { return fake_dot(convert_int4(as_char4(a)), convert_int4(as_uchar4(b))); }\n"
+    "FAKE fake_ss(uint a, uint b) { return fake_dot(convert_int4(as_char4(a)), convert_int4(%s(b))); }\n"
+    "#define dot_4x8packed_ss_int fake_ss\n"
+    "#define dot_4x8packed_su_int fake_su\n"
+    "#define dot_acc_sat_4x8packed_ss_int(a, b, sum) add_sat(fake_ss(a, b), sum)\n"
+    "#define dot_acc_sat_4x8packed_su_int(a, b, sum) add_sat(fake_su(a, b), sum)\n"
+    "#define qcom_dot8_acc(a, b, sum) add_sat(fake_su(a, b), sum)\n"
+    "%.*s";
+
+void *clCreateProgramWithSource(void *context, uint32_t count, const char **sources, const size_t *lengths, int *error) {
+    const int length = lengths[0];
+    char *name = strndup(sources[0] + 3, strcspn(sources[0] + 3, ":")), *source;
+    record("compile %s\n", name);
+    const int refused = fault("only-direct") && strstr(name, "staged") && !strstr(name, "float");
+    if (refused) source = strdup("#error the fake refuses this variant");
+    else if (!memmem(sources[0], length, "#pragma OPENCL EXTENSION", 24)) source = strndup(sources[0], length);
+    else if (asprintf(&source, DEFINITIONS, fault("unsigned-khronos") && !strstr(name, "qualcomm") ? "as_uchar4" : "as_char4", length, sources[0]) < 0) abort();
+    // Unrolled, these stand-ins would only take long to compile.
+    for (char *at = source; (at = strstr(at, "#pragma unroll ")); at++) memcpy(at + 15, at[16] == '\n' ? "1" : " 1", at[16] == '\n' ? 1 : 2);
+    void *program = REAL(clCreateProgramWithSource)(context, count, (const char **)&source, NULL, error);
+    free(source);
+    free(name);
+    return program;
+}
+
+int clBuildProgram(void *program, uint32_t count, void *const *devices, const char *options, void *notify, void *data) {
+    record("options %s\n", options);
+    // The real driver has only OpenCL C 1.2, and these tests are not about its optimiser.
+    return REAL(clBuildProgram)(program, count, devices, "-w -cl-opt-disable", notify, data);
+}
+
+// A binary is the source, which is quicker to make than a real one.
+int clGetProgramInfo(void *program, uint32_t name, size_t room, void *target, size_t *needed) {
+    enum { SOURCE = 0x1164, BINARY_SIZES = 0x1165, BINARIES = 0x1166 };
+    size_t bytes = 0;
+    REAL(clGetProgramInfo)(program, SOURCE, 0, NULL, &bytes);
+    if (name == BINARY_SIZES) return NUMBER(size_t, bytes);
+    if (name == BINARIES && target) return REAL(clGetProgramInfo)(program, SOURCE, bytes, *(void **)target, NULL);
+    if (name == BINARIES) return NUMBER(void *, NULL);
+    return REAL(clGetProgramInfo)(program, name, room, target, needed);
+}
+
+void *clCreateProgramWithBinary(void *context, uint32_t count, void *const *devices, const size_t *lengths, const char **binaries,
+                                int *statuses, int *error) {
+    record("load\n");
+    return REAL(clCreateProgramWithSource)(context, 1, binaries, NULL, error);
+}
+
+// A lost device fails every wait and every release.
+int clWaitForEvents(uint32_t count, void *const *events) {
+    const int status = REAL(clWaitForEvents)(count, events);
+    return lost() ? OUT_OF_RESOURCES : status;
+}
+
+#define RELEASE(name) int name(void *object) { return lost() ? OUT_OF_RESOURCES : REAL(name)(object); }
+RELEASE(clReleaseEvent)
+RELEASE(clReleaseMemObject)
+RELEASE(clReleaseKernel)
+RELEASE(clReleaseProgram)
+RELEASE(clReleaseCommandQueue)
+RELEASE(clReleaseContext)

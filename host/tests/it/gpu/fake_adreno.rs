@@ -1,0 +1,287 @@
+//! What only an Adreno's driver offers, against `fake_adreno.c`.
+
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Arc, OnceLock};
+use std::{env, fs, thread};
+
+use adreno_kernels::launcher::{Device, Launcher};
+use adreno_kernels::{Attention, DotProduct, Element, Kernels, Profile};
+use heterovdiff_host::gpu::{Gpu, GpuExecutor, Options};
+use heterovdiff_host::memory::Kind;
+use heterovdiff_host::{Engine, Error, Executor, Memfd, Region, Unwatched, Weights};
+use heterovdiff_layout::Expert;
+use heterovdiff_reference::attention::{Problem, Shape};
+use heterovdiff_reference::{bounds, metrics::update_error};
+
+use super::Stack;
+
+const DOTS: &str = "cl_khr_integer_dot_product cl_qcom_dot_product8";
+
+fn library() -> &'static Path {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    BUILT.get_or_init(|| {
+        let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join("libfake_adreno.so");
+        let mut compiler = Command::new("cc");
+        compiler
+            .args(["-shared", "-fPIC", "-Wall", "-Werror", "-o"])
+            .arg(&library);
+        compiler.arg(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/tests/it/gpu/fake_adreno.c"
+        ));
+        assert!(
+            compiler
+                .args(["-Wl,--no-as-needed", "-l:libOpenCL.so.1"])
+                .status()
+                .unwrap()
+                .success()
+        );
+        library
+    })
+}
+
+/// The fake, seen from the process that has loaded it.
+struct Fake {
+    folder: PathBuf,
+}
+
+impl Fake {
+    /// A process can load one OpenCL library. So the calling test runs again in a child, and only there
+    /// is this `Some`.
+    fn start(extensions: &str, faults: &str) -> Option<Self> {
+        if let Some(folder) = env::var_os("FAKE_FOLDER") {
+            return Some(Self {
+                folder: folder.into(),
+            });
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let mut child = Command::new(env::current_exe().unwrap());
+        child.args(["--exact", thread::current().name().unwrap()]);
+        child
+            .env("OPENCL_DYLIB_PATH", library())
+            .env("FAKE_FOLDER", folder.path());
+        let output = child
+            .envs([("FAKE_EXTENSIONS", extensions), ("FAKE_FAULTS", faults)])
+            .output()
+            .unwrap();
+        let printed = String::from_utf8_lossy(&output.stdout);
+        assert!(
+            output.status.success() && printed.contains("1 passed"),
+            "{}\n{printed}",
+            output.status
+        );
+        None
+    }
+
+    /// Notices join the driver's log, so that their order shows.
+    fn open(&self) -> Gpu {
+        let (mut options, log) = (Options::default(), self.folder.join("log"));
+        (options.device, options.cache) = (None, Some(self.folder.join("cache")));
+        options.notify = Arc::new(move |notice| {
+            let mut log = fs::File::options()
+                .append(true)
+                .create(true)
+                .open(&log)
+                .unwrap();
+            writeln!(log, "notice {notice}").unwrap();
+        });
+        Gpu::open(&options).unwrap()
+    }
+
+    /// The log since the last call.
+    fn log(&self) -> String {
+        let log = fs::read_to_string(self.folder.join("log")).unwrap();
+        fs::write(self.folder.join("log"), "").unwrap();
+        log
+    }
+}
+
+/// The same pages, as if they were a DMA-BUF.
+fn as_dma_buf(region: &Region) -> Region {
+    Region::from_fd(
+        region.fd().unwrap().try_clone_to_owned().unwrap(),
+        Kind::DmaBuf,
+        region.bytes(),
+    )
+    .unwrap()
+}
+
+/// Runs a block whose weights are `wrap`ped, and checks the result. Returns the weights' region.
+fn run_block(
+    gpu: &Gpu,
+    wrap: fn(&Region) -> Region,
+    hidden: fn(&Region) -> Region,
+) -> Result<Region, Error> {
+    let stack = Stack::small(1);
+    let (plain, inputs) = (stack.weights(), stack.pass.inputs(Expert::Detail));
+    let weights = Weights::from_regions(*plain.layout(), vec![wrap(&plain.blocks()[0])])?;
+    let hidden = hidden(&Region::new(
+        &Memfd,
+        "hidden",
+        size_of_val(&*stack.pass.hidden),
+    )?);
+    hidden
+        .write()?
+        .floats_mut()
+        .copy_from_slice(&stack.pass.hidden);
+    GpuExecutor::new(gpu, weights.clone()).run_blocks(0..1, &inputs, &hidden, &Unwatched)?;
+    let expected = stack.floats[0].forward(&inputs, &stack.pass.hidden);
+    assert!(
+        update_error(&stack.pass.hidden, hidden.read()?.floats(), &expected)
+            <= bounds::BLOCK_UPDATE_GPU
+    );
+    Ok(weights.blocks()[0].clone())
+}
+
+fn import_line(region: &Region, kind_and_policy: &str) -> String {
+    // CL_MEM_EXT_HOST_PTR_QCOM | CL_MEM_USE_HOST_PTR | CL_MEM_READ_ONLY
+    let (fd, address, bytes) = (
+        region.fd().unwrap().as_raw_fd(),
+        region.as_ptr(),
+        region.bytes(),
+    );
+    format!("import flags=2000000C {kind_and_policy} fd={fd} address={address:p} bytes={bytes}\n")
+}
+
+/// Demands that `region` was copied, after a notice with `reason`.
+fn assert_copied(gpu: &Gpu, log: &str, region: &Region, reason: &str) {
+    let (notice, copy) = (
+        log.find(reason),
+        log.find(&format!("buffer bytes={}\n", region.bytes())),
+    );
+    assert!(notice.is_some() && notice < copy, "{log}");
+    assert_eq!(gpu.copied_bytes(), region.bytes());
+}
+
+#[test]
+fn dma_bufs_are_imported_and_any_copy_is_announced_first() {
+    let extensions =
+        "cl_qcom_dmabuf_host_ptr cl_qcom_ext_host_ptr_iocoherent cl_qcom_priority_hint";
+    let Some(fake) = Fake::start(extensions, "only-direct") else {
+        return;
+    };
+    let gpu = fake.open();
+    assert!(fake.log().contains("context 40C9=40CC\n"));
+
+    let region = run_block(&gpu, as_dma_buf, as_dma_buf).unwrap();
+    let log = fake.log();
+    assert!(
+        log.contains(&import_line(&region, "type=411D policy=40A9")),
+        "{log}"
+    );
+    assert!(
+        log.contains("import flags=20000009 "),
+        "the hidden state is writable in place: {log}"
+    );
+    assert!(!log.contains("notice") && gpu.copied_bytes() == 0, "{log}");
+
+    let region = run_block(&gpu, Region::clone, Region::clone).unwrap();
+    assert_copied(&gpu, &fake.log(), &region, "shares only DMA-BUFs");
+
+    fs::write(fake.folder.join("lost"), "").unwrap();
+    let error = run_block(&gpu, as_dma_buf, as_dma_buf).unwrap_err();
+    assert!(
+        matches!(&error, Error::Engine { engine: Engine::Gpu, message } if message.contains("lost")),
+        "{error}"
+    );
+}
+
+#[test]
+fn an_import_that_shows_other_bytes_is_replaced_by_a_copy() {
+    let Some(fake) = Fake::start("cl_qcom_ion_host_ptr", "only-direct blind-import") else {
+        return;
+    };
+    let gpu = fake.open();
+    let region = run_block(&gpu, as_dma_buf, as_dma_buf).unwrap();
+    let log = fake.log();
+    assert!(
+        log.contains(&import_line(&region, "type=40A8 policy=40A5")),
+        "{log}"
+    );
+    assert_copied(&gpu, &log, &region, "sees other bytes");
+}
+
+#[test]
+fn failing_variants_are_dropped_and_the_choice_is_cached() {
+    let Some(fake) = Fake::start("cl_khr_integer_dot_product", "only-direct unsigned-khronos")
+    else {
+        return;
+    };
+    let chosen = fake.open().describe();
+    assert!(
+        chosen.contains("adreno profile, plain dot product") && !chosen.contains("staged"),
+        "{chosen}"
+    );
+    let log = fake.log();
+    assert!(
+        log.contains("dot product khronos is dropped: wrong answer"),
+        "{log}"
+    );
+    assert!(
+        log.contains("does not build: ") && log.contains("the fake refuses"),
+        "{log}"
+    );
+    assert!(log.contains("-cl-std=CL3.0"), "{log}");
+
+    let restart = || {
+        let gpu = fake.open();
+        assert_eq!(gpu.describe(), chosen);
+        assert!(gpu.self_test().iter().all(|(_, outcome)| outcome.is_ok()));
+        fake.log()
+    };
+    let log = restart();
+    assert!(
+        log.contains("load\n") && !log.contains("compile") && !log.contains("notice"),
+        "{log}"
+    );
+
+    for entry in fs::read_dir(fake.folder.join("cache")).unwrap() {
+        let path = entry.unwrap().path();
+        if path.extension().is_some_and(|kind| kind == "binary") {
+            fs::File::options()
+                .append(true)
+                .open(path)
+                .unwrap()
+                .write_all(b"damage")
+                .unwrap();
+        }
+    }
+    let log = restart();
+    assert!(log.contains("compile") && !log.contains("load\n"), "{log}");
+}
+
+#[test]
+fn the_khronos_and_qualcomm_forms_give_the_bits_of_the_plain_form() {
+    let Some(_fake) = Fake::start(DOTS, "") else {
+        return;
+    };
+    let mut launcher = Launcher::new(Device::find("").unwrap()).unwrap();
+    let problem = Problem::gaussian(Shape::new(9, 70, 1, 128), 1);
+    let mut attend = |kernels: &Kernels| {
+        // This demands exact sums.
+        launcher.check_gemm(kernels).unwrap();
+        let attention = Attention::new(9, 70, 1, 128, Element::F32);
+        launcher
+            .attend(
+                kernels,
+                &attention,
+                [&problem.q, &problem.k, &problem.v, &[]],
+            )
+            .unwrap()
+    };
+    let mut direct = Kernels::for_cpu();
+    let expected = attend(&direct);
+    for dot in [
+        DotProduct::Khronos,
+        DotProduct::KhronosUnsaturated,
+        DotProduct::Qualcomm,
+    ] {
+        direct.dot = dot;
+        assert!(attend(&direct) == expected, "{dot}");
+    }
+    // Only Qualcomm's form changes what is staged.
+    assert!(attend(&Kernels::new(Profile::Adreno, DotProduct::Qualcomm)) == expected);
+}
