@@ -4,7 +4,7 @@
 //! |---|---|
 //! | Layout | That of [`heterovdiff_layout::decoder`], whose planner makes the steps |
 //! | Alignment | 2048 bytes for each bank, 4 for the weights |
-//! | Scratch | None beyond the banks. 4 MiB of VTCM serves Wan's VAE up to 3,328 pixels wide |
+//! | Scratch | None beyond the banks. 4 MiB of VTCM serves Wan's VAE up to 3,584 pixels wide |
 //! | Error | That of FP16: each value is rounded once, or twice with a residual |
 
 mod attend;

@@ -30,7 +30,7 @@ pub(super) struct Norm<'a> {
 impl Norm<'_> {
     #[inline(never)]
     pub(super) fn apply(&self, column: &mut [Pairs]) {
-        let mut groups = [[[Vector::zero(); 2]; GROUP]; PAIRS / GROUP];
+        let mut groups = [[[lanes::opaque_zero(); 2]; GROUP]; PAIRS / GROUP];
         for (index, group) in groups.iter_mut().enumerate() {
             sum_squares(column, index, group);
         }
@@ -94,7 +94,7 @@ fn spread(pixels: &mut [Vector; SIDE], count: usize, bytes: i32) {
 fn scale(column: &mut [Pairs], group: usize, scales: &Group, gain: &[Vector], peak: &mut Vector) {
     let (scales, mut largest) = (*scales, *peak);
     for (tile, &gain) in hot!(64 * GROUP, column.iter_mut().zip(gain)) {
-        let gain = lanes::narrow([gain; 2]);
+        let gain = lanes::narrow_twice(gain);
         largest = lanes::half_peak_of(largest, gain);
         for (index, scales) in scales.iter().enumerate() {
             let pair = &mut tile[pair_of(group, index)];

@@ -1,11 +1,12 @@
 //! The decoder's kernels, against the FP64 oracle on the same INT8 weights.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use heterovdiff_layout::decoder::{Buffer, DecodeError, Engine, EngineError, Format, Step};
+use heterovdiff_layout::decoder::{Buffer, DecodeError, Engine, EngineError, Format, Plan, Step};
 use heterovdiff_reference::decoder::Case;
 use heterovdiff_reference::metrics::psnr;
 use hexagon_ops::{Error, Npu, decoder};
 use hvx_hmx_sys::Tile;
+use hvx_hmx_sys::count::{self, Mode};
 
 use crate::rig::{Rig, tiles};
 
@@ -104,6 +105,25 @@ fn workers_strips_and_panels_change_no_bit() {
 fn the_widest_convolution_fits_4_mib() {
     let case = Case::chain(&[([1, 1], 512), ([3, 3], 96), ([1, 1], 3)], [3, 1, 2]).rounded();
     check(Rig::with_vtcm(4 << 20), &case);
+}
+
+#[test]
+fn the_documented_widths_fit_vtcm() {
+    let program = Case::wan_program(96);
+    let weights = vec![0_u32; program.weights_len() / 4];
+    for (vtcm, width) in [(4 << 20, 3584), (8 << 20, 4096)] {
+        let plan = Plan::new(&program, [2, 1, width / 8], Format::HalfTiles).unwrap();
+        // Zero pages, which a dry run never touches.
+        let mut pages = vec![0; plan.banks()[0] + Tile::BYTES];
+        let padding = pages.as_ptr().align_offset(Tile::BYTES);
+        let banks = &mut [&mut pages[padding..]];
+        Rig::with_vtcm(vtcm).run(|npu| {
+            for step in plan.steps() {
+                let run = || decoder::run_step(npu, step, cast_slice(&weights), banks);
+                count::record(Mode::Dry, run).unwrap();
+            }
+        });
+    }
 }
 
 #[test]
