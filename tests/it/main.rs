@@ -1,5 +1,6 @@
 //! Tests that cross crates or run the command, as one binary.
 
+mod arm;
 mod checkpoints;
 mod cli;
 mod decode;

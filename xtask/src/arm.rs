@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use crate::dsp::target_folder;
 use crate::{cargo, execute};
 
 const ANDROID: &str = "aarch64-linux-android";
@@ -10,12 +11,19 @@ const GCC: &str = "aarch64-linux-gnu-gcc";
 
 /// Type-checks the command for Android. Nothing is linked, so Linux's C compiler will do.
 pub fn check_android() -> anyhow::Result<()> {
-    execute(cross("check", ANDROID).env("CARGO_PROFILE_DEV_OPT_LEVEL", "0"))
+    execute(&mut cross("check", ANDROID))
 }
 
 /// Runs the golden case on the Linux build under `qemu-aarch64`.
 pub fn run_golden() -> anyhow::Result<()> {
-    execute(&mut cross("build", LINUX))
+    execute(&mut cross("build", LINUX))?;
+    let program = target_folder().join(LINUX).join("debug/heterovdiff");
+    execute(
+        cargo()
+            .args(["test", "--quiet", "--workspace", "--test", "it"])
+            .args(["--", "--ignored", "arm::"])
+            .env("HETEROVDIFF_ARM", program),
+    )
 }
 
 fn cross(subcommand: &str, target: &str) -> Command {

@@ -9,6 +9,7 @@ mod dsp;
 mod embed;
 mod llvm;
 mod opcode;
+mod package;
 mod sign;
 mod test;
 
@@ -17,6 +18,8 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, ensure};
 use clap::Parser;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// HeteroVDiff's build, audit and test automation.
 #[derive(Parser)]
@@ -38,6 +41,8 @@ enum Task {
     Sign(sign::Args),
     /// Build, push and run the self-test on a phone
     DeviceTest(device_test::Args),
+    /// Make the crates' packages, then install and use them outside the checkout
+    Package(package::Args),
 }
 
 impl Task {
@@ -49,6 +54,7 @@ impl Task {
             Self::Audit(args) => audit::run(args),
             Self::Opcode(args) => opcode::run(args),
             Self::Cost(args) => cost::run(args),
+            Self::Package(args) => package::run(args),
             Self::Sign(args) => sign::run(args),
             Self::DeviceTest(args) => device_test::run(args),
         }

@@ -5,7 +5,11 @@ use std::time::Instant;
 use anyhow::Context;
 use clap::ValueEnum;
 
+use crate::dsp::{Arch, toolchain::Build};
 use crate::{arm, cargo, execute};
+
+/// The crates that are compiled for Hexagon, besides those of `cargo xtask dsp`.
+const HEXAGON_USERS: [&str; 3] = ["heterovdiff-opcode", "hexagon-ops-c", "no-std-example"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,6 +30,14 @@ enum Step {
     Tests,
     /// The four DSP libraries' audit
     Audit,
+    /// The modelled counts, against their targets and budget
+    Cost,
+    /// The self-test at the opcode level, and the faults that it must notice
+    Opcode,
+    /// The static DSP library, with its C example under QEMU
+    Embed,
+    /// The crates' packages and their sizes
+    Package,
     /// The Android build's type check
     Android,
     /// A golden set on the Arm Linux build, under QEMU
@@ -52,7 +64,8 @@ impl Step {
             Self::Format => run_cargo("fmt --all --check"),
             Self::Lint => {
                 run_cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings")?;
-                run_task("dsp --lint")
+                run_task("dsp --lint")?;
+                HEXAGON_USERS.into_iter().try_for_each(lint_for_hexagon)
             }
             Self::Doc => execute(
                 cargo()
@@ -61,10 +74,19 @@ impl Step {
             ),
             Self::Tests => run_cargo("test --quiet --workspace --no-fail-fast"),
             Self::Audit => run_task("audit"),
+            Self::Cost => run_task("cost --check"),
+            Self::Opcode => run_task("opcode"),
+            Self::Embed => run_task("embed --check --arch v79"),
+            Self::Package => run_task("package --quick"),
             Self::Android => arm::check_android(),
             Self::Arm => arm::run_golden(),
         }
     }
+}
+
+fn lint_for_hexagon(package: &str) -> anyhow::Result<()> {
+    let mut clippy = Build::new(package, Arch::V79.rustflags()).cargo("clippy")?;
+    execute(clippy.args(["--", "-D", "warnings"]))
 }
 
 fn run_cargo(arguments: &str) -> anyhow::Result<()> {

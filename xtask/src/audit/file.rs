@@ -8,7 +8,7 @@ use super::{ENTRY, Findings, Rule};
 use crate::disassembly::Library;
 
 const PAGE: u32 = 4096;
-const IMPORTS: &str = include_str!("../../../linker/imports.txt");
+const IMPORTS: &str = "linker/imports.txt";
 /// `R_HEX_GLOB_DAT`, `R_HEX_JMP_SLOT` and `R_HEX_RELATIVE`: all that Qualcomm's own skels use.
 const RELOCATIONS: [u32; 3] = [33, 34, 35];
 
@@ -76,16 +76,14 @@ fn relocations(library: &Library, findings: &mut Findings) -> anyhow::Result<()>
 }
 
 fn symbols(library: &Library, findings: &mut Findings) -> anyhow::Result<()> {
+    let imports = std::fs::read_to_string(crate::root().join(IMPORTS))?;
     let mut exports = Vec::new();
     for symbol in library.elf().dynamic_symbols() {
         let name = symbol.name()?;
         if !symbol.is_undefined() {
             exports.push(name.to_owned());
-        } else if !IMPORTS.lines().any(|allowed| allowed == name) {
-            findings.add(
-                Rule::Imports,
-                format!("{name} is not in linker/imports.txt"),
-            );
+        } else if !imports.lines().any(|allowed| allowed == name) {
+            findings.add(Rule::Imports, format!("{name} is not in {IMPORTS}"));
         } else if !symbol.is_weak() {
             findings.add(Rule::Imports, format!("{name} is not imported weakly"));
         }

@@ -4,6 +4,7 @@ mod file;
 mod opcodes;
 mod qfloat;
 mod stack;
+mod stores;
 #[cfg(test)]
 mod tests;
 
@@ -54,6 +55,7 @@ enum Rule {
     HmxWords,
     HmxPairs,
     Qfloat,
+    Stores,
     Stack,
 }
 
@@ -91,8 +93,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 /// Checks only the code of a library that embeds the kernels, which `entry` calls.
 pub fn embedded(library: &Library, entry: &'static str, stack_bytes: u32) -> anyhow::Result<()> {
     let mut findings = Findings::default();
-    opcodes::check(library, &mut findings);
-    qfloat::check(library, &mut findings);
+    check_packets(library, &mut findings);
     let bounds = stack::check(library, &[Thread { entry, stack_bytes }], &mut findings)?;
     let (arch, faults) = (library.arch, findings.0);
     for (rule, message) in &faults {
@@ -110,10 +111,15 @@ pub fn embedded(library: &Library, entry: &'static str, stack_bytes: u32) -> any
 fn audit(library: &Library) -> anyhow::Result<(Findings, Vec<u32>)> {
     let mut findings = Findings::default();
     file::check(library, &mut findings)?;
-    opcodes::check(library, &mut findings);
-    qfloat::check(library, &mut findings);
+    check_packets(library, &mut findings);
     let stack_bounds = stack::check(library, &THREADS, &mut findings)?;
     Ok((findings, stack_bounds))
+}
+
+fn check_packets(library: &Library, findings: &mut Findings) {
+    opcodes::check(library, findings);
+    qfloat::check(library, findings);
+    stores::check(library, findings);
 }
 
 fn summary(library: &Library, stack_bounds: &[u32]) -> String {

@@ -15,6 +15,7 @@ const CLEAN: &str = "
     { v1.hf = v1.qf16; vmem(r1+#0) = v1.new }
     { v3.qf32 = vadd(v0.sf,v0.sf) }
     { v3 = vxor(v3,v3) }
+    { memw(r29+#124) = r2; vmem(r29+#1) = v3 }
     .word 0x920041E2, 0x9202E3EF, 0xA6E0DA10
     .weak HAP_power_set
     { call HAP_power_set }
@@ -151,6 +152,15 @@ fn a_qfloat_stored_on_one_path_only_fails() {
         ),
     ];
     assert_breaks(Rule::Qfloat, &bodies.each_ref().map(String::as_str));
+}
+
+#[test]
+fn overlapping_stores_in_one_packet_fail() {
+    let bodies = [
+        "{ memw(r29+#128) = r2; vmem(r29+#1) = v0 }",
+        "{ memb(r0+#127) = r2; vmem(r0++#1) = v0 }",
+    ];
+    assert_breaks(Rule::Stores, &bodies);
 }
 
 #[test]

@@ -61,7 +61,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 fn selftest(folder: &Path) -> Command {
     let mut command = cargo();
     command
-        .args(["run", "--quiet", "--", "selftest", "--npu", "qemu"])
+        .args(["run", "--quiet", "--", "selftest"])
+        .args(["--npu", "qemu", "--gpu", "none"])
         .env("HETEROVDIFF_QEMU", folder);
     command
 }
