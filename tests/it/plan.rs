@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Run, heterovdiff, json};
+use crate::support::{Golden, Run, heterovdiff, json};
 
 fn run(line: &str) -> Value {
     heterovdiff(line.split(' ')).arg("--json").prints_json()
@@ -117,11 +117,18 @@ fn the_picture_in_the_docs_is_current() {
 fn a_measured_evaluation_can_be_simulated_again() {
     let folder = tempfile::tempdir().unwrap();
     let mut command = heterovdiff(
-        "bench stream --frames 1 --width 16 --height 16 --videos 2 --sigmas 1,0.9 --json"
+        "bench stream --frames 1 --width 32 --height 32 --videos 2 --sigmas 1,0.9 --json"
             .split(' '),
     );
     let rates = folder.path().join("rates.json");
-    fs::write(&rates, command.succeeds()).unwrap();
+    fs::write(
+        &rates,
+        command
+            .arg("--model")
+            .arg(Golden::small().checkpoint())
+            .succeeds(),
+    )
+    .unwrap();
     let simulate = || {
         let mut command = heterovdiff(["bench", "stream", "--json", "--simulate"]);
         command.arg(&rates);

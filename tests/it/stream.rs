@@ -53,10 +53,15 @@ fn the_report_and_the_trace_account_for_the_time() {
     command.args(
         "--cut 3 -o frames/ --report r.json --trace t.json --save-latent z.safetensors".split(' '),
     );
-    command.succeeds();
+    let taehv = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/golden/taehv/taehv.safetensors"
+    );
+    command.args(["--preview", taehv]).succeeds();
+    let made = names(&folder.path().join("frames"));
     assert_eq!(
-        names(&folder.path().join("frames")),
-        ["0001", "0002", "0003"]
+        (made.len(), &*made[4], &*made[5]),
+        (6, "0003", "0003.preview.mp4")
     );
     assert!(folder.path().join("z-0003.safetensors").is_file());
 

@@ -40,7 +40,7 @@ impl<'a> Progress<'a> {
             false => ProgressBar::new(total).with_message("starting"),
         };
         let style = ProgressStyle::with_template(
-            "{bar:30} {percent:>3}% {elapsed}, {eta} left  {wide_msg}",
+            "{bar:20} {percent:>3}% {elapsed}, {eta} left  {wide_msg}",
         );
         bar.set_style(style.expect("the template is valid"));
         if !bar.is_hidden() {

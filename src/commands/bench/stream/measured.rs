@@ -57,7 +57,10 @@ impl Measured {
         if let Some(reason) = setup.no_gpu {
             bail!("{reason}; --simulate needs no engine");
         }
-        let (videos, decodes) = (args.videos.unwrap_or(10).into(), !args.no_decode);
+        let (videos, decodes) = (
+            args.videos.unwrap_or(10).into(),
+            !args.no_decode && args.model.is_some(),
+        );
         Ok(Self {
             pipeline,
             schedule,
@@ -115,8 +118,13 @@ impl Rig for Measured {
             .iter()
             .map(|(engine, device)| format!("; {engine}: {device}"));
         let [width, height] = self.size;
+        let decoder = if self.decodes {
+            ""
+        } else {
+            ", without the decoder"
+        };
         format!(
-            "measured at {width}x{height}{}",
+            "measured at {width}x{height}{decoder}{}",
             engines.collect::<String>()
         )
     }

@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "RATES.json", conflicts_with_all = ["model", "width", "height", "Steps"])]
     #[allow(clippy::option_option, reason = "the flag's value is optional")]
     simulate: Option<Option<PathBuf>>,
-    /// A checkpoint or MODEL.hvd [default: the demo's model]
+    /// A checkpoint or MODEL.hvd [default: the demo's model, without its decoder]
     #[arg(long)]
     model: Option<PathBuf>,
     /// The clip lengths [default: 17,25,33,49, or all that the rates have]
