@@ -5,6 +5,7 @@ mod audit;
 mod cost;
 mod device_test;
 mod disassembly;
+mod dist;
 mod dsp;
 mod embed;
 mod llvm;
@@ -43,6 +44,8 @@ enum Task {
     DeviceTest(device_test::Args),
     /// Make the crates' packages, then install and use them outside the checkout
     Package(package::Args),
+    /// Make a release archive
+    Dist(dist::Args),
 }
 
 impl Task {
@@ -55,6 +58,7 @@ impl Task {
             Self::Opcode(args) => opcode::run(args),
             Self::Cost(args) => cost::run(args),
             Self::Package(args) => package::run(args),
+            Self::Dist(args) => dist::run(args),
             Self::Sign(args) => sign::run(args),
             Self::DeviceTest(args) => device_test::run(args),
         }

@@ -1,8 +1,7 @@
 //! Carries out, for a library built for silicon, the instructions that QEMU lacks.
 //!
 //! `cargo xtask opcode` replaces each such instruction by a trap that ends here, with a [`Call`]
-//! naming the registers that the compiler chose. This crate is compiled without HVX, so it leaves
-//! the vector registers as they are.
+//! naming the registers that the compiler chose.
 
 #![no_std]
 #![cfg_attr(target_arch = "hexagon", allow(unsafe_code))]
@@ -47,6 +46,8 @@ pub struct Frame {
     pub scalars: [u32; 32],
     /// The vector registers before the packet.
     pub vectors: [Vector; 32],
+    /// The predicate registers before the packet.
+    pub predicates: [Vector; 4],
     /// What goes into each vector register afterwards.
     pub vector_results: [Vector; 32],
     /// What goes into each predicate register, as bytes of 0 or 255.

@@ -69,7 +69,11 @@ pub fn expand(packet: &Packet) -> anyhow::Result<Vec<String>> {
         }
     }
     if !rest.is_empty() {
-        lines.push(format!("{{ {} }}", rest.join("; ")));
+        lines.push(format!(
+            "{{ {} }}{}",
+            rest.join("; "),
+            memory_order(&native)
+        ));
     }
     lines.extend(commit);
     match packet.ends_loop {
@@ -84,6 +88,20 @@ pub fn expand(packet: &Packet) -> anyhow::Result<Vec<String>> {
         lines.push("9:".into());
     }
     Ok(lines)
+}
+
+/// A load that follows a store in its packet sees it, and the assembler must keep it so.
+fn memory_order(native: &[Instruction]) -> &'static str {
+    let store = native
+        .iter()
+        .position(|found| found.action().starts_with("mem"));
+    let load = native
+        .iter()
+        .rposition(|found| found.action().contains("= mem"));
+    match store.zip(load) {
+        Some((store, load)) if store < load => ":mem_noshuf",
+        _ => "",
+    }
 }
 
 /// A `.new` store of a modelled result takes it from the `spare` register instead.
