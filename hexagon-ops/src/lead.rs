@@ -78,6 +78,17 @@ impl<'p> Lead<'_, 'p> {
         self.hmx().store(tile);
     }
 
+    /// Stores each run of `weights.len()` activations times `weights` in its own tile of `results`.
+    #[inline(always)]
+    pub(crate) fn products(
+        &mut self,
+        activations: &[Tile],
+        weights: &[Tile],
+        results: &mut [Tile],
+    ) {
+        self.hmx().products(activations, weights, results);
+    }
+
     #[inline(always)]
     fn hmx(&mut self) -> &mut Hmx {
         self.hmx.get_or_insert_with(Hmx::new)

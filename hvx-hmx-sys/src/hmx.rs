@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Vector, units};
+use crate::{Vector, count, units};
 
 /// No operand may cross a multiple of this many bytes.
 pub(crate) const PAGE: usize = 1 << 20;
@@ -81,14 +81,41 @@ impl Hmx {
     #[inline(always)]
     pub fn accumulate(&mut self, mut activations: &[Tile], mut weights: &[Tile]) {
         assert!(activations.len() == weights.len());
-        let room = |tiles: &[Tile]| (PAGE - tiles.as_ptr().addr() % PAGE) / Tile::BYTES;
         while !weights.is_empty() {
+            count::hmx_split();
             let depth = weights.len().min(DEEPEST);
             let depth = depth.min(room(activations)).min(room(weights));
-            let range = (depth * Tile::BYTES - 1) as u32;
             // SAFETY: both slices hold `depth` tiles.
-            unsafe { units::hmx_multiply(activations.as_ptr(), range, weights.as_ptr(), range) };
+            unsafe { multiply(activations.as_ptr(), weights.as_ptr(), depth) };
             (activations, weights) = (&activations[depth..], &weights[depth..]);
+        }
+    }
+
+    /// For each tile of `results`: [`Hmx::accumulate`] on the next `weights.len()` activations,
+    /// then [`Hmx::store`]. On short products, separate calls take as long as HMX does.
+    #[inline(never)]
+    pub fn products(&mut self, mut activations: &[Tile], weights: &[Tile], results: &mut [Tile]) {
+        let depth = weights.len();
+        assert!(depth > 0 && results.len().checked_mul(depth) == Some(activations.len()));
+        let weights_are_one_load = depth <= DEEPEST.min(room(weights));
+        let mut results = results.iter_mut();
+        loop {
+            if weights_are_one_load {
+                count::hmx_split();
+                let run = results.len().min(room(activations) / depth);
+                let mut next = activations.as_ptr();
+                for result in results.by_ref().take(run) {
+                    // SAFETY: `activations` holds `depth` tiles for each result that is left.
+                    unsafe { multiply(next, weights.as_ptr(), depth) };
+                    self.store(result);
+                    next = next.wrapping_add(depth);
+                }
+                activations = &activations[run * depth..];
+            }
+            let Some(result) = results.next() else { return };
+            self.accumulate(&activations[..depth], weights);
+            self.store(result);
+            activations = &activations[depth..];
         }
     }
 
@@ -111,6 +138,23 @@ impl Hmx {
             unsafe { units::hmx_wait(last) };
         }
     }
+}
+
+/// Tiles from the first of `tiles` up to the next page.
+#[inline(always)]
+fn room(tiles: &[Tile]) -> usize {
+    (PAGE - tiles.as_ptr().addr() % PAGE) / Tile::BYTES
+}
+
+/// One instruction.
+///
+/// # Safety
+/// Both operands must hold `depth` tiles.
+#[inline(always)]
+unsafe fn multiply(activations: *const Tile, weights: *const Tile, depth: usize) {
+    let range = (depth * Tile::BYTES - 1) as u32;
+    // SAFETY: the caller vouches for both.
+    unsafe { units::hmx_multiply(activations, range, weights, range) }
 }
 
 impl Drop for Hmx {

@@ -236,11 +236,14 @@ impl Stream<'_> {
             let queries = &operands.queries[(item.rows.start + row) * width..][..width];
             let scores = &mut scores[row * chunk..][..self.visible(item, row).len()];
             lead.bias(&statistics.bias);
-            for (at, (keys, scores)) in operands.keys.chunks_exact(width).zip(scores).enumerate() {
+            let keys = &operands.keys[..scores.len() * width];
+            let Some(Mask { gain, .. }) = self.mask else {
+                lead.products(keys, queries, scores);
+                continue;
+            };
+            for (at, (keys, scores)) in keys.chunks_exact(width).zip(scores).enumerate() {
                 lead.accumulate(keys, queries);
-                if let Some(Mask { gain, .. }) = self.mask {
-                    lead.accumulate(gain, &operands.mask[row * chunk + at..][..1]);
-                }
+                lead.accumulate(gain, &operands.mask[row * chunk + at..][..1]);
                 lead.store(scores);
             }
         }

@@ -40,10 +40,11 @@ cfg_select! {
         pub(crate) fn dma_wait() {}
         pub(crate) fn extract() {}
         pub(crate) fn hmx(_: usize, _: u64, _: u64) {}
+        pub(crate) fn hmx_split() {}
     }
     _ => {
         mod recorder;
         pub use recorder::{Counts, HmxWork, Loop, Mode, Queued, hot, is_dry, plain_bytes, record, take};
-        pub(crate) use recorder::{dma, dma_wait, extract, hmx, instruction};
+        pub(crate) use recorder::{dma, dma_wait, extract, hmx, hmx_split, instruction};
     }
 }

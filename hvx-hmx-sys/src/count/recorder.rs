@@ -48,6 +48,8 @@ pub struct HmxWork {
     pub stores: u64,
     /// Loads of scales and biases.
     pub biases: u64,
+    /// Times the thread worked out how much of its operands lies inside a page.
+    pub splits: u64,
 }
 
 /// Work that was asked for.
@@ -129,14 +131,26 @@ pub(crate) fn dma_wait() {
 }
 
 pub(crate) fn hmx(steps: usize, stores: u64, biases: u64) {
-    let steps = steps as u64;
+    add_to_hmx(|run| {
+        run.steps += steps as u64;
+        run.stores += stores;
+        run.biases += biases;
+    });
+}
+
+pub(crate) fn hmx_split() {
+    add_to_hmx(|run| run.splits += 1);
+}
+
+#[inline]
+fn add_to_hmx(change: impl FnOnce(&mut HmxWork)) {
     add(|counts| match counts.queued.last_mut() {
-        Some(Queued::Hmx(run)) => {
-            run.steps += steps;
-            run.stores += stores;
-            run.biases += biases;
+        Some(Queued::Hmx(run)) => change(run),
+        _ => {
+            let mut run = HmxWork::default();
+            change(&mut run);
+            counts.queued.push(Queued::Hmx(run));
         }
-        _ => counts.queued.push(Queued::Hmx(HmxWork { steps, stores, biases })),
     });
 }
 

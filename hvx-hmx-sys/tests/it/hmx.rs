@@ -76,6 +76,46 @@ fn a_deep_product_across_a_page_line_is_exact() {
 }
 
 #[test]
+fn a_run_of_products_is_exact_wherever_a_page_line_falls() {
+    const RESULTS: usize = 4;
+    let line = MIB / Tile::BYTES;
+    for (depth, activations, weights) in [
+        (3, 0, 200),
+        (3, line - 6, 200),
+        (3, line - 7, 200),
+        (3, line - 1, 200),
+        (3, 0, line - 2),
+        (33, 0, 200),
+    ] {
+        let level = |at: usize| (at % 7) as f32;
+        let found = with_hmx(Bias::IDENTITY, |hmx, tiles| {
+            let (operands, results) = tiles.split_at_mut(line + 100);
+            for at in 0..RESULTS * depth {
+                operands[activations + at] = tile(|_, k| if k == 0 { level(at) } else { 0.0 });
+            }
+            for step in 0..depth {
+                operands[weights + step] = tile(|_, _| level(step + 1));
+            }
+            hmx.products(
+                &operands[activations..][..RESULTS * depth],
+                &operands[weights..][..depth],
+                &mut results[..RESULTS],
+            );
+            hmx.wait();
+            results[..=RESULTS].to_vec()
+        });
+        for (at, found) in found.into_iter().enumerate() {
+            let terms = (0..depth).map(|step| level(at * depth + step) * level(step + 1));
+            let sum = if at < RESULTS { terms.sum() } else { 0.0 };
+            assert!(
+                found == tile(|_, _| sum),
+                "{at} of {activations}, {weights}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_store_scales_shapes_and_saturates() {
     let half = |value: f32| u32::from(f16::from_f32(value).to_bits());
     let bias = |scale, after, high| Bias {
