@@ -37,6 +37,8 @@ sums! {
         stalls,
         hmx_steps,
         hmx_stores,
+        /// Scalar, to issue HMX's work.
+        feed_packets,
         dma_bytes,
         plain_bytes,
         jobs,
@@ -104,6 +106,8 @@ pub struct HotLoop {
 pub struct Meter<'a> {
     library: &'a Library,
     pub dma_bandwidth: f64,
+    /// Whether HMX stands still while the thread issues its next instruction.
+    pub late_feed: bool,
     state: RefCell<State>,
 }
 
@@ -120,6 +124,7 @@ impl<'a> Meter<'a> {
         Self {
             library,
             dma_bandwidth: DMA_BANDWIDTH,
+            late_feed: false,
             state: RefCell::default(),
         }
     }
@@ -168,9 +173,17 @@ impl<'a> Meter<'a> {
         for &queued in &counts.queued {
             match queued {
                 Queued::Hmx(run) => {
-                    let seconds = run.steps as f64 * HMX_STEP
+                    let busy = run.steps as f64 * HMX_STEP
                         + run.stores as f64 * HMX_STORE
                         + run.biases as f64 * HMX_BIAS;
+                    let packets = run.splits * SPLIT_PACKETS + run.stores * STORE_PACKETS;
+                    let feed = packets as f64 * PACKET;
+                    let seconds = if self.late_feed {
+                        busy + feed
+                    } else {
+                        busy.max(feed)
+                    };
+                    cost.work.feed_packets += packets;
                     cost.work.hmx_steps += run.steps;
                     cost.work.hmx_stores += run.stores;
                     cost.seconds.hmx += seconds;

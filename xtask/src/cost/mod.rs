@@ -67,12 +67,18 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         publish::update(&report)?;
     }
     if args.check {
-        check(&report)?;
+        check(&library, &report)?;
     }
     Ok(())
 }
 
-fn check(report: &Report) -> anyhow::Result<()> {
+fn check(library: &Library, report: &Report) -> anyhow::Result<()> {
+    let filling: Vec<_> = packets::scalar_fills(&library.functions).collect();
+    ensure!(
+        filling.is_empty(),
+        "these HVX functions call `memset`, which is slow and is not counted:\n  {}",
+        filling.join("\n  ")
+    );
     let missed: Vec<_> = budget::missed_targets(report).collect();
     ensure!(
         missed.is_empty(),

@@ -80,6 +80,21 @@ pub fn find(library: &Library, name: &str) -> anyhow::Result<LoopCost> {
     dearest.context("it is not in the library; is it `#[inline(never)]`, and unlike any other?")
 }
 
+/// The kernels' functions that hold HVX and call `memset`, which a constant vector can turn into.
+pub fn scalar_fills(functions: &[Function]) -> impl Iterator<Item = &str> {
+    let memset = functions.iter().find(|function| function.name == "memset");
+    let call = memset.map(|memset| Transfer::Call(memset.address));
+    let fills = move |function: &&Function| {
+        function.name.contains("hexagon_ops")
+            && function.instructions().any(|(_, found)| found.is_hvx())
+            && function.transfers().any(|(_, found)| Some(found) == call)
+    };
+    functions
+        .iter()
+        .filter(fills)
+        .map(|function| &*function.name)
+}
+
 /// A function's packets in an order in which only the edges that close loops go backward.
 struct Flow<'a> {
     function: &'a Function,
@@ -331,6 +346,22 @@ pub(super) mod tests {
         let mut calling = TEXTS;
         calling[3] = "call 0x40";
         assert!(refusal(&calling, &[(2, 4)]).contains("a call"));
+    }
+
+    #[test]
+    fn a_fill_beside_hvx_is_found() {
+        let named = |name: &str, address, texts: &[&str]| Function {
+            name: name.into(),
+            address,
+            ..function(texts, &[])
+        };
+        let functions = [
+            named("hexagon_ops::fills", 0x10, &[TEXTS[2], "call 0x40"]),
+            named("hexagon_ops::calls", 0x20, &[TEXTS[2], "call 0x30"]),
+            named("hexagon_ops::scalar", 0x30, &["call 0x40"]),
+            named("memset", 0x40, &["jumpr r31"]),
+        ];
+        assert!(scalar_fills(&functions).eq(["hexagon_ops::fills"]));
     }
 
     #[test]

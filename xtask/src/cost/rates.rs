@@ -16,6 +16,10 @@ pub const EXTRACT_PACKETS: u64 = 20;
 pub const CALL_PACKETS: u64 = 10;
 /// Packets for taking a job from the pool and finding its buffers.
 pub const JOB_PACKETS: u64 = 150;
+/// Scalar packets to cut one product at the page lines and to issue it.
+pub const SPLIT_PACKETS: u64 = 20;
+/// Scalar packets for each tile that HMX stores.
+pub const STORE_PACKETS: u64 = 8;
 /// Seconds to start a phase and to join its threads.
 pub const BARRIER: f64 = 1e-6;
 

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::decode::Decoder;
 use super::meter::{Cost, Meter};
 use super::packets::{LoopCost, plain_name};
-use super::rates::HMX_PEAK;
+use super::rates::{DMA_BANDWIDTH, HMX_PEAK};
 use super::workloads::{self, SMALL, SMALL_TOKENS, VALUES, tokens, wan};
 use crate::disassembly::Library;
 
@@ -168,25 +168,30 @@ impl Report {
         report.add_block_figures();
 
         type Elementwise = fn(&mut Npu<'_>) -> Result<(), Error>;
-        for (key, kernel) in [
-            ("exp2_packets_per_64", workloads::exp2 as Elementwise),
-            ("cast_packets_per_64", workloads::cast),
-            ("exact_cast_packets_per_64", workloads::exact_cast),
-            ("dequant_packets_per_64", workloads::dequant),
+        for (keys, kernel) in [
+            (
+                ["exp2_packets_per_64", "exp2_stalls_per_64"],
+                workloads::exp2 as Elementwise,
+            ),
+            (
+                ["cast_packets_per_64", "cast_stalls_per_64"],
+                workloads::cast,
+            ),
+            (
+                ["exact_cast_packets_per_64", "exact_cast_stalls_per_64"],
+                workloads::exact_cast,
+            ),
+            (
+                ["dequant_packets_per_64", "dequant_stalls_per_64"],
+                workloads::dequant,
+            ),
         ] {
-            let packets = Run::of(&meter, kernel)?.total.work.loop_packets;
-            report
-                .figures
-                .insert(key, packets as f64 * 64.0 / VALUES as f64);
+            let work = Run::of(&meter, kernel)?.total.work;
+            let per_64 =
+                [work.loop_packets, work.stalls].map(|count| count as f64 * 64.0 / VALUES as f64);
+            report.figures.extend(keys.into_iter().zip(per_64));
         }
-
-        meter.dma_bandwidth /= 2.0;
-        let slower = Run::block(&meter, Expert::Semantic, HEADLINE_FRAMES)?
-            .total
-            .seconds;
-        report
-            .figures
-            .insert("block_seconds_at_half_dma", slower.overlapped);
+        report.add_pessimistic_figures(&mut meter)?;
 
         meter.with_loops(|loops| {
             for (function, found) in loops.drain() {
@@ -219,6 +224,19 @@ impl Report {
             .iter()
             .find(|clip| clip.frames == HEADLINE_FRAMES);
         found.expect("it is one of `FRAMES`")
+    }
+
+    /// The headline times if one doubtful assumption is wrong.
+    fn add_pessimistic_figures(&mut self, meter: &mut Meter) -> anyhow::Result<()> {
+        let mut add = |key, run: Run| self.figures.insert(key, run.total.seconds.overlapped);
+        let block = |meter: &Meter| Run::block(meter, Expert::Semantic, HEADLINE_FRAMES);
+        meter.dma_bandwidth = DMA_BANDWIDTH / 2.0;
+        add("block_seconds_at_half_dma", block(meter)?);
+        (meter.dma_bandwidth, meter.late_feed) = (DMA_BANDWIDTH, true);
+        add("block_seconds_with_late_feed", block(meter)?);
+        let decode = Decoder::default().cost(meter, HEADLINE_FRAMES)?;
+        add("decode_seconds_with_late_feed", decode);
+        Ok(())
     }
 
     fn add_block_figures(&mut self) {
