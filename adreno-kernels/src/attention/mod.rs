@@ -29,10 +29,11 @@ pub enum Mixing {
 /// | `k`, `v` | `[keys][kv_heads · head_dim]` |
 /// | `mask`, if there is one | `[queries][keys]` |
 ///
-/// The inputs may lie in one buffer. Queries and keys are rounded to INT8 with a step for each row of
-/// each head, after the keys' mean is removed. Relative L1 against FP64 is at most 0.03, or 0.05 with
-/// scores up to about 130. A query that sees no key gives zeros. Scratch is about a byte for each value
-/// of `q`, `k` and `v`; the split variant adds 3.8 KiB a key.
+/// The inputs may lie in one buffer. Queries and keys are rounded to INT8 with a step for each row
+/// of each head, after the keys' mean is removed. Relative L1 against FP64 is at most 0.03, or 0.05
+/// with scores up to about 130, taken over some hundreds of queries: one near a tie can be worse. A
+/// query that sees no key gives zeros. Scratch is about a byte for each value of `q`, `k` and `v`;
+/// the split variant adds 3.8 KiB a key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Attention {

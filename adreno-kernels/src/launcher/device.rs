@@ -134,7 +134,10 @@ impl Device {
     }
 
     pub(super) fn is_adreno(&self) -> bool {
-        self.name.contains("Adreno") || self.extensions.contains("cl_qcom_")
+        // Some drivers give only the vendor as the name.
+        self.name.contains("Adreno")
+            || self.name.contains("QUALCOMM")
+            || self.extensions.contains("cl_qcom_")
     }
 
     /// The limits that suit it.

@@ -50,7 +50,9 @@ fn error(problem: &Problem, mixing: Mixing) -> f64 {
 #[test]
 fn every_hard_case_meets_its_bound_at_20280_keys() {
     for &case in Case::ALL {
-        let problem = case.problem(Shape::new(16, 20_280, 1, 128), 1);
+        // With large scores a few near ties make most of the error, so a small sample is noisy.
+        let queries = if case == Case::LargeScores { 256 } else { 16 };
+        let problem = case.problem(Shape::new(queries, 20_280, 1, 128), 1);
         let expected = problem.expected();
         for mixing in [Mixing::Int8, Mixing::Float] {
             let error = relative_l1(&attend(&problem, mixing).unwrap(), &expected);

@@ -70,7 +70,7 @@ fn a_plan_alone_is_enough_to_run_the_kernels() {
 }
 
 #[test]
-fn the_callers_queue_and_buffers_are_used_and_checked() {
+fn the_callers_queue_and_buffers_are_checked_and_profiling_changes_no_bit() {
     let (problem, plan, expected) = example();
     let context = context();
     let queue = CommandQueue::create_default(&context, 0).unwrap();

@@ -65,7 +65,9 @@ impl Gpu {
                 device.name
             ));
         }
-        let tuning = launcher.tune(profile)?;
+        let tuning = launcher
+            .tune(profile)
+            .map_err(|error| Error::engine(Engine::Gpu, format_args!("{error}, on {device}")))?;
         for Trial {
             candidate, outcome, ..
         } in &tuning.trials

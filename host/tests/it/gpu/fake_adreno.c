@@ -2,7 +2,7 @@
 // Whatever is not defined here resolves to the real library, on which this one depends.
 //
 // FAKE_EXTENSIONS  what it lists
-// FAKE_FAULTS      words: blind-import, unsigned-khronos, only-direct
+// FAKE_FAULTS      words: blind-import, unsigned-khronos, only-direct, nameless, silent-compiler
 // FAKE_FOLDER      `log` there records calls, and the device is lost while `lost` exists
 
 #define _GNU_SOURCE
@@ -15,7 +15,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { OUT_OF_RESOURCES = -5, INVALID_VALUE = -30, PAGE = 4096, PADDING = 512 };
+enum { OUT_OF_RESOURCES = -5, BUILD_FAILURE = -11, INVALID_VALUE = -30, PAGE = 4096, PADDING = 512 };
 #define REAL(name) ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))
 
 static const char *in_folder(const char *name) {
@@ -50,7 +50,7 @@ int clGetDeviceInfo(void *device, uint32_t name, size_t room, void *target, size
     switch (name) {
     case 0x1000: return NUMBER(uint64_t, 1 << 2);   // CL_DEVICE_TYPE: a GPU
     case 0x1023: return NUMBER(uint64_t, 32 << 10); // CL_DEVICE_LOCAL_MEM_SIZE
-    case 0x102B: return TEXT("QUALCOMM Adreno(TM) fake");
+    case 0x102B: return fault("nameless") ? TEXT("QUALCOMM ") : TEXT("QUALCOMM Adreno(TM) fake");
     case 0x1030: return TEXT(getenv("FAKE_EXTENSIONS"));
     case 0x40A0: return NUMBER(size_t, PADDING);
     case 0x40A1: return NUMBER(size_t, PAGE);
@@ -116,6 +116,7 @@ void *clCreateProgramWithSource(void *context, uint32_t count, const char **sour
 
 int clBuildProgram(void *program, uint32_t count, void *const *devices, const char *options, void *notify, void *data) {
     record("options %s\n", options);
+    if (fault("silent-compiler")) return BUILD_FAILURE;
     // The real driver has only OpenCL C 1.2, and these tests are not about its optimiser.
     return REAL(clBuildProgram)(program, count, devices, "-w -cl-opt-disable", notify, data);
 }

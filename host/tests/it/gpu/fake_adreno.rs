@@ -77,7 +77,7 @@ impl Fake {
     }
 
     /// Notices join the driver's log, so that their order shows.
-    fn open(&self) -> Gpu {
+    fn options(&self) -> Options {
         let (mut options, log) = (Options::default(), self.folder.join("log"));
         (options.device, options.cache) = (None, Some(self.folder.join("cache")));
         options.notify = Arc::new(move |notice| {
@@ -88,7 +88,11 @@ impl Fake {
                 .unwrap();
             writeln!(log, "notice {notice}").unwrap();
         });
-        Gpu::open(&options).unwrap()
+        options
+    }
+
+    fn open(&self) -> Gpu {
+        Gpu::open(&self.options()).unwrap()
     }
 
     /// The log since the last call.
@@ -205,6 +209,34 @@ fn an_import_that_shows_other_bytes_is_replaced_by_a_copy() {
 }
 
 #[test]
+fn pitfall_12_a_driver_with_no_name_and_no_extensions_is_still_used() {
+    let Some(fake) = Fake::start("", "only-direct nameless") else {
+        return;
+    };
+    let gpu = fake.open();
+    assert!(gpu.describe().contains("adreno profile, plain dot product"));
+    let region = run_block(&gpu, as_dma_buf, as_dma_buf).unwrap();
+    assert_copied(&gpu, &fake.log(), &region, "cannot import a DMA-BUF");
+}
+
+#[test]
+fn pitfall_12_a_build_that_fails_with_an_empty_log_names_kernel_and_driver() {
+    let Some(fake) = Fake::start(DOTS, "silent-compiler") else {
+        return;
+    };
+    let message = Gpu::open(&fake.options()).err().unwrap().to_string();
+    for part in [
+        "gemm-",
+        "does not build",
+        "gives no reason",
+        "Adreno",
+        "driver",
+    ] {
+        assert!(message.contains(part), "{message}");
+    }
+}
+
+#[test]
 fn failing_variants_are_dropped_and_the_choice_is_cached() {
     let Some(fake) = Fake::start("cl_khr_integer_dot_product", "only-direct unsigned-khronos")
     else {
@@ -229,7 +261,9 @@ fn failing_variants_are_dropped_and_the_choice_is_cached() {
     let restart = || {
         let gpu = fake.open();
         assert_eq!(gpu.describe(), chosen);
-        assert!(gpu.self_test().iter().all(|(_, outcome)| outcome.is_ok()));
+        let mut session = gpu.session();
+        let kernels = session.kernels;
+        session.launcher.check_block(&kernels).unwrap();
         fake.log()
     };
     let log = restart();
