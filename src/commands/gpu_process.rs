@@ -8,12 +8,16 @@ use std::{
     },
     path::PathBuf,
     process::{Child, Command},
+    time::Duration,
 };
 
 use anyhow::Context;
 use heterovdiff::host::remote;
 
 use super::engines::GpuFlags;
+
+/// An owner that was started at the same moment opens its model before it listens.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// The command's arguments.
 #[derive(clap::Args)]
@@ -28,7 +32,14 @@ pub struct Args {
 /// Runs the command.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let socket = match &args.socket {
-        Some(path) => remote::connect(path)?,
+        Some(path) => remote::connect(path, Duration::ZERO).or_else(|_| {
+            eprintln!(
+                "waiting up to {} s for: heterovdiff generate --gpu-socket {}",
+                PATIENCE.as_secs(),
+                path.display()
+            );
+            remote::connect(path, PATIENCE)
+        })?,
         None => UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?),
     };
     socket

@@ -1,7 +1,12 @@
 //! The two-process form.
 
 use std::{
-    collections::BTreeMap, fs, os::unix::fs::PermissionsExt, path::Path, process::Command, thread,
+    collections::BTreeMap,
+    fs,
+    os::unix::{fs::PermissionsExt, net::UnixListener},
+    path::Path,
+    process::Command,
+    thread,
     time::Duration,
 };
 
@@ -129,6 +134,25 @@ fn the_npu_finishes_when_the_gpu_process_dies() {
     );
     let interrupted = report["failures"][0]["number"].as_u64().unwrap() as usize - 1;
     equal_lone_videos(folder.path(), &videos[interrupted - 1..=interrupted]);
+}
+
+#[test]
+fn the_gpu_process_may_start_first_and_a_dead_owners_socket_is_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("gpu.socket");
+    let owner = || {
+        let mut command = generate(folder.path(), 1);
+        command.arg("--json").arg("--gpu-socket").arg(&socket);
+        command
+    };
+    let listener = UnixListener::bind(&socket).unwrap();
+    owner().refuses(&["in use"]);
+    drop(listener);
+
+    let mut gpu = Running::start(heterovdiff(["gpu-process", "--socket"]).arg(&socket));
+    assert!(gpu.next_notice().starts_with("waiting"));
+    assert_eq!(owner().prints_json()["videos"][0]["cut"], 5);
+    assert_eq!(gpu.wait().0, Some(0));
 }
 
 fn kill_at_random(rounds: usize) {

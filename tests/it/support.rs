@@ -144,6 +144,12 @@ impl Running {
         assert!(bytes > 0, "it has ended: {}", self.stderr());
     }
 
+    /// Waits for a line of standard error, and drops any that came with it.
+    pub fn next_notice(&mut self) -> String {
+        let stderr = BufReader::new(self.child.stderr.as_mut().unwrap());
+        stderr.lines().next().unwrap().unwrap()
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }

@@ -3,9 +3,13 @@
 
 use std::{
     fs, io,
-    os::unix::net::{UnixListener, UnixStream},
+    os::unix::{
+        fs::FileTypeExt,
+        net::{UnixDatagram, UnixListener, UnixStream},
+    },
     path::Path,
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -17,12 +21,15 @@ use super::wire;
 use crate::{Error, Monitor, Result};
 
 /// Creates a socket at `path` with mode 0600, waits for one process of the same user, and removes
-/// the name again.
+/// the name again. It replaces a socket that a killed owner has left.
 ///
 /// # Errors
-/// If `path` exists or cannot be made, or `monitor` cancels.
+/// If anything else is at `path`, it cannot be made, or `monitor` cancels.
 pub fn listen(path: &Path, monitor: &dyn Monitor) -> Result<UnixStream> {
     let failed = |cause| Error::system(format!("listen at {}", path.display()), cause);
+    if is_abandoned(path) {
+        fs::remove_file(path).map_err(failed)?;
+    }
     let listener = bind_private(path).map_err(failed)?;
     let accept = || loop {
         monitor.check()?;
@@ -38,14 +45,36 @@ pub fn listen(path: &Path, monitor: &dyn Monitor) -> Result<UnixStream> {
     socket
 }
 
-/// Connects to an owner of the same user that [`listen`]s at `path`.
+/// Connects to an owner of the same user that [`listen`]s at `path`, or starts to within
+/// `patience`.
 ///
 /// # Errors
 /// If there is none.
-pub fn connect(path: &Path) -> Result<UnixStream> {
-    UnixStream::connect(path)
+pub fn connect(path: &Path, patience: Duration) -> Result<UnixStream> {
+    use io::ErrorKind::{ConnectionRefused, NotFound};
+    let started = Instant::now();
+    let connected = loop {
+        match UnixStream::connect(path) {
+            Err(error)
+                if matches!(error.kind(), NotFound | ConnectionRefused)
+                    && started.elapsed() < patience =>
+            {
+                thread::sleep(Duration::from_millis(50));
+            }
+            connected => break connected,
+        }
+    };
+    connected
         .and_then(|socket| check_same_user(&socket).map(|()| socket))
         .map_err(|cause| Error::system(format!("connect to {}", path.display()), cause))
+}
+
+/// Asks with a datagram socket, which a live listener refuses by its type and never has to accept.
+fn is_abandoned(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket())
+        && UnixDatagram::unbound()
+            .and_then(|probe| probe.connect(path))
+            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 fn bind_private(path: &Path) -> io::Result<UnixListener> {

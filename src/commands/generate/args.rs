@@ -95,11 +95,12 @@ pub struct Request {
     /// Run the GPU in a child process, on the same pages
     #[arg(long, help_heading = "Engines")]
     pub(super) gpu_process: bool,
-    /// Wait at this Unix socket for a `heterovdiff gpu-process --socket` of the same user
+    /// Wait at this Unix socket for a `heterovdiff gpu-process --socket` of the same user, which
+    /// then takes the GPU's flags
     #[arg(
         long,
         value_name = "PATH",
-        conflicts_with = "gpu_process",
+        conflicts_with_all = ["gpu_process", "gpu", "static_scales", "float_blocks"],
         help_heading = "Engines"
     )]
     pub(super) gpu_socket: Option<PathBuf>,
