@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use heterovdiff_host::decoder::{Backend, plan};
-use heterovdiff_host::{Allocator, Engine, Error, Monitor, Region, Result, Unwatched};
+use heterovdiff_host::{Allocator, Engine, Error, Monitor, Region, Result};
 use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Plan, Progress};
 use heterovdiff_video::{Spec, VideoWriter};
 use heterovdiff_wan::decoder::Decoder;
@@ -205,18 +205,24 @@ impl Preview {
     /// Writes the video of `latent`.
     ///
     /// # Errors
-    /// If the latent is not finite or the file cannot be written.
-    pub fn write(&self, latent: &[f32], path: &Path) -> Result<()> {
+    /// If the latent is not finite, the file cannot be written, or `monitor` cancels.
+    pub fn write(
+        &self,
+        latent: &[f32],
+        path: &Path,
+        fps: u32,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
         let clip = self.0.clip;
         let spec = Spec {
             width: clip.width(),
             height: clip.height(),
             frames: clip.frames(),
-            fps: FPS,
+            fps,
         };
         let mut video = VideoWriter::create(path, spec).map_err(Error::caller)?;
         let mut push = |frame: &[f32]| video.push(frame).map_err(Error::caller);
-        (self.0).decode(None, latent, &Unwatched, &mut push, &mut |_| {})?;
+        (self.0).decode(None, latent, monitor, &mut push, &mut |_| {})?;
         video.finish().map_err(Error::caller)
     }
 }

@@ -31,6 +31,11 @@ pub fn catch() {
     IS_FATAL.store(is_interrupted(), Relaxed);
 }
 
+/// Undoes [`catch`].
+pub fn release() {
+    IS_FATAL.store(true, Relaxed);
+}
+
 /// Whether a signal has come.
 pub fn is_interrupted() -> bool {
     INTERRUPTED.load(Relaxed)

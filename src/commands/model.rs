@@ -21,6 +21,11 @@ impl Named {
     pub fn open(&self) -> Result<Model> {
         self.parts.open(&self.model)
     }
+
+    /// Every path that the flags name, none of which an output may replace.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.parts.files(&self.model)
+    }
 }
 
 /// Parts of a model that are kept elsewhere.
@@ -47,18 +52,27 @@ impl Parts {
         sources.vae.clone_from(&self.vae);
         sources.text_encoder.clone_from(&self.text_encoder);
         sources.tokenizer.clone_from(&self.tokenizer);
-        sources.loras = self.lora.iter().map(|name| lora(name)).collect();
+        let loras = self.lora.iter().map(|name| split_strength(name));
+        sources.loras = loras.map(|(file, by)| Lora::new(file, by)).collect();
         sources.download = true;
         Ok(Model::open_with(model, &sources)?)
     }
+
+    /// `model`, and the path of each part.
+    pub fn files(&self, model: &Path) -> Vec<PathBuf> {
+        let parts = [&self.vae, &self.text_encoder, &self.tokenizer];
+        let loras = self.lora.iter().map(|name| split_strength(name).0);
+        let named = [model].into_iter().chain(loras).map(PathBuf::from);
+        named.chain(parts.into_iter().flatten().cloned()).collect()
+    }
 }
 
-fn lora(name: &Path) -> Lora {
+fn split_strength(lora: &Path) -> (&Path, f32) {
     let with_strength = || {
-        let (file, strength) = name.to_str().filter(|_| !name.exists())?.rsplit_once(':')?;
-        Some(Lora::new(file, strength.parse().ok()?))
+        let (file, strength) = lora.to_str().filter(|_| !lora.exists())?.rsplit_once(':')?;
+        Some((Path::new(file), strength.parse().ok()?))
     };
-    with_strength().unwrap_or_else(|| Lora::new(name, 1.0))
+    with_strength().unwrap_or((lora, 1.0))
 }
 
 /// The sampler's steps.
@@ -122,13 +136,21 @@ impl Prompts {
 
 /// Encodes `prompts` with a progress bar, and warns of any that the model cannot read to its end.
 pub fn encode(model: &Model, prompts: &[String]) -> Result<Vec<Embeddings>> {
+    encode_named(model, prompts, |place| format!("prompt {}", place + 1))
+}
+
+/// Like [`encode`], for a part of a list: `name` says what a warning calls the prompt at a place.
+pub fn encode_named(
+    model: &Model,
+    prompts: &[String],
+    name: impl Fn(usize) -> String,
+) -> Result<Vec<Embeddings>> {
     const TICKS: usize = 1000;
     let encoder = model.text_encoder()?;
-    for (number, prompt) in (1..).zip(prompts) {
+    for (place, prompt) in prompts.iter().enumerate() {
         if let dropped @ 1.. = encoder.dropped_tokens(prompt)? {
-            eprintln!(
-                "warning: the model reads 511 tokens, so prompt {number} loses its last {dropped}"
-            );
+            let name = name(place);
+            eprintln!("warning: the model reads 511 tokens, so {name} loses its last {dropped}");
         }
     }
     let bar = progress_bar("encoding", TICKS);

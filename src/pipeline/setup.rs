@@ -18,6 +18,8 @@ pub struct Setup {
     pub engines: BTreeMap<Engine, String>,
     /// Why the job runs without the GPU that it asked for.
     pub no_gpu: Option<String>,
+    /// Whether the NPU's blocks run on the instruction model or QEMU.
+    pub emulates_npu: bool,
     /// Where the decoder may go, the default first.
     pub(super) decoders: Vec<Engine>,
     cut: Option<usize>,
@@ -37,6 +39,7 @@ impl Setup {
             placement: job.placement,
             engines: BTreeMap::new(),
             no_gpu: None,
+            emulates_npu: false,
             decoders: Vec::new(),
             cut: job.cut,
         };
@@ -55,7 +58,8 @@ impl Setup {
             }
         }
         for &engine in setup.block_engines() {
-            engines.open(engine, monitor)?;
+            let is_hardware = engines.open(engine, monitor)?.is_hardware;
+            setup.emulates_npu |= engine == Engine::Npu && !is_hardware;
         }
         setup.decoders = setup.choose_decoders(engines, job, monitor)?;
         if let Some(decoder) = job.decoder.filter(|_| setup.decoders != [Engine::Cpu]) {

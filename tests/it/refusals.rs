@@ -78,6 +78,21 @@ fn each_refusal_is_quick_small_and_leaves_nothing() {
             "--prompt a -o v.safetensors --save-latent ./v.safetensors",
             "cannot be both",
         ),
+        ("--prompt a -o v/ --save-latent v/z", "frames alone"),
+        ("--prompt a -o v.mp4 --save-latent z/", "not a folder"),
+        (
+            "--prompt a --lora e.safetensors:0.5 -o e.safetensors",
+            "cannot be both",
+        ),
+        (
+            "--prompt a --taehv e.safetensors -o v.mp4 --save-latent e.safetensors",
+            "cannot be both",
+        ),
+        (
+            "--prompt a -o v.mp4 --gpu-socket s --static-scales",
+            "cannot be used with",
+        ),
+        ("--prompt a -o v.mp4 --gpu-socket many.txt", "many.txt"),
         ("--prompts many.txt -o v.mp4", "100000"),
         ("--embeds nan.safetensors -o v.mp4", "not finite"),
         ("--embeds e.safetensors -o e.safetensors", "cannot be both"),
@@ -93,9 +108,37 @@ fn each_refusal_is_quick_small_and_leaves_nothing() {
             .current_dir(&folder);
         // 1 GiB and 2 s of CPU time, which a busy machine does not stretch.
         let stderr = limited("ulimit -d 1048576; ulimit -t 2", &command).refuses(&[words]);
-        assert!(stderr.starts_with("error: "), "{flags}: {stderr}");
+        let refusal = stderr.lines().find(|line| !line.starts_with("waiting for"));
+        assert!(refusal.unwrap().starts_with("error: "), "{flags}: {stderr}");
         assert_eq!(names(folder.path()), before, "{flags}");
     }
+}
+
+#[test]
+fn a_job_too_large_for_the_emulated_npu_gets_a_warning() {
+    let folder = tempfile::tempdir().unwrap();
+    let stderr = |flags: &str| {
+        let mut command = heterovdiff("generate --prompt a --schedule npu -q -o v.y4m".split(' '));
+        command.arg("--model").arg(Golden::small().checkpoint());
+        command.args(flags.split(' ')).current_dir(&folder);
+        // The limit ends the large job, which would take many minutes.
+        let output = limited("ulimit -c 0; ulimit -t 1", &command).output();
+        String::from_utf8(output.unwrap().stderr).unwrap()
+    };
+    let said = stderr("--frames 81");
+    assert!(said.starts_with("warning: the CPU emulates"), "{said}");
+    assert_eq!(stderr("--frames 1 --width 32 --height 32"), "");
+}
+
+#[test]
+fn a_warning_numbers_a_long_prompt_by_the_whole_list() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("v-0001.y4m"), "made earlier").unwrap();
+    let mut command = Golden::small().generate_speck(folder.path(), 0);
+    command.args(["--prompt", "a", "--prompt", &"fox ".repeat(600)]);
+    command.args("--schedule fp32 --resume -o v.y4m".split(' '));
+    let said = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    assert!(said.contains("prompt 2 loses"), "{said}");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `generate` with many prompts.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, process::Command};
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -57,7 +57,11 @@ fn the_report_and_the_trace_account_for_the_time() {
         env!("CARGO_MANIFEST_DIR"),
         "/tests/golden/taehv/taehv.safetensors"
     );
-    command.args(["--preview", taehv]).succeeds();
+    command.args(["--preview", taehv, "--fps", "8"]).succeeds();
+    let mut probe = Command::new("ffprobe");
+    probe.args("-v error -of csv=p=0 -show_entries stream=avg_frame_rate".split(' '));
+    probe.arg(folder.path().join("frames/0001.preview.mp4"));
+    assert_eq!(probe.succeeds().trim(), "8/1");
     let made = names(&folder.path().join("frames"));
     assert_eq!(
         (made.len(), &*made[4], &*made[5]),

@@ -49,6 +49,9 @@ pub(crate) struct StagedFile {
 
 impl StagedFile {
     pub(crate) fn create(path: &Path) -> io::Result<Self> {
+        if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            return refuse("name a file, not a folder");
+        }
         let (folder, target) = resolve(path)?;
         if target.exists() && !target.is_file() {
             return refuse("it exists and is not a file");

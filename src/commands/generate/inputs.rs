@@ -114,7 +114,8 @@ impl Prompts {
             };
             return Ok(negative);
         }
-        Ok(model::encode(model, &[text.unwrap_or_default().into()])?.remove(0))
+        let text = [text.unwrap_or_default().into()];
+        Ok(model::encode_named(model, &text, |_| "the negative prompt".into())?.remove(0))
     }
 }
 
@@ -143,8 +144,10 @@ impl<'a> Encoded<'a> {
             Prompts::Texts(texts) => texts,
         };
         let encode = |batch: &[usize]| {
-            let batch: Vec<_> = batch.iter().map(|&video| texts[video].clone()).collect();
-            model::encode(model, &batch)
+            let texts: Vec<_> = batch.iter().map(|&video| texts[video].clone()).collect();
+            model::encode_named(model, &texts, |place| {
+                format!("prompt {}", batch[place] + 1)
+            })
         };
         if videos.len() <= BATCH {
             return Ok(Self::Memory(encode(videos)?));

@@ -6,15 +6,16 @@ mod outputs;
 mod progress;
 mod report;
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, anyhow, ensure};
 use heterovdiff::{
     Denoised, Error, Job, Pipeline, Placement, Report, Setup, Videos,
     decoding::{self, Preview, VideoDecoder},
     host::{self, Weights, remote},
-    wan::{self, Clip, Embeddings},
+    wan::{self, Clip, Embeddings, Model},
 };
+use heterovdiff_layout::Expert;
 use heterovdiff_video::VideoWriter;
 
 pub use self::{
@@ -45,7 +46,7 @@ pub struct Args {
 /// Runs the command. Whatever can be refused is refused before the slower step that follows it.
 pub fn run(args: Args) -> Result<()> {
     let request = &args.request;
-    let files = Files::open(request)?;
+    let files = Files::open(request, &args.model.files())?;
     let sampling = request.steps.sampling()?;
     let negative = request.prompts.negative_prompt.as_deref();
     let model = Arc::new(args.model.open()?);
@@ -65,14 +66,17 @@ pub fn run(args: Args) -> Result<()> {
         .as_ref()
         .map(|taehv| Preview::open(taehv, files.clip));
     let preview = preview.transpose()?;
-    if job.is_guided() {
-        job.negative = Some(files.prompts.negative(&model, negative)?);
-    }
 
     let mut pipeline = Pipeline::new(Arc::clone(&model), &request.engines.options());
     let _child = connect_gpu(request, &mut pipeline)?;
+    if job.is_guided() {
+        job.negative = Some(files.prompts.negative(&model, negative)?);
+    }
     let setup = pipeline.prepare(&job, &Interruptible)?;
     announce(&files, &setup);
+    if setup.emulates_npu && !files.videos.is_empty() {
+        warn_if_slow(&model, &job);
+    }
     let encoded = Encoded::new(
         &files.prompts,
         &files.videos,
@@ -107,12 +111,12 @@ struct Files<'a> {
 }
 
 impl<'a> Files<'a> {
-    fn open(request: &'a Request) -> Result<Self> {
+    fn open(request: &'a Request, model_files: &[PathBuf]) -> Result<Self> {
         let (noise, clip) = Noise::open(request)?;
         let prompts = Prompts::open(request)?;
         let outputs = Outputs::new(request, clip, prompts.count())?;
         let videos = outputs.unfinished();
-        outputs.check(&videos)?;
+        outputs.check(&videos, model_files)?;
         Ok(Self {
             request,
             clip,
@@ -158,7 +162,8 @@ impl Videos for Stream<'_> {
             saved.map_err(host::Error::caller)?;
         }
         if let Some(preview) = &self.preview {
-            preview.write(denoised.latent(), &outputs.preview(videos[place]))?;
+            let path = outputs.preview(videos[place]);
+            preview.write(denoised.latent(), &path, outputs.spec.fps, &Interruptible)?;
         }
         let writer = VideoWriter::create(&outputs.video(videos[place]), outputs.spec);
         let mut writer = writer.map_err(host::Error::caller)?;
@@ -187,6 +192,8 @@ fn connect_gpu(request: &Request, pipeline: &mut Pipeline) -> Result<Option<GpuP
         path.display()
     );
     pipeline.use_gpu_process(remote::listen(path, &Interruptible)?);
+    // Encoding the prompts comes next, and does not look for a request to stop.
+    interrupt::release();
     Ok(None)
 }
 
@@ -203,6 +210,22 @@ fn announce(files: &Files<'_>, setup: &Setup) {
     let (count, left) = (files.prompts.count(), files.videos.len());
     if left < count {
         eprintln!("skipping {} of {count} videos, which exist", count - left);
+    }
+}
+
+/// Without this, the real model on a PC would seem to hang before its first block.
+fn warn_if_slow(model: &Model, job: &Job<'_>) {
+    /// Several minutes of one core on the instruction model.
+    const MANY_OPERATIONS: f64 = 1e13;
+    let shape = model.layout().shape();
+    let block = shape.operations(Expert::Semantic, job.clip.tokens(), 1);
+    let operations = block as f64 * job.blocks(model) as f64;
+    if operations > MANY_OPERATIONS && job.cut != Some(job.blocks(model)) {
+        eprintln!(
+            "warning: the CPU emulates the NPU here, far too slowly for a video of {:.0} TFLOP: \
+             use --schedule gpu or fp32, or a smaller size",
+            operations / 1e12
+        );
     }
 }
 

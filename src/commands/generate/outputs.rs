@@ -6,7 +6,7 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use heterovdiff::wan::Clip;
 use heterovdiff_video::{Format, Spec, VideoWriter, check_writable};
 
@@ -86,12 +86,21 @@ impl<'a> Outputs<'a> {
     }
 
     /// Finds out, before any work, that each file can be written and replaces no other.
-    pub fn check(&self, videos: &[usize]) -> Result<()> {
+    pub fn check(&self, videos: &[usize], model_files: &[PathBuf]) -> Result<()> {
         let request = self.request;
-        let inputs = [&request.embeds, &request.noise, &request.prompts.prompts];
+        self.check_latent_is_outside()?;
+        let inputs = [
+            &request.embeds,
+            &request.noise,
+            &request.prompts.prompts,
+            &request.preview,
+            &request.decoding.taehv,
+        ];
         let inputs = inputs
             .into_iter()
             .flatten()
+            .chain(model_files)
+            .filter(|path| !path.is_dir())
             .map(|path| (identity(path), "an input"));
         let mut taken: HashMap<_, _> = inputs.collect();
         let mut claim = |path: &Path, role| match taken.insert(identity(path), role) {
@@ -121,6 +130,20 @@ impl<'a> Outputs<'a> {
                 claim(&path, "a latent")?;
             }
         }
+        Ok(())
+    }
+
+    /// The latent is saved first, and a folder that holds it could then not be replaced.
+    fn check_latent_is_outside(&self) -> Result<()> {
+        let (folder, Some(latent)) = (self.video(0), self.latent(0)) else {
+            return Ok(());
+        };
+        ensure!(
+            self.format != Format::PngFolder
+                || !path::absolute(&latent)?.starts_with(path::absolute(&folder)?),
+            "{} is for the frames alone: save the latent beside it",
+            folder.display()
+        );
         Ok(())
     }
 }
