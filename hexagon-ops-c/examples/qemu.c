@@ -1,4 +1,4 @@
-/* What a skel would give kernels.c, for qemu-hexagon: VTCM, a log and `abort`. */
+/* What a skel would give kernels.c, for qemu-hexagon: VTCM, a log and three C functions. */
 
 #include "heterovdiff_kernels.h"
 
@@ -23,6 +23,16 @@ static _Noreturn void finish(const char *text, size_t status) {
 }
 
 _Noreturn void abort(void) { finish("the library aborted", 2); }
+
+void *memcpy(void *to, const void *from, size_t bytes) {
+    while (bytes--) ((char *)to)[bytes] = ((const char *)from)[bytes];
+    return to;
+}
+
+void *memset(void *to, int byte, size_t bytes) {
+    while (bytes--) ((char *)to)[bytes] = (char)byte;
+    return to;
+}
 
 _Noreturn void _start(void) {
     const char *failure = run_kernels(vtcm, sizeof vtcm);

@@ -4,6 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use anyhow::ensure;
+
 use crate::disassembly::Library;
 use crate::dsp::toolchain::{self, Build};
 use crate::dsp::{self, Arch};
@@ -41,8 +43,38 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 /// Brings the static library for `arch` up to date and returns its path.
 pub fn archive(arch: Arch) -> anyhow::Result<PathBuf> {
     let archive = dsp::output_folder(&arch.to_string())?.join(ARCHIVE);
-    fs::copy(Build::new(PACKAGE, arch.rustflags()).archive()?, &archive)?;
+    seal(&Build::new(PACKAGE, arch.rustflags()), &archive)?;
     Ok(archive)
+}
+
+/// Writes `archive` with only the C interface global. Rust's archives also define `memcpy`, `expf`
+/// and the like, which would replace the DSP's tuned ones throughout the caller's skel.
+fn seal(build: &Build<'_>, archive: &Path) -> anyhow::Result<()> {
+    let (built, folder) = (build.archive()?, tempfile::tempdir()?);
+    let (object, sealed) = (folder.path().join("kernels.o"), folder.path().join(ARCHIVE));
+    toolchain::link(&object, |lld| {
+        lld.args(["--relocatable", "--no-gc-sections", "--whole-archive"])
+            .arg(built);
+    })?;
+    execute(
+        llvm::tool("llvm-objcopy")?
+            .args(["--wildcard", "--keep-global-symbol=hvd_*"])
+            .args(["--remove-section=.llvmbc", "--remove-section=.llvmcmd"])
+            .arg(&object),
+    )?;
+    execute(llvm::tool("llvm-ar")?.arg("rcs").arg(&sealed).arg(&object))?;
+    fs::copy(sealed, archive)?;
+    Ok(())
+}
+
+/// Fails unless `archive` defines only the C interface, and needs only `abort`.
+fn check_symbols(archive: &Path) -> anyhow::Result<()> {
+    let mut nm = llvm::tool("llvm-nm")?;
+    let listing = llvm::output(nm.args(["--extern-only", "--print-file-name"]).arg(archive))?;
+    let is_stray = |line: &&str| !line.contains(" T hvd_") && !line.ends_with(" U abort");
+    let strays: Vec<_> = listing.lines().filter(is_stray).collect();
+    ensure!(strays.is_empty(), "stray symbols:\n{}", strays.join("\n"));
+    Ok(())
 }
 
 /// Audits the library for each of `versions`, and runs the C example.
@@ -52,10 +84,12 @@ pub fn check(versions: &[Arch]) -> anyhow::Result<()> {
     for &arch in versions {
         let skel = folder.join(format!("libexample_{arch}.so"));
         let inputs = [compile("kernels", arch, &folder)?, archive(arch)?];
+        check_symbols(&inputs[1])?;
         toolchain::link(&skel, |lld| {
-            // Nothing may be missing but `abort`, which the DSP's image has.
+            // The DSP's image has these. The example's own code calls the last two.
             lld.args(["-shared", "-Bsymbolic", "--script=linker/skel.ld"])
                 .args(["-z", "defs", "--defsym=abort=0"])
+                .args(["--defsym=memcpy=0", "--defsym=memset=0"])
                 .args(inputs);
         })?;
         audit::embedded(&Library::read(&skel, arch)?, "run_kernels", STACK_BYTES)?;
@@ -66,10 +100,12 @@ pub fn check(versions: &[Arch]) -> anyhow::Result<()> {
 fn run_example(folder: &Path) -> anyhow::Result<()> {
     let mut modelled = Build::new(PACKAGE, Arch::V73.rustflags());
     modelled.cargo_args = vec!["--features=qemu".into()];
+    let archive = folder.join(ARCHIVE);
+    seal(&modelled, &archive)?;
     let inputs = [
         compile("qemu", Arch::V73, folder)?,
         compile("kernels", Arch::V73, folder)?,
-        modelled.archive()?,
+        archive,
     ];
     let program = folder.join("example");
     toolchain::link(&program, |lld| {

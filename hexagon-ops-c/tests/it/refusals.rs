@@ -247,6 +247,78 @@ fn bad_sizes_and_values_are_named() {
     });
 }
 
+/// Sets each pair of `sizes` to each pair of extremes. On the DSP a panic ends the caller's process.
+fn survives_extremes<T: Copy>(
+    good: T,
+    sizes: &[fn(&mut T) -> &mut usize],
+    call: impl Fn(&T, *mut Message) -> Status,
+) {
+    const EXTREMES: [usize; 4] = [0, usize::MAX / 2 + 1, usize::MAX - 127, usize::MAX];
+    let changes = || (0..sizes.len()).flat_map(|size| EXTREMES.map(|value| (size, value)));
+    for pair in changes().flat_map(|one| changes().map(move |other| [one, other])) {
+        let mut args = good;
+        for (size, value) in pair {
+            *sizes[size](&mut args) = value;
+        }
+        let (status, _) = outcome(|message| call(&args, message));
+        assert_ne!(status, HVD_INTERNAL, "{pair:?}");
+    }
+}
+
+#[test]
+fn no_size_causes_a_panic() {
+    let memory = &mut Memory::default();
+    let (npu, args, _) = attention(memory);
+    let sizes: [fn(&mut Attention) -> &mut usize; _] = [
+        |args| &mut args.queries.rows,
+        |args| &mut args.queries.columns,
+        |args| &mut args.keys.rows,
+        |args| &mut args.keys.columns,
+        |args| &mut args.mask.rows,
+        |args| &mut args.output.rows,
+    ];
+    survives_extremes(args, &sizes, |args, message| unsafe {
+        hvd_attention_needs(args, &mut Needs::default(), message)
+    });
+    survives_extremes(args, &sizes, |args, message| unsafe {
+        hvd_attention(&npu, args, message)
+    });
+
+    let (npu, args, _) = gemm(memory, [HVD_F16; 2]);
+    let sizes: [fn(&mut Gemm) -> &mut usize; _] = [
+        |args| &mut args.input.rows,
+        |args| &mut args.input.columns,
+        |args| &mut args.output.rows,
+        |args| &mut args.output.columns,
+        |args| &mut args.weights.inputs,
+        |args| &mut args.weights.outputs,
+    ];
+    survives_extremes(args, &sizes, |args, message| unsafe {
+        hvd_gemm_needs(args, &mut Needs::default(), message)
+    });
+    survives_extremes(args, &sizes, |args, message| unsafe {
+        hvd_gemm(&npu, args, message)
+    });
+
+    let (npu, tiles) = (memory.npu(HVD_VTCM_ENOUGH), memory.buffer(2048));
+    let [matrix, output] = [(); 2].map(|()| memory.zeros(HVD_F16, 1, 32));
+    let sizes: [fn(&mut Matrix) -> &mut usize; _] = [
+        |matrix| &mut matrix.rows,
+        |matrix| &mut matrix.columns,
+        |matrix| &mut matrix.stride,
+    ];
+    survives_extremes(matrix, &sizes, |matrix, message| unsafe {
+        hvd_to_tiles(&npu, matrix, &tiles, message)
+    });
+    survives_extremes(matrix, &sizes, |matrix, message| unsafe {
+        hvd_from_tiles(&npu, &tiles, matrix, message)
+    });
+    survives_extremes(matrix, &sizes, |matrix, message| unsafe {
+        let data = output.data;
+        hvd_exp2(&npu, matrix, &Matrix { data, ..*matrix }, message)
+    });
+}
+
 #[test]
 fn a_pool_that_skips_work_is_reported() {
     unsafe extern "C" fn lead_only(
