@@ -26,7 +26,7 @@
 // A schedule: FP32 on the CPU.
 #define HVD_SCHEDULE_FP32 4
 
-// In a region's `flags`: `fd` is a cached DMA-BUF, which needs `DMA_BUF_IOCTL_SYNC`.
+// In a region's `flags`: `fd` is a cached DMA-BUF. Put `DMA_BUF_IOCTL_SYNC` around its fill.
 #define HVD_DMA_BUF 1
 
 // An OpenCL device, with kernels that have passed their known answers on it.
@@ -112,7 +112,7 @@ typedef struct hvd_region {
   void *data;
   // At least the model's `region_bytes`.
   size_t bytes;
-  // A memfd or a DMA-BUF that is mapped, shared and from its start, at `data`. It is duplicated.
+  // A DMA-BUF, or off a phone a memfd, mapped shared from its start at `data`. It is duplicated.
   int32_t fd;
   // Zero or `HVD_DMA_BUF`.
   uint32_t flags;

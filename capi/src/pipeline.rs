@@ -24,7 +24,7 @@ use crate::{
 
 const PAGE: usize = 4096;
 
-/// In a region's `flags`: `fd` is a cached DMA-BUF, which needs `DMA_BUF_IOCTL_SYNC`.
+/// In a region's `flags`: `fd` is a cached DMA-BUF. Put `DMA_BUF_IOCTL_SYNC` around its fill.
 pub const HVD_DMA_BUF: u32 = 1;
 
 /// A model with its engines. Each is opened when a job first needs it.
@@ -38,7 +38,7 @@ pub struct SharedPages {
     pub data: *mut c_void,
     /// At least the model's `region_bytes`.
     pub bytes: usize,
-    /// A memfd or a DMA-BUF that is mapped, shared and from its start, at `data`. It is duplicated.
+    /// A DMA-BUF, or off a phone a memfd, mapped shared from its start at `data`. It is duplicated.
     pub fd: i32,
     /// Zero or `HVD_DMA_BUF`.
     pub flags: u32,
