@@ -6,10 +6,11 @@ mod ssim;
 mod vbench;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use heterovdiff::decoding::VideoDecoder;
+use heterovdiff::host::stream::{Failure, Observer};
 use heterovdiff::host::{Engine, Unwatched};
 use heterovdiff::wan::Model;
 use heterovdiff::{Job, Pipeline, Placement};
@@ -155,9 +156,11 @@ impl Comparison<'_> {
                 job.cut.filter(|_| placement == Placement::Pipeline),
             );
             let noise = job.clip.noise(sample.seed);
-            let latent = self
-                .pipeline
-                .denoise(&job, sample.prompt, &noise, &Unwatched)?;
+            let watch = FailureWatch::default();
+            let latent = self.pipeline.denoise(&job, sample.prompt, &noise, &watch)?;
+            if let Some(failure) = watch.0.into_inner() {
+                bail!("the {name} path did not finish: {failure}");
+            }
             let video = self.render(name, sample, &latent)?;
             let score = Score {
                 latent: relative_l2(&latent, &expected_latent),
@@ -196,6 +199,16 @@ impl Comparison<'_> {
         }
         (self.finished)();
         Ok(video)
+    }
+}
+
+/// The other engine takes over from one that fails, and its video would pass for the cut's.
+#[derive(Default)]
+struct FailureWatch(OnceLock<String>);
+
+impl Observer for FailureWatch {
+    fn engine_failed(&self, failure: &Failure) {
+        self.0.get_or_init(|| failure.message.clone());
     }
 }
 

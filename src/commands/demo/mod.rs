@@ -103,17 +103,27 @@ pub fn run(args: Args) -> Result<()> {
     whole.finish()?;
 
     let weights = pipeline.weights().map_or(0, Weights::bytes);
-    let saved = setup
-        .no_gpu
-        .is_none()
-        .then(|| weights.saturating_sub(pipeline.copied_bytes()));
+    let failures = &report.record.failures;
+    for failure in failures {
+        eprintln!("warning: {}; the other engine took over", failure.message);
+    }
+    let sharing = if let Some(reason) = &setup.no_gpu {
+        Err(format!("The NPU ran alone: {reason}.\n{HOW_TO_GET_OPENCL}"))
+    } else if !failures.is_empty() || report.record.videos.iter().all(|made| made.cut() == 0) {
+        Err("The engines did not share the work, so no weight memory was saved.".into())
+    } else if pipeline.copied_bytes() > 0 {
+        Err("This GPU cannot read the weights in place, so it held its own copy.".into())
+    } else {
+        Ok(weights)
+    };
     if args.json {
         let summary = json!({
             "version": 1,
             "engines": setup.engines,
             "no_gpu": setup.no_gpu,
             "weight_bytes": weights,
-            "saved_bytes": saved,
+            "saved_bytes": sharing.unwrap_or(0),
+            "failures": failures,
             "videos": videos,
         });
         println!("{summary:#}");
@@ -122,18 +132,12 @@ pub fn run(args: Args) -> Result<()> {
     if videos.len() > 1 {
         lines.push(format!("{}: all of them in turn", args.output.display()));
     }
-    let mebibytes = |bytes| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
-    lines.push(match (&setup.no_gpu, saved) {
-        (Some(reason), _) => format!("The NPU ran alone: {reason}.\n{HOW_TO_GET_OPENCL}"),
-        (None, Some(saved @ 1..)) => format!(
-            "Both engines read one copy of the weights, {}, which saves {}.",
-            mebibytes(weights),
-            mebibytes(saved)
+    lines.push(match sharing {
+        Ok(bytes) => format!(
+            "Both engines read one copy of the weights, which saves a second one of {:.1} MiB.",
+            bytes as f64 / f64::from(1 << 20)
         ),
-        _ => format!(
-            "This GPU cannot read the {} of weights in place, so no memory is saved.",
-            mebibytes(weights)
-        ),
+        Err(why_not) => why_not,
     });
     println!("{}\n\n{}", lines.join("\n"), known_words());
     Ok(())

@@ -94,6 +94,17 @@ fn the_demo_needs_only_its_binary_and_shows_what_it_is_told() {
 }
 
 #[test]
+fn the_demo_claims_no_saving_if_the_gpu_had_no_work() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut demo = heterovdiff(["demo", "--prompt", PROMPT, "--cut=0", "--json"]);
+    let summary = demo.current_dir(folder.path()).prints_json();
+    assert!(
+        summary["no_gpu"].is_null() && summary["saved_bytes"] == 0,
+        "{summary}"
+    );
+}
+
+#[test]
 fn without_opencl_the_demo_runs_on_the_npu_and_says_how_to_get_it() {
     let folder = tempfile::tempdir().unwrap();
     let mut demo = heterovdiff(["demo", "--prompt", "a red dog moving left"]);
