@@ -17,9 +17,9 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// The Adreno 830's published read rate, in bytes a second.
+    /// An Adreno 830's read rate by a third party's probe, in bytes a second.
     pub const ADRENO_BYTES_PER_SECOND: f64 = 66e9;
-    /// The Adreno 830's published INT8 ceiling, in operations a second.
+    /// Its INT8 ceiling by the same probe, in operations a second.
     pub const ADRENO_OPERATIONS_PER_SECOND: f64 = 8.78e12;
 
     /// Bytes that only one work-group touches.

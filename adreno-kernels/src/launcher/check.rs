@@ -9,7 +9,8 @@ use super::{Error, Launcher, Result};
 use crate::{Attention, Block, Element, Epilogue, Gemm, Kernels, Mixing, PlanError};
 
 const HEAD_DIM: usize = 128;
-const ROWS: usize = 37;
+/// More than any tile, so that every sum of every lane is compared.
+const ROWS: usize = 133;
 
 /// A small block, in floats and as stored.
 pub(super) struct Sample {
@@ -136,7 +137,7 @@ impl Launcher {
     /// [`Error::WrongAnswer`], or those of [`run`](Self::run).
     pub fn check_block(&mut self, kernels: &Kernels) -> Result<f64> {
         let sample = Sample::new()?;
-        let pass = SyntheticPass::new(sample.layout.shape(), 2 * ROWS, 5, 4);
+        let pass = SyntheticPass::new(sample.layout.shape(), ROWS, 5, 4);
         let inputs = pass.inputs(Expert::Detail);
         let hidden = self.upload_as(Element::F16, &pass.hidden)?;
         let buffers = [

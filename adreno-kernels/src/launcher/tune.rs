@@ -7,7 +7,10 @@ use heterovdiff_layout::MatrixLayout;
 use heterovdiff_reference::Rng;
 
 use super::{Buffer, Error, Launcher, Result};
-use crate::{Attention, DotProduct, Element, Gemm, Kernels, Mixing, Plan, Profile, Role};
+use crate::{
+    Attention, AttentionVariant, DotProduct, Element, Gemm, GemmVariant, Kernels, Mixing, Plan,
+    Profile, Role,
+};
 
 const FULL_SCALE: usize = 64;
 /// A slower device gets a smaller workload, which takes about this long.
@@ -141,8 +144,10 @@ impl Launcher {
         };
         if self.device.is_gpu {
             // The dot products are compared on the likeliest GEMM, which may be the thing that fails.
-            if self.round(Choice::Dot, &mut tuning).is_err() {
-                tuning.kernels.gemm = Kernels::for_cpu().gemm;
+            let failed = self.round(Choice::Dot, &mut tuning).is_err();
+            let dropped = tuning.trials.iter().any(|trial| trial.outcome.is_err());
+            if failed || (dropped && tuning.kernels.dot == DotProduct::Plain) {
+                tuning.kernels.gemm = GemmVariant::DIRECT;
                 self.round(Choice::Dot, &mut tuning)?;
             }
             self.round(Choice::Gemm, &mut tuning)?;
@@ -219,7 +224,17 @@ impl Launcher {
         workload: &mut Option<Workload>,
     ) -> Result<f64> {
         match choice {
-            Choice::Dot | Choice::Gemm => self.check_gemm(kernels)?,
+            Choice::Dot | Choice::Gemm => {
+                self.check_gemm(kernels)?;
+                // A block has the other epilogues and the mixed product. Attention is not chosen yet, so
+                // either of two variants may vouch for them.
+                let simplest = Kernels {
+                    attention: AttentionVariant::DIRECT,
+                    ..*kernels
+                };
+                self.check_block(&simplest)
+                    .or_else(|_| self.check_block(kernels))?
+            }
             Choice::Attention => {
                 self.check_attention(kernels, Mixing::Int8)?;
                 self.check_attention(kernels, Mixing::Float)?

@@ -82,6 +82,11 @@ impl Runs {
 
 impl<'a> Bench<'a> {
     pub fn new(gpu: &'a Gpu, model: Model, repeats: usize) -> Result<Self> {
+        // The choice may have come from the cache, and a wrong kernel's time means nothing.
+        let mut session = gpu.session();
+        let kernels = session.kernels;
+        session.launcher.check_block(&kernels)?;
+        drop(session);
         Ok(Self {
             gpu,
             model,
