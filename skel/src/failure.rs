@@ -17,7 +17,7 @@ pub enum Failure {
     Buffer(&'static str, &'static str),
     /// A kernel refused its arguments or met a fault.
     Kernel(hexagon_ops::Error),
-    /// The DSP withheld the named resource, with this code.
+    /// The DSP withheld the named resource, with this code, or 0 if it gave none.
     Withheld(&'static str, i32),
     /// The DSP's image lacks the named function.
     Missing(&'static str),
@@ -59,6 +59,7 @@ impl fmt::Display for Failure {
             Self::Refused(why) => f.write_str(why),
             Self::Buffer(name, fault) => write!(f, "the {name} buffer {fault}"),
             Self::Kernel(error) => error.fmt(f),
+            Self::Withheld(what, 0) => write!(f, "the DSP withheld {what}"),
             Self::Withheld(what, code) => write!(f, "the DSP withheld {what} (code {code:#x})"),
             Self::Missing(name) => write!(f, "the DSP's image lacks the function {name}"),
             Self::Panic => f.write_str("the library panicked"),

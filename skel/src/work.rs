@@ -20,12 +20,14 @@ pub(crate) fn run(
     vtcm: &mut [u8],
     workers: &Timed<'_, '_>,
 ) -> Result<(), Failure> {
+    if let Request::Probe(probe) = request {
+        return run_probe(probe, vtcm, workers);
+    }
     let npu = &mut Npu::new(vtcm, workers);
     match request {
         Request::Blocks(blocks, buffers) => run_blocks(npu, regions, &blocks, buffers, workers),
         Request::Decode(decode, records) => run_decoder(npu, regions.loans(), &decode, records),
         Request::Kernel(call) => run_kernel(npu, regions.loans(), &call),
-        Request::Probe(probe) => run_probe(probe, workers),
         _ => Err(Failure::Refused("this library lacks the request")),
     }
 }
@@ -173,11 +175,10 @@ fn matrix<'a>(loans: &mut Loans<'a>, call: &KernelCall) -> Result<QuantMatrix<'a
     })
 }
 
-fn run_probe(probe: Probe, workers: &Timed<'_, '_>) -> Result<(), Failure> {
-    let instruction = check::instructions().nth(probe.index as usize);
-    let instruction = instruction.ok_or(Failure::Refused("the instruction is unknown"))?;
+/// The indices count the HVX instructions, then the behaviours of HMX and DMA.
+fn run_probe(probe: Probe, vtcm: &mut [u8], workers: &Timed<'_, '_>) -> Result<(), Failure> {
     let mut settings = model::settings();
-    // The real instructions of the chips that take the older builds round another way.
+    // The chips that take the older builds round qfloats another way.
     if cfg!(all(
         target_feature = "hvx",
         not(target_feature = "hvxv79"),
@@ -185,10 +186,23 @@ fn run_probe(probe: Probe, workers: &Timed<'_, '_>) -> Result<(), Failure> {
     )) {
         settings.qfloat = model::Qfloat::Odd;
     }
-    let mismatches = settings.apply(|| instruction.mismatches(probe.rounds));
+    let (index, rounds) = (probe.index as usize, probe.rounds);
+    let (name, is_real, mismatches) = match check::instructions().nth(index) {
+        Some(one) => (
+            one.name(),
+            one.is_real(),
+            settings.apply(|| one.mismatches(rounds)),
+        ),
+        None => {
+            let one = check::BEHAVIOURS.get(index - check::instructions().count());
+            let one = one.filter(|_| vtcm.len() >= check::Behaviour::VTCM_BYTES);
+            let one = one.ok_or(Failure::Refused("the instruction is unknown"))?;
+            (one.name(), one.is_real(), one.mismatches(vtcm, rounds))
+        }
+    };
     workers.report(|reply| {
-        reply.text = Text::new(instruction.name());
-        reply.is_real = instruction.is_real().into();
+        reply.text = Text::new(name);
+        reply.is_real = is_real.into();
         reply.mismatches = mismatches;
     });
     Ok(())

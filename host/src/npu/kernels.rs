@@ -125,19 +125,16 @@ impl Npu {
         self.run_kernel(call, &[], &tensors.map(cast_slice))
     }
 
-    /// Runs every HVX instruction beside its model, on `rounds` seeded inputs each.
-    pub fn probe_instructions(&self, rounds: u32) -> Result<Vec<Probed>> {
-        let probe = |index| {
-            let reply = self.0.link.call(&Request::Probe(Probe { index, rounds }))?;
-            Ok(Probed {
-                name: reply.text.to_string(),
-                is_real: reply.is_real == 1,
-                mismatches: reply.mismatches,
-            })
-        };
-        (0..hvx_hmx_sys::check::instructions().count() as u32)
-            .map(probe)
-            .collect()
+    /// Runs an instruction beside its model, on `rounds` seeded inputs. The indices count
+    /// [`hvx_hmx_sys::check`]'s instructions, then its behaviours.
+    pub fn probe(&self, index: usize, rounds: u32) -> Result<Probed> {
+        let index = index.try_into().unwrap_or(u32::MAX);
+        let reply = self.0.link.call(&Request::Probe(Probe { index, rounds }))?;
+        Ok(Probed {
+            name: reply.text.to_string(),
+            is_real: reply.is_real == 1,
+            mismatches: reply.mismatches,
+        })
     }
 
     /// One small product, which passes through DMA, HVX and HMX and has results of both signs.

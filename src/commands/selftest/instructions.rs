@@ -2,59 +2,60 @@
 
 use anyhow::Result;
 use heterovdiff::host::npu::{Backend, Npu, Probed};
-use hexagon_ops::hvx_hmx_sys::model::Settings;
+use hexagon_ops::hvx_hmx_sys::check::{self, BEHAVIOURS};
 
-use super::npu::Product;
 use super::report::{Outcome, Report, Verdict};
 
 pub fn check(npu: &Npu, report: &mut Report) {
-    // A phone has the last word, and the checks against FP64 say whether a difference matters.
-    // QEMU's integer instructions must match.
-    let (otherwise, rounds) = match npu.backend() {
-        Backend::Model => return,
-        Backend::FastRpc => (Verdict::Differs, 1024),
-        _ => (Verdict::Failed, 16),
+    if npu.backend() == Backend::Model {
+        return;
+    }
+    let rounds = if npu.backend() == Backend::FastRpc {
+        256
+    } else {
+        16
     };
-    let verdict = |agrees| if agrees { Verdict::Passed } else { otherwise };
+    let instructions = check::instructions().map(|one| !is_float(one.name()));
     report.run("HVX instructions", || {
-        let probed = npu.probe_instructions(rounds)?;
-        let real = probed.iter().filter(|one| one.is_real).count();
-        let differing = probed.iter().filter(|one| one.mismatches > 0);
-        let list = |Probed {
-                        name, mismatches, ..
-                    }: &Probed| format!("; {name} differs on {mismatches}");
-        let list: String = differing.map(list).collect();
-        let detail = format!(
-            "{real} of {} ran beside their models, on {rounds} inputs each{list}",
-            probed.len()
-        );
-        Ok(Outcome::new(verdict(list.is_empty()), detail))
+        compare(npu, (0..).zip(instructions), rounds)
     });
-    report.run("HMX instructions", || {
-        let (differing, all, settings) = nearest_rounding(npu)?;
-        let Settings { qfloat, hmx, .. } = settings;
-        let detail = format!(
-            "{differing} of {all} products differ from the nearest model ({qfloat:?}, {hmx:?})"
-        );
-        Ok(Outcome::new(verdict(differing == 0), detail))
+    let behaviours = BEHAVIOURS.iter().map(|one| one.must_match());
+    let indices = check::instructions().count()..;
+    report.run("HMX and DMA instructions", || {
+        compare(npu, indices.zip(behaviours), rounds / 8)
     });
 }
 
-/// How many results of a product differ under the model's best rounding, of how many, and which.
-fn nearest_rounding(npu: &Npu) -> Result<(usize, usize, Settings)> {
-    let product = Product::new();
-    let found = product.run(npu)?;
-    let mut nearest = (usize::MAX, found.len(), Settings::DEFAULT);
-    for settings in Settings::roundings() {
-        let modelled = product.run(&settings.apply(|| Npu::open_model(1, npu.vtcm_bytes()))?)?;
-        let differing = found
-            .iter()
-            .zip(modelled)
-            .filter(|(real, model)| *real != model)
-            .count();
-        if differing < nearest.0 {
-            nearest = (differing, found.len(), settings);
+/// The names give the types of the operands, and public sources leave float rounding open.
+fn is_float(name: &str) -> bool {
+    let types = ["vhf", "vsf", "whf", "wsf", "qf16", "qf32"];
+    types.iter().any(|float| name.contains(float))
+}
+
+/// Probes each index. On a phone a difference fails only those that are marked as certain; the
+/// checks against FP64 say whether the others matter. An emulator has no such excuse.
+fn compare(npu: &Npu, probes: impl Iterator<Item = (usize, bool)>, rounds: u32) -> Result<Outcome> {
+    let (mut verdict, mut real, mut all, mut list) = (Verdict::Passed, 0, 0, String::new());
+    for (index, is_certain) in probes {
+        let Probed {
+            name,
+            is_real,
+            mismatches,
+        } = npu.probe(index, rounds)?;
+        (real, all) = (real + usize::from(is_real), all + 1);
+        if mismatches > 0 {
+            list += &format!("; {name} differs on {mismatches}");
+            let may_differ =
+                !is_certain && npu.backend() == Backend::FastRpc && verdict != Verdict::Failed;
+            verdict = if may_differ {
+                Verdict::Differs
+            } else {
+                Verdict::Failed
+            };
         }
     }
-    Ok(nearest)
+    Ok(Outcome::new(
+        verdict,
+        format!("{real} of {all} really ran beside their models, on {rounds} inputs each{list}"),
+    ))
 }

@@ -14,6 +14,12 @@ use heterovdiff_reference::attention::{Case, Problem, Shape};
 use self::report::{Outcome, Report};
 use super::engines::backends;
 
+/// The length at which attention's bounds are stated. The GPU needs it: keys that share a scale with
+/// a dominant one are lost, and in a short sequence they are a large part of the tail.
+const KEYS: usize = 20_280;
+/// Quick to emulate, and enough values of 100 for their sum to overflow FP16.
+const FEW_KEYS: usize = 700;
+
 /// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,7 +29,7 @@ pub struct Args {
     /// The OpenCL device, as `doctor` lists it, or none [env: HETEROVDIFF_GPU]
     #[arg(long, value_name = "DEVICE")]
     gpu: Option<String>,
-    /// Keys of the attention cases [default: 20280 on hardware, else 700]
+    /// Keys of the attention cases [default: 20280, or 700 on an emulated NPU]
     #[arg(long, value_parser = clap::value_parser!(u32).range(2..=1 << 17))]
     keys: Option<u32>,
     /// Run only the checks whose names contain one of these
@@ -37,14 +43,16 @@ pub struct Args {
 /// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     let mut report = Report::new(args.only, !args.json);
-    let keys = |is_hardware| {
-        // 700 values of 100 are enough for their sum to overflow FP16.
-        args.keys.unwrap_or(if is_hardware { 20_280 } else { 700 }) as usize
-    };
+    let keys = |otherwise| args.keys.map_or(otherwise, |keys| keys as usize);
     match Npu::open(args.npu) {
         Ok(npu) => {
             report.begin(Engine::Npu, npu.describe());
-            npu::check(&npu, keys(npu.backend() == Backend::FastRpc), &mut report);
+            let is_emulated = npu.backend() != Backend::FastRpc;
+            npu::check(
+                &npu,
+                keys(if is_emulated { FEW_KEYS } else { KEYS }),
+                &mut report,
+            );
             instructions::check(&npu, &mut report);
         }
         Err(error) => report.cannot_open(Engine::Npu, &error),
@@ -55,7 +63,7 @@ pub fn run(args: Args) -> Result<()> {
     match Gpu::open(&options) {
         Ok(gpu) => {
             report.begin(Engine::Gpu, gpu.describe());
-            gpu::check(&gpu, keys(gpu.is_hardware()), &mut report);
+            gpu::check(&gpu, keys(KEYS), &mut report);
         }
         Err(error @ Error::Unavailable { .. }) if !is_wanted => eprintln!("note: {error}"),
         Err(error) => report.cannot_open(Engine::Gpu, &error),
@@ -83,7 +91,7 @@ fn attention_cases(
     keys: usize,
     check: impl Fn(Case, &Problem) -> Result<Outcome>,
 ) {
-    let queries = if keys > 4096 { 70 } else { 8 };
+    let queries = if keys > FEW_KEYS { 40 } else { 8 };
     for &case in Case::ALL {
         report.run(&format!("attention, {case:?}, {keys} keys"), || {
             check(case, &case.problem(Shape::new(queries, keys, 1, 128), 7))

@@ -111,52 +111,24 @@ fn dequantisation(npu: &Npu) -> Result<Outcome> {
     ))
 }
 
-/// A seeded product that is deeper than one HMX instruction, with rows that end inside a tile.
-pub struct Product {
-    input: Vec<f16>,
-    tiles: Vec<i8>,
-    scales: Vec<f32>,
-}
-
-impl Product {
-    const INPUTS: usize = 34 * tile::SIDE;
-    const OUTPUTS: usize = 2 * tile::SIDE;
-
-    pub fn new() -> Self {
-        let mut rng = Rng::new(3);
-        Self {
-            input: halves(&rng.gaussians(40 * Self::INPUTS, 0.0, 1.0)),
-            tiles: (0..Self::INPUTS * Self::OUTPUTS)
-                .map(|_| (rng.below(255) as i32 - 127) as i8)
-                .collect(),
-            scales: rng.gaussians(Self::OUTPUTS, 1e-3, 1e-4),
-        }
-    }
-
-    fn weights(&self) -> QuantMatrix<'_> {
-        QuantMatrix {
-            inputs: Self::INPUTS,
-            outputs: Self::OUTPUTS,
-            tiles: &self.tiles,
-            scales: &self.scales,
-        }
-    }
-
-    pub fn run(&self, npu: &Npu) -> Result<Vec<f16>> {
-        Ok(npu.gemm(&self.input, self.weights())?)
-    }
-}
-
+/// A product that is deeper than one HMX instruction, with rows that end inside a tile.
 fn gemm(npu: &Npu) -> Result<Outcome> {
-    let product = Product::new();
-    let expected = ops::matmul(
-        &product.input,
-        &ops::dequantise(&product.weights()),
-        Product::INPUTS,
-    );
+    let (inputs, outputs, mut rng) = (34 * tile::SIDE, 2 * tile::SIDE, Rng::new(3));
+    let input = halves(&rng.gaussians(40 * inputs, 0.0, 1.0));
+    let tiles: Vec<_> = (0..inputs * outputs)
+        .map(|_| (rng.below(255) as i32 - 127) as i8)
+        .collect();
+    let weights = QuantMatrix {
+        inputs,
+        outputs,
+        tiles: &tiles,
+        scales: &rng.gaussians(outputs, 1e-3, 1e-4),
+    };
+    let expected = ops::matmul(&input, &ops::dequantise(&weights), inputs);
+    let error = relative_l2(&npu.gemm(&input, weights)?, &expected);
     Ok(Outcome::within(
         "relative L2",
-        relative_l2(&product.run(npu)?, &expected),
+        error,
         hexagon_ops::gemm::MAX_ERROR,
     ))
 }
