@@ -42,6 +42,7 @@ impl Config {
             "vtcm" => self.settings.vtcm_bytes = number? << 20,
             "refuse-open" => self.refuses_open = true,
             "no-vtcm" => self.faults |= fault::NO_VTCM,
+            "busy-vtcm" => self.faults |= fault::BUSY_VTCM,
             "no-hmx-power" => self.faults |= fault::NO_HMX_POWER,
             "no-clock-votes" => self.faults |= fault::NO_CLOCK_VOTES,
             "no-thread" => self.faults |= fault::NO_THREAD,

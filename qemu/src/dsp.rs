@@ -123,7 +123,8 @@ impl Dsp {
             retry_on_intr(|| rustix::io::readv(&*socket, &mut packet)),
             answer.status,
         ) {
-            (Ok(0) | Err(_), _) => Err(GONE),
+            // The caller in whose call the process dies gets a code of its own.
+            (Ok(0) | Err(_), _) => Err(dsp_error(AEE_EBADSTATE)),
             (_, 0) => Ok(answer.handle),
             (_, status) => Err(status as c_int),
         }

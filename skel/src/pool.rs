@@ -24,6 +24,11 @@ pub unsafe trait Threads: Sized {
     /// How often a waiting thread looks before it sleeps.
     const SPINS: u32;
 
+    /// Leaves the core to other threads for a moment, between two looks.
+    fn relax() {
+        core::hint::spin_loop();
+    }
+
     /// Sleeps while `word` holds `expected`. It may return early.
     fn sleep(word: &AtomicU32, expected: u32);
 
@@ -70,7 +75,7 @@ impl<T: Threads> Signal<T> {
             if self.get() != seen {
                 return;
             }
-            core::hint::spin_loop();
+            T::relax();
         }
         self.sleepers.fetch_add(1, SeqCst);
         while self.get() == seen {

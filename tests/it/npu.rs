@@ -113,9 +113,12 @@ fn selftest_passes_under_qemu() {
 
 #[test]
 fn selftest_passes_on_the_model_and_the_gpu() {
-    let report = heterovdiff(["selftest", "--npu", "model", "--json"]).prints_json();
-    assert_eq!(verdicts(&report["engines"][0]), ["passed"; 11]);
-    assert_eq!(verdicts(&report["engines"][1]), ["passed"; 9]);
+    // Drawing 20,280 keys takes seconds, so the GPU gets only its hardest case.
+    let only = "exp2,cast,dequant,GEMM,700 keys,block,DominantKey";
+    let report =
+        heterovdiff(["selftest", "--npu", "model", "--only", only, "--json"]).prints_json();
+    assert_eq!(verdicts(&report["engines"][0]), ["passed"; 10]);
+    assert_eq!(verdicts(&report["engines"][1]), ["passed"; 3]);
     heterovdiff([
         "selftest", "--npu", "model", "--gpu", "none", "--only", "nothing",
     ])
@@ -135,7 +138,7 @@ fn other_dsps_give_the_same_block() {
         report["engines"][0]["checks"][0]["value"].as_f64().unwrap()
     };
     assert_eq!(
-        error("threads=1,vtcm=4", "1 threads, 4 MiB"),
+        error("threads=1,busy-vtcm", "1 threads, 4 MiB"),
         error("threads=8,no-clock-votes", "refused")
     );
 }

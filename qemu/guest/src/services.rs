@@ -210,7 +210,7 @@ services! {
         let [bytes, wants_hmx, ..] = unsafe { (*attributes).reserved };
         let (mut state, all) = (STATE.lock(), SETTINGS.wait().vtcm_bytes as usize);
         assert!(wants_hmx == 1, "HMX was not asked for");
-        if shows(fault::NO_VTCM) || state.vtcm.is_some() || bytes > all as u64 {
+        if shows(fault::NO_VTCM) || state.vtcm.is_some() || bytes > (all >> u32::from(shows(fault::BUSY_VTCM))) as u64 {
             return 0;
         }
         let page = all.next_power_of_two();

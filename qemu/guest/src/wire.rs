@@ -72,4 +72,6 @@ pub mod fault {
     pub const PANIC_WORKER: u64 = 1 << 7;
     /// The lead thread panics inside a kernel.
     pub const PANIC_LEAD: u64 = 1 << 8;
+    /// Another process holds half of VTCM.
+    pub const BUSY_VTCM: u64 = 1 << 9;
 }

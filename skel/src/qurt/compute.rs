@@ -10,7 +10,10 @@ use crate::Failure;
 /// How long another process may keep VTCM before start-up fails.
 const PATIENCE_MICROSECONDS: u32 = 1_000_000;
 
-/// All of VTCM, in one page, and the right to lock HMX. Dropping it gives both back.
+/// Enough for every kernel, if another process holds some.
+const LEAST_VTCM: u32 = 4 << 20;
+
+/// One page of VTCM, and the right to lock HMX. Dropping it gives both back.
 pub(super) struct Compute {
     pub(super) id: u32,
     pub(super) vtcm: NonNull<[u8]>,
@@ -21,26 +24,25 @@ unsafe impl Send for Compute {}
 
 impl Compute {
     pub(super) fn acquire() -> Result<Self, Failure> {
-        let mut attributes = compute_res_attr_t::default();
-        let (attributes, mut bytes, mut start) = (&raw mut attributes, 0, ptr::null_mut());
         import!(compute_resource_release)?;
         import!(compute_resource_hmx_unlock)?;
-        // SAFETY: every pointer is to a live local of the documented type, or is an optional null.
+        let (query, mut all, none) = (import!(compute_resource_query_VTCM)?, 0, ptr::null_mut());
+        // SAFETY: the total is a live local, and the other results are optional.
+        granted("VTCM", unsafe {
+            query(0, &raw mut all, none, none.cast(), none)
+        })?;
+        match all {
+            0 => Err(Failure::Withheld("VTCM, of which it reports none", 0)),
+            1..=LEAST_VTCM => Self::with_vtcm(all),
+            _ => Self::with_vtcm(all).or_else(|_| Self::with_vtcm(LEAST_VTCM)),
+        }
+    }
+
+    fn with_vtcm(mut bytes: u32) -> Result<Self, Failure> {
+        let mut attributes = compute_res_attr_t::default();
+        let (attributes, mut start) = (&raw mut attributes, ptr::null_mut());
+        // SAFETY: every pointer is to a live local of the documented type.
         unsafe {
-            let query = import!(compute_resource_query_VTCM)?;
-            granted(
-                "VTCM",
-                query(
-                    0,
-                    &raw mut bytes,
-                    ptr::null_mut(),
-                    ptr::null_mut(),
-                    ptr::null_mut(),
-                ),
-            )?;
-            if bytes == 0 {
-                return Err(Failure::Withheld("VTCM, of which it reports none", 0));
-            }
             granted("VTCM", import!(compute_resource_attr_init)?(attributes))?;
             let set_vtcm = import!(compute_resource_attr_set_vtcm_param_v2)?;
             granted("VTCM", set_vtcm(attributes, bytes, bytes, bytes))?;

@@ -204,7 +204,12 @@ pub(super) struct Qurt;
 // SAFETY: nothing unwinds on the DSP.
 unsafe impl Threads for Qurt {
     /// Some hundreds of microseconds, which outlasts any gap between two phases.
-    const SPINS: u32 = if cfg!(feature = "qemu") { 0 } else { 50_000 };
+    const SPINS: u32 = if cfg!(feature = "qemu") { 0 } else { 2000 };
+
+    fn relax() {
+        // SAFETY: it only idles this hardware thread for that many cycles. `spin_loop` is empty here.
+        unsafe { core::arch::asm!("pause(#255)", options(nomem, nostack)) };
+    }
 
     fn sleep(word: &AtomicU32, expected: u32) {
         if let Ok(wait) = import!(qurt_futex_wait) {

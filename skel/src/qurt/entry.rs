@@ -68,7 +68,7 @@ impl Library {
     fn close(&mut self, handle: u64) -> Result<(), u32> {
         self.handle
             .take_if(|open| *open == handle)
-            .ok_or(AEE_EBADSTATE)?;
+            .ok_or(AEE_EBADPARM)?;
         self.dispatcher.close();
         self.dispatcher.platform().running = None;
         Ok(())
@@ -83,7 +83,7 @@ impl Library {
         answer: remote_buf,
     ) -> Result<(), u32> {
         if self.handle != Some(handle) {
-            return Err(AEE_EBADSTATE);
+            return Err(AEE_EBADPARM);
         }
         if request.pv.is_null() || answer.pv.is_null() {
             return Err(AEE_EBADPARM);

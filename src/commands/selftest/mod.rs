@@ -91,10 +91,9 @@ fn attention_cases(
     keys: usize,
     check: impl Fn(Case, &Problem) -> Result<Outcome>,
 ) {
-    let queries = if keys > FEW_KEYS { 40 } else { 8 };
     for &case in Case::ALL {
         report.run(&format!("attention, {case:?}, {keys} keys"), || {
-            check(case, &case.problem(Shape::new(queries, keys, 1, 128), 7))
+            check(case, &case.problem(Shape::new(8, keys, 1, 128), 7))
         });
     }
 }

@@ -93,7 +93,7 @@ fn test(adb: &Adb, program: &Path, manifest: Manifest, output: &Path) -> Result<
             .map(|command| run_on(adb, command))
             .collect::<Result<_>>()?,
         log: adb
-            .run(["logcat", "-d", "-t", "2000", "-s", "adsprpc"])
+            .run(["logcat", "-d", "-s", "adsprpc"])
             .unwrap_or_else(|error| error.to_string()),
     };
     fs::write(output, serde_json::to_string_pretty(&report)?)?;

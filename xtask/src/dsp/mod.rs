@@ -72,6 +72,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
         return Ok(());
     }
+    if std::env::var_os("HEXAGON_SDK_ROOT").is_some() {
+        let test = ["test", "--package", "hexagon-sdk-sys", "--", "--ignored"];
+        execute(crate::cargo().args(test).stdout(std::io::stderr()))?;
+    }
     let everything = args.arch.is_empty() && !args.qemu;
     for &arch in if everything {
         &Arch::ALL

@@ -24,7 +24,9 @@ impl Code {
 
     /// Whether the DSP's process is gone, and every later call would fail too.
     pub(super) fn is_fatal(self) -> bool {
-        matches!(self.0, AEE_ENOSUCH | AEE_ECONNRESET)
+        // The thread that raises an exception gets this; other callers get one of the host's codes.
+        const EXCEPTION: u32 = DSP_AEE_EOFFSET + AEE_EBADSTATE;
+        matches!(self.0, EXCEPTION | AEE_ENOSUCH | AEE_ECONNRESET)
     }
 
     fn meaning(self) -> &'static str {
@@ -35,7 +37,6 @@ impl Code {
             AEE_ENOSUCHSYMBOL => "the library on the DSP lacks HeteroVDiff's entry",
             AEE_ECONNREFUSED => "the DSP refused the connection; it may allow no unsigned process",
             AEE_EITEMBUSY => "the DSP library is busy with another session",
-            AEE_EBADSTATE => "the session is not open",
             AEE_EBADPARM => "an argument was refused",
             AEE_EUNSUPPORTED => "the call is not supported",
             AEE_EINTERRUPTED => "the call was interrupted",

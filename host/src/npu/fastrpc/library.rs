@@ -158,8 +158,8 @@ impl Library {
         })
     }
 
-    pub(super) fn unmap(&self, fd: RawFd, (address, len): (usize, usize)) {
+    pub(super) fn unmap(&self, fd: RawFd, (address, len): (usize, usize)) -> Result<(), Code> {
         // SAFETY: the library only compares the address.
-        unsafe { (self.fastrpc_munmap)(DOMAIN, fd, address as *mut c_void, len) };
+        Code::check(unsafe { (self.fastrpc_munmap)(DOMAIN, fd, address as *mut c_void, len) })
     }
 }

@@ -2,20 +2,23 @@
 
 #![allow(unsafe_code)]
 
+mod caller;
 mod codes;
 mod heap;
 mod library;
 mod search;
 
 use std::collections::BTreeMap;
+use std::env;
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
-use std::{env, thread};
 
 use heterovdiff_layout::message::Reply;
 
+use self::caller::Caller;
+use self::codes::Code;
 use self::library::Library;
 pub use self::search::LIBRARY;
 use super::Backend;
@@ -107,14 +110,22 @@ impl Driver {
     pub(super) fn open(&self, _open: Arc<()>) -> Result<FastRpc> {
         let (file, patience) = (self.find_library()?, self.patience()?);
         file.parent().into_iter().for_each(search::announce);
-        let handle = self.library.open().map_err(|code| {
-            failed(format!(
-                "opening {}: {code}; `heterovdiff doctor` looks for the cause",
-                file.display()
-            ))
-        })?;
+        let caller =
+            Caller::start(self.library).map_err(|cause| Error::system("start a thread", cause))?;
+        let opened = caller.call(patience, |library| {
+            library.open().map_err(|code| code.to_string())
+        });
+        let handle = opened
+            .unwrap_or(Err("the DSP gave no answer".into()))
+            .map_err(|why| {
+                let file = file.display();
+                failed(format!(
+                    "opening {file}: {why}; `heterovdiff doctor` looks for the cause"
+                ))
+            })?;
         Ok(FastRpc {
             library: self.library,
+            caller,
             handle,
             patience,
             lost: None,
@@ -144,6 +155,7 @@ impl Driver {
 /// An open DSP library.
 pub(super) struct FastRpc {
     library: Library,
+    caller: Caller,
     handle: u64,
     /// How long one call may take.
     patience: Duration,
@@ -154,69 +166,63 @@ pub(super) struct FastRpc {
     _open: Arc<()>,
 }
 
-impl Transport for FastRpc {
-    /// FastRPC has no timeout, so another thread makes the call while this one watches the clock.
-    fn invoke(&mut self, request: &[u8], reply: &mut Reply) -> Result<(), String> {
+impl FastRpc {
+    fn call<T: Send + 'static>(
+        &mut self,
+        call: impl FnOnce(&Library) -> Result<T, Code> + Send + 'static,
+    ) -> Result<T, String> {
         self.lost.clone().map_or(Ok(()), Err)?;
-        let (library, handle, request, mut answer) =
-            (self.library, self.handle, request.to_vec(), *reply);
-        let (sender, receiver) = mpsc::channel();
-        let call = move || {
-            let outcome = library.invoke(handle, &request, bytemuck::bytes_of_mut(&mut answer));
-            let _ = sender.send(outcome.map(|()| answer));
-        };
-        thread::Builder::new()
-            .name("fastrpc".into())
-            .spawn(call)
-            .map_err(|error| error.to_string())?;
-        let why = match receiver.recv_timeout(self.patience) {
-            Ok(Ok(answer)) => {
-                *reply = answer;
-                return Ok(());
-            }
-            Ok(Err(code)) if !code.is_fatal() => return Err(code.to_string()),
-            Ok(Err(code)) => code.to_string(),
-            Err(_) => {
-                library.kill();
+        let why = match self.caller.call(self.patience, call) {
+            Some(Ok(answer)) => return Ok(answer),
+            Some(Err(code)) if !code.is_fatal() => return Err(code.to_string()),
+            Some(Err(code)) => code.to_string(),
+            None => {
+                self.library.kill();
                 let seconds = self.patience.as_secs_f64();
                 format!(
-                    "the DSP gave no answer in {seconds} s and was stopped; HETEROVDIFF_NPU_TIMEOUT sets that limit"
+                    "the DSP gave no answer in {seconds} s and was stopped; \
+                         HETEROVDIFF_NPU_TIMEOUT sets that limit"
                 )
             }
         };
         Err(self.lost.insert(why).clone())
     }
+}
+
+impl Transport for FastRpc {
+    fn invoke(&mut self, request: &[u8], reply: &mut Reply) -> Result<(), String> {
+        let (handle, request, mut answer) = (self.handle, request.to_vec(), *reply);
+        *reply = self.call(move |library| {
+            library.invoke(handle, &request, bytemuck::bytes_of_mut(&mut answer))?;
+            Ok(answer)
+        })?;
+        Ok(())
+    }
 
     fn share(&mut self, region: &Region) -> Result<i32, String> {
-        self.lost.clone().map_or(Ok(()), Err)?;
         let fd = region
             .fd()
             .ok_or("a region has no descriptor: take it from `Npu::allocator`")?
             .as_raw_fd();
         let extent = (region.as_ptr().addr(), region.capacity());
-        self.library
-            .map(fd, extent)
-            .map_err(|code| format!("sharing {} bytes: {code}", extent.1))?;
+        self.call(move |library| library.map(fd, extent))
+            .map_err(|why| format!("sharing {} bytes: {why}", extent.1))?;
         self.shared.insert(fd, extent);
         Ok(fd)
     }
 
     fn unshare(&mut self, fd: i32) {
-        if let (Some(extent), None) = (self.shared.remove(&fd), &self.lost) {
-            self.library.unmap(fd, extent);
+        if let Some(extent) = self.shared.remove(&fd) {
+            let _ = self.call(move |library| library.unmap(fd, extent));
         }
     }
 }
 
 impl Drop for FastRpc {
     fn drop(&mut self) {
-        let (library, handle, (closed, wait)) = (self.library, self.handle, mpsc::channel());
         // A DSP that could not be stopped would block its closing too.
-        if thread::Builder::new()
-            .spawn(move || closed.send(library.close(handle)))
-            .is_ok()
-        {
-            let _ = wait.recv_timeout(Duration::from_secs(5));
-        }
+        let (handle, patience) = (self.handle, Duration::from_secs(5));
+        self.caller
+            .call(patience, move |library| library.close(handle));
     }
 }
