@@ -92,8 +92,11 @@ fn attention_cases(
     check: impl Fn(Case, &Problem) -> Result<Outcome>,
 ) {
     for &case in Case::ALL {
+        // With large scores a few keys decide each query, so a small sample's error is noisy.
+        let is_noisy = case == Case::LargeScores && keys > FEW_KEYS;
+        let queries = if is_noisy { 256 } else { 8 };
         report.run(&format!("attention, {case:?}, {keys} keys"), || {
-            check(case, &case.problem(Shape::new(8, keys, 1, 128), 7))
+            check(case, &case.problem(Shape::new(queries, keys, 1, 128), 7))
         });
     }
 }

@@ -42,11 +42,12 @@ impl Allocator for Heap {
         let start =
             NonNull::new(address.cast()).ok_or_else(|| refused(io::ErrorKind::OutOfMemory))?;
         // SAFETY: the address is one of this heap's.
+        let fd = unsafe { (library.rpcmem_to_fd)(address) };
         let buffer = Buffer {
             library,
             start,
             capacity,
-            fd: unsafe { (library.rpcmem_to_fd)(address) },
+            fd,
         };
         if buffer.fd < 0 || !start.addr().get().is_multiple_of(4096) {
             return Err(refused(io::ErrorKind::Unsupported));
