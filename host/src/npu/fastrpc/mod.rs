@@ -222,7 +222,9 @@ impl Drop for FastRpc {
     fn drop(&mut self) {
         // A DSP that could not be stopped would block its closing too.
         let (handle, patience) = (self.handle, Duration::from_secs(5));
-        self.caller
-            .call(patience, move |library| library.close(handle));
+        let close = move |library: &Library| library.close(handle);
+        if self.caller.call(patience, close).is_some() {
+            self.caller.finish();
+        }
     }
 }
