@@ -32,7 +32,7 @@ pub struct Args {
 /// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     let study = args.samples.check()?;
-    check_output(&args.output, &args.model.model)?;
+    check_output(&args.output, &args.model.files())?;
     let model = args.model.open()?;
     let job = study.job(&model)?;
     // The artifact needs one, and its absence must not show only after hours.

@@ -30,7 +30,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let mut options = ConvertOptions::default();
     options.sampling = args.steps.sampling()?;
-    check_output(&args.output, &args.checkpoint)?;
+    check_output(&args.output, &args.parts.files(&args.checkpoint))?;
     write(&args.parts.open(&args.checkpoint)?, &args.output, &options)?;
     inspect::print(&args.output, args.json)
 }

@@ -24,7 +24,9 @@ pub fn run(args: Args) -> Result<()> {
     let mut prompts = args.prompts.read()?;
     let count = prompts.len();
     ensure!(count > 0, "give --prompt TEXT or --prompts FILE");
-    model::check_output(&args.output, &args.model.model)?;
+    let mut inputs = args.model.files();
+    inputs.extend(args.prompts.prompts);
+    model::check_output(&args.output, &inputs)?;
     prompts.extend(args.prompts.negative_prompt);
     let encoded = model::encode(&args.model.open()?, &prompts)?;
     Embeddings::write(&args.output, &encoded[..count], encoded.get(count))?;

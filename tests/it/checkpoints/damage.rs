@@ -87,4 +87,12 @@ fn an_output_that_cannot_be_used_is_refused() {
     ] {
         assert_refused(&command(&[&"convert", &file, &"-o", &output]), &[reason]);
     }
+    let (model, input) = (checkpoint.path(), checkpoint.write("input", "a fox"));
+    for mut command in [
+        command(&[&"convert", &model, &"--lora"]),
+        command(&[&"convert", &model, &"--vae"]),
+        command(&[&"encode", &"--model", &model, &"--prompts"]),
+    ] {
+        assert_refused(command.arg(&input).arg("-o").arg(&input), &["is the input"]);
+    }
 }
