@@ -9,9 +9,9 @@ const ANDROID: &str = "aarch64-linux-android";
 const LINUX: &str = "aarch64-unknown-linux-gnu";
 const GCC: &str = "aarch64-linux-gnu-gcc";
 
-/// Type-checks the command for Android. Nothing is linked, so Linux's C compiler will do.
+/// Type-checks the command and the C library for Android. Nothing is linked, so Linux's C compiler will do.
 pub fn check_android() -> anyhow::Result<()> {
-    execute(&mut cross("check", ANDROID))
+    execute(cross("check", ANDROID).args(["--package", "heterovdiff-c"]))
 }
 
 /// Runs the golden case on the Linux build under `qemu-aarch64`.

@@ -1,15 +1,30 @@
 //! `cargo xtask test`: everything that must pass before a change lands.
 
+use std::thread;
 use std::time::Instant;
 
-use anyhow::Context;
+use anyhow::ensure;
 use clap::ValueEnum;
 
-use crate::dsp::{Arch, toolchain::Build};
+use crate::dsp::{Arch, target_folder, toolchain};
 use crate::{arm, cargo, execute};
 
 /// The crates that are compiled for Hexagon, besides those of `cargo xtask dsp`.
 const HEXAGON_USERS: [&str; 3] = ["heterovdiff-opcode", "hexagon-ops-c", "no-std-example"];
+
+/// Stages run in turn. A stage's two lanes run side by side, since a build for Hexagon keeps only
+/// one core busy. Those builds replace each other's outputs, so no stage has them in both lanes.
+const STAGES: [[&[Step]; 2]; 3] = {
+    use Step::*;
+    [
+        [
+            &[Format, Lint, Doc, Package, Android, Build],
+            &[HexagonLint, Audit, Cost, Embed],
+        ],
+        [&[Tests], &[]],
+        [&[Arm], &[Opcode]],
+    ]
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,52 +33,77 @@ pub struct Args {
     steps: Vec<Step>,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Step {
     /// rustfmt
     Format,
-    /// Clippy on all code, for the host and for Hexagon
+    /// Clippy on all code, tests and fuzz targets too
     Lint,
+    /// Clippy on the code as it is compiled for Hexagon
+    HexagonLint,
     /// The API documentation, without a warning
     Doc,
-    /// Every crate's tests
-    Tests,
-    /// The four DSP libraries' audit
-    Audit,
-    /// The modelled counts, against their targets and budget
-    Cost,
-    /// The self-test at the opcode level, and the faults that it must notice
-    Opcode,
-    /// The static DSP library, with its C example under QEMU
-    Embed,
     /// The crates' packages and their sizes
     Package,
     /// The Android build's type check
     Android,
+    /// Compiles the tests
+    Build,
+    /// The four DSP libraries' audit
+    Audit,
+    /// The modelled counts, against their targets and budget
+    Cost,
+    /// The static DSP library, with its C example under QEMU
+    Embed,
+    /// Every crate's tests
+    Tests,
     /// A golden set on the Arm Linux build, under QEMU
     Arm,
+    /// The self-test at the opcode level, and the faults that it must notice
+    Opcode,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let all = Step::value_variants();
-    for &step in if args.steps.is_empty() {
-        all
-    } else {
-        &args.steps
-    } {
-        let start = Instant::now();
-        step.run().with_context(|| format!("step {step:?}"))?;
-        println!("== {step:?} passed in {} s", start.elapsed().as_secs());
+    let is_chosen = |step: &&Step| args.steps.is_empty() || args.steps.contains(step);
+    let failures_of = |lane: &[Step]| -> Vec<Step> {
+        let chosen = lane.iter().filter(is_chosen).copied();
+        chosen.filter(|step| !step.passes()).collect()
+    };
+    let mut failures = Vec::new();
+    for [first, second] in STAGES {
+        thread::scope(|scope| {
+            let second = scope.spawn(|| failures_of(second));
+            failures.extend(failures_of(first));
+            failures.extend(second.join().expect("a step panicked"));
+        });
     }
+    ensure!(failures.is_empty(), "these steps failed: {failures:?}");
     Ok(())
 }
 
 impl Step {
+    fn passes(self) -> bool {
+        let start = Instant::now();
+        let result = self.run();
+        let seconds = start.elapsed().as_secs();
+        match &result {
+            Ok(()) => println!("== {self:?} passed in {seconds} s"),
+            Err(error) => println!("== {self:?} FAILED in {seconds} s: {error:#}"),
+        }
+        result.is_ok()
+    }
+
     fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Format => run_cargo("fmt --all --check"),
+            Self::Format => {
+                run_cargo("fmt --all --check")?;
+                run_cargo("fmt --check --manifest-path fuzz/Cargo.toml")
+            }
             Self::Lint => {
                 run_cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings")?;
+                lint_fuzz_targets()
+            }
+            Self::HexagonLint => {
                 run_task("dsp --lint")?;
                 HEXAGON_USERS.into_iter().try_for_each(lint_for_hexagon)
             }
@@ -72,21 +112,40 @@ impl Step {
                     .args(["doc", "--quiet", "--workspace", "--no-deps", "--lib"])
                     .env("RUSTDOCFLAGS", "-D warnings"),
             ),
-            Self::Tests => run_cargo("test --quiet --workspace --no-fail-fast"),
-            Self::Audit => run_task("audit"),
-            Self::Cost => run_task("cost --check"),
-            Self::Opcode => run_task("opcode"),
-            Self::Embed => run_task("embed --check --arch v79"),
             Self::Package => run_task("package --quick"),
             Self::Android => arm::check_android(),
+            Self::Build => run_cargo("test --quiet --workspace --no-run"),
+            Self::Audit => run_task("audit"),
+            Self::Cost => run_task("cost --check"),
+            Self::Embed => run_task("embed --check --arch v79"),
+            Self::Tests => run_cargo("test --quiet --workspace --no-fail-fast"),
             Self::Arm => arm::run_golden(),
+            Self::Opcode => {
+                // `cargo run` would choose other features, and so compile the command again.
+                Self::Build.run()?;
+                crate::opcode::check(&target_folder().join("debug/heterovdiff"))
+            }
         }
     }
 }
 
 fn lint_for_hexagon(package: &str) -> anyhow::Result<()> {
-    let mut clippy = Build::new(package, Arch::V79.rustflags()).cargo("clippy")?;
+    let mut clippy = toolchain::Build::new(package, Arch::V79.rustflags()).cargo("clippy")?;
     execute(clippy.args(["--", "-D", "warnings"]))
+}
+
+/// With the workspace's profile, so that most dependencies are checked already.
+fn lint_fuzz_targets() -> anyhow::Result<()> {
+    execute(
+        cargo()
+            .args(["clippy", "--quiet", "--all-features"])
+            .args(["--manifest-path", "fuzz/Cargo.toml", "--", "-D", "warnings"])
+            .env("CARGO_TARGET_DIR", target_folder())
+            .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
+            .env("CARGO_PROFILE_DEV_DEBUG", "false")
+            // Nothing is linked, so libFuzzer need not be compiled.
+            .env("CUSTOM_LIBFUZZER_PATH", "unused/libfuzzer.a"),
+    )
 }
 
 fn run_cargo(arguments: &str) -> anyhow::Result<()> {
@@ -96,4 +155,21 @@ fn run_cargo(arguments: &str) -> anyhow::Result<()> {
 fn run_task(arguments: &str) -> anyhow::Result<()> {
     let words = ["xtask"].into_iter().chain(arguments.split(' '));
     <crate::Task as clap::Parser>::try_parse_from(words)?.run()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_step_is_in_one_lane() {
+        let scheduled = STAGES.as_flattened().concat();
+        for step in Step::value_variants() {
+            assert_eq!(
+                scheduled.iter().filter(|&other| other == step).count(),
+                1,
+                "{step:?}"
+            );
+        }
+    }
 }

@@ -27,42 +27,50 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let shipped = dsp::build(Arch::V79)?;
-    let library = Library::read(&shipped, Arch::V79)?;
-    let runtime = Build::new("heterovdiff-opcode", Vec::new()).archive()?;
-    let build = |fault: Option<Fault>| -> anyhow::Result<PathBuf> {
-        let folder = dsp::output_folder(fault.map_or("opcode", |_| "opcode-fault"))?;
-        let source = folder.join("image.s");
-        std::fs::write(&source, image::assembly(&library, fault)?)?;
-        qemu::link_guest(&runtime, &[llvm::assemble(&source, Arch::V79)?], &folder)?;
-        qemu::install_stand_in(&folder)?;
-        std::fs::copy(&shipped, folder.join(LIBRARY))?;
-        Ok(folder)
-    };
-
-    let folder = build(None)?;
     if args.build {
-        println!("{}", folder.display());
+        println!("{}", build(None)?.display());
         return Ok(());
     }
-    execute(&mut selftest(&folder))?;
+    execute(cargo().args(["build", "--quiet"]))?;
+    check(&dsp::target_folder().join("debug/heterovdiff"))
+}
+
+/// Runs `program`'s self-test on the library as it is, and with each fault.
+pub fn check(program: &Path) -> anyhow::Result<()> {
+    execute(&mut selftest(program, &build(None)?))?;
     for fault in Fault::ALL {
-        let output = selftest(&build(Some(fault))?).output()?;
+        let mut selftest = selftest(program, &build(Some(fault))?);
+        let output = selftest.args(["--only", "block"]).output()?;
         let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         ensure!(
             !output.status.success() && report.contains(fault.symptom()),
             "the planted {fault:?} was not noticed as it should be:\n{report}"
         );
-        println!("the planted {fault:?} was noticed");
+        let last_line = report.lines().next_back().unwrap_or_default();
+        println!("the planted {fault:?} was noticed: {last_line}");
     }
     Ok(())
 }
 
-fn selftest(folder: &Path) -> Command {
-    let mut command = cargo();
+/// Returns the folder of the stand-in, and of a guest that has the patched library inside.
+fn build(fault: Option<Fault>) -> anyhow::Result<PathBuf> {
+    let shipped = dsp::build(Arch::V79)?;
+    let library = Library::read(&shipped, Arch::V79)?;
+    let folder = dsp::output_folder(fault.map_or("opcode", |_| "opcode-fault"))?;
+    let source = folder.join("image.s");
+    std::fs::write(&source, image::assembly(&library, fault)?)?;
+    let runtime = Build::new("heterovdiff-opcode", Vec::new()).archive()?;
+    qemu::link_guest(&runtime, &[llvm::assemble(&source, Arch::V79)?], &folder)?;
+    qemu::install_stand_in(&folder)?;
+    // The host looks the file over before it opens a session.
+    std::fs::copy(&shipped, folder.join(LIBRARY))?;
+    Ok(folder)
+}
+
+fn selftest(program: &Path, folder: &Path) -> Command {
+    let mut command = Command::new(program);
     command
-        .args(["run", "--quiet", "--", "selftest"])
-        .args(["--npu", "qemu", "--gpu", "none"])
+        .args(["selftest", "--npu", "qemu", "--gpu", "none"])
         .env("HETEROVDIFF_QEMU", folder);
     command
 }
