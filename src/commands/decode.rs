@@ -79,6 +79,12 @@ pub fn run(args: Args) -> Result<()> {
     let (mut backend, device) = args.backend()?;
     let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
     let plan = decoder.plan(engine)?;
+    if engine == Engine::Gpu
+        && let Ok(npu) = Npu::open(npu::Backend::FastRpc)
+    {
+        // An Adreno reads in place only the pages of FastRPC's heap.
+        decoder.load(&*npu.allocator())?;
+    }
 
     let bar = progress_bar("decoding", TICKS);
     if args.quiet {

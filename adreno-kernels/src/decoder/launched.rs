@@ -2,7 +2,9 @@
 
 use std::ops::DerefMut;
 
-use heterovdiff_layout::decoder::{self, Engine, EngineError, Step};
+use heterovdiff_layout::decoder::{
+    self, Activation, Conv, Engine, EngineError, Input, Op, Program, Step,
+};
 use heterovdiff_reference::decoder::Case;
 use heterovdiff_reference::{bounds, metrics};
 
@@ -62,7 +64,7 @@ impl<L: DerefMut<Target = Launcher>> Engine for Launched<L> {
     fn run(&mut self, steps: &[Step]) -> Result<(), EngineError> {
         let tiling = self.tiling;
         let plan = Steps { steps, tiling }.plan(&self.kernels)?;
-        let banks = BANKS.into_iter().zip(&self.banks);
+        let banks = BANKS.iter().copied().zip(&self.banks);
         let buffers = banks.chain([("weights", &self.weights)]);
         let used = buffers.filter(|(name, _)| plan.buffer_bytes(name) > 0);
         self.launcher.run(&plan, &Vec::from_iter(used))?;
@@ -77,6 +79,30 @@ impl<L: DerefMut<Target = Launcher>> Engine for Launched<L> {
     }
 }
 
+/// Every kernel, with attention as wide as Wan's. 70 channels take a tiling's widest form and 3 its
+/// narrowest, and the pixels fill more than one work-group.
+fn known_case() -> Case {
+    let activated = |conv| Conv {
+        activation: Activation::NormSilu,
+        ..conv
+    };
+    let ops = vec![
+        Op::Conv(Conv::new(0, [1, 1], 8, 384)),
+        Op::Attention([1; 3]),
+        Op::Conv(Conv {
+            upsample: true,
+            ..Conv::new(2, [1, 1], 384, 70)
+        }),
+        Op::Conv(activated(Conv {
+            residual: Some(3),
+            ..Conv::new(3, [2, 3], 70, 70)
+        })),
+        Op::Conv(activated(Conv::new(4, [1, 1], 70, 3))),
+    ];
+    let program = Program::new(8, Input::SoftClamp { limit: 1.0 }, ops, 0);
+    Case::new(program.expect("the sizes chain"), [2, 2, 19]).rounded()
+}
+
 impl Launcher {
     /// Checks the decoder's kernels against FP64. Returns the first tiling for `kernels` that builds
     /// and is right, with its relative L2.
@@ -84,8 +110,7 @@ impl Launcher {
     /// # Errors
     /// If none is: the reason of the last.
     pub fn check_decoder(&mut self, kernels: &Kernels) -> Result<(Tiling, f64), Error> {
-        // 70 channels take a tiling's widest form, and 3 its narrowest.
-        let case = Case::chain(&[([1, 1], 70), ([2, 3], 70), ([1, 1], 3)], [2, 2, 19]).rounded();
+        let case = known_case();
         let (plan, expected) = (case.plan(FORMAT, usize::MAX), case.expected());
         let weights = self.upload(&case.region())?;
         let mut reason = String::new();

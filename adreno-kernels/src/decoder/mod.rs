@@ -17,11 +17,15 @@ use crate::plan::{Builder, Call, Slot, require};
 use crate::traffic::WAVE;
 use crate::{Kernels, Plan, PlanError, Program, Traffic};
 
+macro_rules! bank_names {
+    ($($number:literal)*) => { [$(concat!("bank ", $number)),*] };
+}
+
 /// The names of the arena's banks among a plan's buffers.
-pub const BANKS: [&str; 16] = [
-    "bank 0", "bank 1", "bank 2", "bank 3", "bank 4", "bank 5", "bank 6", "bank 7", "bank 8",
-    "bank 9", "bank 10", "bank 11", "bank 12", "bank 13", "bank 14", "bank 15",
-];
+pub const BANKS: &[&str] = &bank_names!(
+    0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31
+    32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63
+);
 
 const FORMAT: Format = Format::Quantised;
 const LANES: usize = 64;
@@ -70,7 +74,7 @@ impl<'a> Steps<'a> {
             };
             require(
                 step.buffers().all(in_reach),
-                "a decoder's arena may have 16 banks, each under 2 GiB",
+                "a decoder's arena may have 64 banks, each under 2 GiB",
             )?;
             match &step.work {
                 Work::Prepare(work) => prepare(&mut builder, step, work),

@@ -3,7 +3,7 @@
 use std::env;
 use std::process::Command;
 
-use adreno_kernels::decoder::{Launched, Steps, Tiling};
+use adreno_kernels::decoder::{BANKS, Launched, Steps, Tiling};
 use adreno_kernels::{DotProduct, Kernels, Profile};
 use heterovdiff_layout::decoder::{DecodeError, Format, MAX_BATCH, Plan, Step};
 use heterovdiff_reference::bounds::DECODER_GPU_DB;
@@ -94,10 +94,27 @@ fn the_real_size_keeps_to_adreno_s_limits() {
     for batch in steps.chunks(MAX_BATCH) {
         let batch = Steps::new(batch).plan(&kernels).unwrap();
         assert!(batch.scratch_bytes() < 32 << 20);
-        assert!(batch.buffers().iter().all(|need| need.bytes <= 511 << 20));
+        assert!(
+            batch
+                .buffers()
+                .iter()
+                .all(|need| need.bytes <= Profile::Adreno.buffer_bytes())
+        );
         operations += batch.operations();
     }
     assert_eq!(operations, plan.operations());
+}
+
+#[test]
+fn large_clips_have_banks_enough() {
+    for latent in [[21, 136, 240], [13, 180, 320]] {
+        let plan = Plan::new(&Case::wan_program(96), latent, Format::Quantised).unwrap();
+        assert!(
+            plan.banks().len() <= BANKS.len(),
+            "{latent:?}: {:?}",
+            plan.banks()
+        );
+    }
 }
 
 #[test]

@@ -52,7 +52,13 @@ impl Backend for GpuDecoder {
         let (weights, kernels) = (session.share(weights)?, session.kernels);
         if self.tiling.is_none() && self.gpu.is_hardware() {
             // Phones' compilers are known to build wrong kernels without a word.
-            self.tiling = Some(session.launcher.check_decoder(&kernels)?.0);
+            let (tiling, _) = session.launcher.check_decoder(&kernels)?;
+            if tiling != Tiling::of(&kernels) {
+                (session.notify)(&format!(
+                    "the GPU's usual decoder tiling fails, so it uses {tiling}"
+                ));
+            }
+            self.tiling = Some(tiling);
         }
         let launched = Launched::new(Turn(session), &kernels, plan, weights)?;
         Ok(Box::new(launched.with_tiling(self.tiling)))

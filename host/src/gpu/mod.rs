@@ -45,7 +45,7 @@ pub struct Session {
     copied_bytes: usize,
     /// Whether a borrowed DMA-BUF has been read correctly in place.
     dma_buf_proven: bool,
-    notify: options::Notify,
+    pub(crate) notify: options::Notify,
 }
 
 impl Gpu {

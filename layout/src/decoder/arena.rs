@@ -3,11 +3,11 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::{BANK_BYTES, Buffer};
+use super::Buffer;
 
 /// A first-fit allocator over as many banks as it takes.
-#[derive(Default)]
 pub(super) struct Arena {
+    bank_bytes: usize,
     banks: Vec<Bank>,
 }
 
@@ -39,6 +39,11 @@ impl Bank {
 }
 
 impl Arena {
+    pub fn new(bank_bytes: usize) -> Self {
+        let banks = Vec::new();
+        Self { bank_bytes, banks }
+    }
+
     /// A buffer too large for a bank gets an oversized one, which the planner then rejects.
     pub fn take(&mut self, len: usize) -> Buffer {
         let mut bank = 0;
@@ -46,7 +51,7 @@ impl Arena {
             if bank == self.banks.len() {
                 self.banks.push(Bank {
                     taken: Vec::new(),
-                    capacity: len.max(BANK_BYTES),
+                    capacity: len.max(self.bank_bytes),
                     peak: 0,
                 });
             }

@@ -4,10 +4,6 @@ use core::ops::Range;
 
 use crate::LayoutError;
 
-/// The most bytes that the planner puts in one bank: the largest buffer known to map into both a
-/// phone's OpenCL driver and its DSP.
-pub const BANK_BYTES: usize = 511 << 20;
-
 const OUTSIDE: LayoutError = LayoutError::Shape("a decoder buffer must lie in the arena");
 
 /// Consecutive rows of one frame. The arena is a list of banks, each a separate allocation.

@@ -48,6 +48,16 @@ impl Format {
         }
     }
 
+    /// The most bytes that the planner puts in one bank of the arena: for the NPU the largest buffer
+    /// known to map, and for the GPU the largest that Adreno is trusted with.
+    #[must_use]
+    pub const fn bank_bytes(self) -> usize {
+        match self {
+            Self::Float | Self::HalfTiles => 511 << 20,
+            Self::Quantised => 256 << 20,
+        }
+    }
+
     /// How many values' room an attention's target has. The result comes first; the rest is scratch.
     #[must_use]
     pub const fn attention_room(self) -> usize {

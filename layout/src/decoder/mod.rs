@@ -12,7 +12,7 @@ mod format;
 mod record;
 mod step;
 
-pub use buffer::{BANK_BYTES, Buffer, Sources};
+pub use buffer::{Buffer, Sources};
 pub use format::Format;
 pub use record::{MAX_BATCH, Record};
 pub use step::{Activation, Attend, Convolve, Kernel, MAX_CHANNELS, MAX_SIDE, Prepare, Step, Work};

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use super::arena::Arena;
 use super::pass::{Action, Schedule};
-use super::{BANK_BYTES, DecodeError, Format, MAX_SIDE, Program, Step};
+use super::{DecodeError, Format, MAX_SIDE, Program, Step};
 
 /// Thinner bands would be nearly all halo, and save next to nothing.
 const THINNEST_BAND: usize = 8;
@@ -100,7 +100,7 @@ impl Plan {
             format,
             latent,
             weight_starts: program.weight_starts(),
-            arena: Arena::default(),
+            arena: Arena::new(format.bank_bytes()),
             actions: Vec::new(),
         };
         let end = program.ops().len();
@@ -126,7 +126,9 @@ impl Plan {
     }
 
     fn fits_banks(&self) -> bool {
-        self.banks.iter().all(|&bytes| bytes <= BANK_BYTES)
+        self.banks
+            .iter()
+            .all(|&bytes| bytes <= self.format.bank_bytes())
     }
 
     /// The format that the steps assume.
