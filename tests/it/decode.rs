@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use heterovdiff::host::decoder::{self, Backend, GpuDecoder, NpuDecoder, format};
 use heterovdiff::host::gpu::Gpu;
@@ -18,6 +19,7 @@ use hexagon_ops::block;
 use serde_json::Value;
 use tempfile::tempdir;
 
+use crate::npu::BUILT;
 use crate::support::{Golden, Run, heterovdiff, tensor, write_tensor};
 
 const WHOLE: usize = usize::MAX;
@@ -76,6 +78,9 @@ fn on(backend: &mut dyn Backend, case: &Case, band_rows: usize) -> Vec<f32> {
 }
 
 fn npu(backend: &str) -> NpuDecoder {
+    if backend == "qemu" {
+        LazyLock::force(&BUILT);
+    }
     let npu = Npu::open(backend.parse().unwrap()).unwrap();
     NpuDecoder::new(&npu, Arena::new(npu.allocator()))
 }
@@ -120,6 +125,7 @@ fn qemu_gives_the_model_s_bits() {
 #[test]
 #[ignore = "takes minutes under QEMU"]
 fn qemu_matches_upstream() {
+    LazyLock::force(&BUILT);
     for golden in Golden::all() {
         let (video, _) = video_of(decode(&golden).args(QEMU));
         at_least(
