@@ -31,8 +31,10 @@ pub struct Args {
 
 /// Runs the command.
 pub fn run(args: Args) -> Result<()> {
+    let mut inputs = args.model.files();
+    inputs.extend(args.samples.prompts.prompts.clone());
     let study = args.samples.check()?;
-    check_output(&args.output, &args.model.files())?;
+    check_output(&args.output, &inputs)?;
     let model = args.model.open()?;
     let job = study.job(&model)?;
     // The artifact needs one, and its absence must not show only after hours.

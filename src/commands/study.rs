@@ -11,7 +11,7 @@ use super::model::{self, Prompts, Steps};
 #[derive(clap::Args)]
 pub struct Samples {
     #[command(flatten)]
-    prompts: Prompts,
+    pub prompts: Prompts,
     /// Videos of each prompt, from successive seeds
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
@@ -103,8 +103,9 @@ impl Study {
         // Few enough that their embeddings are small, and enough to share the encoder's reading.
         const BATCH: usize = 32;
         let mut seed = self.seed;
-        for texts in self.prompts.chunks(BATCH) {
-            for (text, prompt) in texts.iter().zip(&model::encode(model, texts)?) {
+        for (batch, texts) in self.prompts.chunks(BATCH).enumerate() {
+            let name = |place| format!("prompt {}", batch * BATCH + place + 1);
+            for (text, prompt) in texts.iter().zip(&model::encode_named(model, texts, name)?) {
                 for index in 0..self.samples {
                     visit(Sample {
                         text,

@@ -11,11 +11,10 @@ use crate::dsp::{self, Arch, target_folder};
 use crate::{VERSION, cargo, embed, execute, root};
 
 /// Files of the checkout, and the folders that they go to.
-const SOURCES: [(&str, &str); 6] = [
+const SOURCES: [(&str, &str); 5] = [
     ("README.md", ""),
     ("LICENSE-APACHE", ""),
     ("LICENSE-MIT", ""),
-    ("capi/heterovdiff.pc", "lib/pkgconfig"),
     ("capi/include/heterovdiff.h", "include"),
     (embed::HEADER, "include"),
 ];
@@ -47,6 +46,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let mut files: Vec<(PathBuf, String)> = Vec::new();
     files.extend(SOURCES.map(|(file, to)| (root().join(file), to.into())));
     files.extend(BUILT.map(|(file, to)| (outputs.join("release").join(file), to.into())));
+    // It lists GNU/Linux's system libraries, and an NDK build does not read it.
+    if !args.android {
+        files.push((root().join("capi/heterovdiff.pc"), "lib/pkgconfig".into()));
+    }
     for page in fs::read_dir(root().join("docs"))? {
         files.push((page?.path(), "docs".into()));
     }

@@ -92,6 +92,7 @@ fn an_output_that_cannot_be_used_is_refused() {
         command(&[&"convert", &model, &"--lora"]),
         command(&[&"convert", &model, &"--vae"]),
         command(&[&"encode", &"--model", &model, &"--prompts"]),
+        command(&[&"calibrate", &"--model", &model, &"--prompts"]),
     ] {
         assert_refused(command.arg(&input).arg("-o").arg(&input), &["is the input"]);
     }
