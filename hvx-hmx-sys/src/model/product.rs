@@ -31,16 +31,33 @@ fn step(sums: &mut Sums, activation: &Tile, weight: &Tile) {
             rows[1][column] = pair[2 * column + 1];
         }
     }
-    let mut finite = None;
+    if cfg!(target_arch = "hexagon") && is_finite(weight) && is_finite(activation) {
+        return step_past_zeros(sums, activation, &weights);
+    }
     for (rows, pair) in sums.as_chunks_mut::<2>().0.iter_mut().zip(&activation.0) {
-        // Padding is common, and emulated arithmetic is slow.
-        if cfg!(target_arch = "hexagon")
-            && *pair == Vector::zero()
-            && *finite.get_or_insert_with(|| is_finite(weight))
-        {
+        two_rows(rows, &to_f32(pair), &weights);
+    }
+}
+
+/// Padding is common and emulated arithmetic is slow. Among finite values, a zero changes no sum.
+fn step_past_zeros(sums: &mut Sums, activation: &Tile, weights: &Sums) {
+    let is_zero = |value: f32| value.to_bits() << 1 == 0;
+    let widths = weights.each_ref().map(|row| {
+        let last = row.iter().rposition(|&weight| !is_zero(weight));
+        last.map_or(0, |last| last + 1)
+    });
+    for (rows, pair) in sums.as_chunks_mut::<2>().0.iter_mut().zip(&activation.0) {
+        if *pair == Vector::zero() {
             continue;
         }
-        two_rows(rows, &to_f32(pair), &weights);
+        for (at, value) in to_f32(pair).into_iter().enumerate() {
+            let (k, row) = (at / 2, at % 2);
+            if !is_zero(value) {
+                for (sum, weight) in rows[row].iter_mut().zip(&weights[k][..widths[k]]) {
+                    *sum += value * weight;
+                }
+            }
+        }
     }
 }
 

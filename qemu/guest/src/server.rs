@@ -21,7 +21,7 @@ static CALLER: Thread = Thread::new();
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
-struct Packet<Head: Pod> {
+struct Packet<Head> {
     head: Head,
     payload: [u8; MAX_PAYLOAD],
 }

@@ -92,10 +92,8 @@ pub fn unshare(region: i32) -> Result<(), u32> {
 pub fn check_stacks() {
     for &(_, stack) in &STATE.lock().threads {
         // SAFETY: `qurt_thread_create` wrote these bytes, and only an overflow writes them again.
-        assert!(
-            unsafe { *(stack as *const [u8; CANARY.len()]) } == CANARY,
-            "a stack overflowed"
-        );
+        let lowest = unsafe { *(stack as *const [u8; CANARY.len()]) };
+        assert!(lowest == CANARY, "a stack overflowed");
     }
 }
 
