@@ -7,8 +7,8 @@ use serde::Deserialize;
 
 /// The Adreno 830's dp4a operations a second.
 const ADRENO_PEAK: f64 = 8.78e12;
-/// An assumption.
-const SHARE_OF_PEAK: f64 = 0.5;
+/// What the Adreno profile's blocks reach of an H100's dp4a ceiling, by `bench gpu`.
+const SHARE_OF_PEAK: f64 = 0.77;
 /// The paper's own kernels, measured on a phone.
 const PAPER_GPU_BLOCK: f64 = 13.255;
 const FRAMES: usize = 49;
@@ -58,7 +58,7 @@ impl Modelled {
         };
         assumptions.extend([
             format!(
-                "a GPU block reaches {:.0}% of Adreno's {} TOP/s",
+                "a GPU block reaches {:.0}% of Adreno's {} TOP/s, as it does of an H100's dp4a ceiling",
                 100.0 * SHARE_OF_PEAK,
                 ADRENO_PEAK / 1e12
             ),
