@@ -33,12 +33,12 @@ pub struct Times {
 }
 
 impl Times {
-    /// The typical times in `gpu`'s record and in `npu`'s.
+    /// The mean times in `gpu`'s record and in `npu`'s.
     pub fn of(gpu: &Record, npu: &Record) -> Option<Self> {
         Some(Self {
             gpu: block_seconds(gpu, Engine::Gpu)?,
             npu: block_seconds(npu, Engine::Npu)?,
-            decode: median(
+            decode: steady_mean(
                 npu.spans()
                     .filter(|(_, span)| span.stage == Stage::Decode)
                     .map(|(_, span)| span.seconds()),
@@ -63,7 +63,7 @@ impl Times {
 }
 
 fn block_seconds(record: &Record, engine: Engine) -> Option<f64> {
-    median(record.spans().filter_map(|(_, span)| match &span.stage {
+    steady_mean(record.spans().filter_map(|(_, span)| match &span.stage {
         Stage::Blocks(blocks) if span.engine == engine => {
             Some(span.seconds() / blocks.len() as f64)
         }
@@ -71,10 +71,11 @@ fn block_seconds(record: &Record, engine: Engine) -> Option<f64> {
     }))
 }
 
-fn median(samples: impl Iterator<Item = f64>) -> Option<f64> {
-    let mut sorted: Vec<_> = samples.collect();
-    sorted.sort_by(f64::total_cmp);
-    sorted.get(sorted.len().checked_sub(1)? / 2).copied()
+/// A period follows the mean, hiccups included. The first sample also pays for warming up.
+fn steady_mean(samples: impl Iterator<Item = f64>) -> Option<f64> {
+    let samples: Vec<_> = samples.collect();
+    let steady = &samples[usize::from(samples.len() > 1)..];
+    (!steady.is_empty()).then(|| steady.iter().sum::<f64>() / steady.len() as f64)
 }
 
 #[derive(Serialize)]
@@ -99,6 +100,8 @@ pub struct ClipResults {
     pub cut: usize,
     /// By Equation 4, from `corun`.
     pub predicted_period: f64,
+    /// By Equation 4, from the mean rates of the pipeline's own stream, so without their drift.
+    pub period_at_own_rates: f64,
     pub slo: f64,
     /// The pipeline is last.
     pub configurations: Vec<Row>,
@@ -166,7 +169,8 @@ impl ClipResults {
         let corun = rig.corun_rates(frames, solo)?;
         let plan = Plan::best(&corun.rates(blocks), None)?;
         let npu_period = period(&npu);
-        let npu_latency = median(npu.videos.iter().map(|video| video.latency())).unwrap_or(0.0);
+        let npu_latency =
+            steady_mean(npu.videos.iter().map(|video| video.latency())).unwrap_or(0.0);
 
         let mut records = vec![(NpuOnly, npu), (GpuOnly, gpu)];
         let cut = corun.without_decoder().best_cut(blocks)?;
@@ -176,6 +180,7 @@ impl ClipResults {
         for configuration in others.chain([Pipeline { cut: plan.cut }]) {
             records.push((configuration, rig.stream(frames, configuration)?));
         }
+        let own = Cut::of("co-run rates", plan.cut, &records[records.len() - 1].1);
         let tensor = records
             .iter()
             .find(|(configuration, _)| matches!(configuration, HeteroTensor { .. }));
@@ -199,6 +204,7 @@ impl ClipResults {
             tensor_block,
             cut: plan.cut,
             predicted_period: plan.period,
+            period_at_own_rates: own.gpu_seconds.max(own.npu_seconds),
             slo: slo * npu_latency,
             configurations: records.into_iter().map(row).collect(),
         })

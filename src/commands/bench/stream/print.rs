@@ -20,8 +20,7 @@ fn seconds(time: f64) -> String {
 }
 
 fn throughput(clip: &ClipResults) {
-    let (slo, predicted) = (seconds(clip.slo), seconds(clip.predicted_period));
-    let over = 100.0 * (clip.pipeline().period / clip.predicted_period - 1.0);
+    let slo = seconds(clip.slo);
     println!("\n{} frames, SLO {slo}", clip.frames);
     println!("                    period    gain  worst latency  videos/h in SLO  weights");
     for row in &clip.configurations {
@@ -36,10 +35,17 @@ fn throughput(clip: &ClipResults) {
             (row.weight_bytes / row.weight_copies) as f64 / f64::from(1 << 20),
         );
     }
-    println!(
-        "cut {}: Equation 4 predicts {predicted}, and the period is {over:+.1}% from that",
-        clip.cut
-    );
+    for (rates, period) in [
+        ("the co-run rates", clip.predicted_period),
+        ("the stream's own rates", clip.period_at_own_rates),
+    ] {
+        let over = 100.0 * (clip.pipeline().period / period - 1.0);
+        println!(
+            "cut {}: Equation 4 gives {} at {rates}, and the period is {over:+.1}% from that",
+            clip.cut,
+            seconds(period)
+        );
+    }
 }
 
 fn sweep(evaluation: &Evaluation) {
