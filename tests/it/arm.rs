@@ -32,7 +32,10 @@ fn the_arm_build_matches_upstream() {
             .arg("-o")
             .arg(folder.path().join(format!("{schedule}.mp4")))
             .succeeds();
-        let error = relative_l2(&tensor(&latent, "latent").1, &golden.expected("latent"));
+        let error = relative_l2(
+            &tensor(&latent, "latent").1,
+            &golden.expected("step5.latent"),
+        );
         assert!(error <= bound, "{schedule}: {error}");
     }
 }

@@ -1,5 +1,6 @@
 //! The host program for 64-bit Arm, checked without an NDK or an Arm machine.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::dsp::target_folder;
@@ -17,7 +18,7 @@ pub fn check_android() -> anyhow::Result<()> {
 /// Runs the golden case on the Linux build under `qemu-aarch64`.
 pub fn run_golden() -> anyhow::Result<()> {
     execute(&mut cross("build", LINUX))?;
-    let program = target_folder().join(LINUX).join("debug/heterovdiff");
+    let program = build_folder().join(LINUX).join("debug/heterovdiff");
     execute(
         cargo()
             .args(["test", "--quiet", "--workspace", "--test", "it"])
@@ -26,10 +27,16 @@ pub fn run_golden() -> anyhow::Result<()> {
     )
 }
 
+/// Cargo locks a folder while it builds there, and the host's tests run meanwhile.
+fn build_folder() -> PathBuf {
+    target_folder().join("arm")
+}
+
 fn cross(subcommand: &str, target: &str) -> Command {
     let mut command = cargo();
     command
-        .args([subcommand, "--quiet", "--target", target])
+        .args([subcommand, "--quiet", "--target", target, "--target-dir"])
+        .arg(build_folder())
         // Downloading is the same on every target, and its TLS is slow to compile.
         .args(["--package", "heterovdiff", "--no-default-features"])
         // With the sources that Hexagon needs anyway, no further target need be installed.

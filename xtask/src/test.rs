@@ -14,15 +14,14 @@ const HEXAGON_USERS: [&str; 3] = ["heterovdiff-opcode", "hexagon-ops-c", "no-std
 
 /// Stages run in turn. A stage's two lanes run side by side, since a build for Hexagon keeps only
 /// one core busy. Those builds replace each other's outputs, so no stage has them in both lanes.
-const STAGES: [[&[Step]; 2]; 3] = {
+const STAGES: [[&[Step]; 2]; 2] = {
     use Step::*;
     [
         [
-            &[Format, Lint, Doc, Package, Android, Build],
-            &[HexagonLint, Audit, Cost, Embed],
+            &[Format, Lint, Doc, Package, Build],
+            &[HexagonLint, Audit, Cost, Embed, Emulator],
         ],
-        [&[Tests], &[]],
-        [&[Arm], &[Opcode]],
+        [&[Tests, Opcode], &[Arm, Android]],
     ]
 };
 
@@ -55,6 +54,8 @@ enum Step {
     Cost,
     /// The static DSP library, with its C example under QEMU
     Embed,
+    /// Builds the DSP that the tests run under QEMU
+    Emulator,
     /// Every crate's tests
     Tests,
     /// A golden set on the Arm Linux build, under QEMU
@@ -118,6 +119,7 @@ impl Step {
             Self::Audit => run_task("audit"),
             Self::Cost => run_task("cost --check"),
             Self::Embed => run_task("embed --check --arch v79"),
+            Self::Emulator => run_task("dsp --qemu"),
             Self::Tests => run_cargo("test --quiet --workspace --no-fail-fast"),
             Self::Arm => arm::run_golden(),
             Self::Opcode => {
