@@ -11,6 +11,8 @@ use heterovdiff_video::{Spec, VideoWriter};
 use heterovdiff_wan::decoder::Decoder;
 use heterovdiff_wan::{Clip, Model, write_latent};
 
+use crate::memory;
+
 /// Wan's frame rate.
 pub const FPS: u32 = 16;
 /// How long [`VideoDecoder::time`] watches an engine.
@@ -93,9 +95,15 @@ impl VideoDecoder {
     /// Refuses, before any work, a decode that cannot fit on `engine`.
     ///
     /// # Errors
-    /// As for [`plan`](Self::plan).
+    /// As for [`plan`](Self::plan), or if the machine has less memory available than the plan takes.
     pub fn check(&self, engine: Engine) -> Result<()> {
-        self.plan(engine).map(drop)
+        let plan = self.plan(engine)?;
+        if self.weights.get().is_some() {
+            // What it already holds would count against it.
+            return Ok(());
+        }
+        let work = format_args!("on the {engine}, this decode");
+        memory::require(work, plan.memory(), "set a lower memory limit")
     }
 
     /// Decodes on `backend`, or in FP32 on the CPU. `on_frame` gets each frame in order, as

@@ -21,6 +21,7 @@
 //! ```
 
 pub mod decoding;
+mod memory;
 mod pipeline;
 
 pub use heterovdiff_host as host;

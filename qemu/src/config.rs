@@ -6,6 +6,8 @@ use heterovdiff_guest::wire::{Settings, fault};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Config {
     pub(crate) settings: Settings,
+    /// The most bytes of shared regions that can be mapped at once.
+    pub(crate) map_bytes: u64,
     pub(crate) refuses_open: bool,
     /// Faults that are there from the start.
     pub(crate) faults: u64,
@@ -22,6 +24,7 @@ impl Config {
                 threads: 6,
                 vtcm_bytes: 8 << 20,
             },
+            map_bytes: u64::MAX,
             refuses_open: false,
             faults: 0,
             block_faults: 0,
@@ -40,6 +43,7 @@ impl Config {
         match name {
             "threads" => self.settings.threads = number?,
             "vtcm" => self.settings.vtcm_bytes = number? << 20,
+            "map" => self.map_bytes = u64::from(value.parse::<u16>().ok()?) << 20,
             "refuse-open" => self.refuses_open = true,
             "no-vtcm" => self.faults |= fault::NO_VTCM,
             "busy-vtcm" => self.faults |= fault::BUSY_VTCM,

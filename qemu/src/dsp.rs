@@ -1,10 +1,11 @@
 //! The QEMU process, and the socket to it.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::process::{self, Child, Stdio};
 use std::sync::Mutex;
@@ -27,6 +28,8 @@ pub(crate) struct Dsp {
     config: Config,
     socket: Mutex<OwnedFd>,
     qemu: Mutex<Child>,
+    /// The bytes of each mapped descriptor.
+    mapped: Mutex<BTreeMap<RawFd, u64>>,
 }
 
 impl Dsp {
@@ -51,6 +54,7 @@ impl Dsp {
             config,
             socket: socket.into(),
             qemu: qemu.into(),
+            mapped: Mutex::default(),
         };
         let command = Command {
             kind: wire::BOOT,
@@ -91,7 +95,33 @@ impl Dsp {
         self.send(command, input, None, output)
     }
 
-    pub(crate) fn send(
+    pub(crate) fn map(&self, file: BorrowedFd<'_>, bytes: u32) -> Result<(), c_int> {
+        let mut mapped = lock(&self.mapped);
+        if mapped.values().sum::<u64>() + u64::from(bytes) > self.config.map_bytes {
+            return Err(dsp_error(AEE_ENOMEMORY));
+        }
+        let command = Command {
+            kind: wire::MAP,
+            region: file.as_raw_fd(),
+            bytes,
+            ..Command::default()
+        };
+        self.send(command, &[], Some(file), &mut [])?;
+        mapped.insert(file.as_raw_fd(), bytes.into());
+        Ok(())
+    }
+
+    pub(crate) fn unmap(&self, file: RawFd) -> Result<(), c_int> {
+        lock(&self.mapped).remove(&file);
+        let command = Command {
+            kind: wire::UNMAP,
+            region: file,
+            ..Command::default()
+        };
+        self.send(command, &[], None, &mut []).map(drop)
+    }
+
+    fn send(
         &self,
         mut command: Command,
         input: &[u8],

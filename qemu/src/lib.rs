@@ -16,7 +16,6 @@ use std::slice;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use heterovdiff_guest::wire::{self, Command};
 use hexagon_sdk_sys::*;
 
 use self::config::Config;
@@ -160,24 +159,13 @@ pub unsafe extern "C" fn fastrpc_mmap(
     let (true, Ok(bytes)) = (is_known, len.try_into()) else {
         return BAD_PARAMETER;
     };
-    let command = Command {
-        kind: wire::MAP,
-        region: fd,
-        bytes,
-        ..Command::default()
-    };
     // SAFETY: the caller keeps the descriptor open during the call.
     let file = unsafe { BorrowedFd::borrow_raw(fd) };
-    with_dsp(|dsp| dsp.send(command, &[], Some(file), &mut []).map(drop))
+    with_dsp(|dsp| dsp.map(file, bytes))
 }
 
 /// Undoes [`fastrpc_mmap`].
 #[unsafe(no_mangle)]
 pub extern "C" fn fastrpc_munmap(_domain: c_int, fd: c_int, _: *mut c_void, _len: usize) -> c_int {
-    let command = Command {
-        kind: wire::UNMAP,
-        region: fd,
-        ..Command::default()
-    };
-    with_dsp(|dsp| dsp.send(command, &[], None, &mut []).map(drop))
+    with_dsp(|dsp| dsp.unmap(fd))
 }

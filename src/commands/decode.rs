@@ -78,6 +78,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut video = VideoWriter::create(&args.output, spec)?;
     let (mut backend, device) = args.backend()?;
     let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
+    decoder.check(engine)?;
     let plan = decoder.plan(engine)?;
     if engine == Engine::Gpu
         && let Ok(npu) = Npu::open(npu::Backend::FastRpc)

@@ -1,5 +1,6 @@
 //! A model on the engines: embeddings in, latents or frames out.
 
+mod decoders;
 mod engines;
 mod error;
 mod fp32;

@@ -1,10 +1,15 @@
 //! Settles which engines a job uses, and for what.
 
-use std::{collections::BTreeMap, fs};
+use std::collections::BTreeMap;
 
-use super::{Error, Job, Placement, Result, engines::Engines, error::invalid};
+use super::{
+    Error, Job, Placement, Result,
+    decoders::{self, Decoders},
+    engines::Engines,
+};
 use crate::{
     host::{self, Engine, Monitor, plan::Rates, stream::Schedule},
+    memory,
     wan::Model,
 };
 
@@ -18,6 +23,8 @@ pub struct Setup {
     pub engines: BTreeMap<Engine, String>,
     /// Why the job runs without the GPU that it asked for.
     pub no_gpu: Option<String>,
+    /// Why the decoder runs on the GPU, where it would have run on the NPU.
+    pub decoder_moved: Option<String>,
     /// Whether the NPU's blocks run on the instruction model or QEMU.
     pub emulates_npu: bool,
     /// Where the decoder may go, the default first.
@@ -34,15 +41,16 @@ impl Setup {
     ) -> Result<Self> {
         let is_loaded = engines.options.weights.is_some();
         check_memory(model, job, is_loaded)?;
-        check_decoder(job)?;
         let mut setup = Self {
             placement: job.placement,
             engines: BTreeMap::new(),
             no_gpu: None,
+            decoder_moved: None,
             emulates_npu: false,
             decoders: Vec::new(),
             cut: job.cut,
         };
+        decoders::check(job, setup.block_engines())?;
         if setup.block_engines().contains(&Engine::Npu) {
             // Before the weights are loaded, so that a missing NPU is refused at once.
             engines.session()?;
@@ -61,10 +69,9 @@ impl Setup {
             let is_hardware = engines.open(engine, monitor)?.is_hardware;
             setup.emulates_npu |= engine == Engine::Npu && !is_hardware;
         }
-        setup.decoders = setup.choose_decoders(engines, job, monitor)?;
-        if let Some(decoder) = job.decoder.filter(|_| setup.decoders != [Engine::Cpu]) {
-            decoder.load(&*engines.allocator())?;
-        }
+        let most = if setup.is_fixed() { 1 } else { usize::MAX };
+        let decoders = Decoders::new(engines, job, setup.block_engines(), most, monitor)?;
+        (setup.decoders, setup.decoder_moved) = (decoders.ready, decoders.displaced);
         for &engine in setup.block_engines().iter().chain(&setup.decoders) {
             let description = engines.open(engine, monitor)?.executor.describe();
             setup.engines.insert(engine, description);
@@ -81,37 +88,6 @@ impl Setup {
             Placement::Gpu => &[Engine::Gpu],
             Placement::Fp32 => &[Engine::Cpu],
         }
-    }
-
-    fn choose_decoders(
-        &self,
-        engines: &mut Engines,
-        job: &Job<'_>,
-        monitor: &dyn Monitor,
-    ) -> Result<Vec<Engine>> {
-        let Some(decoder) = job.decoder else {
-            return Ok(vec![self.block_engines()[0]]);
-        };
-        if let Some(engine) = job.decode_on {
-            let executor = &mut engines.open(engine, monitor)?.executor;
-            if engine != Engine::Cpu && executor.decoder().is_none() {
-                return Err(invalid(format!(
-                    "the {engine} cannot decode from another process"
-                )));
-            }
-            return Ok(vec![engine]);
-        }
-        let mut choices = self.block_engines().to_vec();
-        choices.retain(|&engine| engines.get(engine).is_some_and(|opened| opened.is_hardware));
-        if choices.is_empty() {
-            choices.push(Engine::Cpu);
-        }
-        decoder.check(choices[0])?;
-        choices.retain(|&engine| decoder.check(engine).is_ok());
-        if self.is_fixed() {
-            choices.truncate(1);
-        }
-        Ok(choices)
     }
 
     pub(super) fn uses(&self, engine: Engine) -> bool {
@@ -146,21 +122,6 @@ impl Setup {
     }
 }
 
-/// Refuses, before anything is loaded, a decoder that fits on no engine that it may use.
-fn check_decoder(job: &Job<'_>) -> Result<()> {
-    let Some(decoder) = job.decoder else {
-        return Ok(());
-    };
-    Ok(match job.decode_on {
-        Some(engine) => decoder.check(engine),
-        None => decoder
-            .check(Engine::Npu)
-            .or_else(|_| decoder.check(Engine::Cpu)),
-    }?)
-}
-
-/// Shared pages are only taken when first written, so the system would not refuse a job that is
-/// too large: it would kill it part of the way through.
 fn check_memory(model: &Model, job: &Job<'_>, is_loaded: bool) -> Result<()> {
     /// The hidden state, and self-attention's keys and values.
     const LEAST_HIDDEN_STATES: usize = 2;
@@ -169,23 +130,6 @@ fn check_memory(model: &Model, job: &Job<'_>, is_loaded: bool) -> Result<()> {
         false => model.layout().bytes() * model.blocks(),
     };
     let needed = weights + LEAST_HIDDEN_STATES * job.extent(model).hidden * size_of::<f32>();
-    match available_bytes() {
-        Some(available) if available < needed => Err(invalid(format!(
-            "{} needs at least {} MiB and only {} MiB are available: ask for fewer frames or a \
-             smaller size",
-            job.clip,
-            needed >> 20,
-            available >> 20
-        ))),
-        _ => Ok(()),
-    }
-}
-
-fn available_bytes() -> Option<usize> {
-    let memory = fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = |key| {
-        let line = memory.lines().find_map(|line| line.strip_prefix(key))?;
-        line.trim_end_matches("kB").trim().parse::<usize>().ok()
-    };
-    Some((kibibytes("MemAvailable:")? + kibibytes("SwapFree:")?) << 10)
+    let remedy = "ask for fewer frames or a smaller size";
+    Ok(memory::require(job.clip, needed as u64, remedy)?)
 }

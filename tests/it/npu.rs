@@ -31,7 +31,7 @@ pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
         .into()
 });
 
-fn on_qemu(mut command: Command, dsp: &str) -> Command {
+pub fn on_qemu(mut command: Command, dsp: &str) -> Command {
     command
         .args(["--npu", "qemu"])
         .env("HETEROVDIFF_QEMU", &*BUILT)

@@ -7,7 +7,7 @@ use heterovdiff_reference::{bounds, metrics::relative_l2};
 use safetensors::SafeTensors;
 
 use crate::{
-    checkpoints::limited,
+    checkpoints::{limited, with_peak_bytes},
     support::{Golden, Run, heterovdiff, names, read, tensor, write_tensor},
 };
 
@@ -269,8 +269,6 @@ fn pitfall_2_a_loud_block_matches_fp32_or_is_named() {
 #[test]
 #[ignore = "takes a minute"]
 fn memory_is_linear_in_the_tokens() {
-    const PEAK: &str = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); \
-                        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";
     let folder = tempfile::tempdir().unwrap();
     let peak_kib = |frames: &str| -> f64 {
         let mut command = heterovdiff(["generate", "--model"]);
@@ -281,13 +279,9 @@ fn memory_is_linear_in_the_tokens() {
             "--prompt a -q -o v.y4m --sigmas 1 --cut 2 --width 256 --height 256 --frames"
                 .split(' '),
         );
-        let mut measured = limited(
-            &format!("set -- python3 -c '{PEAK}' \"$@\""),
-            command.arg(frames),
-        );
         // The first run also compiles the GPU's kernels for this size.
-        measured.succeeds();
-        measured.succeeds().trim().parse().unwrap()
+        command.arg(frames).succeeds();
+        (with_peak_bytes(&command).1 >> 10) as f64
     };
     // 1,024 tokens, then 5 and 10 times as many.
     let [usual, five, ten] = ["13", "77", "157"].map(peak_kib);

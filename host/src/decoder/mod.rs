@@ -22,7 +22,8 @@ pub trait Backend {
     /// [`decoder::Decoding`]. `weights` is the one copy of its program's, which serves both engines.
     ///
     /// # Errors
-    /// If the plan is for another engine, or memory is refused.
+    /// If the plan is for another engine, the memory cannot be had or mapped, or the kernels miss a
+    /// known answer.
     fn open<'a>(
         &'a mut self,
         weights: &'a Region,

@@ -19,6 +19,15 @@ impl NpuDecoder {
         let npu = npu.clone();
         Self { npu, arena }
     }
+
+    fn map_banks(&self, weights: &Region, plan: &Plan) -> Result<Vec<Region>> {
+        self.npu.map(weights)?;
+        let bank = |(slot, &bytes)| {
+            let region = self.arena.region(slot, bytes)?;
+            self.npu.map(&region).map(|()| region)
+        };
+        plan.banks().iter().enumerate().map(bank).collect()
+    }
 }
 
 impl Backend for NpuDecoder {
@@ -36,12 +45,12 @@ impl Backend for NpuDecoder {
         plan: &Plan,
     ) -> Result<Box<dyn decoder::Engine + 'a>> {
         check_plan(plan, Engine::Npu)?;
-        let banks = plan.banks().iter().enumerate();
-        let banks = banks.map(|(slot, &bytes)| self.arena.region(slot, bytes));
+        // Half an arena would only take the denoiser's address space.
+        let banks = (self.map_banks(weights, plan)).inspect_err(|_| self.arena.clear())?;
         Ok(Box::new(Open {
             npu: &self.npu,
             weights,
-            banks: banks.collect::<Result<_>>()?,
+            banks,
             readback: Vec::new(),
         }))
     }

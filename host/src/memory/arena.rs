@@ -50,6 +50,11 @@ impl Arena {
         self.slots().iter().flatten().map(Region::bytes).sum()
     }
 
+    /// Lets go of every region.
+    pub(crate) fn clear(&self) {
+        self.slots().clear();
+    }
+
     fn slots(&self) -> MutexGuard<'_, Vec<Option<Region>>> {
         self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }

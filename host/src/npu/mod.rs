@@ -188,6 +188,11 @@ impl Npu {
         NpuExecutor::new(self, weights, arena)
     }
 
+    /// Maps `region` now, and not at its first use.
+    pub(crate) fn map(&self, region: &Region) -> Result<()> {
+        self.0.link.span(region).map(drop)
+    }
+
     /// Runs the `records` of a decoder's steps on its `banks`.
     ///
     /// # Errors

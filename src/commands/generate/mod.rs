@@ -201,6 +201,9 @@ fn announce(files: &Files<'_>, setup: &Setup) {
     if let Some(reason) = &setup.no_gpu {
         eprintln!("warning: {reason}; running on the NPU alone");
     }
+    if let Some(reason) = &setup.decoder_moved {
+        eprintln!("warning: decoding on the GPU, since {reason}");
+    }
     if files.request.quiet {
         return;
     }

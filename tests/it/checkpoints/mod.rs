@@ -2,7 +2,7 @@
 
 mod artifact;
 mod damage;
-mod files;
+pub mod files;
 mod golden;
 #[cfg(feature = "hub")]
 mod hub;
@@ -11,7 +11,7 @@ mod lora;
 mod names;
 mod real_size;
 mod sampling;
-mod synthetic;
+pub mod synthetic;
 mod text;
 
 use std::ffi::OsStr;
@@ -53,6 +53,19 @@ pub fn limited(limits: &str, command: &Command) -> Command {
             .filter_map(|(name, value)| Some((name, value?))),
     );
     shell
+}
+
+/// Runs `command`. Returns what it printed, and the most memory that it had resident.
+#[track_caller]
+pub fn with_peak_bytes(command: &Command) -> (String, u64) {
+    const PEAK: &str = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); \
+                        print(\"peak\", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";
+    let printed = limited(&format!("set -- python3 -c '{PEAK}' \"$@\""), command).succeeds();
+    let (printed, kibibytes) = printed.rsplit_once("peak").unwrap();
+    (
+        printed.into(),
+        kibibytes.trim().parse::<u64>().unwrap() << 10,
+    )
 }
 
 /// Demands one short line that mentions all of `words`, within 1 GiB and 2 s of processor time.

@@ -1,0 +1,171 @@
+//! Each engine against upstream and the FP32 path, whole and in bands.
+
+use std::sync::LazyLock;
+
+use heterovdiff::host::decoder::{Backend, GpuDecoder, NpuDecoder};
+use heterovdiff::host::gpu::Gpu;
+use heterovdiff::host::{Arena, npu::Npu};
+use heterovdiff::wan::decoder::CpuEngine;
+use heterovdiff_layout::decoder::{Engine, Format};
+use heterovdiff_reference::bounds::{DECODER_GPU_DB, DECODER_NPU_DB, DECODER_TILED_DB, FP32};
+use heterovdiff_reference::decoder::Case;
+use heterovdiff_reference::metrics::relative_l2;
+
+use super::{CPU, GPU, MODEL, QEMU, WHOLE, at_least, decode, on, video_of};
+use crate::npu::BUILT;
+use crate::support::Golden;
+
+fn on_cpu(case: &Case, band_rows: usize) -> Vec<f32> {
+    let plan = case.plan(Format::Float, band_rows);
+    let mut engine = CpuEngine::new(&plan, case.weights.clone()).unwrap();
+    // An arena full of NaN shows any row that a band reads but never wrote.
+    for step in plan.steps() {
+        engine
+            .write(step.target, &vec![0xFF; step.target.len])
+            .unwrap();
+    }
+    case.decode(&plan, &mut engine).unwrap()
+}
+
+fn npu(backend: &str) -> NpuDecoder {
+    if backend == "qemu" {
+        LazyLock::force(&BUILT);
+    }
+    let npu = Npu::open(backend.parse().unwrap()).unwrap();
+    NpuDecoder::new(&npu, Arena::new(npu.allocator()))
+}
+
+fn gpu() -> GpuDecoder {
+    GpuDecoder::new(&Gpu::open(&Default::default()).unwrap())
+}
+
+#[test]
+fn the_cpu_matches_upstream() {
+    for golden in Golden::all() {
+        let (video, report) = video_of(decode(&golden).args(CPU));
+        assert!(relative_l2(&video, &golden.expected("video")) <= FP32);
+        assert_eq!(
+            (&report["decode_on"], &report["bands"]),
+            (&"cpu".into(), &1.into())
+        );
+    }
+}
+
+#[test]
+fn both_engines_match_upstream() {
+    for golden in Golden::all() {
+        for (flags, bound) in [(MODEL, DECODER_NPU_DB), (GPU, DECODER_GPU_DB)] {
+            let (video, _) = video_of(decode(&golden).args(flags));
+            at_least(
+                bound,
+                (&golden.folder, flags),
+                &video,
+                &golden.expected("video"),
+            );
+        }
+    }
+}
+
+#[test]
+fn qemu_gives_the_model_s_bits() {
+    let case = Case::random(5);
+    assert!(on(&mut npu("qemu"), &case, 3) == on(&mut npu("model"), &case, 3));
+}
+
+#[test]
+#[ignore = "takes minutes under QEMU"]
+fn qemu_matches_upstream() {
+    LazyLock::force(&BUILT);
+    for golden in Golden::all() {
+        let (video, _) = video_of(decode(&golden).args(QEMU));
+        at_least(
+            DECODER_NPU_DB,
+            &golden.folder,
+            &video,
+            &golden.expected("video"),
+        );
+    }
+}
+
+#[test]
+fn the_cpu_matches_the_oracle() {
+    for seed in 0..24 {
+        let case = Case::random(seed);
+        assert!(
+            relative_l2(&on_cpu(&case, WHOLE), &case.expected()) <= FP32,
+            "seed {seed}"
+        );
+    }
+}
+
+/// The CPU's arena starts full of NaN, and the NPU's holds the decode before.
+#[test]
+fn pitfall_8_bands_leave_no_seam() {
+    let case = Case::new(Case::wan_program(4), [2, 9, 13]);
+    let whole = on_cpu(&case, WHOLE);
+    for band_rows in [7, 31, 71] {
+        at_least(100.0, band_rows, &on_cpu(&case, band_rows), &whole);
+    }
+    let case = Case::new(Case::wan_program(4), [2, 5, 3]);
+    for backend in [&mut npu("model") as &mut dyn Backend, &mut gpu()] {
+        let whole = on(backend, &case, WHOLE);
+        at_least(
+            DECODER_TILED_DB,
+            backend.engine(),
+            &on(backend, &case, 17),
+            &whole,
+        );
+    }
+}
+
+#[test]
+fn pitfall_9_streaming_equals_one_pass_and_no_cache_leaks() {
+    let case = Case::new(Case::wan_program(4), [3, 2, 2]);
+    let streamed = on_cpu(&case, WHOLE);
+    assert_eq!(streamed.len(), 3 * 9 * 16 * 16);
+    assert!(relative_l2(&streamed, &case.expected()) <= FP32);
+
+    let mut other = case.clone();
+    other.latent.reverse();
+    let (mut used_npu, mut used_gpu) = (npu("model"), gpu());
+    let pairs: [[&mut dyn Backend; 2]; 2] = [
+        [&mut used_npu, &mut npu("model")],
+        [&mut used_gpu, &mut gpu()],
+    ];
+    for [used, fresh] in pairs {
+        let first = on(used, &other, WHOLE);
+        let second = on(used, &case, WHOLE);
+        assert!(second == on(fresh, &case, WHOLE) && second != first);
+    }
+}
+
+fn check_real_width(shape: [usize; 3], backends: &mut [(&mut dyn Backend, f64)]) {
+    let case = Case::new(Case::wan_program(96), shape);
+    let expected = on_cpu(&case, WHOLE);
+    for (backend, bound) in backends {
+        let (engine, whole) = (backend.engine(), on(*backend, &case, WHOLE));
+        at_least(*bound, (engine, "whole"), &whole, &expected);
+        at_least(
+            DECODER_TILED_DB,
+            (engine, "bands"),
+            &on(*backend, &case, 13),
+            &whole,
+        );
+    }
+}
+
+#[test]
+#[ignore = "takes a minute or two"]
+fn the_real_width_matches_fp32() {
+    let backends: &mut [(&mut dyn Backend, _)] = &mut [
+        (&mut npu("model"), DECODER_NPU_DB),
+        (&mut gpu(), DECODER_GPU_DB),
+    ];
+    check_real_width([3, 3, 5], backends);
+}
+
+#[test]
+#[ignore = "takes many minutes under QEMU"]
+fn the_real_width_matches_fp32_under_qemu() {
+    check_real_width([2, 2, 2], &mut [(&mut npu("qemu"), DECODER_NPU_DB)]);
+}

@@ -1,0 +1,110 @@
+//! What a decode plans to take, and the limits on it.
+
+use heterovdiff::host::decoder::{self, NpuDecoder};
+use heterovdiff::host::npu::Npu;
+use heterovdiff::host::{self, Arena};
+use heterovdiff_layout::decoder::{DecodeError, Format, Plan};
+use heterovdiff_layout::{BlockLayout, BlockShape};
+use heterovdiff_reference::bounds::DECODER_TILED_DB;
+use heterovdiff_reference::decoder::Case;
+use hexagon_ops::block;
+use tempfile::tempdir;
+
+use super::{CPU, MIB, REAL, WHOLE, at_least, decode, on, video_of};
+use crate::npu::on_qemu;
+use crate::support::{Golden, Run, heterovdiff, names};
+
+#[test]
+fn the_real_size_keeps_to_its_memory() {
+    let program = Case::wan_program(96);
+    for format in [Format::HalfTiles, Format::Quantised, Format::Float] {
+        let plan = |frames| Plan::new(&program, [frames, REAL[1], REAL[2]], format).unwrap();
+        let (usual, longer) = (plan(13), plan(41));
+        let growth = (longer.memory() - usual.memory()) as f64 / (161.0 - 49.0) / MIB as f64;
+        let extra = usual.operations() as f64 / usual.useful_operations() as f64;
+        let (memory, bands) = (usual.memory() / MIB, usual.bands());
+        println!(
+            "{format:?}: {memory} MiB, {growth:.2} MiB a frame, {bands} bands, work x{extra:.3}"
+        );
+        assert!(usual.memory() <= 1280 * MIB && growth <= 5.0);
+        assert_eq!(usual.video_shape(), [49, 480, 832]);
+        assert_eq!((usual.useful_operations() as f64 / 1e12).round(), 167.0);
+    }
+}
+
+#[test]
+fn the_dsp_maps_under_3000_mib_at_the_real_size() {
+    let shape = BlockShape::new(12, 128, 8960).with_detail_rank(128);
+    let (tokens, context_rows, blocks) = (20_280, 512, 30);
+    let program = Case::wan_program(96);
+    for limit in [None, Some(u64::MAX)] {
+        // The denoiser's scratch and the first bank are one region.
+        let plan = decoder::plan(&program, REAL, host::Engine::Npu, limit).unwrap();
+        let scratch = block::scratch_bytes(&shape, tokens, context_rows);
+        assert!(scratch <= plan.banks()[0]);
+        let per_block =
+            BlockLayout::new(shape).unwrap().bytes() + block::context_bytes(&shape, context_rows);
+        // Two hidden states, the rotary table and the context.
+        let floats = (2 * tokens + context_rows) * shape.dim() + tokens * 128;
+        let decoder = program.weights_len() + plan.banks().iter().sum::<usize>();
+        let mapped = (blocks * per_block + 4 * floats + decoder) >> 20;
+        println!("the DSP maps {mapped} MiB");
+        assert!(mapped < 3000);
+    }
+}
+
+#[test]
+fn the_npu_decodes_in_the_denoiser_s_arena() {
+    let npu = Npu::open("model".parse().unwrap()).unwrap();
+    let arena = Arena::new(npu.allocator());
+    let scratch = arena.region(0, 64 << 20).unwrap();
+    on(
+        &mut NpuDecoder::new(&npu, arena.clone()),
+        &Case::random(0),
+        WHOLE,
+    );
+    assert_eq!(arena.bytes(), scratch.bytes());
+    assert!(
+        scratch.read().unwrap()[..4096]
+            .iter()
+            .any(|&byte| byte != 0)
+    );
+}
+
+#[test]
+fn the_amount_that_a_refusal_names_is_enough() {
+    let program = Case::wan_program(96);
+    let within = |limit| Plan::within(&program, REAL, Format::HalfTiles, limit);
+    let Err(DecodeError::Memory { needed, .. }) = within(100 * MIB) else {
+        panic!("49 frames cannot fit 100 MiB");
+    };
+    println!("the least is {} MiB", needed / MIB);
+    assert_eq!(within(needed).unwrap().memory(), needed);
+    assert!(within(needed - 1).is_err());
+    assert_eq!(within(u64::MAX).unwrap().bands(), 1);
+}
+
+#[test]
+fn a_memory_limit_makes_bands() {
+    let golden = Golden::small();
+    let (whole, report) = video_of(decode(&golden).args(CPU));
+    let limit = report["memory_bytes"].as_u64().unwrap() * 9 / 10;
+    let (banded, report) = video_of(decode(&golden).args(CPU).arg(format!("--memory={limit}B")));
+    assert!(
+        report["bands"].as_u64().unwrap() > 1 && report["memory_bytes"].as_u64().unwrap() <= limit
+    );
+    at_least(DECODER_TILED_DB, limit, &banded, &whole);
+}
+
+#[test]
+fn a_dsp_that_cannot_map_the_arena_refuses_before_the_first_step() {
+    let (golden, folder) = (Golden::small(), tempdir().unwrap());
+    let mut command = heterovdiff(["generate", "--model"]);
+    command.arg(golden.checkpoint()).current_dir(&folder);
+    command.args("--prompt a --schedule npu --decode-on npu -o clip.y4m".split(' '));
+    // Neither the denoiser nor the start-up checks need this much.
+    command.args(["--frames", "9", "--width", "512", "--height", "512"]);
+    on_qemu(command, "map=32").refuses(&["cannot decode this clip", "MiB", "address space"]);
+    // A decode that failed after the last step would have left the latent.
+    assert_eq!(names(folder.path()), [""; 0]);
+}
