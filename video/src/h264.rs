@@ -16,6 +16,9 @@ use crate::{Sink, Spec, colour::Matrix, staging::StagedFile};
 
 /// Close to what the eye cannot tell from the source: a clip is short, and took minutes to make.
 const QUANTISER: u8 = 18;
+/// Halves the precision.
+const COARSER: u8 = 6;
+const COARSEST: u8 = 51;
 const TICKS_PER_FRAME: u32 = 1000;
 const TRACK: u32 = 1;
 const SEQUENCE_PARAMETERS: u8 = 7;
@@ -23,6 +26,7 @@ const PICTURE_PARAMETERS: u8 = 8;
 
 pub(crate) struct Mp4 {
     encoder: Encoder,
+    quantiser: u8,
     muxer: Mp4Writer<BufWriter<StagedFile>>,
     spec: Spec,
 }
@@ -34,23 +38,25 @@ fn io_error(error: mp4::Error) -> io::Error {
     }
 }
 
+fn encoder(spec: Spec, quantiser: u8) -> io::Result<Encoder> {
+    // The wrapper cannot set a quantiser, so rate control runs with one value to choose from,
+    // in the mode that prints no warning. The nominal bit rate only picks the level.
+    let settings = EncoderConfig::new()
+        .rate_control_mode(RateControlMode::Bufferbased)
+        .qp(QpRange::new(quantiser, quantiser))
+        .bitrate(BitRate::from_bps(10_000_000))
+        .skip_frames(false)
+        .adaptive_quantization(false)
+        .background_detection(false)
+        .max_frame_rate(FrameRate::from_hz(spec.fps as f32))
+        .intra_frame_period(IntraFramePeriod::from_num_frames(2 * spec.fps))
+        .num_threads(1)
+        .vui(VuiConfig::bt709());
+    Encoder::with_api_config(OpenH264API::from_source(), settings).map_err(io::Error::other)
+}
+
 impl Mp4 {
     pub(crate) fn new(file: StagedFile, spec: Spec) -> io::Result<Self> {
-        // The wrapper cannot set a quantiser, so rate control runs with one value to choose from,
-        // in the mode that prints no warning. The nominal bit rate only picks the level.
-        let settings = EncoderConfig::new()
-            .rate_control_mode(RateControlMode::Bufferbased)
-            .qp(QpRange::new(QUANTISER, QUANTISER))
-            .bitrate(BitRate::from_bps(10_000_000))
-            .skip_frames(false)
-            .adaptive_quantization(false)
-            .background_detection(false)
-            .max_frame_rate(FrameRate::from_hz(spec.fps as f32))
-            .intra_frame_period(IntraFramePeriod::from_num_frames(2 * spec.fps))
-            .num_threads(1)
-            .vui(VuiConfig::bt709());
-        let encoder = Encoder::with_api_config(OpenH264API::from_source(), settings)
-            .map_err(io::Error::other)?;
         let container = Mp4Config {
             major_brand: (*b"isom").into(),
             minor_version: 512,
@@ -61,10 +67,27 @@ impl Mp4 {
         };
         let muxer = Mp4Writer::write_start(BufWriter::new(file), &container).map_err(io_error)?;
         Ok(Self {
-            encoder,
+            encoder: encoder(spec, QUANTISER)?,
+            quantiser: QUANTISER,
             muxer,
             spec,
         })
+    }
+
+    /// The frame's NAL units, and whether it is a key frame.
+    fn encode(&mut self, picture: &YUVSlices<'_>) -> io::Result<(Vec<Vec<u8>>, bool)> {
+        loop {
+            match self.encoder.encode(picture) {
+                Ok(stream) => return Ok((units(&stream), stream.frame_type() == FrameType::IDR)),
+                // OpenH264 has room for one raw frame, which coloured noise can pass. A new encoder
+                // starts with a key frame, and its parameter sets do not depend on the quantiser.
+                Err(_) if self.quantiser + COARSER <= COARSEST => {
+                    self.quantiser += COARSER;
+                    self.encoder = encoder(self.spec, self.quantiser)?;
+                }
+                Err(error) => return Err(io::Error::other(error)),
+            }
+        }
     }
 }
 
@@ -106,8 +129,7 @@ impl Sink for Mp4 {
         let [luma, blue, red] = Matrix::BT709.yuv420(frame, self.spec);
         let strides = (width, width / 2, width / 2);
         let picture = YUVSlices::new((&luma, &blue, &red), (width, height), strides);
-        let stream = self.encoder.encode(&picture).map_err(io::Error::other)?;
-        let units = units(&stream);
+        let (units, is_sync) = self.encode(&picture)?;
         if index == 0 {
             let track = track(self.spec, &units)?;
             self.muxer.add_track(&track).map_err(io_error)?;
@@ -126,7 +148,7 @@ impl Sink for Mp4 {
             start_time: index as u64 * u64::from(TICKS_PER_FRAME),
             duration: TICKS_PER_FRAME,
             rendering_offset: 0,
-            is_sync: stream.frame_type() == FrameType::IDR,
+            is_sync,
             bytes: bytes.into(),
         };
         self.muxer.write_sample(TRACK, &sample).map_err(io_error)

@@ -197,3 +197,36 @@ fn endings_and_sizes_are_refused_up_front() {
         assert!(VideoWriter::create(&folder.path().join("a.mp4"), spec).is_err());
     }
 }
+
+#[test]
+fn saturated_colour_noise_in_mid_clip_survives_h264() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("noise.mp4");
+    let spec = Spec {
+        width: 256,
+        height: 256,
+        frames: 4,
+        fps: 16,
+    };
+    let mut state = 1_u32;
+    let mut next = || {
+        state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        if state >> 31 == 0 { -1.0 } else { 1.0 }
+    };
+    let noise: Vec<f32> = (0..3 * 256 * 256).map(|_| next()).collect();
+    let flat = |level| vec![level; noise.len()];
+    let mut video = VideoWriter::create(&path, spec).unwrap();
+    for picture in [&flat(-0.5), &noise, &noise, &flat(0.5)] {
+        video.push(picture).unwrap();
+    }
+    video.finish().unwrap();
+    let rgb = rgb(&path);
+    let frames: Vec<_> = rgb.chunks(noise.len()).collect();
+    assert_eq!(frames.len(), 4);
+    assert!(frames[0].iter().all(|level| level.abs_diff(64) < 4));
+    assert!(frames[3].iter().all(|level| level.abs_diff(191) < 4));
+    // Green is most of the luma, which keeps every pixel.
+    let greens = frames[2].chunks(3).zip(&noise[256 * 256..]);
+    let agree = greens.filter(|&(pixel, &green)| (pixel[1] > 127) == (green > 0.0));
+    assert!(agree.count() > 256 * 256 * 95 / 100);
+}
