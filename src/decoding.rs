@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use heterovdiff_host::decoder::{Backend, plan};
@@ -9,7 +10,7 @@ use heterovdiff_host::{Allocator, Engine, Error, Monitor, Region, Result};
 use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Plan, Progress};
 use heterovdiff_video::{Spec, VideoWriter};
 use heterovdiff_wan::decoder::Decoder;
-use heterovdiff_wan::{Clip, Model, write_latent};
+use heterovdiff_wan::{Clip, Model};
 
 use crate::memory;
 
@@ -56,6 +57,9 @@ pub struct VideoDecoder {
     memory: Option<u64>,
     /// The one INT8 copy, which the NPU and the GPU share.
     weights: OnceLock<Region>,
+    /// Whether the FP32 weights have been read without fault.
+    is_sound: AtomicBool,
+    has_decoded: AtomicBool,
 }
 
 impl VideoDecoder {
@@ -80,6 +84,8 @@ impl VideoDecoder {
             clip,
             memory,
             weights: OnceLock::new(),
+            is_sound: false.into(),
+            has_decoded: false.into(),
         }
     }
 
@@ -98,12 +104,31 @@ impl VideoDecoder {
     /// As for [`plan`](Self::plan), or if the machine has less memory available than the plan takes.
     pub fn check(&self, engine: Engine) -> Result<()> {
         let plan = self.plan(engine)?;
-        if self.weights.get().is_some() {
-            // What it already holds would count against it.
+        if self.has_decoded.load(Relaxed) {
+            // The arena that an engine has kept would count against it.
             return Ok(());
         }
         let work = format_args!("on the {engine}, this decode");
         memory::require(work, plan.memory(), "set a lower memory limit")
+    }
+
+    /// Goes further than [`check`](Self::check): reads the weights, and has `backend` take its
+    /// memory and build its kernels, since only a driver knows whether it will. The memory is then
+    /// given back.
+    ///
+    /// # Errors
+    /// What [`decode`](Self::decode) would meet before its first operation.
+    pub fn rehearse(&self, backend: Option<&mut dyn Backend>) -> Result<()> {
+        let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
+        self.check(engine)?;
+        if let Some(backend) = backend {
+            drop(backend.open(self.load(backend.allocator())?, &self.plan(engine)?)?);
+            backend.release();
+        } else if !self.is_sound.load(Relaxed) {
+            self.decoder.fp32_weights().map_err(Error::caller)?;
+            self.is_sound.store(true, Relaxed);
+        }
+        Ok(())
     }
 
     /// Decodes on `backend`, or in FP32 on the CPU. `on_frame` gets each frame in order, as
@@ -120,6 +145,7 @@ impl VideoDecoder {
         on_frame: &mut dyn FnMut(&[f32]) -> Result<()>,
         on_progress: &mut dyn FnMut(f64),
     ) -> Result<()> {
+        self.has_decoded.store(true, Relaxed);
         self.drive(backend, latent, monitor, &mut |progress| {
             on_progress(progress.done);
             progress.frame.map_or(Ok(()), &mut *on_frame)?;
@@ -127,14 +153,19 @@ impl VideoDecoder {
         })
     }
 
-    /// Estimates the seconds of a decode from its first moments.
+    /// Estimates the seconds of a decode from its first moments, and gives its memory back.
     ///
     /// # Errors
     /// As for [`decode`](Self::decode).
-    pub fn time(&self, backend: Option<&mut dyn Backend>, monitor: &dyn Monitor) -> Result<f64> {
+    pub fn time(
+        &self,
+        mut backend: Option<&mut dyn Backend>,
+        monitor: &dyn Monitor,
+    ) -> Result<f64> {
         // The first batch also pays for building kernels and mapping pages, so it is left out.
         let (mut start, mut estimate) = (None, 0.0);
-        self.drive(backend, &self.clip.noise(0), monitor, &mut |progress| {
+        let lent = backend.as_deref_mut().map(|backend| backend as _);
+        self.drive(lent, &self.clip.noise(0), monitor, &mut |progress| {
             if progress.done == 0.0 {
                 return Ok(true);
             }
@@ -145,6 +176,9 @@ impl VideoDecoder {
             estimate = began.elapsed().as_secs_f64() / (progress.done - done_then);
             Ok(began.elapsed() < TRIAL)
         })?;
+        if let Some(backend) = backend {
+            backend.release();
+        }
         Ok(estimate)
     }
 
@@ -191,7 +225,10 @@ impl VideoDecoder {
 
 fn failure(engine: Engine, cause: DecodeError) -> Error {
     match cause {
-        DecodeError::Engine { .. } | DecodeError::NotFinite { .. } => Error::engine(engine, cause),
+        DecodeError::Engine { .. } | DecodeError::NotFinite { .. } => match engine {
+            Engine::Cpu => Error::engine(engine, cause),
+            _ => Error::engine(engine, format_args!("{cause} (the CPU may yet decode it)")),
+        },
         _ => Error::Invalid(cause.to_string()),
     }
 }
@@ -201,13 +238,14 @@ fn failure(engine: Engine, cause: DecodeError) -> Error {
 pub struct Preview(VideoDecoder);
 
 impl Preview {
-    /// Opens TAEHV for clips of this size.
+    /// Opens TAEHV for clips of this size, in at most `memory` bytes if that is given.
     ///
     /// # Errors
-    /// If the file is not a decoder for Wan2.1.
-    pub fn open(taehv: impl AsRef<Path>, clip: Clip) -> Result<Self> {
+    /// If the file is not a sound decoder for Wan2.1, or needs more memory.
+    pub fn open(taehv: impl AsRef<Path>, clip: Clip, memory: Option<u64>) -> Result<Self> {
         let decoder = Decoder::open(taehv).map_err(Error::caller)?;
-        Ok(Self(VideoDecoder::of(decoder, clip, None)))
+        let decoder = VideoDecoder::of(decoder, clip, memory);
+        decoder.rehearse(None).map(|()| Self(decoder))
     }
 
     /// Writes the video of `latent`.
@@ -232,34 +270,6 @@ impl Preview {
         let mut push = |frame: &[f32]| video.push(frame).map_err(Error::caller);
         (self.0).decode(None, latent, monitor, &mut push, &mut |_| {})?;
         video.finish().map_err(Error::caller)
-    }
-}
-
-/// Saves the latent of a video that was not decoded, and returns `error` with where it lies. It goes
-/// beside `output`, or failing that to the temporary folder, and replaces no file.
-#[must_use]
-pub fn keep_latent(
-    output: &Path,
-    clip: Clip,
-    latent: &[f32],
-    error: anyhow::Error,
-) -> anyhow::Error {
-    let stem = output.file_stem().unwrap_or("video".as_ref());
-    let save = |base: PathBuf| {
-        let numbered = (2..).map(|number| format!("{number}.latent.safetensors"));
-        let endings = ["latent.safetensors".to_owned()]
-            .into_iter()
-            .chain(numbered);
-        let mut names = endings.map(|ending| base.with_added_extension(ending));
-        let path = names.find(|path| !path.exists()).unwrap_or_default();
-        write_latent(&path, "latent", clip, latent).map(|()| path)
-    };
-    match save(output.with_file_name(stem)).or_else(|_| save(std::env::temp_dir().join(stem))) {
-        Ok(path) => anyhow::anyhow!(
-            "{error:#}; the latent is kept in {}: give it to `heterovdiff decode --latent`",
-            path.display()
-        ),
-        Err(cause) => anyhow::anyhow!("{error:#}; the latent could not be kept: {cause}"),
     }
 }
 

@@ -82,6 +82,16 @@ pub trait Executor: Send {
         monitor: &dyn Monitor,
     ) -> Result<()>;
 
+    /// Takes as much of the engine's address space as blocks of `tokens` will, with so many
+    /// `hidden_states`, for as long as the result is held. A decoder that opens meanwhile fits
+    /// beside them.
+    ///
+    /// # Errors
+    /// If the blocks would not fit.
+    fn reserve(&mut self, _tokens: usize, _hidden_states: usize) -> Result<Vec<Region>> {
+        Ok(Vec::new())
+    }
+
     /// The engine's video decoder kernels, if it has any.
     fn decoder(&mut self) -> Option<&mut dyn crate::decoder::Backend> {
         None

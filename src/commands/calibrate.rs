@@ -8,7 +8,8 @@ use heterovdiff_layout::Projection;
 use serde_json::json;
 
 use super::convert;
-use super::model::{Named, check_output, progress_bar};
+use super::model::{Named, progress_bar};
+use super::overwrite::check_output;
 use super::study::Samples;
 
 /// The step for an input that was zero throughout, where any step is exact.

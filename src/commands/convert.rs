@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use heterovdiff_wan::{ConvertOptions, Model};
 
-use super::model::{Parts, Steps, check_output, progress_bar};
+use super::model::{Parts, Steps, progress_bar};
+use super::overwrite::check_output;
 use super::{inspect, interrupt};
 
 /// The command's arguments.

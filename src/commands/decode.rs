@@ -16,6 +16,7 @@ use super::engines::backends;
 use super::generate::DecodeOn;
 use super::interrupt::{self, Interruptible};
 use super::model::progress_bar;
+use super::overwrite::spare_inputs;
 
 const TICKS: usize = 1000;
 
@@ -62,7 +63,7 @@ pub struct Args {
 /// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     let (clip, latent) = read_latent(&args.latent, &args.tensor)?;
-    args.check_output()?;
+    spare_inputs(&args.output, &args.inputs())?;
     let spec = Spec {
         width: clip.width(),
         height: clip.height(),
@@ -76,16 +77,9 @@ pub fn run(args: Args) -> Result<()> {
     // From here on a signal must not leave the half-written file.
     interrupt::catch();
     let mut video = VideoWriter::create(&args.output, spec)?;
-    let (mut backend, device) = args.backend()?;
+    let (mut backend, device) = args.backend(&decoder)?;
     let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
-    decoder.check(engine)?;
     let plan = decoder.plan(engine)?;
-    if engine == Engine::Gpu
-        && let Ok(npu) = Npu::open(npu::Backend::FastRpc)
-    {
-        // An Adreno reads in place only the pages of FastRPC's heap.
-        decoder.load(&*npu.allocator())?;
-    }
 
     let bar = progress_bar("decoding", TICKS);
     if args.quiet {
@@ -123,16 +117,10 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
-    fn check_output(&self) -> Result<()> {
-        let Ok(output) = self.output.canonicalize() else {
-            return Ok(());
-        };
+    fn inputs(&self) -> Vec<PathBuf> {
         let optional = [&self.model, &self.vae, &self.decoding.taehv];
-        let mut inputs = optional.into_iter().flatten().chain([&self.latent]);
-        if inputs.any(|input| input.canonicalize().is_ok_and(|input| input == output)) {
-            bail!("{} is an input: name another output", self.output.display());
-        }
-        Ok(())
+        let inputs = optional.into_iter().flatten().chain([&self.latent]);
+        inputs.cloned().collect()
     }
 
     fn decoder(&self) -> Result<Decoder> {
@@ -150,27 +138,51 @@ impl Args {
         }
     }
 
-    /// The engine, which is none for the CPU, and what to call it.
-    fn backend(&self) -> Result<(Option<Box<dyn Backend>>, String)> {
+    /// The first engine that can decode, which is none for the CPU, and what to call it.
+    fn backend(&self, decoder: &VideoDecoder) -> Result<(Option<Box<dyn Backend>>, String)> {
+        let mut refusal = None;
+        if let Some(npu) = self.npu()? {
+            let mut backend = NpuDecoder::new(&npu, Arena::new(npu.allocator()));
+            match decoder.rehearse(Some(&mut backend)) {
+                Ok(()) => return Ok((Some(Box::new(backend)), npu.describe())),
+                Err(error) => refusal = Some(error),
+            }
+        }
+        let Some(gpu) = self.gpu()? else {
+            refusal.map_or_else(|| decoder.check(Engine::Cpu), Err)?;
+            return Ok((None, "FP32".into()));
+        };
+        if let Some(refusal) = refusal {
+            eprintln!("warning: {refusal}; decoding on the GPU");
+        } else if let Ok(npu) = Npu::open(npu::Backend::FastRpc) {
+            // An Adreno reads in place only the pages of FastRPC's heap.
+            decoder.load(&*npu.allocator())?;
+        }
+        decoder.check(Engine::Gpu)?;
+        Ok((Some(Box::new(GpuDecoder::new(&gpu))), gpu.describe()))
+    }
+
+    /// An emulator is slower than the CPU itself, so it is used only when named.
+    fn npu(&self) -> Result<Option<Npu>> {
         let wanted = self.decode_on.engine();
-        if wanted.is_none_or(|engine| engine == Engine::Npu) {
-            let npu = Npu::open(self.npu)?;
-            // An emulator is slower than the CPU itself, so it is used only when named.
-            let is_named = wanted.is_some() || self.npu != npu::Backend::Auto;
-            if is_named || npu.backend() == npu::Backend::FastRpc {
-                let backend = NpuDecoder::new(&npu, Arena::new(npu.allocator()));
-                return Ok((Some(Box::new(backend)), npu.describe()));
-            }
+        if wanted.is_some_and(|engine| engine != Engine::Npu) {
+            return Ok(None);
         }
-        if wanted.is_none_or(|engine| engine == Engine::Gpu) {
-            let mut options = heterovdiff::host::gpu::Options::default();
-            options.device = self.gpu.clone().or(options.device);
-            let is_named = wanted.is_some() || self.gpu.as_ref().is_some_and(|name| name != "none");
-            if is_named || options.launcher().is_ok_and(|found| found.device().is_gpu) {
-                let gpu = Gpu::open(&options)?;
-                return Ok((Some(Box::new(GpuDecoder::new(&gpu))), gpu.describe()));
-            }
+        let npu = Npu::open(self.npu)?;
+        let is_named = wanted.is_some() || self.npu != npu::Backend::Auto;
+        Ok((is_named || npu.backend() == npu::Backend::FastRpc).then_some(npu))
+    }
+
+    /// Likewise OpenCL on the CPU.
+    fn gpu(&self) -> Result<Option<Gpu>> {
+        let wanted = self.decode_on.engine();
+        if wanted.is_some_and(|engine| engine != Engine::Gpu) {
+            return Ok(None);
         }
-        Ok((None, "FP32".into()))
+        let mut options = heterovdiff::host::gpu::Options::default();
+        options.device = self.gpu.clone().or(options.device);
+        let is_named = wanted.is_some() || self.gpu.as_ref().is_some_and(|name| name != "none");
+        let is_used = is_named || options.launcher().is_ok_and(|found| found.device().is_gpu);
+        Ok(is_used.then(|| Gpu::open(&options)).transpose()?)
     }
 }

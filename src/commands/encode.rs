@@ -26,7 +26,7 @@ pub fn run(args: Args) -> Result<()> {
     ensure!(count > 0, "give --prompt TEXT or --prompts FILE");
     let mut inputs = args.model.files();
     inputs.extend(args.prompts.prompts);
-    model::check_output(&args.output, &inputs)?;
+    super::overwrite::check_output(&args.output, &inputs)?;
     prompts.extend(args.prompts.negative_prompt);
     let encoded = model::encode(&args.model.open()?, &prompts)?;
     Embeddings::write(&args.output, &encoded[..count], encoded.get(count))?;

@@ -14,6 +14,7 @@ mod gpu_process;
 mod inspect;
 mod interrupt;
 mod model;
+mod overwrite;
 mod plan;
 mod selftest;
 mod study;

@@ -167,13 +167,3 @@ pub fn progress_bar(activity: &'static str, len: usize) -> ProgressBar {
         .with_message(activity)
         .with_finish(ProgressFinish::AndClear)
 }
-
-/// Refuses an output that would replace one of `inputs`, or that cannot be written.
-pub fn check_output(output: &Path, inputs: &[PathBuf]) -> Result<()> {
-    let name = output.display();
-    let existing = output.canonicalize().ok();
-    let is_same = |input: &PathBuf| existing == input.canonicalize().ok();
-    let is_input = existing.is_some() && inputs.iter().any(is_same);
-    anyhow::ensure!(!is_input, "{name} is the input: name another output");
-    Ok(heterovdiff_video::check_writable(output)?)
-}

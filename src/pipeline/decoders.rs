@@ -1,18 +1,15 @@
 //! Settles where a job's decoder runs, and proves before the first step that it can.
 
 use super::{Job, Result, engines::Engines, error::invalid};
-use crate::{
-    decoding::VideoDecoder,
-    host::{self, Engine, Monitor},
-};
+use crate::host::{self, Engine, Executor, Monitor, decoder::Backend};
 
 /// The engines that are ready to decode.
 #[derive(Debug, PartialEq)]
 pub(super) struct Decoders {
     /// The default first.
     pub(super) ready: Vec<Engine>,
-    /// Why the engine that would have been the default is not.
-    pub(super) displaced: Option<String>,
+    /// Why another engine is not among them.
+    pub(super) moved: Option<String>,
 }
 
 /// Refuses, before anything is loaded, a decoder that fits on no engine that it may use.
@@ -49,66 +46,54 @@ impl Decoders {
             candidates = vec![job.decode_on.unwrap_or(Engine::Cpu)];
         }
         Self::first(&candidates, most, |engine| {
-            make_ready(engines, engine, decoder, monitor)
+            engines.open(engine, monitor)?;
+            if engine != Engine::Cpu {
+                decoder.check(engine)?;
+                decoder.load(&*engines.allocator())?;
+            }
+            let executor = &mut *engines.open(engine, monitor)?.executor;
+            // Each engine that runs blocks may be at work on a video of its own.
+            let _blocks = (block_engines.contains(&engine))
+                .then(|| executor.reserve(job.clip.tokens(), block_engines.len()))
+                .transpose()?;
+            Ok(decoder.rehearse(backend(executor)?)?)
         })
     }
 
-    /// The first `most` of `candidates` that pass `trial`. If none does, the first one's error.
+    /// The first `most` of `candidates` that pass `trial`.
     fn first(
         candidates: &[Engine],
         most: usize,
         mut trial: impl FnMut(Engine) -> Result<()>,
     ) -> Result<Self> {
-        let (mut ready, mut displaced) = (Vec::new(), None);
+        let (mut ready, mut errors) = (Vec::new(), Vec::new());
         for &engine in candidates {
-            if ready.len() == most {
-                break;
-            }
-            match trial(engine) {
-                Ok(()) => ready.push(engine),
-                Err(error) if engine == candidates[0] => displaced = Some(error),
-                Err(_) => {}
+            if ready.len() < most {
+                trial(engine).map_or_else(|error| errors.push(error), |()| ready.push(engine));
             }
         }
-        match displaced {
-            Some(error) if ready.is_empty() => Err(error),
-            _ => Ok(Self {
-                ready,
-                displaced: displaced.map(|error| error.to_string()),
-            }),
-        }
+        let mut reasons: Vec<_> = errors.iter().map(ToString::to_string).collect();
+        reasons.dedup();
+        let Some(&engine) = ready.first() else {
+            return Err(match reasons.len() {
+                1 => errors.remove(0),
+                _ => invalid(reasons.join("; ")),
+            });
+        };
+        let moved = reasons.pop();
+        let moved = moved.map(|reason| format!("{reason}; decoding on the {engine}"));
+        Ok(Self { ready, moved })
     }
 }
 
-fn make_ready(
-    engines: &mut Engines,
-    engine: Engine,
-    decoder: &VideoDecoder,
-    monitor: &dyn Monitor,
-) -> Result<()> {
-    engines.open(engine, monitor)?;
-    decoder.check(engine)?;
-    if engine == Engine::Cpu {
-        return Ok(());
-    }
-    let allocator = engines.allocator();
-    let Some(backend) = engines.open(engine, monitor)?.executor.decoder() else {
-        return Err(invalid(format!(
+/// The decoder kernels of `executor`, which are none for the CPU.
+pub(super) fn backend(executor: &mut dyn Executor) -> host::Result<Option<&mut dyn Backend>> {
+    match (executor.engine(), executor.decoder()) {
+        (engine @ (Engine::Gpu | Engine::Npu), None) => Err(host::Error::Invalid(format!(
             "the {engine} cannot decode from another process"
-        )));
-    };
-    let (weights, plan) = (decoder.load(&*allocator)?, decoder.plan(engine)?);
-    // Only the driver knows what it will map, and whether it builds the kernels rightly.
-    let cause = match backend.open(weights, &plan) {
-        Ok(_) => return Ok(()),
-        Err(host::Error::Engine { message, .. }) => message,
-        Err(cause) => cause.to_string(),
-    };
-    Err(invalid(format!(
-        "the {engine} cannot decode this clip in {} MiB ({cause}): set a lower memory limit, or \
-         decode on another engine",
-        plan.memory().div_ceil(1 << 20)
-    )))
+        ))),
+        (_, backend) => Ok(backend),
+    }
 }
 
 #[cfg(test)]
@@ -130,18 +115,21 @@ mod tests {
 
     #[test]
     fn an_engine_that_cannot_decode_gives_way_to_the_next() {
-        let outcome = |ready: &[Engine], displaced: Option<&str>, tried: &[Engine]| {
-            let (ready, displaced) = (ready.to_vec(), displaced.map(String::from));
-            (Decoders { ready, displaced }, tried.to_vec())
+        let outcome = |ready: &[Engine], moved: Option<&str>, tried: &[Engine]| {
+            let (ready, moved) = (ready.to_vec(), moved.map(String::from));
+            (Decoders { ready, moved }, tried.to_vec())
         };
         let both = [Npu, Gpu];
         assert_eq!(first(1, &[]).unwrap(), outcome(&[Npu], None, &[Npu]));
         assert_eq!(first(2, &[]).unwrap(), outcome(&both, None, &both));
-        assert_eq!(first(2, &[Gpu]).unwrap(), outcome(&[Npu], None, &both));
+        assert_eq!(
+            first(2, &[Gpu]).unwrap(),
+            outcome(&[Npu], Some("no GPU; decoding on the NPU"), &both)
+        );
         assert_eq!(
             first(1, &[Npu]).unwrap(),
-            outcome(&[Gpu], Some("no NPU"), &both)
+            outcome(&[Gpu], Some("no NPU; decoding on the GPU"), &both)
         );
-        assert_eq!(first(2, &both).unwrap_err().to_string(), "no NPU");
+        assert_eq!(first(2, &both).unwrap_err().to_string(), "no NPU; no GPU");
     }
 }

@@ -2,7 +2,7 @@
 
 use heterovdiff_layout::Expert;
 
-use super::{Result, error::invalid};
+use super::{Result, decoders, error::invalid};
 use crate::{
     decoding::VideoDecoder,
     host::{
@@ -180,7 +180,7 @@ impl Denoised<'_> {
     pub fn decode(self, mut on_frame: impl FnMut(&[f32]) -> host::Result<()>) -> host::Result<()> {
         let missing = || host::Error::Invalid("the job has no decoder".into());
         self.decoder.ok_or_else(missing)?.decode(
-            self.executor.decoder(),
+            decoders::backend(self.executor)?,
             self.latent,
             self.monitor,
             &mut on_frame,

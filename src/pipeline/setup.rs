@@ -23,7 +23,7 @@ pub struct Setup {
     pub engines: BTreeMap<Engine, String>,
     /// Why the job runs without the GPU that it asked for.
     pub no_gpu: Option<String>,
-    /// Why the decoder runs on the GPU, where it would have run on the NPU.
+    /// Why the decoder keeps off an engine that it could have used, and which it uses.
     pub decoder_moved: Option<String>,
     /// Whether the NPU's blocks run on the instruction model or QEMU.
     pub emulates_npu: bool,
@@ -71,7 +71,7 @@ impl Setup {
         }
         let most = if setup.is_fixed() { 1 } else { usize::MAX };
         let decoders = Decoders::new(engines, job, setup.block_engines(), most, monitor)?;
-        (setup.decoders, setup.decoder_moved) = (decoders.ready, decoders.displaced);
+        (setup.decoders, setup.decoder_moved) = (decoders.ready, decoders.moved);
         for &engine in setup.block_engines().iter().chain(&setup.decoders) {
             let description = engines.open(engine, monitor)?.executor.describe();
             setup.engines.insert(engine, description);
@@ -125,7 +125,10 @@ impl Setup {
 fn check_memory(model: &Model, job: &Job<'_>, is_loaded: bool) -> Result<()> {
     /// The hidden state, and self-attention's keys and values.
     const LEAST_HIDDEN_STATES: usize = 2;
-    let weights = match is_loaded || job.placement == Placement::Fp32 {
+    // An engine that only decodes is opened on the weights too.
+    let is_all_fp32 = job.placement == Placement::Fp32
+        && job.decode_on.is_none_or(|engine| engine == Engine::Cpu);
+    let weights = match is_loaded || is_all_fp32 {
         true => 0,
         false => model.layout().bytes() * model.blocks(),
     };

@@ -8,6 +8,7 @@ mod demo;
 mod golden;
 mod gpu;
 mod npu;
+mod phone;
 mod plan;
 mod processes;
 mod refusals;

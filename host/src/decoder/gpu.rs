@@ -7,7 +7,7 @@ use adreno_kernels::decoder::{Launched, Tiling};
 use adreno_kernels::launcher::Launcher;
 use heterovdiff_layout::decoder::{self, Plan};
 
-use super::{Backend, check_plan};
+use super::{Backend, check_plan, no_room};
 use crate::gpu::{Gpu, Session};
 use crate::{Allocator, Engine, Memfd, Region, Result};
 
@@ -60,7 +60,8 @@ impl Backend for GpuDecoder {
             }
             self.tiling = Some(tiling);
         }
-        let launched = Launched::new(Turn(session), &kernels, plan, weights)?;
+        let launched = Launched::new(Turn(session), &kernels, plan, weights)
+            .map_err(|cause| no_room(Engine::Gpu, plan, cause.into()))?;
         Ok(Box::new(launched.with_tiling(self.tiling)))
     }
 }

@@ -29,6 +29,9 @@ pub trait Backend {
         weights: &'a Region,
         plan: &Plan,
     ) -> Result<Box<dyn decoder::Engine + 'a>>;
+
+    /// Frees whatever it keeps from one decode to the next.
+    fn release(&mut self) {}
 }
 
 /// How `engine` stores rows of pixels.
@@ -81,4 +84,16 @@ fn check_plan(plan: &Plan, engine: Engine) -> Result<()> {
         "on the {engine}, decoding needs {needed} MiB in {} buffers, but {most_banks} can be mapped",
         plan.banks().len()
     )))
+}
+
+/// The error of an engine that could not take the banks of `plan`.
+fn no_room(engine: Engine, plan: &Plan, cause: Error) -> Error {
+    let cause = match cause {
+        Error::Engine { message, .. } => message,
+        other => other.to_string(),
+    };
+    let needed = plan.memory().div_ceil(1 << 20);
+    let message =
+        format!("the decoder's {needed} MiB do not fit ({cause}): set a lower memory limit");
+    Error::engine(engine, message)
 }

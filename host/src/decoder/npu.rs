@@ -2,7 +2,7 @@
 
 use heterovdiff_layout::decoder::{self, Buffer, EngineError, Plan, Record, Step};
 
-use super::{Backend, check_plan};
+use super::{Backend, check_plan, no_room};
 use crate::npu::Npu;
 use crate::{Allocator, Arena, Engine, Error, Region, Result};
 
@@ -45,14 +45,22 @@ impl Backend for NpuDecoder {
         plan: &Plan,
     ) -> Result<Box<dyn decoder::Engine + 'a>> {
         check_plan(plan, Engine::Npu)?;
-        // Half an arena would only take the denoiser's address space.
-        let banks = (self.map_banks(weights, plan)).inspect_err(|_| self.arena.clear())?;
+        let banks = self.map_banks(weights, plan).map_err(|cause| {
+            // Half an arena would only take the denoiser's address space.
+            self.release();
+            no_room(Engine::Npu, plan, cause)
+        })?;
         Ok(Box::new(Open {
             npu: &self.npu,
             weights,
             banks,
             readback: Vec::new(),
         }))
+    }
+
+    fn release(&mut self) {
+        self.arena.clear();
+        self.npu.prune();
     }
 }
 

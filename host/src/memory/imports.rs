@@ -35,7 +35,7 @@ impl<T> Imports<T> {
         region: &Region,
         import: impl FnOnce(&Region) -> Result<T, E>,
     ) -> Result<&mut T, E> {
-        self.entries.retain(|entry| entry.region.strong_count() > 0);
+        self.prune();
         let index = match self.position(region) {
             Some(index) => index,
             None => {
@@ -54,6 +54,11 @@ impl<T> Imports<T> {
     #[must_use]
     pub fn get(&self, region: &Region) -> Option<&T> {
         Some(&self.entries[self.position(region)?].view)
+    }
+
+    /// Drops the view of each region that has no handle left.
+    pub(crate) fn prune(&mut self) {
+        self.entries.retain(|entry| entry.region.strong_count() > 0);
     }
 
     fn position(&self, region: &Region) -> Option<usize> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use heterovdiff_layout::message::{BlockBuffers, Blocks, Counters, Reply, Request, Span};
-use heterovdiff_layout::{Expert, PassInputs};
+use heterovdiff_layout::{Context, Expert, PassInputs};
 use hexagon_ops::{Operation, block};
 
 use super::Npu;
@@ -186,6 +186,22 @@ impl Executor for NpuExecutor {
             monitor.block_done(index);
         }
         Ok(())
+    }
+
+    fn reserve(&mut self, tokens: usize, hidden_states: usize) -> Result<Vec<Region>> {
+        let (shape, rows) = (*self.weights.layout().shape(), Context::MAX_ROWS);
+        let scratch = block::scratch_bytes(&shape, tokens, rows);
+        self.npu.map(&self.arena.region(0, scratch)?)?;
+        let floats = |count| count * size_of::<f32>();
+        let inputs = floats((6 + rows) * shape.dim() + tokens * shape.head_dim as usize);
+        let kept = self.weights.blocks().len() * block::context_bytes(&shape, rows);
+        let mut sizes = vec![floats(tokens * shape.dim()); hidden_states];
+        sizes.push((inputs + kept).saturating_sub(self.own.bytes()).max(1));
+        let stand_in = |bytes| {
+            let region = Region::new(self.own.allocator(), "reserve", bytes)?;
+            self.npu.map(&region).map(|()| region)
+        };
+        sizes.into_iter().map(stand_in).collect()
     }
 
     fn decoder(&mut self) -> Option<&mut dyn decoder::Backend> {

@@ -81,6 +81,11 @@ impl Link {
             bytes,
         })
     }
+
+    /// Unmaps, and so frees, the regions that have no handle left.
+    pub(super) fn prune(&self) {
+        lock(&self.views).prune();
+    }
 }
 
 struct View {

@@ -193,6 +193,11 @@ impl Npu {
         self.0.link.span(region).map(drop)
     }
 
+    /// Frees the regions that have been dropped now, and not at the next call.
+    pub(crate) fn prune(&self) {
+        self.0.link.prune();
+    }
+
     /// Runs the `records` of a decoder's steps on its `banks`.
     ///
     /// # Errors

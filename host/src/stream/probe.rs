@@ -2,7 +2,10 @@
 
 use std::{
     panic,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Mutex, TryLockError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     thread,
     time::Instant,
 };
@@ -17,8 +20,9 @@ use crate::{
 const ENOUGH_SECONDS: f64 = 0.2;
 const ENOUGH_CALLS: usize = 5;
 
-/// Times a block of each expert and [`Worker::time_decode`] on both engines at once, with the
-/// inputs of video 0. The engine that is done first keeps working until the other is.
+/// Times a block of each expert on both engines at once, with the inputs of video 0, and
+/// [`Worker::time_decode`] on one at a time, as a stream would run it. An engine that has to wait
+/// for the other keeps running blocks.
 ///
 /// # Errors
 /// The first of either engine.
@@ -33,7 +37,7 @@ pub fn measure_rates<T: Trajectory>(
     if extent.blocks() == 0 {
         return Err(Error::Invalid("a video needs at least one block".into()));
     }
-    let measuring = AtomicUsize::new(2);
+    let (measuring, decoding) = (AtomicUsize::new(2), Mutex::new(()));
     let measure = |worker: &mut dyn Worker| {
         let turn = Turn(&measuring);
         worker.enter_thread();
@@ -44,7 +48,7 @@ pub fn measure_rates<T: Trajectory>(
             worker,
             monitor,
         };
-        let rates = probe.rates()?;
+        let rates = probe.rates(&decoding)?;
         drop(turn);
         while measuring.load(Relaxed) > 0 {
             probe.time_block(0)?;
@@ -81,7 +85,7 @@ struct Probe<'a, T: Trajectory> {
 }
 
 impl<T: Trajectory> Probe<'_, T> {
-    fn rates(&mut self) -> Result<EngineRates> {
+    fn rates(&mut self, decoding: &Mutex<()>) -> Result<EngineRates> {
         let extent = self.trajectory.extent();
         let start = |state: &mut [f32]| self.trajectory.start(0, state);
         start(self.carrier.state.write()?.floats_mut())?;
@@ -93,8 +97,18 @@ impl<T: Trajectory> Probe<'_, T> {
                 true => self.typical_block(extent.detail_from)?,
                 false => block,
             },
-            decode: self.worker.time_decode(self.monitor)?,
+            decode: self.time_decode(decoding)?,
         })
+    }
+
+    /// Two decoders at once would take twice the memory limit.
+    fn time_decode(&mut self, decoding: &Mutex<()>) -> Result<Option<f64>> {
+        loop {
+            match decoding.try_lock() {
+                Err(TryLockError::WouldBlock) => self.time_block(0)?,
+                _turn => return self.worker.time_decode(self.monitor),
+            };
+        }
     }
 
     fn typical_block(&mut self, pass: usize) -> Result<f64> {

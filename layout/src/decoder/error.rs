@@ -50,11 +50,10 @@ impl fmt::Display for DecodeError {
                  convert the checkpoint again"
             ),
             Self::Latent(rule) => write!(f, "cannot decode this latent: {rule}"),
-            Self::Memory { needed, limit } => write!(
+            Self::Memory { needed, .. } => write!(
                 f,
-                "decoding needs at least {} MiB of memory, but the limit is {} MiB",
-                needed.div_ceil(1 << 20),
-                limit >> 20
+                "decoding needs at least {} MiB of memory, which is over the limit",
+                needed.div_ceil(1 << 20)
             ),
             Self::NotFinite { frame } => {
                 write!(f, "the decoder overflowed: frame {frame} is not finite")

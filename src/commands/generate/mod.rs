@@ -5,13 +5,14 @@ mod inputs;
 mod outputs;
 mod progress;
 mod report;
+mod rescue;
 
 use std::{path::PathBuf, sync::Arc};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use heterovdiff::{
     Denoised, Error, Job, Pipeline, Placement, Report, Setup, Videos,
-    decoding::{self, Preview, VideoDecoder},
+    decoding::{Preview, VideoDecoder},
     host::{self, Weights, remote},
     wan::{self, Clip, Embeddings, Model},
 };
@@ -36,6 +37,7 @@ use super::{
 
 /// The command's arguments.
 #[derive(clap::Args)]
+#[command(mut_arg("taehv", |taehv| taehv.conflicts_with("vae")))]
 pub struct Args {
     #[command(flatten, next_help_heading = "Model")]
     model: model::Named,
@@ -64,8 +66,8 @@ pub fn run(args: Args) -> Result<()> {
     let preview = request
         .preview
         .as_ref()
-        .map(|taehv| Preview::open(taehv, files.clip));
-    let preview = preview.transpose()?;
+        .map(|taehv| Preview::open(taehv, files.clip, request.decoding.memory));
+    let preview = preview.transpose().context("the preview")?;
 
     let mut pipeline = Pipeline::new(Arc::clone(&model), &request.engines.options());
     let _child = connect_gpu(request, &mut pipeline)?;
@@ -163,7 +165,10 @@ impl Videos for Stream<'_> {
         }
         if let Some(preview) = &self.preview {
             let path = outputs.preview(videos[place]);
-            preview.write(denoised.latent(), &path, outputs.spec.fps, &Interruptible)?;
+            match preview.write(denoised.latent(), &path, outputs.spec.fps, &Interruptible) {
+                outcome @ (Ok(()) | Err(host::Error::Cancelled)) => outcome?,
+                Err(error) => eprintln!("warning: there is no preview: {error}"),
+            }
         }
         let writer = VideoWriter::create(&outputs.video(videos[place]), outputs.spec);
         let mut writer = writer.map_err(host::Error::caller)?;
@@ -202,7 +207,7 @@ fn announce(files: &Files<'_>, setup: &Setup) {
         eprintln!("warning: {reason}; running on the NPU alone");
     }
     if let Some(reason) = &setup.decoder_moved {
-        eprintln!("warning: decoding on the GPU, since {reason}");
+        eprintln!("warning: {reason}");
     }
     if files.request.quiet {
         return;
@@ -245,12 +250,8 @@ fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Resu
     let mut error = stop.map(|stop| explain(files, record.videos.len(), stop));
     for (place, latent) in undecoded {
         let video = files.videos[place];
-        let save = |path| wan::write_latent(path, "latent", files.clip, &latent).is_ok();
-        if files.outputs.latent(video).is_some_and(save) {
-            continue;
-        }
-        let output = files.outputs.video(video);
-        error = error.map(|error| decoding::keep_latent(&output, files.clip, &latent, error));
+        let kept = rescue::keep_latent(&files.outputs, video, files.clip, &latent);
+        error = error.map(|error| anyhow!("{error:#}; {kept}"));
     }
     let report = reporter.report(
         &record,

@@ -11,6 +11,7 @@ use heterovdiff::wan::Clip;
 use heterovdiff_video::{Format, Spec, VideoWriter, check_writable};
 
 use super::Request;
+use crate::commands::overwrite;
 
 pub struct Outputs<'a> {
     request: &'a Request,
@@ -105,7 +106,7 @@ impl<'a> Outputs<'a> {
         let mut taken: HashMap<_, _> = inputs.collect();
         let mut claim = |path: &Path, role| match taken.insert(identity(path), role) {
             Some(other) => bail!("{} cannot be both {other} and {role}", path.display()),
-            None => Ok(()),
+            None => overwrite::spare_weights(path, model_files),
         };
         for (path, role) in [
             (&request.report, "the report"),
@@ -123,11 +124,13 @@ impl<'a> Outputs<'a> {
                 drop(VideoWriter::create(&path, self.spec)?);
             }
             claim(&path, "a video")?;
-            if let Some(path) = self.latent(video) {
+            let preview = request.preview.as_ref().map(|_| self.preview(video));
+            for (path, role) in [(self.latent(video), "a latent"), (preview, "a preview")] {
+                let Some(path) = path else { continue };
                 if video == videos[0] || path.exists() {
                     check_writable(&path)?;
                 }
-                claim(&path, "a latent")?;
+                claim(&path, role)?;
             }
         }
         Ok(())
@@ -150,16 +153,8 @@ impl<'a> Outputs<'a> {
 
 /// One name for a file, by whatever route it is reached.
 fn identity(path: &Path) -> PathBuf {
-    let in_its_folder = || {
-        let path = path::absolute(path).ok()?;
-        Some(
-            fs::canonicalize(path.parent()?)
-                .ok()?
-                .join(path.file_name()?),
-        )
-    };
     fs::canonicalize(path)
         .ok()
-        .or_else(in_its_folder)
+        .or_else(|| overwrite::place(path))
         .unwrap_or_else(|| path.into())
 }

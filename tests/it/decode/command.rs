@@ -1,14 +1,13 @@
-//! `decode` and `bench decode`, and what `generate` does when a decode fails.
+//! `decode` and `bench decode`.
 
 use std::fs;
 use std::path::Path;
 
-use heterovdiff_reference::bounds::{DECODER_GPU_DB, DECODER_NPU_DB, FP32};
-use heterovdiff_reference::metrics::relative_l2;
+use heterovdiff_reference::bounds::{DECODER_GPU_DB, DECODER_NPU_DB};
 use tempfile::tempdir;
 
 use super::{CPU, GPU, MODEL, at_least, decode, video_of};
-use crate::support::{Golden, Run, heterovdiff, write_tensor};
+use crate::support::{Golden, Run, heterovdiff, read, write_tensor};
 
 #[test]
 fn an_artifact_decodes_as_its_checkpoint_does() {
@@ -19,6 +18,13 @@ fn an_artifact_decodes_as_its_checkpoint_does() {
         .arg("-o")
         .arg(&artifact)
         .succeeds();
+    let mut as_vae = decode(&golden);
+    as_vae
+        .arg("--vae")
+        .arg(&artifact)
+        .arg("-o")
+        .arg(folder.path().join("v.y4m"));
+    as_vae.refuses(&["is an artifact"]);
     let from_artifact = |flags| {
         let mut command = heterovdiff(["decode", "--tensor", "step5.latent", "--latent"]);
         command
@@ -34,57 +40,6 @@ fn an_artifact_decodes_as_its_checkpoint_does() {
         &from_artifact(CPU),
         &golden.expected("video"),
     );
-}
-
-#[test]
-fn pitfall_10_a_job_is_refused_early_and_a_failure_keeps_the_latent() {
-    let (golden, folder) = (Golden::small(), tempdir().unwrap());
-    let output = folder.path().join("clip.safetensors");
-    let generate = || {
-        let mut command = golden.generate();
-        command.args(["--schedule", "fp32", "-o"]).arg(&output);
-        command
-    };
-    generate()
-        .args(["--memory", "100K"])
-        .refuses(&["needs at least", "MiB"]);
-    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
-
-    // FP32 holds this bias, and the NPU's FP16 does not.
-    let broken = tempdir().unwrap();
-    let vae = broken.path().join("vae.safetensors");
-    let mut bytes = fs::read(
-        golden
-            .checkpoint()
-            .join("vae/diffusion_pytorch_model.safetensors"),
-    )
-    .unwrap();
-    let bias = safetensors::SafeTensors::deserialize(&bytes)
-        .unwrap()
-        .tensor("decoder.conv_in.bias")
-        .unwrap()
-        .data()
-        .as_ptr_range();
-    let bias = bias.start.addr() - bytes.as_ptr().addr()..bias.end.addr() - bytes.as_ptr().addr();
-    bytes[bias].fill(0x7B);
-    fs::write(&vae, bytes).unwrap();
-    let kept = folder.path().join("clip.latent.safetensors");
-    generate()
-        .args(MODEL)
-        .arg("--vae")
-        .arg(&vae)
-        .refuses(&["decoder", kept.to_str().unwrap()]);
-    assert!(!output.exists());
-
-    let mut again = heterovdiff(["decode", "--model"]);
-    let (video, _) = video_of(
-        again
-            .arg(golden.checkpoint())
-            .args(CPU)
-            .arg("--latent")
-            .arg(&kept),
-    );
-    assert!(relative_l2(&video, &golden.expected("video")) <= FP32);
 }
 
 #[test]
@@ -116,7 +71,7 @@ fn bad_input_is_refused_and_leaves_no_file() {
     command(&usual, 1e9, &output)
         .args(MODEL)
         .refuses(&["too large"]);
-    command(&usual, 0.0, &latent).refuses(&["is an input"]);
+    command(&usual, 0.0, &latent).refuses(&["is the input"]);
     command(&usual, 0.0, &output)
         .args(["--memory", "800"])
         .refuses(&["unit"]);
@@ -132,6 +87,36 @@ fn bad_input_is_refused_and_leaves_no_file() {
         .arg(&latent)
         .refuses(&["neither"]);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn no_output_replaces_the_weights_in_a_named_folder() {
+    let (golden, folder) = (Golden::small(), tempdir().unwrap());
+    let weights = read(
+        &golden
+            .checkpoint()
+            .join("vae/diffusion_pytorch_model.safetensors"),
+    );
+    let [own, other] = ["model.safetensors", "v.safetensors"].map(|name| folder.path().join(name));
+    fs::write(&own, &weights).unwrap();
+    let elsewhere = tempdir().unwrap();
+    let mut generate = golden.generate_speck(elsewhere.path(), 1);
+    generate.args(["--schedule", "fp32"]);
+    for mut command in [decode(&golden), generate] {
+        command.arg("--vae").arg(folder.path()).arg("-o").arg(&own);
+        command.refuses(&["a part of the model"]);
+    }
+    assert!(read(&own) == weights);
+    // The second run replaces the first one's video.
+    for _ in 0..2 {
+        let mut command = decode(&golden);
+        command
+            .arg("--vae")
+            .arg(folder.path())
+            .arg("-o")
+            .arg(&other)
+            .succeeds();
+    }
 }
 
 #[test]

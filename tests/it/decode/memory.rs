@@ -1,8 +1,9 @@
 //! What a decode plans to take, and the limits on it.
 
-use heterovdiff::host::decoder::{self, NpuDecoder};
+use heterovdiff::host::decoder;
 use heterovdiff::host::npu::Npu;
-use heterovdiff::host::{self, Arena};
+use heterovdiff::host::{self, Arena, Executor, Memfd, Weights};
+use heterovdiff::wan::Model;
 use heterovdiff_layout::decoder::{DecodeError, Format, Plan};
 use heterovdiff_layout::{BlockLayout, BlockShape};
 use heterovdiff_reference::bounds::DECODER_TILED_DB;
@@ -57,12 +58,12 @@ fn the_dsp_maps_under_3000_mib_at_the_real_size() {
 fn the_npu_decodes_in_the_denoiser_s_arena() {
     let npu = Npu::open("model".parse().unwrap()).unwrap();
     let arena = Arena::new(npu.allocator());
-    let scratch = arena.region(0, 64 << 20).unwrap();
-    on(
-        &mut NpuDecoder::new(&npu, arena.clone()),
-        &Case::random(0),
-        WHOLE,
-    );
+    let layout = BlockLayout::new(BlockShape::new(1, 64, 32)).unwrap();
+    let weights = Weights::load(&Memfd, layout, 1, |_, _| Ok::<_, host::Error>(())).unwrap();
+    let mut executor = npu.executor(weights, arena.clone()).unwrap();
+    executor.reserve(20_280, 0).unwrap();
+    let scratch = arena.region(0, 1).unwrap();
+    on(executor.decoder().unwrap(), &Case::random(0), WHOLE);
     assert_eq!(arena.bytes(), scratch.bytes());
     assert!(
         scratch.read().unwrap()[..4096]
@@ -97,14 +98,33 @@ fn a_memory_limit_makes_bands() {
 }
 
 #[test]
-fn a_dsp_that_cannot_map_the_arena_refuses_before_the_first_step() {
+fn a_dsp_with_room_for_the_decoder_but_not_beside_the_blocks_refuses_before_the_first_step() {
     let (golden, folder) = (Golden::small(), tempdir().unwrap());
+    let model = Model::open(golden.checkpoint()).unwrap();
+    let vae = model.decoder().unwrap();
+    let plan = decoder::plan(vae.program(), [3, 64, 64], host::Engine::Npu, None).unwrap();
+    let weights = model.blocks() * model.layout().bytes() + vae.program().weights_len();
+    let room = (weights + plan.banks().iter().sum::<usize>()) / MIB as usize + 2;
+
     let mut command = heterovdiff(["generate", "--model"]);
     command.arg(golden.checkpoint()).current_dir(&folder);
     command.args("--prompt a --schedule npu --decode-on npu -o clip.y4m".split(' '));
-    // Neither the denoiser nor the start-up checks need this much.
     command.args(["--frames", "9", "--width", "512", "--height", "512"]);
-    on_qemu(command, "map=32").refuses(&["cannot decode this clip", "MiB", "address space"]);
-    // A decode that failed after the last step would have left the latent.
+    on_qemu(command, &format!("map={room}")).refuses(&["MiB do not fit", "lower memory limit"]);
     assert_eq!(names(folder.path()), [""; 0]);
+}
+
+#[test]
+fn decode_moves_to_the_gpu_if_the_dsp_has_no_room() {
+    let on_small_dsp = |flags: [&str; 2]| {
+        let mut command = on_qemu(decode(&Golden::small()), "map=2");
+        command.args(flags);
+        command
+    };
+    let (_, report) = video_of(&mut on_small_dsp(["--gpu", ""]));
+    assert_eq!(report["decode_on"], "gpu");
+    let folder = tempdir().unwrap();
+    let mut without_gpu = on_small_dsp(["--gpu", "none"]);
+    without_gpu.arg("-o").arg(folder.path().join("v.y4m"));
+    without_gpu.refuses(&["MiB do not fit", "address space"]);
 }

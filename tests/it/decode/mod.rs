@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod command;
+mod failures;
 mod memory;
 mod real_size;
 mod taehv;

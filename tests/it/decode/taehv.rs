@@ -8,7 +8,7 @@ use heterovdiff_reference::metrics::relative_l2;
 use tempfile::tempdir;
 
 use super::{CPU, GPU, MODEL, at_least, video_of};
-use crate::support::{Golden, Run, heterovdiff, tensor};
+use crate::support::{Golden, Run, heterovdiff, names, tensor};
 
 /// The file that `make.py` beside it writes: the weights, a latent and PyTorch's video.
 fn taehv() -> PathBuf {
@@ -55,4 +55,19 @@ fn a_preview_is_the_fast_decode() {
     let [preview, fast, full] =
         ["full.preview.mp4", "fast.mp4", "full.mp4"].map(|name| fs::read(path(name)).unwrap());
     assert!(preview == fast && preview != full);
+}
+
+#[test]
+fn a_preview_that_cannot_be_made_is_refused_before_the_first_step() {
+    let folder = tempdir().unwrap();
+    let generate = |flags: &str| {
+        let mut command = Golden::small().generate_speck(folder.path(), 0);
+        command.args("--prompt a --schedule fp32 -o v.mp4 --preview".split(' '));
+        command.arg(taehv()).args(flags.split(' '));
+        command
+    };
+    generate("--memory 1K").refuses(&["the preview", "needs at least"]);
+    generate("--report v.preview.mp4").refuses(&["both the report and a preview"]);
+    generate("--taehv a --vae b").refuses(&["cannot be used with"]);
+    assert_eq!(names(folder.path()), [""; 0]);
 }

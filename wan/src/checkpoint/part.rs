@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::Companions;
+use crate::artifact::Artifact;
 use crate::error::excerpt;
 use crate::files::{FOREIGN_ENDINGS, Location, Settings, Tensors};
 use crate::{Error, Result, Sources};
@@ -100,7 +101,13 @@ fn open_file(file: &Location) -> Result<Tensors> {
         shard_names(file.name())
     };
     if names == [file.name()] {
-        return Tensors::parse(&file.open()?);
+        let blob = file.open()?;
+        if Artifact::is_meant(&blob)? {
+            return Err(Error::invalid(format!(
+                "{file} is an artifact, which serves only as a whole model"
+            )));
+        }
+        return Tensors::parse(&blob);
     }
     let folder = file.parent();
     let shards = names
