@@ -11,6 +11,9 @@ const THINNEST_BAND: usize = 8;
 const MAX_LATENT_FRAMES: usize = 4096;
 /// The limit where the user gives none, for clips up to [`USUAL_LATENT`].
 const USUAL_MEMORY: u64 = 1280 << 20;
+/// Attention's scores and the products' packed operands, as so many of the widest values at the
+/// latent's size. Sixteen threads were measured to keep twelve.
+const CPU_SCRATCH_VALUES: u64 = 14;
 /// 49 frames of 832x480.
 const USUAL_LATENT: [usize; 3] = [13, 60, 104];
 
@@ -52,7 +55,8 @@ impl Plan {
         Self::with_band_rows(program, latent, format, plan.band_rows)
     }
 
-    /// Plans the fewest bands whose [`memory`](Self::memory) is at most `limit` bytes.
+    /// Plans the fewest bands, or beyond a dozen nearly the fewest, whose [`memory`](Self::memory)
+    /// is at most `limit` bytes.
     ///
     /// # Errors
     /// If the shape is empty or huge, or nothing fits: that error says how much would.
@@ -64,8 +68,7 @@ impl Plan {
     ) -> Result<Self, DecodeError> {
         let height = checked_video_shape(program, latent)?[1];
         let mut needed = None::<u64>;
-        let mut bands = 1;
-        while bands <= height.div_ceil(THINNEST_BAND) {
+        for bands in band_counts(height.div_ceil(THINNEST_BAND)) {
             let plan = Self::build(program, latent, format, height.div_ceil(bands));
             if plan.fits_banks() {
                 if plan.memory() <= limit {
@@ -73,7 +76,6 @@ impl Plan {
                 }
                 needed = Some(plan.memory().min(needed.unwrap_or(u64::MAX)));
             }
-            bands += bands.div_ceil(4);
         }
         Err(needed.map_or(TOO_LARGE, |needed| DecodeError::Memory { needed, limit }))
     }
@@ -155,14 +157,24 @@ impl Plan {
         &self.banks
     }
 
-    /// Peak bytes: the weights, the arena, the rows that wait for the last band, and one frame.
+    /// Peak bytes: the weights, the arena, the rows that wait for the last band, one frame, and for
+    /// the CPU what its threads allocate.
     #[must_use]
     pub fn memory(&self) -> u64 {
         let [frames, height, width] = self.video_shape().map(|size| size as u64);
         let arena: u64 = self.banks.iter().map(|&bytes| bytes as u64).sum();
-        let weight_bytes = if self.format == Format::Float { 4 } else { 1 };
-        let weights = self.program.weights_len() as u64 * weight_bytes;
-        weights + arena + 3 * width * (frames * self.waiting_rows() as u64 * 2 + height * 4)
+        let weights = self.program.weights_len() as u64;
+        let engine = match self.format {
+            Format::Float => 4 * weights + self.cpu_scratch(),
+            _ => weights,
+        };
+        engine + arena + 3 * width * (frames * self.waiting_rows() as u64 * 2 + height * 4)
+    }
+
+    fn cpu_scratch(&self) -> u64 {
+        let channels = self.program.values.iter().map(|value| value.channels).max();
+        let pixels = self.latent[1] as u64 * self.latent[2] as u64;
+        CPU_SCRATCH_VALUES * 4 * channels.unwrap_or(0) as u64 * pixels
     }
 
     /// The steps in order.
@@ -191,6 +203,14 @@ impl Plan {
     pub(super) fn waiting_rows(&self) -> usize {
         (self.bands() - 1) * self.band_rows
     }
+}
+
+/// From 1 to `most`. Beyond a dozen, trying every count would take too long.
+fn band_counts(most: usize) -> impl Iterator<Item = usize> {
+    let step = |bands: usize| if bands < 12 { 1 } else { bands / 3 };
+    core::iter::successors(Some(1), move |&bands| {
+        (bands < most).then(|| most.min(bands + step(bands)))
+    })
 }
 
 const TOO_LARGE: DecodeError = DecodeError::Latent("its frames are too large for one buffer");
