@@ -38,10 +38,12 @@ fn check(engine: &[&str], bound: f64, compared_frames: usize) {
     let (video, expected) = (decode(engine, REAL[0]), decode(CPU, compared_frames));
     let planes = video.chunks(video.len() / 3);
     let start = planes.flat_map(|plane| &plane[..expected.len() / 3]);
-    // Clamped samples would agree whatever the engine did.
-    let clamped = expected.iter().filter(|sample| sample.abs() == 1.0);
-    assert!(clamped.count() < expected.len() / 20);
-    at_least(bound, engine, &Vec::from_iter(start.copied()), &expected);
+    // Clamped samples would agree whatever the engine did, so they earn nothing.
+    let pairs = start.zip(&expected).filter(|(_, exact)| exact.abs() < 1.0);
+    let (actual, unclamped): (Vec<f32>, Vec<f32>) = pairs.unzip();
+    println!("{} of {} samples count", unclamped.len(), expected.len());
+    assert!(unclamped.len() > expected.len() / 2);
+    at_least(bound, engine, &actual, &unclamped);
 }
 
 #[test]
