@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use heterovdiff::host::decoder::{Backend, GpuDecoder, NpuDecoder};
 use heterovdiff::host::gpu::Gpu;
 use heterovdiff::host::{Arena, npu::Npu};
+use heterovdiff::wan::Model;
 use heterovdiff::wan::decoder::CpuEngine;
 use heterovdiff_layout::decoder::{Engine, Format};
 use heterovdiff_reference::bounds::{DECODER_GPU_DB, DECODER_NPU_DB, DECODER_TILED_DB, FP32};
@@ -13,7 +14,7 @@ use heterovdiff_reference::metrics::relative_l2;
 
 use super::{CPU, GPU, MODEL, QEMU, WHOLE, at_least, decode, on, video_of};
 use crate::npu::BUILT;
-use crate::support::Golden;
+use crate::support::{Golden, tensor};
 
 fn on_cpu(case: &Case, band_rows: usize) -> Vec<f32> {
     let plan = case.plan(Format::Float, band_rows);
@@ -124,7 +125,10 @@ fn pitfall_9_streaming_equals_one_pass_and_no_cache_leaks() {
     let streamed = on_cpu(&case, WHOLE);
     assert_eq!(streamed.len(), 3 * 9 * 16 * 16);
     assert!(relative_l2(&streamed, &case.expected()) <= FP32);
+    check_second_clip(&case);
+}
 
+fn check_second_clip(case: &Case) {
     let mut other = case.clone();
     other.latent.reverse();
     let (mut used_npu, mut used_gpu) = (npu("model"), gpu());
@@ -134,24 +138,55 @@ fn pitfall_9_streaming_equals_one_pass_and_no_cache_leaks() {
     ];
     for [used, fresh] in pairs {
         let first = on(used, &other, WHOLE);
-        let second = on(used, &case, WHOLE);
-        assert!(second == on(fresh, &case, WHOLE) && second != first);
+        let second = on(used, case, WHOLE);
+        assert!(second == on(fresh, case, WHOLE) && second != first);
+    }
+}
+
+/// The golden set's decoder on its final latent.
+fn golden_case(golden: &Golden) -> Case {
+    let vae = Model::open(golden.checkpoint()).unwrap().decoder().unwrap();
+    let (shape, latent) = tensor(&golden.expected_file(), "step5.latent");
+    let mut case = Case::new(vae.program().clone(), *shape.last_chunk().unwrap());
+    case.weights = vae.fp32_weights().unwrap();
+    case.latent = latent;
+    case
+}
+
+#[test]
+fn the_golden_sets_show_no_seam_and_no_leak() {
+    for golden in Golden::all() {
+        let case = golden_case(&golden);
+        let backends: &mut [(&mut dyn Backend, _)] = &mut [
+            (&mut npu("model"), DECODER_NPU_DB),
+            (&mut gpu(), DECODER_GPU_DB),
+        ];
+        check_whole_and_bands(&case, &golden.expected("video"), 37, backends);
+        check_second_clip(&case);
+    }
+}
+
+fn check_whole_and_bands(
+    case: &Case,
+    expected: &[f32],
+    band_rows: usize,
+    backends: &mut [(&mut dyn Backend, f64)],
+) {
+    for (backend, bound) in backends {
+        let (engine, whole) = (backend.engine(), on(*backend, case, WHOLE));
+        at_least(*bound, (engine, "whole"), &whole, expected);
+        at_least(
+            DECODER_TILED_DB,
+            (engine, "bands"),
+            &on(*backend, case, band_rows),
+            &whole,
+        );
     }
 }
 
 fn check_real_width(shape: [usize; 3], backends: &mut [(&mut dyn Backend, f64)]) {
     let case = Case::new(Case::wan_program(96), shape);
-    let expected = on_cpu(&case, WHOLE);
-    for (backend, bound) in backends {
-        let (engine, whole) = (backend.engine(), on(*backend, &case, WHOLE));
-        at_least(*bound, (engine, "whole"), &whole, &expected);
-        at_least(
-            DECODER_TILED_DB,
-            (engine, "bands"),
-            &on(*backend, &case, 13),
-            &whole,
-        );
-    }
+    check_whole_and_bands(&case, &on_cpu(&case, WHOLE), 13, backends);
 }
 
 #[test]
@@ -162,6 +197,7 @@ fn the_real_width_matches_fp32() {
         (&mut gpu(), DECODER_GPU_DB),
     ];
     check_real_width([3, 3, 5], backends);
+    check_second_clip(&Case::new(Case::wan_program(96), [3, 3, 5]));
 }
 
 #[test]
