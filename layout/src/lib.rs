@@ -1,5 +1,5 @@
 //! What HeteroVDiff's engines agree on: tile addressing, the weight region of a transformer block,
-//! the inputs of one pass, decoder programs and host-to-DSP messages. It knows no engine.
+//! the inputs of one pass, programs, decoder programs and host-to-DSP messages. It knows no engine.
 
 #![no_std]
 
@@ -12,6 +12,7 @@ mod error;
 mod matrix;
 pub mod message;
 mod pass;
+pub mod program;
 mod shape;
 pub mod tile;
 

@@ -1,0 +1,297 @@
+//! The rules that make a program valid. They are the same for every device.
+
+use super::{Access, Attention, Cause, Element, Gemm, Matrix, Norm, Op, Operation};
+use super::{Place, Program, Shape, Size, Tensor};
+
+/// The largest of everything in a program.
+pub mod limits {
+    /// Operations in a program.
+    pub const OPERATIONS: usize = 1 << 16;
+    /// Buffers of a run.
+    pub const SLOTS: usize = 1024;
+    /// Lengths of a run.
+    pub const LENGTHS: usize = 16;
+    /// Where a tensor or a matrix may end in its buffer, in bytes.
+    pub const END: usize = i32::MAX as usize;
+    /// Values in a tensor, with its tokens and channels rounded up to 32.
+    pub const VALUES: usize = 1 << 29;
+    /// Tokens of a sequence, and keys that a last key stands for.
+    pub const TOKENS: usize = 1 << 20;
+    /// Heads of a token.
+    pub const HEADS: usize = 1 << 10;
+    /// Channels of a head in attention, in a cache and in RoPE.
+    pub const HEAD_SIZE: usize = 512;
+    /// Inputs of a matrix.
+    pub const INPUTS: usize = 1 << 16;
+    /// An adapter's rank.
+    pub const RANK: usize = 1024;
+    /// Values that a norm takes together, with each head rounded up to 64.
+    pub const NORM_WIDTH: usize = 16384;
+}
+
+/// Operations before `number` have passed.
+pub(super) fn operation(
+    program: &Program<'_>,
+    number: usize,
+    operation: &Operation,
+) -> Result<(), Cause> {
+    let Operation { op, output } = operation;
+    let within = number < limits::OPERATIONS;
+    Cause::unless(within, "program", "must have at most 65536 operations")?;
+    for (name, input) in op.inputs() {
+        tensor(name, &input)?;
+        if let Place::Local(maker) = input.place {
+            let made = (maker < number).then(|| program.get(maker)).flatten();
+            let rule = "must be the unchanged result of an earlier operation, if local";
+            Cause::unless(made.is_some_and(|made| made.output == input), name, rule)?;
+        }
+    }
+    op.matrices()
+        .try_for_each(|(name, one)| matrix(name, &one))?;
+    tensor("output", output)?;
+    result(number, operation)?;
+    match op {
+        Op::Gemm(op) => gemm(op, output),
+        Op::Attention(op) => attention(op, output),
+        Op::Append(input) => append(input, output),
+        _ => rows(op, output),
+    }
+}
+
+fn tensor(name: &'static str, tensor: &Tensor) -> Result<(), Cause> {
+    let unless = |holds, rule| Cause::unless(holds, name, rule);
+    let [batches, tokens, heads, channels] = tensor.shape.at(&[]);
+    let sizes = [batches, tokens.div_ceil(32), heads, channels.div_ceil(32)];
+    unless(!sizes.contains(&0), "must have no size of 0")?;
+    unless(
+        tokens <= limits::TOKENS && heads <= limits::HEADS,
+        "must have at most 1048576 tokens and 1024 heads",
+    )?;
+    unless(
+        sizes.into_iter().fold(32 * 32, usize::saturating_mul) <= limits::VALUES,
+        "must have at most 2^29 values, with tokens and channels rounded up to 32",
+    )?;
+    size(name, tensor.shape.tokens)?;
+    size(name, tensor.shape.channels)?;
+    unless(
+        name == "mask" || tensor.shape.channels.length().is_none(),
+        "must have a fixed number of channels",
+    )?;
+    unless(
+        matches!(tensor.place, Place::Buffer(_)) || tensor.strides == [0; 4],
+        "must have no strides, unless in a plain buffer",
+    )?;
+    if tensor.place.is_cache() {
+        unless(
+            matches!(name, "keys" | "values" | "output"),
+            "cannot be a cache",
+        )?;
+        unless(
+            tensor.element != Element::BF16,
+            "must be F16 or F32, if a cache",
+        )?;
+    }
+    match Access::of(name, tensor, &[]) {
+        Some(access) => place(&access),
+        None => unless(tensor.offset == 0, "must have no offset, if local"),
+    }
+}
+
+fn size(name: &'static str, size: Size) -> Result<(), Cause> {
+    let known = size.length().is_none_or(|at| at < limits::LENGTHS);
+    Cause::unless(known, name, "must use only the first 16 lengths")
+}
+
+fn matrix(name: &'static str, matrix: &Matrix) -> Result<(), Cause> {
+    Cause::unless(
+        (1..=limits::INPUTS).contains(&matrix.inputs) && matrix.outputs > 0,
+        name,
+        "must have 1 to 65536 inputs, and an output",
+    )?;
+    place(&Access {
+        name,
+        slot: matrix.slot,
+        bytes: matrix.bytes(),
+        align: Matrix::ALIGN,
+        written: false,
+    })
+}
+
+fn place(access: &Access) -> Result<(), Cause> {
+    let unless = |holds, rule| Cause::unless(holds, access.name, rule);
+    unless(access.slot < limits::SLOTS, "must have a slot under 1024")?;
+    unless(access.bytes.end <= limits::END, "must end within 2 GiB")?;
+    unless(
+        access.bytes.start.is_multiple_of(access.align),
+        "must start on a multiple of the element's size, of 128 for a matrix, or of 2048 for a cache",
+    )
+}
+
+/// The output is written once, and clobbers no operand.
+fn result(number: usize, operation: &Operation) -> Result<(), Cause> {
+    let Operation { op, output } = operation;
+    let unless = |holds, rule| Cause::unless(holds, "output", rule);
+    unless(
+        output.place.is_cache() == matches!(op, Op::Append(_)),
+        "must be a cache in an append, and nowhere else",
+    )?;
+    let Some(written) = Access::of("output", output, &[]) else {
+        let is_own = output.place == Place::Local(number);
+        return unless(is_own, "must have its operation's number, if local");
+    };
+    unless(
+        output.place.is_cache() || is_one_to_one(output),
+        "must have strides that keep its values apart",
+    )?;
+    let is_output = |name| op.inputs().any(|input| input == (name, *output));
+    let clash = operation.accesses(&[]).find(|read| {
+        !read.written && read.overlaps(&written) && !(op.is_row_operation() && is_output(read.name))
+    });
+    clash.map_or(Ok(()), |read| Err(Cause::Aliased(read.name)))
+}
+
+/// Whether each axis steps over all that the axes of smaller strides span.
+fn is_one_to_one(tensor: &Tensor) -> bool {
+    let sizes = tensor.shape.at(&[]);
+    let mut axes: [_; 4] = core::array::from_fn(|axis| (tensor.strides[axis], sizes[axis]));
+    axes.sort_unstable();
+    let mut span = 1;
+    axes.into_iter().all(|(stride, size)| {
+        let apart = size == 1 || stride >= span;
+        span += (size - 1) * stride;
+        apart
+    })
+}
+
+fn gemm(op: &Gemm, output: &Tensor) -> Result<(), Cause> {
+    let (input, shape, weights) = (op.input.shape, output.shape, op.weights);
+    Cause::unless(
+        input.width() == weights.inputs,
+        "input",
+        "must have rows of as many values as the weights have inputs",
+    )?;
+    Cause::unless(
+        (shape.batches, shape.tokens) == (input.batches, input.tokens)
+            && shape.width() == weights.outputs,
+        "output",
+        "must have the input's rows, each of as many values as the weights have outputs",
+    )?;
+    if let Some(bias) = op.bias {
+        let slot = bias.place.slot().unwrap_or(0);
+        let plain = Tensor::new(slot, Element::F32, Shape::vector(weights.outputs));
+        Cause::unless(
+            bias == plain.at(bias.offset),
+            "bias",
+            "must be a vector in a buffer, of adjacent F32 values, one for each output",
+        )?;
+    }
+    Cause::unless(
+        op.adapter.is_none_or(|[down, up]| {
+            (down.inputs, down.outputs, up.outputs) == (weights.inputs, up.inputs, weights.outputs)
+                && up.inputs <= limits::RANK
+        }),
+        "adapter",
+        "must lead from the weights' inputs to their outputs, through a rank of at most 1024",
+    )
+}
+
+fn attention(op: &Attention, output: &Tensor) -> Result<(), Cause> {
+    let (queries, keys) = (op.queries.shape, op.keys.shape);
+    head_size("queries", &queries)?;
+    Cause::unless(
+        (keys.batches, keys.channels) == (queries.batches, queries.channels)
+            && queries.heads.is_multiple_of(keys.heads),
+        "keys",
+        "must have the queries' batches and head size, and heads that divide the queries'",
+    )?;
+    let same = op.values.shape == keys;
+    Cause::unless(same, "values", "must have the keys' shape")?;
+    Cause::unless(
+        !matches!(op.keys.place, Place::ValueCache(_))
+            && !matches!(op.values.place, Place::KeyCache(_)),
+        "keys and values",
+        "must each come from their own half of a cache",
+    )?;
+    let same = output.shape == queries;
+    Cause::unless(same, "output", "must have the queries' shape")?;
+    let scores = Shape {
+        channels: keys.tokens,
+        ..queries
+    };
+    Cause::unless(
+        op.mask
+            .is_none_or(|mask| mask.shape.channels == keys.tokens && broadcasts(&mask, &scores)),
+        "mask",
+        "must have a channel for each key, and the queries' batches, tokens and heads or 1",
+    )?;
+    Cause::unless(
+        op.scale
+            .is_none_or(|scale| (1.0 / 4096.0..=256.0).contains(&scale)),
+        "scale",
+        "must be from 2^-12 to 2^8",
+    )?;
+    size("last key's count", op.last_key_count)?;
+    let within = op.last_key_count.most() <= limits::TOKENS;
+    Cause::unless(within, "last key's count", "must be from 1 to 1048576")
+}
+
+fn append(input: &Tensor, cache: &Tensor) -> Result<(), Cause> {
+    head_size("input", &input.shape)?;
+    let (new, all) = (input.shape, cache.shape);
+    Cause::unless(
+        (new.batches, new.heads, new.channels) == (all.batches, all.heads, all.channels)
+            && new.tokens.most() <= all.tokens.most(),
+        "input",
+        "must have the cache's batches, heads and head size, and fit its capacity",
+    )
+}
+
+fn rows(op: &Op, output: &Tensor) -> Result<(), Cause> {
+    let shape = &output.shape;
+    for (name, input) in op.inputs() {
+        let rule = "must have the output's size, or 1, on each axis";
+        Cause::unless(broadcasts(&input, shape), name, rule)?;
+    }
+    let whole = |input: &Tensor| {
+        let same = input.shape == *shape;
+        Cause::unless(same, "input", "must have the output's shape")
+    };
+    match op {
+        Op::Norm(op) => whole(&op.input).and_then(|()| norm(op)),
+        Op::Rope(op) => {
+            whole(&op.input)?;
+            head_size("input", shape)?;
+            Cause::unless(
+                op.table.shape.channels == shape.channels
+                    && shape.channels.most().is_multiple_of(2),
+                "input and the table",
+                "must have the same even number of channels",
+            )
+        }
+        _ => Ok(()),
+    }
+}
+
+fn norm(op: &Norm) -> Result<(), Cause> {
+    let shape = op.input.shape;
+    let heads = if op.per_head { 1 } else { shape.heads };
+    Cause::unless(
+        heads * shape.channels.most().next_multiple_of(64) <= limits::NORM_WIDTH,
+        "input",
+        "must have at most 16384 values to normalise together, with each head rounded up to 64",
+    )?;
+    let has_gain = op.gain.is_some() || !op.modulated;
+    Cause::unless(has_gain, "modulation", "must have a gain")?;
+    let within = (1e-30..=1.0).contains(&op.eps);
+    Cause::unless(within, "eps", "must be from 1e-30 to 1")
+}
+
+fn head_size(name: &'static str, shape: &Shape) -> Result<(), Cause> {
+    let within = shape.channels.most() <= limits::HEAD_SIZE;
+    Cause::unless(within, name, "must have heads of at most 512 channels")
+}
+
+fn broadcasts(tensor: &Tensor, to: &Shape) -> bool {
+    let mut axes = tensor.shape.sizes().into_iter().zip(to.sizes());
+    axes.all(|(size, full)| size == full || size == Size::ONE)
+}
