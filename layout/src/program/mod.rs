@@ -47,6 +47,27 @@ pub struct Program<'a> {
     bytes: &'a [u8],
 }
 
+/// A copy of a [`Program`], which needs no second check.
+#[cfg(feature = "alloc")]
+#[derive(Clone, Debug)]
+pub struct OwnedProgram(alloc::boxed::Box<[u8]>);
+
+#[cfg(feature = "alloc")]
+impl OwnedProgram {
+    /// The program.
+    #[must_use]
+    pub fn program(&self) -> Program<'_> {
+        Program { bytes: &self.0 }
+    }
+}
+
+#[cfg(feature = "alloc")]
+impl From<Program<'_>> for OwnedProgram {
+    fn from(program: Program<'_>) -> Self {
+        Self(program.bytes.into())
+    }
+}
+
 impl<'a> Program<'a> {
     /// Reads [`Record`]s, and checks all that does not depend on a run's buffers and lengths.
     ///
