@@ -1,33 +1,10 @@
 //! The one interface behind which both engines run blocks.
 
-use std::{fmt, ops::Range};
+use std::ops::Range;
 
 use heterovdiff_layout::PassInputs;
-use serde::{Deserialize, Serialize};
 
-use crate::{Error, Region, Result};
-
-/// A processor that can run blocks or the decoder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Engine {
-    /// The OpenCL device.
-    Gpu,
-    /// The Hexagon DSP, or what stands in for it.
-    Npu,
-    /// The host processor.
-    Cpu,
-}
-
-impl fmt::Display for Engine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Gpu => "GPU",
-            Self::Npu => "NPU",
-            Self::Cpu => "CPU",
-        })
-    }
-}
+use crate::{Engine, Error, Region, Result};
 
 /// Hears of progress, and can stop the work.
 pub trait Monitor: Sync {

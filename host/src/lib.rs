@@ -5,7 +5,6 @@
 //! in a shared [`Region`].
 
 pub mod decoder;
-mod error;
 mod executor;
 pub mod gpu;
 pub mod memory;
@@ -15,7 +14,8 @@ pub mod remote;
 pub mod stream;
 mod weights;
 
-pub use error::{Error, Result};
-pub use executor::{Engine, Executor, Monitor, Unwatched};
+pub use executor::{Executor, Monitor, Unwatched};
+#[doc(inline)]
+pub use heterovdiff_device::{Engine, Error, Result};
 pub use memory::{Allocator, Arena, Memfd, Region};
 pub use weights::Weights;

@@ -3,6 +3,7 @@
 use std::{ffi::c_void, ops::Range, ptr, sync::Arc};
 
 use bytemuck::Pod;
+use heterovdiff_layout::program::Binding;
 use opencl3::types::CL_BLOCKING;
 use opencl3::{command_queue as queue, memory as cl};
 
@@ -68,6 +69,14 @@ impl Buffer {
     #[must_use]
     pub fn bytes(&self) -> usize {
         self.place.1.len()
+    }
+
+    /// What [`Program::check_run`](heterovdiff_layout::program::Program::check_run) needs to know
+    /// of it.
+    #[must_use]
+    pub fn binding(&self) -> Binding {
+        let (owner, bytes) = &self.place;
+        Binding::new(*owner as u64, bytes.start, bytes.len(), !self.read_only)
     }
 
     pub(super) fn overlaps(&self, other: &Self) -> bool {

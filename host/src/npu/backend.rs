@@ -27,6 +27,17 @@ impl Backend {
 
     /// What [`FromStr`] takes.
     pub const NAMES: &[&str] = &["auto", "fastrpc", "qemu", "model"];
+
+    /// What opening it tries first.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn first_choice(self) -> heterovdiff_device::Backend {
+        match self {
+            Self::Auto | Self::FastRpc => heterovdiff_device::Backend::FastRpc,
+            Self::Qemu => heterovdiff_device::Backend::Qemu,
+            Self::Model => heterovdiff_device::Backend::Model,
+        }
+    }
 }
 
 impl fmt::Display for Backend {

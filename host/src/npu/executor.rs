@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
+use heterovdiff_device::npu::link::{failed, part_of};
 use heterovdiff_layout::message::{BlockBuffers, Blocks, Counters, Reply, Request, Span};
 use heterovdiff_layout::{Context, Expert, PassInputs};
 use hexagon_ops::{Operation, block};
 
 use super::Npu;
-use super::link::{failed, part_of};
 use crate::decoder::{self, NpuDecoder};
 use crate::{Arena, Engine, Error, Executor, Monitor, Region, Result, Weights};
 
@@ -74,7 +74,7 @@ impl NpuExecutor {
             )));
         }
         for region in weights.blocks() {
-            npu.0.link.span(region)?;
+            npu.link().span(region)?;
         }
         Ok(Self {
             npu: npu.clone(),
@@ -99,7 +99,7 @@ impl NpuExecutor {
         let region = self
             .own
             .region(INPUTS, parts.iter().map(|part| part.len()).sum())?;
-        let (whole, mut bytes, mut end) = (self.npu.0.link.span(&region)?, region.write()?, 0);
+        let (whole, mut bytes, mut end) = (self.npu.link().span(&region)?, region.write()?, 0);
         Ok(parts.map(|part| {
             bytes[end..][..part.len()].copy_from_slice(part);
             end += part.len();
@@ -141,7 +141,7 @@ impl Executor for NpuExecutor {
         if blocks.is_empty() {
             return Ok(());
         }
-        let (link, shape) = (&self.npu.0.link, *self.weights.layout().shape());
+        let (link, shape) = (self.npu.link(), *self.weights.layout().shape());
         let (count, context_rows) = (
             self.weights.blocks().len(),
             pass.context.rows.len() / shape.dim(),

@@ -5,50 +5,25 @@
 
 mod backend;
 mod executor;
-mod fastrpc;
-mod kernels;
-mod link;
-mod model;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, Mutex, Weak};
-use std::thread;
+use std::ops::Deref;
+use std::sync::Arc;
 
-use heterovdiff_layout::message::{Decode, Device, Request, Start};
-use heterovdiff_skel::BUILD_ID;
+use heterovdiff_device::npu as session;
+#[doc(hidden)]
+pub use heterovdiff_device::npu::{Driver, LIBRARY, Probed};
 
-#[doc(hidden)]
-pub use self::fastrpc::{Driver, LIBRARY};
-#[doc(hidden)]
-pub use self::kernels::Probed;
-use self::link::{Link, REBUILD, failed, lock};
-use self::model::{Machine, Model};
 pub use self::{
     backend::Backend,
     executor::{NpuExecutor, Timings},
 };
-use crate::{Allocator, Arena, Error, Memfd, Region, Result, Weights};
-
-/// A V79's.
-const MODEL_VTCM_BYTES: usize = 8 << 20;
+use crate::{Allocator, Arena, Error, Region, Result, Weights};
 
 /// An open session with the NPU. Clones share it, and their calls take turns.
 #[derive(Clone)]
-pub struct Npu(Arc<Session>);
-
-struct Session {
-    link: Link,
-    /// The inputs, outputs and scratch of single kernels.
-    kernel_arena: Mutex<Arena>,
-    allocator: Arc<dyn Allocator>,
-    backend: Backend,
-    arch: Option<u32>,
-    device: Device,
-}
-
-/// A session with a DSP, and a token that lasts until its library has been closed.
-type Opened = (Weak<Session>, Weak<()>);
+pub struct Npu(session::Npu);
 
 impl Npu {
     /// Opens a session, checks the library's build, and runs a quick known-answer test. A DSP has
@@ -61,122 +36,46 @@ impl Npu {
     /// # Errors
     /// [`Error::Unavailable`] if the machine lacks the backend, else what went wrong.
     pub fn open(backend: Backend) -> Result<Self> {
-        static FASTRPC: Mutex<Opened> = Mutex::new((Weak::new(), Weak::new()));
-        static QEMU: Mutex<Opened> = Mutex::new((Weak::new(), Weak::new()));
-        match backend {
-            Backend::FastRpc => Self::open_dsp(backend, &mut lock(&FASTRPC)),
-            Backend::Qemu => Self::open_dsp(backend, &mut lock(&QEMU)),
-            Backend::Model => {
-                let cores = thread::available_parallelism().map_or(1, usize::from);
-                Self::open_model(cores.min(8), MODEL_VTCM_BYTES)
+        match session::Npu::open(backend.first_choice()) {
+            Err(Error::Unavailable { .. }) if backend == Backend::Auto => {
+                Self::open(Backend::Model)
             }
-            Backend::Auto => match Self::open(Backend::FastRpc) {
-                Err(Error::Unavailable { .. }) => Self::open(Backend::Model),
-                outcome => outcome,
-            },
+            outcome => outcome.map(Self),
         }
-    }
-
-    /// The model, with the given resources and the calling thread's model settings.
-    #[doc(hidden)]
-    pub fn open_model(threads: usize, vtcm_bytes: usize) -> Result<Self> {
-        Self::start(
-            Link::new(Model::new(Machine::new(threads, vtcm_bytes))),
-            Arc::new(Memfd),
-            Backend::Model,
-            None,
-        )
-    }
-
-    fn open_dsp(backend: Backend, opened: &mut Opened) -> Result<Self> {
-        if let Some(session) = opened.0.upgrade() {
-            return Ok(Self(session));
-        }
-        // Another thread may still be closing the last session.
-        while opened.1.strong_count() > 0 {
-            thread::yield_now();
-        }
-        let (driver, token) = (Driver::load(backend)?, Arc::new(()));
-        opened.1 = Arc::downgrade(&token);
-        let npu = Self::start(
-            Link::new(driver.open(token)?),
-            driver.allocator(),
-            backend,
-            driver.arch(),
-        )?;
-        opened.0 = Arc::downgrade(&npu.0);
-        Ok(npu)
-    }
-
-    fn start(
-        link: Link,
-        allocator: Arc<dyn Allocator>,
-        backend: Backend,
-        arch: Option<u32>,
-    ) -> Result<Self> {
-        let device = link
-            .call(&Request::Start(Start { most_threads: 0 }))?
-            .device;
-        if !same_build(device.build.as_str(), BUILD_ID) {
-            let theirs = device.build;
-            return Err(failed(format!(
-                "the DSP library is version {theirs} and this program {BUILD_ID}; {REBUILD}"
-            )));
-        }
-        let npu = Self(Arc::new(Session {
-            link,
-            kernel_arena: Arena::new(Arc::clone(&allocator)).into(),
-            allocator,
-            backend,
-            arch,
-            device,
-        }));
-        npu.check_known_answer()?;
-        Ok(npu)
     }
 
     /// The backend in use, which is never [`Backend::Auto`].
     #[must_use]
     pub fn backend(&self) -> Backend {
-        self.0.backend
+        match self.0.backend() {
+            heterovdiff_device::Backend::FastRpc => Backend::FastRpc,
+            heterovdiff_device::Backend::Qemu => Backend::Qemu,
+            _ => Backend::Model,
+        }
     }
 
     /// Threads that run HVX work.
     #[must_use]
     pub fn threads(&self) -> usize {
-        self.0.device.threads as usize
+        self.0.threads()
     }
 
     /// The VTCM that was granted.
     #[must_use]
     pub fn vtcm_bytes(&self) -> usize {
-        self.0.device.vtcm_bytes as usize
+        self.0.vtcm_bytes()
     }
 
     /// The device, in one line for reports.
     #[must_use]
     pub fn describe(&self) -> String {
-        let device = match (self.0.backend, self.0.arch) {
-            (Backend::Model, _) => "the Hexagon instruction model".into(),
-            (Backend::Qemu, _) => "Hexagon under QEMU".into(),
-            (_, Some(arch)) => format!("Hexagon V{arch} over FastRPC"),
-            (_, None) => "Hexagon over FastRPC".into(),
-        };
-        let votes = match self.0.device.refused_votes {
-            0 => String::new(),
-            refused => format!(", optional power votes {refused:#x} refused"),
-        };
-        format!(
-            "{device}, {} threads, {} MiB of VTCM{votes}",
-            self.threads(),
-            self.vtcm_bytes() >> 20
-        )
+        self.0.describe()
     }
 
     /// The source of regions that this NPU and the GPU can both map.
     #[must_use]
     pub fn allocator(&self) -> Arc<dyn Allocator> {
-        Arc::clone(&self.0.allocator)
+        self.0.allocator()
     }
 
     /// Maps `weights`, which must not change afterwards. The executor takes its scratch from slot 0
@@ -188,47 +87,20 @@ impl Npu {
         NpuExecutor::new(self, weights, arena)
     }
 
-    /// Maps `region` now, and not at its first use.
-    pub(crate) fn map(&self, region: &Region) -> Result<()> {
-        self.0.link.span(region).map(drop)
-    }
-
-    /// Frees the regions that have been dropped now, and not at the next call.
-    pub(crate) fn prune(&self) {
-        self.0.link.prune();
-    }
-
     /// Runs the `records` of a decoder's steps on its `banks`.
     ///
     /// # Errors
     /// If a step does not fit the regions, a value overflows or the DSP fails.
     pub fn run_decoder(&self, weights: &Region, banks: &[Region], records: &[u8]) -> Result<()> {
-        let link = &self.0.link;
-        let mut decode = Decode {
-            weights: link.span(weights)?,
-            banks: Default::default(),
-        };
-        let mut guards = Vec::new();
-        let _weights = weights.read()?;
-        for (index, bank) in banks.iter().enumerate() {
-            let span = link.span(bank)?;
-            if index == Decode::MAX_BANKS || span == decode.weights || decode.banks.contains(&span)
-            {
-                return Err(Error::Invalid(format!(
-                    "a decoder may have {} banks, each a region of its own",
-                    Decode::MAX_BANKS
-                )));
-            }
-            decode.banks[index] = span;
-            guards.push(bank.lend());
-        }
-        link.call(&Request::Decode(decode, records)).map(drop)
+        self.0.run_decoder(weights, banks, records)
     }
 }
 
-/// A published crate's id has no digest, and suits any build of its version.
-fn same_build(one: &str, other: &str) -> bool {
-    one.split('+')
-        .zip(other.split('+'))
-        .all(|(one, other)| one == other)
+#[doc(hidden)]
+impl Deref for Npu {
+    type Target = session::Npu;
+
+    fn deref(&self) -> &session::Npu {
+        &self.0
+    }
 }

@@ -139,7 +139,7 @@ pub fn run(args: Args) -> Result<()> {
 /// A phone gives one code for a missing file, a bad layout and a missing import, so each is ruled
 /// out here before the DSP is asked. Stops at the first fault.
 fn examine_npu(mut backend: Backend, report: &mut Report) -> Option<Npu> {
-    match (backend, Driver::load(backend)) {
+    match (backend, Driver::load(backend.first_choice())) {
         (Backend::Model, _) => {}
         (Backend::Auto, Err(error)) => {
             report.add(

@@ -1,11 +1,13 @@
 //! Requests that the executor never sends.
 
 use bytemuck::Zeroable;
-use heterovdiff_layout::message::{BlockBuffers, Blocks, Map, Reply, RequestBuffer, Span, Status};
+use heterovdiff_device::npu::link::{Transport, part_of};
+use heterovdiff_layout::message::{
+    BlockBuffers, Blocks, Map, Reply, Request, RequestBuffer, Span, Start, Status,
+};
 use heterovdiff_reference::Rng;
 use hexagon_ops::block;
 
-use super::super::link::{Transport, part_of};
 use super::*;
 
 /// A started dispatcher, and a request for every block at once.

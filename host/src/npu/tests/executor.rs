@@ -16,7 +16,7 @@ fn no_bit_depends_on_threads_vtcm_or_the_order_of_completion() {
         for mebibytes in [4, 8] {
             let settings = Settings::completions()[(index + mebibytes) % 3];
             let npu = settings
-                .apply(|| Npu::open_model(threads, mebibytes << 20))
+                .apply(|| session::Npu::open_model(threads, mebibytes << 20).map(Npu))
                 .unwrap();
             assert_eq!(
                 (npu.threads(), npu.vtcm_bytes()),
@@ -95,12 +95,12 @@ fn a_nan_names_its_block_and_the_session_goes_on() {
 fn dropped_regions_are_unmapped() {
     let npu = model();
     for _ in 0..300 {
-        npu.0.link.span(&region_of(&[0.0])).unwrap();
+        npu.link().span(&region_of(&[0.0])).unwrap();
     }
     let kept = (0..300).map(|_| region_of(&[0.0])).collect::<Vec<_>>();
     let error = kept
         .iter()
-        .find_map(|region| npu.0.link.span(region).err())
+        .find_map(|region| npu.link().span(region).err())
         .unwrap();
     assert!(error.to_string().contains("256 regions"), "{error}");
 }

@@ -5,7 +5,9 @@
 use std::borrow::{Borrow, BorrowMut};
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
+use std::sync::Mutex;
 
+use heterovdiff_device::npu::link::{Link, lock};
 use heterovdiff_layout::message::{Counters, Map};
 use heterovdiff_skel::{Crash, Failure, Platform, Resources, Task};
 use hexagon_ops::Workers;
@@ -110,15 +112,15 @@ fn faulty(planted: Option<Fault>) -> NpuExecutor {
         fault: Arc::clone(&fault),
         has_run: false,
     };
-    let npu = Npu::start(
+    let npu = session::Npu::start(
         Link::new(Model::new(cached)),
         Arc::new(Memfd),
-        Backend::Model,
+        Backend::Model.first_choice(),
         None,
     )
     .unwrap();
     *lock(&fault) = planted;
-    executor(&npu)
+    executor(&Npu(npu))
 }
 
 #[test]

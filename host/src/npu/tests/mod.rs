@@ -4,13 +4,15 @@ mod dispatcher;
 mod executor;
 mod faulty;
 
+use heterovdiff_device::npu::model::{Machine, Model};
 use heterovdiff_layout::{BlockLayout, BlockShape, Expert};
 use heterovdiff_reference::{SyntheticPass, block::FloatBlock};
 
 use super::*;
-use crate::{Executor, Unwatched};
+use crate::{Executor, Memfd, Unwatched};
 
 const BLOCKS: usize = 3;
+const MODEL_VTCM_BYTES: usize = 8 << 20;
 
 fn weights() -> Weights {
     let layout = BlockLayout::new(BlockShape::new(2, 64, 96).with_detail_rank(32)).unwrap();
@@ -33,7 +35,7 @@ fn region_of(values: &[f32]) -> Region {
 }
 
 fn model() -> Npu {
-    Npu::open_model(2, MODEL_VTCM_BYTES).unwrap()
+    Npu(session::Npu::open_model(2, MODEL_VTCM_BYTES).unwrap())
 }
 
 fn executor(npu: &Npu) -> NpuExecutor {
@@ -46,11 +48,4 @@ fn run(executor: &mut NpuExecutor, pass: &SyntheticPass, expert: Expert) -> Resu
     let hidden = region_of(&pass.hidden);
     executor.run_blocks(0..BLOCKS, &pass.inputs(expert), &hidden, &Unwatched)?;
     Ok(hidden.read()?.floats().to_vec())
-}
-
-#[test]
-fn builds_match_unless_both_have_a_digest_that_differs() {
-    assert!(same_build("0.1.0+ab", "0.1.0+ab") && same_build("0.1.0", "0.1.0+ab"));
-    assert!(!same_build("0.1.0+ab", "0.1.0+cd") && !same_build("0.2.0", "0.1.0+ab"));
-    assert!(!same_build("", BUILD_ID));
 }

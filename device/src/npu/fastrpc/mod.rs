@@ -21,9 +21,9 @@ use self::caller::Caller;
 use self::codes::Code;
 use self::library::Library;
 pub use self::search::LIBRARY;
-use super::Backend;
 use super::link::{Transport, failed};
-use crate::{Allocator, Engine, Error, Region, Result};
+use crate::memory::{Allocator, Region};
+use crate::{Backend, Engine, Error, Result};
 
 const DRIVER: &str = "libcdsprpc.so";
 

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bytemuck::Zeroable;
 use heterovdiff_layout::message::{Map, PROTOCOL, Reply, Request, RequestBuffer, Span, Status};
 
-use crate::memory::Imports;
-use crate::{Engine, Error, Region, Result};
+use crate::memory::{Imports, Region};
+use crate::{Engine, Error, Result};
 
 /// A way to a dispatcher. Errors are sentences for people.
-pub(super) trait Transport: Send {
+pub trait Transport: Send {
     /// Delivers one request and waits for its reply.
     fn invoke(&mut self, request: &[u8], reply: &mut Reply) -> Result<(), String>;
 
@@ -21,16 +21,16 @@ pub(super) trait Transport: Send {
     fn unshare(&mut self, id: i32);
 }
 
-pub(super) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(super) fn failed(message: impl std::fmt::Display) -> Error {
+pub fn failed(message: impl std::fmt::Display) -> Error {
     Error::engine(Engine::Npu, message)
 }
 
 /// Some `bytes` of a whole region.
-pub(super) fn part_of(whole: Span, bytes: Range<usize>) -> Span {
+pub fn part_of(whole: Span, bytes: Range<usize>) -> Span {
     Span {
         offset: bytes.start as u32,
         bytes: bytes.len() as u32,
@@ -39,13 +39,13 @@ pub(super) fn part_of(whole: Span, bytes: Range<usize>) -> Span {
 }
 
 /// One session's transport.
-pub(super) struct Link {
+pub struct Link {
     views: Mutex<Imports<View>>,
     transport: Arc<Mutex<dyn Transport>>,
 }
 
 impl Link {
-    pub(super) fn new(transport: impl Transport + 'static) -> Self {
+    pub fn new(transport: impl Transport + 'static) -> Self {
         Self {
             views: Mutex::default(),
             transport: Arc::new(Mutex::new(transport)),
@@ -53,12 +53,12 @@ impl Link {
     }
 
     /// Carries out `request`. An error names it, and what the DSP said.
-    pub(super) fn call(&self, request: &Request<'_>) -> Result<Reply> {
+    pub fn call(&self, request: &Request<'_>) -> Result<Reply> {
         call(&mut *lock(&self.transport), request)
     }
 
     /// All of `region`, which is mapped on first use and until its last handle is gone.
-    pub(super) fn span(&self, region: &Region) -> Result<Span> {
+    pub fn span(&self, region: &Region) -> Result<Span> {
         let bytes = u32::try_from(region.bytes()).map_err(|_| {
             failed(format!(
                 "{} bytes exceed the DSP's address space",
@@ -83,7 +83,7 @@ impl Link {
     }
 
     /// Unmaps, and so frees, the regions that have no handle left.
-    pub(super) fn prune(&self) {
+    pub fn prune(&self) {
         lock(&self.views).prune();
     }
 }

@@ -17,13 +17,13 @@ use hvx_hmx_sys::model::{self, Settings, Vtcm};
 use rustix::thread::futex;
 
 use super::link::Transport;
-use crate::Region;
+use crate::memory::Region;
 
 /// A transport that is a function call.
-pub(super) struct Model<P>(Box<Dispatcher<P>>);
+pub struct Model<P>(Box<Dispatcher<P>>);
 
 impl<P: Platform> Model<P> {
-    pub(super) fn new(platform: P) -> Self {
+    pub fn new(platform: P) -> Self {
         Self(Box::new(Dispatcher::new(platform)))
     }
 }
@@ -48,7 +48,7 @@ impl<P: Platform + BorrowMut<Machine> + Send> Transport for Model<P> {
     }
 }
 
-pub(super) struct Machine {
+pub struct Machine {
     threads: usize,
     vtcm: Vtcm,
     settings: Settings,
@@ -60,7 +60,7 @@ pub(super) struct Machine {
 
 impl Machine {
     /// A DSP that keeps the calling thread's [`Settings`].
-    pub(super) fn new(threads: usize, vtcm_bytes: usize) -> Self {
+    pub fn new(threads: usize, vtcm_bytes: usize) -> Self {
         Self {
             threads,
             vtcm: Vtcm::new(vtcm_bytes),

@@ -27,6 +27,22 @@ pub(super) const SYNC_END: u64 = 4;
 
 const _: () = assert!(DMA_BUF_IOCTL_SYNC == 0x4008_6200);
 
+impl Kind {
+    /// What a descriptor from elsewhere is.
+    pub(crate) fn of(fd: &OwnedFd) -> Result<Self> {
+        // From Linux's `include/uapi/linux/magic.h`.
+        const DMA_BUF_MAGIC: u32 = u32::from_be_bytes(*b"DMAB");
+        if rustix::fs::fstatfs(fd).is_ok_and(|system| system.f_type as u32 == DMA_BUF_MAGIC) {
+            Ok(Self::DmaBuf)
+        } else if rustix::fs::fcntl_get_seals(fd).is_ok() {
+            Ok(Self::Host)
+        } else {
+            let neither = "the descriptor is neither a DMA-BUF nor a memfd";
+            Err(Error::Invalid(neither.into()))
+        }
+    }
+}
+
 /// Starts or ends CPU access to a DMA-BUF. Other memory is coherent.
 pub(super) fn sync(backing: &dyn Backing, flags: u64) -> Result<()> {
     let (Kind::DmaBuf, Some(fd)) = (backing.kind(), backing.fd()) else {

@@ -2,10 +2,13 @@
 
 mod arena;
 mod imports;
+mod lock;
 mod mapping;
 mod region;
 
 pub use arena::Arena;
 pub use imports::Imports;
+pub(crate) use lock::{Access, Busy};
 pub use mapping::Memfd;
 pub use region::{Allocator, Backing, DeviceGuard, Kind, ReadGuard, Region, WriteGuard};
+pub(crate) use region::{CpuView, Hold};

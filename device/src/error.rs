@@ -4,7 +4,7 @@ use std::{fmt::Display, io};
 
 use heterovdiff_layout::LayoutError;
 
-use crate::Engine;
+use crate::{Engine, program};
 
 /// The result of everything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -37,9 +37,12 @@ pub enum Error {
         /// The block's index in the stack.
         block: usize,
     },
-    /// The [`Monitor`](crate::Monitor) asked to stop.
+    /// A monitor asked blocks or a decoder to stop. A program stops with [`Error::Program`].
     #[error("cancelled")]
     Cancelled,
+    /// A program was refused or stopped, in the same words on every device.
+    #[error(transparent)]
+    Program(#[from] program::Error),
     /// A shape or a buffer does not fit.
     #[error(transparent)]
     Layout(#[from] LayoutError),

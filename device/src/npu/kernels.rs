@@ -12,7 +12,8 @@ use hexagon_ops::gemm::{self, Linear};
 
 use super::Npu;
 use super::link::{failed, lock, part_of};
-use crate::{Error, Region, Result};
+use crate::memory::Region;
+use crate::{Error, Result};
 
 /// How one instruction compared with its model.
 #[derive(Clone, Debug)]
@@ -25,7 +26,6 @@ pub struct Probed {
     pub mismatches: u32,
 }
 
-#[doc(hidden)]
 impl Npu {
     /// Two to the power of each value.
     pub fn exp2(&self, input: &[f16]) -> Result<Vec<f16>> {

@@ -8,12 +8,14 @@ use std::{
     os::fd::{BorrowedFd, OwnedFd},
     ptr::NonNull,
     slice,
-    sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
+    sync::Arc,
+    time::Duration,
 };
 
 use heterovdiff_layout::REGION_ALIGN;
 use serde::{Deserialize, Serialize};
 
+use super::lock::{Access, Busy, Lock, Taken};
 use super::mapping::{self, Mapping};
 use crate::{Error, Result};
 
@@ -43,7 +45,7 @@ pub unsafe trait Backing: Send + Sync {
     fn kind(&self) -> Kind;
 }
 
-/// A source of shared pages: [`Memfd`](crate::Memfd) on any Linux, FastRPC's heap on a phone.
+/// A source of shared pages: [`Memfd`](super::Memfd) on any Linux, FastRPC's heap on a phone.
 pub trait Allocator: Send + Sync {
     /// At least `capacity` zeroed bytes. `name` is for the system's accounting.
     ///
@@ -55,7 +57,7 @@ pub trait Allocator: Send + Sync {
 pub(super) struct Shared {
     pub(super) backing: Arc<dyn Backing>,
     bytes: usize,
-    lock: RwLock<()>,
+    lock: Lock,
 }
 
 /// A buffer that every engine can map. Clones are handles to the same pages.
@@ -89,7 +91,7 @@ impl Region {
                 "a region of {bytes} bytes cannot lie in a buffer of {capacity}"
             )));
         }
-        let (backing, lock) = (backing.into(), RwLock::default());
+        let (backing, lock) = (backing.into(), Lock::default());
         Ok(Self(Arc::new(Shared {
             backing,
             bytes,
@@ -139,29 +141,48 @@ impl Region {
     /// Reads on the CPU, after waiting for any writer.
     ///
     /// # Errors
-    /// If the caches cannot be synchronised.
+    /// If this thread is that writer, or the caches cannot be synchronised.
     pub fn read(&self) -> Result<ReadGuard<'_>> {
-        let _lock = self.0.lock.read().unwrap_or_else(PoisonError::into_inner);
-        let access = CpuAccess::begin(self, mapping::SYNC_READ)?;
-        Ok(ReadGuard { access, _lock })
+        let _lock = self.take(Access::Read)?;
+        let view = CpuView::begin(self, Access::Read)?;
+        Ok(ReadGuard { view, _lock })
     }
 
     /// Reads and writes on the CPU, after waiting for every other guard.
     ///
     /// # Errors
-    /// If the caches cannot be synchronised.
+    /// If this thread holds one, or the caches cannot be synchronised.
     pub fn write(&self) -> Result<WriteGuard<'_>> {
-        let _lock = self.lend();
-        let access = CpuAccess::begin(self, mapping::SYNC_READ | mapping::SYNC_WRITE)?;
-        Ok(WriteGuard { access, _lock })
+        let _lock = self.take(Access::Write)?;
+        let view = CpuView::begin(self, Access::Write)?;
+        Ok(WriteGuard { view, _lock })
     }
 
     /// Keeps the CPU's guards away while a device writes.
+    ///
+    /// # Panics
+    /// If this thread holds a guard, for which it would wait for ever.
     pub fn lend(&self) -> DeviceGuard<'_> {
-        let _lock = self.0.lock.write().unwrap_or_else(PoisonError::into_inner);
+        let _lock = self.0.lock.take(Access::Write).expect(HELD_HERE);
         DeviceGuard { _lock }
     }
+
+    pub(crate) fn try_hold(&self, access: Access) -> Result<Hold<'_>, Busy> {
+        let lock = self.0.lock.try_take(access)?;
+        Ok(Hold { region: self, lock })
+    }
+
+    pub(crate) fn wait_until_free(&self, access: Access, at_most: Duration) {
+        self.0.lock.wait_until_free(access, at_most);
+    }
+
+    fn take(&self, access: Access) -> Result<Taken<'_>> {
+        let taken = self.0.lock.take(access);
+        taken.ok_or_else(|| Error::Invalid(HELD_HERE.into()))
+    }
 }
+
+const HELD_HERE: &str = "this thread still holds another guard of the buffer";
 
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -170,39 +191,73 @@ impl fmt::Debug for Region {
     }
 }
 
-/// The bracket that a DMA-BUF needs around CPU access.
-struct CpuAccess<'a> {
+/// A run's guard, which leaves the caches alone unless the CPU asks for the bytes.
+pub(crate) struct Hold<'a> {
     region: &'a Region,
-    direction: u64,
+    lock: Taken<'a>,
 }
 
-impl<'a> CpuAccess<'a> {
-    fn begin(region: &'a Region, direction: u64) -> Result<Self> {
-        mapping::sync(&*region.0.backing, direction)?;
-        Ok(Self { region, direction })
+impl Hold<'_> {
+    pub(crate) fn on_cpu(&mut self) -> Result<CpuView<'_>> {
+        CpuView::begin(self.region, self.lock.access)
     }
 
-    fn bytes(&self) -> &[u8] {
-        // SAFETY: `Backing` vouches for the bytes, and the guard that owns `self` holds the lock.
+    /// Writers before this one.
+    pub(crate) fn version(&self) -> u64 {
+        self.lock.version
+    }
+}
+
+/// A region's bytes, inside the bracket that a DMA-BUF needs around CPU access. Its maker holds the
+/// region's lock for as long as it lives.
+pub(crate) struct CpuView<'a> {
+    region: &'a Region,
+    access: Access,
+}
+
+impl<'a> CpuView<'a> {
+    fn begin(region: &'a Region, access: Access) -> Result<Self> {
+        mapping::sync(&*region.0.backing, direction(access))?;
+        Ok(Self { region, access })
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: `Backing` vouches for the bytes, and the lock is held.
         unsafe { slice::from_raw_parts(self.region.as_ptr(), self.region.bytes()) }
     }
-}
 
-impl Drop for CpuAccess<'_> {
-    fn drop(&mut self) {
-        // The same request on the same descriptor succeeded in `begin`.
-        let _ = mapping::sync(&*self.region.0.backing, self.direction | mapping::SYNC_END);
+    /// `None` if it is held only for reading.
+    pub(crate) fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: `Backing` vouches for the bytes, and a writer holds the lock alone.
+        let all =
+            || unsafe { slice::from_raw_parts_mut(self.region.as_ptr(), self.region.bytes()) };
+        (self.access == Access::Write).then(all)
     }
 }
 
-/// A region's bytes, readable by the CPU.
+impl Drop for CpuView<'_> {
+    fn drop(&mut self) {
+        // The same request on the same descriptor succeeded in `begin`.
+        let end = direction(self.access) | mapping::SYNC_END;
+        let _ = mapping::sync(&*self.region.0.backing, end);
+    }
+}
+
+const fn direction(access: Access) -> u64 {
+    match access {
+        Access::Read => mapping::SYNC_READ,
+        Access::Write => mapping::SYNC_READ | mapping::SYNC_WRITE,
+    }
+}
+
+/// A buffer's bytes, readable by the CPU.
 pub struct ReadGuard<'a> {
-    access: CpuAccess<'a>,
-    _lock: RwLockReadGuard<'a, ()>,
+    view: CpuView<'a>,
+    _lock: Taken<'a>,
 }
 
 impl ReadGuard<'_> {
-    /// The region as FP32 values.
+    /// The bytes as FP32 values.
     #[must_use]
     pub fn floats(&self) -> &[f32] {
         bytemuck::cast_slice(&self[..self.len() & !3])
@@ -213,18 +268,18 @@ impl Deref for ReadGuard<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.access.bytes()
+        self.view.bytes()
     }
 }
 
-/// A region's bytes, writable by the CPU.
+/// A buffer's bytes, writable by the CPU.
 pub struct WriteGuard<'a> {
-    access: CpuAccess<'a>,
-    _lock: DeviceGuard<'a>,
+    view: CpuView<'a>,
+    _lock: Taken<'a>,
 }
 
 impl WriteGuard<'_> {
-    /// The region as FP32 values.
+    /// The bytes as FP32 values.
     pub fn floats_mut(&mut self) -> &mut [f32] {
         let whole = self.len() & !3;
         bytemuck::cast_slice_mut(&mut self[..whole])
@@ -235,20 +290,18 @@ impl Deref for WriteGuard<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.access.bytes()
+        self.view.bytes()
     }
 }
 
 impl DerefMut for WriteGuard<'_> {
     fn deref_mut(&mut self) -> &mut [u8] {
-        let region = self.access.region;
-        // SAFETY: `Backing` vouches for the bytes, and this guard holds the lock exclusively.
-        unsafe { slice::from_raw_parts_mut(region.as_ptr(), region.bytes()) }
+        self.view.bytes_mut().expect("the view began for writing")
     }
 }
 
 /// Proof that no CPU guard of a region exists.
 #[must_use = "the region is lent only while the guard lives"]
 pub struct DeviceGuard<'a> {
-    _lock: RwLockWriteGuard<'a, ()>,
+    _lock: Taken<'a>,
 }

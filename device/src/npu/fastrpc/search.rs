@@ -74,7 +74,7 @@ pub(super) fn announce(folder: &Path) {
                 .chain(known.iter().map(PathBuf::as_path));
             let all: Vec<_> = all.map(Path::to_string_lossy).collect();
             // SAFETY: FastRPC has no other way to be told. Rust's readers of the environment take a
-            // lock; `Npu::open` documents what a program with C threads must do.
+            // lock; `Device::open` documents what a program with C threads must do.
             unsafe { env::set_var(name, all.join(";")) };
         }
     }

@@ -7,8 +7,8 @@ use std::ptr::NonNull;
 use hexagon_sdk_sys::{RPCMEM_DEFAULT_FLAGS, RPCMEM_HEAP_ID_SYSTEM};
 
 use super::library::Library;
-use crate::memory::{Backing, Kind};
-use crate::{Allocator, Error, Result};
+use crate::memory::{Allocator, Backing, Kind};
+use crate::{Error, Result};
 
 pub(super) struct Heap(Library);
 

@@ -7,8 +7,8 @@ use std::os::fd::AsRawFd;
 use adreno_kernels::launcher::{self, Buffer, Launcher, Pages};
 
 use super::Session;
-use crate::memory::Kind;
-use crate::{Region, Result};
+use crate::Result;
+use crate::memory::{Kind, Region};
 
 fn pages(region: &Region, bytes: usize, writable: bool) -> Pages {
     let dma_buf = region

@@ -55,10 +55,13 @@ impl Options {
                 "the OpenCL device is set to `none`",
             ));
         }
-        let launcher = Launcher::new(Device::find(name)?)?;
-        Ok(match &self.cache {
+        Ok(self.with_cache(Launcher::new(Device::find(name)?)?))
+    }
+
+    pub(super) fn with_cache(&self, launcher: Launcher) -> Launcher {
+        match &self.cache {
             Some(folder) => launcher.with_cache(folder),
             None => launcher,
-        })
+        }
     }
 }

@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::{Allocator, Region, Result};
+use super::{Allocator, Region};
+use crate::Result;
 
 /// Numbered scratch regions. An engine runs the denoiser and the decoder in turn, so both take
 /// their scratch from one arena and the peak is the larger of the two, not the sum. Clones share
@@ -51,7 +52,8 @@ impl Arena {
     }
 
     /// Lets go of every region.
-    pub(crate) fn clear(&self) {
+    #[doc(hidden)]
+    pub fn clear(&self) {
         self.slots().clear();
     }
 

@@ -57,7 +57,8 @@ impl<T> Imports<T> {
     }
 
     /// Drops the view of each region that has no handle left.
-    pub(crate) fn prune(&mut self) {
+    #[doc(hidden)]
+    pub fn prune(&mut self) {
         self.entries.retain(|entry| entry.region.strong_count() > 0);
     }
 

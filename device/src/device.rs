@@ -1,0 +1,123 @@
+//! Opening a device, and making its buffers and prepared programs.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use crate::buffer::Memory;
+use crate::engine::Prepare;
+use crate::memory::Region;
+use crate::program::{Element, Program};
+use crate::{Backend, Buffer, Error, Prepared, Result};
+
+/// How to open a device. Each backend reads only what concerns it.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// Which OpenCL device to open, and how.
+    #[cfg(feature = "gpu")]
+    pub gpu: crate::GpuOptions,
+}
+
+/// An open engine. Clones share it, and their runs take turns.
+#[derive(Clone)]
+pub struct Device {
+    backend: Backend,
+    engine: Arc<dyn Prepare>,
+}
+
+impl Device {
+    /// Opens `backend`, and never another in its place.
+    ///
+    /// FastRPC finds the DSP library through `DSP_LIBRARY_PATH` and `ADSP_LIBRARY_PATH`, so opening
+    /// `fastrpc` or `qemu` puts the library's folder first in both. If C code on another thread may
+    /// be using the environment, set them yourself beforehand, and they are left alone.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] if the machine or this build lacks it, else what went wrong.
+    pub fn open(backend: Backend) -> Result<Self> {
+        Self::open_with(backend, &Options::default())
+    }
+
+    /// [`open`](Self::open), with options.
+    ///
+    /// # Errors
+    /// As for that.
+    #[allow(unused_variables, reason = "not every engine has options")]
+    pub fn open_with(backend: Backend, options: &Options) -> Result<Self> {
+        match backend {
+            #[cfg(feature = "npu")]
+            Backend::FastRpc | Backend::Qemu | Backend::Model => {
+                Ok(Self::new(backend, crate::npu::Npu::open(backend)?))
+            }
+            #[cfg(feature = "gpu")]
+            Backend::Gpu => Ok(Self::new(backend, crate::gpu::Gpu::open(&options.gpu)?)),
+            #[allow(unreachable_patterns, reason = "a build may lack any engine")]
+            _ => {
+                let engine = backend.engine();
+                let feature = engine.to_string().to_lowercase();
+                let reason = format!("this build lacks the feature `{feature}`");
+                Err(Error::unavailable(engine, reason))
+            }
+        }
+    }
+
+    pub(crate) fn new(backend: Backend, engine: impl Prepare + 'static) -> Self {
+        let engine = Arc::new(engine);
+        Self { backend, engine }
+    }
+
+    /// What runs its programs.
+    #[must_use]
+    pub const fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// The device, in one line for reports.
+    #[must_use]
+    pub fn describe(&self) -> String {
+        self.engine.describe()
+    }
+
+    /// The type in which a key-value cache loses nothing here: `F32` on the CPU, else `F16`.
+    #[must_use]
+    pub fn cache_element(&self) -> Element {
+        self.engine.cache_element()
+    }
+
+    /// A buffer of `bytes` zeros.
+    ///
+    /// # Errors
+    /// If `bytes` is zero, or the system refuses.
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        let region = Region::new(&*self.engine.allocator(), "buffer", bytes)?;
+        Buffer::new(Memory::Allocated(region))
+    }
+
+    /// A buffer that is the first `bytes` of a DMA-BUF or a memfd, with no copy. A real NPU takes
+    /// only DMA-BUFs.
+    ///
+    /// Its guards do not reach the memory's other users. They must leave it alone during a run and
+    /// while a guard lives, and must never shorten it.
+    ///
+    /// # Errors
+    /// If it is neither, is too short, or cannot be mapped for reading and writing.
+    pub fn import(&self, fd: OwnedFd, bytes: usize) -> Result<Buffer> {
+        Buffer::import(fd, bytes)
+    }
+
+    /// Fuses what this engine can fuse, and takes the scratch that `program` needs at its largest
+    /// lengths.
+    ///
+    /// # Errors
+    /// If the device runs out of something.
+    pub fn prepare(&self, program: Program<'_>) -> Result<Prepared> {
+        Ok(Prepared::new(program, self.engine.prepare(program)?))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({})", self.describe())
+    }
+}

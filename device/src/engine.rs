@@ -1,0 +1,74 @@
+//! What an engine implements to stand behind a [`Device`](crate::Device).
+
+#![allow(
+    dead_code,
+    reason = "each engine uses a part, and a build may lack any"
+)]
+
+use std::sync::Arc;
+
+use crate::Result;
+use crate::buffer::Memory;
+use crate::memory::{Allocator, CpuView, Hold, Memfd};
+use crate::program::{Element, Program};
+
+/// An open engine.
+pub(crate) trait Prepare: Send + Sync {
+    /// The device, in one line for reports.
+    fn describe(&self) -> String;
+
+    /// Where its buffers come from.
+    fn allocator(&self) -> Arc<dyn Allocator> {
+        Arc::new(Memfd)
+    }
+
+    /// See [`Device::cache_element`](crate::Device::cache_element).
+    fn cache_element(&self) -> Element {
+        Element::F16
+    }
+
+    /// Fuses, plans and takes scratch. Each run is given the same program again.
+    fn prepare(&self, program: Program<'_>) -> Result<Box<dyn Execute>>;
+}
+
+/// An engine's part of a [`Prepared`](crate::Prepared).
+pub(crate) trait Execute: Send {
+    /// Runs the program. On return, even with an error, the engine has let go of the buffers, and
+    /// the CPU sees what it wrote.
+    fn run(&mut self, run: Run<'_>) -> Result<()>;
+}
+
+/// One run, which has passed [`Program::check_run`].
+pub(crate) struct Run<'a> {
+    pub(crate) program: Program<'a>,
+    /// By number. `None` is a slot that the program does not use.
+    pub(crate) slots: Vec<Option<Slot<'a>>>,
+    pub(crate) lengths: &'a [usize],
+    /// To be asked on the calling thread. Stop with [`Cause::Cancelled`](crate::program::Cause).
+    pub(crate) is_cancelled: &'a dyn Fn() -> bool,
+}
+
+/// A buffer whose guard the run holds, so an engine must not take another. A written one shares no
+/// byte with any other slot.
+pub(crate) struct Slot<'a> {
+    pub(crate) memory: &'a Memory,
+    pub(crate) is_written: bool,
+    /// `None` for a `cl_mem`, which its queue keeps in order.
+    pub(crate) hold: Option<Hold<'a>>,
+}
+
+impl Slot<'_> {
+    /// Its bytes for the CPU, which may write them if the slot is written.
+    pub(crate) fn on_cpu(&mut self) -> Result<CpuView<'_>> {
+        self.hold.as_mut().ok_or_else(Memory::unmapped)?.on_cpu()
+    }
+
+    /// How often the buffer had been open to writing before this run, which adds 1 if it writes it.
+    /// An engine's copy of the same version is still good. `None` if others may write it unseen.
+    pub(crate) fn version(&self) -> Option<u64> {
+        match self.memory {
+            Memory::Allocated(_) => self.hold.as_ref().map(Hold::version),
+            _ => None,
+        }
+    }
+}

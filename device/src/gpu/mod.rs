@@ -1,0 +1,154 @@
+//! The GPU, through OpenCL.
+//!
+//! [`Gpu::open`] finds a device and picks its kernels.
+
+mod foreign;
+mod options;
+mod program;
+mod sharing;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use adreno_kernels::launcher::{self, Device, Launcher, Trial};
+use adreno_kernels::{Kernels, Mixing};
+pub use options::Options;
+
+use crate::memory::Imports;
+use crate::{Engine, Error, Result};
+
+/// Every OpenCL device, the preferred first.
+///
+/// # Errors
+/// [`Error::Unavailable`] in place of an empty list.
+pub fn devices() -> Result<Vec<Device>> {
+    Ok(Device::all()?)
+}
+
+/// An open device with its chosen kernels. Clones share it, and take turns.
+#[derive(Clone)]
+pub struct Gpu {
+    device: Device,
+    kernels: Kernels,
+    session: Arc<Mutex<Session>>,
+}
+
+/// The device, for one user at a time.
+#[doc(hidden)]
+pub struct Session {
+    pub launcher: Launcher,
+    pub kernels: Kernels,
+    /// What the tuner tried at this start.
+    pub trials: Vec<Trial>,
+    views: Imports<launcher::Buffer>,
+    copied_bytes: usize,
+    /// Whether a borrowed DMA-BUF has been read correctly in place.
+    dma_buf_proven: bool,
+    pub notify: options::Notify,
+}
+
+impl Gpu {
+    /// Opens a device. At the first start on a device, driver or release, this checks and times every
+    /// kernel variant, which can take a minute.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] if there is no such device, and [`Error::Engine`] if it cannot run the
+    /// kernels correctly.
+    pub fn open(options: &Options) -> Result<Self> {
+        Self::start(options.launcher()?, options)
+    }
+
+    fn start(mut launcher: Launcher, options: &Options) -> Result<Self> {
+        let (device, notify) = (launcher.device().clone(), options.notify.clone());
+        let profile = options.profile.unwrap_or_else(|| device.profile());
+        if device.is_gpu && launcher.tuned(profile)?.is_none() {
+            notify(&format!(
+                "choosing kernels for the {}; the choice is kept for later runs",
+                device.name
+            ));
+        }
+        let tuning = launcher
+            .tune(profile)
+            .map_err(|error| Error::engine(Engine::Gpu, format_args!("{error}, on {device}")))?;
+        for Trial {
+            candidate, outcome, ..
+        } in &tuning.trials
+        {
+            if let Err(reason) = outcome {
+                notify(&format!("the GPU's {candidate} is dropped: {reason}"));
+            }
+        }
+        let (kernels, trials) = (tuning.kernels, tuning.trials);
+        let session = Session {
+            launcher,
+            kernels,
+            trials,
+            views: Imports::default(),
+            copied_bytes: 0,
+            dma_buf_proven: false,
+            notify,
+        };
+        Ok(Self {
+            device,
+            kernels,
+            session: Arc::new(Mutex::new(session)),
+        })
+    }
+
+    /// The device and the kernel variants, in one line for reports.
+    #[must_use]
+    pub fn describe(&self) -> String {
+        format!("{}: {}", self.device, self.kernels)
+    }
+
+    /// Whether it is a real GPU, rather than OpenCL on the CPU.
+    #[must_use]
+    pub const fn is_hardware(&self) -> bool {
+        self.device.is_gpu
+    }
+
+    /// Checks the GEMM, attention, a block and a decoder against FP64. Gives each one's name and error.
+    #[must_use]
+    pub fn self_test(&self) -> Vec<(&'static str, Result<f64>)> {
+        let (launcher, kernels) = (&mut self.session().launcher, &self.kernels);
+        let checks = [
+            ("GEMM", launcher.check_gemm(kernels)),
+            ("attention", launcher.check_attention(kernels, Mixing::Int8)),
+            ("block", launcher.check_block(kernels)),
+            (
+                "decoder",
+                launcher.check_decoder(kernels).map(|(_, error)| error),
+            ),
+        ];
+        checks
+            .map(|(name, outcome)| (name, outcome.map_err(Error::from)))
+            .into()
+    }
+
+    /// Bytes of shared regions that the device could not read in place, and so were copied.
+    #[must_use]
+    pub fn copied_bytes(&self) -> usize {
+        self.session().copied_bytes
+    }
+
+    /// Waits for the device's turn.
+    #[doc(hidden)]
+    pub fn session(&self) -> MutexGuard<'_, Session> {
+        self.session.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl From<launcher::Error> for Error {
+    fn from(error: launcher::Error) -> Self {
+        match error {
+            launcher::Error::NoDevice(reason) => Self::unavailable(Engine::Gpu, reason),
+            launcher::Error::Cancelled => Self::Cancelled,
+            error => Self::engine(Engine::Gpu, error),
+        }
+    }
+}
+
+impl From<adreno_kernels::PlanError> for Error {
+    fn from(error: adreno_kernels::PlanError) -> Self {
+        Self::engine(Engine::Gpu, error)
+    }
+}
