@@ -5,12 +5,23 @@ pub const EXP2: f64 = 0.002;
 /// Dequantisation's relative error for each level.
 pub const DEQUANT: f64 = 0.002;
 
-/// Attention's relative L1.
+/// A GEMM's relative L2 on the NPU.
+pub const GEMM_NPU: f64 = 0.002;
+/// A GEMM's relative L2 on the GPU, which quantises each row to INT8.
+pub const GEMM_GPU: f64 = 0.02;
+/// An activation's relative L2 on the NPU and the GPU, where its input passes through FP16.
+pub const ACTIVATION: f64 = 0.002;
+/// The relative error of an operation that works in FP32, before its result is rounded to 16 bits.
+pub const FP32_OPERATION: f64 = 1e-5;
+
+/// Attention's relative L1 on the GPU.
 pub const ATTENTION: f64 = 0.03;
+/// Attention's relative L1 on the NPU, for every kind of input.
+pub const ATTENTION_NPU: f64 = 0.01;
 /// Attention's relative L1 on the GPU, with scores up to about 130.
 pub const ATTENTION_LARGE_SCORES_GPU: f64 = 0.05;
 /// Attention's relative L1 on the NPU, with scores up to about 130.
-pub const ATTENTION_LARGE_SCORES_NPU: f64 = 0.01;
+pub const ATTENTION_LARGE_SCORES_NPU: f64 = ATTENTION_NPU;
 
 /// Relative L2 of a block's update on the NPU, against unquantised weights.
 pub const BLOCK_UPDATE_NPU: f64 = 0.02;

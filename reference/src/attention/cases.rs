@@ -34,10 +34,7 @@ impl Case {
     /// The bound on relative L1 for the NPU.
     #[must_use]
     pub const fn npu_bound(self) -> f64 {
-        match self {
-            Self::LargeScores => bounds::ATTENTION_LARGE_SCORES_NPU,
-            _ => bounds::ATTENTION,
-        }
+        bounds::ATTENTION_NPU
     }
 
     /// The bound on relative L1 for the GPU.

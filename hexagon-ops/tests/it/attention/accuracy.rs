@@ -4,7 +4,7 @@ use heterovdiff_reference::attention::{Case, Problem, Shape};
 use heterovdiff_reference::metrics::relative_l1;
 use hexagon_ops::attention::vtcm_bytes;
 
-use super::{BOUND, attend, check, heads};
+use super::{attend, check, heads};
 use crate::rig::Rig;
 
 #[test]
@@ -16,7 +16,7 @@ fn every_case_keeps_its_bound_at_20280_keys_under_each_rounding() {
             let error = relative_l1(&attend(&rig, &problem).unwrap(), &expected);
             println!("{case:?} {error:.5} {rig:?}");
             assert!(
-                error <= case.npu_bound().min(BOUND),
+                error <= case.npu_bound(),
                 "{case:?} {rig:?}: {error}"
             );
         }

@@ -13,7 +13,7 @@ use hexagon_ops::{Error, Grid, GridMut};
 use crate::rig::Rig;
 
 /// The bound that the kernel documents, for every kind of input.
-const BOUND: f64 = bounds::ATTENTION_LARGE_SCORES_NPU;
+const BOUND: f64 = bounds::ATTENTION_NPU;
 /// Elements between one row and the next. They are NaN, and must stay so.
 const GAP: usize = 3;
 
