@@ -12,6 +12,7 @@ pub mod bounds;
 pub mod decoder;
 pub mod metrics;
 pub mod ops;
+pub mod program;
 mod rng;
 mod synthetic;
 

@@ -1,7 +1,7 @@
 //! Row-wise operations and matrix products. Matrices are row-major.
 
 use alloc::vec::Vec;
-use core::f64::consts::FRAC_2_PI;
+use core::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use heterovdiff_layout::QuantMatrix;
 
@@ -58,6 +58,12 @@ pub fn exp2(x: f64) -> f64 {
 #[must_use]
 pub fn gelu(x: f64) -> f64 {
     0.5 * x * (1.0 + libm::tanh(libm::sqrt(FRAC_2_PI) * (x + 0.044_715 * x * x * x)))
+}
+
+/// GELU by the error function.
+#[must_use]
+pub fn gelu_erf(x: f64) -> f64 {
+    0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2)
 }
 
 /// `x` times its logistic function.

@@ -1,0 +1,90 @@
+//! GEMMs alone.
+
+use alloc::format;
+use alloc::vec::Vec;
+
+use heterovdiff_layout::program::Element::{self, BF16, F16, F32};
+use heterovdiff_layout::program::{Gemm, Shape, Size};
+
+use super::{List, shape};
+use crate::program::Layout::{Gapped, HeadMajor, Spread, Transposed};
+use crate::program::{Form, Measure};
+
+pub(super) fn add(list: &mut List) {
+    for &element in Element::ALL {
+        list.case(format!("GEMM, {element:?} with a bias"), move |d| {
+            let input = d.input(element, Shape::rows(Size::variable(0, 70), 96));
+            let op = d.linear(input, 64);
+            d.output(element, op);
+            d.run(&[40]);
+            d.run(&[1]);
+        });
+    }
+    list.case("GEMM, odd sizes", |d| {
+        let input = d.input(Form(F32, Gapped), Shape::rows(33, 45));
+        let op = d.linear(input, 71);
+        d.output(Form(F16, Gapped), op);
+    });
+    list.case("GEMM, one input and one output", |d| {
+        let input = d.input(F16, Shape::rows(70, 1));
+        let op = d.gemm(input, 1);
+        d.output(F32, op);
+    });
+    list.case("GEMM, batches and heads", |d| {
+        let input = d.input(Form(F16, HeadMajor), shape(2, Size::variable(0, 20), 3, 24));
+        let op = d.linear(input, 80).with_heads(2);
+        d.output(Form(F16, HeadMajor), op);
+        d.run(&[17]);
+    });
+    list.case("GEMM, strided channels", |d| {
+        let input = d.input(Form(BF16, Transposed), Shape::rows(9, 40));
+        let op = d.gemm(input, 36);
+        d.output(Form(F32, Spread), op);
+    });
+    for (rank, element) in [(32, F16), (5, F32)] {
+        list.case(format!("GEMM, an adapter of rank {rank}"), move |d| {
+            let input = d.input(F16, Shape::rows(35, 72));
+            let op = d.linear(input, 48);
+            let op = d.adapt(op, rank);
+            d.output(element, op);
+        });
+    }
+    for inputs in [1088, 16_424] {
+        list.case(format!("GEMM, {inputs} inputs"), move |d| {
+            let input = d.input(F16, Shape::rows(3, inputs));
+            let op = d.linear(input, 32);
+            d.output(F16, op);
+        });
+    }
+    list.case("GEMM, 1100 outputs", |d| {
+        let input = d.input(F16, Shape::rows(2, 32));
+        let op = d.linear(input, 1100);
+        d.output(F32, op);
+    });
+    list.case("GEMM, results past 65,504", |d| {
+        let input = d.normal(F16, Shape::rows(5, 64), 0.0, 3000.0);
+        let op = Gemm::new(input, d.matrix(64, 40, 50.0));
+        d.output(F32, op);
+        d.output(BF16, op);
+    });
+    list.case("GEMM, a row of zeros", |d| {
+        let input = d.tensor(F16, Shape::rows(3, 64));
+        d.fill(input, |rng, [_, row, ..]| (row % 2) as f32 * rng.gaussian());
+        let op = d.gemm(input, 64);
+        d.output(F16, op);
+    });
+    // Each row of the input picks out one weight of each column.
+    list.case("GEMM, dequantisation of every INT8 value", |d| {
+        let input = d.tensor(F16, Shape::rows(255, 255));
+        d.fill(input, |_, [_, row, _, column]| (row == column).into());
+        let weight = |at: usize| {
+            let (output, input) = (at / 255, at % 255);
+            let scale = libm::exp2f(output as f32 * 0.677 - 13.0);
+            (((input + output) % 255) as f32 - 127.0) * scale
+        };
+        let weights: Vec<_> = (0..32 * 255).map(weight).collect();
+        let op = Gemm::new(input, d.matrix_of(255, &weights));
+        d.output(F16, op);
+        d.measure_by(Measure::Worst);
+    });
+}

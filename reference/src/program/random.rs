@@ -1,0 +1,337 @@
+//! Seeded random programs, for property tests and fuzzing.
+
+use alloc::format;
+use alloc::vec::Vec;
+
+use half::f16;
+use heterovdiff_layout::program::{
+    Activate, Activation, Attention, Element, Kind, Norm, Op, Pairing, Place, Program, Rope, Shape,
+    Size, Tensor,
+};
+
+use super::{Case, Draft, Form, Layout};
+use crate::Rng;
+
+/// The lengths of a run.
+const TOKENS: usize = 0;
+const KEYS: usize = 1;
+const LAST_KEY_COUNT: usize = 2;
+
+/// One operation in a random form. An append comes with the attention that shows it.
+#[must_use]
+pub fn operation(kind: Kind, seed: u64) -> Case {
+    let mut writer = Writer::new(Draft::new(format!("{}, seed {seed}", kind.name())));
+    // A norm of very few values magnifies any error in them.
+    let input = writer.first_input(if kind == Kind::Norm { 4 } else { 1 }, kind);
+    if kind == Kind::Append {
+        return writer.decoder(input);
+    }
+    let op = writer.op(kind, input);
+    writer.store(op, input);
+    writer.finish()
+}
+
+/// Two to six operations, most of them joined by locals.
+#[must_use]
+pub fn chain(seed: u64) -> Case {
+    let mut writer = Writer::new(Draft::new(format!("chain, seed {seed}")));
+    writer.is_chain = true;
+    let mut last = writer.first_input(16, Kind::Rope);
+    // Whether the values are still about standard normal, as attention's bounds assume.
+    let mut is_normal = true;
+    for left in (0..2 + writer.below(5)).rev() {
+        let kind = match writer.pick(Kind::ALL) {
+            // exp2 would magnify earlier errors, and a cache needs a case of its own.
+            Kind::Exp2 | Kind::Append => Kind::Gemm,
+            Kind::Attention if !is_normal => Kind::Norm,
+            kind => kind,
+        };
+        is_normal &= matches!(kind, Kind::Gemm | Kind::Copy | Kind::Attention);
+        let op = writer.op(kind, last);
+        writer.earlier.push(last);
+        last = if left == 0 || writer.one_in(5) {
+            writer.store(op, last)
+        } else {
+            let element = writer.pick(&[Element::F16, Element::F16, Element::F32, Element::BF16]);
+            writer.draft.builder.local_as(element, op)
+        };
+    }
+    writer.finish()
+}
+
+/// An [`operation`] of any kind, or a [`chain`].
+#[must_use]
+pub fn valid(seed: u64) -> Case {
+    match Kind::ALL.get(Rng::new(seed).below(2 * Kind::ALL.len())) {
+        Some(&kind) => operation(kind, seed),
+        None => chain(seed),
+    }
+}
+
+/// The records of a [`valid`] program, [mutated](mutate) until they are refused.
+#[must_use]
+pub fn invalid(seed: u64) -> Vec<u8> {
+    let (mut records, mut rng) = (valid(seed).runs.swap_remove(0).records, Rng::new(!seed));
+    while Program::parse(&records).is_ok() {
+        mutate(&mut records, &mut rng);
+    }
+    records
+}
+
+/// Sets one word of `records` to a number near its own, near a limit, or from another word.
+pub fn mutate(records: &mut [u8], rng: &mut Rng) {
+    let (words, _) = records.as_chunks_mut::<4>();
+    let [at, other] = [(); 2].map(|()| rng.below(words.len()));
+    let near = match rng.below(4) {
+        0 => u32::from_le_bytes(words[at]),
+        1 => u32::from_le_bytes(words[other]),
+        2 => rng.below(8) as u32,
+        _ => (1_u64 << rng.below(33)) as u32,
+    };
+    let word = near.wrapping_add(rng.below(3) as u32).wrapping_sub(1);
+    words[at] = word.to_le_bytes();
+}
+
+struct Writer {
+    draft: Draft,
+    /// The largest value of each length.
+    most: [usize; 3],
+    /// Results that a later operation may read again.
+    earlier: Vec<Tensor>,
+    /// Whether each result must suit any operation that may follow.
+    is_chain: bool,
+}
+
+impl Writer {
+    fn new(draft: Draft) -> Self {
+        Self {
+            draft,
+            most: [1; 3],
+            earlier: Vec::new(),
+            is_chain: false,
+        }
+    }
+
+    fn below(&mut self, limit: usize) -> usize {
+        self.draft.rng.below(limit)
+    }
+
+    fn one_in(&mut self, times: usize) -> bool {
+        self.below(times) == 0
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    /// A count from `least` to `most`, often the least or at the edge of a tile.
+    fn count(&mut self, least: usize, most: usize) -> usize {
+        let count = match self.below(6) {
+            0 => least,
+            1 | 2 => 32 * (1 + self.below(most.div_ceil(32))),
+            3 => 32 * (1 + self.below(most.div_ceil(32))) + self.below(3) - 1,
+            _ => least + self.below(most - least + 1),
+        };
+        count.clamp(least, most)
+    }
+
+    /// Fixed, or the run's `length`.
+    fn size(&mut self, length: usize, most: usize) -> Size {
+        if self.one_in(2) {
+            return self.count(1, most).into();
+        }
+        // Every tensor of a program must allow the same values of a length.
+        if self.most[length] == 1 {
+            self.most[length] = self.count(2, most);
+        }
+        Size::variable(length, self.most[length])
+    }
+
+    fn form(&mut self) -> Form {
+        let layout = self.pick(Layout::ALL);
+        Form(self.pick(Element::ALL), self.pick(&[Layout::Dense, layout]))
+    }
+
+    fn normal(&mut self, shape: Shape, mean: f32, spread: f32) -> Tensor {
+        let form = self.form();
+        self.draft.normal(form, shape, mean, spread)
+    }
+
+    /// Heads have at least `least` channels, and an even number for RoPE.
+    fn first_input(&mut self, least: usize, kind: Kind) -> Tensor {
+        let most = self.pick(&[64, 64, 128, 128, 512]);
+        let even = if kind == Kind::Rope { 2 } else { 1 };
+        let channels = self.count(least, most).next_multiple_of(even);
+        let tokens = self.size(TOKENS, if channels > 128 { 8 } else { 70 });
+        let shape = Shape::rows(tokens, channels).with_heads(self.pick(&[1, 1, 2, 3, 4]));
+        let shape = shape.with_batches(self.pick(&[1, 1, 1, 2, 3]));
+        let input = self.normal(shape, 0.0, 1.0);
+        if kind == Kind::Exp2 {
+            let exact = |rng: &mut Rng, _| f16::from_f32(2.0 * rng.gaussian()).to_f32();
+            self.draft.fill(input, exact);
+        }
+        input
+    }
+
+    /// `shape`, with some of its batches, tokens and heads made 1.
+    fn broadcast(&mut self, mut shape: Shape) -> Shape {
+        shape.batches = self.pick(&[1, shape.batches]);
+        shape.tokens = self.pick(&[Size::ONE, shape.tokens]);
+        shape.heads = self.pick(&[1, shape.heads]);
+        shape
+    }
+
+    /// A second operand for rows of `shape`: an earlier result, or a new input that may broadcast.
+    fn operand(&mut self, mut shape: Shape, mean: f32) -> Tensor {
+        let known = self.earlier.iter().rfind(|one| one.shape == shape).copied();
+        if let Some(known) = known.filter(|_| self.one_in(2)) {
+            return known;
+        }
+        if self.one_in(8) {
+            shape.channels = Size::ONE;
+        }
+        let shape = self.broadcast(shape);
+        self.normal(shape, mean, 0.5)
+    }
+
+    fn maybe_operand(&mut self, shape: Shape, mean: f32) -> Option<Tensor> {
+        self.one_in(2).then(|| self.operand(shape, mean))
+    }
+
+    fn op(&mut self, kind: Kind, input: Tensor) -> Op {
+        let shape = input.shape;
+        match kind {
+            Kind::Gemm => self.gemm(input),
+            Kind::Attention => {
+                let mut keys = self.key_heads(shape);
+                keys.tokens = self.size(KEYS, 140);
+                let [k, v] = if self.one_in(5) {
+                    [input; 2]
+                } else {
+                    [keys; 2].map(|shape| self.normal(shape, 0.0, 1.0))
+                };
+                self.attention(input, k, v)
+            }
+            Kind::Norm => {
+                let new = self.pick(&[Norm::layer, Norm::rms]);
+                let mut op = new(input, self.pick(&[1e-6, 1e-5, 0.1]));
+                op.per_head = self.one_in(3);
+                op.gain = self.maybe_operand(shape, 1.0);
+                op.bias = self.maybe_operand(shape, 0.0);
+                op.modulated = op.gain.is_some() && self.one_in(2);
+                op.into()
+            }
+            Kind::Rope => {
+                let table = self.broadcast(shape);
+                let table = self.normal(table, 0.0, 0.7);
+                let pairing = self.pick(&[Pairing::Adjacent, Pairing::SplitHalf]);
+                Rope::new(input, table, pairing).into()
+            }
+            Kind::Activate => {
+                let mut op = Activate::new(self.pick(Activation::ALL), input);
+                op.factor = self.maybe_operand(shape, 1.0);
+                op.into()
+            }
+            Kind::Add | Kind::Multiply => {
+                let other = self.operand(shape, if kind == Kind::Add { 0.0 } else { 1.0 });
+                let (a, b) = self.pick(&[(input, other), (other, input)]);
+                (if kind == Kind::Add {
+                    Op::Add
+                } else {
+                    Op::Multiply
+                })(a, b)
+            }
+            Kind::Exp2 => Op::Exp2(input),
+            _ => Op::Copy(input),
+        }
+    }
+
+    fn gemm(&mut self, input: Tensor) -> Op {
+        let (heads, channels) = match self.below(3) {
+            0 => (input.shape.heads, input.shape.channels.most()),
+            _ if self.is_chain => (self.pick(&[1, 2]), 2 * self.count(8, 64)),
+            _ => (self.pick(&[1, 1, 2, 3]), self.count(1, 100)),
+        };
+        let new = self.pick(&[Draft::gemm, Draft::linear]);
+        let mut op = new(&mut self.draft, input, heads * channels).with_heads(heads);
+        if self.one_in(4) {
+            let rank = self.count(1, 40);
+            op = self.draft.adapt(op, rank);
+        }
+        op.into()
+    }
+
+    /// `queries`, with heads that divide its own.
+    fn key_heads(&mut self, queries: Shape) -> Shape {
+        let group = self.pick(&[1, 2, queries.heads]);
+        let divides = queries.heads.is_multiple_of(group);
+        queries.with_heads(queries.heads / if divides { group } else { 1 })
+    }
+
+    fn attention(&mut self, queries: Tensor, keys: Tensor, values: Tensor) -> Op {
+        let mut op = Attention::new(queries, keys, values).with_causal(self.one_in(2));
+        if self.one_in(2) {
+            let (form, mut shape) = (self.form(), self.broadcast(queries.shape));
+            shape.channels = keys.shape.tokens;
+            op.mask = Some(self.draft.mask(form, shape));
+        }
+        // A query that is its own key has a score of the head size, times the scale.
+        let size = queries.shape.channels.most() as f32;
+        if queries == keys {
+            op.scale = Some(1.0 / size);
+        } else if self.one_in(3) {
+            op.scale = Some((0.1 + self.draft.rng.uniform()) / libm::sqrtf(size));
+        }
+        if self.one_in(4) {
+            op.last_key_count = self.size(LAST_KEY_COUNT, 500);
+        }
+        op.into()
+    }
+
+    /// Sends the result of `op` to a new buffer, or over `input` where that is allowed.
+    fn store(&mut self, op: Op, input: Tensor) -> Tensor {
+        if op.is_row_operation() && matches!(input.place, Place::Buffer(_)) && self.one_in(3) {
+            self.draft.builder.write(op, input);
+            return input;
+        }
+        let form = self.form();
+        self.draft.output(form, op)
+    }
+
+    /// Appends to a cache over several runs, and sometimes rolls it back.
+    fn decoder(mut self, queries: Tensor) -> Case {
+        let new = self.key_heads(queries.shape);
+        let mut cached = new;
+        let capacity = new.tokens.most() + self.count(1, 100);
+        cached.tokens = Size::variable(KEYS, capacity);
+        let element = self.pick(&[Element::F16, Element::F32]);
+        let cache = self.draft.cache(element, cached);
+        for half in cache {
+            let input = self.normal(new, 0.0, 1.0);
+            self.draft.builder.write(Op::Append(input), half);
+        }
+        let op = self.attention(queries, cache[0], cache[1]);
+        self.store(op, queries);
+        let mut held = 0;
+        for _ in 0..2 + self.below(3) {
+            let mut lengths = self.lengths();
+            let (added, rolled_back) = (new.tokens.at(&lengths), self.below(held + 1));
+            held = (self.pick(&[held, held, rolled_back]) + added).min(capacity);
+            lengths[KEYS] = held;
+            self.draft.run(&lengths);
+        }
+        self.draft.finish()
+    }
+
+    fn lengths(&mut self) -> [usize; 3] {
+        self.most.map(|most| self.count(1, most))
+    }
+
+    fn finish(mut self) -> Case {
+        for _ in 0..if self.most == [1; 3] { 1 } else { 2 } {
+            let lengths = self.lengths();
+            self.draft.run(&lengths);
+        }
+        self.draft.finish()
+    }
+}
