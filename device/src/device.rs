@@ -52,6 +52,8 @@ impl Device {
             }
             #[cfg(feature = "gpu")]
             Backend::Gpu => Ok(Self::new(backend, crate::gpu::Gpu::open(&options.gpu)?)),
+            #[cfg(feature = "cpu")]
+            Backend::Cpu => Ok(Self::new(backend, crate::cpu::Cpu)),
             #[allow(unreachable_patterns, reason = "a build may lack any engine")]
             _ => {
                 let engine = backend.engine();

@@ -5,6 +5,8 @@
 
 mod backend;
 mod buffer;
+#[cfg(feature = "cpu")]
+mod cpu;
 mod device;
 mod engine;
 mod error;
@@ -21,6 +23,9 @@ mod prepared;
 
 pub use backend::{Backend, Engine};
 pub use buffer::Buffer;
+#[cfg(feature = "cpu")]
+#[doc(hidden)]
+pub use cpu::math;
 pub use device::{Device, Options};
 pub use error::{Error, Result};
 #[cfg(feature = "gpu")]

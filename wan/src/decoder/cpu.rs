@@ -149,6 +149,7 @@ fn attend(step: &Step, work: &Attend, sources: Sources<'_, '_>, target: &mut [f3
     });
     let shape = Attention {
         heads: 1,
+        key_heads: 1,
         head_dim: work.channels,
         scale: (work.channels as f32).sqrt().recip(),
     };

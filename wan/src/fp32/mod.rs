@@ -223,6 +223,7 @@ impl Offload for OwnProducts<'_> {
         let block = self.block.layout.shape();
         let shape = Attention {
             heads: block.heads as usize,
+            key_heads: block.heads as usize,
             head_dim: block.head_dim as usize,
             scale: (block.head_dim as f32).sqrt().recip(),
         };

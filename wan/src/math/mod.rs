@@ -1,10 +1,8 @@
 //! FP32 arithmetic on row-major slices.
 
-mod attention;
-mod matmul;
-
-pub(crate) use attention::{Attention, attend};
-pub(crate) use matmul::{Mat, MatMut, matmul};
+pub(crate) use heterovdiff_device::math::{Attention, Mat, MatMut, attend, matmul};
+pub(crate) use heterovdiff_device::math::{gelu, map_in_place, silu};
+use heterovdiff_device::math::{inverse_deviation, mean};
 use rayon::prelude::*;
 
 use crate::Result;
@@ -13,49 +11,15 @@ use crate::files::Tensors;
 /// Weights of a streamed layer that are in memory at once: 16 MiB.
 const STREAMED_VALUES: usize = 4 << 20;
 
-pub(crate) fn silu(x: f32) -> f32 {
-    x / (1.0 + (-x).exp())
-}
-
-/// The tanh form, written with the identity (1 + tanh u) / 2 = 1 / (1 + e^(-2u)).
-pub(crate) fn gelu(x: f32) -> f32 {
-    const TWICE_ROOT_2_OVER_PI: f32 = 1.595_769;
-    x / (1.0 + (-TWICE_ROOT_2_OVER_PI * (x + 0.044_715 * x * x * x)).exp())
-}
-
-pub(crate) fn map_in_place(values: &mut [f32], function: impl Fn(f32) -> f32 + Sync) {
-    values
-        .par_chunks_mut(1 << 14)
-        .for_each(|chunk| chunk.iter_mut().for_each(|value| *value = function(*value)));
-}
-
 pub(crate) fn add(values: &mut [f32], other: &[f32]) {
     values.iter_mut().zip(other).for_each(|(a, b)| *a += b);
-}
-
-pub(crate) fn softmax(row: &mut [f32]) {
-    let peak = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let mut total = 0.0;
-    for value in row.iter_mut() {
-        // Subnormal products are slow, and a weight below e^-60 changes no FP32 sum.
-        let shifted = *value - peak;
-        *value = if shifted < -60.0 { 0.0 } else { shifted.exp() };
-        total += f64::from(*value);
-    }
-    let inverse = total.recip() as f32;
-    row.iter_mut().for_each(|value| *value *= inverse);
-}
-
-fn inverse_deviation(row: &[f32], centre: f32, eps: f32) -> f32 {
-    let squares: f64 = row.iter().map(|&v| f64::from(v - centre).powi(2)).sum();
-    (squares / row.len() as f64 + f64::from(eps)).sqrt().recip() as f32
 }
 
 /// Each row of `x` with mean 0 and variance 1, times `gain`, plus `bias`.
 pub(crate) fn layer_norm(x: &[f32], gain: &[f32], bias: &[f32], eps: f32) -> Vec<f32> {
     let mut out = x.to_vec();
     out.par_chunks_mut(gain.len()).for_each(|row| {
-        let mean = (row.iter().copied().map(f64::from).sum::<f64>() / row.len() as f64) as f32;
+        let mean = mean(row);
         let inverse = inverse_deviation(row, mean, eps);
         for ((value, gain), bias) in row.iter_mut().zip(gain).zip(bias) {
             *value = (*value - mean) * inverse * gain + bias;

@@ -178,6 +178,7 @@ impl TextEncoder {
         };
         let shape = Attention {
             heads,
+            key_heads: heads,
             head_dim,
             scale: 1.0,
         };

@@ -5,25 +5,27 @@ use rayon::prelude::*;
 use super::{Mat, MatMut, matmul, softmax};
 
 /// Queries whose scores one thread holds at a time.
-const QUERY_BAND: usize = 192;
+pub(crate) const QUERY_BAND: usize = 192;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Attention {
-    pub(crate) heads: usize,
-    pub(crate) head_dim: usize,
+pub struct Attention {
+    pub heads: usize,
+    /// Each serves a run of adjacent query heads.
+    pub key_heads: usize,
+    pub head_dim: usize,
     /// Multiplies every score.
-    pub(crate) scale: f32,
+    pub scale: f32,
 }
 
-/// `q`, `k`, `v` and the result have rows of `heads * head_dim`. `bias(head, query, scores)` may
-/// change one query's scaled scores before the softmax.
-pub(crate) fn attend(
+/// `q` and the result have rows of `heads * head_dim`, and `k` and `v` of `key_heads * head_dim`.
+/// `bias(head, query, scores)` may change one query's scaled scores before the softmax.
+pub fn attend(
     shape: Attention,
     [q, k, v]: [&[f32]; 3],
     bias: impl Fn(usize, usize, &mut [f32]) + Sync,
 ) -> Vec<f32> {
     let width = shape.heads * shape.head_dim;
-    let keys = k.len() / width;
+    let keys = k.len() / (shape.key_heads * shape.head_dim);
     let mut out = vec![0.0; q.len()];
     let bands = out.par_chunks_mut(QUERY_BAND * width);
     bands.enumerate().for_each(|(band, out)| {
@@ -31,11 +33,12 @@ pub(crate) fn attend(
         let mut scores = vec![0.0; queries * keys];
         for head in 0..shape.heads {
             let column = head * shape.head_dim;
-            let of_head = |all, rows| head_of(all, rows, column, shape);
+            let key_head = head / (shape.heads / shape.key_heads);
+            let of_key_head = |all| head_of(all, keys, key_head, shape);
             matmul(
                 MatMut::new(&mut scores, queries, keys),
-                of_head(&q[first * width..], queries),
-                of_head(k, keys).t(),
+                Mat::with_stride(&q[first * width + column..], queries, shape.head_dim, width),
+                of_key_head(k).t(),
                 false,
             );
             for (query, row) in (first..).zip(scores.chunks_mut(keys)) {
@@ -46,7 +49,7 @@ pub(crate) fn attend(
             matmul(
                 MatMut::with_stride(&mut out[column..], queries, shape.head_dim, width),
                 Mat::new(&scores, queries, keys),
-                of_head(v, keys),
+                of_key_head(v),
                 false,
             );
         }
@@ -54,11 +57,11 @@ pub(crate) fn attend(
     out
 }
 
-fn head_of(all: &[f32], rows: usize, column: usize, shape: Attention) -> Mat<'_> {
+fn head_of(all: &[f32], rows: usize, key_head: usize, shape: Attention) -> Mat<'_> {
     Mat::with_stride(
-        &all[column..],
+        &all[key_head * shape.head_dim..],
         rows,
         shape.head_dim,
-        shape.heads * shape.head_dim,
+        shape.key_heads * shape.head_dim,
     )
 }

@@ -6,7 +6,7 @@ use gemm::Parallelism;
 
 /// A borrowed matrix. Its constructors check that every element lies inside the slice.
 #[derive(Clone, Copy)]
-pub(crate) struct Mat<'a> {
+pub struct Mat<'a> {
     data: &'a [f32],
     rows: usize,
     columns: usize,
@@ -15,7 +15,7 @@ pub(crate) struct Mat<'a> {
 }
 
 /// A borrowed row-major matrix to write to. Its rows do not overlap.
-pub(crate) struct MatMut<'a> {
+pub struct MatMut<'a> {
     data: &'a mut [f32],
     rows: usize,
     columns: usize,
@@ -31,11 +31,11 @@ fn assert_inside(len: usize, rows: usize, columns: usize, row_stride: usize) {
 }
 
 impl<'a> Mat<'a> {
-    pub(crate) fn new(data: &'a [f32], rows: usize, columns: usize) -> Self {
+    pub fn new(data: &'a [f32], rows: usize, columns: usize) -> Self {
         Self::with_stride(data, rows, columns, columns)
     }
 
-    pub(crate) fn with_stride(data: &'a [f32], rows: usize, columns: usize, stride: usize) -> Self {
+    pub fn with_stride(data: &'a [f32], rows: usize, columns: usize, stride: usize) -> Self {
         assert_inside(data.len(), rows, columns, stride);
         Self {
             data,
@@ -47,7 +47,7 @@ impl<'a> Mat<'a> {
     }
 
     /// The transpose.
-    pub(crate) fn t(self) -> Self {
+    pub fn t(self) -> Self {
         Self {
             data: self.data,
             rows: self.columns,
@@ -59,16 +59,11 @@ impl<'a> Mat<'a> {
 }
 
 impl<'a> MatMut<'a> {
-    pub(crate) fn new(data: &'a mut [f32], rows: usize, columns: usize) -> Self {
+    pub fn new(data: &'a mut [f32], rows: usize, columns: usize) -> Self {
         Self::with_stride(data, rows, columns, columns)
     }
 
-    pub(crate) fn with_stride(
-        data: &'a mut [f32],
-        rows: usize,
-        columns: usize,
-        stride: usize,
-    ) -> Self {
+    pub fn with_stride(data: &'a mut [f32], rows: usize, columns: usize, stride: usize) -> Self {
         assert!(stride >= columns, "the rows of an output overlap");
         assert_inside(data.len(), rows, columns, stride);
         Self {
@@ -81,7 +76,7 @@ impl<'a> MatMut<'a> {
 }
 
 /// Stores `a * b` in `out`, or adds it. Uses every core, unless a rayon task is the caller.
-pub(crate) fn matmul(out: MatMut<'_>, a: Mat<'_>, b: Mat<'_>, accumulate: bool) {
+pub fn matmul(out: MatMut<'_>, a: Mat<'_>, b: Mat<'_>, accumulate: bool) {
     assert_eq!(
         (out.rows, a.columns, out.columns),
         (a.rows, b.rows, b.columns)
