@@ -31,7 +31,7 @@ pub fn to_half(
 }
 
 #[inline(never)]
-fn cast_row(from: &[Vector], to: &mut [Vector]) {
+pub(crate) fn cast_row(from: &[Vector], to: &mut [Vector]) {
     for (words, halves) in hot!(64, from.chunks(2).zip(to)) {
         *halves = hvx::vh_vpacke_vwvw(round(words[words.len() - 1]), round(words[0]));
     }

@@ -121,7 +121,10 @@ pub(crate) fn untile<T: Element>(
 ) -> Result<(), Error> {
     check_sizes(output.as_grid(), input)?;
     let (team, mut vtcm) = npu.parts();
-    let separate = if T::WIDE { widen_rows } else { separate_rows };
+    let separate = |tiles: &[Vector], rows: [&mut [Vector]; 2]| match T::WIDE {
+        true => widen_rows(tiles, PAIRS, rows),
+        false => separate_rows(tiles, rows),
+    };
     for piece in column_pieces(input) {
         let columns = piece.start * SIDE..output.columns().min(piece.end * SIDE);
         let to = output.reborrow().column_range(columns).cast();
@@ -181,14 +184,15 @@ fn narrow_rows(
     peak
 }
 
-// In these three, the two rows have every 16th vector of `tiles`.
-
+/// The two rows have every `step`th vector of `tiles`.
 #[inline(never)]
-fn widen_rows(tiles: &[Vector], [even, odd]: [&mut [Vector]; 2]) {
-    for ((even, odd), tile) in hot!(64, even.iter_mut().zip(odd).zip(tiles.chunks(PAIRS))) {
-        [*even, *odd] = lanes::widen(tile[0]);
+pub(crate) fn widen_rows(tiles: &[Vector], step: usize, [even, odd]: [&mut [Vector]; 2]) {
+    for (at, (even, odd)) in hot!(64, even.iter_mut().zip(odd).enumerate()) {
+        [*even, *odd] = lanes::widen(tiles[at * step]);
     }
 }
+
+// In these two, the two rows have every 16th vector of `tiles`.
 
 #[inline(never)]
 fn interleave_rows([even, odd]: [&[Vector]; 2], tiles: &mut [Vector], mut peak: Vector) -> Vector {

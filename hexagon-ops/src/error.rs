@@ -53,6 +53,8 @@ operations! {
     DecoderPrepare = 18, "decoder norm";
     DecoderConvolve = 19, "decoder convolution";
     DecoderAttention = 20, "decoder attention";
+    Rows = 21, "row operation";
+    Append = 22, "append to a cache";
 }
 
 impl fmt::Display for Operation {

@@ -48,7 +48,7 @@ pub fn exp2(
 }
 
 #[inline(never)]
-fn exp2_row(from: &[Vector], to: &mut [Vector]) {
+pub(crate) fn exp2_row(from: &[Vector], to: &mut [Vector]) {
     for (&from, to) in hot!(64, from.iter().zip(to)) {
         *to = exp2_vector(from);
     }

@@ -11,6 +11,7 @@ const NOT_FINITE: u32 = 2;
 
 /// The bits of 65,504, where HMX saturates.
 const HALF_LIMIT: u16 = 0x7BFF;
+const HALF_INFINITY: u16 = 0x7C00;
 const HALF_NAN: u16 = 0x7C01;
 const NARROW_LIMIT: u32 = 65_504_f32.to_bits();
 /// The bits of 2^56. A row of smaller values has a finite sum of squares.
@@ -53,6 +54,19 @@ impl Fault {
         self.raise_if(half_reaches(magnitudes, HALF_NAN), NOT_FINITE);
     }
 
+    /// Notes any of these FP16 magnitudes that is not finite.
+    #[inline]
+    pub(crate) fn check_finite_halves(&self, magnitudes: Vector) {
+        self.raise_if(half_reaches(magnitudes, HALF_INFINITY), NOT_FINITE);
+    }
+
+    /// Notes an overflow if any of these FP32 values is `limit`, which is positive, or more.
+    #[inline]
+    pub(crate) fn check_below(&self, values: Vector, limit: f32) {
+        let positive = hvx::vw_vmax_vwvw(values, Vector::zero());
+        self.raise_if(reaches(positive, limit.to_bits()), OVERFLOW);
+    }
+
     /// Notes an overflow if HMX saturated any value of `tiles`.
     #[inline(never)]
     pub(crate) fn check_tiles(&self, tiles: &[Tile]) {
@@ -71,10 +85,13 @@ impl Fault {
         self.raise_if(reaches(magnitudes, FLOAT_LIMIT), NOT_FINITE);
     }
 
-    /// Notes an overflow if any of these FP32 values would be 65,504 or more in FP16.
+    /// Notes an overflow if any of these FP32 values would be 65,504 or more in FP16, and says
+    /// whether it did.
     #[inline]
-    pub(crate) fn check_as_halves(&self, values: Vector) {
-        self.raise_if(reaches(lanes::magnitudes(values), NARROW_LIMIT), OVERFLOW);
+    pub(crate) fn check_as_halves(&self, values: Vector) -> bool {
+        let overflows = reaches(lanes::magnitudes(values), NARROW_LIMIT);
+        self.raise_if(overflows, OVERFLOW);
+        overflows
     }
 
     pub(crate) fn overflow(&self) {

@@ -8,6 +8,7 @@ use core::ops::Range;
 use bytemuck::Pod;
 use hvx_hmx_sys::{Bias, Descriptor, Dma, Hmx, Tile, Transfer};
 
+use crate::area::{Area, Pattern};
 use crate::{Grid, GridMut};
 
 /// Copies in flight at once. A phase with more waits for these first.
@@ -58,6 +59,20 @@ impl<'p> Lead<'_, 'p> {
         };
         // SAFETY: both are borrowed for `'p`, and `run` drops the queue, which waits, before that ends.
         unsafe { self.dma.start(transfer) }
+    }
+
+    /// Starts to copy `pattern` from `area` into `to`.
+    pub(crate) fn gather(&mut self, area: Area<'p>, pattern: &Pattern, to: &'p mut [u8]) {
+        // SAFETY: every copy lies inside both, which are borrowed for `'p`, as in `copy_bytes`.
+        area.gather(pattern, to, |transfer| unsafe { self.dma.start(transfer) });
+    }
+
+    /// Starts to copy `pattern` from `from` into `area`.
+    pub(crate) fn scatter(&mut self, from: &'p [u8], pattern: &Pattern, area: Area<'p>) {
+        // SAFETY: as in `gather`, and only DMA touches an area.
+        area.scatter(pattern, from, |transfer| unsafe {
+            self.dma.start(transfer)
+        });
     }
 
     /// Chooses the scales and biases of the stores that follow in this phase.

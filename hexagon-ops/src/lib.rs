@@ -6,6 +6,7 @@
 //!
 //! | Module | Kernel |
 //! |---|---|
+//! | [`program`] | Whole programs: any list of GEMMs, attention and row operations, fused |
 //! | [`attention`] | FlashAttention |
 //! | [`gemm`] | FP16 activations times INT8 weights, with a bias and an adapter |
 //! | [`exp2`], [`cast`], [`dequant`] | Element-wise kernels |
@@ -15,6 +16,8 @@
 
 #![no_std]
 
+mod activation;
+mod area;
 mod arena;
 pub mod attention;
 pub mod block;
@@ -25,7 +28,6 @@ pub mod dequant;
 mod error;
 pub mod exp2;
 mod fault;
-mod gelu;
 pub mod gemm;
 mod grid;
 mod jobs;
@@ -36,6 +38,8 @@ mod norm;
 mod npu;
 mod parameter;
 mod pipeline;
+pub mod program;
+mod rows;
 mod tiled;
 mod workers;
 

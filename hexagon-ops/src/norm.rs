@@ -33,6 +33,8 @@ macro_rules! both {
 pub(crate) struct LayerNorm<'a> {
     pub(crate) gain: Parameter<'a>,
     pub(crate) bias: Parameter<'a>,
+    /// If not, the mean stays, which makes it an RMS norm.
+    pub(crate) centred: bool,
     pub(crate) eps: f32,
 }
 
@@ -50,6 +52,13 @@ pub(crate) struct RmsNorm<'a> {
 pub(crate) struct Staged<'v> {
     gain: &'v [Vector],
     bias: &'v [Vector],
+    moments: Moments,
+}
+
+/// How a norm finds a row's mean and deviation.
+#[derive(Clone, Copy)]
+pub(crate) struct Moments {
+    centred: bool,
     eps: f32,
     /// One over the number of columns.
     share: f32,
@@ -64,6 +73,7 @@ impl LayerNorm<'_> {
         Ok(Staged::new(
             self.gain.stage(team, vtcm)?,
             self.bias.stage(team, vtcm)?,
+            self.centred,
             self.eps,
         ))
     }
@@ -99,7 +109,12 @@ impl RmsNorm<'_> {
         team: &Team<'_>,
         vtcm: &mut Arena<'v>,
     ) -> Result<Staged<'v>, Error> {
-        Ok(Staged::new(self.gain.stage(team, vtcm)?, &[], self.eps))
+        Ok(Staged::new(
+            self.gain.stage(team, vtcm)?,
+            &[],
+            false,
+            self.eps,
+        ))
     }
 
     /// A pass of its own over `tiles`, which hold `rows` rows.
@@ -154,13 +169,25 @@ impl RmsNorm<'_> {
     }
 }
 
-impl<'v> Staged<'v> {
-    fn new(gain: &'v [Vector], bias: &'v [Vector], eps: f32) -> Self {
+impl Moments {
+    pub(crate) fn new(centred: bool, eps: f32, columns: usize) -> Self {
+        let share = 1.0 / columns as f32;
         Self {
-            gain,
-            bias,
+            centred,
             eps,
-            share: 1.0 / (gain.len() * WORDS) as f32,
+            share,
+        }
+    }
+
+    /// What the norm subtracts from each of two rows, of an even number of vectors.
+    #[inline(always)]
+    pub(crate) fn centres(&self, rows: [&[Vector]; 2], peaks: &mut Peaks) -> [Vector; 2] {
+        // This pass also finds values that are too large to square.
+        let means = self.means(rows, peaks);
+        if self.centred {
+            means
+        } else {
+            [Vector::zero(); 2]
         }
     }
 
@@ -174,10 +201,49 @@ impl<'v> Staged<'v> {
         ))
     }
 
+    #[inline(never)]
+    fn means(&self, rows: [&[Vector]; 2], peaks: &mut Peaks) -> [Vector; 2] {
+        let (mut sums, mut peak) = ([Vector::zero(); 2], peaks.floats);
+        for [left, right] in hot!(128, twos(rows)) {
+            sums = both!(|row| lanes::add_three(left[row], right[row], sums[row]));
+            peak = lanes::peak_of(lanes::peak_of(peak, left), right);
+        }
+        peaks.floats = peak;
+        both!(|row| mul(lanes::total(sums[row]), Vector::splat_sf(self.share)))
+    }
+
+    /// A second pass, since a mean may be much larger than the deviation.
+    #[inline(never)]
+    pub(crate) fn inverse_deviations(
+        &self,
+        rows: [&[Vector]; 2],
+        &means: &[Vector; 2],
+    ) -> [Vector; 2] {
+        let mut squares = [Vector::zero(); 2];
+        for values in hot!(128, twos(rows)) {
+            squares = both!(|row| lanes::add_squares(
+                both!(|at| sub(values[at][row], means[row])),
+                squares[row]
+            ));
+        }
+        both!(|row| self.inverse_size(squares[row]))
+    }
+}
+
+impl<'v> Staged<'v> {
+    fn new(gain: &'v [Vector], bias: &'v [Vector], centred: bool, eps: f32) -> Self {
+        let moments = Moments::new(centred, eps, gain.len() * WORDS);
+        Self {
+            gain,
+            bias,
+            moments,
+        }
+    }
+
     /// The layer norm of two rows.
     pub(crate) fn layer(&self, rows: [&[Vector]; 2], to: PairVectors<'_>, peaks: &mut Peaks) {
-        let means = self.means(rows, peaks);
-        let scales = self.inverse_deviations(rows, &means);
+        let means = self.moments.centres(rows, peaks);
+        let scales = self.moments.inverse_deviations(rows, &means);
         self.normalise(rows, [&means, &scales], to, peaks);
     }
 
@@ -193,30 +259,6 @@ impl<'v> Staged<'v> {
     }
 
     // Each loop takes two column tiles a trip, which fills its packets. A head has an even number.
-
-    #[inline(never)]
-    fn means(&self, rows: [&[Vector]; 2], peaks: &mut Peaks) -> [Vector; 2] {
-        let (mut sums, mut peak) = ([Vector::zero(); 2], peaks.floats);
-        for [left, right] in hot!(128, twos(rows)) {
-            sums = both!(|row| lanes::add_three(left[row], right[row], sums[row]));
-            peak = lanes::peak_of(lanes::peak_of(peak, left), right);
-        }
-        peaks.floats = peak;
-        both!(|row| mul(lanes::total(sums[row]), Vector::splat_sf(self.share)))
-    }
-
-    /// A second pass, since a mean may be much larger than the deviation.
-    #[inline(never)]
-    fn inverse_deviations(&self, rows: [&[Vector]; 2], &means: &[Vector; 2]) -> [Vector; 2] {
-        let mut squares = [Vector::zero(); 2];
-        for values in hot!(128, twos(rows)) {
-            squares = both!(|row| lanes::add_squares(
-                both!(|at| sub(values[at][row], means[row])),
-                squares[row]
-            ));
-        }
-        both!(|row| self.inverse_size(squares[row]))
-    }
 
     #[inline(never)]
     fn normalise(
@@ -248,7 +290,7 @@ impl<'v> Staged<'v> {
             peak = lanes::half_peak_of(lanes::half_peak_of(peak, left), right);
         }
         peaks.halves = peak;
-        both!(|row| self.inverse_size(squares[row]))
+        both!(|row| self.moments.inverse_size(squares[row]))
     }
 
     #[inline(never)]
@@ -311,7 +353,7 @@ fn scaled(pair: Vector, scales: [Vector; 2]) -> [Vector; 2] {
 
 /// Turns each two adjacent values of two rows.
 #[inline(always)]
-fn rotate(rows: [Vector; 2], turns: [Vector; 2]) -> [Vector; 2] {
+pub(crate) fn rotate(rows: [Vector; 2], turns: [Vector; 2]) -> [Vector; 2] {
     // This shuffle is its own inverse. It gathers both rows' even words, and their odd words.
     let ([a, b], [cos, sin]) = (lanes::shuffle(rows, 4), lanes::shuffle(turns, 4));
     lanes::shuffle(

@@ -7,21 +7,33 @@ use crate::fault::Fault;
 use crate::jobs::jobs;
 use crate::lanes::{self, WORDS};
 use crate::npu::Team;
+use crate::pipeline::clear;
 use crate::{Error, Grid, GridMut};
 
-/// Whole vectors of values in ordinary memory, or a sum of them.
+/// Values in ordinary memory, or a sum of them.
 #[derive(Clone, Copy)]
 pub(crate) enum Parameter<'a> {
+    /// Whole vectors.
     Plain(&'a [f32]),
-    /// Two rows and a constant.
-    Sum([&'a [f32]; 2], f32),
+    /// So many values, in whole vectors: two rows and a constant. A short row is padded with zeros.
+    Sum(usize, [&'a [f32]; 2], f32),
 }
 
-impl Parameter<'_> {
+impl<'a> Parameter<'a> {
+    /// `values`, which may be missing, plus `constant`.
+    pub(crate) fn offset(len: usize, values: Option<&'a [f32]>, constant: f32) -> Self {
+        match values {
+            Some(values) if constant == 0.0 => Self::Plain(values),
+            _ => Self::Sum(len, [values.unwrap_or_default(), &[]], constant),
+        }
+    }
+
     /// What [`Parameter::stage`] keeps of VTCM. It borrows as much again.
     pub(crate) fn bytes(&self) -> usize {
-        let (Self::Plain(values) | Self::Sum([values, _], _)) = self;
-        size_of_val(*values)
+        match *self {
+            Self::Plain(values) => size_of_val(values),
+            Self::Sum(len, ..) => len * size_of::<f32>(),
+        }
     }
 
     pub(crate) fn stage<'v>(
@@ -30,10 +42,11 @@ impl Parameter<'_> {
         vtcm: &mut Arena<'v>,
     ) -> Result<&'v [Vector], Error> {
         match *self {
-            Self::Plain(values) => Ok(fetch(team, vtcm, values)?),
-            Self::Sum([first, second], constant) => {
-                let sums = fetch(team, vtcm, first)?;
-                let terms = &*fetch(team, &mut vtcm.lend(), second)?;
+            Self::Plain(values) => Ok(fetch(team, vtcm, values, values.len())?),
+            Self::Sum(len, [[], []], 0.0) => Ok(fetch(team, vtcm, &[], len)?),
+            Self::Sum(len, [first, second], constant) => {
+                let sums = fetch(team, vtcm, first, len)?;
+                let terms = &*fetch(team, &mut vtcm.lend(), second, len)?;
                 let fault = team.fault();
                 let add = |sums| add_terms(sums, terms, constant, fault);
                 team.phase(jobs([&mut *sums].into_iter(), add), |_| ());
@@ -53,16 +66,21 @@ fn add_terms(sums: &mut [Vector], terms: &[Vector], constant: f32, fault: &Fault
     fault.check_floats(peak);
 }
 
-fn fetch<'v>(
+/// Brings `values` into VTCM, padded with zeros to `len`, which is whole vectors.
+pub(crate) fn fetch<'v>(
     team: &Team<'_>,
     vtcm: &mut Arena<'v>,
     values: &[f32],
+    len: usize,
 ) -> Result<&'v mut [Vector], Error> {
-    let vectors = vtcm.take::<Vector>(values.len() / WORDS)?;
+    let vectors = vtcm.take::<Vector>(len / WORDS)?;
+    if values.len() < len {
+        let padding = &mut vectors[values.len() / WORDS..];
+        team.phase(jobs([padding].into_iter(), clear), |_| ());
+    }
     if !values.is_empty() {
-        team.phase((), |lead| {
-            lead.copy(Grid::from(values), GridMut::from(&mut *vectors))
-        });
+        let to: &mut [f32] = &mut bytemuck::cast_slice_mut(vectors)[..values.len()];
+        team.phase((), |lead| lead.copy(Grid::from(values), GridMut::from(to)));
     }
     Ok(vectors)
 }

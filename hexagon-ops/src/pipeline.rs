@@ -53,7 +53,7 @@ pub(crate) fn clear_rows(rows: &mut GridMut<'_, Vector>, first: usize) {
 }
 
 #[inline(never)]
-fn clear(vectors: &mut [Vector]) {
+pub(crate) fn clear(vectors: &mut [Vector]) {
     let zero = lanes::opaque_zero();
     for vector in hot!(64, vectors) {
         *vector = zero;

@@ -20,12 +20,20 @@ pub(crate) const PAIRS: usize = SIDE / 2;
 pub(crate) struct Tiled<'a> {
     tiles: Grid<'a, Tile>,
     bands: usize,
+    /// The first column of tiles that belongs to it, counted across the bands.
+    first: usize,
+    columns: usize,
 }
 
 impl<'a> Tiled<'a> {
     /// `tiles` is `[bands * row tiles][column tiles of a band]`.
     pub(crate) fn new(tiles: Grid<'a, Tile>, bands: usize) -> Self {
-        Self { tiles, bands }
+        Self {
+            tiles,
+            bands,
+            first: 0,
+            columns: tiles.columns() * bands,
+        }
     }
 
     pub(crate) fn row_tiles(&self) -> usize {
@@ -33,13 +41,24 @@ impl<'a> Tiled<'a> {
     }
 
     pub(crate) fn column_tiles(&self) -> usize {
-        self.tiles.columns() * self.bands
+        self.columns
+    }
+
+    /// Some column tiles.
+    pub(crate) fn column_range(self, columns: Range<usize>) -> Self {
+        assert!(columns.end <= self.columns);
+        Self {
+            first: self.first + columns.start,
+            columns: columns.len(),
+            ..self
+        }
     }
 
     /// Some row tiles of a matrix with one band.
     pub(crate) fn row_range(self, rows: Range<usize>) -> Self {
         assert_eq!(self.bands, 1);
-        Self::new(self.tiles.row_range(rows), 1)
+        let tiles = self.tiles.row_range(rows);
+        Self { tiles, ..self }
     }
 
     /// Starts to copy the tiles from (`row`, `column`) on into `to`.
@@ -52,7 +71,7 @@ impl<'a> Tiled<'a> {
     ) where
         'a: 'p,
     {
-        let wanted = column..column + to.columns();
+        let wanted = self.first + column..self.first + column + to.columns();
         for band in 0..self.bands {
             let columns = within_band(&wanted, band, self.tiles.columns());
             let first = band * self.row_tiles() + row;

@@ -112,6 +112,29 @@ impl Heads {
         self.keys.div_ceil(SIDE)
     }
 
+    /// Query heads that share a key head.
+    pub(super) fn group(&self) -> usize {
+        self.count / self.kv_count
+    }
+
+    /// The rows of a tile that each query head gets, if there are so few queries that the heads of
+    /// a group can share tiles. It is even, since a vector holds two rows, and divides 32.
+    pub(super) fn folded_rows(&self) -> Option<usize> {
+        let least = self.queries.next_power_of_two().max(2);
+        let filling = SIDE / self.group().next_power_of_two();
+        (self.group() > 1 && least < SIDE).then_some(least.max(filling))
+    }
+
+    /// Which tile of its own head's queries is tile `index` of a group's, counted head by head.
+    pub(super) fn query_tile(&self, index: usize) -> usize {
+        // Hexagon divides in software.
+        if index < self.query_tiles() {
+            index
+        } else {
+            index % self.query_tiles()
+        }
+    }
+
     /// Tiles of all queries, and of all keys. They saturate, so no buffer can match a bad size.
     pub(super) fn tiles(&self) -> (usize, usize) {
         (
@@ -137,9 +160,11 @@ impl Heads {
         }
     }
 
-    /// The key tiles of `chunk` that some query of `query_tile` sees.
-    pub(super) fn visible(&self, chunk: usize, query_tile: usize) -> Range<usize> {
-        let horizon = self.horizon(query_tile * SIDE + SIDE - 1).max(0) as usize;
+    /// The key tiles of `chunk` that some query sees, in tile `index` of a group's.
+    pub(super) fn visible(&self, chunk: usize, index: usize) -> Range<usize> {
+        let horizon = self
+            .horizon(self.query_tile(index) * SIDE + SIDE - 1)
+            .max(0) as usize;
         let end = horizon.min(self.keys).div_ceil(SIDE);
         let start = chunk * self.chunk_tiles();
         start..end.clamp(start, start + self.chunk_tiles())

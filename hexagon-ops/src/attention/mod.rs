@@ -13,9 +13,11 @@
 //!
 //! When a chunk's peak is far from the reference, its scores have lost bits, and are made again.
 
+mod append;
 mod heads;
 mod merge;
 mod plan;
+mod queries;
 mod softmax;
 mod stream;
 mod tiles;
@@ -23,9 +25,10 @@ mod tiles;
 use half::f16;
 use hvx_hmx_sys::{Tile, Vector, hvx};
 
+pub(crate) use self::append::Append;
 pub use self::heads::Heads;
 use self::plan::Footprint;
-pub(crate) use self::tiles::tiled;
+pub(crate) use self::tiles::{MaskTiles, masked, tiled};
 use crate::arena::{ALIGN, Arena};
 use crate::convert;
 use crate::fault::Fault;
@@ -148,10 +151,14 @@ pub fn forward(
             convert::tile_with(npu, rows, tiles.reborrow(), |tiles, _, fault| {
                 prepare_mask(tiles, fault)
             })?;
-            mask = Some(tiles.into());
+            mask = Some(MaskTiles {
+                tiles: tiles.into(),
+                head_step: 0,
+                per_query: true,
+            });
         }
 
-        tiles::masked(npu, heads, queries, keys, values, mask)?;
+        tiles::masked(npu, heads, queries, [keys, values], mask)?;
 
         let by_head = output.reborrow().blocks(heads.queries, heads.head_dim);
         for ((_, _, rows), tiles) in by_head.zip(queries.chunks(query_tiles / heads.count)) {

@@ -78,16 +78,20 @@ pub(super) struct Softmax<'a> {
     /// FP16: from a dot product to a power of two.
     scale: u16,
     last_key_bonus: f32,
+    /// Keeps those bits of a lane's number that count queries, and not folded heads.
+    query_bits: i16,
 }
 
 impl<'a> Softmax<'a> {
-    pub(super) fn new(heads: &'a Heads, fault: &'a Fault, masked: bool) -> Self {
+    /// Each query head has `head_rows` rows of a tile.
+    pub(super) fn new(heads: &'a Heads, fault: &'a Fault, masked: bool, head_rows: usize) -> Self {
         Self {
             heads,
             fault,
             may_be_blind: masked || heads.horizon(0) <= 0,
             scale: f16::from_f32(heads.scale() * core::f32::consts::LOG2_E).to_bits(),
             last_key_bonus: log2(heads.last_key_count),
+            query_bits: head_rows as i16 - 1,
         }
     }
 
@@ -125,12 +129,11 @@ impl<'a> Softmax<'a> {
             within(self.heads.horizon(query_tile * SIDE)),
             within(keys as isize),
         );
-        let limits = hvx::vh_vmin_vhvh(
-            hvx::vh_vadd_vhvh(halves(horizon), QUERY_OF_LANE),
-            halves(end),
-        );
         let clear = horizon.min(end).max(0) / 2;
         if let edge @ [_, ..] = &mut vectors[clear as usize..] {
+            let queries = hvx::v_vand_vv(QUERY_OF_LANE, halves(self.query_bits));
+            let limits =
+                hvx::vh_vmin_vhvh(hvx::vh_vadd_vhvh(halves(horizon), queries), halves(end));
             softmax_hide(edge, hvx::vh_vsub_vhvh(limits, halves(2 * clear)));
         }
     }

@@ -1,4 +1,4 @@
-//! Streams the keys and values of one head past a batch of its queries.
+//! Streams the keys and values of one head past a batch of the queries that share them.
 //!
 //! An item is one chunk of keys against one group of query tiles. Five stages overlap, each on its
 //! own item:
@@ -19,14 +19,16 @@ use hvx_hmx_sys::Tile;
 use super::heads::Heads;
 use super::merge::{self, Sums};
 use super::plan::Plan;
+use super::queries::Queries;
 use super::softmax::{Outcome, Rescale, Softmax, Statistics};
+use super::tiles::MaskTiles;
 use crate::arena::Arena;
 use crate::jobs::{Jobs, jobs};
 use crate::lead::Lead;
 use crate::npu::Team;
 use crate::pipeline::{grid, grid_mut};
 use crate::tiled::transpose;
-use crate::{Error, Grid, GridMut};
+use crate::{Error, Grid};
 
 /// Scores made again are close enough at once, unless they had saturated.
 const RETRIES: usize = 2;
@@ -37,7 +39,7 @@ pub(super) struct Stream<'a> {
     pub(super) heads: &'a Heads,
     pub(super) softmax: &'a Softmax<'a>,
     pub(super) plan: Plan,
-    /// The query tiles.
+    /// The query tiles, counted through the group's heads.
     pub(super) batch: Range<usize>,
     /// `[key tile][channel tile]`.
     pub(super) keys: Grid<'a, Tile>,
@@ -49,8 +51,9 @@ pub(super) struct Stream<'a> {
 /// An additive mask, which HMX adds to the scores before it rounds them.
 #[derive(Clone, Copy)]
 pub(super) struct Mask<'a> {
-    /// `[query tile][key tile]`, each tile transposed.
-    pub(super) tiles: Grid<'a, Tile>,
+    pub(super) tiles: MaskTiles<'a>,
+    /// The first query head of the group.
+    pub(super) head: usize,
     /// In VTCM: a diagonal that undoes the scale of the scores.
     pub(super) gain: &'a [Tile],
 }
@@ -74,17 +77,15 @@ struct Operands<'a> {
 }
 
 impl Stream<'_> {
-    /// Replaces `rows`, the tiles of the batch, by the result.
-    pub(super) fn run(&self, mut vtcm: Arena<'_>, rows: &mut [Tile]) -> Result<(), Error> {
+    /// Replaces the batch of `group` by the result.
+    pub(super) fn run(&self, mut vtcm: Arena<'_>, group: &mut Queries<'_>) -> Result<(), Error> {
         let (team, width) = (self.team, self.heads.width());
-        let queries = vtcm.take::<Tile>(rows.len())?;
-        let sums = vtcm.take::<Sums>(rows.len())?;
+        let queries = vtcm.take::<Tile>(self.batch.len() * width)?;
+        let sums = vtcm.take::<Sums>(queries.len())?;
         let buffers = Buffers::new(&mut vtcm, self)?;
         let statistics = vtcm.take::<Statistics>(self.batch.len())?;
 
-        team.phase((), |lead| {
-            lead.copy(Grid::dense(rows, width), GridMut::dense(queries, width));
-        });
+        team.phase((), |lead| group.load(lead, self.batch.start, queries));
         let each = queries.chunks_mut(width).zip(sums.chunks_mut(width));
         let start = jobs(each.zip(&mut *statistics), |((tiles, sums), statistics)| {
             transpose(tiles);
@@ -101,9 +102,7 @@ impl Stream<'_> {
             transpose(tiles);
         });
         team.phase(finish, |_| ());
-        team.phase((), |lead| {
-            lead.copy(Grid::dense(queries, width), GridMut::dense(rows, width));
-        });
+        team.phase((), |lead| group.store(lead, self.batch.start, queries));
         Ok(())
     }
 
@@ -167,7 +166,9 @@ impl Stream<'_> {
     fn items(&self) -> impl Iterator<Item = Item> {
         let len = self.batch.len();
         let groups = len.div_ceil(self.plan.group).max(2);
-        let chunks = (0..).map(|chunk| (chunk, self.heads.visible(chunk, self.batch.end - 1)));
+        let tiles = self.batch.clone().map(|tile| self.heads.query_tile(tile));
+        let latest = tiles.max().unwrap_or(0);
+        let chunks = (0..).map(move |chunk| (chunk, self.heads.visible(chunk, latest)));
         let chunks = chunks.take_while(|(_, keys)| !keys.is_empty());
         chunks.flat_map(move |(chunk, keys)| {
             (0..groups).map(move |group| Item {
@@ -195,15 +196,16 @@ impl Stream<'_> {
             let to = grid_mut(keys, item.fetch.len(), self.heads.width());
             lead.copy(self.keys.row_range(item.fetch.clone()), to);
         }
-        if let Some(Mask { tiles, .. }) = self.mask
-            && let Some(last) = item.rows.len().checked_sub(1)
-            && let columns = self.visible(item, last)
-            && !columns.is_empty()
-        {
-            let first = self.batch.start + item.rows.start;
-            let to = grid_mut(mask, item.rows.len(), self.heads.chunk_tiles());
-            let to = to.column_range(0..columns.len());
-            lead.copy(tiles.part(first..first + item.rows.len(), columns), to);
+        let Some(Mask { tiles, head, .. }) = self.mask else {
+            return;
+        };
+        let rows = mask.chunks_mut(self.heads.chunk_tiles());
+        for (row, to) in rows.take(item.rows.len()).enumerate() {
+            let index = self.batch.start + item.rows.start + row;
+            let head = head + index / self.heads.query_tiles();
+            let from = tiles.row(head, self.heads.query_tile(index));
+            let from = from.get(self.visible(item, row)).unwrap_or_default();
+            lead.copy(Grid::from(from), grid_mut(to, 1, from.len()));
         }
     }
 
@@ -269,7 +271,7 @@ impl Stream<'_> {
                 return;
             }
             let scores = &mut scores[..keys.len()];
-            softmax.trim(scores, first + row, keys.start);
+            softmax.trim(scores, heads.query_tile(first + row), keys.start);
             if softmax.weigh(scores, statistics, rescale) == Outcome::TooFar {
                 far.fetch_or(1 << row, Relaxed);
             }

@@ -4,12 +4,14 @@ use hvx_hmx_sys::{Tile, Vector, hvx};
 
 use super::heads::Heads;
 use super::plan::Footprint;
+use super::queries::Queries;
 use super::softmax::{QUERY_OF_LANE, Softmax};
 use super::stream::{Mask, Stream};
 use crate::arena::Arena;
 use crate::jobs::jobs;
 use crate::npu::Team;
-use crate::pipeline::pieces;
+use crate::pipeline::{grid, pieces};
+use crate::tiled::SIDE;
 use crate::{Error, Grid, Npu};
 
 /// Replaces `queries` by their attention to `keys` and `values`, inside the caller's scope.
@@ -23,44 +25,70 @@ pub(crate) fn tiled(
     keys: &[Tile],
     values: &[Tile],
 ) -> Result<(), Error> {
-    masked(npu, heads, queries, keys, values, None)
+    masked(npu, heads, queries, [keys, values], None)
 }
 
-/// As [`tiled`]. `mask` is `[query tile][key tile]`, finite, with every tile transposed.
-pub(super) fn masked(
+/// An additive mask in tiles, which are finite and transposed.
+#[derive(Clone, Copy)]
+pub(crate) struct MaskTiles<'a> {
+    /// Rows of key tiles.
+    pub(crate) tiles: Grid<'a, Tile>,
+    /// Rows from one head to the next; 0 if the heads share the mask.
+    pub(crate) head_step: usize,
+    /// If not, a head has one row of tiles, in which every query is alike.
+    pub(crate) per_query: bool,
+}
+
+impl<'a> MaskTiles<'a> {
+    pub(super) fn row(&self, head: usize, query_tile: usize) -> &'a [Tile] {
+        let within = query_tile * usize::from(self.per_query);
+        self.tiles.row(head * self.head_step + within)
+    }
+}
+
+/// As [`tiled`], with a mask. The keys and the values may each have room for more rows, as a cache
+/// does: every head has an equal share of the tiles.
+pub(crate) fn masked(
     npu: &mut Npu<'_>,
     heads: &Heads,
     queries: &mut [Tile],
-    keys: &[Tile],
-    values: &[Tile],
-    mask: Option<Grid<'_, Tile>>,
+    keys_values: [&[Tile]; 2],
+    mask: Option<MaskTiles<'_>>,
 ) -> Result<(), Error> {
     heads.validate()?;
     let (query_tiles, key_tiles) = heads.tiles();
     Error::check_len("query tiles", query_tiles, queries.len())?;
-    Error::check_len("key tiles", key_tiles, keys.len())?;
-    Error::check_len("value tiles", key_tiles, values.len())?;
+    for tiles in keys_values {
+        Error::check_len("key or value tiles", key_tiles, tiles.len().min(key_tiles))?;
+    }
+    // Heads can share a tile only if they can share the tile of the mask that is added to it.
+    let is_uniform = mask.is_none_or(|mask| mask.head_step == 0 && !mask.per_query);
+    let head_rows = heads.folded_rows().filter(|_| is_uniform).unwrap_or(SIDE);
 
     let (team, mut vtcm) = npu.parts();
     let footprint = Footprint::of(heads, mask.is_some());
     vtcm.require(footprint.least_aligned())?;
-    let plan = footprint.plan(vtcm.remaining(), heads.query_tiles());
-    let mask = match mask {
-        Some(tiles) => Some(Mask {
-            tiles,
-            gain: diagonal(&team, &mut vtcm, 1.0 / heads.scale())?,
-        }),
-        None => None,
+    let group_tiles = (heads.group() * heads.query_tiles() * head_rows).div_ceil(SIDE);
+    let plan = footprint.plan(vtcm.remaining(), group_tiles);
+    let gain = match mask {
+        Some(_) => diagonal(&team, &mut vtcm, 1.0 / heads.scale())?,
+        None => &[],
     };
-    let softmax = Softmax::new(heads, team.fault(), mask.is_some());
+    let softmax = Softmax::new(heads, team.fault(), mask.is_some(), head_rows);
 
-    let (width, height) = (heads.width(), heads.key_tiles());
-    for (head, queries) in queries.chunks_mut(heads.query_tiles() * width).enumerate() {
-        let first = head / (heads.count / heads.kv_count) * height;
-        let [keys, values] =
-            [keys, values].map(|tiles| Grid::dense(tiles, width).row_range(first..first + height));
-        for batch in pieces(heads.query_tiles(), plan.batch) {
-            let rows = &mut queries[batch.start * width..batch.end * width];
+    let width = heads.width();
+    for (key_head, tiles) in queries.chunks_mut(query_tiles / heads.kv_count).enumerate() {
+        let [keys, values] = keys_values.map(|tiles| {
+            let own = &tiles[key_head * (tiles.len() / heads.kv_count)..];
+            grid(own, heads.key_tiles(), width)
+        });
+        let head = key_head * heads.group();
+        let mut group = Queries {
+            tiles,
+            width,
+            head_rows,
+        };
+        for batch in pieces(group_tiles, plan.batch) {
             let (team, softmax) = (&team, &softmax);
             let stream = Stream {
                 team,
@@ -70,9 +98,9 @@ pub(super) fn masked(
                 batch,
                 keys,
                 values,
-                mask,
+                mask: mask.map(|tiles| Mask { tiles, head, gain }),
             };
-            stream.run(vtcm.lend(), rows)?;
+            stream.run(vtcm.lend(), &mut group)?;
         }
     }
     Ok(())

@@ -117,14 +117,15 @@ impl<'a> Block<'a> {
             self.pass.modulation,
         ];
         let rows = |row: usize| tables.map(|table| Grid::dense(table, self.dim).row(first + row));
-        let (bias, gain) = (Parameter::Sum(rows(0), 0.0), Parameter::Sum(rows(1), 1.0));
+        let sum = |row: usize, constant: f32| Parameter::Sum(self.dim, rows(row), constant);
         Modulation {
             norm: LayerNorm {
-                gain,
-                bias,
+                gain: sum(1, 1.0),
+                bias: sum(0, 0.0),
+                centred: true,
                 eps: self.shape.eps,
             },
-            gate: Parameter::Sum(rows(2), 0.0),
+            gate: sum(2, 0.0),
         }
     }
 

@@ -1,11 +1,11 @@
 //! The order of a block's kernels, and the buffers that join them.
 
+use heterovdiff_layout::program::Activation;
 use heterovdiff_layout::{BlockVector, Projection};
 use hvx_hmx_sys::Tile;
 
 use super::inputs::{Block, Modulation};
-use super::scratch::SLAB;
-use crate::gemm::{Finish, Output, Product};
+use crate::gemm::{Finish, Output, Product, SLAB};
 use crate::norm::LayerNorm;
 use crate::parameter::Parameter;
 use crate::pipeline::{grid, grid_mut, pieces, rows_of};
@@ -58,6 +58,7 @@ impl Layers<'_> {
         let next = LayerNorm {
             gain: block.parameter(BlockVector::CrossNormGain),
             bias: block.parameter(BlockVector::CrossNormBias),
+            centred: true,
             eps: block.shape.eps,
         };
         self.add(
@@ -111,7 +112,7 @@ impl Layers<'_> {
                     input: normalised.row_range(batch),
                     linear: up,
                 };
-                let output = Output::tiles(wide.reborrow(), Finish::Gelu);
+                let output = Output::tiles(wide.reborrow(), Finish::Activate(Activation::GeluTanh));
                 product.run(npu, Operation::FfnUp, output, self.low_rank)?;
 
                 let product = Product {

@@ -5,11 +5,9 @@ use hvx_hmx_sys::Tile;
 
 use crate::Error;
 use crate::arena::{ALIGN, Arena};
+use crate::gemm::SLAB;
 use crate::tiled::SIDE;
 
-/// The feed-forward layer runs in slabs of at most this many hidden channels, so that its second
-/// GEMM fits 4 MiB of VTCM. The slabs are the same for any VTCM, and so is the result.
-pub(super) const SLAB: usize = 16384;
 /// Row tiles that the feed-forward layer takes at once, at the least. Each batch dequantises the
 /// weights again.
 const LEAST_BATCH: usize = 32;

@@ -12,7 +12,6 @@ mod convolve;
 mod gather;
 mod norm;
 mod prepare;
-mod silu;
 mod tiling;
 
 use bytemuck::Pod;

@@ -6,7 +6,8 @@ use hvx_hmx_sys::Tile;
 
 use super::gather::{Pairs, Place, copy_lanes, gather};
 use super::norm::Norm;
-use super::{Call, cast, rows_map, silu};
+use super::{Call, cast, rows_map};
+use crate::activation::silu;
 use crate::parameter::Parameter;
 use crate::tiled::SIDE;
 use crate::{Error, Grid, GridMut, Npu};

@@ -14,7 +14,7 @@ use crate::fault::Fault;
 use crate::jobs::jobs;
 use crate::lanes::{self, mul};
 use crate::npu::Team;
-use crate::parameter::Parameter;
+use crate::parameter;
 
 /// A sum of levels times inputs of unit size is about this large, and may be 65,504 times larger.
 pub(super) const HEADROOM: f32 = 4096.0;
@@ -53,7 +53,9 @@ pub(super) fn prepare(
     scaling: Scaling<'_>,
     columns: &mut [Column],
 ) -> Result<(), Error> {
-    let mut fetch = |values: &[f32]| Parameter::Plain(values).stage(team, &mut vtcm);
+    let mut fetch = |values: &[f32]| {
+        parameter::fetch(team, &mut vtcm, values, linear.outputs()).map(|vectors| &*vectors)
+    };
     // What is missing is the base scales times zero.
     let base = (fetch(linear.base.scales)?, linear.base.gain);
     let mut optional = |values: Option<(&[f32], f32)>| {

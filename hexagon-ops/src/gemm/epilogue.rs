@@ -2,20 +2,22 @@
 
 use core::ops::Range;
 
+use bytemuck::cast_slice_mut;
+use heterovdiff_layout::program::Activation;
 use hvx_hmx_sys::{Tile, Vector, hot};
 
 use super::column::{Column, Scaling};
 use super::plan::Side;
+use crate::activation;
 use crate::arena::{ALIGN, Arena};
 use crate::fault::{Fault, Peaks};
-use crate::gelu::gelu;
 use crate::jobs::{Jobs, jobs};
 use crate::lanes::{self, WORDS};
 use crate::norm::{LayerNorm, RmsNorm, Staged};
 use crate::npu::Team;
 use crate::parameter::Parameter;
-use crate::pipeline::{Pair, Rows, clear_rows};
-use crate::tiled::{TiledMut, transpose};
+use crate::pipeline::{Pair, Rows, clear_rows, grid_mut};
+use crate::tiled::{SIDE, Tiled, TiledMut, transpose};
 use crate::{Error, Grid, GridMut, Npu};
 
 const TILES_PER_JOB: usize = 16;
@@ -26,10 +28,41 @@ pub(crate) enum Finish<'a> {
     Check,
     /// Each tile, in place.
     Transpose,
-    Gelu,
+    Activate(Activation),
+    Gate(Gate<'a>),
     RmsNorm(RmsNorm<'a>),
     /// The residual's norm replaces the products.
     LayerNorm(LayerNorm<'a>),
+}
+
+/// A gated activation, of which the products are one operand.
+#[derive(Clone, Copy)]
+pub(crate) struct Gate<'a> {
+    pub(crate) function: Activation,
+    /// The other operand.
+    pub(crate) other: Tiled<'a>,
+    /// Whether the function is applied to the other operand, and not to the products.
+    pub(crate) activates_other: bool,
+}
+
+/// What the products are added to, on their way to FP32 rows.
+#[derive(Clone, Copy)]
+pub(crate) enum Addend<'a> {
+    /// The rows may then end inside a tile. No norm may follow.
+    Zero,
+    /// What the rows held.
+    Output,
+    Rows(Grid<'a, f32>),
+}
+
+/// One stage's products in VTCM, with what was fetched for them.
+pub(super) struct Products<'a> {
+    pub(super) tiles: &'a mut [Tile],
+    /// Tiles, or FP32 rows of `side_width` vectors.
+    pub(super) side: &'a mut [Tile],
+    pub(super) side_width: usize,
+    /// FP32 rows that were fetched. The others count as zeros.
+    pub(super) valid: usize,
 }
 
 impl<'a> Finish<'a> {
@@ -45,6 +78,7 @@ impl<'a> Finish<'a> {
 pub(crate) struct Output<'a> {
     pub(super) tiles: Option<TiledMut<'a>>,
     pub(super) residual: Option<GridMut<'a, f32>>,
+    pub(super) addend: Addend<'a>,
     gate: Option<Parameter<'a>>,
     pub(super) finish: Finish<'a>,
 }
@@ -54,6 +88,7 @@ impl<'a> Output<'a> {
         Self {
             tiles: Some(tiles),
             residual: None,
+            addend: Addend::Output,
             gate: None,
             finish,
         }
@@ -64,9 +99,15 @@ impl<'a> Output<'a> {
         Self {
             tiles: None,
             residual: Some(rows),
+            addend: Addend::Output,
             gate,
             finish: Finish::Check,
         }
+    }
+
+    /// Adds the products to `addend` instead, on their way to the rows.
+    pub(crate) fn added_to(self, addend: Addend<'a>) -> Self {
+        Self { addend, ..self }
     }
 
     /// Also writes the norm of the new residual to `tiles`.
@@ -82,6 +123,7 @@ impl<'a> Output<'a> {
         Output {
             tiles: self.tiles.as_mut().map(TiledMut::reborrow),
             residual: self.residual.as_mut().map(GridMut::reborrow),
+            addend: self.addend,
             gate: self.gate,
             finish: self.finish,
         }
@@ -90,6 +132,7 @@ impl<'a> Output<'a> {
     pub(super) fn side(&self) -> Side {
         match self.residual {
             Some(_) => Side::Residual,
+            None if matches!(self.finish, Finish::Gate(_)) => Side::Tiles,
             None => Side::Fixed(
                 self.finish
                     .turns()
@@ -140,7 +183,8 @@ impl<'a> Output<'a> {
             Finish::RmsNorm(norm) => Epilogue::RmsNorm(norm.stage(team, vtcm)?),
             Finish::Check => Epilogue::Check,
             Finish::Transpose => Epilogue::Transpose,
-            Finish::Gelu => Epilogue::Gelu,
+            Finish::Activate(function) => Epilogue::Activate(function),
+            Finish::Gate(gate) => Epilogue::Gate(gate.function, gate.activates_other),
         })
     }
 }
@@ -150,7 +194,9 @@ impl<'a> Output<'a> {
 pub(super) enum Epilogue<'v> {
     Check,
     Transpose,
-    Gelu,
+    Activate(Activation),
+    /// As [`Gate`].
+    Gate(Activation, bool),
     RmsNorm(Staged<'v>),
     /// With its gate and its layer norm.
     Residual(Option<&'v [Vector]>, Option<Staged<'v>>),
@@ -164,24 +210,43 @@ impl<'v> Epilogue<'v> {
         }
     }
 
-    pub(super) fn jobs(&self, fault: &Fault, columns: &[Column], rows: Rows<'_>) -> impl Jobs {
-        if let Self::Check | Self::Transpose | Self::Gelu = self {
-            let by_tile = jobs(rows.tiles.chunks_mut(TILES_PER_JOB), |tiles| {
-                self.finish_tiles(tiles, fault)
-            });
-            return (Some(by_tile), None);
+    pub(super) fn jobs(&self, fault: &Fault, columns: &[Column], stage: Products<'_>) -> impl Jobs {
+        if let Self::RmsNorm(_) | Self::Residual(..) = self {
+            let height = stage.tiles.len() / columns.len() * SIDE;
+            let rows = Rows {
+                plain: grid_mut(cast_slice_mut(stage.side), height, stage.side_width),
+                valid: stage.valid,
+                tiles: stage.tiles,
+                column_tiles: columns.len(),
+            };
+            let by_pair = rows.jobs(fault, |pair, peaks| self.finish_pair(pair, columns, peaks));
+            return (None, Some(by_pair));
         }
-        (
-            None,
-            Some(rows.jobs(fault, |pair, peaks| self.finish_pair(pair, columns, peaks))),
-        )
+        // Only a gate has tiles beside the products.
+        let mut others = stage.side.chunks_mut(TILES_PER_JOB);
+        let both = stage.tiles.chunks_mut(TILES_PER_JOB);
+        let both = both.map(move |tiles| (tiles, others.next().unwrap_or_default()));
+        let by_tile = jobs(both, |(tiles, other)| {
+            self.finish_tiles(tiles, other, fault)
+        });
+        (Some(by_tile), None)
     }
 
-    fn finish_tiles(&self, tiles: &mut [Tile], fault: &Fault) {
+    fn finish_tiles(&self, tiles: &mut [Tile], other: &mut [Tile], fault: &Fault) {
         fault.check_tiles(tiles);
-        match self {
+        match *self {
             Self::Transpose => transpose(tiles),
-            Self::Gelu => activate(tiles),
+            Self::Activate(function) => activation::activate(function, cast_slice_mut(tiles)),
+            Self::Gate(function, activates_other) => {
+                let argument = if activates_other {
+                    &mut *other
+                } else {
+                    &mut *tiles
+                };
+                activation::activate(function, cast_slice_mut(argument));
+                activation::multiply(cast_slice_mut(tiles), cast_slice_mut(other));
+                fault.check_tiles(tiles);
+            }
             _ => {}
         }
     }
@@ -199,14 +264,6 @@ impl<'v> Epilogue<'v> {
             }
             _ => {}
         }
-    }
-}
-
-#[inline(never)]
-fn activate(tiles: &mut [Tile]) {
-    // Four at a time hide the latency of the polynomial's chain.
-    for four in hot!(256, bytemuck::cast_slice_mut::<Tile, [Vector; 4]>(tiles)) {
-        *four = [gelu(four[0]), gelu(four[1]), gelu(four[2]), gelu(four[3])];
     }
 }
 

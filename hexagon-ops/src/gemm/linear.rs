@@ -62,6 +62,7 @@ impl<'a> Factor<'a> {
 #[derive(Clone, Copy)]
 pub struct Linear<'a> {
     pub(crate) base: Factor<'a>,
+    /// It may end inside the last tile.
     pub(crate) bias: Option<&'a [f32]>,
     pub(crate) adapter: Option<[Factor<'a>; 2]>,
 }
@@ -153,7 +154,9 @@ impl<'a> Linear<'a> {
             adapter: self
                 .adapter
                 .map(|[down, up]| [down, up.outputs_in(&outputs)]),
-            bias: self.bias.map(|bias| &bias[outputs]),
+            bias: self
+                .bias
+                .map(|bias| &bias[outputs.start..outputs.end.min(bias.len())]),
         }
     }
 }

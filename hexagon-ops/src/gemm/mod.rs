@@ -49,7 +49,7 @@ mod stream;
 use hvx_hmx_sys::Tile;
 
 pub(crate) use self::column::Scaling;
-pub(crate) use self::epilogue::{Finish, Output};
+pub(crate) use self::epilogue::{Addend, Finish, Gate, Output};
 pub use self::linear::Linear;
 pub(crate) use self::panel::Panel;
 use self::plan::{Extent, Side};
@@ -62,6 +62,10 @@ use crate::{Error, Grid, GridMut, Npu, Operation};
 
 /// The relative L2 error of a result whose values are normal FP16 numbers.
 pub const MAX_ERROR: f64 = 0.002;
+
+/// Inputs of the deepest product that fits 4 MiB of VTCM. A deeper one is a sum of such slabs,
+/// which are the same for any VTCM, and so is the result.
+pub(crate) const SLAB: usize = 16384;
 
 /// The least VTCM that any function here needs for `linear`. More makes them faster.
 #[must_use]

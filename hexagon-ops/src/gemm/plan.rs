@@ -1,10 +1,10 @@
 //! Fits a GEMM to VTCM.
 
-use hvx_hmx_sys::{Tile, Vector};
+use hvx_hmx_sys::Tile;
 
 use super::column::Column;
 use super::linear::Linear;
-use crate::tiled::SIDE;
+use crate::tiled::{PAIRS, SIDE};
 
 /// HMX steps that a phase aims at: 70 microseconds on a V79. Longer phases would spend less on
 /// barriers, but more on filling and draining the pipeline.
@@ -19,20 +19,32 @@ pub(super) struct Extent {
     side: Side,
 }
 
-/// The FP32 rows that an epilogue needs beside the products.
+/// What an epilogue needs beside the products.
 #[derive(Clone, Copy)]
 pub(super) enum Side {
-    /// So many vectors a row.
+    /// So many vectors of FP32 values a row.
     Fixed(usize),
-    /// A value for each product.
+    /// An FP32 value for each product.
     Residual,
+    /// A tile for each tile of products.
+    Tiles,
 }
 
 impl Side {
+    /// Vectors in an FP32 row beside `columns` tiles.
     pub(super) fn vectors(self, columns: usize) -> usize {
         match self {
             Self::Fixed(vectors) => vectors,
             Self::Residual => columns,
+            Self::Tiles => 0,
+        }
+    }
+
+    /// The room beside a row of `columns` tiles, in tiles.
+    pub(super) fn tiles(self, columns: usize) -> usize {
+        match self {
+            Self::Tiles => columns,
+            _ => self.vectors(columns) * SIDE / PAIRS,
         }
     }
 }
@@ -91,7 +103,6 @@ impl Extent {
     }
 
     fn row_bytes(&self, columns: usize) -> usize {
-        (2 * self.depth + 3 * columns) * size_of::<Tile>()
-            + 3 * SIDE * self.side.vectors(columns) * size_of::<Vector>()
+        (2 * self.depth + 3 * columns + 3 * self.side.tiles(columns)) * size_of::<Tile>()
     }
 }

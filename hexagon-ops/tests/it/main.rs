@@ -7,4 +7,5 @@ mod decoder;
 mod dequant;
 mod exp2;
 mod gemm;
+mod program;
 mod rig;

@@ -18,6 +18,16 @@ enum Records<'a> {
     Borrowed(&'a mut [Record]),
 }
 
+impl Records<'_> {
+    fn as_slice(&self) -> &[Record] {
+        match self {
+            #[cfg(feature = "alloc")]
+            Self::Owned(records) => records,
+            Self::Borrowed(records) => records,
+        }
+    }
+}
+
 #[cfg(feature = "alloc")]
 impl Default for Builder<'static> {
     fn default() -> Self {
@@ -77,11 +87,7 @@ impl<'a> Builder<'a> {
     /// # Errors
     /// As [`Program::parse`], or if there were too few records.
     pub fn program(&self) -> Result<Program<'_>, Error> {
-        let records: &[Record] = match &self.records {
-            #[cfg(feature = "alloc")]
-            Records::Owned(records) => records,
-            Records::Borrowed(records) => records,
-        };
+        let records = self.records.as_slice();
         let full = Cause::Invalid("builder", "has no record left");
         let used = records.get(..self.count);
         let used = used.ok_or(Error::new(records.len(), None, full))?;

@@ -15,10 +15,7 @@ fn every_case_keeps_its_bound_at_20280_keys_under_each_rounding() {
         for rig in Rig::each_rounding() {
             let error = relative_l1(&attend(&rig, &problem).unwrap(), &expected);
             println!("{case:?} {error:.5} {rig:?}");
-            assert!(
-                error <= case.npu_bound(),
-                "{case:?} {rig:?}: {error}"
-            );
+            assert!(error <= case.npu_bound(), "{case:?} {rig:?}: {error}");
         }
     }
 }

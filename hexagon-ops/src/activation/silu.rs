@@ -5,7 +5,7 @@
 
 use hvx_hmx_sys::{Vector, hot, hvx};
 
-use crate::gelu::gate;
+use super::gate;
 use crate::lanes;
 
 /// The quartic in units of 2^-14, highest power first, without its constant of 0: a minimax fit of
@@ -15,7 +15,7 @@ const TAIL: [i16; 4] = [2738, -12325, 16376, 1408];
 const LIMIT: u16 = 0x4BFF;
 
 #[inline(never)]
-pub(super) fn activate(values: &mut [[Vector; 4]]) {
+pub(crate) fn activate(values: &mut [[Vector; 4]]) {
     for four in hot!(256, values) {
         *four = [silu(four[0]), silu(four[1]), silu(four[2]), silu(four[3])];
     }

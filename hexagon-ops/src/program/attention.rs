@@ -1,0 +1,178 @@
+//! Attention and appends, a batch at a time. What is not tiled as the kernels read it is copied to
+//! the kernel's room first. A cache and a tiled local never are.
+
+use heterovdiff_layout::program::{Attention, Cause, Tensor};
+
+use super::Run;
+use super::locals::Locals;
+use super::memory::Span;
+use super::scratch::Room;
+use super::stored::Stored;
+use crate::attention::{self, Append, Heads, MaskTiles};
+use crate::rows::{Function, Order};
+use crate::tiled::SIDE;
+use crate::{Grid, Operation as Stage};
+
+/// For the queries and then the result, the keys, the values and the mask.
+pub(super) fn room_tiles(locals: Locals<'_>, op: &Attention, output: &Tensor) -> [usize; 4] {
+    let mask = op.mask.map(|mask| Stored::of(locals, &mask, &[]));
+    let mask = mask.map(|mask| Stored::tiled(mask.view.area, Order::Plain, distinct(mask).sizes));
+    [
+        copy_tiles(locals, output, Order::Tiled),
+        copy_tiles(locals, &op.keys, Order::Tiled),
+        copy_tiles(locals, &op.values, Order::Transposed),
+        mask.map_or(0, |mask| mask.tiles()),
+    ]
+}
+
+/// For the new tokens.
+pub(super) fn append_room_tiles(locals: Locals<'_>, input: &Tensor) -> [usize; 4] {
+    [copy_tiles(locals, input, Order::Tiled), 0, 0, 0]
+}
+
+/// Tiles for one batch of `tensor`, unless it is in `order` already.
+fn copy_tiles(locals: Locals<'_>, tensor: &Tensor, order: Order) -> usize {
+    let stored = Stored::of(locals, tensor, &[]).batch(0);
+    let tiles = Stored::tiled(stored.view.area, order, stored.sizes).tiles();
+    tiles * usize::from(stored.view.order != order)
+}
+
+/// One batch of a mask without the heads that repeat. Queries that are all alike fill one tile.
+fn distinct(mut mask: Stored) -> Stored {
+    let ([_, queries, heads, keys], [_, query, head, _]) = (mask.sizes, &mut mask.view.strides);
+    if queries == 1 {
+        *query = 0;
+    }
+    let queries = if *query == 0 { SIDE } else { queries };
+    mask.sizes = [1, queries, if *head == 0 { 1 } else { heads }, keys];
+    mask
+}
+
+impl Run<'_, '_> {
+    pub(super) fn attention(
+        &mut self,
+        op: &Attention,
+        output: &Tensor,
+        room: Room,
+    ) -> Result<(), Cause> {
+        let stage = Stage::Attention;
+        let [queries, keys, values, output] =
+            [&op.queries, &op.keys, &op.values, output].map(|tensor| self.stored(tensor));
+        let [batches, tokens, count, channels] = queries.sizes;
+        // Padding channels do not count in the scale.
+        let scale = op
+            .scale
+            .unwrap_or_else(|| Heads::new(1, channels, 1, 1).scale());
+        let heads = Heads::new(
+            count,
+            channels.next_multiple_of(SIDE),
+            tokens,
+            keys.sizes[1],
+        )
+        .with_kv_heads(keys.sizes[2])
+        .with_causal(op.causal)
+        .with_scale(scale)
+        .with_last_key_count(op.last_key_count.at(self.lengths) as u32);
+
+        for batch in 0..batches {
+            let (queries, output) = (queries.batch(batch), output.batch(batch));
+            let result = match output.view.order {
+                Order::Tiled => output,
+                _ => Stored::tiled(room[0], Order::Tiled, output.sizes),
+            };
+            if queries.view.area != result.view.area {
+                self.copy(stage, queries, result)?;
+            }
+            let keys = self.in_order(stage, keys.batch(batch), Order::Tiled, room[1])?;
+            let values = self.in_order(stage, values.batch(batch), Order::Transposed, room[2])?;
+            let mask = op
+                .mask
+                .map(|mask| self.tile_mask(&mask, batch, room[3]))
+                .transpose()?;
+
+            let mut loans = self.memory.lend()?;
+            let tiles = loans.write(result.view.area)?;
+            let keys_values = [loans.read(keys)?, loans.read(values)?];
+            let mask = match mask {
+                Some((mask, per_query)) => Some(MaskTiles {
+                    tiles: Grid::dense(loans.read(mask.view.area)?, mask.view.strides[1]),
+                    head_step: mask.sizes[1].div_ceil(SIDE) * usize::from(mask.sizes[2] > 1),
+                    per_query,
+                }),
+                None => None,
+            };
+            self.npu.scope(stage, |npu| {
+                attention::masked(npu, &heads, tiles, keys_values, mask)
+            })?;
+            if output.view.order != Order::Tiled {
+                self.copy(stage, result, output)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn append(
+        &mut self,
+        input: &Tensor,
+        cache: &Tensor,
+        room: Room,
+    ) -> Result<(), Cause> {
+        let capacity = cache.shape.tokens.most();
+        let (input, cache) = (self.stored(input), self.stored(cache));
+        let [batches, tokens, heads, channels] = input.sizes;
+        for batch in 0..batches {
+            let new = self.in_order(Stage::Append, input.batch(batch), Order::Tiled, room[0])?;
+            let areas = self
+                .memory
+                .areas([Some(new)], cache.batch(batch).batch_span())?;
+            let ([Some(new)], area) = areas else {
+                unreachable!("each span gives an area");
+            };
+            let append = Append {
+                new,
+                tokens,
+                cache: area,
+                kept: cache.sizes[1] - tokens,
+                capacity,
+                heads,
+                width: channels.div_ceil(SIDE),
+                transposed: cache.view.order == Order::Transposed,
+            };
+            self.npu.scope(Stage::Append, |npu| append.run(npu))?;
+        }
+        Ok(())
+    }
+
+    /// The tiles of one batch in `order`: its own if it is so already, or else a copy in `room`.
+    fn in_order(
+        &mut self,
+        stage: Stage,
+        batch: Stored,
+        order: Order,
+        room: Span,
+    ) -> Result<Span, Cause> {
+        if batch.view.order == order {
+            return Ok(batch.batch_span());
+        }
+        let copy = Stored::tiled(room, order, batch.sizes);
+        self.copy(stage, batch, copy).map(|()| copy.view.area)
+    }
+
+    /// One batch of a mask in `room`, and whether its queries differ.
+    fn tile_mask(
+        &mut self,
+        mask: &Tensor,
+        batch: usize,
+        room: Span,
+    ) -> Result<(Stored, bool), Cause> {
+        let mask = distinct(self.stored(mask).batch(batch));
+        let tiles = Stored::tiled(room, Order::Transposed, mask.sizes);
+        self.pass(
+            Stage::Attention,
+            Function::Mask,
+            [Some(mask), None, None],
+            tiles,
+        )?;
+        Ok((tiles, mask.view.strides[1] != 0))
+    }
+}

@@ -1,0 +1,170 @@
+//! Places the locals in the scratch.
+//!
+//! Kernel by kernel, each result takes the first gap between the locals that are still to be read.
+//! Attention and a residual add write over an operand that nothing reads afterwards.
+
+use heterovdiff_layout::program::{Place, Program, Tensor};
+
+use super::fuse::{Epilogue, FusedGemm, Kernel};
+use super::locals::{Locals, Note};
+use super::memory::Span;
+use super::stored::Stored;
+use super::{attention, gemm};
+
+/// The end of the list of live locals.
+const END: u32 = u32::MAX;
+
+/// What a kernel keeps in the scratch only while it runs, in parts that it names itself.
+pub(super) type Room = [Span; 4];
+
+/// Gives each local and each kernel's room a place, and returns the tiles that all of them span.
+pub(super) fn place(program: Program<'_>, notes: &mut [Note]) -> usize {
+    let mut live = Live {
+        notes,
+        first: END,
+        tiles: 0,
+    };
+    let mut first = 0;
+    loop {
+        let locals = Locals {
+            program,
+            notes: live.notes,
+        };
+        let Some((kernel, count)) = Kernel::at(locals, first) else {
+            return live.tiles as usize;
+        };
+        let room: usize = room_tiles(locals, &kernel).into_iter().sum();
+        let reused = overwritten(locals, &kernel, first + count - 1);
+        let sized =
+            |tensor: &Tensor| Some((maker(tensor)?, Stored::of(locals, tensor, &[]).tiles()));
+        let results = results(&kernel).map(|result| result.and_then(sized));
+
+        live.retain(|number, note| note.last_reader as usize >= first && Some(number) != reused);
+        // The operand's place stays the first result's, so it is inserted before any gap is sought.
+        let mut place = reused.map(|operand| live.notes[operand].start);
+        for (number, tiles) in results.into_iter().flatten() {
+            let start = place.take().unwrap_or_else(|| live.gap(tiles as u32));
+            live.insert(number, start, tiles as u32);
+        }
+        live.notes[first].room = live.gap(room as u32);
+        first += count;
+    }
+}
+
+/// The room of the kernel whose first operation is `first`.
+pub(super) fn room(locals: Locals<'_>, kernel: &Kernel, first: usize) -> Room {
+    let mut end = locals.notes[first].room as usize;
+    room_tiles(locals, kernel).map(|tiles| {
+        end += tiles;
+        Span::scratch(end - tiles, tiles)
+    })
+}
+
+fn room_tiles(locals: Locals<'_>, kernel: &Kernel) -> [usize; 4] {
+    match kernel {
+        Kernel::Gemm(fused) => gemm::room_tiles(locals, fused),
+        Kernel::Attention(op, output) => attention::room_tiles(locals, op, output),
+        Kernel::Append(input, _) => attention::append_room_tiles(locals, input),
+        Kernel::Norm(..) | Kernel::Rows(_) => [0; 4],
+    }
+}
+
+fn results(kernel: &Kernel) -> [Option<&Tensor>; 2] {
+    match kernel {
+        Kernel::Gemm(FusedGemm {
+            epilogue: Epilogue::Residual { norm, .. },
+            output,
+            ..
+        }) => [Some(output), norm.as_ref().map(|(_, output)| output)],
+        Kernel::Gemm(FusedGemm { output, .. })
+        | Kernel::Attention(_, output)
+        | Kernel::Append(_, output)
+        | Kernel::Norm(_, output) => [Some(output), None],
+        Kernel::Rows(operation) => [Some(&operation.output), None],
+    }
+}
+
+/// The local whose place the first result takes. `last` is the kernel's last operation.
+fn overwritten(locals: Locals<'_>, kernel: &Kernel, last: usize) -> Option<usize> {
+    let operand = match kernel {
+        Kernel::Attention(op, output)
+            if locals.is_tiled(&op.queries)
+                && locals.is_tiled(output)
+                && ![op.keys, op.values].contains(&op.queries) =>
+        {
+            &op.queries
+        }
+        Kernel::Gemm(FusedGemm {
+            epilogue: Epilogue::Residual { addend, .. },
+            output,
+            ..
+        }) if maker(output).is_some() => addend,
+        _ => return None,
+    };
+    maker(operand).filter(|&maker| locals.notes[maker].last_reader as usize <= last)
+}
+
+fn maker(tensor: &Tensor) -> Option<usize> {
+    match tensor.place {
+        Place::Local(maker) => Some(maker),
+        _ => None,
+    }
+}
+
+/// The locals that hold a place, as a list through their notes, in the order of their places.
+struct Live<'a> {
+    notes: &'a mut [Note],
+    first: u32,
+    /// The end of all places so far. It saturates, and no scratch is that large.
+    tiles: u32,
+}
+
+impl Live<'_> {
+    /// The link after `previous`, which is a local or the list's head.
+    fn link(&mut self, previous: Option<usize>) -> &mut u32 {
+        match previous {
+            Some(number) => &mut self.notes[number].next,
+            None => &mut self.first,
+        }
+    }
+
+    fn after(&mut self, previous: Option<usize>) -> Option<(usize, Note)> {
+        let next = *self.link(previous) as usize;
+        self.notes.get(next).map(|&note| (next, note))
+    }
+
+    fn retain(&mut self, keep: impl Fn(usize, &Note) -> bool) {
+        let mut previous = None;
+        while let Some((number, note)) = self.after(previous) {
+            if keep(number, &note) {
+                previous = Some(number);
+            } else {
+                *self.link(previous) = note.next;
+            }
+        }
+    }
+
+    /// The first place with `tiles` free.
+    fn gap(&mut self, tiles: u32) -> u32 {
+        let (mut previous, mut start) = (None, 0);
+        while let Some((number, note)) = self.after(previous)
+            && note.start - start < tiles
+        {
+            (previous, start) = (Some(number), note.start.saturating_add(note.tiles));
+        }
+        self.tiles = self.tiles.max(start.saturating_add(tiles));
+        start
+    }
+
+    fn insert(&mut self, number: usize, start: u32, tiles: u32) {
+        let mut previous = None;
+        while let Some((other, note)) = self.after(previous)
+            && note.start < start
+        {
+            previous = Some(other);
+        }
+        let next = core::mem::replace(self.link(previous), number as u32);
+        let note = &mut self.notes[number];
+        (note.start, note.tiles, note.next) = (start, tiles, next);
+    }
+}

@@ -1,0 +1,356 @@
+//! Programs, at the sizes where the NPU cuts its work into pieces, and what they cost.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use heterovdiff_reference::program::{Case, Draft, Engine, Form, Layout, conformance, random};
+use hexagon_ops::layout::program::{Element::*, *};
+use hexagon_ops::program::{self, Buffer, Buffers, Prepared};
+use hexagon_ops::{Npu, Operation, Serial, Workers};
+use hvx_hmx_sys::count::{self, Mode, Queued};
+use hvx_hmx_sys::model::Vtcm;
+
+use crate::rig::{Rig, dirty};
+
+fn run_on(
+    npu: &mut Npu<'_>,
+    program: Program<'_>,
+    buffers: &mut [&mut [u8]],
+    lengths: &[usize],
+) -> Result<(), Error> {
+    let mut plan = dirty(program::plan_bytes(program) + 1);
+    let prepared = Prepared::new(program, &mut plan[1..])?;
+    let mut buffers: Vec<_> = buffers
+        .iter_mut()
+        .map(|all| Buffer::writable(all))
+        .collect();
+    let mut scratch = dirty(prepared.scratch_bytes());
+    prepared.run(npu, &mut &mut buffers[..], lengths, &mut scratch)
+}
+
+/// Holds `case` to its bound, and gives every byte after each run.
+fn check(rig: Rig, case: &Case) -> Result<Vec<Vec<u8>>, String> {
+    let mut results = Vec::new();
+    let outcome = case.check(Engine::Npu, |program, buffers, lengths| {
+        rig.run(|npu| run_on(npu, program, buffers, lengths))?;
+        results.push(buffers.concat());
+        Ok::<_, Error>(())
+    });
+    outcome.map_err(|fault| format!("{}, {rig:?}: {fault}", case.name()))?;
+    Ok(results)
+}
+
+fn least_vtcm() -> Rig {
+    Rig::with_vtcm(program::VTCM_BYTES)
+}
+
+fn assert_all(outcomes: impl Iterator<Item = Result<Vec<Vec<u8>>, String>>) {
+    let faults: Vec<_> = outcomes.filter_map(Result::err).collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn every_conformance_case_passes_under_each_rounding() {
+    let cases: Vec<_> = conformance(Engine::Npu).collect();
+    let rigs = Rig::each_rounding().map(|rig| Rig {
+        settings: rig.settings,
+        ..least_vtcm()
+    });
+    assert_all(rigs.flat_map(|rig| cases.iter().map(move |case| check(rig, case))));
+}
+
+#[test]
+fn random_programs_pass() {
+    let count = std::env::var("QUICKCHECK_TESTS").map_or(200, |count| count.parse().unwrap());
+    assert_all((0..count).map(|seed| check(least_vtcm(), &random::valid(seed))));
+}
+
+fn case(name: &str, write: impl FnOnce(&mut Draft)) -> Case {
+    let mut draft = Draft::new(name);
+    write(&mut draft);
+    draft.finish()
+}
+
+/// Each is cut into several stages, pieces or blocks.
+fn large_cases() -> Vec<Case> {
+    vec![
+        case("pieces of channels", |draft| {
+            let x = draft.input(BF16, Shape::rows(70, 8300));
+            let x = draft.local(Op::Copy(x));
+            let y = draft.input(Form(F16, Layout::Gapped), Shape::vector(8300));
+            draft.output(F16, Activate::new(Activation::Silu, x).times(y));
+        }),
+        case("pieces of heads", |draft| {
+            let shape = Shape::rows(67, 64).with_heads(70);
+            let x = draft.input(Form(F32, Layout::HeadMajor), shape);
+            let x = draft.local(Norm::rms(x, 1e-6).with_per_head(true));
+            let table = draft.input(F32, Shape::rows(67, 64));
+            draft.output(F32, Rope::new(x, table, Pairing::SplitHalf));
+        }),
+        case("the widest norm, in parts of tiles", |draft| {
+            let shape = Shape::rows(37, limits::NORM_WIDTH);
+            let [x, gain, bias] = [0; 3].map(|_| draft.input(F32, shape));
+            let x = draft.local(Op::Copy(x));
+            let x = draft.local(Norm::layer(x, 1e-6).with_gain(gain).with_bias(bias));
+            draft.output(F32, Op::Copy(x));
+        }),
+        case("a gate over several panels", |draft| {
+            let x = draft.input(F16, Shape::rows(70, 1024));
+            let [gate, up] = [0; 2]
+                .map(|_| draft.linear(x, 2100))
+                .map(|op| draft.local(op));
+            let gated = draft.local(Activate::new(Activation::Silu, gate).times(up));
+            draft.output(F32, Op::Copy(gated));
+        }),
+        case("a residual and a norm over slabs", |draft| {
+            let x = draft.input(F16, Shape::rows(3, 160).with_heads(104));
+            let x = draft.local(Op::Copy(x));
+            let gemm = draft.linear(x, 64);
+            let gemm = draft.adapt(gemm, 8);
+            let (update, hidden) = (draft.local(gemm), draft.input(F32, Shape::rows(3, 64)));
+            let sum = draft.output(F32, Op::Add(hidden, update));
+            let normalised = draft.local(Norm::rms(sum, 1e-6));
+            draft.output(F32, Op::Copy(normalised));
+        }),
+        case("appends in several blocks", |draft| {
+            let (new, all) = (Size::variable(0, 1100), Size::variable(1, 1200));
+            let shape = |tokens: Size| Shape::rows(tokens, 512).with_heads(2);
+            let cache = draft.cache(F16, shape(all));
+            for half in cache {
+                let new = draft.input(F16, shape(new));
+                draft.builder.write(Op::Append(new), half);
+            }
+            let queries = draft.input(F16, Shape::rows(3, 512).with_heads(4));
+            let attention = Attention::new(queries, cache[0], cache[1]);
+            draft.output(F16, attention.with_causal(true));
+            draft.run(&[7, 7]);
+            draft.run(&[1100, 1107]);
+        }),
+        case("a group of heads over chunks and batches", |draft| {
+            let queries = draft.input(F16, Shape::rows(70, 32).with_heads(40));
+            let [keys, values] = [0; 2].map(|_| draft.input(F16, Shape::rows(1050, 32)));
+            let mask = draft.mask(F16, Shape::rows(70, 1050));
+            let attention = Attention::new(queries, keys, values).with_mask(mask);
+            draft.output(F16, attention.with_causal(true));
+        }),
+        case("more folded heads than a tile holds", |draft| {
+            let queries = draft.input(F16, Shape::rows(Size::variable(0, 16), 32).with_heads(38));
+            let shape = Shape::rows(40, 32).with_heads(2);
+            let [keys, values] = [0; 2].map(|_| draft.input(F16, shape));
+            draft.output(F16, Attention::new(queries, keys, values).with_causal(true));
+            for queries in [1, 3, 16] {
+                draft.run(&[queries]);
+            }
+        }),
+    ]
+}
+
+#[test]
+fn large_cases_pass_with_the_same_bits_on_any_machine() {
+    let machine = Rig::each_machine().last().unwrap();
+    for case in large_cases() {
+        let [least, most] = [least_vtcm(), machine].map(|rig| check(rig, &case).unwrap());
+        assert!(least == most, "{}", case.name());
+    }
+}
+
+const DIM: usize = 512;
+const HEAD: usize = 64;
+const KV_HEADS: usize = 2;
+const FFN: usize = 2048;
+const CAPACITY: usize = 4096;
+
+/// Llama's layers. The slots are the weights, the hidden state, RoPE's table and the caches.
+fn llama(layers: usize) -> Builder<'static> {
+    let (tokens, keys) = (Size::variable(0, 64), Size::variable(1, CAPACITY));
+    let hidden = Tensor::new(1, F32, Shape::rows(tokens, DIM));
+    let table = Tensor::new(2, F32, Shape::rows(tokens, HEAD));
+    let (mut builder, mut weights_end, mut cache_end) = (Builder::new(), 0, 0);
+    let mut linear = |x: Tensor, outputs: usize| {
+        let matrix = Matrix::new(0, x.shape.width(), outputs).at(weights_end);
+        weights_end = matrix.bytes().end;
+        Gemm::new(x, matrix)
+    };
+    for _ in 0..layers {
+        let shape = Shape::rows(keys, HEAD).with_heads(KV_HEADS);
+        let [keys, values] = Tensor::cache(3, cache_end, F16, shape);
+        cache_end = values.bytes(&[]).end;
+        let x = builder.local(Norm::rms(hidden, 1e-5));
+        let [q, k, v] = [DIM / HEAD, KV_HEADS, KV_HEADS]
+            .map(|heads| builder.local(linear(x, heads * HEAD).with_heads(heads)));
+        let [q, k] = [q, k].map(|x| builder.local(Rope::new(x, table, Pairing::SplitHalf)));
+        builder.write(Op::Append(k), keys);
+        builder.write(Op::Append(v), values);
+        let x = builder.local(Attention::new(q, keys, values).with_causal(true));
+        let x = builder.local(linear(x, DIM));
+        builder.write(Op::Add(hidden, x), hidden);
+        let x = builder.local(Norm::rms(hidden, 1e-5));
+        let [gate, up] = [0; 2].map(|_| builder.local(linear(x, FFN)));
+        let x = builder.local(Activate::new(Activation::Silu, gate).times(up));
+        let x = builder.local(linear(x, DIM));
+        builder.write(Op::Add(hidden, x), hidden);
+    }
+    builder
+}
+
+/// What one kernel asked of DMA and HMX.
+#[derive(Clone, Copy, Debug)]
+struct Work {
+    operation: Operation,
+    bytes: usize,
+    steps: usize,
+}
+
+#[derive(Default)]
+struct Log(RefCell<Vec<Work>>);
+
+impl Workers for Log {
+    fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync), lead: &mut dyn FnMut()) {
+        Serial.run(jobs, job, lead);
+        let mut log = self.0.borrow_mut();
+        let work = log.last_mut().unwrap();
+        for queued in count::take().queued {
+            match queued {
+                Queued::Dma(bytes) => work.bytes += bytes as usize,
+                Queued::Hmx(run) => work.steps += run.steps as usize,
+                _ => {}
+            }
+        }
+    }
+
+    fn mark(&self, operation: Option<Operation>) {
+        self.0.borrow_mut().extend(operation.map(|operation| Work {
+            operation,
+            bytes: 0,
+            steps: 0,
+        }));
+    }
+}
+
+fn with_zeros<T>(program: Program<'_>, work: impl FnOnce(&mut [&mut [u8]]) -> T) -> T {
+    let tiles =
+        |slot| vec![hvx_hmx_sys::Tile::default(); program.buffer_bytes(slot).div_ceil(2048)];
+    let mut buffers: Vec<_> = (0..4).map(tiles).collect();
+    let buffers = buffers.iter_mut().map(|all| bytemuck::cast_slice_mut(all));
+    work(&mut buffers.collect::<Vec<_>>())
+}
+
+fn kernels(program: Program<'_>, lengths: &[usize]) -> Vec<Work> {
+    let (log, mut vtcm) = (Log::default(), Vtcm::new(8 << 20));
+    with_zeros(program, |buffers| {
+        let mut vtcm = vtcm.lock();
+        let npu = &mut Npu::new(&mut vtcm, &log);
+        count::record(Mode::Dry, || run_on(npu, program, buffers, lengths)).unwrap();
+    });
+    log.0.into_inner()
+}
+
+#[test]
+fn a_layer_is_fused() {
+    use Operation::{Append, Attention, Gemm, Rows};
+    let kernels = kernels(llama(2).program().unwrap(), &[64, 64]);
+    let found: Vec<_> = kernels.iter().map(|work| work.operation).collect();
+    let layer = [
+        Gemm, Gemm, Gemm, Rows, Rows, Append, Append, Attention, Gemm, Gemm, Gemm, Gemm,
+    ];
+    assert_eq!(found, [&[Rows][..], &layer, &layer].concat());
+}
+
+#[test]
+fn a_decoded_token_reads_each_weight_and_key_once_and_its_heads_share_a_tile() {
+    let builder = llama(1);
+    let program = builder.program().unwrap();
+    let total = |operation, keys, of: fn(&Work) -> usize| -> usize {
+        let all = kernels(program, &[1, keys]);
+        all.iter()
+            .filter(|work| work.operation == operation)
+            .map(of)
+            .sum()
+    };
+    // The token itself moves as whole tiles.
+    let token_bytes = 32 * 2 * (9 * DIM + 4 * FFN);
+    let weights = program.buffer_bytes(0);
+    let moved = total(Operation::Gemm, 1, |work| work.bytes);
+    assert!(
+        (weights..weights + token_bytes).contains(&moved),
+        "{moved} for {weights}"
+    );
+
+    let growth = |operation, of| total(operation, CAPACITY, of) - total(operation, 32, of);
+    let more_values = (CAPACITY - 32) * KV_HEADS * HEAD * 2;
+    assert_eq!(
+        growth(Operation::Attention, |work| work.bytes),
+        2 * more_values
+    );
+    assert_eq!(growth(Operation::Append, |work| work.bytes), 0);
+    // One HMX step for each tile of keys or values, though four query heads read it.
+    assert_eq!(
+        growth(Operation::Attention, |work| work.steps),
+        more_values / 1024
+    );
+}
+
+#[test]
+fn layers_share_their_scratch() {
+    let [few, many] = [2, 20].map(|layers| {
+        let builder = llama(layers);
+        let program = builder.program().unwrap();
+        let mut plan = dirty(program::plan_bytes(program));
+        Prepared::new(program, &mut plan).unwrap().scratch_bytes()
+    });
+    assert_eq!(few, many);
+    assert!(few <= 64 * 2 * (2 * FFN + 2 * DIM) + 2048, "{few}");
+}
+
+/// Stops before the kernel after `kernels`.
+struct Impatient<'a, 'b> {
+    buffers: &'a mut [Buffer<'b>],
+    kernels: usize,
+}
+
+#[allow(unsafe_code)]
+// SAFETY: the addresses are those of the buffers.
+unsafe impl Buffers for Impatient<'_, '_> {
+    fn binding(&self, slot: usize) -> Option<Binding> {
+        self.buffers.binding(slot)
+    }
+
+    fn locate(&mut self, slot: usize, bytes: Range<usize>) -> Result<NonNull<u8>, Cause> {
+        self.buffers.locate(slot, bytes)
+    }
+
+    fn release(&mut self) -> Result<(), Cause> {
+        self.kernels = self.kernels.checked_sub(1).ok_or(Cause::Cancelled)?;
+        Ok(())
+    }
+}
+
+#[test]
+fn what_stops_a_run_is_named_with_its_operation() {
+    let builder = llama(1);
+    let program = builder.program().unwrap();
+    let short = Prepared::new(program, &mut [0; 8]).err().unwrap();
+    assert!(short.to_string().contains("8 bytes of plan"), "{short}");
+    let mut plan = dirty(program::plan_bytes(program));
+    let prepared = Prepared::new(program, &mut plan).unwrap();
+    let stop = |vtcm, scratch_bytes, kernels| {
+        with_zeros(program, |buffers| {
+            let mut buffers: Vec<_> = buffers
+                .iter_mut()
+                .map(|all| Buffer::writable(all))
+                .collect();
+            let buffers = &mut Impatient {
+                buffers: &mut buffers,
+                kernels,
+            };
+            let run =
+                |npu: &mut Npu<'_>| prepared.run(npu, buffers, &[1, 1], &mut dirty(scratch_bytes));
+            Rig::with_vtcm(vtcm).run(run).unwrap_err().to_string()
+        })
+    };
+    let (vtcm, scratch) = (program::VTCM_BYTES, prepared.scratch_bytes());
+    assert_eq!(stop(vtcm, scratch, 4), "operation 4 (RoPE): cancelled");
+    assert!(stop(vtcm, scratch - 1, 99).contains("bytes of scratch where"));
+    assert!(stop(4096, scratch, 99).contains("4096 bytes of VTCM where"));
+}
