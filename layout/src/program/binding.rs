@@ -35,11 +35,10 @@ impl Binding {
 }
 
 impl Program<'_> {
-    /// Checks a run before any of it happens. `buffers` gives the binding of each slot from 0 on,
-    /// and `None` after the last.
+    /// Checks a run before any of it happens. `buffers` gives a slot's binding, if it has one.
     ///
-    /// A buffer that is written must share no byte with another slot's. So all that can alias is
-    /// in one slot, where [`Program::parse`] has seen it.
+    /// A buffer that is written must share no byte with that of another slot which the program
+    /// uses. So all that can alias is in one slot, where [`Program::parse`] has seen it.
     ///
     /// # Errors
     /// Names the first operation for which a length is out of range, or a buffer is missing, short,
@@ -49,15 +48,42 @@ impl Program<'_> {
         buffers: &dyn Fn(usize) -> Option<Binding>,
         lengths: &[usize],
     ) -> Result<(), Error> {
-        let mut is_alone = [false; limits::SLOTS];
-        self.operations()
-            .enumerate()
-            .try_for_each(|(number, operation)| {
-                check_lengths(&operation, lengths)
-                    .and_then(|()| check_buffers(&operation, buffers, lengths, &mut is_alone))
-                    .map_err(|cause| self.error(number, cause))
-            })
+        let mut uses = [Use::Never; limits::SLOTS];
+        for (number, operation) in self.operations().enumerate() {
+            check_lengths(&operation, lengths)
+                .and_then(|()| check_buffers(&operation, buffers, lengths, &mut uses))
+                .map_err(|cause| self.error(number, cause))?;
+        }
+        let Some((slot, other)) = find_shared(buffers, &uses) else {
+            return Ok(());
+        };
+        let writes = |one: Operation| one.output.place.slot() == Some(slot);
+        let number = self.operations().position(writes).unwrap_or(0);
+        Err(self.error(number, Cause::SharedBuffer { slot, other }))
     }
+}
+
+/// The most that a program does with a slot.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Use {
+    Never,
+    Read,
+    Written,
+}
+
+/// A written slot, and another that shares its bytes.
+fn find_shared(
+    buffers: &dyn Fn(usize) -> Option<Binding>,
+    uses: &[Use; limits::SLOTS],
+) -> Option<(usize, usize)> {
+    let slots = |least: Use| {
+        let used = (0..limits::SLOTS).filter(move |&slot| uses[slot] >= least);
+        used.filter_map(|slot| Some((slot, buffers(slot)?)))
+    };
+    slots(Use::Written).find_map(|(slot, written)| {
+        let shared = slots(Use::Read).find(|(other, one)| *other != slot && one.overlaps(&written));
+        shared.map(|(other, _)| (slot, other))
+    })
 }
 
 fn check_lengths(operation: &Operation, lengths: &[usize]) -> Result<(), Cause> {
@@ -89,12 +115,12 @@ fn check_lengths(operation: &Operation, lengths: &[usize]) -> Result<(), Cause> 
     }
 }
 
-/// `is_alone` remembers the written slots that have been compared with all others.
+/// Also notes in `uses` what the operation does with each slot.
 fn check_buffers(
     operation: &Operation,
     buffers: &dyn Fn(usize) -> Option<Binding>,
     lengths: &[usize],
-    is_alone: &mut [bool; limits::SLOTS],
+    uses: &mut [Use; limits::SLOTS],
 ) -> Result<(), Cause> {
     for access in operation.accesses(lengths) {
         let (name, slot, needed) = (access.name, access.slot, access.bytes.end);
@@ -114,13 +140,13 @@ fn check_buffers(
             name,
             "must be in a buffer that is aligned to the element, or to 2048 for a cache",
         )?;
-        if access.written && !core::mem::replace(&mut is_alone[slot], true) {
-            Cause::unless(buffer.writable, name, "must be in a writable buffer")?;
-            let mut all = (0..limits::SLOTS).map_while(buffers).enumerate();
-            if let Some((other, _)) = all.find(|(at, one)| *at != slot && one.overlaps(&buffer)) {
-                return Err(Cause::SharedBuffer { slot, other });
-            }
-        }
+        let is_allowed = buffer.writable || !access.written;
+        Cause::unless(is_allowed, name, "must be in a writable buffer")?;
+        uses[slot] = uses[slot].max(if access.written {
+            Use::Written
+        } else {
+            Use::Read
+        });
     }
     Ok(())
 }

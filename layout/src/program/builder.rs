@@ -79,7 +79,7 @@ impl<'a> Builder<'a> {
                 }
             }
         }
-        self.count += 1;
+        self.count = self.count.saturating_add(1);
     }
 
     /// The operations so far, checked.

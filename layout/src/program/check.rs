@@ -155,10 +155,10 @@ fn is_one_to_one(tensor: &Tensor) -> bool {
     let sizes = tensor.shape.at(&[]);
     let mut axes: [_; 4] = core::array::from_fn(|axis| (tensor.strides[axis], sizes[axis]));
     axes.sort_unstable();
-    let mut span = 1;
+    let mut span = 1_usize;
     axes.into_iter().all(|(stride, size)| {
         let apart = size == 1 || stride >= span;
-        span += (size - 1) * stride;
+        span = span.saturating_add(size.saturating_sub(1).saturating_mul(stride));
         apart
     })
 }
@@ -276,7 +276,7 @@ fn norm(op: &Norm) -> Result<(), Cause> {
     let shape = op.input.shape;
     let heads = if op.per_head { 1 } else { shape.heads };
     Cause::unless(
-        heads * shape.channels.most().next_multiple_of(64) <= limits::NORM_WIDTH,
+        shape.channels.most().div_ceil(64).saturating_mul(heads) <= limits::NORM_WIDTH / 64,
         "input",
         "must have at most 16384 values to normalise together, with each head rounded up to 64",
     )?;

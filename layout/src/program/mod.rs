@@ -21,6 +21,9 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+// Sizes come from outside, and the DSP's `usize` has 32 bits, so no operation here may overflow.
+#![deny(clippy::arithmetic_side_effects)]
+
 mod binding;
 mod builder;
 mod check;
@@ -93,7 +96,7 @@ impl<'a> Program<'a> {
     /// The number of operations.
     #[must_use]
     pub const fn len(&self) -> usize {
-        self.bytes.len() / size_of::<Record>()
+        self.bytes.len().div_ceil(size_of::<Record>())
     }
 
     /// Whether there is no operation.

@@ -38,7 +38,7 @@ pub enum Op {
     Add(Tensor, Tensor),
     /// The product of each two values.
     Multiply(Tensor, Tensor),
-    /// Two to the power of each value, which must be under 16.
+    /// Two to the power of each value, which must be under 16. The input passes through FP16.
     Exp2(Tensor),
     /// Each value, in the output's type and order.
     Copy(Tensor),
@@ -448,7 +448,7 @@ impl Op {
         match self {
             Self::Gemm(op) => Shape {
                 heads: op.heads,
-                channels: (op.weights.outputs / op.heads.max(1)).into(),
+                channels: op.weights.outputs.checked_div(op.heads).unwrap_or(0).into(),
                 ..op.input.shape
             },
             Self::Attention(op) => op.queries.shape,

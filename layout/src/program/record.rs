@@ -196,7 +196,7 @@ impl TensorRecord {
     }
 
     fn optional(&self, name: &'static str) -> Result<Option<Tensor>, Cause> {
-        (self.place != 0).then(|| self.tensor(name)).transpose()
+        (*self != Self::NONE).then(|| self.tensor(name)).transpose()
     }
 
     fn tensor(&self, name: &'static str) -> Result<Tensor, Cause> {
@@ -256,7 +256,7 @@ impl Record {
     pub(super) fn encode(operation: &Operation) -> Self {
         let mut record = Self::EMPTY;
         let tensor = |tensor: Option<_>| tensor.map_or(TensorRecord::NONE, TensorRecord::of_tensor);
-        let flag = |is_set: bool, flag: u32| u32::from(is_set) * flag;
+        let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
         record.output = TensorRecord::of_tensor(operation.output);
         for (operand, (_, input)) in record.operands.iter_mut().zip(operation.op.inputs()) {
             *operand = TensorRecord::of_tensor(input);
@@ -315,7 +315,7 @@ impl Record {
         let (op, operands, flags) = match self.kind {
             code::GEMM => {
                 let factors = || Ok([fourth.matrix("down factor")?, fifth.matrix("up factor")?]);
-                let adapted = fourth.place != 0 || fifth.place != 0;
+                let adapted = [*fourth, *fifth] != [TensorRecord::NONE; 2];
                 let op = Gemm {
                     bias: third.optional("bias")?,
                     adapter: adapted.then(factors).transpose()?,
@@ -375,7 +375,9 @@ impl Record {
         let has_parameter = matches!(op, Op::Attention(_) | Op::Norm(_));
         let has_count = matches!(op, Op::Attention(_));
         Cause::unless(
-            self.operands[operands..].iter().all(|one| one.place == 0)
+            self.operands[operands..]
+                .iter()
+                .all(|one| *one == TensorRecord::NONE)
                 && self.flags & !flags == 0
                 && (has_parameter || self.parameter == 0.0)
                 && (has_count || self.count | self.count_length == 0),

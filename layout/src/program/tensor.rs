@@ -157,7 +157,13 @@ impl Shape {
 
     fn broadcasting(&self, strides: [usize; 4]) -> [usize; 4] {
         let sizes = self.sizes();
-        core::array::from_fn(|axis| strides[axis] * usize::from(sizes[axis] != Size::ONE))
+        core::array::from_fn(|axis| {
+            if sizes[axis].most == 1 {
+                0
+            } else {
+                strides[axis]
+            }
+        })
     }
 }
 
