@@ -15,6 +15,7 @@
 #define NONE 0xffffffffu
 #define F16 0
 #define F32 1
+#define BF16 2
 #define F16_MAX 65504.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
@@ -72,12 +73,46 @@ INLINE float4 load_quad(__global const void *tensor, uint element, uint quad) {
     return load_halves(tensor, quad);
 }
 
-// Returns whether the element type can hold the values.
-INLINE bool store_quad(__global void *tensor, uint element, uint quad, float4 v) {
+// The bits of the largest magnitude. As integers they keep their order, and a NaN is above them all.
+INLINE uint magnitude(float4 v) {
+    const uint4 bits = as_uint4(fabs(v));
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+// Returns the values' magnitude.
+INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v) {
     if (element == F32) ((__global float4 *)tensor)[quad] = v;
     else store_halves(tensor, quad, v);
-    return within(v, element == F32 ? FLT_MAX : F16_MAX);
+    return magnitude(v);
 }
+
+// Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
+// and have their top bit set. There, a finite value that reaches FP16's limit gives the stage plus one.
+INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
+    const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
+    const uint limit = element == F16 ? as_uint(F16_MAX) - in_program : element == F32 ? finite : 0x7f7f7fffu;
+    if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
+}
+
+// One value. Quads cannot be BF16, but this can.
+INLINE float load_value(__global const void *tensor, uint element, uint index) {
+    if (element == F32) return ((__global const float *)tensor)[index];
+    if (element == F16) return vload_half(index, (__global const half *)tensor);
+    return as_float((uint)((__global const ushort *)tensor)[index] << 16);
+}
+
+// x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
+INLINE float4 gelu_tanh(float4 x) {
+    const float4 exponent = x * mad(x * x, -0.10294324f, -2.3022082f);
+    return x * native_recip(1.0f + powers(fmin(exponent, 60.0f)));
+}
+
+// A loop over a lane's own tiles, which must unroll for them to stay in registers.
+#define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
+
+// Attention's scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+#define HIDDEN -1e30f
+#define NO_PEAK -1e29f
 
 // Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
 INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }
@@ -132,15 +167,13 @@ INLINE int16 first_sums(__global const uint4 *steps, uint quad) { return 0; }
 INLINE uint lane_x(uint width) { return LANE / 2 % width; }
 INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
 
-// A loop over a lane's own tiles, which must unroll for them to stay in registers.
-#define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
-
 #define HEAD_DIM 128
 #define QUERIES 64
 #define CHANNEL_QUADS 2
 #define MIXED_QUADS 1
 #define STAGED 1
 #define CAUSAL 0
+#define MASKED 0
 
 // The steps of attention that the fused kernel and the three-kernel form share, and so round alike.
 //
@@ -162,15 +195,13 @@ INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
 // The uint4 that hold one block of a group's values.
 #define VALUE_SLAB (256 * CHANNEL_QUADS)
 
-// Scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
-#define HIDDEN -1e30f
-#define NO_PEAK -1e29f
-
 // What the score of a query and a key depends on, besides their levels.
 #define SCORE_PARAMETERS                                                                                  \
     __global const uint4 *restrict query_steps, __global const uint4 *restrict key_steps, float scale, \
-        float last_key_bonus, __global const void *restrict mask, uint mask_at, uint mask_stride
-#define SCORE_ARGUMENTS query_steps, key_steps, scale, last_key_bonus, mask, mask_at, mask_stride
+        float last_key_bonus, __global const void *restrict mask, uint mask_element, uint mask_at,     \
+        uint mask_query, uint mask_head, uint mask_key, float mask_hides
+#define SCORE_ARGUMENTS \
+    query_steps, key_steps, scale, last_key_bonus, mask, mask_element, mask_at, mask_query, mask_head, mask_key, mask_hides
 #define SIZE_PARAMETERS uint queries, uint keys, uint heads, uint kv_heads
 #define OUTPUT_PARAMETERS \
     __global const float4 *restrict summary, __global void *restrict output, uint element, uint output_at, uint stride
@@ -206,21 +237,17 @@ INLINE void start(__private Running *running) {
     EACH(c, CHANNEL_QUADS) running->mixed[c] = 0;
 }
 
-#ifdef MASK
-INLINE float mask_value(__global const void *restrict mask, uint index) {
-    return MASK == F32 ? ((__global const float *)mask)[index] : vload_half(index, (__global const half *)mask);
-}
-#endif
-
 // Applies the masks, the last key's count and the end of the keys to one key's scores.
 INLINE float4 adjusted(float4 scores, Share share, uint query, uint key, SCORE_PARAMETERS) {
-#if CAUSAL || defined(MASK)
+#if CAUSAL || MASKED
     const uint4 own = query + (uint4)(0, 1, 2, 3);
 #endif
-#ifdef MASK
-    const uint4 at = mask_at + min(own, (uint4)(share.queries - 1)) * mask_stride + min(key, share.keys - 1);
-    const float4 added = (float4)(mask_value(mask, at.x), mask_value(mask, at.y), mask_value(mask, at.z), mask_value(mask, at.w));
-    scores = mad(fmax(added, HIDDEN), M_LOG2E_F, scores);
+#if MASKED
+    const uint4 at = mask_at + share.head * mask_head + min(key, share.keys - 1) * mask_key +
+                     min(own, (uint4)(share.queries - 1)) * mask_query;
+    const float4 added = (float4)(load_value(mask, mask_element, at.x), load_value(mask, mask_element, at.y),
+                                  load_value(mask, mask_element, at.z), load_value(mask, mask_element, at.w));
+    scores = mad(added > mask_hides ? added : (float4)HIDDEN, M_LOG2E_F, scores);
 #endif
 #if CAUSAL
     scores = key + share.queries > own + share.keys ? (float4)HIDDEN : scores;
@@ -232,7 +259,7 @@ INLINE float16 scores_of(int16 sums, Share share, uint block, SCORE_PARAMETERS) 
     const uint query = share.first_query + 4 * Y, key = block * BLOCK + 4 * X;
     float16 s = convert_float16(sums) * in_each_column(row_steps(key_steps, share.key_base + key / 4)) *
                 in_each_row(row_steps(query_steps, share.query_base + query / 4) * scale);
-#if !CAUSAL && !defined(MASK)
+#if !CAUSAL && !MASKED
     if (block + 1 < share.blocks) return s;
 #endif
     return (float16)(adjusted(s.lo.lo, share, query, key, SCORE_ARGUMENTS), adjusted(s.lo.hi, share, query, key + 1, SCORE_ARGUMENTS),
@@ -312,8 +339,8 @@ INLINE void mix_block(__private Running *running, float4 weight, __local const u
 }
 #endif
 
-// Divides by the totals and stores. Returns whether all was finite. `shared` must be free.
-INLINE bool finish(__private const Running *running, __local float4 *shared, Share share, OUTPUT_PARAMETERS) {
+// Divides by the totals and stores. Returns the largest magnitude. `shared` must be free.
+INLINE uint finish(__private const Running *running, __local float4 *shared, Share share, OUTPUT_PARAMETERS) {
     shared[LANE] = running->total;
     barrier(CLK_LOCAL_MEM_FENCE);
     float4 total = 0;
@@ -321,7 +348,7 @@ INLINE bool finish(__private const Running *running, __local float4 *shared, Sha
     // The peak's own probability is at least 1, so only a query that sees no key has less.
     const float4 seen = total < 0.5f ? (float4)0 : (float4)1, inverse = seen / fmax(total, 0.5f);
     const uint query = share.first_query + 4 * Y;
-    bool finite = true;
+    uint largest = 0;
     EACH(c, CHANNEL_QUADS) {
         const uint quad = channel_quad(share, X + 16 * c);
         float16 v = running->mixed[c] * in_each_row(inverse);
@@ -330,12 +357,12 @@ INLINE bool finish(__private const Running *running, __local float4 *shared, Sha
         v = mad(v, in_each_column(summary[2 * quads + column]), in_each_column(summary[quads + column]) * in_each_row(seen));
 #endif
         const uint at = output_at + query * stride + share.head * HEAD_WORDS + quad;
-        if (query < share.queries) finite &= store_quad(output, element, at, v.s048c);
-        if (query + 1 < share.queries) finite &= store_quad(output, element, at + stride, v.s159d);
-        if (query + 2 < share.queries) finite &= store_quad(output, element, at + 2 * stride, v.s26ae);
-        if (query + 3 < share.queries) finite &= store_quad(output, element, at + 3 * stride, v.s37bf);
+        if (query < share.queries) largest = max(largest, store_quad(output, element, at, v.s048c));
+        if (query + 1 < share.queries) largest = max(largest, store_quad(output, element, at + stride, v.s159d));
+        if (query + 2 < share.queries) largest = max(largest, store_quad(output, element, at + 2 * stride, v.s26ae));
+        if (query + 3 < share.queries) largest = max(largest, store_quad(output, element, at + 3 * stride, v.s37bf));
     }
-    return finite;
+    return largest;
 }
 
 
@@ -487,6 +514,6 @@ KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict q
         mix_block(&running, weight, published, values, share, block);
 #endif
     }
-    if (!finish(&running, peaks, share, OUTPUT_ARGUMENTS)) atomic_min(status, stage);
+    report(status, stage, finish(&running, peaks, share, OUTPUT_ARGUMENTS), element);
 }
 

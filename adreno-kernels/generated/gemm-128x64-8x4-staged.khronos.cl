@@ -15,6 +15,7 @@
 #define NONE 0xffffffffu
 #define F16 0
 #define F32 1
+#define BF16 2
 #define F16_MAX 65504.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
@@ -72,12 +73,46 @@ INLINE float4 load_quad(__global const void *tensor, uint element, uint quad) {
     return load_halves(tensor, quad);
 }
 
-// Returns whether the element type can hold the values.
-INLINE bool store_quad(__global void *tensor, uint element, uint quad, float4 v) {
+// The bits of the largest magnitude. As integers they keep their order, and a NaN is above them all.
+INLINE uint magnitude(float4 v) {
+    const uint4 bits = as_uint4(fabs(v));
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+// Returns the values' magnitude.
+INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v) {
     if (element == F32) ((__global float4 *)tensor)[quad] = v;
     else store_halves(tensor, quad, v);
-    return within(v, element == F32 ? FLT_MAX : F16_MAX);
+    return magnitude(v);
 }
+
+// Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
+// and have their top bit set. There, a finite value that reaches FP16's limit gives the stage plus one.
+INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
+    const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
+    const uint limit = element == F16 ? as_uint(F16_MAX) - in_program : element == F32 ? finite : 0x7f7f7fffu;
+    if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
+}
+
+// One value. Quads cannot be BF16, but this can.
+INLINE float load_value(__global const void *tensor, uint element, uint index) {
+    if (element == F32) return ((__global const float *)tensor)[index];
+    if (element == F16) return vload_half(index, (__global const half *)tensor);
+    return as_float((uint)((__global const ushort *)tensor)[index] << 16);
+}
+
+// x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
+INLINE float4 gelu_tanh(float4 x) {
+    const float4 exponent = x * mad(x * x, -0.10294324f, -2.3022082f);
+    return x * native_recip(1.0f + powers(fmin(exponent, 60.0f)));
+}
+
+// A loop over a lane's own tiles, which must unroll for them to stay in registers.
+#define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
+
+// Attention's scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+#define HIDDEN -1e30f
+#define NO_PEAK -1e29f
 
 // Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
 INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }
@@ -131,9 +166,6 @@ INLINE int16 first_sums(__global const uint4 *steps, uint quad) { return 0; }
 // Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
 INLINE uint lane_x(uint width) { return LANE / 2 % width; }
 INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
-
-// A loop over a lane's own tiles, which must unroll for them to stay in registers.
-#define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
 
 #define TILE_ROWS 128
 #define TILE_COLUMNS 64
@@ -243,19 +275,26 @@ INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global con
 #endif
 
 
-// output = epilogue(steps * (levels . tiles) * scales + bias + adapter), with the tiles read in place.
-// Offsets into `weights` and `modulation` count 16 bytes; those into `output` count quads.
+// output = epilogue(steps * (levels . tiles) * scales + bias + adapter), from a tile's integer sums.
+// Offsets into matrices and vectors count 16 bytes; those into tensors count quads.
 
 #define STORE 0
 #define GELU 1
 #define ADD 2
 #define SUMS 3
 
-INLINE float16 gelu(float16 x) {
-    // x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
-    const float16 power = x * mad(x * x, -0.10294324f, -2.3022082f);
-    return x * native_recip(1.0f + tile_powers(fmin(power, 60.0f)));
-}
+#define GEMM_PARAMETERS                                                                                               \
+    uint rows, uint columns, uint words, __global const uint4 *restrict levels, __global const uint4 *restrict steps, \
+        uint first_row, __global const uint4 *restrict weights, uint tiles_at, uint scales_at,                        \
+        __global const float4 *restrict biases, uint bias_at, __global const uint4 *restrict low_levels,              \
+        __global const uint4 *restrict low_steps, __global const uint4 *restrict up, uint rank_words,                 \
+        uint up_tiles_at, uint up_scales_at, __global const float4 *restrict gates, uint gate_at, uint table_gate_at, \
+        uint epilogue, __global const void *residual, uint residual_element, uint residual_at, uint residual_stride,  \
+        __global void *output, uint element, uint output_at, uint stride
+#define GEMM_ARGUMENTS                                                                                                \
+    rows, columns, words, levels, steps, first_row, weights, tiles_at, scales_at, biases, bias_at, low_levels,        \
+        low_steps, up, rank_words, up_tiles_at, up_scales_at, gates, gate_at, table_gate_at, epilogue, residual,      \
+        residual_element, residual_at, residual_stride, output, element, output_at, stride
 
 // One tile of (x down) up. The rank is shallow, so its words come straight from the cache.
 INLINE int16 adapter_sums(int16 sums, __global const uint4 *restrict low, __global const uint4 *restrict up,
@@ -266,18 +305,50 @@ INLINE int16 adapter_sums(int16 sums, __global const uint4 *restrict low, __glob
     return sums;
 }
 
-INLINE bool finish_row(__global void *output, uint element, uint quad, uint epilogue, float4 v) {
-    if (epilogue == ADD) v += load_quad(output, element, quad);
-    return store_quad(output, element, quad, v);
+INLINE uint finish_row(float4 v, uint row, uint x, GEMM_PARAMETERS) {
+    if (row >= rows) return 0;
+    if (epilogue == ADD) v += load_quad(residual, residual_element, residual_at + row * residual_stride + x);
+    return store_quad(output, element, output_at + row * stride + x, v);
 }
 
-KERNEL(LANES) gemm(DISPATCH, uint rows, uint columns, uint words,
-                   __global const uint4 *restrict levels, __global const uint4 *restrict steps, uint first_row,
-                   __global const uint4 *restrict weights, uint tiles_at, uint scales_at, uint bias_at,
-                   __global const uint4 *restrict low_levels, __global const uint4 *restrict low_steps,
-                   uint rank_words, uint up_tiles_at, uint up_scales_at,
-                   __global const float4 *restrict modulation, uint table_gate_at, uint pass_gate_at,
-                   uint epilogue, __global void *output, uint element, uint output_at, uint stride) {
+// Stores the tile of row quad y and column quad x. Returns its largest magnitude.
+INLINE uint finish_tile(int16 tile, uint y, uint x, GEMM_PARAMETERS) {
+    if (4 * y >= rows || 4 * x >= columns) return 0;
+    if (epilogue == SUMS) {
+        const uint at = output_at + 4 * y * stride + x, left = rows - 4 * y;
+        __global int4 *raw = (__global int4 *)output;
+        raw[at] = tile.lo.lo;
+        if (left > 1) raw[at + stride] = tile.lo.hi;
+        if (left > 2) raw[at + 2 * stride] = tile.hi.lo;
+        if (left > 3) raw[at + 3 * stride] = tile.hi.hi;
+        return 0;
+    }
+
+    const float4 bias = bias_at == NONE ? (float4)0 : biases[bias_at + x];
+    float16 v = mad(convert_float16(tile) * in_each_column(row_steps(steps, y)),
+                    in_each_row(as_float4(weights[scales_at + x])), in_each_row(bias));
+    if (rank_words > 0) {
+        const int16 low = adapter_sums(first_sums(low_steps, y), low_levels + quad_start(y, rank_words),
+                                       up + up_tiles_at + quad_start(x, rank_words), rank_words);
+        v = mad(convert_float16(low) * in_each_column(row_steps(low_steps, y)),
+                in_each_row(as_float4(up[up_scales_at + x])), v);
+    }
+    if (epilogue == GELU) v = (float16)(gelu_tanh(v.lo.lo), gelu_tanh(v.lo.hi), gelu_tanh(v.hi.lo), gelu_tanh(v.hi.hi));
+    if (gate_at != NONE) {
+        float4 gate = gates[gate_at + x];
+        if (table_gate_at != NONE) gate += as_float4(weights[table_gate_at + x]);
+        v *= in_each_row(gate);
+    }
+
+    uint largest = finish_row(v.lo.lo, 4 * y, x, GEMM_ARGUMENTS);
+    largest = max(largest, finish_row(v.lo.hi, 4 * y + 1, x, GEMM_ARGUMENTS));
+    largest = max(largest, finish_row(v.hi.lo, 4 * y + 2, x, GEMM_ARGUMENTS));
+    return max(largest, finish_row(v.hi.hi, 4 * y + 3, x, GEMM_ARGUMENTS));
+}
+
+
+// The GEMM, with the weights' tiles read in place.
+KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
     __local uint4 staging[STAGING];
     Span down, across;
     place_group(GROUP, rows, columns, &down, &across);
@@ -289,38 +360,11 @@ KERNEL(LANES) gemm(DISPATCH, uint rows, uint columns, uint words,
         sums[i * COLUMN_QUADS + j] = first_sums(steps, quad_in(down, row_offset(i)));
     multiply(sums, staging, levels, down, weights + tiles_at, across, words);
 
-    bool finite = true;
+    uint largest = 0;
     EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS) {
         const uint y = down.first_quad + row_offset(i), x = across.first_quad + column_offset(j);
-        if (4 * y >= rows || 4 * x >= columns) continue;
-        const uint at = output_at + 4 * y * stride + x, left = rows - 4 * y;
-        const int16 tile = sums[i * COLUMN_QUADS + j];
-        if (epilogue == SUMS) {
-            __global int4 *raw = (__global int4 *)output;
-            raw[at] = tile.lo.lo;
-            if (left > 1) raw[at + stride] = tile.lo.hi;
-            if (left > 2) raw[at + 2 * stride] = tile.hi.lo;
-            if (left > 3) raw[at + 3 * stride] = tile.hi.hi;
-            continue;
-        }
-
-        const float4 bias = bias_at == NONE ? (float4)0 : as_float4(weights[bias_at + x]);
-        float16 v = mad(convert_float16(tile) * in_each_column(row_steps(steps, y)),
-                        in_each_row(as_float4(weights[scales_at + x])), in_each_row(bias));
-        if (rank_words > 0) {
-            const int16 low = adapter_sums(first_sums(low_steps, y), low_levels + quad_start(y, rank_words),
-                                           weights + up_tiles_at + quad_start(x, rank_words), rank_words);
-            v = mad(convert_float16(low) * in_each_column(row_steps(low_steps, y)),
-                    in_each_row(as_float4(weights[up_scales_at + x])), v);
-        }
-        if (epilogue == GELU) v = gelu(v);
-        if (table_gate_at != NONE) v *= in_each_row(as_float4(weights[table_gate_at + x]) + modulation[pass_gate_at + x]);
-
-        finite &= finish_row(output, element, at, epilogue, v.lo.lo);
-        if (left > 1) finite &= finish_row(output, element, at + stride, epilogue, v.lo.hi);
-        if (left > 2) finite &= finish_row(output, element, at + 2 * stride, epilogue, v.hi.lo);
-        if (left > 3) finite &= finish_row(output, element, at + 3 * stride, epilogue, v.hi.hi);
+        largest = max(largest, finish_tile(sums[i * COLUMN_QUADS + j], y, x, GEMM_ARGUMENTS));
     }
-    if (!finite) atomic_min(status, stage);
+    report(status, stage, largest, element);
 }
 

@@ -15,6 +15,7 @@
 #define NONE 0xffffffffu
 #define F16 0
 #define F32 1
+#define BF16 2
 #define F16_MAX 65504.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
@@ -72,12 +73,46 @@ INLINE float4 load_quad(__global const void *tensor, uint element, uint quad) {
     return load_halves(tensor, quad);
 }
 
-// Returns whether the element type can hold the values.
-INLINE bool store_quad(__global void *tensor, uint element, uint quad, float4 v) {
+// The bits of the largest magnitude. As integers they keep their order, and a NaN is above them all.
+INLINE uint magnitude(float4 v) {
+    const uint4 bits = as_uint4(fabs(v));
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+// Returns the values' magnitude.
+INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v) {
     if (element == F32) ((__global float4 *)tensor)[quad] = v;
     else store_halves(tensor, quad, v);
-    return within(v, element == F32 ? FLT_MAX : F16_MAX);
+    return magnitude(v);
 }
+
+// Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
+// and have their top bit set. There, a finite value that reaches FP16's limit gives the stage plus one.
+INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
+    const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
+    const uint limit = element == F16 ? as_uint(F16_MAX) - in_program : element == F32 ? finite : 0x7f7f7fffu;
+    if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
+}
+
+// One value. Quads cannot be BF16, but this can.
+INLINE float load_value(__global const void *tensor, uint element, uint index) {
+    if (element == F32) return ((__global const float *)tensor)[index];
+    if (element == F16) return vload_half(index, (__global const half *)tensor);
+    return as_float((uint)((__global const ushort *)tensor)[index] << 16);
+}
+
+// x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
+INLINE float4 gelu_tanh(float4 x) {
+    const float4 exponent = x * mad(x * x, -0.10294324f, -2.3022082f);
+    return x * native_recip(1.0f + powers(fmin(exponent, 60.0f)));
+}
+
+// A loop over a lane's own tiles, which must unroll for them to stay in registers.
+#define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
+
+// Attention's scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+#define HIDDEN -1e30f
+#define NO_PEAK -1e29f
 
 // Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
 INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }
@@ -138,66 +173,73 @@ INLINE uint4 low_bytes(float4 a, float4 b, float4 c, float4 d) {
 
 #define PLAIN 0
 #define CENTRE 1
-#define LAYER_NORM 2
-#define MODULATE 3
+#define RMS_NORM 2
+#define LAYER_NORM 3
+
+// A norm's factor is `base` plus its gain plus the pass's. Any vector may be missing.
+#define VECTOR_PARAMETERS                                                                                      \
+    __global const float4 *restrict gains, uint gain_at, __global const float4 *restrict biases, uint bias_at, \
+        __global const float4 *restrict modulation, uint pass_gain_at, uint pass_bias_at, float base
+#define VECTOR_ARGUMENTS gains, gain_at, biases, bias_at, modulation, pass_gain_at, pass_bias_at, base
 
 typedef struct {
-    uint kind, gain_at, bias_at, pass_gain_at, pass_bias_at;
+    uint kind;
     float mean, spread;
 } Transform;
 
-INLINE float16 transformed(float16 v, uint word, Transform t, __global const float4 *restrict vectors,
-                           __global const float4 *restrict modulation) {
+INLINE float16 transformed(float16 v, uint word, Transform t, VECTOR_PARAMETERS) {
     if (t.kind == PLAIN) return v;
-    float16 bias = load_floats(vectors + t.bias_at + word);
+    float16 gain = 0, bias = 0;
+    if (bias_at != NONE) bias = load_floats(biases + bias_at + word);
     if (t.kind == CENTRE) return v - bias;
-    float16 gain = load_floats(vectors + t.gain_at + word);
-    if (t.kind == MODULATE) {
-        gain = 1.0f + (gain + load_floats(modulation + t.pass_gain_at + word));
-        bias += load_floats(modulation + t.pass_bias_at + word);
+    if (gain_at != NONE) gain = load_floats(gains + gain_at + word);
+    if (pass_gain_at != NONE) {
+        gain += load_floats(modulation + pass_gain_at + word);
+        bias += load_floats(modulation + pass_bias_at + word);
     }
-    return mad((v - t.mean) * t.spread, gain, bias);
+    return mad((v - t.mean) * t.spread, base + gain, bias);
 }
 
 // Transforms each row and stores it as INT8 panels with one step: its peak over 127, or the
-// calibrated `vectors[step_at]`. A row is `segments` heads, each of which becomes a matrix of
-// `padded_rows` rows. Padding is zero.
+// calibrated `gains[step_at]`. The peak must fit the element type `range`. A row is `segments` heads,
+// each of which becomes a matrix of `padded_rows` rows. Padding is zero.
 KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uint words,
                        __global const void *restrict source, uint element, uint source_at, uint stride,
-                       uint kind, __global const float4 *restrict vectors, uint gain_at, uint bias_at,
-                       __global const float4 *restrict modulation, uint pass_gain_at, uint pass_bias_at,
-                       float eps, uint step_at, __global uint *restrict levels, __global uint *restrict steps) {
+                       uint kind, VECTOR_PARAMETERS, float eps, uint step_at, uint range,
+                       __global uint *restrict levels, __global uint *restrict steps) {
     __local float shared[4][LANES];
     const uint segment = GROUP % segments, row = GROUP / segments * 8 + ROW;
     const uint at = source_at + min(row, rows - 1) * stride + segment * words;
-    Transform t = {kind, gain_at, bias_at + segment * words, pass_gain_at, pass_bias_at, 0.0f, 0.0f};
+    if (kind == CENTRE) bias_at += segment * words;
+    Transform t = {kind, 0.0f, 0.0f};
 
-    const uint normed_words = kind >= LAYER_NORM ? words : 0;
+    const uint centred_words = kind == LAYER_NORM ? words : 0, normed_words = kind >= RMS_NORM ? words : 0;
     float4 sum = 0, squares = 0;
-    EACH_RUN(word, normed_words) sum += folded(load_run(source, element, at + word));
+    EACH_RUN(word, centred_words) sum += folded(load_run(source, element, at + word));
     t.mean = row_sum(shared[0], sum) / (4 * words);
     EACH_RUN(word, normed_words) {
         const float16 v = load_run(source, element, at + word) - t.mean;
         squares += folded(v * v);
     }
-    t.spread = rsqrt(row_sum(shared[1], squares) / (4 * words) + eps);
+    const float square_sum = row_sum(shared[1], squares);
+    t.spread = rsqrt(square_sum / (4 * words) + eps);
 
     const uint measured_words = step_at == NONE ? words : 0;
     float4 peak = 0;
     EACH_RUN(word, measured_words)
-        peak = fmax(peak, folded_peak(fabs(transformed(load_run(source, element, at + word), word, t, vectors, modulation))));
+        peak = fmax(peak, folded_peak(fabs(transformed(load_run(source, element, at + word), word, t, VECTOR_ARGUMENTS))));
     const float8 peaks = exchange(shared[2], peak_of(peak));
-    const float step = step_at == NONE ? peak_of(fmax(peaks.lo, peaks.hi)) / 127.0f
-                                       : ((__global const float *)vectors)[step_at];
+    const float row_peak = peak_of(fmax(peaks.lo, peaks.hi));
+    const float step = step_at == NONE ? row_peak / 127.0f : ((__global const float *)gains)[step_at];
     const float inverse = row < rows ? inverse_step(step) : 0.0f;
 
     const uint stored = segment * padded_rows + row;
     levels += stored / 32 * words * 32 + stored % 32;
-    // A row has at most 2^15 levels, so floats hold their sum exactly. Zero times a value that is not
+    // A row has at most 2^16 levels, so floats hold their sum exactly. Zero times a value that is not
     // finite is a NaN, which stays.
-    float4 level_sum = 0, poison = 0;
+    float4 level_sum = 0, poison = square_sum * 0.0f;
     EACH_RUN(word, words) {
-        const float16 v = transformed(load_run(source, element, at + word), word, t, vectors, modulation);
+        const float16 v = transformed(load_run(source, element, at + word), word, t, VECTOR_ARGUMENTS);
         const float16 rounded = shifted_levels(v * inverse);
         poison += folded(v * 0.0f);
         level_sum += folded(rounded - ROUNDING);
@@ -213,37 +255,42 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
         steps[stored / 4 * 8 + stored % 4] = as_uint(step);
         steps[stored / 4 * 8 + stored % 4 + 4] = as_uint(total);
     }
-    if (!within(poison, 0.0f)) atomic_min(status, stage);
+    report(status, stage, magnitude(poison + row_peak), range);
 }
 
-// RMS norm with a gain over whole FP16 rows, in place; then, if `head_words` is not 0, the rotation.
-KERNEL(LANES) normalise(DISPATCH, uint rows, uint words, __global void *tensor,
-                        __global const float4 *restrict vectors, uint gain_at, float eps,
-                        __global const float4 *restrict rope, uint head_words) {
+// RMS norm with a gain over whole rows; then, if `head_words` is not 0, RoPE on adjacent pairs, from a
+// table that repeats after `rope_rows`. The target may be the source.
+KERNEL(LANES) normalise(DISPATCH, uint rows, uint words,
+                        __global const void *source, uint source_element, uint source_at, uint source_stride,
+                        __global const float4 *restrict gains, uint gain_at, float eps,
+                        __global const float4 *restrict rope, uint rope_at, uint rope_stride, uint rope_rows, uint head_words,
+                        __global void *target, uint element, uint target_at, uint stride) {
     __local float shared[LANES];
     const uint row = GROUP * 8 + ROW, own_words = row < rows ? words : 0;
+    source_at += row * source_stride;
+    rope_at += row % rope_rows * rope_stride;
     float4 squares = 0;
     EACH_RUN(word, own_words) {
-        const float16 v = load_run(tensor, F16, row * words + word);
+        const float16 v = load_run(source, source_element, source_at + word);
         squares += folded(v * v);
     }
-    const float spread = rsqrt(row_sum(shared, squares) / (4 * words) + eps);
-    bool finite = true;
+    const float square_sum = row_sum(shared, squares), spread = rsqrt(square_sum / (4 * words) + eps);
+    uint largest = magnitude(square_sum * 0.0f);
     EACH_RUN(word, own_words) {
-        const uint at = row * words + word;
-        float16 v = load_run(tensor, F16, at) * spread * load_floats(vectors + gain_at + word);
+        const uint at = target_at + row * stride + word;
+        float16 v = load_run(source, source_element, source_at + word) * spread * load_floats(gains + gain_at + word);
         if (head_words > 0) {
-            const float16 turn = load_floats(rope + row * head_words + (word & (head_words - 1)));
+            const float16 turn = load_floats(rope + rope_at + word % head_words);
             const float8 even = mad(-v.odd, turn.odd, v.even * turn.even), odd = mad(v.even, turn.odd, v.odd * turn.even);
             v.even = even;
             v.odd = odd;
         }
-        finite &= store_quad(tensor, F16, at, v.lo.lo);
-        finite &= store_quad(tensor, F16, at + 1, v.lo.hi);
-        finite &= store_quad(tensor, F16, at + 2, v.hi.lo);
-        finite &= store_quad(tensor, F16, at + 3, v.hi.hi);
+        largest = max(largest, store_quad(target, element, at, v.lo.lo));
+        largest = max(largest, store_quad(target, element, at + 1, v.lo.hi));
+        largest = max(largest, store_quad(target, element, at + 2, v.hi.lo));
+        largest = max(largest, store_quad(target, element, at + 3, v.hi.hi));
     }
-    if (!finite) atomic_min(status, stage);
+    report(status, stage, largest, element);
 }
 
 // The sum, least and greatest value of each column over runs of SURVEY_ROWS rows.

@@ -214,9 +214,11 @@ impl Planner<'_> {
         attending.take_keys(self.stage(Block::CROSS_ATTENTION), keys);
         self.project(Projection::CrossV, context, Epilogue::Store, None, values);
 
-        let norm = Transform::LayerNorm {
-            gain: self.vector(BlockVector::CrossNormGain),
-            bias: self.vector(BlockVector::CrossNormBias),
+        let norm = Transform::Norm {
+            centred: true,
+            gain: Some(self.vector(BlockVector::CrossNormGain)),
+            bias: Some(self.vector(BlockVector::CrossNormBias)),
+            modulated: false,
             eps: self.eps,
         };
         let input = self.quantise(hidden, norm, Projection::CrossQ);
@@ -292,7 +294,8 @@ impl Planner<'_> {
 
     fn normalise(&mut self, tensor: View, gain: BlockVector, rope: Option<View>) {
         let (gain, eps) = (self.vector(gain), self.eps);
-        self.stage(Block::ROWS).normalise(tensor, gain, eps, rope);
+        self.stage(Block::ROWS)
+            .normalise(tensor, gain, eps, rope, tensor);
     }
 
     fn project(
@@ -309,7 +312,8 @@ impl Planner<'_> {
             adapter: layout
                 .adapter(self.block.expert, projection)
                 .map(|factors| factors.map(whole)),
-            gate,
+            gate: gate.map(|gate| gate.pass),
+            table_gate: gate.map(|gate| gate.table),
             epilogue,
             ..Product::new(input, whole(layout.matrix(projection)), output)
         };

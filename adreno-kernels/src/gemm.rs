@@ -5,7 +5,8 @@ use std::ops::Range;
 use heterovdiff_layout::{MatrixLayout, tile};
 
 use crate::plan::{Builder, Call, Slot, require};
-use crate::rows::{Modulated, PanelSlots, Panels, Transform, Vector};
+use crate::rows::{PanelSlots, Panels, Transform, Vector};
+use crate::source::Source;
 use crate::tensor::View;
 use crate::traffic::WAVE;
 use crate::{Element, GemmVariant, Kernels, Plan, PlanError, Program, Tensor, Traffic};
@@ -16,6 +17,9 @@ const LOW: Slot = Slot::scratch("adapter product");
 const LOW_PANELS: PanelSlots = PanelSlots::new("adapter levels", "adapter steps");
 /// The longest sum. With a 128 added to one operand it still fits an `i32`.
 const MAX_INPUTS: usize = 1 << 15;
+/// The most rows for which `gemm_thin.cl` takes the place of a tile that would be mostly padding.
+const THIN_ROWS: usize = 16;
+const THIN_LANES: usize = 128;
 
 /// What a GEMM does with `input · weights + bias + adapter`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -187,8 +191,13 @@ pub(crate) struct Product {
     pub matrix: Operand,
     pub bias: Option<Vector>,
     pub adapter: Option<[Operand; 2]>,
-    pub gate: Option<Modulated>,
+    /// Multiplies each row.
+    pub gate: Option<Vector>,
+    /// Is added to the gate. It lies in the matrix's buffer.
+    pub table_gate: Option<Vector>,
     pub epilogue: Epilogue,
+    /// What [`Epilogue::Add`] adds to, if not to the output.
+    pub residual: Option<View>,
     pub output: View,
 }
 
@@ -201,7 +210,9 @@ impl Product {
             bias: None,
             adapter: None,
             gate: None,
+            table_gate: None,
             epilogue: Epilogue::Store,
+            residual: None,
             output,
         }
     }
@@ -248,6 +259,22 @@ pub(crate) fn core(name: &str, Kernels { gemm, dot, .. }: &Kernels) -> Program {
     .fragment(include_str!("cl/gemm_core.cl"))
 }
 
+pub(crate) fn program(kernels: &Kernels) -> Program {
+    core("gemm", kernels)
+        .fragment(include_str!("cl/gemm_epilogue.cl"))
+        .fragment(include_str!("cl/gemm.cl"))
+        .unrolled(kernels.gemm.unroll)
+}
+
+pub(crate) fn thin_program(kernels: &Kernels) -> Program {
+    Program::new("gemm-thin", THIN_LANES, THIN_LANES * size_of::<[i32; 16]>())
+        .with_products(kernels.dot)
+        .define("LANES", THIN_LANES)
+        .fragment(include_str!("cl/gemm_epilogue.cl"))
+        .fragment(include_str!("cl/gemm_thin.cl"))
+        .unrolled(4)
+}
+
 impl Builder {
     /// Plans `product`, after its adapter's first factor if it has one.
     pub fn gemm(&mut self, product: &Product) {
@@ -256,6 +283,7 @@ impl Builder {
             matrix,
             bias,
             gate,
+            table_gate,
             epilogue,
             output,
             ..
@@ -265,40 +293,49 @@ impl Builder {
             .map(|[down, up]| self.adapter_input(input, down, output.rows, up.inputs));
         let up = product.adapter.map(|[_, up]| up);
         let (rank, variant) = (up.map_or(0, |up| up.inputs), self.kernels.gemm);
-        let (grid, depth) = (
-            variant.grid(output.rows, output.width),
-            matrix.inputs + rank,
-        );
-        let touches = if epilogue == Epilogue::Add { 2 } else { 1 };
-        let traffic =
-            variant.operand_traffic(grid, depth) + Traffic::streamed(touches * output.bytes());
-        let (table_gate, pass_gate) = gate.map(|gate| (gate.table, gate.pass)).unzip();
-        let vectors_end = Vector::buffer([bias, table_gate]).map_or(0, |(_, end)| end);
+        let depth = matrix.inputs + rank;
+        // Only a program's rows change from run to run, and only its plan may bring a second GEMM.
+        let (source, groups, operands) = if self.operation.is_some() && output.rows <= THIN_ROWS {
+            let (quads, panels) = (output.rows.div_ceil(4), output.width.div_ceil(tile::SIDE));
+            let weights = Traffic::common(tile::SIDE * depth, quads * panels, quads);
+            let rows = Traffic::common(4 * depth, quads * panels, WAVE / quads);
+            (Source::ThinGemm, quads * panels, weights + rows)
+        } else {
+            let grid = variant.grid(output.rows, output.width);
+            (
+                Source::Gemm,
+                grid[0] * grid[1],
+                variant.operand_traffic(grid, depth),
+            )
+        };
+        let residual = product.residual.unwrap_or(output);
+        let added = if epilogue == Epilogue::Add {
+            residual.bytes()
+        } else {
+            0
+        };
+        let traffic = operands + Traffic::streamed(added + output.bytes());
 
-        let program = core("gemm", &self.kernels)
-            .fragment(include_str!("cl/gemm.cl"))
-            .unrolled(variant.unroll);
-        self.call(&program, "gemm", grid[0] * grid[1])
+        self.call_in(source, "gemm", groups)
             .words([output.rows, output.width, matrix.inputs / 4])
             .optional(Some(input.levels()))
             .optional(Some(input.steps()))
             .words([product.segment * input.padded_rows])
             .buffer(
                 matrix.slot,
-                matrix.end.max(vectors_end).max(up.map_or(0, |up| up.end)),
+                matrix.end.max(table_gate.map_or(0, Vector::end)),
             )
-            .words([matrix.tiles / 16, matrix.scales / 16, Vector::start(bias)])
+            .words([matrix.tiles / 16, matrix.scales / 16])
+            .vector(bias)
             .optional(low.map(|low| low.levels()))
             .optional(low.map(|low| low.steps()))
+            .optional(up.map(|up| (up.slot, up.end)))
             .words(up.map_or([0, Call::NONE, Call::NONE], |up| {
                 [rank / 4, up.tiles / 16, up.scales / 16]
             }))
-            .optional(Vector::buffer([pass_gate]))
-            .words([
-                Vector::start(table_gate),
-                Vector::start(pass_gate),
-                epilogue as usize,
-            ])
+            .vector(gate)
+            .words([Vector::start(table_gate), epilogue as usize])
+            .tensor(residual)
             .tensor(output)
             .done(
                 2 * (output.rows * output.width) as u64 * depth as u64,

@@ -5,6 +5,7 @@
 //! * **Source and launch plan only.** [`Gemm`], [`Attention`] and [`Block`] describe work, and
 //!   [`Kernels`] says which variants do it. Their `plan` methods are pure functions that return a
 //!   [`Plan`]: OpenCL C, buffer sizes and dispatches, for any runtime to carry out.
+//!   [`Lowered`] does the same for any [program](heterovdiff_layout::program) of operations.
 //! * **Launched.** With the feature `launcher`, `launcher::Launcher` runs plans on a device of its
 //!   choice or on the caller's own context, queue and buffers, and can pick the fastest variants.
 //!
@@ -31,10 +32,12 @@ mod dot;
 mod gemm;
 #[cfg(feature = "launcher")]
 pub mod launcher;
+mod lower;
 mod plan;
 mod probe;
 mod rows;
 mod source;
+mod strided;
 mod tensor;
 mod traffic;
 mod variant;
@@ -44,6 +47,7 @@ pub use block::{Block, Scales};
 pub use cast::Cast;
 pub use dot::DotProduct;
 pub use gemm::{Epilogue, Gemm};
+pub use lower::Lowered;
 pub use plan::{Argument, BufferNeed, Dispatch, Plan, PlanError, Role};
 pub use source::Program;
 pub use tensor::{Element, Tensor};

@@ -2,8 +2,12 @@
 
 use std::fmt::Display;
 
+use crate::source::Source;
 use crate::tensor::View;
 use crate::{Kernels, Program, Traffic};
+
+/// Marks the stages of a program: see `report` in `common.cl`.
+const IN_PROGRAM: usize = 1 << 31;
 
 /// Why work cannot be planned.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,7 +39,8 @@ pub enum Role {
     /// Working memory, whose contents before and after do not matter.
     Scratch,
     /// One `u32`. Set it to `u32::MAX` first. If it is less afterwards, it is the index of the first
-    /// dispatch that met a value which is not finite or which FP16 cannot hold.
+    /// dispatch that met a value which is not finite or which FP16 cannot hold. In the plan of a
+    /// program, [`Lowered::outcome`](crate::Lowered::outcome) reads it.
     Status,
 }
 
@@ -45,6 +50,8 @@ pub enum Role {
 pub struct BufferNeed {
     /// The name that the planned operation documents.
     pub name: &'static str,
+    /// Tells apart buffers of one name, which only the plan of a program has.
+    pub number: usize,
     /// Who fills it.
     pub role: Role,
     /// The least size.
@@ -71,6 +78,8 @@ pub enum Argument {
 pub struct Dispatch {
     /// The part of the work that it belongs to, such as `self-attention`.
     pub stage: &'static str,
+    /// In the plan of a program, the number of an operation that it helps to carry out.
+    pub operation: Option<usize>,
     /// An index into [`Plan::programs`].
     pub program: usize,
     /// The kernel's name.
@@ -147,6 +156,16 @@ impl Plan {
             .sum()
     }
 
+    /// The dispatch that lowered the status to `status`, and whether a program's value overflowed FP16.
+    pub(crate) fn fault(&self, status: u32) -> Option<(&Dispatch, bool)> {
+        let status = status as usize;
+        let (index, overflowed) = match status.checked_sub(IN_PROGRAM) {
+            Some(code) => (code / 2, code % 2 == 1),
+            None => (status, false),
+        };
+        Some((self.dispatches.get(index)?, overflowed))
+    }
+
     fn sort_programs(&mut self) {
         let work = |program| -> u64 {
             let own = self
@@ -174,34 +193,35 @@ impl Plan {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Slot {
     pub name: &'static str,
+    number: usize,
     role: Role,
 }
 
 impl Slot {
-    const STATUS: Self = Self {
-        name: "status",
-        role: Role::Status,
-    };
+    const STATUS: Self = Self::new("status", Role::Status);
 
-    pub const fn input(name: &'static str) -> Self {
+    const fn new(name: &'static str, role: Role) -> Self {
         Self {
             name,
-            role: Role::Input,
+            number: 0,
+            role,
         }
+    }
+
+    pub const fn input(name: &'static str) -> Self {
+        Self::new(name, Role::Input)
     }
 
     pub const fn output(name: &'static str) -> Self {
-        Self {
-            name,
-            role: Role::Output,
-        }
+        Self::new(name, Role::Output)
     }
 
     pub const fn scratch(name: &'static str) -> Self {
-        Self {
-            name,
-            role: Role::Scratch,
-        }
+        Self::new(name, Role::Scratch)
+    }
+
+    pub const fn numbered(self, number: usize) -> Self {
+        Self { number, ..self }
     }
 }
 
@@ -210,6 +230,10 @@ pub(crate) struct Builder {
     pub kernels: Kernels,
     /// Labels the dispatches that follow.
     pub stage: &'static str,
+    /// Likewise, in the plan of a program.
+    pub operation: Option<usize>,
+    /// The sources written so far, each with its index among the programs.
+    sources: Vec<(Source, usize)>,
     plan: Plan,
 }
 
@@ -223,51 +247,80 @@ impl Builder {
         Self {
             kernels: *kernels,
             stage,
+            operation: None,
+            sources: Vec::new(),
             plan,
         }
     }
 
     /// Starts a dispatch of a kernel whose parameters begin with `DISPATCH`.
     pub fn call(&mut self, program: &Program, kernel: &'static str, groups: usize) -> Call<'_> {
+        let program = self.include(program);
+        self.start(program, kernel, groups)
+    }
+
+    /// [`call`](Self::call), which writes each source once, so that long plans are quick to make.
+    pub fn call_in(&mut self, source: Source, kernel: &'static str, groups: usize) -> Call<'_> {
+        let known = self.sources.iter().find(|(known, _)| *known == source);
+        let program = known.map(|&(_, program)| program).unwrap_or_else(|| {
+            let program = self.include(&source.program(&self.kernels));
+            self.sources.push((source, program));
+            program
+        });
+        self.start(program, kernel, groups)
+    }
+
+    fn include(&mut self, program: &Program) -> usize {
         let programs = &mut self.plan.programs;
         let known = programs.iter().position(|known| known.name == program.name);
+        known.unwrap_or_else(|| {
+            programs.push(program.clone());
+            programs.len() - 1
+        })
+    }
+
+    fn start(&mut self, program: usize, kernel: &'static str, groups: usize) -> Call<'_> {
         let dispatch = Dispatch {
             stage: self.stage,
-            program: known.unwrap_or_else(|| {
-                programs.push(program.clone());
-                programs.len() - 1
-            }),
+            operation: self.operation,
+            program,
             kernel,
             groups,
-            arguments: Vec::new(),
+            arguments: Vec::with_capacity(40),
             operations: 0,
             traffic: Traffic::default(),
         };
         let index = self.plan.dispatches.len();
+        let stage = self.operation.map_or(index, |_| IN_PROGRAM + 2 * index);
         Call {
             plan: &mut self.plan,
             dispatch,
         }
-        .words([index])
+        .words([stage])
         .buffer(Slot::STATUS, size_of::<u32>())
     }
 
+    /// The first buffer that passes its limit, that limit, and the operation that first uses it.
+    pub fn oversized(&self) -> Option<(BufferNeed, usize, Option<usize>)> {
+        let limit = |need: &BufferNeed| match need.role {
+            Role::Scratch => self.kernels.profile.buffer_bytes(),
+            _ => i32::MAX as usize,
+        };
+        let mut needs = self.plan.buffers.iter().enumerate();
+        let (index, need) = needs.find(|(_, need)| need.bytes > limit(need))?;
+        let mut dispatches = self.plan.dispatches.iter();
+        let user = dispatches.find(|one| one.arguments.contains(&Argument::Buffer(index)));
+        Some((*need, limit(need), user.and_then(|user| user.operation)))
+    }
+
     /// Holds the plan to its profile's limits.
-    pub fn finish(mut self) -> Result<Plan, PlanError> {
+    pub fn finish(self) -> Result<Plan, PlanError> {
         let profile = self.kernels.profile;
-        for &BufferNeed { name, role, bytes } in &self.plan.buffers {
-            let limit = if role == Role::Scratch {
-                profile.buffer_bytes()
-            } else {
-                i32::MAX as usize
-            };
+        if let Some((BufferNeed { name, bytes, .. }, limit, _)) = self.oversized() {
             let (needed, allowed) = (bytes.div_ceil(1 << 20), limit >> 20);
-            require(
-                bytes <= limit,
-                format_args!(
-                    "the GPU buffer `{name}` would take {needed} MiB, and the {profile} profile allows {allowed}"
-                ),
-            )?;
+            return Err(PlanError(format!(
+                "the GPU buffer `{name}` would take {needed} MiB, and the {profile} profile allows {allowed}"
+            )));
         }
         for Program {
             name, local_bytes, ..
@@ -278,8 +331,12 @@ impl Builder {
                 format_args!("{name} needs more local memory than the {profile} profile allows"),
             )?;
         }
+        Ok(self.into_plan())
+    }
+
+    pub fn into_plan(mut self) -> Plan {
         self.plan.sort_programs();
-        Ok(self.plan)
+        self.plan
     }
 }
 
@@ -308,13 +365,18 @@ impl Call<'_> {
     }
 
     /// A buffer of which the kernel touches at most the first `bytes`.
-    pub fn buffer(mut self, Slot { name, role }: Slot, bytes: usize) -> Self {
+    pub fn buffer(mut self, Slot { name, number, role }: Slot, bytes: usize) -> Self {
         let buffers = &mut self.plan.buffers;
         let index = buffers
             .iter()
-            .position(|need| need.name == name)
+            .position(|need| need.number == number && need.name == name)
             .unwrap_or_else(|| {
-                buffers.push(BufferNeed { name, role, bytes });
+                buffers.push(BufferNeed {
+                    name,
+                    number,
+                    role,
+                    bytes,
+                });
                 buffers.len() - 1
             });
         buffers[index].bytes = buffers[index].bytes.max(bytes);

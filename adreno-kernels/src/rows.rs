@@ -1,15 +1,16 @@
 //! Plans the kernels of `cl/rows.cl`.
 
 use crate::plan::{Builder, Call, Slot};
+use crate::source::Source;
 use crate::tensor::View;
-use crate::{Program, Traffic};
+use crate::{Element, Program, Traffic};
 
 const LANES: usize = 64;
 const GROUP_ROWS: usize = 8;
 const SURVEY_ROWS: usize = 128;
 const RUNS: Slot = Slot::scratch("column runs");
 
-fn program() -> Program {
+pub(crate) fn program() -> Program {
     Program::new("rows", LANES, 4 * LANES * size_of::<f32>())
         .define("SURVEY_ROWS", SURVEY_ROWS)
         .fragment(include_str!("cl/rows.cl"))
@@ -43,6 +44,14 @@ impl Vector {
     }
 }
 
+impl Call<'_> {
+    /// A vector's buffer and its start.
+    pub fn vector(self, vector: Option<Vector>) -> Self {
+        self.optional(Vector::buffer([vector]))
+            .words([Vector::start(vector)])
+    }
+}
+
 /// A row of the block's modulation table and the row of the pass's that is added to it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Modulated {
@@ -55,9 +64,12 @@ pub(crate) struct Modulated {
 pub(crate) enum Transform {
     Plain,
     Centre(Vector),
-    LayerNorm {
-        gain: Vector,
-        bias: Vector,
+    /// A layer norm if `centred`, or else an RMS norm. If `modulated`, the factor is one plus the gain.
+    Norm {
+        centred: bool,
+        gain: Option<Vector>,
+        bias: Option<Vector>,
+        modulated: bool,
         eps: f32,
     },
     Modulate {
@@ -79,6 +91,13 @@ impl PanelSlots {
         Self {
             levels: Slot::scratch(levels),
             steps: Slot::scratch(steps),
+        }
+    }
+
+    pub const fn numbered(self, number: usize) -> Self {
+        Self {
+            levels: self.levels.numbered(number),
+            steps: self.steps.numbered(number),
         }
     }
 
@@ -130,16 +149,39 @@ impl Builder {
         step: Option<Vector>,
         panels: Panels,
     ) {
-        let (kind, [gain, bias], [pass_gain, pass_bias], eps) = match transform {
-            Transform::Plain => (0, [None; 2], [None; 2], 1.0),
-            Transform::Centre(mean) => (1, [None, Some(mean)], [None; 2], 1.0),
-            Transform::LayerNorm { gain, bias, eps } => {
-                (2, [Some(gain), Some(bias)], [None; 2], eps)
-            }
+        self.quantise_within(Element::F32, source, transform, step, panels);
+    }
+
+    /// [`quantise`](Self::quantise), which is a fault unless `range` can hold the transformed values.
+    pub fn quantise_within(
+        &mut self,
+        range: Element,
+        source: View,
+        transform: Transform,
+        step: Option<Vector>,
+        panels: Panels,
+    ) {
+        let (kind, [gain, bias], [pass_gain, pass_bias], modulated, eps) = match transform {
+            Transform::Plain => (0, [None; 2], [None; 2], false, 1.0),
+            Transform::Centre(mean) => (1, [None, Some(mean)], [None; 2], false, 1.0),
+            Transform::Norm {
+                centred,
+                gain,
+                bias,
+                modulated,
+                eps,
+            } => (
+                2 + usize::from(centred),
+                [gain, bias],
+                [None; 2],
+                modulated,
+                eps,
+            ),
             Transform::Modulate { scale, shift, eps } => (
                 3,
                 [Some(scale.table), Some(shift.table)],
                 [Some(scale.pass), Some(shift.pass)],
+                true,
                 eps,
             ),
         };
@@ -151,8 +193,8 @@ impl Builder {
         };
         let traffic =
             Traffic::streamed(reads * source.bytes() + panels.levels().1 + panels.steps().1);
-        self.call(
-            &program(),
+        self.call_in(
+            Source::Rows,
             "quantise",
             panels.segments * panels.padded_rows / GROUP_ROWS,
         )
@@ -164,28 +206,50 @@ impl Builder {
         ])
         .tensor(source)
         .words([kind])
-        .optional(Vector::buffer([gain, bias, step]))
-        .words([gain, bias].map(Vector::start))
+        .optional(Vector::buffer([gain, step]))
+        .words([Vector::start(gain)])
+        .vector(bias)
         .optional(Vector::buffer([pass_gain, pass_bias]))
         .words([pass_gain, pass_bias].map(Vector::start))
+        .float(f32::from(modulated || gain.is_none()))
         .float(eps)
-        .words([step.map_or(Call::NONE, |step| step.offset / size_of::<f32>())])
+        .words([
+            step.map_or(Call::NONE, |step| step.offset / size_of::<f32>()),
+            range as usize,
+        ])
         .optional(Some(panels.levels()))
         .optional(Some(panels.steps()))
         .done(0, traffic);
     }
 
-    /// RMS norm of a dense FP16 tensor in place, then the rotation by `rope`, `[rows][head_dim]`.
-    pub fn normalise(&mut self, tensor: View, gain: Vector, eps: f32, rope: Option<View>) {
-        let traffic = Traffic::streamed(2 * tensor.bytes() + rope.map_or(0, |rope| rope.bytes()));
-        self.call(&program(), "normalise", tensor.rows.div_ceil(GROUP_ROWS))
-            .words([tensor.rows, tensor.width / 4])
-            .buffer(tensor.slot, tensor.end())
-            .buffer(gain.slot, gain.end())
-            .words([Vector::start(Some(gain))])
+    /// RMS norm of whole rows, then RoPE on adjacent pairs by the FP32 table `rope`, `[tokens][head_dim]`.
+    /// The target may be the source.
+    pub fn normalise(
+        &mut self,
+        source: View,
+        gain: Vector,
+        eps: f32,
+        rope: Option<View>,
+        target: View,
+    ) {
+        let table_bytes = rope.map_or(0, |rope| rope.bytes());
+        let traffic = Traffic::streamed(source.bytes() + table_bytes + target.bytes());
+        self.call_in(Source::Rows, "normalise", source.rows.div_ceil(GROUP_ROWS))
+            .words([source.rows, source.width / 4])
+            .tensor(source)
+            .vector(Some(gain))
             .float(eps)
             .optional(rope.map(|rope| (rope.slot, rope.end())))
-            .words([rope.map_or(0, |rope| rope.width / 4)])
+            .words(rope.map_or(
+                [0, 0, 1, 0],
+                |View {
+                     tensor,
+                     rows,
+                     width,
+                     ..
+                 }| { [tensor.offset / 4, tensor.stride / 4, rows, width / 4] },
+            ))
+            .tensor(target)
             .done(0, traffic);
     }
 
@@ -193,12 +257,12 @@ impl Builder {
     pub fn summarise(&mut self, source: View, summary: Slot) -> Vector {
         let (quads, runs) = (source.width / 4, source.rows.div_ceil(SURVEY_ROWS));
         let bytes = summary_bytes(source.width);
-        self.call(&program(), "survey", (runs * quads).div_ceil(LANES))
+        self.call_in(Source::Rows, "survey", (runs * quads).div_ceil(LANES))
             .words([source.rows, quads])
             .tensor(source)
             .buffer(RUNS, runs * bytes)
             .done(0, Traffic::streamed(source.bytes() + runs * bytes));
-        self.call(&program(), "summarise", quads.div_ceil(LANES))
+        self.call_in(Source::Rows, "summarise", quads.div_ceil(LANES))
             .words([source.rows, quads])
             .buffer(RUNS, runs * bytes)
             .buffer(summary, bytes)
@@ -223,8 +287,8 @@ impl Builder {
             source.width / 4,
             padded_keys * source.width,
         );
-        self.call(
-            &program(),
+        self.call_in(
+            Source::Rows,
             "transpose_values",
             (words * quads).div_ceil(LANES),
         )

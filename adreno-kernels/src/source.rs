@@ -2,7 +2,32 @@
 
 use std::fmt::{Display, Write};
 
-use crate::DotProduct;
+use crate::attention::Form;
+use crate::{DotProduct, Kernels, attention, gemm, rows, strided};
+
+/// A program that is yet to be written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Rows,
+    Strided,
+    Gemm,
+    ThinGemm,
+    Attention(Form),
+    FewQueries,
+}
+
+impl Source {
+    pub fn program(self, kernels: &Kernels) -> Program {
+        match self {
+            Self::Rows => rows::program(),
+            Self::Strided => strided::program(),
+            Self::Gemm => gemm::program(kernels),
+            Self::ThinGemm => gemm::thin_program(kernels),
+            Self::Attention(form) => form.program(),
+            Self::FewQueries => attention::few::program(),
+        }
+    }
+}
 
 /// One OpenCL program. It is OpenCL C 1.2, except that the Khronos dot products need `-cl-std=CL3.0`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -6,13 +6,13 @@ use crate::{Attention, AttentionVariant, DotProduct, Element, Kernels, Mixing, P
 pub(super) const BLOCK: usize = 64;
 
 /// Everything that attention's source depends on.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Form {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Form {
     pub variant: AttentionVariant,
     dot: DotProduct,
     head_dim: usize,
     causal: bool,
-    mask: Option<Element>,
+    masked: bool,
     float_values: Option<Element>,
 }
 
@@ -24,7 +24,7 @@ impl Form {
             dot: kernels.dot,
             head_dim: attention.head_dim,
             causal: attention.causal,
-            mask: attention.mask.map(|mask| mask.element),
+            masked: attention.mask.is_some(),
             float_values: (attention.mixing == Mixing::Float).then_some(attention.v.element),
         };
         if !form.head_dim.is_multiple_of(form.variant.channels()) {
@@ -66,10 +66,7 @@ impl Form {
         let variant = self.variant;
         let mut name = format!("attention{}-{variant}", self.head_dim);
         name.extend(self.causal.then_some("-causal"));
-        name.extend(
-            self.mask
-                .map(|element| format!("-mask{}", 8 * element.bytes())),
-        );
+        name.extend(self.masked.then_some("-masked"));
         name.extend(
             self.float_values
                 .map(|element| format!("-float{}", 8 * element.bytes())),
@@ -87,7 +84,7 @@ impl Form {
             .define("MIXED_QUADS", variant.mixed / 4)
             .define("STAGED", u8::from(variant.staged))
             .define("CAUSAL", u8::from(self.causal))
-            .define_some("MASK", self.mask.map(Element::name))
+            .define("MASKED", u8::from(self.masked))
             .define_some("FLOAT_VALUES", self.float_values.map(Element::name))
             .fragment(include_str!("../cl/softmax.cl"))
             .fragment(kernels)

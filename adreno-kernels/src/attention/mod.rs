@@ -1,12 +1,23 @@
 //! Attention on INT8 queries and keys.
 
+pub(crate) mod few;
 mod form;
 mod schedule;
 
-pub(crate) use schedule::Attending;
+pub(crate) use form::Form;
+pub(crate) use schedule::{Attending, Mask};
 
 use crate::plan::{Builder, Slot, require};
 use crate::{Element, Kernels, Plan, PlanError, Tensor};
+
+/// What a head's channels must be a multiple of.
+pub(crate) const HEAD_UNIT: usize = 64;
+/// For copies of tensors whose heads are not.
+pub(crate) const PADDED: [Slot; 3] = [
+    Slot::scratch("padded queries"),
+    Slot::scratch("padded keys"),
+    Slot::scratch("padded values"),
+];
 
 /// How probabilities are multiplied by values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -140,7 +151,7 @@ impl Attention {
         let attending = Attending::new(self, kernels);
         attending.take_keys(&mut builder, k);
         attending.take_values(&mut builder, v);
-        attending.attend(&mut builder, q, v, mask, output);
+        attending.attend(&mut builder, q, v, mask.map(Mask::of_rows), output);
         builder.finish()
     }
 

@@ -7,9 +7,11 @@ use super::form::{BLOCK, Form};
 use crate::gemm::{Operand, Product};
 use crate::plan::{Builder, Call, Slot};
 use crate::rows::{PanelSlots, Panels, Transform, summary_bytes};
+use crate::source::Source;
+use crate::strided::Strided;
 use crate::tensor::View;
 use crate::traffic::WAVE;
-use crate::{Attention, Element, Epilogue, Kernels, Mixing, Program, Traffic};
+use crate::{Attention, Element, Epilogue, Kernels, Mixing, Traffic};
 
 const QUERIES: PanelSlots = PanelSlots::new("query levels", "query steps");
 const KEYS: PanelSlots = PanelSlots::new("key levels", "key steps");
@@ -22,11 +24,29 @@ const PEAKS: Slot = Slot::scratch("block peaks");
 /// Queries whose scores the split form keeps at a time.
 const STRIP: usize = 768;
 
+/// What is added to the scores of one batch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mask {
+    /// With a channel for each key.
+    pub values: Strided,
+    /// The largest value that hides a key.
+    pub hides: f32,
+}
+
+impl Mask {
+    /// The mask of [`Attention::mask`].
+    pub fn of_rows(view: View) -> Self {
+        Self {
+            values: Strided::of_rows(view, 1),
+            hides: -1e30,
+        }
+    }
+}
+
 /// One attention being planned.
 pub(crate) struct Attending<'a> {
     attention: &'a Attention,
     form: Form,
-    program: Program,
     queries: Panels,
     keys: Panels,
 }
@@ -37,7 +57,6 @@ impl<'a> Attending<'a> {
         Self {
             attention,
             form,
-            program: form.program(),
             queries: QUERIES.sized(
                 attention.heads,
                 attention.queries,
@@ -73,7 +92,7 @@ impl<'a> Attending<'a> {
         builder: &mut Builder,
         q: View,
         v: View,
-        mask: Option<View>,
+        mask: Option<Mask>,
         output: View,
     ) {
         builder.quantise(q, Transform::Plain, None, self.queries);
@@ -87,7 +106,7 @@ impl<'a> Attending<'a> {
         }
     }
 
-    fn fused(&self, builder: &mut Builder, v: View, mask: Option<View>, output: View) {
+    fn fused(&self, builder: &mut Builder, v: View, mask: Option<Mask>, output: View) {
         let Attention {
             queries,
             keys,
@@ -115,7 +134,10 @@ impl<'a> Attending<'a> {
                 sharing.div_ceil(parts),
             )
             + Traffic::streamed(
-                parts * (self.queries.levels().1 + heads * mask.map_or(0, |mask| mask.bytes()))
+                parts
+                    * (self.queries.levels().1
+                        + heads
+                            * mask.map_or(0, |mask| queries * keys * mask.values.element.bytes()))
                     + output.bytes(),
             );
         let pairs: usize = if causal {
@@ -142,7 +164,7 @@ impl<'a> Attending<'a> {
         builder: &mut Builder,
         head: usize,
         first: usize,
-        mask: Option<View>,
+        mask: Option<Mask>,
         output: View,
     ) {
         let Attention {
@@ -212,17 +234,21 @@ impl<'a> Attending<'a> {
             ..
         } = *self.attention;
         builder
-            .call(&self.program, kernel, groups)
+            .call_in(Source::Attention(self.form), kernel, groups)
             .words([queries, keys, heads, kv_heads])
     }
 
-    fn score_arguments<'b>(&self, call: Call<'b>, mask: Option<View>) -> Call<'b> {
+    fn score_arguments<'b>(&self, call: Call<'b>, mask: Option<Mask>) -> Call<'b> {
         call.optional(Some(self.queries.steps()))
             .optional(Some(self.keys.steps()))
             .float(self.attention.scale * LOG2_E)
             .float((self.attention.last_key_count as f32).log2())
-            .optional(mask.map(|mask| (mask.slot, mask.end())))
-            .words(mask.map_or([0, 0], |mask| [mask.tensor.offset, mask.tensor.stride]))
+            .optional(mask.map(|mask| (mask.values.slot, mask.values.end())))
+            .words(mask.map_or([0; 5], |Mask { values, .. }| {
+                let [_, query, head, key] = values.broadcasting();
+                [values.element_code(), values.offset, query, head, key]
+            }))
+            .float(mask.map_or(0.0, |mask| mask.hides))
     }
 
     fn output_arguments<'b>(&self, call: Call<'b>, output: View) -> Call<'b> {

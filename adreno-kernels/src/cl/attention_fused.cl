@@ -146,5 +146,5 @@ KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict q
         mix_block(&running, weight, published, values, share, block);
 #endif
     }
-    if (!finish(&running, peaks, share, OUTPUT_ARGUMENTS)) atomic_min(status, stage);
+    report(status, stage, finish(&running, peaks, share, OUTPUT_ARGUMENTS), element);
 }

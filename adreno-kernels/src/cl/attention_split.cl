@@ -36,5 +36,5 @@ KERNEL(LANES) mix_values(DISPATCH, SIZE_PARAMETERS, uint head, uint first_tile, 
         mix_block(&running, weight, published, staged_values, share, block);
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    if (!finish(&running, totals, share, OUTPUT_ARGUMENTS)) atomic_min(status, stage);
+    report(status, stage, finish(&running, totals, share, OUTPUT_ARGUMENTS), element);
 }

@@ -13,6 +13,7 @@
 #define NONE 0xffffffffu
 #define F16 0
 #define F32 1
+#define BF16 2
 #define F16_MAX 65504.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
@@ -70,12 +71,46 @@ INLINE float4 load_quad(__global const void *tensor, uint element, uint quad) {
     return load_halves(tensor, quad);
 }
 
-// Returns whether the element type can hold the values.
-INLINE bool store_quad(__global void *tensor, uint element, uint quad, float4 v) {
+// The bits of the largest magnitude. As integers they keep their order, and a NaN is above them all.
+INLINE uint magnitude(float4 v) {
+    const uint4 bits = as_uint4(fabs(v));
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+// Returns the values' magnitude.
+INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v) {
     if (element == F32) ((__global float4 *)tensor)[quad] = v;
     else store_halves(tensor, quad, v);
-    return within(v, element == F32 ? FLT_MAX : F16_MAX);
+    return magnitude(v);
 }
+
+// Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
+// and have their top bit set. There, a finite value that reaches FP16's limit gives the stage plus one.
+INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
+    const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
+    const uint limit = element == F16 ? as_uint(F16_MAX) - in_program : element == F32 ? finite : 0x7f7f7fffu;
+    if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
+}
+
+// One value. Quads cannot be BF16, but this can.
+INLINE float load_value(__global const void *tensor, uint element, uint index) {
+    if (element == F32) return ((__global const float *)tensor)[index];
+    if (element == F16) return vload_half(index, (__global const half *)tensor);
+    return as_float((uint)((__global const ushort *)tensor)[index] << 16);
+}
+
+// x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
+INLINE float4 gelu_tanh(float4 x) {
+    const float4 exponent = x * mad(x * x, -0.10294324f, -2.3022082f);
+    return x * native_recip(1.0f + powers(fmin(exponent, 60.0f)));
+}
+
+// A loop over a lane's own tiles, which must unroll for them to stay in registers.
+#define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
+
+// Attention's scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+#define HIDDEN -1e30f
+#define NO_PEAK -1e29f
 
 // Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
 INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }

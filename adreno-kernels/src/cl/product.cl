@@ -41,6 +41,3 @@ INLINE int16 first_sums(__global const uint4 *steps, uint quad) { return 0; }
 // Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
 INLINE uint lane_x(uint width) { return LANE / 2 % width; }
 INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
-
-// A loop over a lane's own tiles, which must unroll for them to stay in registers.
-#define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)

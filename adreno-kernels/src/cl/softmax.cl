@@ -18,15 +18,13 @@
 // The uint4 that hold one block of a group's values.
 #define VALUE_SLAB (256 * CHANNEL_QUADS)
 
-// Scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
-#define HIDDEN -1e30f
-#define NO_PEAK -1e29f
-
 // What the score of a query and a key depends on, besides their levels.
 #define SCORE_PARAMETERS                                                                                  \
     __global const uint4 *restrict query_steps, __global const uint4 *restrict key_steps, float scale, \
-        float last_key_bonus, __global const void *restrict mask, uint mask_at, uint mask_stride
-#define SCORE_ARGUMENTS query_steps, key_steps, scale, last_key_bonus, mask, mask_at, mask_stride
+        float last_key_bonus, __global const void *restrict mask, uint mask_element, uint mask_at,     \
+        uint mask_query, uint mask_head, uint mask_key, float mask_hides
+#define SCORE_ARGUMENTS \
+    query_steps, key_steps, scale, last_key_bonus, mask, mask_element, mask_at, mask_query, mask_head, mask_key, mask_hides
 #define SIZE_PARAMETERS uint queries, uint keys, uint heads, uint kv_heads
 #define OUTPUT_PARAMETERS \
     __global const float4 *restrict summary, __global void *restrict output, uint element, uint output_at, uint stride
@@ -62,21 +60,17 @@ INLINE void start(__private Running *running) {
     EACH(c, CHANNEL_QUADS) running->mixed[c] = 0;
 }
 
-#ifdef MASK
-INLINE float mask_value(__global const void *restrict mask, uint index) {
-    return MASK == F32 ? ((__global const float *)mask)[index] : vload_half(index, (__global const half *)mask);
-}
-#endif
-
 // Applies the masks, the last key's count and the end of the keys to one key's scores.
 INLINE float4 adjusted(float4 scores, Share share, uint query, uint key, SCORE_PARAMETERS) {
-#if CAUSAL || defined(MASK)
+#if CAUSAL || MASKED
     const uint4 own = query + (uint4)(0, 1, 2, 3);
 #endif
-#ifdef MASK
-    const uint4 at = mask_at + min(own, (uint4)(share.queries - 1)) * mask_stride + min(key, share.keys - 1);
-    const float4 added = (float4)(mask_value(mask, at.x), mask_value(mask, at.y), mask_value(mask, at.z), mask_value(mask, at.w));
-    scores = mad(fmax(added, HIDDEN), M_LOG2E_F, scores);
+#if MASKED
+    const uint4 at = mask_at + share.head * mask_head + min(key, share.keys - 1) * mask_key +
+                     min(own, (uint4)(share.queries - 1)) * mask_query;
+    const float4 added = (float4)(load_value(mask, mask_element, at.x), load_value(mask, mask_element, at.y),
+                                  load_value(mask, mask_element, at.z), load_value(mask, mask_element, at.w));
+    scores = mad(added > mask_hides ? added : (float4)HIDDEN, M_LOG2E_F, scores);
 #endif
 #if CAUSAL
     scores = key + share.queries > own + share.keys ? (float4)HIDDEN : scores;
@@ -88,7 +82,7 @@ INLINE float16 scores_of(int16 sums, Share share, uint block, SCORE_PARAMETERS) 
     const uint query = share.first_query + 4 * Y, key = block * BLOCK + 4 * X;
     float16 s = convert_float16(sums) * in_each_column(row_steps(key_steps, share.key_base + key / 4)) *
                 in_each_row(row_steps(query_steps, share.query_base + query / 4) * scale);
-#if !CAUSAL && !defined(MASK)
+#if !CAUSAL && !MASKED
     if (block + 1 < share.blocks) return s;
 #endif
     return (float16)(adjusted(s.lo.lo, share, query, key, SCORE_ARGUMENTS), adjusted(s.lo.hi, share, query, key + 1, SCORE_ARGUMENTS),
@@ -168,8 +162,8 @@ INLINE void mix_block(__private Running *running, float4 weight, __local const u
 }
 #endif
 
-// Divides by the totals and stores. Returns whether all was finite. `shared` must be free.
-INLINE bool finish(__private const Running *running, __local float4 *shared, Share share, OUTPUT_PARAMETERS) {
+// Divides by the totals and stores. Returns the largest magnitude. `shared` must be free.
+INLINE uint finish(__private const Running *running, __local float4 *shared, Share share, OUTPUT_PARAMETERS) {
     shared[LANE] = running->total;
     barrier(CLK_LOCAL_MEM_FENCE);
     float4 total = 0;
@@ -177,7 +171,7 @@ INLINE bool finish(__private const Running *running, __local float4 *shared, Sha
     // The peak's own probability is at least 1, so only a query that sees no key has less.
     const float4 seen = total < 0.5f ? (float4)0 : (float4)1, inverse = seen / fmax(total, 0.5f);
     const uint query = share.first_query + 4 * Y;
-    bool finite = true;
+    uint largest = 0;
     EACH(c, CHANNEL_QUADS) {
         const uint quad = channel_quad(share, X + 16 * c);
         float16 v = running->mixed[c] * in_each_row(inverse);
@@ -186,10 +180,10 @@ INLINE bool finish(__private const Running *running, __local float4 *shared, Sha
         v = mad(v, in_each_column(summary[2 * quads + column]), in_each_column(summary[quads + column]) * in_each_row(seen));
 #endif
         const uint at = output_at + query * stride + share.head * HEAD_WORDS + quad;
-        if (query < share.queries) finite &= store_quad(output, element, at, v.s048c);
-        if (query + 1 < share.queries) finite &= store_quad(output, element, at + stride, v.s159d);
-        if (query + 2 < share.queries) finite &= store_quad(output, element, at + 2 * stride, v.s26ae);
-        if (query + 3 < share.queries) finite &= store_quad(output, element, at + 3 * stride, v.s37bf);
+        if (query < share.queries) largest = max(largest, store_quad(output, element, at, v.s048c));
+        if (query + 1 < share.queries) largest = max(largest, store_quad(output, element, at + stride, v.s159d));
+        if (query + 2 < share.queries) largest = max(largest, store_quad(output, element, at + 2 * stride, v.s26ae));
+        if (query + 3 < share.queries) largest = max(largest, store_quad(output, element, at + 3 * stride, v.s37bf));
     }
-    return finite;
+    return largest;
 }

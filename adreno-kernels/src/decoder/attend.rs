@@ -3,18 +3,10 @@
 use heterovdiff_layout::decoder::{Attend, Buffer, Step};
 
 use super::{LANES, bank, pixel_program};
-use crate::attention::Attending;
+use crate::attention::{Attending, HEAD_UNIT, PADDED};
 use crate::plan::{Builder, Call, Slot};
 use crate::tensor::View;
 use crate::{Attention, Element, Mixing, Tensor, Traffic};
-
-/// What a head's channels must be a multiple of.
-const HEAD_UNIT: usize = 64;
-const PADDED: [Slot; 3] = [
-    Slot::scratch("padded queries"),
-    Slot::scratch("padded keys"),
-    Slot::scratch("padded values"),
-];
 
 /// Pixels of FP16 channels, in rows that may have room to spare.
 #[derive(Clone, Copy)]

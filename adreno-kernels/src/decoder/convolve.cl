@@ -147,7 +147,7 @@ INLINE bool finish_pixel(Results out, uint pixel, uint quad, float4 v) {
     if (out.has_residual) v += load_quad(out.residual, F16, at);
     // Unlike fmax, this keeps a NaN for the check.
     if (out.relu) v = select(v, (float4)0, v < 0.0f);
-    return store_quad(out.target, F16, at, v);
+    return store_quad(out.target, F16, at, v) <= as_uint(F16_MAX);
 }
 
 KERNEL(LANES) convolve(DISPATCH, uint rows, uint width, uint outputs,

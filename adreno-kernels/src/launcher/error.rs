@@ -48,6 +48,9 @@ pub enum Error {
     /// The work cannot be planned.
     #[error(transparent)]
     Plan(#[from] PlanError),
+    /// A program of operations was refused or stopped.
+    #[error(transparent)]
+    Program(#[from] heterovdiff_layout::program::Error),
 }
 
 fn explain(code: i32) -> String {

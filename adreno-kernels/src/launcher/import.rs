@@ -51,8 +51,9 @@ impl Launcher {
     /// and a plain one on other devices that work in the host's memory.
     ///
     /// # Safety
-    /// The pages must stay mapped while the buffer or a clone lives, and the CPU must not write them.
-    /// If they are writable, it may read them only after [`synchronise`](Self::synchronise).
+    /// The pages must stay mapped while the buffer or a clone lives, and once the CPU writes them the
+    /// buffer must not be used again. If they are writable, it may read them only after
+    /// [`synchronise`](Self::synchronise).
     ///
     /// # Errors
     /// Says why the device cannot share them.

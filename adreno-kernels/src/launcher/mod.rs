@@ -25,6 +25,7 @@ mod error;
 mod handle;
 mod import;
 mod pace;
+mod program;
 mod run;
 mod slices;
 mod tune;

@@ -1,8 +1,8 @@
 //! Carries out a plan.
 
 use std::collections::VecDeque;
-use std::ptr;
 use std::time::{Duration, Instant};
+use std::{fmt, ptr};
 
 use opencl3::{command_queue as queue, event, kernel};
 
@@ -10,10 +10,17 @@ use super::error::{During, Error, Result, ensure};
 use super::handle::Handle;
 use super::pace::{Pace, TARGET};
 use super::{Buffer, Launcher};
-use crate::{Argument, Dispatch, Plan, Role};
+use crate::{Argument, BufferNeed, Dispatch, Plan, Role};
 
-/// Dispatches that take equally long: the program, the kernel, its work-groups and its operations.
-pub(super) type Kind = (String, &'static str, usize, u64);
+/// Dispatches that take about equally long: the program, the kernel, and roughly its work-groups and
+/// the operations of each.
+pub(super) type Kind = (String, &'static str, u64, u64);
+
+/// Keeps the top four bits, so that a cache which grows by a key does not bring a new kind.
+const fn roughly(count: u64) -> u64 {
+    let dropped = (u64::BITS - count.leading_zeros()).saturating_sub(4);
+    count >> dropped << dropped
+}
 
 /// How long a run took, by the device's clock. All is zero on a queue without profiling.
 #[derive(Clone, Debug, Default)]
@@ -33,6 +40,12 @@ pub struct Usage {
     pub busy: Duration,
     /// The longest that one enqueued slice held the device.
     pub longest_slice: Duration,
+}
+
+/// How a run ended, if the driver did its part.
+pub(super) enum Ending {
+    Finished { timing: Timing, status: u32 },
+    Cancelled { dispatch: usize },
 }
 
 /// A slice that is enqueued.
@@ -74,6 +87,22 @@ impl Launcher {
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Timing> {
         let buffers = self.bind(plan, buffers)?;
+        let Ending::Finished { timing, status } = self.carry_out(plan, buffers, cancelled)? else {
+            return Err(Error::Cancelled);
+        };
+        match plan.fault(status) {
+            Some((&Dispatch { stage, .. }, _)) => Err(Error::NotFinite { stage }),
+            None => Ok(timing),
+        }
+    }
+
+    /// Runs `plan` on one buffer for each of its own, which must have passed `check_fit`.
+    pub(super) fn carry_out(
+        &mut self,
+        plan: &Plan,
+        buffers: Vec<Buffer>,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Ending> {
         self.prepare(plan)?;
         let timing = Timing {
             dispatches: vec![Duration::ZERO; plan.dispatches().len()],
@@ -87,8 +116,7 @@ impl Launcher {
             timing,
             first_start: None,
         };
-        run.all(cancelled)?;
-        Ok(std::mem::take(&mut run.timing))
+        run.all(cancelled)
     }
 
     /// What the runs so far have cost.
@@ -116,17 +144,8 @@ impl Launcher {
             let index = needs.iter().position(|need| need.name == name);
             let index =
                 index.ok_or_else(|| Error::Invalid(format!("the plan has no buffer `{name}`")))?;
-            let (need, found) = (needs[index], buffer.bytes());
-            ensure(
-                buffer.context == self.context.raw().addr(),
-                format_args!("`{name}` belongs to another context"),
-            )?;
-            ensure(
-                found >= need.bytes,
-                format_args!("`{name}` has {found} bytes where {} are needed", need.bytes),
-            )?;
-            if need.role != Role::Input {
-                ensure(!buffer.read_only, format_args!("`{name}` is read-only"))?;
+            self.check_fit(&needs[index], buffer, format_args!("`{name}`"))?;
+            if needs[index].role != Role::Input {
                 let overlaps = |(other, (_, theirs)): (usize, &(&str, &Buffer))| {
                     other != position && buffer.overlaps(theirs)
                 };
@@ -137,7 +156,37 @@ impl Launcher {
             }
             bound[index] = Some(buffer.clone());
         }
+        self.pooled(needs, bound)
+    }
 
+    /// Whether `buffer`, which messages call `name`, can serve `need`.
+    pub(super) fn check_fit(
+        &self,
+        need: &BufferNeed,
+        buffer: &Buffer,
+        name: fmt::Arguments<'_>,
+    ) -> Result<()> {
+        let found = buffer.bytes();
+        ensure(
+            buffer.context == self.context.raw().addr(),
+            format_args!("{name} belongs to another context"),
+        )?;
+        ensure(
+            found >= need.bytes,
+            format_args!("{name} has {found} bytes where {} are needed", need.bytes),
+        )?;
+        ensure(
+            need.role == Role::Input || !buffer.read_only,
+            format_args!("{name} is read-only"),
+        )
+    }
+
+    /// Fills the gaps in `bound` from the pool.
+    pub(super) fn pooled(
+        &mut self,
+        needs: &[BufferNeed],
+        mut bound: Vec<Option<Buffer>>,
+    ) -> Result<Vec<Buffer>> {
         // The largest need takes the pool's first buffer, and so on, so that the pool stays near the
         // size of the largest plan.
         let mut unbound: Vec<usize> = (0..needs.len())
@@ -169,7 +218,7 @@ impl Launcher {
 }
 
 impl Run<'_> {
-    fn all(&mut self, cancelled: &dyn Fn() -> bool) -> Result<()> {
+    fn all(&mut self, cancelled: &dyn Fn() -> bool) -> Result<Ending> {
         let status = self
             .plan
             .buffers()
@@ -181,20 +230,18 @@ impl Run<'_> {
             let mut first = 0;
             while first < dispatch.groups {
                 if cancelled() {
-                    return Err(Error::Cancelled);
+                    return Ok(Ending::Cancelled { dispatch: index });
                 }
                 first += self.slice(index, first)?;
             }
         }
         while self.retire(None)? {}
-        let mut first_fault = [0_u32];
-        self.launcher.read(&status, &mut first_fault)?;
-        match self.plan.dispatches().get(first_fault[0] as usize) {
-            Some(dispatch) => Err(Error::NotFinite {
-                stage: dispatch.stage,
-            }),
-            None => Ok(()),
-        }
+        let mut found = [0_u32];
+        self.launcher.read(&status, &mut found)?;
+        Ok(Ending::Finished {
+            timing: std::mem::take(&mut self.timing),
+            status: found[0],
+        })
     }
 
     fn pace(&mut self, index: usize) -> &mut Pace {
@@ -202,8 +249,8 @@ impl Run<'_> {
         let kind = (
             self.plan.programs()[dispatch.program].name.clone(),
             dispatch.kernel,
-            dispatch.groups,
-            dispatch.operations,
+            roughly(dispatch.groups as u64),
+            roughly(dispatch.operations / dispatch.groups as u64),
         );
         self.launcher
             .paces

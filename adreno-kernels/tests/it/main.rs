@@ -6,5 +6,6 @@ mod embedding;
 mod gemm;
 mod oclgrind;
 mod plans;
+mod programs;
 mod support;
 mod variants;

@@ -10,11 +10,13 @@ use heterovdiff_layout::{BlockLayout, BlockShape, Expert};
 use heterovdiff_reference::attention::{Problem, Shape};
 use heterovdiff_reference::block::FloatBlock;
 use heterovdiff_reference::metrics::relative_l1;
+use heterovdiff_reference::program::{Engine, conformance};
 use heterovdiff_reference::{Rng, SyntheticPass};
 use opencl3::{command_queue::CommandQueue, context::Context, kernel::Kernel, program::Program};
 
 use crate::attention::{describe, tensors};
 use crate::gemm::Region;
+use crate::programs;
 use crate::support::{device, variants};
 
 /// Runs one of the ignored tests below on Oclgrind. Returns its complaints.
@@ -51,6 +53,17 @@ fn grind(test: &str) -> String {
 #[test]
 fn no_kernel_races_or_leaves_its_buffers() {
     assert_eq!(grind("every_family"), "");
+}
+
+#[test]
+fn no_kernel_of_programs_races_or_leaves_its_buffers() {
+    assert_eq!(grind("some_programs"), "");
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn no_case_of_programs_races_or_leaves_its_buffers() {
+    assert_eq!(grind("all_small_programs"), "");
 }
 
 #[test]
@@ -174,6 +187,35 @@ fn every_family() {
             &[("input", &input), ("output", &output)],
         )
         .unwrap();
+}
+
+fn check_cases(chosen: impl Fn(&str) -> bool) -> usize {
+    let cases: Vec<_> = conformance(Engine::Gpu)
+        .filter(|case| chosen(case.name()))
+        .collect();
+    let (mut launcher, count) = (Launcher::new(device()).unwrap(), cases.len());
+    programs::check(&mut launcher, &Kernels::for_cpu(), cases.into_iter());
+    count
+}
+
+#[test]
+#[ignore = "a part of `no_kernel_of_programs_races_or_leaves_its_buffers`"]
+fn some_programs() {
+    let names = [
+        "attention, every option at once",
+        "attention, mixed types and strides",
+        "attention, a mask of one row",
+        "GEMM, one input and one output",
+        "GEMM, odd sizes",
+        "chain, GEMM, norm per head and RoPE",
+    ];
+    assert_eq!(check_cases(|name| names.contains(&name)), names.len());
+}
+
+#[test]
+#[ignore = "a part of `no_case_of_programs_races_or_leaves_its_buffers`"]
+fn all_small_programs() {
+    check_cases(|name| !name.contains("20280 keys"));
 }
 
 #[test]

@@ -11,6 +11,7 @@ use adreno_kernels::{
 use heterovdiff_layout::{BlockLayout, BlockShape, Expert, MatrixLayout};
 use heterovdiff_reference::SyntheticPass;
 
+use crate::programs::plans::llama;
 use crate::support::variants;
 
 const MIB: usize = 1 << 20;
@@ -28,6 +29,10 @@ pub fn real_block(tokens: usize) -> Block {
     );
     (block.tokens, block.context_rows) = (tokens, 512);
     block
+}
+
+fn decoded_token() -> Plan {
+    llama(1).plan(&[1, 100]).unwrap()
 }
 
 fn self_attention(tokens: usize, kernels: &Kernels) -> Plan {
@@ -75,7 +80,8 @@ fn no_source_has_a_construct_that_adreno_compilers_get_wrong() {
     ];
     for &dot in DotProduct::ALL {
         for kernels in variants(Kernels::new(Profile::Adreno, dot)) {
-            for program in real_block(100).plan(&kernels).unwrap().programs() {
+            let block = real_block(100).plan(&kernels).unwrap();
+            for program in block.programs().iter().chain(decoded_token().programs()) {
                 let code: String = program
                     .source
                     .lines()
@@ -206,10 +212,10 @@ fn a_bad_gemm_is_refused_with_its_cause() {
 /// The likeliest variants of the Adreno profile. The others differ only in their `#define` lines.
 #[test]
 fn the_committed_source_is_current() {
-    let plan = real_block(20_280).plan(&adreno()).unwrap();
-    let current: BTreeMap<String, String> = plan
-        .programs()
+    let plans = [real_block(20_280).plan(&adreno()).unwrap(), decoded_token()];
+    let current: BTreeMap<String, String> = plans
         .iter()
+        .flat_map(Plan::programs)
         .map(|program| (format!("{}.cl", program.name), program.source.clone()))
         .collect();
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("generated");

@@ -1,0 +1,23 @@
+// The GEMM of a few rows, whose time is that of reading the weights. A work-group takes four rows and
+// one panel of 32 columns. Its lanes share out the words of the sum, so together they read the panel
+// once, from start to end. The sums are exact, so the result has the bits of the tiled GEMM's.
+KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
+    __local int16 parts[LANES];
+    const uint row_quads = (rows + 3) / 4, y = GROUP % row_quads, x = GROUP / row_quads * 8 + LANE % 8;
+    levels += first_row / 4 * words;
+    steps += first_row / 2;
+
+    __global const uint4 *own_rows = levels + quad_start(y, words), *own_columns = weights + tiles_at + quad_start(x, words);
+    int16 sums = 0;
+#pragma unroll DEPTH_UNROLL
+    for (uint word = LANE / 8; word < words; word += LANES / 8)
+        sums = signed_product(sums, WORDS(own_rows, word), biased(WORDS(own_columns, word)));
+    parts[LANE] = sums;
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    if (LANE < 8) {
+        sums = first_sums(steps, y);
+        for (uint lane = LANE; lane < LANES; lane += 8) sums += parts[lane];
+        report(status, stage, finish_tile(sums, y, x, GEMM_ARGUMENTS), element);
+    }
+}

@@ -1,0 +1,81 @@
+//! Fits a program's attention to the kernels.
+
+use heterovdiff_layout::program;
+
+use crate::attention::few::{MOST_QUERIES, Problem};
+use crate::attention::{Attending, HEAD_UNIT, Mask, PADDED};
+use crate::plan::{Builder, Slot};
+use crate::strided::{Combine, Strided};
+use crate::tensor::View;
+use crate::{Attention, Element, Mixing, Tensor};
+
+/// A last key that `may_repeat` can outweigh all the others, so it takes [`Mixing::Float`].
+pub(super) fn plan(builder: &mut Builder, problem: &Problem, may_repeat: bool) {
+    let ([batches, queries, heads, channels], [_, keys, kv_heads, _]) =
+        (problem.q.sizes, problem.k.sizes);
+    if queries <= MOST_QUERIES {
+        return builder.attend_few(problem);
+    }
+    let head_dim = channels.next_multiple_of(HEAD_UNIT);
+    let attention = Attention {
+        kv_heads,
+        scale: problem.scale,
+        causal: problem.causal,
+        // Only its presence matters here.
+        mask: problem.mask.map(|_| Tensor::dense(Element::F16, keys)),
+        last_key_count: problem.last_key_count as u32,
+        mixing: if may_repeat {
+            Mixing::Float
+        } else {
+            Mixing::Int8
+        },
+        ..Attention::new(queries, keys, heads, head_dim, Element::F16)
+    };
+    let attending = Attending::new(&attention, &builder.kernels);
+    let suits = |tensor: &Strided| channels == head_dim && tensor.has_plain_rows();
+    if let Some(mask) = problem.mask {
+        builder.check_mask(mask);
+    }
+
+    for batch in 0..batches {
+        let own = |tensor: Strided| tensor.part(0, batch..batch + 1);
+        // A copy also checks that the values fit FP16.
+        let operand = |builder: &mut Builder, tensor: Strided, copy: Slot| {
+            let mut tensor = own(tensor);
+            if !(suits(&tensor) && tensor.element == program::Element::F16) {
+                let padded = padded(&tensor, head_dim, copy);
+                builder.pad(tensor, channels, 0, padded);
+                tensor = padded;
+            }
+            tensor.rows(tensor.width())
+        };
+        let k = operand(builder, problem.k, PADDED[1]);
+        attending.take_keys(builder, k);
+        let v = operand(builder, problem.v, PADDED[2]);
+        attending.take_values(builder, v);
+        let q = operand(builder, problem.q, PADDED[0]);
+        let mask = problem.mask.map(|mask| Mask {
+            values: own(mask),
+            hides: program::Attention::HIDDEN,
+        });
+
+        let output = own(problem.output);
+        if suits(&output) {
+            attending.attend(builder, q, v, mask, output.rows(output.width()));
+        } else {
+            let mut result = padded(&output, head_dim, PADDED[0]);
+            attending.attend(builder, q, v, mask, result.rows(result.width()));
+            result.sizes = output.sizes;
+            builder.combine(Combine::Copy, result, None, output);
+        }
+    }
+}
+
+/// Room in `slot` for one batch in FP16, with heads of `head_dim`.
+fn padded(tensor: &Strided, head_dim: usize, slot: Slot) -> Strided {
+    let [_, tokens, heads, _] = tensor.sizes;
+    Strided::of_rows(
+        View::dense(slot, Element::F16, tokens, heads * head_dim),
+        heads,
+    )
+}

@@ -1,0 +1,147 @@
+//! Programs of operations. The device crate's tests hold them to FP64 in CI.
+
+pub mod plans;
+mod wan;
+
+use adreno_kernels::launcher::{Error, Launcher};
+use adreno_kernels::{Kernels, Lowered, Profile};
+use heterovdiff_layout::program::Element::F32;
+use heterovdiff_layout::program::{
+    Activate, Activation, Builder, Cause, Gemm, Matrix, Norm, Op, Program, Shape, Size, Tensor,
+};
+use heterovdiff_reference::Rng;
+use heterovdiff_reference::program::{Case, Engine, conformance, random};
+
+use crate::support::launcher;
+
+/// Runs on copies of `buffers`. The pool is emptied first, so that scratch has exactly the size that
+/// the plan asks.
+fn run(
+    launcher: &mut Launcher,
+    kernels: &Kernels,
+    program: Program<'_>,
+    buffers: &mut [&mut [u8]],
+    lengths: &[usize],
+) -> Result<(), Error> {
+    let copies: Vec<_> = buffers
+        .iter()
+        .map(|bytes| launcher.upload(bytes).ok())
+        .collect();
+    let slots: Vec<_> = copies.iter().map(Option::as_ref).collect();
+    launcher.release_scratch();
+    launcher.run_program(&Lowered::new(program, kernels), &slots, lengths, &|| false)?;
+    let mut used = copies
+        .iter()
+        .zip(buffers)
+        .filter_map(|(copy, bytes)| Some((copy.as_ref()?, bytes)));
+    used.try_for_each(|(copy, bytes)| launcher.read(copy, bytes))
+}
+
+/// Demands that there are cases, and that all pass.
+pub fn check(launcher: &mut Launcher, kernels: &Kernels, cases: impl Iterator<Item = Case>) {
+    let (mut count, mut faults) = (0, Vec::new());
+    for case in cases {
+        let outcome = case.check(Engine::Gpu, |program, buffers, lengths| {
+            run(launcher, kernels, program, buffers, lengths)
+        });
+        faults.extend(
+            outcome
+                .err()
+                .map(|fault| format!("{}: {fault}", case.name())),
+        );
+        count += 1;
+    }
+    println!("{} of {count} cases pass: {kernels}", count - faults.len());
+    assert!(count > 0 && faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+#[ignore = "repeats the device crate's tests, for another driver"]
+fn every_case_passes_in_every_profile() {
+    let mut launcher = launcher();
+    for &profile in Profile::ALL {
+        let kernels = launcher.tune(profile).unwrap().kernels;
+        check(
+            &mut launcher,
+            &kernels,
+            conformance(Engine::Gpu).chain((0..1000).map(random::valid)),
+        );
+    }
+}
+
+/// A gated feed-forward layer whose inner rows take 64 KiB, so that 1,024 fill an Adreno's strip.
+fn wide_layer(batches: usize, tokens: Size) -> (Builder<'static>, [Matrix; 3]) {
+    let gate = Matrix::new(0, 32, 16_384);
+    let up = gate.at(gate.bytes().end);
+    let down = Matrix::new(0, 16_384, 32).at(up.bytes().end);
+    let hidden = Tensor::new(1, F32, Shape::rows(tokens, 32).with_batches(batches));
+    let mut builder = Builder::new();
+    let input = builder.local(Norm::rms(hidden, 1e-6));
+    let [gated, factor] = [gate, up].map(|matrix| builder.local_as(F32, Gemm::new(input, matrix)));
+    let inner = builder.local(Activate::new(Activation::Relu, gated).times(factor));
+    let update = builder.local_as(F32, Gemm::new(inner, down));
+    builder.write(Op::Add(hidden, update), hidden);
+    (builder, [gate, up, down])
+}
+
+#[test]
+fn strips_change_no_bit() {
+    let (mut launcher, mut rng) = (launcher(), Rng::new(1));
+    // Strips of one batch's tokens, and strips of whole batches with gaps between them.
+    for (batches, tokens, length) in [
+        (1, Size::fixed(1_030), 1_030),
+        (3, Size::variable(0, 400), 343),
+    ] {
+        let (builder, matrices) = wide_layer(batches, tokens);
+        let program = builder.program().unwrap();
+        let mut weights = vec![0_u32; program.buffer_bytes(0) / 4];
+        for matrix in matrices {
+            let values = rng.gaussians(32 * 16_384, 0.0, 0.05);
+            matrix
+                .quantise(bytemuck::cast_slice_mut(&mut weights), &values)
+                .unwrap();
+        }
+        let start = rng.gaussians(program.buffer_bytes(1) / 4, 0.0, 1.0);
+        let [(stripped, gemms), (whole, whole_gemms)] =
+            [Profile::Adreno, Profile::Desktop].map(|profile| {
+                let (mut kernels, mut hidden) = (launcher.likely_kernels(), start.clone());
+                kernels.profile = profile;
+                let buffers = &mut [
+                    bytemuck::cast_slice_mut(&mut weights),
+                    bytemuck::cast_slice_mut(&mut hidden),
+                ];
+                run(&mut launcher, &kernels, program, buffers, &[length]).unwrap();
+                let plan = Lowered::new(program, &kernels).plan(&[length]).unwrap();
+                (
+                    hidden,
+                    plan.dispatches()
+                        .iter()
+                        .filter(|one| one.kernel == "gemm")
+                        .count(),
+                )
+            });
+        assert_eq!((gemms, whole_gemms), (6, 3));
+        assert!(stripped == whole && whole != start);
+    }
+    launcher.release_scratch();
+}
+
+#[test]
+fn a_cancelled_run_names_the_operation_that_did_not_finish() {
+    let (values, mut builder) = (Tensor::new(0, F32, Shape::rows(2, 8)), Builder::new());
+    (0..3).for_each(|_| builder.write(Op::Add(values, values), values));
+    let mut launcher = launcher();
+    let lowered = Lowered::new(builder.program().unwrap(), &launcher.likely_kernels());
+    let (buffer, asked) = (
+        launcher.upload(&[1.0_f32; 16]).unwrap(),
+        std::cell::Cell::new(0),
+    );
+    let outcome = launcher.run_program(&lowered, &[Some(&buffer)], &[], &|| {
+        asked.replace(asked.get() + 1) == 2
+    });
+    assert_eq!(
+        outcome.unwrap_err(),
+        lowered.program().error(2, Cause::Cancelled).into()
+    );
+    assert_eq!(launcher.download::<f32>(&buffer).unwrap(), [4.0; 16]);
+}
