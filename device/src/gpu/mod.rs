@@ -40,6 +40,7 @@ pub struct Session {
     /// What the tuner tried at this start.
     pub trials: Vec<Trial>,
     views: Imports<launcher::Buffer>,
+    program_views: program::Views,
     copied_bytes: usize,
     /// Whether a borrowed DMA-BUF has been read correctly in place.
     dma_buf_proven: bool,
@@ -83,6 +84,7 @@ impl Gpu {
             kernels,
             trials,
             views: Imports::default(),
+            program_views: program::Views::default(),
             copied_bytes: 0,
             dma_buf_proven: false,
             notify,
@@ -142,6 +144,7 @@ impl From<launcher::Error> for Error {
         match error {
             launcher::Error::NoDevice(reason) => Self::unavailable(Engine::Gpu, reason),
             launcher::Error::Cancelled => Self::Cancelled,
+            launcher::Error::Program(error) => Self::Program(error),
             error => Self::engine(Engine::Gpu, error),
         }
     }

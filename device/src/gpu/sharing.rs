@@ -10,7 +10,7 @@ use super::Session;
 use crate::Result;
 use crate::memory::{Kind, Region};
 
-fn pages(region: &Region, bytes: usize, writable: bool) -> Pages {
+pub(super) fn pages(region: &Region, bytes: usize, writable: bool) -> Pages {
     let dma_buf = region
         .fd()
         .filter(|_| region.kind() == Kind::DmaBuf)
