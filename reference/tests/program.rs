@@ -1,7 +1,10 @@
 //! The conformance cases, their judge and the random programs.
 
-use heterovdiff_layout::program::{Element, Error, Kind, Program};
-use heterovdiff_reference::program::{Case, Engine, bound, conformance, interpret, random};
+use heterovdiff_layout::program::*;
+use heterovdiff_reference::metrics::relative_l2;
+use heterovdiff_reference::program::{
+    Case, Engine, bound, conformance, conformance_where, interpret, random,
+};
 
 fn kinds(case: &Case) -> impl Iterator<Item = Kind> {
     let operations = case.runs().flat_map(|(program, _)| program.operations());
@@ -49,4 +52,96 @@ fn random_programs_are_valid_and_their_mutants_are_not() {
         assert!(succeeds(&case), "{}", case.name());
     }
     assert!((0..50).all(|seed| Program::parse(&random::invalid(seed)).is_err()));
+}
+
+fn named(name: &str) -> Case {
+    conformance_where(2, |other| other == name).next().unwrap()
+}
+
+/// What the judge says of the reference, once `fault` has changed the `F32` values of the last slot.
+fn judged(name: &str, fault: impl Fn(&mut [f32])) -> String {
+    let found = named(name).check(Engine::Npu, |program, buffers, lengths| {
+        interpret(program, buffers, lengths)?;
+        fault(bytemuck::cast_slice_mut(buffers.last_mut().unwrap()));
+        Ok::<_, Error>(())
+    });
+    found.unwrap_err().to_string()
+}
+
+#[test]
+fn the_judge_notices_each_kind_of_fault() {
+    // Its first run has 40 of 70 rows, each of 64 values.
+    let (gemm, values) = ("GEMM, F32 with a bias", 40 * 64);
+    let drift = |all: &mut [f32]| all[..64].iter_mut().for_each(|value| *value *= 1.003);
+    let faults = [
+        (judged(gemm, drift), "relative L2 3.00e-3, at most 2.00e-3"),
+        (
+            judged(gemm, |all| all[values - 1] += 0.2),
+            "at [0, 39, 0, 63]",
+        ),
+        (judged(gemm, |all| all[7] = f32::NAN), "gave NaN"),
+        (
+            judged(gemm, |all| all[values] = 0.0),
+            "is no result, and changed",
+        ),
+        (
+            judged(gemm, |all| all[70 * 64] = 0.0),
+            "is no result, and changed",
+        ),
+    ];
+    for (found, words) in faults {
+        assert!(found.contains(words), "{found}");
+    }
+
+    let refusal = named("add, refuses NaN");
+    let found = refusal
+        .check(Engine::Npu, |_, _, _| Ok::<_, Error>(()))
+        .unwrap_err();
+    assert!(
+        found
+            .to_string()
+            .contains("no error in place of `operation 1 (add)")
+    );
+    for (number, cause) in [(0, Cause::NotFinite), (1, Cause::Overflow)] {
+        let found = refusal.check(Engine::Npu, |program, _, _| {
+            Err(program.error(number, cause))
+        });
+        assert!(found.unwrap_err().to_string().contains("in place of"));
+    }
+}
+
+/// `op` of two rows of four `F32` values.
+fn result(op: impl Fn(Tensor, Tensor) -> Op, first: [f32; 4], second: [f32; 4]) -> [f32; 4] {
+    let [a, b, output] = [0, 1, 2].map(|slot| Tensor::new(slot, Element::F32, Shape::vector(4)));
+    let (mut builder, mut rows) = (Builder::new(), [first, second, [0.0; 4]]);
+    builder.write(op(a, b), output);
+    let mut buffers = rows.each_mut().map(|row| bytemuck::cast_slice_mut(row));
+    interpret(builder.program().unwrap(), &mut buffers, &[]).unwrap();
+    rows[2]
+}
+
+#[test]
+fn the_conventions_give_their_known_answers() {
+    let rope = |pairing| move |x, table| Rope::new(x, table, pairing).into();
+    // A quarter turn of the first pair, and none of the second.
+    let x = [1.0, 2.0, 3.0, 4.0];
+    assert_eq!(
+        result(rope(Pairing::Adjacent), x, [0.0, 1.0, 1.0, 0.0]),
+        [-2.0, 1.0, 3.0, 4.0]
+    );
+    assert_eq!(
+        result(rope(Pairing::SplitHalf), x, [0.0, 1.0, 1.0, 0.0]),
+        [-3.0, 2.0, 1.0, 4.0]
+    );
+
+    let modulated = |x, scale| Norm::layer(x, 1e-30).with_modulation(scale).into();
+    assert_eq!(
+        result(modulated, [3.0, 7.0, 3.0, 7.0], x),
+        [-2.0, 3.0, -4.0, 5.0]
+    );
+
+    // The normal distribution is 0.841345 at 1, and 0.977250 at 2.
+    let gated = |x, factor| Activate::new(Activation::Gelu, x).times(factor).into();
+    let found = result(gated, [1.0, -1.0, 2.0, 0.0], [1.0, 1.0, -0.5, 9.0]);
+    assert!(relative_l2(&found, &[0.841_345, -0.158_655, -0.977_250, 0.0]) < 1e-6);
 }

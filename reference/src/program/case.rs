@@ -5,7 +5,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::fmt::Display;
 
-use heterovdiff_layout::program::{Program, Tensor};
+use heterovdiff_layout::program::{Error, Program, Tensor};
 
 use super::interpreter::results;
 use super::judge::{Fault, Judge, Measured};
@@ -19,9 +19,12 @@ use super::{Engine, Measure};
 pub struct Case {
     pub(super) name: String,
     pub(super) runs: Vec<Run>,
-    /// In place of what the operations imply.
+    /// In place of what the last operation implies.
     pub(super) measure: Option<Measure>,
-    pub(super) gpu_bound: Option<f64>,
+    /// Whether attention has scores up to about 130, for which the GPU has a bound of its own.
+    pub(super) has_large_scores: bool,
+    /// Whether an error may name any operation, as it may where several are fused.
+    pub(super) blames_any: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -78,7 +81,7 @@ impl Case {
                 (Ok(()), Ok(results)) => {
                     Judge::new(self, engine, one, &found, &caches).judge(&results)
                 }
-                (Err(words), Err(due)) if words.contains(&due.to_string()) => Ok(Measured::NONE),
+                (Err(words), Err(due)) if self.agrees(&words, program, due) => Ok(Measured::NONE),
                 (Err(words), Err(due)) => Err(alloc::format!("`{words}` in place of `{due}`")),
                 (Ok(()), Err(due)) => Err(alloc::format!("no error in place of `{due}`")),
                 (Err(words), Ok(_)) => Err(words),
@@ -98,6 +101,11 @@ impl Case {
         run: impl FnMut(Program<'_>, &mut [&mut [u8]], &[usize]) -> Result<(), E>,
     ) -> Result<Measured, Fault> {
         self.measure(engine, run)?.within_bound()
+    }
+
+    fn agrees(&self, words: &str, program: Program<'_>, due: Error) -> bool {
+        let mut blamed = (0..program.len()).filter(|&at| self.blames_any || at == due.operation);
+        blamed.any(|number| words.contains(&program.error(number, due.cause).to_string()))
     }
 
     fn caches(&self) -> Vec<Tensor> {

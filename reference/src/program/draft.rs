@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use heterovdiff_layout::program::{Builder, Element, Gemm, Matrix, Op, Shape, Tensor};
 
 use super::case::Run;
-use super::values::{Index, Values};
+use super::values::{Index, Values, address, store};
 use super::{Case, Measure};
 use crate::Rng;
 
@@ -103,7 +103,8 @@ impl Draft {
                 name,
                 runs: Vec::new(),
                 measure: None,
-                gpu_bound: None,
+                has_large_scores: false,
+                blames_any: false,
             },
         }
     }
@@ -222,8 +223,12 @@ impl Draft {
         self.case.measure = Some(measure);
     }
 
-    pub(super) fn bound_gpu_by(&mut self, bound: f64) {
-        self.case.gpu_bound = Some(bound);
+    pub(super) fn note_large_scores(&mut self) {
+        self.case.has_large_scores = true;
+    }
+
+    pub(super) fn blame_any(&mut self) {
+        self.case.blames_any = true;
     }
 
     /// Adds a run of the program so far, on fresh inputs.
@@ -241,6 +246,22 @@ impl Draft {
             lengths: lengths.into(),
             buffers,
         });
+    }
+
+    /// Makes one value of one input `value`, in the last run.
+    pub(super) fn spoil(&mut self, value: f32) {
+        let run = self.case.runs.last_mut().expect("a run");
+        let (tensor, _) = self.inputs[self.rng.below(self.inputs.len())];
+        let index = tensor
+            .shape
+            .at(&run.lengths)
+            .map(|size| self.rng.below(size));
+        let buffer = &mut run.buffers[tensor.place.slot().unwrap_or(0)];
+        store(
+            tensor.element,
+            &mut buffer[address(&tensor, index)..],
+            value.into(),
+        );
     }
 
     /// The case. If it has no run yet, it gets one with no lengths.

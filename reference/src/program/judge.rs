@@ -11,6 +11,7 @@ use super::bound::chain;
 use super::case::Run;
 use super::values::{Index, Values, address, indices, load, round};
 use super::{Case, Engine, Measure};
+use crate::bounds;
 use crate::metrics::{relative_l1, relative_l2};
 use crate::ops::dot;
 
@@ -46,13 +47,19 @@ impl Measured {
         self.error <= self.bound
     }
 
+    /// Whether there was nothing to measure, because the case had to be refused, and was.
+    #[must_use]
+    pub fn is_refusal(&self) -> bool {
+        *self == Self::NONE
+    }
+
     pub(super) fn within_bound(self) -> Result<Self, Fault> {
         let fault = || Fault(format!("{self}"));
         self.holds().then_some(self).ok_or_else(fault)
     }
 
     pub(super) fn or_worse(self, other: Self) -> Self {
-        let is_closer = other.error * self.bound >= self.error * other.bound && other != Self::NONE;
+        let is_closer = other.error * self.bound >= self.error * other.bound && !other.is_refusal();
         if self.holds() && (is_closer || !other.holds()) {
             other
         } else {
@@ -65,7 +72,7 @@ impl fmt::Display for Measured {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (measure, error, bound) = (self.measure, self.error, self.bound);
         match measure {
-            _ if *self == Self::NONE => f.write_str("refused, as it must be"),
+            _ if self.is_refusal() => f.write_str("refused, as it must be"),
             Measure::Misrounded => write!(f, "{error} {measure}"),
             _ => write!(f, "{measure} {error:.2e}, at most {bound:.2e}"),
         }
@@ -181,8 +188,13 @@ impl<'a> Judge<'a> {
             Kind::Attention => Measure::RelativeL1,
             _ => Measure::RelativeL2,
         });
-        let own = self.case.gpu_bound.filter(|_| self.engine == Engine::Gpu);
-        let bound = own.unwrap_or_else(|| chain(self.engine, self.run.program(), number));
+        // Large scores in INT8 can swap a query's two best keys, so only their mean error is bounded.
+        let (bound, outlier) = if self.case.has_large_scores && self.engine == Engine::Gpu {
+            (bounds::ATTENTION_LARGE_SCORES_GPU, f64::MAX)
+        } else {
+            let bound = chain(self.engine, self.run.program(), number);
+            (bound, OUTLIER * bound)
+        };
 
         let count = |(_, x): (_, Tensor)| x.shape.at(&self.run.lengths).iter().product();
         let distinct = last.op.inputs().map(count).fold(0, usize::max);
@@ -193,7 +205,7 @@ impl<'a> Judge<'a> {
 
         let is_near = |pair: &&Pair| {
             let around = size.max(pair.row_size).max(pair.expected.abs());
-            (pair.found - pair.expected).abs() <= OUTLIER * bound * around
+            (pair.found - pair.expected).abs() <= outlier * around
         };
         let mut far = pairs.iter().filter(|pair| !is_near(pair));
         if let Some(pair) = far.next() {

@@ -23,7 +23,7 @@ mod values;
 
 pub use bound::{Engine, Measure, bound};
 pub use case::Case;
-pub use cases::{conformance, hard_attention};
+pub use cases::{FEW_KEYS, MANY_KEYS, conformance, conformance_where};
 #[doc(hidden)]
 pub use draft::{Draft, Form, Layout};
 pub use interpreter::interpret;

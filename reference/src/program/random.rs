@@ -5,8 +5,8 @@ use alloc::vec::Vec;
 
 use half::f16;
 use heterovdiff_layout::program::{
-    Activate, Activation, Attention, Element, Kind, Norm, Op, Pairing, Place, Program, Rope, Shape,
-    Size, Tensor,
+    Activate, Activation, Attention, Builder, Element, Kind, Norm, Op, Pairing, Place, Program,
+    Rope, Shape, Size, Tensor,
 };
 
 use super::{Case, Draft, Form, Layout};
@@ -17,9 +17,34 @@ const TOKENS: usize = 0;
 const KEYS: usize = 1;
 const LAST_KEY_COUNT: usize = 2;
 
+const USUAL_CHAINS: &[&[Kind]] = {
+    use Kind::{Activate, Add, Attention, Gemm, Multiply, Norm, Rope};
+    &[
+        &[Gemm, Activate],
+        &[Gemm, Gemm, Activate],
+        &[Gemm, Norm, Rope],
+        &[Gemm, Add, Norm],
+        &[Gemm, Multiply, Add, Norm],
+        &[Gemm, Attention, Gemm],
+        &[Norm, Gemm],
+    ]
+};
+
 /// One operation in a random form. An append comes with the attention that shows it.
 #[must_use]
 pub fn operation(kind: Kind, seed: u64) -> Case {
+    draft(kind, seed).finish()
+}
+
+/// The same [`operation`], with `value` in place of one value of one of its operands.
+#[must_use]
+pub fn spoilt(kind: Kind, seed: u64, value: f32) -> Case {
+    let mut draft = draft(kind, seed);
+    draft.spoil(value);
+    draft.finish()
+}
+
+fn draft(kind: Kind, seed: u64) -> Draft {
     let mut writer = Writer::new(Draft::new(format!("{}, seed {seed}", kind.name())));
     // A norm of very few values magnifies any error in them.
     let input = writer.first_input(if kind == Kind::Norm { 4 } else { 1 }, kind);
@@ -27,36 +52,73 @@ pub fn operation(kind: Kind, seed: u64) -> Case {
         return writer.decoder(input);
     }
     let op = writer.op(kind, input);
-    writer.store(op, input);
-    writer.finish()
+    writer.store(op);
+    writer.with_runs()
 }
 
-/// Two to six operations, most of them joined by locals.
+/// A few operations, most of them joined by locals. Half of all chains are like those that engines
+/// fuse, so that they fall on both sides of each condition for that.
 #[must_use]
 pub fn chain(seed: u64) -> Case {
+    chain_draft(seed).finish()
+}
+
+/// The same [`chain`], with `value` in place of one value of one of its inputs.
+#[must_use]
+pub fn spoilt_chain(seed: u64, value: f32) -> Case {
+    let mut draft = chain_draft(seed);
+    draft.spoil(value);
+    draft.blame_any();
+    draft.finish()
+}
+
+fn chain_draft(seed: u64) -> Draft {
     let mut writer = Writer::new(Draft::new(format!("chain, seed {seed}")));
-    writer.is_chain = true;
+    (writer.is_chain, writer.is_usual) = (true, writer.one_in(2));
+    let mut kinds = Vec::new();
+    if writer.is_usual {
+        kinds.extend(writer.pick(USUAL_CHAINS));
+    }
+    let more = if writer.is_usual {
+        1
+    } else {
+        2 + writer.below(5)
+    };
+    kinds.extend((0..more).map(|_| writer.pick(Kind::ALL)));
+
     let mut last = writer.first_input(16, Kind::Rope);
     // Whether the values are still about standard normal, as attention's bounds assume.
     let mut is_normal = true;
-    for left in (0..2 + writer.below(5)).rev() {
-        let kind = match writer.pick(Kind::ALL) {
+    for (number, &kind) in kinds.iter().enumerate() {
+        let kind = match kind {
             // exp2 would magnify earlier errors, and a cache needs a case of its own.
             Kind::Exp2 | Kind::Append => Kind::Gemm,
             Kind::Attention if !is_normal => Kind::Norm,
             kind => kind,
         };
         is_normal &= matches!(kind, Kind::Gemm | Kind::Copy | Kind::Attention);
-        let op = writer.op(kind, last);
-        writer.earlier.push(last);
-        last = if left == 0 || writer.one_in(5) {
-            writer.store(op, last)
+        // Two GEMMs may share their input, as before a gated activation.
+        let op = if (number, kind) == (1, Kind::Gemm) && writer.one_in(2) {
+            writer.gemm(writer.earlier[0], last.shape)
         } else {
-            let element = writer.pick(&[Element::F16, Element::F16, Element::F32, Element::BF16]);
+            writer.op(kind, last)
+        };
+        writer.earlier.push(last);
+        let is_residual = writer.is_usual && kind == Kind::Add && writer.one_in(2);
+        last = if number + 1 == kinds.len() || is_residual || writer.one_in(6) {
+            writer.store(op)
+        } else {
+            let element = writer.pick(Element::ALL);
+            let usual = if kind == Kind::Add {
+                Element::F32
+            } else {
+                Element::F16
+            };
+            let element = writer.usually(usual, element);
             writer.draft.builder.local_as(element, op)
         };
     }
-    writer.finish()
+    writer.with_runs()
 }
 
 /// An [`operation`] of any kind, or a [`chain`].
@@ -100,6 +162,8 @@ struct Writer {
     earlier: Vec<Tensor>,
     /// Whether each result must suit any operation that may follow.
     is_chain: bool,
+    /// Whether most choices are those of a real model.
+    is_usual: bool,
 }
 
 impl Writer {
@@ -109,6 +173,7 @@ impl Writer {
             most: [1; 3],
             earlier: Vec::new(),
             is_chain: false,
+            is_usual: false,
         }
     }
 
@@ -122,6 +187,14 @@ impl Writer {
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())]
+    }
+
+    fn usually<T>(&mut self, usual: T, other: T) -> T {
+        if self.is_usual && !self.one_in(8) {
+            usual
+        } else {
+            other
+        }
     }
 
     /// A count from `least` to `most`, often the least or at the edge of a tile.
@@ -149,7 +222,8 @@ impl Writer {
 
     fn form(&mut self) -> Form {
         let layout = self.pick(Layout::ALL);
-        Form(self.pick(Element::ALL), self.pick(&[Layout::Dense, layout]))
+        let form = Form(self.pick(Element::ALL), self.pick(&[Layout::Dense, layout]));
+        self.usually(Element::F32.into(), form)
     }
 
     fn normal(&mut self, shape: Shape, mean: f32, spread: f32) -> Tensor {
@@ -165,6 +239,7 @@ impl Writer {
         let tokens = self.size(TOKENS, if channels > 128 { 8 } else { 70 });
         let shape = Shape::rows(tokens, channels).with_heads(self.pick(&[1, 1, 2, 3, 4]));
         let shape = shape.with_batches(self.pick(&[1, 1, 1, 2, 3]));
+        let shape = self.usually(Shape::rows(tokens, 64), shape);
         let input = self.normal(shape, 0.0, 1.0);
         if kind == Kind::Exp2 {
             let exact = |rng: &mut Rng, _| f16::from_f32(2.0 * rng.gaussian()).to_f32();
@@ -182,26 +257,35 @@ impl Writer {
     }
 
     /// A second operand for rows of `shape`: an earlier result, or a new input that may broadcast.
-    fn operand(&mut self, mut shape: Shape, mean: f32) -> Tensor {
+    fn operand(&mut self, mut shape: Shape, usual: Shape, mean: f32) -> Tensor {
         let known = self.earlier.iter().rfind(|one| one.shape == shape).copied();
-        if let Some(known) = known.filter(|_| self.one_in(2)) {
+        if let Some(known) = known.filter(|_| usual == shape || !self.is_usual)
+            && self.one_in(2)
+        {
             return known;
         }
         if self.one_in(8) {
             shape.channels = Size::ONE;
         }
         let shape = self.broadcast(shape);
+        let shape = self.usually(usual, shape);
         self.normal(shape, mean, 0.5)
-    }
-
-    fn maybe_operand(&mut self, shape: Shape, mean: f32) -> Option<Tensor> {
-        self.one_in(2).then(|| self.operand(shape, mean))
     }
 
     fn op(&mut self, kind: Kind, input: Tensor) -> Op {
         let shape = input.shape;
+        let vector = Shape::vector(shape.channels).with_heads(shape.heads);
         match kind {
-            Kind::Gemm => self.gemm(input),
+            Kind::Gemm => {
+                let (heads, channels) = match self.below(3) {
+                    0 => (shape.heads, shape.channels.most()),
+                    _ if self.is_chain => (self.pick(&[1, 2]), 2 * self.count(8, 64)),
+                    _ => (self.pick(&[1, 1, 2, 3]), self.count(1, 100)),
+                };
+                let usual = self.pick(&[(1, 64), (1, 128), (2, 64)]);
+                let (heads, channels) = self.usually(usual, (heads, channels));
+                self.gemm(input, Shape::vector(channels).with_heads(heads))
+            }
             Kind::Attention => {
                 let mut keys = self.key_heads(shape);
                 keys.tokens = self.size(KEYS, 140);
@@ -215,45 +299,41 @@ impl Writer {
             Kind::Norm => {
                 let new = self.pick(&[Norm::layer, Norm::rms]);
                 let mut op = new(input, self.pick(&[1e-6, 1e-5, 0.1]));
-                op.per_head = self.one_in(3);
-                op.gain = self.maybe_operand(shape, 1.0);
-                op.bias = self.maybe_operand(shape, 0.0);
+                op.per_head = self.one_in(4);
+                op.gain = self.one_in(2).then(|| self.operand(shape, vector, 1.0));
+                op.bias = self.one_in(3).then(|| self.operand(shape, vector, 0.0));
                 op.modulated = op.gain.is_some() && self.one_in(2);
                 op.into()
             }
             Kind::Rope => {
                 let table = self.broadcast(shape);
+                let table = self.usually(Shape::rows(shape.tokens, shape.channels), table);
                 let table = self.normal(table, 0.0, 0.7);
                 let pairing = self.pick(&[Pairing::Adjacent, Pairing::SplitHalf]);
                 Rope::new(input, table, pairing).into()
             }
             Kind::Activate => {
                 let mut op = Activate::new(self.pick(Activation::ALL), input);
-                op.factor = self.maybe_operand(shape, 1.0);
+                op.factor = self.one_in(2).then(|| self.operand(shape, shape, 1.0));
                 op.into()
             }
-            Kind::Add | Kind::Multiply => {
-                let other = self.operand(shape, if kind == Kind::Add { 0.0 } else { 1.0 });
-                let (a, b) = self.pick(&[(input, other), (other, input)]);
-                (if kind == Kind::Add {
-                    Op::Add
-                } else {
-                    Op::Multiply
-                })(a, b)
+            Kind::Add => {
+                let other = self.operand(shape, shape, 0.0);
+                self.pick(&[Op::Add(input, other), Op::Add(other, input)])
+            }
+            Kind::Multiply => {
+                let other = self.operand(shape, vector, 1.0);
+                self.pick(&[Op::Multiply(input, other), Op::Multiply(other, input)])
             }
             Kind::Exp2 => Op::Exp2(input),
             _ => Op::Copy(input),
         }
     }
 
-    fn gemm(&mut self, input: Tensor) -> Op {
-        let (heads, channels) = match self.below(3) {
-            0 => (input.shape.heads, input.shape.channels.most()),
-            _ if self.is_chain => (self.pick(&[1, 2]), 2 * self.count(8, 64)),
-            _ => (self.pick(&[1, 1, 2, 3]), self.count(1, 100)),
-        };
+    /// Its result has the heads and the channels of `row`.
+    fn gemm(&mut self, input: Tensor, row: Shape) -> Op {
         let new = self.pick(&[Draft::gemm, Draft::linear]);
-        let mut op = new(&mut self.draft, input, heads * channels).with_heads(heads);
+        let mut op = new(&mut self.draft, input, row.width()).with_heads(row.heads);
         if self.one_in(4) {
             let rank = self.count(1, 40);
             op = self.draft.adapt(op, rank);
@@ -288,18 +368,21 @@ impl Writer {
         op.into()
     }
 
-    /// Sends the result of `op` to a new buffer, or over `input` where that is allowed.
-    fn store(&mut self, op: Op, input: Tensor) -> Tensor {
-        if op.is_row_operation() && matches!(input.place, Place::Buffer(_)) && self.one_in(3) {
-            self.draft.builder.write(op, input);
-            return input;
+    /// Sends the result of `op` to a new buffer, or over an operand where that is allowed.
+    fn store(&mut self, op: Op) -> Tensor {
+        let shape = Builder::new().local(op).shape;
+        let suits = |one: &Tensor| one.shape == shape && matches!(one.place, Place::Buffer(_));
+        let operand = op.inputs().map(|(_, input)| input).find(suits);
+        if let Some(operand) = operand.filter(|_| op.is_row_operation() && self.one_in(2)) {
+            self.draft.builder.write(op, operand);
+            return operand;
         }
         let form = self.form();
         self.draft.output(form, op)
     }
 
     /// Appends to a cache over several runs, and sometimes rolls it back.
-    fn decoder(mut self, queries: Tensor) -> Case {
+    fn decoder(mut self, queries: Tensor) -> Draft {
         let new = self.key_heads(queries.shape);
         let mut cached = new;
         let capacity = new.tokens.most() + self.count(1, 100);
@@ -311,7 +394,7 @@ impl Writer {
             self.draft.builder.write(Op::Append(input), half);
         }
         let op = self.attention(queries, cache[0], cache[1]);
-        self.store(op, queries);
+        self.store(op);
         let mut held = 0;
         for _ in 0..2 + self.below(3) {
             let mut lengths = self.lengths();
@@ -320,18 +403,18 @@ impl Writer {
             lengths[KEYS] = held;
             self.draft.run(&lengths);
         }
-        self.draft.finish()
+        self.draft
     }
 
     fn lengths(&mut self) -> [usize; 3] {
         self.most.map(|most| self.count(1, most))
     }
 
-    fn finish(mut self) -> Case {
+    fn with_runs(mut self) -> Draft {
         for _ in 0..if self.most == [1; 3] { 1 } else { 2 } {
             let lengths = self.lengths();
             self.draft.run(&lengths);
         }
-        self.draft.finish()
+        self.draft
     }
 }

@@ -82,7 +82,8 @@ pub fn load(element: Element, bytes: &[u8]) -> f64 {
     }
 }
 
-fn store(element: Element, bytes: &mut [u8], value: f64) {
+/// Rounds `value` into the start of `bytes`.
+pub fn store(element: Element, bytes: &mut [u8], value: f64) {
     let value = value as f32;
     match element {
         Element::F16 => bytes[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes()),

@@ -5,20 +5,18 @@ use alloc::format;
 use heterovdiff_layout::program::Element::{BF16, F16, F32};
 use heterovdiff_layout::program::{Attention, Shape, Size};
 
-use super::{List, shape};
+use super::{FEW_KEYS, List, shape};
 use crate::attention::{self, Case as Hard};
 use crate::program::Layout::{Gapped, HeadMajor, Spread, Transposed};
-use crate::program::{Case, Draft, Form};
+use crate::program::{Draft, Form};
 
 /// One of the inputs that break low-precision attention, with so many keys and a sample of queries.
-#[must_use]
-pub fn hard_attention(case: Hard, keys: usize) -> Case {
+fn hard_input(draft: &mut Draft, case: Hard, keys: usize) {
     const CHANNELS: usize = 128;
     // With large scores a few keys decide each query, so a small sample's error is noisy.
-    let is_noisy = case == Hard::LargeScores && keys > 700;
-    let queries = if is_noisy { 256 } else { 8 };
+    let is_noisy = case == Hard::LargeScores && keys > FEW_KEYS;
+    let queries = if is_noisy { 256 } else { 32 };
     let problem = case.problem(attention::Shape::new(queries, keys, 1, CHANNELS), 7);
-    let mut draft = Draft::new(format!("attention, {case:?}, {keys} keys"));
     let [q, k, v] = [problem.q, problem.k, problem.v].map(|values| {
         let tensor = draft.tensor(F16, Shape::rows(values.len() / CHANNELS, CHANNELS));
         draft.fill(tensor, move |_, [_, row, _, at]| {
@@ -27,8 +25,9 @@ pub fn hard_attention(case: Hard, keys: usize) -> Case {
         tensor
     });
     draft.output(F16, Attention::new(q, k, v));
-    draft.bound_gpu_by(case.gpu_bound());
-    draft.finish()
+    if case == Hard::LargeScores {
+        draft.note_large_scores();
+    }
 }
 
 /// Normal operands, with `keys` keys in `key_heads` heads.
@@ -44,7 +43,11 @@ fn operands(
     Attention::new(q, k, v)
 }
 
-pub(super) fn add(list: &mut List) {
+pub(super) fn add(list: &mut List, keys: usize) {
+    for &case in Hard::ALL {
+        let name = format!("attention, {case:?}, {keys} keys");
+        list.case(name, move |d| hard_input(d, case, keys));
+    }
     shapes(list);
     options(list);
     masks(list);

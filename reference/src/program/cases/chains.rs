@@ -31,7 +31,7 @@ pub(super) fn add(list: &mut List) {
         d.run(&[35]);
     });
     list.case("chain, a Llama layer", llama_layer);
-    list.case("chain, a Wan block", wan_block);
+    list.case("chain, a Wan layer", wan_layer);
 }
 
 /// A gain or a gate, near 1.
@@ -75,13 +75,19 @@ fn update(d: &mut Draft, hidden: Tensor, gemm: Gemm, is_gated: bool) {
     d.builder.write(Op::Add(hidden, term), hidden);
 }
 
+/// Shows the result of `op` by a copy. Engines fuse more when a result stays inside the device.
+fn show(d: &mut Draft, op: impl Into<Op>) {
+    let result = d.local(op);
+    d.output(F32, Op::Copy(result));
+}
+
 fn epilogues(list: &mut List) {
     for &function in Activation::ALL {
         list.case(format!("chain, GEMM and {function:?}"), move |d| {
             let input = d.input(F16, Shape::rows(33, 64));
             let op = d.linear(input, 72);
             let up = d.local(op);
-            d.output(F16, Activate::new(function, up));
+            show(d, Activate::new(function, up));
         });
         let name = format!("chain, two GEMMs and gated {function:?}");
         list.case(name, move |d| {
@@ -97,14 +103,14 @@ fn epilogues(list: &mut List) {
         let (input, table) = (d.input(F16, Shape::rows(TOKENS, 64)), table(d));
         let projected = project(d, input, 2);
         let normalised = rms_norm(d, projected);
-        d.output(F16, Rope::new(normalised, table, Pairing::Adjacent));
+        show(d, Rope::new(normalised, table, Pairing::Adjacent));
         d.run(&[37]);
     });
     list.case("chain, GEMM, norm per head and RoPE", |d| {
         let (input, table) = (d.input(F16, Shape::rows(TOKENS, 64)), table(d));
         let projected = project(d, input, 2);
         let normalised = d.local(Norm::rms(projected, EPS).with_per_head(true));
-        d.output(F16, Rope::new(normalised, table, Pairing::SplitHalf));
+        show(d, Rope::new(normalised, table, Pairing::SplitHalf));
         d.run(&[5]);
     });
 }
@@ -116,7 +122,7 @@ fn residuals(list: &mut List) {
         let op = d.linear(input, WIDTH);
         update(d, hidden, op, true);
         let op = modulated_norm(d, hidden);
-        d.output(F16, op);
+        show(d, op);
         d.run(&[34]);
         d.run(&[1]);
     });
@@ -127,7 +133,15 @@ fn residuals(list: &mut List) {
         let op = Gemm::new(input, d.matrix(96, 64, 40.0));
         update(d, hidden, op, false);
         let gain = gain(d, hidden);
-        d.output(F16, Norm::rms(hidden, EPS).with_gain(gain));
+        show(d, Norm::rms(hidden, EPS).with_gain(gain));
+    });
+    list.case("chain, a norm into a GEMM", |d| {
+        let hidden = d.normal(F32, Shape::rows(TOKENS, WIDTH), 0.5, 2.0);
+        let op = modulated_norm(d, hidden);
+        let input = d.local(op);
+        let op = d.linear(input, 32);
+        d.output(F16, op);
+        d.run(&[35]);
     });
     list.case("chain, a residual in locals", |d| {
         let input = d.input(BF16, Shape::rows(7, 50));
@@ -163,7 +177,7 @@ fn hazards(list: &mut List) {
         let input = d.input(F16, Shape::rows(9, 64));
         let op = d.linear(input, 64);
         let product = d.output(F16, op);
-        d.output(F16, Activate::new(Activation::Silu, product));
+        show(d, Activate::new(Activation::Silu, product));
     });
     list.case("chain, an input that is written over", |d| {
         let [hidden, other] = [(); 2].map(|()| d.input(F32, Shape::rows(9, 64)));
@@ -171,7 +185,7 @@ fn hazards(list: &mut List) {
         let gate = d.local(first);
         d.builder.write(Op::Copy(other), hidden);
         let up = d.local(second);
-        d.output(F16, Activate::new(Activation::Silu, gate).times(up));
+        show(d, Activate::new(Activation::Silu, gate).times(up));
     });
     list.case("chain, a GEMM added to its own input", |d| {
         let hidden = d.input(F32, Shape::rows(70, 96));
@@ -223,7 +237,7 @@ fn llama_layer(d: &mut Draft) {
     d.run(&[1, 34]);
 }
 
-fn wan_block(d: &mut Draft) {
+fn wan_layer(d: &mut Draft) {
     let (hidden, table) = (d.input(F32, Shape::rows(TOKENS, WIDTH)), table(d));
     let op = modulated_norm(d, hidden);
     let input = d.local(op);

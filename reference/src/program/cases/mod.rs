@@ -13,41 +13,59 @@ use alloc::boxed::Box;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-pub use attention::hard_attention;
 use heterovdiff_layout::program::{Shape, Size};
 
 use super::{Case, Draft, Engine};
-use crate::attention::Case as Hard;
 
-/// Every case, each made as it is asked for.
-///
-/// The GPU's [`hard_attention`] cases have 20,280 keys, the length at which its bounds are stated.
-/// The others' have 700, which is quick to emulate, and enough for a sum to overflow FP16.
+/// The length at which attention's bounds are stated. The GPU needs it: keys that share a scale with
+/// a dominant one are lost, and in a short sequence they are a large part of the tail.
+pub const MANY_KEYS: usize = 20_280;
+/// Quick to emulate, and enough values of 100 for their sum to overflow FP16.
+pub const FEW_KEYS: usize = 700;
+
+/// Every case, each made as it is asked for. The inputs that break low-precision attention have
+/// [`MANY_KEYS`] on the GPU, and otherwise [`FEW_KEYS`].
 pub fn conformance(engine: Engine) -> impl Iterator<Item = Case> {
-    let keys = if engine == Engine::Gpu { 20_280 } else { 700 };
+    let keys = if engine == Engine::Gpu {
+        MANY_KEYS
+    } else {
+        FEW_KEYS
+    };
+    conformance_where(keys, |_| true)
+}
+
+/// The cases whose names are wanted, with so many keys in those inputs.
+///
+/// # Panics
+/// Unless there are from 1 to 2^20 keys.
+pub fn conformance_where(
+    keys: usize,
+    is_wanted: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = Case> {
     let mut list = List::default();
     rows::add(&mut list);
     gemm::add(&mut list);
-    attention::add(&mut list);
+    attention::add(&mut list, keys);
     cache::add(&mut list);
     chains::add(&mut list);
     failures::add(&mut list);
-    let hard = Hard::ALL
-        .iter()
-        .map(move |&case| hard_attention(case, keys));
-    list.0.into_iter().map(|make| make()).chain(hard)
+    let wanted = list.0.into_iter().filter(move |(name, _)| is_wanted(name));
+    wanted.map(|(name, write)| {
+        let mut draft = Draft::new(name);
+        write(&mut draft);
+        draft.finish()
+    })
 }
 
+type Write = Box<dyn FnOnce(&mut Draft)>;
+
+/// Each case's name, and how to write it.
 #[derive(Default)]
-struct List(Vec<Box<dyn FnOnce() -> Case>>);
+struct List(Vec<(String, Write)>);
 
 impl List {
     fn case(&mut self, name: impl Into<String>, write: impl FnOnce(&mut Draft) + 'static) {
-        let mut draft = Draft::new(name);
-        self.0.push(Box::new(move || {
-            write(&mut draft);
-            draft.finish()
-        }));
+        self.0.push((name.into(), Box::new(write)));
     }
 }
 
