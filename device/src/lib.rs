@@ -20,6 +20,7 @@ pub mod memory;
 #[allow(missing_docs, reason = "only `heterovdiff-host` uses it")]
 pub mod npu;
 mod prepared;
+mod selftest;
 
 pub use backend::{Backend, Engine};
 pub use buffer::Buffer;
@@ -35,3 +36,4 @@ pub use heterovdiff_layout::program;
 #[doc(inline)]
 pub use memory::{ReadGuard, WriteGuard};
 pub use prepared::Prepared;
+pub use selftest::{Check, SelfTest, SelfTestOptions};
