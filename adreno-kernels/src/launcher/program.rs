@@ -1,6 +1,6 @@
 //! Runs programs of operations.
 
-use heterovdiff_layout::program::{Binding, Cause};
+use heterovdiff_layout::program::Cause;
 
 use super::error::Result;
 use super::run::Ending;
@@ -38,9 +38,8 @@ impl Launcher {
         lengths: &[usize],
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Timing> {
-        let (program, empty) = (lowered.program(), Binding::new(0, 0, 0, false));
-        let binding = |slot: usize| Some(buffers.get(slot)?.map_or(empty, Buffer::binding));
-        program.check_run(&binding, lengths)?;
+        let program = lowered.program();
+        program.check_run(&|slot| buffers.get(slot)?.map(Buffer::binding), lengths)?;
         if program.is_empty() {
             return Ok(Timing::default());
         }

@@ -13,7 +13,7 @@ mod strips;
 
 use std::ops::Range;
 
-use heterovdiff_layout::program::{Binding, Cause, Error, OwnedProgram, Program};
+use heterovdiff_layout::program::{Binding, Cause, Error, OwnedProgram, Program, limits};
 
 use self::emit::Emitter;
 use self::step::{Lives, Step};
@@ -90,9 +90,7 @@ impl Lowered {
     /// # Errors
     /// If a length is out of range, or a scratch buffer would pass the profile's limit.
     pub fn plan(&self, lengths: &[usize]) -> Result<Plan, Error> {
-        let ample = |slot| {
-            (slot < self.written.len()).then(|| Binding::new(slot as u64, 0, usize::MAX, true))
-        };
+        let ample = |slot| Some(Binding::new(slot as u64, 0, usize::MAX, true));
         self.program().check_run(&ample, lengths)?;
         self.plan_checked(lengths)
     }
@@ -103,7 +101,7 @@ impl Lowered {
     /// # Errors
     /// If a scratch buffer would pass the profile's limit.
     pub fn extremes(&self) -> Result<[Plan; 2], Error> {
-        let ones = [1; heterovdiff_layout::program::limits::LENGTHS];
+        let ones = [1; limits::LENGTHS];
         Ok([self.plan_checked(&[])?, self.plan_checked(&ones)?])
     }
 

@@ -1,0 +1,157 @@
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex};
+
+use adreno_kernels::launcher::Launcher;
+use heterovdiff_reference::program::{Engine, conformance};
+
+use crate::buffer::Memory;
+use crate::gpu::{Gpu, Options};
+use crate::memory::{Kind, Memfd, Region};
+use crate::program::{Builder, Cause, Element, Op, Shape, Size, Tensor};
+use crate::{Backend, Buffer, Device, Error, Prepared};
+
+/// A device and what it has said. One that `copies` does so for what [`dma_buf`] makes.
+fn open(copies: bool) -> (Device, Gpu, Arc<Mutex<Vec<String>>>) {
+    let (mut options, notices) = (Options::default(), Arc::new(Mutex::new(Vec::new())));
+    let heard = Arc::clone(&notices);
+    options.notify = Arc::new(move |notice| heard.lock().unwrap().push(notice.to_owned()));
+    let gpu = Gpu::open(&options).unwrap();
+    gpu.session().program_views.distrusts_dma_bufs = copies;
+    notices.lock().unwrap().clear();
+    (Device::new(Backend::Gpu, gpu.clone()), gpu, notices)
+}
+
+/// A memfd that poses as a DMA-BUF, and a way to its pages that no guard sees.
+fn dma_buf(bytes: usize) -> (Buffer, Region) {
+    let pages = Region::new(&Memfd, "test", bytes).unwrap();
+    let fd = pages.fd().unwrap().try_clone_to_owned().unwrap();
+    let region = Region::from_fd(fd, Kind::DmaBuf, bytes).unwrap();
+    (Buffer::new(Memory::Allocated(region)).unwrap(), pages)
+}
+
+/// Adds the vector of slot 0 to the first of four rows in slot 1.
+fn adder(device: &Device) -> Prepared {
+    let rows = Tensor::new(1, Element::F32, Shape::rows(Size::variable(0, 4), 1));
+    let mut builder = Builder::new();
+    builder.write(
+        Op::Add(rows, Tensor::new(0, Element::F32, Shape::vector(1))),
+        rows,
+    );
+    device.prepare(builder.program().unwrap()).unwrap()
+}
+
+#[test]
+fn each_side_sees_the_others_writes_and_unchanged_bytes_are_not_sent_again() {
+    for forced in [false, true] {
+        let (device, gpu, notices) = open(forced);
+        let copies = forced || !gpu.device.unified_memory;
+        let ((term, behind_term), (rows, behind_rows)) = (dma_buf(4), dma_buf(16));
+        let mut adder = adder(&device);
+        let mut add = |count| {
+            let outcome = adder.run(&[&term, &rows], &[count]);
+            outcome.map(|()| rows.read().unwrap().floats().to_vec())
+        };
+        term.write().unwrap().floats_mut()[0] = 1.0;
+        assert_eq!(add(4).unwrap(), [1.0; 4]);
+        assert_eq!(add(2).unwrap(), [2.0, 2.0, 1.0, 1.0]);
+        term.write().unwrap().floats_mut()[0] = 10.0;
+        rows.write().unwrap().floats_mut()[3] = 5.0;
+        assert_eq!(add(4).unwrap(), [12.0, 12.0, 11.0, 15.0]);
+
+        // Only a device that works in place can see these.
+        behind_term.write().unwrap().floats_mut()[0] = 20.0;
+        behind_rows.write().unwrap().floats_mut()[0] = 100.0;
+        assert_eq!(add(1).unwrap()[0], if copies { 22.0 } else { 120.0 });
+
+        term.write().unwrap().floats_mut()[0] = f32::NAN;
+        assert!(matches!(add(1), Err(Error::Program(error)) if error.cause == Cause::NotFinite));
+        term.write().unwrap().floats_mut()[0] = 1.0;
+        rows.write().unwrap().floats_mut()[0] = 0.0;
+        assert_eq!(add(4).unwrap(), [1.0, 13.0, 12.0, 16.0]);
+        assert_eq!(notices.lock().unwrap().len(), usize::from(copies));
+    }
+}
+
+#[test]
+fn an_imported_buffer_may_change_between_runs() {
+    let (device, ..) = open(false);
+    let (pages, rows) = (
+        Region::new(&Memfd, "test", 4).unwrap(),
+        device.allocate(16).unwrap(),
+    );
+    let term = device
+        .import(pages.fd().unwrap().try_clone_to_owned().unwrap(), 4)
+        .unwrap();
+    let mut adder = adder(&device);
+    for value in [1.0, 10.0] {
+        pages.write().unwrap().floats_mut()[0] = value;
+        adder.run(&[&term, &rows], &[4]).unwrap();
+    }
+    assert_eq!(rows.read().unwrap().floats(), [11.0; 4]);
+}
+
+#[test]
+fn copies_bring_back_all_that_a_run_wrote() {
+    let (device, ..) = open(true);
+    let is_chosen = |name: &str| name.starts_with("append") || name.starts_with("copy");
+    let cases: Vec<_> = conformance(Engine::Gpu)
+        .filter(|case| is_chosen(case.name()))
+        .collect();
+    assert!(cases.len() > 10);
+    for case in cases {
+        let outcome = case.check(Engine::Gpu, |program, images, lengths| {
+            let buffers: Vec<_> = images
+                .iter()
+                .map(|image| dma_buf(image.len().max(1)).0)
+                .collect();
+            for (buffer, image) in buffers.iter().zip(&*images) {
+                buffer.write()?[..image.len()].copy_from_slice(image);
+            }
+            device
+                .prepare(program)?
+                .run(&Vec::from_iter(&buffers), lengths)?;
+            for (buffer, image) in buffers.iter().zip(images) {
+                image.copy_from_slice(&buffer.read()?[..image.len()]);
+            }
+            Ok::<(), Error>(())
+        });
+        outcome.expect(case.name());
+    }
+}
+
+#[test]
+fn a_cl_mem_is_used_on_its_own_queue_and_refused_on_another() {
+    let options = crate::Options::default();
+    let [ours, other]: [Launcher; 2] = [(); 2].map(|()| options.gpu.launcher().unwrap());
+    let [memory, foreign] = [&ours, &other].map(|launcher| launcher.upload(&[1.0_f32; 4]).unwrap());
+    // SAFETY: the launchers and their buffers are alive.
+    let (device, [rows, foreign]) = unsafe {
+        let device = Device::on_cl_queue(ours.raw_queue(), &options).unwrap();
+        let buffers = [&memory, &foreign].map(|buffer| device.import_cl_mem(buffer.raw()).unwrap());
+        (device, buffers)
+    };
+    let (term, mut adder) = (device.allocate(4).unwrap(), adder(&device));
+    term.write().unwrap().floats_mut()[0] = 2.0;
+    adder.run(&[&term, &rows], &[3]).unwrap();
+    assert_eq!(ours.download::<f32>(&memory).unwrap(), [3.0, 3.0, 3.0, 1.0]);
+    let refusal = adder.run(&[&term, &foreign], &[3]).unwrap_err();
+    assert_eq!(
+        refusal.to_string(),
+        "the buffer of slot 1 belongs to another context"
+    );
+}
+
+#[test]
+fn a_run_that_waits_for_the_device_can_be_cancelled() {
+    let (device, gpu, _) = open(false);
+    let ([term, rows], mut adder) = (
+        [4, 16].map(|bytes| device.allocate(bytes).unwrap()),
+        adder(&device),
+    );
+    let (_busy, asked) = (gpu.session(), std::cell::Cell::new(0));
+    let outcome = adder.run_until(&[&term, &rows], &[4], &|| {
+        asked.replace(asked.get() + 1) == 3
+    });
+    assert!(matches!(outcome, Err(Error::Program(error)) if error.cause == Cause::Cancelled));
+}

@@ -1,0 +1,158 @@
+//! How programs see the caller's buffers: in place wherever the driver can share them, else as copies.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use adreno_kernels::launcher::{Buffer, Launcher};
+
+use crate::Result;
+use crate::buffer::Memory;
+use crate::engine::Slot;
+use crate::gpu::sharing::pages;
+use crate::memory::{Imports, Kind, Region};
+
+const OTHER_BYTES: &str = "the GPU sees other bytes in a DMA-BUF than the CPU";
+
+/// A view of each buffer that a program has used.
+#[derive(Default)]
+pub(in crate::gpu) struct Views {
+    all: Imports<View>,
+    has_told_of_copies: bool,
+    /// Once one DMA-BUF has failed its checksum none is shared, since one of zeros passes any.
+    pub(super) distrusts_dma_bufs: bool,
+}
+
+#[derive(Default)]
+struct View {
+    buffer: Option<Buffer>,
+    /// Whether `buffer` is a copy, and not the pages themselves.
+    is_copy: bool,
+    /// The [`Slot::version`] whose bytes the GPU sees, if that is known.
+    version: Option<u64>,
+}
+
+impl Views {
+    /// Each slot's buffer for the GPU, with all that the CPU has written. `notify` hears of the first
+    /// copy before it is made.
+    pub(super) fn show(
+        &mut self,
+        launcher: &mut Launcher,
+        slots: &mut [Option<Slot<'_>>],
+        notify: &dyn Fn(&str),
+    ) -> Result<Vec<Option<Buffer>>> {
+        let distrusted = self.distrusts_dma_bufs;
+        let buffers = slots.iter_mut().map(|slot| {
+            slot.as_mut()
+                .map(|slot| self.show_one(launcher, slot, notify))
+                .transpose()
+        });
+        let buffers = buffers.collect::<Result<_>>()?;
+        if self.distrusts_dma_bufs != distrusted {
+            drop(buffers);
+            return self.show(launcher, slots, notify);
+        }
+        Ok(buffers)
+    }
+
+    fn show_one(
+        &mut self,
+        launcher: &mut Launcher,
+        slot: &mut Slot<'_>,
+        notify: &dyn Fn(&str),
+    ) -> Result<Buffer> {
+        let region = match slot.memory {
+            Memory::OpenCl(buffer) => return Ok(buffer.clone()),
+            memory => memory.region()?,
+        };
+        let (old, version) = (std::mem::take(self.of(region)?), slot.version());
+        let is_distrusted = self.distrusts_dma_bufs && region.kind() == Kind::DmaBuf;
+        let is_current = version.is_some() && old.version == version;
+        let (buffer, is_copy) = match old.buffer {
+            Some(copy) if old.is_copy => {
+                if !is_current {
+                    launcher.write(&copy, slot.on_cpu()?.bytes())?;
+                }
+                (copy, true)
+            }
+            Some(shared) if is_current && !is_distrusted => (shared, false),
+            // OpenCL promises to see the CPU's writes only from before an import, so it is made anew.
+            outdated => {
+                let is_proven = outdated.is_some();
+                drop(outdated);
+                match self.import(launcher, slot, region, is_proven)? {
+                    Ok(shared) => (shared, false),
+                    Err(reason) => {
+                        if !std::mem::replace(&mut self.has_told_of_copies, true) {
+                            notify(&format!(
+                                "the GPU needs its own copies of buffers: {reason}"
+                            ));
+                        }
+                        (launcher.upload(slot.on_cpu()?.bytes())?, true)
+                    }
+                }
+            }
+        };
+        *self.of(region)? = View {
+            buffer: Some(buffer.clone()),
+            is_copy,
+            version,
+        };
+        Ok(buffer)
+    }
+
+    /// The region in place, or why it cannot be. A DMA-BUF is used only once a kernel has found the right
+    /// bytes in it, since a wrong cache policy or descriptor would otherwise show only as a wrong result.
+    fn import(
+        &mut self,
+        launcher: &mut Launcher,
+        slot: &mut Slot<'_>,
+        region: &Region,
+        is_proven: bool,
+    ) -> Result<Result<Buffer, String>> {
+        let is_dma_buf = region.kind() == Kind::DmaBuf;
+        if is_dma_buf && self.distrusts_dma_bufs {
+            return Ok(Err(OTHER_BYTES.into()));
+        }
+        // SAFETY: `Imports` keeps the pages mapped for as long as their view. The run's guard keeps the
+        // CPU away until `take_back`, and once the CPU has written them this buffer is not used again.
+        let buffer = match unsafe { launcher.import(pages(region, region.bytes(), true)) } {
+            Ok(buffer) => buffer,
+            Err(refusal) => return Ok(Err(refusal.to_string())),
+        };
+        if is_dma_buf && !is_proven && !launcher.sees(&buffer, slot.on_cpu()?.bytes())? {
+            self.distrusts_dma_bufs = true;
+            return Ok(Err(OTHER_BYTES.into()));
+        }
+        Ok(Ok(buffer))
+    }
+
+    /// Lets the CPU see the bytes of the slot that a run may have `written`.
+    pub(super) fn take_back(
+        &mut self,
+        launcher: &Launcher,
+        slot: &mut Slot<'_>,
+        written: impl Iterator<Item = Range<usize>>,
+    ) -> Result<()> {
+        let Ok(region) = slot.memory.region() else {
+            return Ok(());
+        };
+        let view = self.of(region)?;
+        let buffer = view.buffer.as_ref().expect("the slot was shown");
+        if view.is_copy {
+            let mut on_cpu = slot.on_cpu()?;
+            let bytes = on_cpu.bytes_mut().expect("the slot is written");
+            for range in written {
+                launcher.read_at(buffer, range.start, &mut bytes[range])?;
+            }
+        } else {
+            launcher.synchronise(buffer)?;
+        }
+        view.version = slot.version().map(|before| before + 1);
+        Ok(())
+    }
+
+    fn of(&mut self, region: &Region) -> Result<&mut View> {
+        self.all.get_or_import(region, |_| Ok(View::default()))
+    }
+}
