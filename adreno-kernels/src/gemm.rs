@@ -294,7 +294,7 @@ impl Builder {
         let up = product.adapter.map(|[_, up]| up);
         let (rank, variant) = (up.map_or(0, |up| up.inputs), self.kernels.gemm);
         let depth = matrix.inputs + rank;
-        // Only a program's rows change from run to run, and only its plan may bring a second GEMM.
+        // Outside a program the variant is the caller's choice, at any number of rows.
         let (source, groups, operands) = if self.operation.is_some() && output.rows <= THIN_ROWS {
             let (quads, panels) = (output.rows.div_ceil(4), output.width.div_ceil(tile::SIDE));
             let weights = Traffic::common(tile::SIDE * depth, quads * panels, quads);

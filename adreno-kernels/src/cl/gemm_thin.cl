@@ -1,6 +1,10 @@
 // The GEMM of a few rows, whose time is that of reading the weights. A work-group takes four rows and
 // one panel of 32 columns. Its lanes share out the words of the sum, so together they read the panel
 // once, from start to end. The sums are exact, so the result has the bits of the tiled GEMM's.
+
+// A lane fetches this many words before it uses one, so that their loads are in flight together.
+#define AHEAD 4
+
 KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
     __local int16 parts[LANES];
     const uint row_quads = (rows + 3) / 4, y = GROUP % row_quads, x = GROUP / row_quads * 8 + LANE % 8;
@@ -9,9 +13,15 @@ KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
 
     __global const uint4 *own_rows = levels + quad_start(y, words), *own_columns = weights + tiles_at + quad_start(x, words);
     int16 sums = 0;
-#pragma unroll DEPTH_UNROLL
-    for (uint word = LANE / 8; word < words; word += LANES / 8)
-        sums = signed_product(sums, WORDS(own_rows, word), biased(WORDS(own_columns, word)));
+    for (uint first = LANE / 8; first < words; first += AHEAD * LANES / 8) {
+        uint4 a[AHEAD], b[AHEAD];
+        EACH(i, AHEAD) {
+            const uint word = min(first + i * LANES / 8, words - 1);
+            a[i] = WORDS(own_rows, word);
+            b[i] = WORDS(own_columns, word);
+        }
+        EACH(i, AHEAD) sums = signed_product(sums, first + i * LANES / 8 < words ? a[i] : (uint4)0, biased(b[i]));
+    }
     parts[LANE] = sums;
     barrier(CLK_LOCAL_MEM_FENCE);
 

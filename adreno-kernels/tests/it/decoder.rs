@@ -120,9 +120,6 @@ fn large_clips_have_banks_enough() {
 #[test]
 fn oclgrind_finds_no_fault() {
     const DRIVER: &str = "/usr/lib/oclgrind/liboclgrind-rt-icd.so";
-    // Oclgrind cannot run an inlined `restrict`, and lacks Qualcomm's dot product.
-    const OPTIONS: &str = "-Drestrict= -Dqcom_dot8_acc(a,b,sum)=\
-        ((sum)+(int)dot(convert_float4(as_char4(a)),convert_float4(as_uchar4(b))))";
     let output = Command::new(env::current_exe().unwrap())
         .args(["--ignored", "--exact", "decoder::under_oclgrind"])
         .envs([("OCL_ICD_VENDORS", DRIVER), ("HETEROVDIFF_GPU", "Oclgrind")])
@@ -130,7 +127,7 @@ fn oclgrind_finds_no_fault() {
             ("OCLGRIND_DATA_RACES", "1"),
             ("OCLGRIND_UNIFORM_WRITES", "1"),
         ])
-        .env("OCLGRIND_BUILD_OPTIONS", OPTIONS)
+        .env("OCLGRIND_BUILD_OPTIONS", crate::oclgrind::BUILD_OPTIONS)
         .output()
         .unwrap();
     let [report, faults] =

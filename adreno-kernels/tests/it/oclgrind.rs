@@ -19,6 +19,11 @@ use crate::gemm::Region;
 use crate::programs;
 use crate::support::{device, variants};
 
+/// Oclgrind cannot interpret the marks that `restrict` leaves on inlined functions, and lacks Qualcomm's
+/// dot product.
+pub const BUILD_OPTIONS: &str = "-Drestrict= -Dqcom_dot8_acc(a,b,sum)=\
+    ((sum)+(int)dot(convert_float4(as_char4(a)),convert_float4(as_uchar4(b))))";
+
 /// Runs one of the ignored tests below on Oclgrind. Returns its complaints.
 fn grind(test: &str) -> String {
     let folder = tempfile::tempdir().unwrap();
@@ -26,8 +31,7 @@ fn grind(test: &str) -> String {
     // The wrapper preloads its library, but ours is opened by name.
     let script = r#"OPENCL_DYLIB_PATH=${LD_PRELOAD%%:*} exec "$0" --ignored --exact "$1""#;
     let output = Command::new("oclgrind")
-        // It cannot interpret the marks that `restrict` leaves on inlined functions.
-        .args(["--build-options", "-Drestrict="])
+        .args(["--build-options", BUILD_OPTIONS])
         .args([
             "--data-races",
             "--uniform-writes",
@@ -194,7 +198,9 @@ fn check_cases(chosen: impl Fn(&str) -> bool) -> usize {
         .filter(|case| chosen(case.name()))
         .collect();
     let (mut launcher, count) = (Launcher::new(device()).unwrap(), cases.len());
-    programs::check(&mut launcher, &Kernels::for_cpu(), cases.into_iter());
+    let mut kernels = Kernels::for_cpu();
+    kernels.dot = DotProduct::Qualcomm;
+    programs::check(&mut launcher, &kernels, cases.into_iter());
     count
 }
 

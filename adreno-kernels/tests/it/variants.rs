@@ -3,13 +3,14 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use adreno_kernels::{DotProduct, Element, Gemm, Kernels, Mixing, Profile};
+use adreno_kernels::{DotProduct, Element, Gemm, Kernels, Lowered, Mixing, Profile};
 use heterovdiff_reference::Rng;
 use heterovdiff_reference::attention::{Problem, Shape};
 
 use crate::attention::{describe, random_problem, tensors};
 use crate::gemm::Region;
 use crate::plans::real_block;
+use crate::programs::plans::llama;
 use crate::support::{launcher, variants};
 
 #[test]
@@ -174,6 +175,10 @@ fn the_hardware_dot_products_compile_with_clang() {
                 .iter()
                 .filter(|program| program.name.contains("split")),
         );
+        let decoded = Lowered::new(llama(1).program(), &split)
+            .plan(&[1, 1])
+            .unwrap();
+        let programs = programs.chain(decoded.programs());
         for program in programs.filter(|program| program.dot.is_some()) {
             assert_eq!(
                 compile(&format!("{prelude}{}", program.source), arguments),

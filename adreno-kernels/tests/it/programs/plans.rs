@@ -14,10 +14,8 @@ const CAPACITY: usize = 8192;
 const TOKEN_BYTES: usize = 2 * 8 * 64 * 2;
 
 fn lower(builder: &Builder<'_>) -> Lowered {
-    Lowered::new(
-        builder.program().unwrap(),
-        &Kernels::new(Profile::Adreno, DotProduct::Khronos),
-    )
+    let kernels = Kernels::new(Profile::Adreno, DotProduct::Khronos);
+    Lowered::new(builder.program().unwrap(), &kernels)
 }
 
 fn kernels(plan: &Plan) -> Vec<&str> {
