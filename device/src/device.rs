@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crate::buffer::Memory;
-use crate::engine::Prepare;
+use crate::engine::{Counts, Prepare};
 use crate::memory::Region;
 use crate::program::{Element, Program};
 use crate::{Backend, Buffer, Error, Prepared, Result};
@@ -17,6 +17,9 @@ pub struct Options {
     /// Which OpenCL device to open, and how.
     #[cfg(feature = "gpu")]
     pub gpu: crate::GpuOptions,
+    /// The most bytes of buffers and scratch that the NPU maps at once, from 1 MiB to under 4 GiB.
+    /// By default 3,000 MiB. A run may use more, which is then mapped in turn.
+    pub npu_window_bytes: Option<usize>,
 }
 
 /// An open engine. Clones share it, and their runs take turns.
@@ -48,7 +51,9 @@ impl Device {
         match backend {
             #[cfg(feature = "npu")]
             Backend::FastRpc | Backend::Qemu | Backend::Model => {
-                Ok(Self::new(backend, crate::npu::Npu::open(backend)?))
+                use crate::npu::{Npu, Windowed};
+                let npu = Windowed::new(Npu::open(backend)?, options.npu_window_bytes)?;
+                Ok(Self::new(backend, npu))
             }
             #[cfg(feature = "gpu")]
             Backend::Gpu => Ok(Self::new(backend, crate::gpu::Gpu::open(&options.gpu)?)),
@@ -79,6 +84,12 @@ impl Device {
     #[must_use]
     pub fn describe(&self) -> String {
         self.engine.describe()
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn counts(&self) -> Counts {
+        self.engine.counts()
     }
 
     /// The type in which a key-value cache loses nothing here: `F32` on the CPU, else `F16`.

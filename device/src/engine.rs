@@ -29,6 +29,19 @@ pub(crate) trait Prepare: Send + Sync {
 
     /// Fuses, plans and takes scratch. Each run is given the same program again.
     fn prepare(&self, program: Program<'_>) -> Result<Box<dyn Execute>>;
+
+    fn counts(&self) -> Counts {
+        Counts::default()
+    }
+}
+
+/// What an NPU's session has done so far, for tests. Other engines count nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Calls to the DSP or its driver, of every kind.
+    pub round_trips: u64,
+    /// Pieces that the window has mapped.
+    pub mappings: u64,
 }
 
 /// An engine's part of a [`Prepared`](crate::Prepared).

@@ -28,6 +28,8 @@ pub use buffer::Buffer;
 #[doc(hidden)]
 pub use cpu::math;
 pub use device::{Device, Options};
+#[doc(hidden)]
+pub use engine::Counts;
 pub use error::{Error, Result};
 #[cfg(feature = "gpu")]
 #[doc(inline)]

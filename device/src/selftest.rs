@@ -178,7 +178,7 @@ impl Runner<'_> {
 #[doc(hidden)]
 impl From<crate::npu::Npu> for Device {
     fn from(npu: crate::npu::Npu) -> Self {
-        Self::new(npu.backend(), npu)
+        Self::new(npu.backend(), crate::npu::Windowed::from(npu))
     }
 }
 

@@ -23,6 +23,8 @@
 
 /* The DSP finds the mapping with HAP_mmap_get, and both sides keep their own caches right. */
 #define FASTRPC_MAP_FD 2
+/* Likewise, but it takes no address on the DSP until that calls HAP_mmap. */
+#define FASTRPC_MAP_FD_DELAYED 3
 
 #define RPCMEM_HEAP_ID_SYSTEM 25
 #define RPCMEM_DEFAULT_FLAGS 1

@@ -16,6 +16,9 @@
 #define HAP_DCVS_VCORNER_MAX 255
 #define HAP_DCVS_EXP_VCORNER_MAX 0xFFFF
 
+#define HAP_PROT_READ 1
+#define HAP_PROT_WRITE 2
+
 typedef struct HAP_core_params_t {
     uint8_t target_corner, min_corner, max_corner;
     uint32_t reserved[3];
@@ -63,6 +66,9 @@ typedef struct compute_res_attr_t {
 
 typedef int (*HAP_power_set_fn)(void *client, HAP_power_request_t *request);
 typedef int (*HAP_power_destroy_client_fn)(void *client);
+/* Returns -1 for failure. */
+typedef void *(*HAP_mmap_fn)(void *address, int len, int protection, int flags, int fd, long offset);
+typedef int (*HAP_munmap_fn)(void *address, int len);
 typedef int (*HAP_mmap_get_fn)(int fd, void **address, uint64_t *physical);
 typedef int (*HAP_mmap_put_fn)(int fd);
 typedef uint64_t (*HAP_perf_get_time_us_fn)(void);

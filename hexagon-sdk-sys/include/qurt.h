@@ -3,6 +3,7 @@
 #pragma once
 #include <stdint.h>
 
+#define QURT_MEM_CACHE_FLUSH_INVALIDATE 2
 #define QURT_MEM_CACHE_FLUSH_INVALIDATE_ALL 4
 #define QURT_MEM_DCACHE 1
 

@@ -10,6 +10,7 @@ pub const RPC_PM_QOS: u32 = 1;
 pub const UNSIGNED_PD_SUPPORT: u32 = 1;
 pub const ARCH_VER: u32 = 6;
 pub const FASTRPC_MAP_FD: u32 = 2;
+pub const FASTRPC_MAP_FD_DELAYED: u32 = 3;
 pub const RPCMEM_HEAP_ID_SYSTEM: u32 = 25;
 pub const RPCMEM_DEFAULT_FLAGS: u32 = 1;
 pub const DSP_AEE_EOFFSET: u32 = 2147484672;
@@ -33,6 +34,9 @@ pub const HAP_POWER_COMPUTE_CLIENT_CLASS: u32 = 4;
 pub const HAP_DCVS_V2_PERFORMANCE_MODE: u32 = 16;
 pub const HAP_DCVS_VCORNER_MAX: u32 = 255;
 pub const HAP_DCVS_EXP_VCORNER_MAX: u32 = 65535;
+pub const HAP_PROT_READ: u32 = 1;
+pub const HAP_PROT_WRITE: u32 = 2;
+pub const QURT_MEM_CACHE_FLUSH_INVALIDATE: u32 = 2;
 pub const QURT_MEM_CACHE_FLUSH_INVALIDATE_ALL: u32 = 4;
 pub const QURT_MEM_DCACHE: u32 = 1;
 pub const QURT_THREAD_ATTR_BUS_PRIO_DEFAULT: u32 = 255;
@@ -264,6 +268,22 @@ pub type HAP_power_set_fn = ::core::option::Option<
 >;
 pub type HAP_power_destroy_client_fn = ::core::option::Option<
     unsafe extern "C" fn(client: *mut ::core::ffi::c_void) -> ::core::ffi::c_int,
+>;
+pub type HAP_mmap_fn = ::core::option::Option<
+    unsafe extern "C" fn(
+        address: *mut ::core::ffi::c_void,
+        len: ::core::ffi::c_int,
+        protection: ::core::ffi::c_int,
+        flags: ::core::ffi::c_int,
+        fd: ::core::ffi::c_int,
+        offset: ::core::ffi::c_long,
+    ) -> *mut ::core::ffi::c_void,
+>;
+pub type HAP_munmap_fn = ::core::option::Option<
+    unsafe extern "C" fn(
+        address: *mut ::core::ffi::c_void,
+        len: ::core::ffi::c_int,
+    ) -> ::core::ffi::c_int,
 >;
 pub type HAP_mmap_get_fn = ::core::option::Option<
     unsafe extern "C" fn(

@@ -6,12 +6,10 @@ use heterovdiff_guest::wire::{Settings, fault};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Config {
     pub(crate) settings: Settings,
-    /// The most bytes of shared regions that can be mapped at once.
-    pub(crate) map_bytes: u64,
     pub(crate) refuses_open: bool,
     /// Faults that are there from the start.
     pub(crate) faults: u64,
-    /// Faults that wait for the first block, so that they strike in the middle of a job.
+    /// Faults that wait for the first block or program, so that they strike in the middle of a job.
     pub(crate) block_faults: u64,
     pub(crate) garbles_blocks: bool,
 }
@@ -23,8 +21,8 @@ impl Config {
             settings: Settings {
                 threads: 6,
                 vtcm_bytes: 8 << 20,
+                map_bytes: u32::MAX,
             },
-            map_bytes: u64::MAX,
             refuses_open: false,
             faults: 0,
             block_faults: 0,
@@ -43,13 +41,14 @@ impl Config {
         match name {
             "threads" => self.settings.threads = number?,
             "vtcm" => self.settings.vtcm_bytes = number? << 20,
-            "map" => self.map_bytes = u64::from(value.parse::<u16>().ok()?) << 20,
+            "map" => self.settings.map_bytes = value.parse::<u32>().ok()?.saturating_mul(1 << 20),
             "refuse-open" => self.refuses_open = true,
             "no-vtcm" => self.faults |= fault::NO_VTCM,
             "busy-vtcm" => self.faults |= fault::BUSY_VTCM,
             "no-hmx-power" => self.faults |= fault::NO_HMX_POWER,
             "no-clock-votes" => self.faults |= fault::NO_CLOCK_VOTES,
             "no-thread" => self.faults |= fault::NO_THREAD,
+            "one-mapping" => self.faults |= fault::ONE_MAPPING,
             "zero-hmx" => self.faults |= fault::ZERO_HMX,
             "die" => self.block_faults |= fault::DIE,
             "hang" => self.block_faults |= fault::HANG,

@@ -1,6 +1,5 @@
 //! The QEMU process, and the socket to it.
 
-use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
@@ -28,8 +27,6 @@ pub(crate) struct Dsp {
     config: Config,
     socket: Mutex<OwnedFd>,
     qemu: Mutex<Child>,
-    /// The bytes of each mapped descriptor.
-    mapped: Mutex<BTreeMap<RawFd, u64>>,
 }
 
 impl Dsp {
@@ -54,7 +51,6 @@ impl Dsp {
             config,
             socket: socket.into(),
             qemu: qemu.into(),
-            mapped: Mutex::default(),
         };
         let command = Command {
             kind: wire::BOOT,
@@ -86,7 +82,9 @@ impl Dsp {
             bytes,
             ..Command::default()
         };
-        if let Ok(Request::Blocks(..)) = RequestBuffer::new().copy(input).and_then(Request::parse) {
+        if let Ok(Request::Blocks(..) | Request::Run(..)) =
+            RequestBuffer::new().copy(input).and_then(Request::parse)
+        {
             command.faults = self.config.block_faults;
             if self.config.garbles_blocks {
                 input = &input[..input.len() - 1];
@@ -95,24 +93,18 @@ impl Dsp {
         self.send(command, input, None, output)
     }
 
-    pub(crate) fn map(&self, file: BorrowedFd<'_>, bytes: u32) -> Result<(), c_int> {
-        let mut mapped = lock(&self.mapped);
-        if mapped.values().sum::<u64>() + u64::from(bytes) > self.config.map_bytes {
-            return Err(dsp_error(AEE_ENOMEMORY));
-        }
+    /// `kind` is [`wire::MAP`] or [`wire::OFFER`].
+    pub(crate) fn map(&self, kind: u32, file: BorrowedFd<'_>, bytes: u32) -> Result<(), c_int> {
         let command = Command {
-            kind: wire::MAP,
+            kind,
             region: file.as_raw_fd(),
             bytes,
             ..Command::default()
         };
-        self.send(command, &[], Some(file), &mut [])?;
-        mapped.insert(file.as_raw_fd(), bytes.into());
-        Ok(())
+        self.send(command, &[], Some(file), &mut []).map(drop)
     }
 
     pub(crate) fn unmap(&self, file: RawFd) -> Result<(), c_int> {
-        lock(&self.mapped).remove(&file);
         let command = Command {
             kind: wire::UNMAP,
             region: file,

@@ -16,6 +16,7 @@ use std::slice;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use heterovdiff_guest::wire;
 use hexagon_sdk_sys::*;
 
 use self::config::Config;
@@ -145,7 +146,7 @@ pub extern "C" fn remote_handle64_close(handle: u64) -> c_int {
     status
 }
 
-/// Maps a descriptor on the DSP.
+/// Maps a descriptor on the DSP, or lets the DSP map it later.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fastrpc_mmap(
     domain: c_int,
@@ -155,13 +156,18 @@ pub unsafe extern "C" fn fastrpc_mmap(
     len: usize,
     flags: u32,
 ) -> c_int {
-    let is_known = (domain as u32, offset, flags) == (CDSP_DOMAIN_ID, 0, FASTRPC_MAP_FD) && fd >= 0;
+    let kind = match flags {
+        FASTRPC_MAP_FD => wire::MAP,
+        FASTRPC_MAP_FD_DELAYED => wire::OFFER,
+        _ => return BAD_PARAMETER,
+    };
+    let is_known = (domain as u32, offset) == (CDSP_DOMAIN_ID, 0) && fd >= 0;
     let (true, Ok(bytes)) = (is_known, len.try_into()) else {
         return BAD_PARAMETER;
     };
     // SAFETY: the caller keeps the descriptor open during the call.
     let file = unsafe { BorrowedFd::borrow_raw(fd) };
-    with_dsp(|dsp| dsp.map(file, bytes))
+    with_dsp(|dsp| dsp.map(kind, file, bytes))
 }
 
 /// Undoes [`fastrpc_mmap`].

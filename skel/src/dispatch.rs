@@ -10,7 +10,8 @@ use hexagon_ops::Workers;
 
 use crate::progress::{Progress, Timed};
 use crate::regions::Regions;
-use crate::{BUILD_ID, Crash, Failure, work};
+use crate::window::{Mapper, Window};
+use crate::{BUILD_ID, Crash, Failure, program, work};
 
 /// Work for the thread that holds HMX. It is given VTCM and the other threads.
 pub type Task<'a> = dyn FnMut(&mut [u8], &dyn Workers) + Send + 'a;
@@ -75,6 +76,7 @@ pub struct Dispatcher<P> {
 struct Session<P> {
     platform: P,
     regions: Regions,
+    window: Window,
     started: bool,
 }
 
@@ -84,6 +86,7 @@ impl<P: Platform> Dispatcher<P> {
         let session = Session {
             platform,
             regions: Regions::new(),
+            window: Window::new(),
             started: false,
         };
         Self {
@@ -97,8 +100,27 @@ impl<P: Platform> Dispatcher<P> {
         &mut self.session.platform
     }
 
-    /// Answers any bytes.
+    /// Answers any bytes. It refuses to run programs.
     pub fn handle(&mut self, message: &[u8], reply: &mut Reply) {
+        self.answer(None, message, reply);
+    }
+
+    /// [`handle`](Self::handle), which also runs programs.
+    ///
+    /// # Safety
+    /// Every call on this dispatcher must bring a mapper of the same address space, in which the
+    /// earlier ones' mappings still stand.
+    #[doc(hidden)]
+    pub unsafe fn handle_with(
+        &mut self,
+        mapper: &mut dyn Mapper,
+        message: &[u8],
+        reply: &mut Reply,
+    ) {
+        self.answer(Some(mapper), message, reply);
+    }
+
+    fn answer(&mut self, mapper: Option<&mut dyn Mapper>, message: &[u8], reply: &mut Reply) {
         let began = P::counters();
         *reply = Reply::done();
         reply.device.build = Text::new(BUILD_ID);
@@ -110,7 +132,7 @@ impl<P: Platform> Dispatcher<P> {
             reply,
             current: None,
         };
-        if let Err(failure) = self.session.carry_out(request, &mut progress) {
+        if let Err(failure) = self.session.carry_out(request, mapper, &mut progress) {
             let status = failure.status();
             match self.session.platform.crashed() {
                 Some(crash) => {
@@ -131,15 +153,31 @@ impl<P: Platform> Dispatcher<P> {
         }
         session.started = false;
     }
+
+    /// [`close`](Self::close), which also unmaps what programs have mapped.
+    ///
+    /// # Safety
+    /// As for [`handle_with`](Self::handle_with).
+    #[doc(hidden)]
+    pub unsafe fn close_with(&mut self, mapper: &mut dyn Mapper) {
+        self.session.window.evict(mapper, None);
+        self.close();
+    }
 }
 
 impl<P: Platform> Session<P> {
     fn carry_out(
         &mut self,
         request: Request<'_>,
+        mapper: Option<&mut dyn Mapper>,
         progress: &mut Progress<'_>,
     ) -> Result<(), Failure> {
+        let mapper = mapper.ok_or(Failure::Refused("this platform runs no programs"));
         match request {
+            Request::Evict(region) => {
+                self.window.evict(mapper?, (region >= 0).then_some(region));
+                Ok(())
+            }
             Request::Unmap(region) => {
                 self.regions.remove(region)?;
                 self.platform.unmap(region);
@@ -153,11 +191,22 @@ impl<P: Platform> Session<P> {
             _ if !self.started => Err(Failure::Refused("the session has not started")),
             // SAFETY: `Platform` vouches for the address until `unmap`, which follows the removal.
             Request::Map(map) => unsafe { self.regions.add(map, || self.platform.map(map)) },
+            // The host goes past the DSP's cache. So drop what that holds of earlier requests
+            // first, and write back what this one leaves there, come what may.
+            Request::Run(run, lengths) => {
+                let (window, mapper) = (&mut self.window, mapper?);
+                mapper.clean(None)?;
+                let outcome = compute(&mut self.platform, progress, &mut |vtcm, workers| {
+                    program::run(&run, lengths, (window, mapper), vtcm, workers)
+                });
+                mapper.clean(None).and(outcome)
+            }
             _ => {
-                // The host and the DMA engine go past the DSP's cache. So drop what it holds of
-                // earlier requests first, and write back what this one leaves there, come what may.
+                let regions = &mut self.regions;
                 self.platform.clean_caches()?;
-                let outcome = self.compute(request, progress);
+                let outcome = compute(&mut self.platform, progress, &mut |vtcm, workers| {
+                    work::run(request, regions, vtcm, workers)
+                });
                 self.platform.clean_caches().and(outcome)
             }
         }
@@ -171,23 +220,24 @@ impl<P: Platform> Session<P> {
         self.started = true;
         Ok(())
     }
+}
 
-    fn compute(
-        &mut self,
-        request: Request<'_>,
-        progress: &mut Progress<'_>,
-    ) -> Result<(), Failure> {
-        let regions = &mut self.regions;
-        let mut outcome = Err(Failure::Panic);
-        self.platform.lead(&mut |vtcm, workers| {
-            let progress = RefCell::new(&mut *progress);
-            let workers = Timed {
-                workers,
-                counters: P::counters,
-                progress,
-            };
-            outcome = work::run(request, regions, vtcm, &workers);
-        })?;
-        outcome
-    }
+type Work<'a> = dyn FnMut(&mut [u8], &Timed<'_, '_>) -> Result<(), Failure> + Send + 'a;
+
+/// Has the lead thread do `work`, with workers that keep `progress`.
+fn compute<P: Platform>(
+    platform: &mut P,
+    progress: &mut Progress<'_>,
+    work: &mut Work<'_>,
+) -> Result<(), Failure> {
+    let mut outcome = Err(Failure::Panic);
+    platform.lead(&mut |vtcm, workers| {
+        let workers = Timed {
+            workers,
+            counters: P::counters,
+            progress: RefCell::new(&mut *progress),
+        };
+        outcome = work(vtcm, &workers);
+    })?;
+    outcome
 }

@@ -4,6 +4,7 @@ use core::fmt;
 
 use heterovdiff_layout::LayoutError;
 use heterovdiff_layout::message::{MessageError, Status};
+use heterovdiff_layout::program::{self, Cause};
 
 /// Why a request was not carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +24,8 @@ pub enum Failure {
     Missing(&'static str),
     /// A thread panicked.
     Panic,
+    /// A program was refused or stopped.
+    Program(program::Error),
 }
 
 impl Failure {
@@ -36,6 +39,12 @@ impl Failure {
                 Status::Refused
             }
             Self::Panic => Status::Panic,
+            Self::Program(error) => match error.cause {
+                Cause::Overflow | Cause::NotFinite => Status::NotFinite,
+                Cause::Short { .. } => Status::Resource,
+                Cause::Cancelled => Status::Cancelled,
+                _ => Status::Refused,
+            },
         }
     }
 }
@@ -43,6 +52,12 @@ impl Failure {
 impl From<hexagon_ops::Error> for Failure {
     fn from(error: hexagon_ops::Error) -> Self {
         Self::Kernel(error)
+    }
+}
+
+impl From<program::Error> for Failure {
+    fn from(error: program::Error) -> Self {
+        Self::Program(error)
     }
 }
 
@@ -59,6 +74,7 @@ impl fmt::Display for Failure {
             Self::Refused(why) => f.write_str(why),
             Self::Buffer(name, fault) => write!(f, "the {name} buffer {fault}"),
             Self::Kernel(error) => error.fmt(f),
+            Self::Program(error) => error.fmt(f),
             Self::Withheld(what, 0) => write!(f, "the DSP withheld {what}"),
             Self::Withheld(what, code) => write!(f, "the DSP withheld {what} (code {code:#x})"),
             Self::Missing(name) => write!(f, "the DSP's image lacks the function {name}"),

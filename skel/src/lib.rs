@@ -13,15 +13,19 @@
 mod dispatch;
 mod failure;
 mod pool;
+mod program;
 mod progress;
 #[cfg(target_arch = "hexagon")]
 mod qurt;
 mod regions;
+mod window;
 mod work;
 
 pub use dispatch::{Dispatcher, Platform, Resources, Task};
 pub use failure::Failure;
 pub use pool::{Crash, Pool, Threads};
+#[doc(hidden)]
+pub use {program::work_bytes, window::Mapper};
 
 /// The version, then `+` and a digest of the DSP's sources when built from a checkout.
 pub const BUILD_ID: &str = env!("HETEROVDIFF_BUILD_ID");

@@ -8,6 +8,9 @@ mod kernels;
 pub mod link;
 pub mod model;
 mod program;
+mod space;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
@@ -19,6 +22,7 @@ pub use self::fastrpc::{Driver, LIBRARY};
 pub use self::kernels::Probed;
 use self::link::{Link, REBUILD, failed, lock};
 use self::model::{Machine, Model};
+pub(crate) use self::program::Windowed;
 use crate::memory::{Allocator, Arena, Memfd, Region};
 use crate::{Backend, Error, Result};
 
@@ -33,6 +37,7 @@ struct Session {
     link: Link,
     /// The inputs, outputs and scratch of single kernels.
     kernel_arena: Mutex<Arena>,
+    programs: program::Shared,
     allocator: Arc<dyn Allocator>,
     backend: Backend,
     arch: Option<u32>,
@@ -111,6 +116,7 @@ impl Npu {
         let npu = Self(Arc::new(Session {
             link,
             kernel_arena: Arena::new(Arc::clone(&allocator)).into(),
+            programs: program::Shared::default(),
             allocator,
             backend,
             arch,
@@ -213,11 +219,4 @@ fn same_build(one: &str, other: &str) -> bool {
     one.split('+')
         .zip(other.split('+'))
         .all(|(one, other)| one == other)
-}
-
-#[test]
-fn builds_match_unless_both_have_a_digest_that_differs() {
-    assert!(same_build("0.1.0+ab", "0.1.0+ab") && same_build("0.1.0", "0.1.0+ab"));
-    assert!(!same_build("0.1.0+ab", "0.1.0+cd") && !same_build("0.2.0", "0.1.0+ab"));
-    assert!(!same_build("", BUILD_ID));
 }

@@ -4,6 +4,7 @@
 
 use std::borrow::BorrowMut;
 use std::collections::BTreeMap;
+use std::os::fd::AsRawFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
@@ -11,40 +12,74 @@ use std::sync::{Arc, LazyLock};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use heterovdiff_layout::message::{Counters, Map, Reply};
+use heterovdiff_layout::message::{Counters, Map, Reply, Request};
 use heterovdiff_skel::{Crash, Dispatcher, Failure, Platform, Pool, Resources, Task, Threads};
 use hvx_hmx_sys::model::{self, Settings, Vtcm};
 use rustix::thread::futex;
 
-use super::link::Transport;
+use super::link::{Sharing, Transport, Watch};
+use super::space::{Mappings, Space};
 use crate::memory::Region;
 
 /// A transport that is a function call.
-pub struct Model<P>(Box<Dispatcher<P>>);
+pub struct Model<P> {
+    dispatcher: Box<Dispatcher<P>>,
+    space: Space,
+}
 
 impl<P: Platform> Model<P> {
+    /// `platform` must lead on the calling thread, as a [`Machine`] does.
     pub fn new(platform: P) -> Self {
-        Self(Box::new(Dispatcher::new(platform)))
+        Self {
+            dispatcher: Box::new(Dispatcher::new(platform)),
+            space: Space::default(),
+        }
+    }
+
+    /// The dispatcher, and its mapper for `request`.
+    pub(super) fn parts<'a>(
+        &'a mut self,
+        request: &[u8],
+        watch: Watch<'a>,
+    ) -> (&'a mut Dispatcher<P>, Mappings<'a>) {
+        let budget = match Request::parse(request) {
+            Ok(Request::Run(run, _)) => run.window_bytes as usize,
+            _ => 0,
+        };
+        (&mut self.dispatcher, self.space.during(budget, watch))
     }
 }
 
 impl<P: Platform + BorrowMut<Machine> + Send> Transport for Model<P> {
-    fn invoke(&mut self, request: &[u8], reply: &mut Reply) -> Result<(), String> {
-        self.0.handle(request, reply);
+    fn invoke(
+        &mut self,
+        request: &[u8],
+        reply: &mut Reply,
+        watch: Watch<'_>,
+    ) -> Result<(), String> {
+        let (dispatcher, mut mapper) = self.parts(request, watch);
+        // SAFETY: the dispatcher and the space live and die together.
+        unsafe { dispatcher.handle_with(&mut mapper, request, reply) };
         Ok(())
     }
 
-    fn share(&mut self, region: &Region) -> Result<i32, String> {
-        let shared = &mut self.0.platform().borrow_mut().shared;
+    fn share(&mut self, region: &Region, sharing: Sharing) -> Result<i32, String> {
+        let shared = &mut self.dispatcher.platform().borrow_mut().shared;
         let id = (0..=i32::MAX)
             .find(|id| !shared.contains_key(id))
             .ok_or("too many regions")?;
+        if sharing == Sharing::Windowed {
+            let fd = region.fd().ok_or("a region has no descriptor")?;
+            let offered = (fd.as_raw_fd(), region.capacity());
+            self.space.regions.insert(id, offered);
+        }
         shared.insert(id, region.as_ptr().expose_provenance());
         Ok(id)
     }
 
     fn unshare(&mut self, id: i32) {
-        self.0.platform().borrow_mut().shared.remove(&id);
+        self.dispatcher.platform().borrow_mut().shared.remove(&id);
+        self.space.regions.remove(&id);
     }
 }
 

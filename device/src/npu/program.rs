@@ -1,20 +1,282 @@
-//! Programs on the NPU.
+//! Programs on the NPU. `prepare` puts one in shared memory, and each run is one request.
+
+use std::collections::BTreeSet;
+use std::mem::offset_of;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use bytemuck::Zeroable;
+use heterovdiff_layout::message::{self, Mailbox, Report, Request, Span};
+use hexagon_ops::program::{Prepared, plan_bytes};
 
 use super::Npu;
-use crate::engine::{Execute, Prepare};
-use crate::program::Program;
-use crate::{Engine, Error, Result};
+use super::link::lock;
+use crate::engine::{Counts, Execute, Prepare, Run};
+use crate::memory::{Allocator, Region};
+use crate::program::{Builder, Cause, Element, Op, Program, Shape, Tensor, limits};
+use crate::{Error, Result};
 
-impl Prepare for Npu {
+const GRAIN: usize = message::Run::GRAIN;
+/// What llama.cpp maps on a V73, and less than it does on later ones.
+const DEFAULT_WINDOW_BYTES: usize = 3000 << 20;
+/// Phones are reported to fit more of their address space with pieces this short.
+const MAX_PIECE_BYTES: usize = 256 << 20;
+/// A `piece_bytes` that no span exceeds.
+const WHOLE: usize = message::Run::MAX_END + 1;
+
+/// What all of a session's programs share.
+#[derive(Default)]
+pub(super) struct Shared {
+    /// Made for the first run. Its lock is each run's turn.
+    mailbox: Mutex<Option<Region>>,
+    /// Whether the DSP can map two parts of one region, once a long buffer has raised the question.
+    maps_parts: OnceLock<bool>,
+    mappings: AtomicU64,
+}
+
+/// A session, with the limit of its window.
+#[derive(Clone)]
+pub(crate) struct Windowed {
+    npu: Npu,
+    window_bytes: usize,
+}
+
+impl From<Npu> for Windowed {
+    fn from(npu: Npu) -> Self {
+        let window_bytes = DEFAULT_WINDOW_BYTES;
+        Self { npu, window_bytes }
+    }
+}
+
+impl Windowed {
+    pub(crate) fn new(npu: Npu, window_bytes: Option<usize>) -> Result<Self> {
+        let window_bytes = window_bytes.unwrap_or(DEFAULT_WINDOW_BYTES);
+        if window_bytes < 1 << 20 || u32::try_from(window_bytes).is_err() {
+            return Err(Error::Invalid(format!(
+                "the NPU's window must have from 1 MiB to under 4 GiB, and not {window_bytes} bytes"
+            )));
+        }
+        Ok(Self { npu, window_bytes })
+    }
+
+    fn upload(&self, program: Program<'_>) -> Result<Uploaded> {
+        let mut plan = vec![0; plan_bytes(program)];
+        let scratch_bytes = Prepared::new(program, &mut plan)?.scratch_bytes();
+        let needed = heterovdiff_skel::work_bytes(program, scratch_bytes);
+        // The mailbox is mapped beside it.
+        let found = (self.window_bytes - GRAIN).min(message::Run::MAX_END);
+        if needed > found {
+            let what = "DSP address space";
+            return Err(program
+                .error(
+                    0,
+                    Cause::Short {
+                        what,
+                        needed,
+                        found,
+                    },
+                )
+                .into());
+        }
+        let work = Region::new(&*self.allocator(), "scratch", needed)?;
+        let records = program.as_bytes();
+        work.write()?[..records.len()].copy_from_slice(records);
+        let device = self.clone();
+        Ok(Uploaded { work, device })
+    }
+
+    /// An eighth of the window at most, so that a kernel's operands fit in it together.
+    fn piece_bytes(&self, buffers: &[Option<&Region>]) -> Result<usize> {
+        let bytes = (self.window_bytes / 8 / GRAIN * GRAIN).min(MAX_PIECE_BYTES);
+        if buffers.iter().flatten().all(|one| one.bytes() <= bytes) {
+            return Ok(bytes);
+        }
+        let known = &self.npu.0.programs.maps_parts;
+        let maps_parts = match known.get() {
+            Some(&answer) => answer,
+            None => {
+                let answer = self.try_parts()?;
+                *known.get_or_init(|| answer)
+            }
+        };
+        Ok(if maps_parts { bytes } else { WHOLE })
+    }
+
+    /// Adds two pieces of one region into a third. `HAP_mmap` takes an offset, but is also said to
+    /// count references to a descriptor's one mapping, which would silently give the wrong bytes.
+    fn try_parts(&self) -> Result<bool> {
+        let piece = |index| Tensor::new(0, Element::F32, Shape::vector(1)).at(index * GRAIN);
+        let mut builder = Builder::new();
+        builder.write(Op::Add(piece(0), piece(1)), piece(2));
+        let (program, step) = (builder.program()?, GRAIN / size_of::<f32>());
+        let region = Region::new(&*self.allocator(), "probe", 3 * GRAIN)?;
+        for (index, value) in [(0, 1.0), (1, 4.0)] {
+            region.write()?.floats_mut()[index * step] = value;
+        }
+        let uploaded = self.upload(program)?;
+        match uploaded.call(program, &[Some(&region)], &[], GRAIN, &|| false) {
+            Ok(()) => Ok((region.read()?.floats()[2 * step] - 5.0).abs() < 0.01),
+            Err(Error::Program(_)) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl Prepare for Windowed {
     fn describe(&self) -> String {
-        self.describe()
+        self.npu.describe()
     }
 
-    fn allocator(&self) -> std::sync::Arc<dyn crate::memory::Allocator> {
-        self.allocator()
+    fn allocator(&self) -> Arc<dyn Allocator> {
+        // Dropped buffers make room for the new one.
+        self.npu.prune();
+        self.npu.allocator()
     }
 
-    fn prepare(&self, _program: Program<'_>) -> Result<Box<dyn Execute>> {
-        Err(Error::engine(Engine::Npu, "it cannot run programs yet"))
+    fn prepare(&self, program: Program<'_>) -> Result<Box<dyn Execute>> {
+        Ok(Box::new(self.upload(program)?))
     }
+
+    fn counts(&self) -> Counts {
+        Counts {
+            round_trips: self.npu.link().round_trips(),
+            mappings: self.npu.0.programs.mappings.load(Ordering::Relaxed),
+        }
+    }
+}
+
+/// A program in shared memory, with room for its plan and its scratch.
+struct Uploaded {
+    work: Region,
+    device: Windowed,
+}
+
+impl Execute for Uploaded {
+    fn run(&mut self, run: Run<'_>) -> Result<()> {
+        let slots = run.slots.iter().map(Option::as_ref);
+        let buffers = slots.map(|slot| slot.map(|slot| slot.memory.region()).transpose());
+        let buffers = buffers.collect::<Result<Vec<_>>>()?;
+        self.device.npu.prune();
+        let piece_bytes = self.device.piece_bytes(&buffers)?;
+        self.call(
+            run.program,
+            &buffers,
+            run.lengths,
+            piece_bytes,
+            run.is_cancelled,
+        )
+    }
+}
+
+impl Uploaded {
+    fn call(
+        &self,
+        program: Program<'_>,
+        buffers: &[Option<&Region>],
+        lengths: &[usize],
+        piece_bytes: usize,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        let Windowed { npu, window_bytes } = &self.device;
+        let (link, shared) = (npu.link(), &npu.0.programs);
+        let mut letter = Box::new(Mailbox::zeroed());
+        for (span, buffer) in letter.slots.iter_mut().zip(buffers) {
+            *span = buffer.map_or(Ok(Span::default()), |region| link.offer(region))?;
+        }
+        let mut turn = lock(&shared.mailbox);
+        let mailbox = match &mut *turn {
+            Some(mailbox) => mailbox,
+            none => none.insert(Region::new(
+                &*npu.allocator(),
+                "mailbox",
+                size_of::<Mailbox>(),
+            )?),
+        };
+        mailbox
+            .write()?
+            .copy_from_slice(bytemuck::bytes_of(&*letter));
+        let request = message::Run {
+            work: link.offer(&self.work)?,
+            program_bytes: program.as_bytes().len() as u32,
+            mailbox: link.offer(mailbox)?,
+            slots: buffers.len() as u32,
+            window_bytes: *window_bytes as u32,
+            piece_bytes: piece_bytes as u32,
+        };
+        // Lengths that the program does not use may be anything.
+        let lengths = lengths.iter().take(limits::LENGTHS);
+        let lengths: Vec<_> = lengths
+            .map(|&one| one.try_into().unwrap_or(u32::MAX))
+            .collect();
+
+        let mut watcher = Watcher {
+            mailbox,
+            is_cancelled,
+            has_cancelled: false,
+            heartbeat: 0,
+            panic: None,
+        };
+        let outcome = link.call_watched(&Request::Run(request, &lengths), &mut || watcher.look());
+        if let Some(panic) = watcher.panic {
+            panic::resume_unwind(panic);
+        }
+        let report = report(mailbox)?;
+        shared
+            .mappings
+            .fetch_add(report.mappings.into(), Ordering::Relaxed);
+        match report.stop(intern) {
+            Some((operation, cause)) => Err(program.error(operation, cause).into()),
+            None => outcome.map(drop),
+        }
+    }
+}
+
+/// The host's side of the mailbox, while it waits for the reply.
+struct Watcher<'a> {
+    mailbox: &'a Region,
+    is_cancelled: &'a dyn Fn() -> bool,
+    has_cancelled: bool,
+    heartbeat: u32,
+    /// The caller's, which must not release the buffers while the DSP still writes them.
+    panic: Option<Box<dyn std::any::Any + Send>>,
+}
+
+impl Watcher<'_> {
+    /// Passes on a wish to stop. Returns whether the DSP has made progress since the last look.
+    fn look(&mut self) -> bool {
+        if !self.has_cancelled
+            && self.wants_to_stop()
+            && let Ok(mut bytes) = self.mailbox.write()
+        {
+            bytes[offset_of!(Mailbox, cancel)] = 1;
+            self.has_cancelled = true;
+        }
+        let heartbeat = report(self.mailbox).map_or(self.heartbeat, |report| report.heartbeat);
+        std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat
+    }
+
+    fn wants_to_stop(&mut self) -> bool {
+        panic::catch_unwind(AssertUnwindSafe(self.is_cancelled)).unwrap_or_else(|panic| {
+            self.panic = Some(panic);
+            true
+        })
+    }
+}
+
+fn report(mailbox: &Region) -> Result<Report> {
+    let bytes = &mailbox.read()?[offset_of!(Mailbox, report)..offset_of!(Mailbox, slots)];
+    Ok(bytemuck::pod_read_unaligned(bytes))
+}
+
+/// Makes a text of the DSP's last for good. Its library has only a few.
+fn intern(text: &str) -> &'static str {
+    static KNOWN: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut known = lock(&KNOWN);
+    let kept = known
+        .get(text)
+        .copied()
+        .unwrap_or_else(|| text.to_owned().leak());
+    known.insert(kept);
+    kept
 }

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use static_assertions::const_assert_eq;
 
+use super::Run;
 use crate::{BlockShape, Expert};
 
 /// Bytes of a mapped region. A span of no bytes needs no region.
@@ -15,6 +16,15 @@ pub struct Span {
     pub offset: u32,
     /// The length.
     pub bytes: u32,
+}
+
+impl Span {
+    /// Whether the DSP could map all of it for a [`Run`].
+    #[doc(hidden)]
+    #[must_use]
+    pub fn is_mappable(&self) -> bool {
+        self.region >= 0 && self.offset.saturating_add(self.bytes) as usize <= Run::MAX_END
+    }
 }
 
 /// Powers the DSP, and takes VTCM, HMX and threads.

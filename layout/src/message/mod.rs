@@ -2,17 +2,20 @@
 //!
 //! One FastRPC method carries everything: a [`Request`] goes in and a [`Reply`] comes back. A
 //! request is three little-endian words (the [`PROTOCOL`], its kind and its whole length), a fixed
-//! body, and for two kinds a tail. It holds no address: buffers are [`Span`]s of mapped regions.
+//! body, and for some kinds a tail. It holds no address: buffers are [`Span`]s of mapped regions.
 
 mod body;
 mod reply;
 mod request;
+mod run;
 #[cfg(test)]
 mod tests;
 
 pub use body::{BlockBuffers, Blocks, Decode, Kernel, KernelCall, Map, Probe, Span, Start};
 pub use reply::{Counters, Device, Reply, Status, Text};
 pub use request::{MessageError, Request, RequestBuffer};
+#[doc(hidden)]
+pub use run::{Mailbox, Report, Run};
 
 /// The version of these messages. It is the first word of each, in every version.
 pub const PROTOCOL: u32 = u32::from_le_bytes(*b"HVD1");

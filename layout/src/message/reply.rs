@@ -24,16 +24,19 @@ pub enum Status {
     NotFinite,
     /// The library panicked. The session is over.
     Panic,
+    /// The host asked a program to stop.
+    Cancelled,
 }
 
 impl Status {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Done,
         Self::Protocol,
         Self::Refused,
         Self::Resource,
         Self::NotFinite,
         Self::Panic,
+        Self::Cancelled,
     ];
 }
 

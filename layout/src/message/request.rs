@@ -4,8 +4,11 @@ use core::fmt;
 
 use bytemuck::{Pod, bytes_of, cast_slice};
 
-use super::{BlockBuffers, Blocks, Decode, KernelCall, Map, PROTOCOL, Probe, Start};
-use crate::{BlockLayout, LayoutError, PassInputs};
+use super::{
+    BlockBuffers, Blocks, Decode, KernelCall, Mailbox, Map, PROTOCOL, Probe, Run, Span, Start,
+};
+use crate::program::limits;
+use crate::{BlockLayout, LayoutError, PassInputs, REGION_ALIGN};
 
 const HEADER_BYTES: usize = 12;
 
@@ -27,6 +30,12 @@ pub enum Request<'a> {
     Kernel(KernelCall),
     /// One instruction.
     Probe(Probe),
+    /// A program, which the DSP checks again, and its lengths.
+    #[doc(hidden)]
+    Run(Run, &'a [u32]),
+    /// Unmaps what runs have mapped of the region with this descriptor, or if negative of all.
+    #[doc(hidden)]
+    Evict(i32),
 }
 
 /// Why bytes are not a request.
@@ -69,6 +78,13 @@ impl<'a> Request<'a> {
             5 => split(rest).map(|(decode, steps)| Self::Decode(decode, steps))?,
             6 => Self::Kernel(whole(rest)?),
             7 => Self::Probe(whole(rest)?),
+            8 => {
+                let (run, tail) = split(rest)?;
+                let lengths = bytemuck::try_cast_slice(tail)
+                    .map_err(|_| MessageError::Malformed("its lengths are cut or misaligned"))?;
+                Self::Run(run, lengths)
+            }
+            9 => Self::Evict(whole(rest)?),
             _ => return Err(MessageError::Malformed("its kind is unknown")),
         };
         request.validate()?;
@@ -81,11 +97,12 @@ impl<'a> Request<'a> {
         match self {
             Self::Start(_) => "start-up",
             Self::Map(_) => "mapping a region",
-            Self::Unmap(_) => "unmapping a region",
+            Self::Unmap(_) | Self::Evict(_) => "unmapping a region",
             Self::Blocks(..) => "running blocks",
             Self::Decode(..) => "decoding",
             Self::Kernel(_) => "running a kernel",
             Self::Probe(_) => "probing an instruction",
+            Self::Run(..) => "running a program",
         }
     }
 
@@ -98,6 +115,8 @@ impl<'a> Request<'a> {
             Self::Decode(body, steps) => (5, bytes_of(body), steps),
             Self::Kernel(body) => (6, bytes_of(body), &[]),
             Self::Probe(body) => (7, bytes_of(body), &[]),
+            Self::Run(body, lengths) => (8, bytes_of(body), cast_slice(lengths)),
+            Self::Evict(body) => (9, bytes_of(body), &[]),
         }
     }
 
@@ -113,7 +132,8 @@ impl<'a> Request<'a> {
             Self::Probe(probe) => {
                 require(probe.rounds <= Probe::MAX_ROUNDS, "it has too many rounds")
             }
-            Self::Start(_) | Self::Unmap(_) | Self::Decode(..) => Ok(()),
+            Self::Run(run, lengths) => validate_run(run, lengths),
+            Self::Start(_) | Self::Unmap(_) | Self::Evict(_) | Self::Decode(..) => Ok(()),
         }
     }
 }
@@ -133,6 +153,29 @@ fn validate_blocks(blocks: &Blocks, buffers: &[BlockBuffers]) -> Result<(), Mess
     require(
         buffers.iter().all(|block| block.reuse_keys_values <= 1),
         "a flag is neither 0 nor 1",
+    )
+}
+
+fn validate_run(run: &Run, lengths: &[u32]) -> Result<(), MessageError> {
+    let is_sound = |span: Span| {
+        span.is_mappable() && span.bytes > 0 && (span.offset as usize).is_multiple_of(REGION_ALIGN)
+    };
+    require(
+        is_sound(run.work) && is_sound(run.mailbox) && run.work.region != run.mailbox.region,
+        "its work and its mailbox must each start on a page, in regions of their own",
+    )?;
+    require(
+        run.mailbox.bytes as usize == size_of::<Mailbox>(),
+        "its mailbox has the wrong length",
+    )?;
+    require(
+        run.slots as usize <= limits::SLOTS && lengths.len() <= limits::LENGTHS,
+        "it has too many slots or lengths",
+    )?;
+    let piece = run.piece_bytes as usize;
+    require(
+        piece.is_multiple_of(Run::GRAIN) && (1..=Run::MAX_END + 1).contains(&piece),
+        "its pieces have a length that cannot be mapped",
     )
 }
 

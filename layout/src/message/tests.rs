@@ -13,6 +13,22 @@ fn blocks() -> Blocks {
     }
 }
 
+fn run() -> Run {
+    let span = |region, bytes| Span {
+        region,
+        offset: 0,
+        bytes,
+    };
+    Run {
+        work: span(3, 1 << 20),
+        program_bytes: 408,
+        mailbox: span(4, size_of::<Mailbox>() as u32),
+        slots: 2,
+        window_bytes: 1 << 30,
+        piece_bytes: 1 << 27,
+    }
+}
+
 fn for_each_kind(check: impl Fn(Request<'_>, &[u8])) {
     let buffers = [BlockBuffers::zeroed(); Blocks::MAX_COUNT];
     for request in [
@@ -26,6 +42,8 @@ fn for_each_kind(check: impl Fn(Request<'_>, &[u8])) {
         Request::Decode(Decode::zeroed(), &[7; 32 * 128]),
         Request::Kernel(KernelCall::zeroed()),
         Request::Probe(Probe::zeroed()),
+        Request::Run(run(), &[7, 9]),
+        Request::Evict(5),
     ] {
         check(request, RequestBuffer::default().write(&request).unwrap());
     }
@@ -85,6 +103,26 @@ fn fields_out_of_range_are_refused() {
         refusal(Request::Kernel(call)),
         MessageError::Malformed("a size is too large")
     );
+}
+
+#[test]
+fn a_run_whose_own_memory_is_unsound_is_refused() {
+    let edits: [fn(&mut Run); 8] = [
+        |run| run.work.region = run.mailbox.region,
+        |run| run.work.offset = 4,
+        |run| run.work.bytes = u32::MAX,
+        |run| run.mailbox.bytes -= 1,
+        |run| run.mailbox.region = -1,
+        |run| run.slots = 1025,
+        |run| run.piece_bytes = 0,
+        |run| run.piece_bytes += 4096,
+    ];
+    for edit in edits {
+        let mut run = run();
+        edit(&mut run);
+        refusal(Request::Run(run, &[]));
+    }
+    refusal(Request::Run(run(), &[1; 17]));
 }
 
 #[test]

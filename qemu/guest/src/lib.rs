@@ -13,6 +13,8 @@ mod linux;
 #[cfg(target_arch = "hexagon")]
 mod loader;
 #[cfg(target_arch = "hexagon")]
+mod regions;
+#[cfg(target_arch = "hexagon")]
 mod server;
 #[cfg(target_arch = "hexagon")]
 mod services;

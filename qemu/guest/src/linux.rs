@@ -83,11 +83,18 @@ pub fn futex_wake(word: *const u32, count: usize) -> usize {
 
 /// New zeroed pages, or with `file` a shared mapping of it.
 pub fn map(bytes: usize, file: Option<i32>) -> Result<*mut u8, i32> {
+    map_from(0, bytes, file)
+}
+
+/// [`map`], from byte `offset` of the file.
+pub fn map_from(offset: usize, bytes: usize, file: Option<i32>) -> Result<*mut u8, i32> {
     const SHARED: usize = 1;
     const PRIVATE_ANONYMOUS: usize = 0x22;
     let (flags, file) = file.map_or((PRIVATE_ANONYMOUS, -1), |file| (SHARED, file));
+    // A 32-bit kernel counts the offset in units of 4,096 bytes.
+    let arguments = [0, bytes, READ_WRITE, flags, file as usize, offset / 4096];
     // SAFETY: the kernel chooses an unused address.
-    unsafe { call(MMAP, [0, bytes, READ_WRITE, flags, file as usize]) }.map(|at| at as *mut u8)
+    unsafe { call(MMAP, arguments) }.map(|at| at as *mut u8)
 }
 
 /// # Safety

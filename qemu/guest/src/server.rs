@@ -8,6 +8,7 @@ use hexagon_sdk_sys::*;
 
 use crate::linux::{self, PAGE, Thread};
 use crate::loader::{self, Entry};
+use crate::regions::REGIONS;
 use crate::services;
 use crate::wire::{self, Answer, Command, MAX_PAYLOAD};
 
@@ -49,7 +50,7 @@ extern "C" fn serve() -> ! {
     loop {
         let received = linux::receive(SOCKET, bytemuck::bytes_of_mut(&mut packet));
         // The host has gone. Waiting for that here ends even a DSP that hangs.
-        let Ok((len @ 1.., file)) = received else {
+        let Ok((len @ 1.., mut file)) = received else {
             linux::exit_process(0)
         };
         CALLER.join();
@@ -69,8 +70,13 @@ extern "C" fn serve() -> ! {
                 ));
                 loader::load(file, command.bytes as usize).map(|entry| call.entry = Some(entry))
             }
-            wire::MAP => services::share(command.region, file, command.bytes as usize),
-            wire::UNMAP => services::unshare(command.region),
+            wire::MAP => REGIONS
+                .lock()
+                .share(command.region, file, command.bytes as usize),
+            wire::OFFER => REGIONS
+                .lock()
+                .offer(command.region, &mut file, command.bytes as usize),
+            wire::UNMAP => REGIONS.lock().unshare(command.region),
             _ => Err(AEE_EUNSUPPORTED),
         };
         file.into_iter().for_each(linux::close);

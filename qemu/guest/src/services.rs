@@ -3,15 +3,16 @@
 
 #![allow(non_snake_case)]
 
-use core::ffi::{c_int, c_void};
+use core::ffi::{c_int, c_long, c_void};
 use core::sync::atomic::{AtomicU32, Ordering};
 
-use heapless::{LinearMap, Vec};
+use heapless::Vec;
 use hexagon_sdk_sys::*;
 use spin::Once;
 use spin::mutex::SpinMutex;
 
 use crate::linux::{self, Thread};
+use crate::regions::REGIONS;
 use crate::wire::{Settings, fault};
 
 const MAX_THREADS: usize = 16;
@@ -28,7 +29,6 @@ static STATE: SpinMutex<State> = SpinMutex::new(State {
     vtcm: None,
     hmx_owner: None,
     threads: Vec::new(),
-    regions: LinearMap::new(),
 });
 
 struct State {
@@ -39,17 +39,11 @@ struct State {
     hmx_owner: Option<u32>,
     /// The id and the stack of each thread not yet joined.
     threads: Vec<(u32, usize), MAX_THREADS>,
-    regions: LinearMap<i32, Region, 512>,
-}
-
-struct Region {
-    address: usize,
-    bytes: usize,
-    holders: usize,
 }
 
 pub fn boot(settings: Settings) {
     SETTINGS.call_once(|| settings);
+    REGIONS.lock().limit = settings.map_bytes as usize;
 }
 
 pub fn show_faults(faults: u64) {
@@ -58,35 +52,6 @@ pub fn show_faults(faults: u64) {
 
 fn shows(fault: u64) -> bool {
     u64::from(FAULTS.load(Ordering::SeqCst)) & fault != 0
-}
-
-pub fn share(region: i32, file: Option<i32>, bytes: usize) -> Result<(), u32> {
-    let mut state = STATE.lock();
-    let file = file
-        .filter(|_| !state.regions.contains_key(&region))
-        .ok_or(AEE_EBADPARM)?;
-    let address = linux::map(bytes, Some(file)).map_err(|_| AEE_ENOMEMORY)? as usize;
-    let mapped = Region {
-        address,
-        bytes,
-        holders: 0,
-    };
-    state
-        .regions
-        .insert(region, mapped)
-        .map(drop)
-        .map_err(|_| AEE_ENOMEMORY)
-}
-
-pub fn unshare(region: i32) -> Result<(), u32> {
-    let mapped = STATE.lock().regions.remove(&region).ok_or(AEE_EBADPARM)?;
-    assert!(
-        mapped.holders == 0,
-        "the host unmapped a region that the library holds"
-    );
-    // SAFETY: the library has put the mapping back.
-    unsafe { linux::unmap(mapped.address as *mut u8, mapped.bytes) };
-    Ok(())
 }
 
 pub fn check_stacks() {
@@ -99,7 +64,7 @@ pub fn check_stacks() {
 
 pub fn check_all_returned() {
     let state = STATE.lock();
-    let holds_region = state.regions.values().any(|region| region.holders > 0);
+    let holds_region = REGIONS.lock().is_any_held();
     assert!(
         state.votes == 0 && state.vtcm.is_none() && state.threads.is_empty() && !holds_region,
         "the closed library kept a vote, VTCM, a thread or a region"
@@ -138,19 +103,28 @@ services! {
         shows(fault::PANIC_LEAD) && is_lead() || shows(fault::PANIC_WORKER) && !is_lead()
     }
 
+    HAP_mmap_fn:
+    fn HAP_mmap(fixed: *mut c_void, len: c_int, protection: c_int, flags: c_int, region: c_int, offset: c_long) -> *mut c_void {
+        let is_usual = fixed.is_null() && flags == 0 && protection as u32 == HAP_PROT_READ | HAP_PROT_WRITE;
+        assert!(is_usual && len > 0 && offset >= 0, "a mapping's arguments are bad");
+        let address = REGIONS.lock().map_piece(region, offset as usize, len as usize, shows(fault::ONE_MAPPING));
+        address.unwrap_or(usize::MAX) as *mut c_void
+    }
+
+    HAP_munmap_fn: fn HAP_munmap(address: *mut c_void, len: c_int) -> c_int {
+        REGIONS.lock().unmap_piece(address as usize, len as usize);
+        0
+    }
+
     HAP_mmap_get_fn: fn HAP_mmap_get(region: c_int, address: *mut *mut c_void, _: *mut u64) -> c_int {
-        let mut state = STATE.lock();
-        let Some(mapped) = state.regions.get_mut(&region) else { return REFUSED };
-        mapped.holders += 1;
+        let Some(start) = REGIONS.lock().get(region) else { return REFUSED };
         // SAFETY: see above.
-        unsafe { *address = mapped.address as *mut c_void };
+        unsafe { *address = start as *mut c_void };
         0
     }
 
     HAP_mmap_put_fn: fn HAP_mmap_put(region: c_int) -> c_int {
-        let mut state = STATE.lock();
-        let held = state.regions.get_mut(&region).filter(|mapped| mapped.holders > 0);
-        held.expect("only a region that was got is put").holders -= 1;
+        REGIONS.lock().put(region);
         0
     }
 

@@ -13,6 +13,8 @@ pub const INVOKE: u32 = 1;
 pub const MAP: u32 = 2;
 /// Removes a mapping that the library no longer holds.
 pub const UNMAP: u32 = 3;
+/// Keeps the attached descriptor, for the library to map parts of it.
+pub const OFFER: u32 = 4;
 
 /// The head of a packet to the guest.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -20,7 +22,7 @@ pub const UNMAP: u32 = 3;
 pub struct Command {
     /// The library's handle.
     pub handle: u64,
-    /// [`BOOT`], [`INVOKE`], [`MAP`] or [`UNMAP`].
+    /// [`BOOT`], [`INVOKE`], [`MAP`], [`UNMAP`] or [`OFFER`].
     pub kind: u32,
     /// FastRPC's word for the call.
     pub scalars: u32,
@@ -50,6 +52,8 @@ pub struct Settings {
     pub threads: u32,
     /// VTCM.
     pub vtcm_bytes: u32,
+    /// The most bytes of shared regions that can be mapped at once.
+    pub map_bytes: u32,
 }
 
 /// Ways for the DSP to misbehave.
@@ -74,4 +78,6 @@ pub mod fault {
     pub const PANIC_LEAD: u64 = 1 << 8;
     /// Another process holds half of VTCM.
     pub const BUSY_VTCM: u64 = 1 << 9;
+    /// `HAP_mmap` answers for a descriptor that is mapped already with that mapping.
+    pub const ONE_MAPPING: u64 = 1 << 10;
 }

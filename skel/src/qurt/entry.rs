@@ -7,7 +7,7 @@ use heterovdiff_layout::message::{METHOD, Reply};
 use hexagon_sdk_sys::*;
 use spin::mutex::SpinMutex;
 
-use super::Dsp;
+use super::{Dsp, Hap};
 use crate::Dispatcher;
 
 const CALL_SCALARS: u32 = scalars(METHOD, 1, 1);
@@ -69,7 +69,8 @@ impl Library {
         self.handle
             .take_if(|open| *open == handle)
             .ok_or(AEE_EBADPARM)?;
-        self.dispatcher.close();
+        // SAFETY: the process has one address space.
+        unsafe { self.dispatcher.close_with(&mut Hap) };
         self.dispatcher.platform().running = None;
         Ok(())
     }
@@ -91,7 +92,8 @@ impl Library {
         // SAFETY: the caller vouches for the buffer.
         let request = unsafe { slice::from_raw_parts(request.pv.cast(), request.nLen) };
         let mut reply = Reply::zeroed();
-        self.dispatcher.handle(request, &mut reply);
+        // SAFETY: the process has one address space.
+        unsafe { self.dispatcher.handle_with(&mut Hap, request, &mut reply) };
         // A host of another protocol may expect another length, and still learns ours.
         let len = answer.nLen.min(size_of::<Reply>());
         // SAFETY: the caller vouches for the buffer, and `len` fits both.

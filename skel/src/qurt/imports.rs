@@ -15,8 +15,10 @@ macro_rules! imports {
 }
 
 imports! {
+    HAP_mmap: HAP_mmap_fn,
     HAP_mmap_get: HAP_mmap_get_fn,
     HAP_mmap_put: HAP_mmap_put_fn,
+    HAP_munmap: HAP_munmap_fn,
     HAP_perf_get_time_us: HAP_perf_get_time_us_fn,
     HAP_power_destroy_client: HAP_power_destroy_client_fn,
     HAP_power_set: HAP_power_set_fn,

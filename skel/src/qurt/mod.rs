@@ -8,19 +8,20 @@ mod crew;
 mod emulated;
 mod entry;
 mod imports;
+mod mapper;
 mod power;
 
 use core::arch::asm;
 use core::ptr::{self, NonNull};
 
 use heterovdiff_layout::message::{Counters, Map};
-use hexagon_sdk_sys::{QURT_MEM_CACHE_FLUSH_INVALIDATE_ALL, QURT_MEM_DCACHE};
 
 use self::compute::Compute;
 use self::crew::Crew;
 use self::imports::{granted, import};
+use self::mapper::Hap;
 use self::power::Power;
-use crate::{Crash, Failure, Platform, Resources, Task};
+use crate::{Crash, Failure, Mapper, Platform, Resources, Task};
 
 /// The one value of this type lies in `entry`.
 struct Dsp {
@@ -33,6 +34,8 @@ struct Dsp {
 unsafe impl Platform for Dsp {
     fn start(&mut self, most_threads: u32) -> Result<Resources, Failure> {
         self.running = None;
+        import!(HAP_mmap)?;
+        import!(HAP_munmap)?;
         import!(HAP_mmap_get)?;
         import!(HAP_mmap_put)?;
         self.clean_caches()?;
@@ -69,10 +72,7 @@ unsafe impl Platform for Dsp {
     }
 
     fn clean_caches(&mut self) -> Result<(), Failure> {
-        let clean = import!(qurt_mem_cache_clean)?;
-        // SAFETY: this operation takes no address, and loses no data.
-        let status = unsafe { clean(0, 0, QURT_MEM_CACHE_FLUSH_INVALIDATE_ALL, QURT_MEM_DCACHE) };
-        granted("cache upkeep", status)
+        Hap.clean(None)
     }
 
     fn lead(&mut self, task: &mut Task<'_>) -> Result<(), Failure> {

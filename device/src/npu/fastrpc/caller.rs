@@ -4,11 +4,15 @@
 //! keeps a DSP thread for each thread that calls it, so this one lasts as long as the session.
 
 use std::io;
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::library::Library;
+use crate::npu::link::Watch;
+
+/// How often a waiting thread calls its [`Watch`].
+const POLL: Duration = Duration::from_millis(5);
 
 type Job = Box<dyn FnOnce(&Library) + Send>;
 
@@ -39,10 +43,44 @@ impl Caller {
         patience: Duration,
         call: impl FnOnce(&Library) -> T + Send + 'static,
     ) -> Option<T> {
+        self.call_watched(patience, &mut || false, call)
+    }
+
+    /// What `call` returns, unless `watch` sees no progress for longer than `patience`.
+    pub(super) fn call_watched<T: Send + 'static>(
+        &self,
+        patience: Duration,
+        watch: Watch<'_>,
+        call: impl FnOnce(&Library) -> T + Send + 'static,
+    ) -> Option<T> {
         let (sender, answer) = mpsc::channel();
         let (jobs, _) = self.running.as_ref()?;
         jobs.send(Box::new(move |library| drop(sender.send(call(library)))))
             .ok()?;
-        answer.recv_timeout(patience).ok()
+        wait(&answer, patience, watch)
     }
+}
+
+fn wait<T>(answer: &Receiver<T>, patience: Duration, watch: Watch<'_>) -> Option<T> {
+    let mut last_progress = Instant::now();
+    loop {
+        match answer.recv_timeout(POLL) {
+            Err(RecvTimeoutError::Timeout) if watch() => last_progress = Instant::now(),
+            Err(RecvTimeoutError::Timeout) if last_progress.elapsed() < patience => {}
+            // `watch` may have taken long, and the answer come meanwhile.
+            outcome => return outcome.ok().or_else(|| answer.try_recv().ok()),
+        }
+    }
+}
+
+#[test]
+fn patience_runs_out_only_without_progress() {
+    let (sender, answer) = mpsc::channel();
+    assert_eq!(wait(&answer, Duration::ZERO, &mut || false), None);
+    let mut looks = 0;
+    let mut progress = || {
+        looks += 1;
+        looks < 4 || sender.send(looks).is_ok()
+    };
+    assert_eq!(wait(&answer, Duration::ZERO, &mut progress), Some(4));
 }

@@ -7,6 +7,7 @@ use heterovdiff_layout::message::{METHOD, RPC_STACK_BYTES};
 use hexagon_sdk_sys::*;
 
 use super::codes::Code;
+use crate::npu::link::Sharing;
 
 const DOMAIN: c_int = CDSP_DOMAIN_ID as c_int;
 const URI: &CStr =
@@ -151,10 +152,19 @@ impl Library {
         );
     }
 
-    pub(super) fn map(&self, fd: RawFd, (address, len): (usize, usize)) -> Result<(), Code> {
+    pub(super) fn map(
+        &self,
+        fd: RawFd,
+        (address, len): (usize, usize),
+        sharing: Sharing,
+    ) -> Result<(), Code> {
+        let flags = match sharing {
+            Sharing::Pinned => FASTRPC_MAP_FD,
+            Sharing::Windowed => FASTRPC_MAP_FD_DELAYED,
+        };
         // SAFETY: the library only records the address.
         Code::check(unsafe {
-            (self.fastrpc_mmap)(DOMAIN, fd, address as *mut c_void, 0, len, FASTRPC_MAP_FD)
+            (self.fastrpc_mmap)(DOMAIN, fd, address as *mut c_void, 0, len, flags)
         })
     }
 

@@ -21,7 +21,7 @@ use self::caller::Caller;
 use self::codes::Code;
 use self::library::Library;
 pub use self::search::LIBRARY;
-use super::link::{Transport, failed};
+use super::link::{Sharing, Transport, Watch, failed};
 use crate::memory::{Allocator, Region};
 use crate::{Backend, Engine, Error, Result};
 
@@ -157,7 +157,7 @@ pub(super) struct FastRpc {
     library: Library,
     caller: Caller,
     handle: u64,
-    /// How long one call may take.
+    /// How long a call may go without a sign of progress.
     patience: Duration,
     /// Why no further call can succeed.
     lost: Option<String>,
@@ -169,10 +169,11 @@ pub(super) struct FastRpc {
 impl FastRpc {
     fn call<T: Send + 'static>(
         &mut self,
+        watch: Watch<'_>,
         call: impl FnOnce(&Library) -> Result<T, Code> + Send + 'static,
     ) -> Result<T, String> {
         self.lost.clone().map_or(Ok(()), Err)?;
-        let why = match self.caller.call(self.patience, call) {
+        let why = match self.caller.call_watched(self.patience, watch, call) {
             Some(Ok(answer)) => return Ok(answer),
             Some(Err(code)) if !code.is_fatal() => return Err(code.to_string()),
             Some(Err(code)) => code.to_string(),
@@ -190,30 +191,37 @@ impl FastRpc {
 }
 
 impl Transport for FastRpc {
-    fn invoke(&mut self, request: &[u8], reply: &mut Reply) -> Result<(), String> {
+    fn invoke(
+        &mut self,
+        request: &[u8],
+        reply: &mut Reply,
+        watch: Watch<'_>,
+    ) -> Result<(), String> {
         let (handle, request, mut answer) = (self.handle, request.to_vec(), *reply);
-        *reply = self.call(move |library| {
+        *reply = self.call(watch, move |library| {
             library.invoke(handle, &request, bytemuck::bytes_of_mut(&mut answer))?;
             Ok(answer)
         })?;
         Ok(())
     }
 
-    fn share(&mut self, region: &Region) -> Result<i32, String> {
+    fn share(&mut self, region: &Region, sharing: Sharing) -> Result<i32, String> {
         let fd = region
             .fd()
             .ok_or("a region has no descriptor: take it from `Npu::allocator`")?
             .as_raw_fd();
         let extent = (region.as_ptr().addr(), region.capacity());
-        self.call(move |library| library.map(fd, extent))
-            .map_err(|why| format!("sharing {} bytes: {why}", extent.1))?;
+        self.call(&mut || false, move |library| {
+            library.map(fd, extent, sharing)
+        })
+        .map_err(|why| format!("sharing {} bytes: {why}", extent.1))?;
         self.shared.insert(fd, extent);
         Ok(fd)
     }
 
     fn unshare(&mut self, fd: i32) {
         if let Some(extent) = self.shared.remove(&fd) {
-            let _ = self.call(move |library| library.unmap(fd, extent));
+            let _ = self.call(&mut || false, move |library| library.unmap(fd, extent));
         }
     }
 }

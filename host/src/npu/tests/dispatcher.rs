@@ -1,7 +1,7 @@
 //! Requests that the executor never sends.
 
 use bytemuck::Zeroable;
-use heterovdiff_device::npu::link::{Transport, part_of};
+use heterovdiff_device::npu::link::{Sharing, Transport, part_of};
 use heterovdiff_layout::message::{
     BlockBuffers, Blocks, Map, Reply, Request, RequestBuffer, Span, Start, Status,
 };
@@ -23,7 +23,11 @@ struct Rig {
 fn send(transport: &mut dyn Transport, request: &Request<'_>) -> Reply {
     let mut reply = Reply::zeroed();
     transport
-        .invoke(RequestBuffer::new().write(request).unwrap(), &mut reply)
+        .invoke(
+            RequestBuffer::new().write(request).unwrap(),
+            &mut reply,
+            &mut || false,
+        )
         .unwrap();
     reply
 }
@@ -41,7 +45,10 @@ impl Rig {
         send(&mut transport, &Request::Start(Start { most_threads: 0 }));
         let mut regions = Vec::new();
         let mut map = |region: &Region| {
-            let (id, bytes) = (transport.share(region).unwrap(), region.bytes() as u32);
+            let (id, bytes) = (
+                transport.share(region, Sharing::Pinned).unwrap(),
+                region.bytes() as u32,
+            );
             send(&mut transport, &Request::Map(Map { region: id, bytes }));
             regions.push(region.clone());
             Span {
@@ -170,7 +177,7 @@ fn no_change_to_a_request_makes_the_library_panic() {
             rng.bits() as u32,
         ][round % 8];
         rig.transport
-            .invoke(bytemuck::cast_slice(&changed), &mut reply)
+            .invoke(bytemuck::cast_slice(&changed), &mut reply, &mut || false)
             .unwrap();
         assert_ne!(reply.status(), Some(Status::Panic), "{}", reply.text);
         refused += usize::from(reply.status() != Some(Status::Done));
