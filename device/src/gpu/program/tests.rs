@@ -116,7 +116,7 @@ fn copies_bring_back_all_that_a_run_wrote() {
             }
             Ok::<(), Error>(())
         });
-        outcome.expect(case.name());
+        assert_eq!(outcome.err(), None, "{}", case.name());
     }
 }
 
