@@ -8,7 +8,7 @@ use crate::program::Binding;
 use crate::{Error, Result};
 
 /// Bytes that programs read and write in place. Clones are handles to the same bytes, which are
-/// freed with the last.
+/// freed after the last.
 ///
 /// A buffer is not tied to the device that made it. One from an NPU serves every engine.
 #[derive(Clone)]

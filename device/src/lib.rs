@@ -2,6 +2,26 @@
 //!
 //! Open a [`Device`], put your data in its [`Buffer`]s, prepare a program once, and run it as often
 //! as you like. Each engine is a Cargo feature: `npu`, `gpu` and `cpu`.
+//!
+//! ```
+//! # #[cfg(feature = "cpu")] {
+//! use heterovdiff_device::Device;
+//! use heterovdiff_device::program::{Builder, Element, Op, Shape, Size, Tensor};
+//!
+//! // x = x * x, on up to 100 rows of two values, in the buffer of slot 0.
+//! let x = Tensor::new(0, Element::F32, Shape::rows(Size::variable(0, 100), 2));
+//! let mut builder = Builder::new();
+//! builder.write(Op::Multiply(x, x), x);
+//!
+//! let device = Device::open("cpu".parse()?)?;
+//! let mut prepared = device.prepare(builder.program()?)?;
+//! let buffer = device.allocate(4 * size_of::<f32>())?;
+//! buffer.write()?.floats_mut().copy_from_slice(&[1.0, 2.0, 3.0, 4.0]);
+//! prepared.run(&[&buffer], &[2])?;
+//! assert_eq!(buffer.read()?.floats(), [1.0, 4.0, 9.0, 16.0]);
+//! # }
+//! # Ok::<(), heterovdiff_device::Error>(())
+//! ```
 
 mod backend;
 mod buffer;
@@ -39,3 +59,8 @@ pub use heterovdiff_layout::program;
 pub use memory::{ReadGuard, WriteGuard};
 pub use prepared::Prepared;
 pub use selftest::{Check, SelfTest, SelfTestOptions};
+
+/// Compiles and runs the manual's example.
+#[cfg(all(doctest, feature = "npu"))]
+#[doc = include_str!("../../docs/devices.md")]
+struct Manual;

@@ -62,7 +62,7 @@ impl Prepared {
     }
 
     /// [`run`](Self::run), which stops soon after `is_cancelled` says so. That is asked often, and
-    /// only on this thread.
+    /// only on this thread. It must not use the device.
     ///
     /// # Errors
     /// As for `run`, or [`Error::Program`] with [`Cause::Cancelled`]. The outputs are then

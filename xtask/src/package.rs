@@ -12,16 +12,24 @@ use crate::{VERSION, cargo, execute, root};
 /// The most that the registry takes.
 const LIMIT_BYTES: u64 = 10_000_000;
 
-/// Each kernel crate, and an item that a program which depends on it alone can name.
-const KERNEL_CRATES: [(&str, &str); 3] = [
+/// Each crate that others embed, and an item that a program which depends on it alone can name.
+const EMBEDDED_CRATES: [(&str, &str); 4] = [
     ("adreno-kernels", "adreno_kernels::Plan"),
+    ("heterovdiff-device", "heterovdiff_device::Device"),
     ("hexagon-ops", "hexagon_ops::Npu"),
     ("hvx-hmx-sys", "hvx_hmx_sys::Vector"),
 ];
 
+/// Each feature of the device crate, and a dependency that only its engine needs.
+const ENGINES: [(&str, &str); 3] = [
+    ("cpu", "gemm"),
+    ("gpu", "adreno-kernels"),
+    ("npu", "hvx-hmx-sys"),
+];
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only make the packages and check their sizes, without building them
+    /// Only make the packages, and check their sizes and that each engine stands alone
     #[arg(long)]
     quick: bool,
 }
@@ -31,6 +39,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     package.args(["package", "--quiet", "--workspace", "--allow-dirty"]);
     execute(package.args(args.quick.then_some("--no-verify")))?;
     let archives = archives()?;
+    check_engines_apart()?;
     if args.quick {
         return Ok(());
     }
@@ -38,13 +47,38 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let outside = tempfile::tempdir()?;
     let outside = outside.path();
     unpack(&archives, outside)?;
-    for (name, item) in KERNEL_CRATES {
+    for (name, item) in EMBEDDED_CRATES {
         use_alone(name, item, outside)?;
     }
     let repository = format!("file://{}", root().display());
     install_and_run(&["--path", &format!("heterovdiff-{VERSION}")], outside)?;
     fs::remove_dir_all(outside.join(".cargo"))?;
     install_and_run(&["--locked", "--git", &repository, "heterovdiff"], outside)
+}
+
+/// Each engine of the device crate compiles alone, and brings in neither of the others.
+fn check_engines_apart() -> anyhow::Result<()> {
+    for (feature, _) in ENGINES {
+        let alone = |subcommand: &str| {
+            let mut command = cargo();
+            command.args([subcommand, "--quiet", "--package", "heterovdiff-device"]);
+            command.args(["--no-default-features", "--features", feature]);
+            command
+        };
+        execute(alone("clippy").args(["--", "-D", "warnings"]))?;
+        let tree = ["--edges", "normal", "--prefix", "none"];
+        let tree = String::from_utf8(alone("tree").args(tree).output()?.stdout)?;
+        for (engine, dependency) in ENGINES {
+            let is_used = tree
+                .lines()
+                .any(|line| line.split(' ').next() == Some(dependency));
+            ensure!(
+                is_used == (engine == feature),
+                "the feature `{feature}` alone is wrong about {dependency}"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// The name and file of each package.

@@ -42,7 +42,7 @@ enum Step {
     HexagonLint,
     /// The API documentation, without a warning
     Doc,
-    /// The crates' packages and their sizes
+    /// The crates' packages, their sizes, and each engine alone
     Package,
     /// The Android build's type check
     Android,

@@ -159,6 +159,20 @@ fn a_cancelled_run_stops_between_kernels_and_the_device_goes_on() {
 }
 
 #[test]
+fn the_heartbeat_also_follows_the_phases_inside_kernels() {
+    const KERNELS: usize = 1100;
+    let device = open(Backend::Model, None);
+    let buffers = [(); 2].map(|()| filled(&device, 4096, 0.0));
+    let (mut prepared, asked) = (summing(&device, [vector(1); KERNELS]), Cell::new(0));
+    // The model asks once before the call, and once at each heartbeat.
+    let count = || asked.replace(asked.get() + 1) == usize::MAX;
+    prepared
+        .run_until(&buffers.each_ref(), &[], &count)
+        .unwrap();
+    assert!(asked.get() > 1 + KERNELS, "{}", asked.get());
+}
+
+#[test]
 fn most_of_a_full_window_is_found_again_in_the_next_run() {
     let device = open(Backend::Model, Some(4 * MIB));
     check_cycle(&device);

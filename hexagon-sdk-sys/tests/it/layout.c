@@ -5,6 +5,7 @@
 #ifdef WITH_SDK
 #include <AEEStdErr.h>
 #include <HAP_compute_res.h>
+#include <HAP_mem.h>
 #include <HAP_power.h>
 #include <qurt.h>
 #include <remote.h>
@@ -84,6 +85,7 @@ IS(HAP_POWER_COMPUTE_CLIENT_CLASS, 4);
 IS(HAP_DCVS_V2_PERFORMANCE_MODE, 0x10);
 IS(HAP_DCVS_VCORNER_MAX, 255);
 IS(HAP_DCVS_EXP_VCORNER_MAX, 0xFFFF);
+IS(HAP_PROT_READ | HAP_PROT_WRITE, 3);
 
 AT(qurt_thread_attr_t, name, 0, 16);
 AT(qurt_thread_attr_t, priority, 18, 2);
