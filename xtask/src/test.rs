@@ -1,5 +1,6 @@
 //! `cargo xtask test`: everything that must pass before a change lands.
 
+use std::process::Command;
 use std::thread;
 use std::time::Instant;
 
@@ -7,7 +8,7 @@ use anyhow::ensure;
 use clap::ValueEnum;
 
 use crate::dsp::{Arch, target_folder, toolchain};
-use crate::{arm, cargo, execute};
+use crate::{arm, cargo, execute, root};
 
 /// The crates that are compiled for Hexagon, besides those of `cargo xtask dsp`.
 const HEXAGON_USERS: [&str; 3] = ["heterovdiff-opcode", "hexagon-ops-c", "no-std-example"];
@@ -18,7 +19,7 @@ const STAGES: [[&[Step]; 2]; 2] = {
     use Step::*;
     [
         [
-            &[Format, Lint, Doc, Package, Build],
+            &[Format, Python, Lint, Doc, Package, Build],
             &[HexagonLint, Audit, Cost, Embed, Emulator],
         ],
         [&[Tests, Opcode], &[Arm, Android]],
@@ -36,6 +37,8 @@ pub struct Args {
 enum Step {
     /// rustfmt
     Format,
+    /// Ruff and mypy
+    Python,
     /// Clippy on all code, tests and fuzz targets too
     Lint,
     /// Clippy on the code as it is compiled for Hexagon
@@ -100,6 +103,11 @@ impl Step {
                 run_cargo("fmt --all --check")?;
                 run_cargo("fmt --check --manifest-path fuzz/Cargo.toml")
             }
+            Self::Python => {
+                run_tool("ruff format --check --quiet")?;
+                run_tool("ruff check --quiet")?;
+                run_tool("mypy --no-error-summary")
+            }
             Self::Lint => {
                 run_cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings")?;
                 lint_fuzz_targets()
@@ -152,6 +160,13 @@ fn lint_fuzz_targets() -> anyhow::Result<()> {
 
 fn run_cargo(arguments: &str) -> anyhow::Result<()> {
     execute(cargo().args(arguments.split(' ')))
+}
+
+/// `pyproject.toml` says which files the Python tools read.
+fn run_tool(line: &str) -> anyhow::Result<()> {
+    let (tool, arguments) = line.split_once(' ').expect("each has arguments");
+    let mut command = Command::new(tool);
+    execute(command.args(arguments.split(' ')).current_dir(root()))
 }
 
 fn run_task(arguments: &str) -> anyhow::Result<()> {

@@ -1,0 +1,38 @@
+//! What the examples share: a Hugging Face model folder, and its weights on a device.
+
+mod folder;
+mod weights;
+
+pub use folder::{Folder, save};
+use rayon::prelude::*;
+pub use weights::Weights;
+
+/// A linear layer in float on the CPU: the rows of `input` times `weights`, `[outputs][inputs]`.
+pub fn linear(input: &[f32], weights: &[f32], inputs: usize) -> Vec<f32> {
+    /// Rows that share one pass over the weights.
+    const BAND: usize = 32;
+    let outputs = weights.len() / inputs;
+    let mut result = vec![0.0; input.len() / inputs * outputs];
+    let bands = result.par_chunks_mut(BAND * outputs);
+    (bands.zip(input.par_chunks(BAND * inputs))).for_each(|(result, input)| {
+        for (output, weights) in weights.chunks(inputs).enumerate() {
+            for (row, input) in input.chunks(inputs).enumerate() {
+                result[row * outputs + output] = dot(input, weights);
+            }
+        }
+    });
+    result
+}
+
+/// The dot product, in 16 sums so that the compiler can vectorise it.
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    let mut sums = [0.0; 16];
+    for (a, b) in a.iter().zip(b) {
+        for lane in 0..16 {
+            sums[lane] += a[lane] * b[lane];
+        }
+    }
+    let rest = a_rest.iter().zip(b_rest).map(|(a, b)| a * b);
+    rest.chain(sums).sum()
+}

@@ -1,0 +1,127 @@
+//! Continues a text with a Llama, on any device. `model.rs` is the model.
+//!
+//! ```sh
+//! cargo run --release --example llama -- SmolLM2-135M-Instruct --device model --prompt "The capital of France is" --tokens 8
+//! ```
+
+mod config;
+mod model;
+
+use std::io::{Write, stdout};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use clap::Parser;
+use heterovdiff_device::{Backend, Device};
+use heterovdiff_examples::{Folder, linear, save};
+use tokenizers::Tokenizer;
+
+use crate::config::Config;
+use crate::model::Llama;
+
+/// Continues a text with a Llama, always taking the likeliest token
+#[derive(Parser)]
+struct Args {
+    /// A Hugging Face model folder
+    model: PathBuf,
+    /// fastrpc, qemu, model, gpu or cpu
+    #[arg(long)]
+    device: Backend,
+    /// The text to continue. No chat template is applied
+    #[arg(long, allow_hyphen_values = true)]
+    prompt: String,
+    /// The most tokens to add
+    #[arg(long, default_value_t = 32)]
+    tokens: usize,
+    /// Save the prompt's logits as the F32 tensor `logits`, [tokens, vocabulary]
+    #[arg(long, value_name = "FILE.safetensors")]
+    logits: Option<PathBuf>,
+    /// Run only the first layers
+    #[arg(long)]
+    layers: Option<NonZeroUsize>,
+    /// The most tokens of the prompt in one run
+    #[arg(long, default_value = "512")]
+    chunk: NonZeroUsize,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let folder = Folder::open(&args.model, "llama", "HuggingFaceTB/SmolLM2-135M-Instruct")?;
+    let mut config = Config::read(&folder)?;
+    if let Some(layers) = args.layers {
+        config.num_hidden_layers = config.num_hidden_layers.min(layers.get());
+    }
+    let end_tokens = config.end_tokens(&folder)?;
+    let (width, vocabulary) = (config.hidden_size, config.vocab_size);
+
+    let path = folder.file("tokenizer.json");
+    let mut tokenizer = Tokenizer::from_file(&path)
+        .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+    let whole_texts = tokenizer.with_padding(None).with_truncation(None);
+    let encoding = whole_texts.and_then(|tokenizer| tokenizer.encode(&*args.prompt, true));
+    let prompt = encoding.map_err(Error::from_boxed)?.get_ids().to_vec();
+    ensure!(!prompt.is_empty(), "the prompt has no tokens");
+
+    let device = Device::open(args.device)?;
+    eprintln!("{}", device.describe());
+    let chunk = prompt.len().min(args.chunk.get());
+    let capacity = prompt.len().saturating_add(args.tokens);
+    let mut llama = Llama::load(&folder, &config, &device, chunk, capacity)?;
+
+    // The embeddings and the output head stay in float, on the CPU.
+    let embeddings = folder.tensor("model.embed_tokens.weight", &[vocabulary, width])?;
+    let head = match config.tie_word_embeddings {
+        true => &embeddings,
+        false => &folder.tensor("lm_head.weight", &[vocabulary, width])?,
+    };
+    let mut forward = |tokens: &[u32]| {
+        let mut rows = Vec::new();
+        for &token in tokens {
+            let row = embeddings.chunks(width).nth(token as usize);
+            rows.extend(row.with_context(|| format!("token {token} is beyond vocab_size"))?);
+        }
+        llama.forward(&rows)
+    };
+
+    let mut hidden = Vec::new();
+    for tokens in prompt.chunks(chunk) {
+        hidden.extend(forward(tokens)?);
+    }
+    if let Some(path) = &args.logits {
+        save(path, "logits", &linear(&hidden, head, width), vocabulary)?;
+    }
+
+    let mut text = tokenizer.decode_stream(true);
+    let mut print = |token| -> Result<()> {
+        let piece = text.step(token).map_err(Error::from_boxed)?;
+        write!(stdout(), "{}", piece.unwrap_or_default())?;
+        Ok(stdout().flush()?)
+    };
+    prompt.iter().try_for_each(|&token| print(token))?;
+    for count in 1..=args.tokens {
+        let token = likeliest(&linear(&hidden[hidden.len() - width..], head, width))?;
+        print(token)?;
+        if count == args.tokens || end_tokens.contains(&token) {
+            break;
+        }
+        hidden = forward(&[token])?;
+    }
+    Ok(writeln!(stdout())?)
+}
+
+fn likeliest(logits: &[f32]) -> Result<u32> {
+    let is_finite = logits.iter().all(|logit| logit.is_finite());
+    ensure!(
+        is_finite,
+        "the output head gives logits that are not finite"
+    );
+    let better = |best, token| {
+        if logits[token] > logits[best] {
+            token
+        } else {
+            best
+        }
+    };
+    Ok((0..logits.len()).fold(0, better) as u32)
+}

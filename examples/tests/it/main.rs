@@ -1,0 +1,6 @@
+//! The examples and trained models, held to what transformers gives. `expected/make.py` stores that.
+
+mod llama;
+mod support;
+mod t5;
+mod vit;
