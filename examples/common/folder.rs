@@ -13,6 +13,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 /// A model's settings and tensors. A tensor stays on disk until it is read.
 pub struct Folder {
@@ -39,7 +40,7 @@ impl Folder {
         let (path, shards) = (path.to_owned(), Vec::new());
         let mut folder = Self { path, shards };
 
-        let config: serde_json::Value = folder.json("config.json")?;
+        let config: Value = folder.json("config.json")?;
         let found = &config["model_type"];
         ensure!(
             found == model_type,
@@ -73,6 +74,14 @@ impl Folder {
         let path = self.file(name);
         let bytes = fs::read(&path).with_context(|| cannot_read(&path))?;
         serde_json::from_slice(&bytes).with_context(|| cannot_read(&path))
+    }
+
+    /// One of its JSON files, or null if it lacks that.
+    pub fn optional_json(&self, name: &str) -> Result<Value> {
+        match self.file(name).exists() {
+            true => self.json(name),
+            false => Ok(Value::Null),
+        }
     }
 
     /// Whether it has a tensor of this name.

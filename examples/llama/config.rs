@@ -108,10 +108,7 @@ impl Config {
 
     /// The tokens that end a text. `generation_config.json` has the last word.
     pub fn end_tokens(&self, folder: &Folder) -> Result<Vec<u32>> {
-        let mut generation = Value::Null;
-        if folder.file("generation_config.json").exists() {
-            generation = folder.json("generation_config.json")?;
-        }
+        let generation = folder.optional_json("generation_config.json")?;
         let ids = generation.get("eos_token_id");
         let ids = match ids.unwrap_or(&self.rest["eos_token_id"]).clone() {
             Value::Null => Value::Array(Vec::new()),

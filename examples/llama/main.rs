@@ -16,6 +16,7 @@ use clap::Parser;
 use heterovdiff_device::{Backend, Device};
 use heterovdiff_examples::{Folder, linear, save};
 use tokenizers::Tokenizer;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use crate::config::Config;
 use crate::model::Llama;
@@ -55,12 +56,9 @@ fn main() -> Result<()> {
     let end_tokens = config.end_tokens(&folder)?;
     let (width, vocabulary) = (config.hidden_size, config.vocab_size);
 
-    let path = folder.file("tokenizer.json");
-    let mut tokenizer = Tokenizer::from_file(&path)
-        .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
-    let whole_texts = tokenizer.with_padding(None).with_truncation(None);
-    let encoding = whole_texts.and_then(|tokenizer| tokenizer.encode(&*args.prompt, true));
-    let prompt = encoding.map_err(Error::from_boxed)?.get_ids().to_vec();
+    let tokenizer = read_tokenizer(&folder)?;
+    let prompt = tokenizer.encode(&*args.prompt, true);
+    let prompt = prompt.map_err(Error::from_boxed)?.get_ids().to_vec();
     ensure!(!prompt.is_empty(), "the prompt has no tokens");
 
     let device = Device::open(args.device)?;
@@ -108,6 +106,23 @@ fn main() -> Result<()> {
         hidden = forward(&[token])?;
     }
     Ok(writeln!(stdout())?)
+}
+
+/// As transformers 5 makes it.
+fn read_tokenizer(folder: &Folder) -> Result<Tokenizer> {
+    let path = folder.file("tokenizer.json");
+    let mut tokenizer = Tokenizer::from_file(&path)
+        .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+    tokenizer.with_padding(None);
+    tokenizer.with_truncation(None).map_err(Error::from_boxed)?;
+
+    // That class splits words in GPT-2's way, whatever the file says.
+    let settings = folder.optional_json("tokenizer_config.json")?;
+    if let Some("GPT2Tokenizer" | "GPT2TokenizerFast") = settings["tokenizer_class"].as_str() {
+        let splitter = ByteLevel::default().add_prefix_space(settings["add_prefix_space"] == true);
+        tokenizer.with_pre_tokenizer(Some(splitter));
+    }
+    Ok(tokenizer)
 }
 
 fn likeliest(logits: &[f32]) -> Result<u32> {

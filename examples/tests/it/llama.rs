@@ -91,6 +91,12 @@ fn it_continues_a_text_up_to_an_end_token() {
 }
 
 #[test]
+fn spaces_before_a_digit_are_split_as_in_transformers() {
+    // `tokenizer.json` alone would make one token of the two spaces.
+    assert_eq!(logits(&MODEL, "cpu", "a  1", "--layers 1").len(), 4);
+}
+
+#[test]
 fn decoding_through_the_cache_agrees_with_a_prefill() {
     // More tokens than a tile has. The GPU rounds keys and values to INT8.
     let prompt = text(32);

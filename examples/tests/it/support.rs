@@ -46,7 +46,8 @@ pub fn example(name: &str, model: &Path, device: &str) -> Command {
     command
 }
 
-static EMULATOR: LazyLock<String> = LazyLock::new(|| {
+/// The folder of the DSP under QEMU, brought up to date.
+pub static EMULATOR: LazyLock<String> = LazyLock::new(|| {
     let mut cargo = Command::new(env!("CARGO"));
     // Build scripts watch these, so a test's own values would cause rebuilds.
     for (name, _) in env::vars() {

@@ -1,6 +1,8 @@
 //! flan-t5-small, whose last feed-forward layer in the encoder leaves the range of FP16.
 
+use std::env;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::LazyLock;
 
 use anyhow::Result;
@@ -8,7 +10,7 @@ use heterovdiff_device::program::*;
 use heterovdiff_device::{Backend, Device};
 use heterovdiff_examples::{Folder, Weights};
 
-use crate::support::{download, expected, hold, worst_error};
+use crate::support::*;
 
 static MODEL: LazyLock<PathBuf> = LazyLock::new(|| download(REPOSITORY));
 const REPOSITORY: &str = "google/flan-t5-small";
@@ -60,6 +62,22 @@ fn a_result_past_fp16_passes_on_the_cpu() {
 #[test]
 fn a_result_past_fp16_passes_on_the_npu_model() {
     check(Backend::Model, 0.002);
+}
+
+#[test]
+fn a_result_past_fp16_passes_under_qemu() {
+    // FastRPC is set up through the environment, so the test runs in a process of its own.
+    let mut alone = Command::new(env::current_exe().unwrap());
+    alone.args(["--ignored", "--nocapture", "t5::alone_under_qemu"]);
+    let report = succeeds(alone.env("HETEROVDIFF_QEMU", &*EMULATOR));
+    let figure = report.lines().find(|line| line.contains("T5 on qemu"));
+    println!("{}", figure.unwrap());
+}
+
+#[test]
+#[ignore = "the test above runs it"]
+fn alone_under_qemu() {
+    check(Backend::Qemu, 0.002);
 }
 
 #[test]
