@@ -75,10 +75,10 @@ fn the_default_resizing_is_close_to_pillows() {
 fn the_npu_model_adds_little_to_the_loss_of_int8_weights() {
     let found = tokens(&MODEL, "model", "--size 518");
     let own = cosine_loss(&found, "vit.int8_directions");
-    hold("dinov2 on model, 1 - cosine with INT8", own, 5e-5);
+    hold("dinov2 on model, 1 - cosine with INT8", own, 2e-5);
     let whole = cosine_loss(&found, "vit.fp32_directions");
     let of_weights = f64::from(expected("vit.int8_cosine_loss")[0][0]);
-    hold("dinov2 on model, 1 - cosine", whole, of_weights + 5e-5);
+    hold("dinov2 on model, 1 - cosine", whole, of_weights + 2e-5);
 }
 
 #[test]
