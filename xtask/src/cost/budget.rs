@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::report::Report;
 
-pub const TARGETS: [(&str, RangeInclusive<f64>); 8] = [
+pub const TARGETS: [(&str, RangeInclusive<f64>); 9] = [
     ("softmax_packets_per_64", 0.0..=9.0),
     ("exp2_packets_per_64", 0.0..=7.0),
     ("cast_packets_per_64", 0.0..=3.0),
@@ -14,6 +14,7 @@ pub const TARGETS: [(&str, RangeInclusive<f64>); 8] = [
     ("block_seconds_serial", 0.0..=1.0),
     ("decode_seconds", 0.0..=30.0),
     ("least_share_of_hmx_peak", 0.4..=1.0),
+    ("prefill_share_of_peak", 0.6..=1.0),
 ];
 
 /// A count this far below its budget means that the published figures are out of date.
@@ -32,6 +33,8 @@ pub fn of(report: &Report) -> anyhow::Result<Budget> {
         ("block", &clip.block),
         ("detail block", &clip.detail_block),
         ("decode", &report.decode),
+        ("prefill", &report.prefill),
+        ("token", &report.token),
     ] {
         let work: Budget = serde_json::from_value(serde_json::to_value(run.total.work)?)?;
         budget.extend(

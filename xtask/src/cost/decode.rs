@@ -93,7 +93,7 @@ impl Decoder {
                     operations.entry(operation).or_default().add(cost);
                 }
             }
-            Ok(())
+            Ok::<_, hexagon_ops::Error>(())
         })?;
         Ok(Run::new(operations))
     }

@@ -3,6 +3,7 @@
 mod budget;
 mod chart;
 mod decode;
+mod llama;
 mod meter;
 mod packets;
 mod publish;
@@ -55,6 +56,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         println!("{}", tables::loops(&report));
         println!("{}", tables::kernels(&report.headline().block));
         println!("{}", tables::kernels(&report.decode));
+        println!("{}", tables::kernels(&report.prefill));
         println!("{}", tables::clips(&report));
         print!("{}", tables::figures(&report));
     }

@@ -44,6 +44,7 @@ pub fn update(report: &Report) -> anyhow::Result<()> {
         ("block", tables::kernels(&clip.block)),
         ("clips", tables::clips(report)),
         ("decode", tables::kernels(&report.decode)),
+        ("prefill", tables::kernels(&report.prefill)),
     ] {
         page = fill(&page, name, &table).with_context(|| format!("{PAGE} has no `{name}` mark"))?;
     }

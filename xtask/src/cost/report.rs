@@ -8,6 +8,7 @@ use hexagon_ops::{Error, Npu, Operation, block};
 use serde::Serialize;
 
 use super::decode::Decoder;
+use super::llama::{LLAMA_3_2_1B, PROMPT};
 use super::meter::{Cost, Meter};
 use super::packets::{LoopCost, plain_name};
 use super::rates::{DMA_BANDWIDTH, HMX_PEAK};
@@ -30,6 +31,9 @@ pub struct Report {
     /// Of the headline clip.
     pub decode: Run,
     pub small_block: Run,
+    /// Llama's layers on a prompt, and on the token after it.
+    pub prefill: Run,
+    pub token: Run,
     pub loops: BTreeMap<String, Loop>,
     /// Hot loops whose packets could not be counted, so that the figures are too low.
     #[serde(skip)]
@@ -106,6 +110,11 @@ impl Run {
         Ok(Self::new(meter.take()))
     }
 
+    fn llama(meter: &Meter, tokens: usize, keys: usize) -> anyhow::Result<Self> {
+        workloads::counted(Mode::Dry, meter, |npu| LLAMA_3_2_1B.run(npu, tokens, keys))?;
+        Ok(Self::new(meter.take()))
+    }
+
     fn block(meter: &Meter, expert: Expert, frames: usize) -> anyhow::Result<Self> {
         Self::of(meter, |npu| {
             workloads::block(npu, wan(), expert, tokens(frames), CONTEXT_ROWS)
@@ -153,6 +162,8 @@ impl Report {
                 workloads::block(npu, SMALL, Expert::Semantic, SMALL_TOKENS, CONTEXT_ROWS)
             })?,
             decode: decoder.cost(&meter, HEADLINE_FRAMES)?,
+            prefill: Run::llama(&meter, PROMPT, PROMPT)?,
+            token: Run::llama(&meter, 1, PROMPT + 1)?,
             loops: BTreeMap::new(),
             problems: Vec::new(),
         };
@@ -166,6 +177,7 @@ impl Report {
                 .push(Clip::new(&meter, &mut decoder, frames, block)?);
         }
         report.add_block_figures();
+        report.add_llama_figures();
 
         type Elementwise = fn(&mut Npu<'_>) -> Result<(), Error>;
         for (keys, kernel) in [
@@ -237,6 +249,16 @@ impl Report {
         let decode = Decoder::default().cost(meter, HEADLINE_FRAMES)?;
         add("decode_seconds_with_late_feed", decode);
         Ok(())
+    }
+
+    fn add_llama_figures(&mut self) {
+        let [prefill, token] = [&self.prefill, &self.token].map(|run| run.total.seconds.overlapped);
+        let share = LLAMA_3_2_1B.prefill_operations(PROMPT) / HMX_PEAK / prefill;
+        self.figures.extend([
+            ("prefill_seconds", prefill),
+            ("prefill_share_of_peak", share),
+            ("token_seconds", token),
+        ]);
     }
 
     fn add_block_figures(&mut self) {

@@ -8,6 +8,7 @@ use heterovdiff_layout::{BlockShape, Expert};
 use hexagon_ops::hvx_hmx_sys::count::{self, Counts, Mode};
 use hexagon_ops::{Error, Npu, Workers};
 
+use super::llama::Llama;
 use super::{decode, workloads};
 
 /// Keeps the counts of every lead and every job apart.
@@ -25,7 +26,10 @@ impl Workers for Log {
     }
 }
 
-fn assert_dry_equals_real(mut kernel: impl FnMut(&mut Npu<'_>) -> Result<(), Error>) {
+fn assert_dry_equals_real<E>(mut kernel: impl FnMut(&mut Npu<'_>) -> Result<(), E>)
+where
+    E: std::error::Error + Send + Sync + 'static,
+{
     let [dry, real] = [Mode::Dry, Mode::Real].map(|mode| {
         let log = Log::default();
         workloads::counted(mode, &log, &mut kernel).unwrap();
@@ -44,6 +48,20 @@ fn a_dry_block_counts_what_a_real_one_does() {
     let shape = BlockShape::new(2, 64, 288).with_detail_rank(32);
     for (expert, tokens) in [(Expert::Semantic, 1100), (Expert::Detail, 75)] {
         assert_dry_equals_real(|npu| workloads::block(npu, shape, expert, tokens, 21));
+    }
+}
+
+#[test]
+fn a_dry_program_counts_what_a_real_one_does() {
+    let llama = Llama {
+        layers: 2,
+        heads: 4,
+        kv_heads: 2,
+        head_size: 64,
+        ffn: 288,
+    };
+    for (tokens, keys) in [(75, 75), (1, 76)] {
+        assert_dry_equals_real(|npu| llama.run(npu, tokens, keys));
     }
 }
 
@@ -71,7 +89,7 @@ fn decoder_steps_of_one_kind_count_the_same() {
                     .or_insert_with(|| counts.clone()),
                 counts
             );
-            Ok(())
+            Ok::<_, Error>(())
         })
     })
     .unwrap();

@@ -36,10 +36,10 @@ pub fn tokens(frames: usize) -> usize {
 }
 
 /// Runs `kernel` on a V79's VTCM while counting.
-pub fn counted(
+pub fn counted<E: std::error::Error + Send + Sync + 'static>(
     mode: Mode,
     workers: &dyn Workers,
-    kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), Error>,
+    kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), E>,
 ) -> anyhow::Result<()> {
     let mut vtcm = Vtcm::new(VTCM_BYTES);
     let mut vtcm = vtcm.lock();
