@@ -150,7 +150,15 @@ impl<'a> Output<'a> {
         }
     }
 
+    /// The VTCM that the gate takes.
+    pub(super) fn gate_bytes(&self) -> usize {
+        self.gate.map_or(0, |gate| gate.bytes() + ALIGN)
+    }
+
     pub(super) fn without_norm(self) -> Self {
+        if self.norm_bytes().is_none() {
+            return self;
+        }
         let tiles = self.tiles.filter(|_| self.residual.is_none());
         Self {
             tiles,

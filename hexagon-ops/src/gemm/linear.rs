@@ -138,6 +138,11 @@ impl<'a> Linear<'a> {
         self.up().map_or(0, |up| up.input_tiles())
     }
 
+    /// Tiles in a column of weights: the inputs, and the adapter's rank.
+    pub(crate) fn depth(&self) -> usize {
+        self.base.input_tiles() + self.rank_tiles()
+    }
+
     /// The share of some inputs in the result. The first share has the bias.
     pub(crate) fn inputs_in(self, inputs: Range<usize>) -> Self {
         Self {

@@ -1,7 +1,8 @@
 //! FP16 activations times INT8 weights on HMX, with a bias and a low-rank adapter.
 //!
-//! The weights stay still: as many columns as VTCM holds are dequantised once, and all rows stream
-//! past them, with DMA, HMX and the HVX epilogue overlapped. No FP16 weight reaches ordinary memory.
+//! Each weight is read and dequantised once. If the rows fit VTCM the weights stream past them, and
+//! otherwise the rows stream past panels of weights, with DMA, HMX and the HVX epilogue overlapped.
+//! No FP16 weight reaches ordinary memory.
 //!
 //! | | |
 //! |---|---|
@@ -44,6 +45,7 @@ mod linear;
 mod panel;
 mod plan;
 mod product;
+mod results;
 mod stream;
 
 use hvx_hmx_sys::Tile;

@@ -1,5 +1,7 @@
 //! Some columns of a layer, dequantised into VTCM.
 
+use core::ops::Range;
+
 use hvx_hmx_sys::{Tile, Vector};
 
 use super::column::{self, Column, Scaling};
@@ -24,6 +26,11 @@ pub(crate) struct Panel<'v> {
 }
 
 impl<'v> Panel<'v> {
+    /// `weights` has a row for each of `columns`.
+    pub(super) fn new(weights: Grid<'v, Tile>, columns: &'v [Column]) -> Self {
+        Self { weights, columns }
+    }
+
     /// Fetches and dequantises `linear`. Of an adapter only the second factor is read. The levels
     /// pass through the rest of `vtcm`, which must hold one more column, and one more row, of tiles.
     pub(crate) fn load(
@@ -32,8 +39,7 @@ impl<'v> Panel<'v> {
         linear: &Linear<'_>,
         scaling: Scaling<'_>,
     ) -> Result<Self, Error> {
-        let (base, width) = (linear.base.input_tiles(), linear.outputs() / SIDE);
-        let depth = base + linear.rank_tiles();
+        let (depth, width) = (linear.depth(), linear.outputs() / SIDE);
         let mut weights = GridMut::dense(vtcm.take::<Tile>(width * depth)?, depth);
         let columns = vtcm.take::<Column>(width)?;
         column::prepare(team, vtcm.lend(), linear, scaling, columns)?;
@@ -44,29 +50,12 @@ impl<'v> Panel<'v> {
 
         for [load, convert] in stages(width, step) {
             let [arriving, arrived] = &mut levels;
-            let arrived = grid(arrived, convert.len(), depth * LEVELS);
-            let columns = &columns[convert.clone()];
-            let (left, right) = weights.reborrow().row_range(convert).split_columns(base);
-            let adapter = arrived.column_range(base * LEVELS..depth * LEVELS);
-            let jobs = dequant_jobs(arrived, left, |at| &columns[at].base).and(dequant_jobs(
-                adapter,
-                right,
-                |at| &columns[at].adapter,
-            ));
-            team.phase(jobs, |lead| {
-                let arriving = grid_mut(arriving, load.len(), depth * LEVELS);
-                let (left, right) = arriving.split_columns(base * LEVELS);
-                lead.copy(linear.base.levels.row_range(load.clone()), left);
-                if let Some(up) = linear.up() {
-                    lead.copy(up.levels.row_range(load), right);
-                }
-            });
+            let tiles = weights.reborrow().row_range(convert.clone());
+            let jobs = dequantise_jobs(linear, arrived, &columns[convert], tiles);
+            team.phase(jobs, |lead| fetch_levels(lead, linear, load, arriving));
             levels.rotate_right(1);
         }
-        Ok(Self {
-            weights: weights.into(),
-            columns,
-        })
+        Ok(Self::new(weights.into(), columns))
     }
 
     /// Fetches weights that are FP16 already.
@@ -82,10 +71,7 @@ impl<'v> Panel<'v> {
             jobs([&mut *columns].into_iter(), column::set_identity),
             |lead| lead.copy(from, to),
         );
-        Ok(Self {
-            weights: weights.into(),
-            columns,
-        })
+        Ok(Self::new(weights.into(), columns))
     }
 
     /// `[column tile][depth]`.
@@ -122,7 +108,37 @@ impl<'v> Panel<'v> {
     }
 }
 
-fn dequant_jobs<'m>(
+/// Starts to copy the levels of some column tiles into `to`, as `[column tile][depth]`.
+pub(super) fn fetch_levels<'p>(
+    lead: &mut Lead<'_, 'p>,
+    linear: &Linear<'p>,
+    columns: Range<usize>,
+    to: &'p mut [Vector],
+) {
+    let to = grid_mut(to, columns.len(), linear.depth() * LEVELS);
+    let (left, right) = to.split_columns(linear.base.input_tiles() * LEVELS);
+    lead.copy(linear.base.levels.row_range(columns.clone()), left);
+    if let Some(up) = linear.up() {
+        lead.copy(up.levels.row_range(columns), right);
+    }
+}
+
+/// Turns what [`fetch_levels`] brought into `tiles`, a row for each of `columns`.
+pub(super) fn dequantise_jobs<'a>(
+    linear: &Linear<'_>,
+    levels: &'a [Vector],
+    columns: &'a [Column],
+    tiles: GridMut<'a, Tile>,
+) -> impl Jobs + use<'a> {
+    let (base, depth) = (linear.base.input_tiles(), linear.depth());
+    let levels = grid(levels, columns.len(), depth * LEVELS);
+    let (left, right) = tiles.split_columns(base);
+    let adapter = levels.column_range(base * LEVELS..depth * LEVELS);
+    factor_jobs(levels, left, |at| &columns[at].base)
+        .and(factor_jobs(adapter, right, |at| &columns[at].adapter))
+}
+
+fn factor_jobs<'m>(
     levels: Grid<'_, Vector>,
     tiles: GridMut<'_, Tile>,
     multiplier: impl Fn(usize) -> &'m Multiplier + Sync,

@@ -10,6 +10,11 @@ use crate::tiled::{PAIRS, SIDE};
 /// barriers, but more on filling and draining the pipeline.
 const STEPS_PER_PHASE: usize = 16384;
 
+/// Column tiles whose constants are in VTCM at once while the weights stream.
+pub(super) const STREAMED_COLUMNS: usize = 256;
+/// A barrier takes about as long as this many weight tiles take to pass through one stage.
+const TILES_PER_BARRIER: usize = 128;
+
 /// A GEMM's sizes, in tiles.
 #[derive(Clone, Copy)]
 pub(super) struct Extent {
@@ -69,8 +74,7 @@ impl Extent {
     }
 
     pub(super) fn of(linear: &Linear<'_>, side: Side) -> Self {
-        let depth = linear.base.input_tiles() + linear.rank_tiles();
-        Self::new(depth, linear.outputs() / SIDE, side)
+        Self::new(linear.depth(), linear.outputs() / SIDE, side)
     }
 
     /// The least VTCM that holds the whole matrix as one panel.
@@ -94,6 +98,27 @@ impl Extent {
             columns,
             rows: room.min(STEPS_PER_PHASE.div_ceil(columns * self.depth)),
         }
+    }
+
+    /// The column tiles of a stage if the weights can stream past `height` row tiles in `vtcm`.
+    pub(super) fn streamed_columns(&self, height: usize, vtcm: usize) -> Option<usize> {
+        let columns = self.columns.min(STREAMED_COLUMNS);
+        let resident = height.checked_mul(self.depth * size_of::<Tile>())?;
+        // Making the constants borrows less than as much again.
+        let constants = 2 * columns * size_of::<Column>() + size_of::<Tile>();
+        let room = vtcm.checked_sub(resident)?.checked_sub(constants)?;
+        let tiles = 3 * (self.depth + height * (1 + self.side.tiles(1)));
+        let fitting = room / (tiles * size_of::<Tile>());
+        // Longer stages save barriers, but take longer to fill and drain. This balances the two.
+        let balanced = (TILES_PER_BARRIER * columns)
+            .saturating_mul(self.depth)
+            .isqrt()
+            / self.depth;
+        let wanted = balanced
+            .min(STEPS_PER_PHASE / (height * self.depth))
+            .clamp(1, columns);
+        // Stages of one column would store a residual in runs too short for DMA.
+        (fitting >= wanted.min(2)).then_some(wanted.min(fitting))
     }
 
     /// With the padding before the tiles that follow. The stream's buffers, which come later, have

@@ -94,13 +94,36 @@ fn multiply(
     // A norm needs whole rows. If VTCM cannot hold the whole matrix, it runs afterwards.
     if output
         .norm_bytes()
-        .is_none_or(|bytes| extent.whole_bytes() + bytes <= room)
+        .is_some_and(|bytes| extent.whole_bytes() + bytes <= room)
     {
         return sweep(npu, extent, operand, output, load);
     }
     let bare = output.reborrow().without_norm();
-    sweep(npu, Extent::of(linear, bare.side()), operand, bare, load)?;
+    stream_either(npu, operand, linear, bare, load)?;
     output.normalise(npu, operand.rows)
+}
+
+/// Streams the weights if the rows fit VTCM, and otherwise the rows.
+fn stream_either(
+    npu: &mut Npu<'_>,
+    operand: Operand<'_>,
+    linear: &Linear<'_>,
+    mut output: Output<'_>,
+    load: &Loader<'_>,
+) -> Result<(), Error> {
+    let extent = Extent::of(linear, output.side());
+    let (team, mut vtcm) = npu.parts();
+    let room = vtcm.remaining().saturating_sub(output.gate_bytes());
+    let Some(step) = extent.streamed_columns(operand.input.row_tiles(), room) else {
+        return sweep(npu, extent, operand, output, load);
+    };
+    let stream = Stream {
+        team: &team,
+        operand,
+        epilogue: output.stage(&team, &mut vtcm)?,
+        step,
+    };
+    stream.weights(vtcm, linear, &mut output)
 }
 
 /// Brings some column tiles of the weights into VTCM.
@@ -127,15 +150,13 @@ pub(super) fn sweep(
             columns.clone(),
             epilogue.scaling(columns.clone()),
         )?;
-        let step = plan.rows.min(operand.input.row_tiles());
         let stream = Stream {
+            team: &team,
             operand,
-            panel,
-            columns,
             epilogue,
-            step,
+            step: plan.rows.min(operand.input.row_tiles()),
         };
-        stream.run(&team, vtcm, &mut output)?;
+        stream.rows(vtcm, panel, columns, &mut output)?;
     }
     Ok(())
 }

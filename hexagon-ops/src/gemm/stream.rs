@@ -1,25 +1,27 @@
-//! Streams rows past one weight panel. Four stages overlap, each on its own piece of the rows:
+//! The two ways to feed HMX. One operand stays in VTCM while the other streams past it, in stages
+//! that overlap with those of [`Results`]. Both give the same bits.
 //!
-//! ```text
-//! DMA  inputs in
-//! HMX  products        DMA  side rows in
-//! HVX  epilogue
-//! DMA  results out
-//! ```
+//! Many rows stream past a panel of weights, which is dequantised before they start. If all rows fit
+//! VTCM instead, the weights stream, and fetching and dequantising them overlaps HMX too. A decoded
+//! token then takes little more than the time to read its weights.
 
 use core::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
 use hvx_hmx_sys::{Tile, Vector};
 
-use super::epilogue::{Addend, Epilogue, Finish, Gate, Output, Products};
-use super::panel::Panel;
+use super::column::{self, Column};
+use super::epilogue::{Epilogue, Output};
+use super::linear::Linear;
+use super::panel::{self, Panel};
+use super::plan::STREAMED_COLUMNS;
+use super::results::{Block, Results, Stages};
 use crate::arena::Arena;
+use crate::dequant::LEVELS;
 use crate::lead::Lead;
 use crate::npu::Team;
-use crate::pipeline::{grid, grid_mut, rows_of, stages};
+use crate::pipeline::{grid, grid_mut, pieces, stages};
 use crate::tiled::{SIDE, Tiled};
-use crate::{Error, Grid, GridMut};
+use crate::{Error, GridMut};
 
 /// The left operand: the rows, and beside them their product with an adapter's first factor.
 #[derive(Clone, Copy)]
@@ -29,108 +31,129 @@ pub(super) struct Operand<'a> {
     pub(super) low_rank: Option<Tiled<'a>>,
 }
 
-/// One pass over all rows.
+impl<'a> Operand<'a> {
+    /// Starts to copy the row tiles from `first` on into `to`.
+    fn load<'p>(self, lead: &mut Lead<'_, 'p>, first: usize, to: GridMut<'p, Tile>)
+    where
+        'a: 'p,
+    {
+        let (left, right) = to.split_columns(self.input.column_tiles());
+        self.input.load(lead, first, 0, left);
+        if let Some(low_rank) = self.low_rank {
+            low_rank.load(lead, first, 0, right);
+        }
+    }
+}
+
 pub(super) struct Stream<'a> {
+    pub(super) team: &'a Team<'a>,
     pub(super) operand: Operand<'a>,
-    pub(super) panel: &'a Panel<'a>,
-    /// The column tiles of the result that `panel` makes.
-    pub(super) columns: Range<usize>,
     pub(super) epilogue: Epilogue<'a>,
-    /// Row tiles in a stage.
+    /// Tiles of the streamed rows, or of the streamed columns, in a stage.
     pub(super) step: usize,
 }
 
 impl Stream<'_> {
-    pub(super) fn run(
+    /// Streams all rows past `panel`, which makes `columns` of the result.
+    pub(super) fn rows(
         &self,
-        team: &Team<'_>,
         mut vtcm: Arena<'_>,
+        panel: &Panel<'_>,
+        columns: Range<usize>,
         to: &mut Output<'_>,
     ) -> Result<(), Error> {
-        let Operand {
-            rows,
-            input,
-            low_rank,
-        } = self.operand;
-        let (depth, width) = (self.panel.depth(), self.columns.len());
-        let (side_width, side_tiles) = (to.side().vectors(width), to.side().tiles(width));
+        let (operand, depth) = (self.operand, panel.depth());
+        let (mut vtcm, extent) = (vtcm.lend(), [self.step, columns.len()]);
         let mut inputs = vtcm.take_each::<Tile, 2>(self.step * depth)?;
-        let mut products = vtcm.take_each::<Tile, 3>(self.step * width)?;
-        let mut sides = vtcm.take_each::<Tile, 3>(self.step * side_tiles)?;
+        let mut results = Results::new(&mut vtcm, self.epilogue, to, operand.rows, extent)?;
 
-        for [load, multiply, finish, store] in stages(input.row_tiles(), self.step) {
+        for [load, multiply, finish, store] in stages(operand.input.row_tiles(), self.step) {
             let [arriving, arrived] = &mut inputs;
-            let [fresh, raw, finished] = &mut products;
-            let [fresh_side, raw_side, finished_side] = &mut sides;
-            let jobs = self.epilogue.jobs(
-                team.fault(),
-                self.panel.columns(),
-                Products {
-                    tiles: &mut raw[..finish.len() * width],
-                    side: &mut raw_side[..finish.len() * side_tiles],
-                    side_width,
-                    valid: match to.addend {
-                        Addend::Zero => 0,
-                        _ => rows_of(&finish, rows).len(),
-                    },
-                },
-            );
-            let to = to.reborrow();
-            team.phase(jobs, |lead| {
-                let (left, right) =
-                    grid_mut(arriving, load.len(), depth).split_columns(input.column_tiles());
-                input.load(lead, load.start, 0, left);
-                if let Some(low_rank) = low_rank {
-                    low_rank.load(lead, load.start, 0, right);
-                }
-
-                let (loaded, stored) = (rows_of(&multiply, rows), rows_of(&store, rows));
-                if let Finish::Gate(Gate { other, .. }) = to.finish {
-                    let tiles = grid_mut(fresh_side, multiply.len(), width);
-                    other.load(lead, multiply.start, self.columns.start, tiles);
-                } else {
-                    let side_in = grid_mut(cast_slice_mut(fresh_side), loaded.len(), side_width);
-                    let side_out = grid(cast_slice(finished_side), stored.len(), side_width);
-                    if let Some(rows) = to.residual {
-                        let (side_in, side_out) = ((loaded, side_in), (stored, side_out));
-                        self.exchange_residual(lead, to.addend, rows, side_in, side_out);
-                    } else if let Some(turns) = to.finish.turns() {
-                        lead.copy(turns.row_range(loaded), side_in);
-                    }
-                }
-                if let Some(tiles) = to.tiles {
-                    let results = grid(finished, store.len(), width);
-                    tiles.store(lead, store.start, self.columns.start, results);
-                }
-
-                let out = grid_mut(fresh, multiply.len(), width);
-                self.panel
-                    .multiply(lead, grid(arrived, multiply.len(), depth), out);
+            let arrived = grid(arrived, multiply.len(), depth);
+            let [multiply, finish, store] = [multiply, finish, store].map(|rows| Block {
+                rows,
+                columns: columns.clone(),
             });
+            let stages = Stages {
+                multiply,
+                finish,
+                constants: panel.columns(),
+                store,
+            };
+            results.phase(
+                self.team,
+                stages,
+                to.reborrow(),
+                (),
+                |lead| operand.load(lead, load.start, grid_mut(arriving, load.len(), depth)),
+                |lead, products| panel.multiply(lead, arrived, products),
+            );
             inputs.rotate_right(1);
-            products.rotate_right(1);
-            sides.rotate_right(1);
         }
         Ok(())
     }
 
-    /// Starts to fetch what some rows of products are added to, and to store earlier sums.
-    fn exchange_residual<'p>(
+    /// Streams the weights of `linear` past all rows. No norm can be in the epilogue.
+    pub(super) fn weights(
         &self,
-        lead: &mut Lead<'_, 'p>,
-        addend: Addend<'p>,
-        rows: GridMut<'p, f32>,
-        (loaded, side_in): (Range<usize>, GridMut<'p, Vector>),
-        (stored, side_out): (Range<usize>, Grid<'p, Vector>),
-    ) {
-        let values = self.columns.start * SIDE..rows.columns().min(self.columns.end * SIDE);
-        let (before, after) = rows.column_range(values.clone()).split_rows(loaded.start);
-        match addend {
-            Addend::Zero => {}
-            Addend::Output => lead.copy(after.row_range(0..loaded.len()).into(), side_in),
-            Addend::Rows(rows) => lead.copy(rows.part(loaded, values.clone()), side_in),
+        mut vtcm: Arena<'_>,
+        linear: &Linear<'_>,
+        to: &mut Output<'_>,
+    ) -> Result<(), Error> {
+        let (team, operand, step) = (self.team, self.operand, self.step);
+        let (height, depth) = (operand.input.row_tiles(), linear.depth());
+        let rows = vtcm.take::<Tile>(height * depth)?;
+        team.phase((), |lead| {
+            operand.load(lead, 0, GridMut::dense(rows, depth))
+        });
+        let rows = grid(rows, height, depth);
+
+        for part in pieces(linear.outputs() / SIDE, STREAMED_COLUMNS) {
+            let (mut vtcm, first) = (vtcm.lend(), part.start);
+            let linear = &linear.outputs_in(first * SIDE..part.end * SIDE);
+            let constants = vtcm.take::<Column>(part.len())?;
+            column::prepare(
+                team,
+                vtcm.lend(),
+                linear,
+                self.epilogue.scaling(part),
+                constants,
+            )?;
+            let mut weights = vtcm.take_each::<Tile, 2>(step * depth)?;
+            let mut levels = vtcm.take_each::<Vector, 2>(step * depth * LEVELS)?;
+            let mut results =
+                Results::new(&mut vtcm, self.epilogue, to, operand.rows, [height, step])?;
+
+            for [load, convert, multiply, finish, store] in stages(constants.len(), step) {
+                let ([arriving, arrived], [fresh, ready]) = (&mut levels, &mut weights);
+                let fresh = grid_mut(fresh, convert.len(), depth);
+                let jobs = panel::dequantise_jobs(linear, arrived, &constants[convert], fresh);
+                let panel = Panel::new(
+                    grid(ready, multiply.len(), depth),
+                    &constants[multiply.clone()],
+                );
+                let block = |columns: &Range<usize>| Block {
+                    rows: 0..height,
+                    columns: first + columns.start..first + columns.end,
+                };
+                let stages = Stages {
+                    multiply: block(&multiply),
+                    finish: block(&finish),
+                    constants: &constants[finish],
+                    store: block(&store),
+                };
+                results.phase(
+                    team,
+                    stages,
+                    to.reborrow(),
+                    jobs,
+                    |lead| panel::fetch_levels(lead, linear, load, arriving),
+                    |lead, products| panel.multiply(lead, rows, products),
+                );
+                levels.rotate_right(1);
+                weights.rotate_right(1);
+            }
         }
-        let sums = side_out.cast::<f32>().column_range(0..values.len());
-        lead.copy(sums, before.row_range(stored));
+        Ok(())
     }
 }
