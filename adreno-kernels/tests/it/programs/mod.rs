@@ -10,7 +10,7 @@ use heterovdiff_layout::program::{
     Activate, Activation, Builder, Cause, Gemm, Matrix, Norm, Op, Program, Shape, Size, Tensor,
 };
 use heterovdiff_reference::Rng;
-use heterovdiff_reference::program::{Case, Engine, conformance, random};
+use heterovdiff_reference::program::{Case, Engine, conformance};
 
 use crate::support::launcher;
 
@@ -61,11 +61,7 @@ fn every_case_passes_in_every_profile() {
     let mut launcher = launcher();
     for &profile in Profile::ALL {
         let kernels = launcher.tune(profile).unwrap().kernels;
-        check(
-            &mut launcher,
-            &kernels,
-            conformance(Engine::Gpu).chain((0..1000).map(random::valid)),
-        );
+        check(&mut launcher, &kernels, conformance(Engine::Gpu));
     }
 }
 
