@@ -90,9 +90,13 @@ pub(super) struct Mapping {
 impl Mapping {
     pub(super) fn new(fd: OwnedFd, kind: Kind) -> Result<Self> {
         let mut file = File::from(fd);
-        // A DMA-BUF tells its size only to a seek.
-        let map = file
-            .seek(SeekFrom::End(0))
+        let len = match kind {
+            // A seek would move the position of every other holder of the descriptor.
+            Kind::Host => file.metadata().map(|metadata| metadata.len()),
+            // A DMA-BUF tells its size only to a seek.
+            Kind::DmaBuf => file.seek(SeekFrom::End(0)),
+        };
+        let map = len
             .and_then(|len| MmapOptions::new().len(len as usize).map_raw(&file))
             .map_err(|cause| Error::system("map a shared region", cause))?;
         Ok(Self { map, file, kind })
