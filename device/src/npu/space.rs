@@ -19,6 +19,11 @@ use super::link::Watch;
 /// Dropped pieces whose addresses are not yet reused.
 const QUARANTINE: usize = 64;
 
+unsafe extern "C" {
+    /// The C library's. `rustix::param::page_size` reads the vDSO, which valgrind unmaps.
+    safe fn getpagesize() -> std::ffi::c_int;
+}
+
 #[derive(Default)]
 pub(super) struct Space {
     /// The descriptor and the length of each offered region.
@@ -67,7 +72,7 @@ unsafe impl Mapper for Mappings<'_> {
             mapped + bytes.len() <= self.budget,
             "the window is over its budget"
         );
-        let page = rustix::param::page_size();
+        let page = getpagesize() as usize;
         let guard = bytes.len().next_multiple_of(page);
         let mut options = MmapOptions::new();
         options.offset(bytes.start as u64).len(guard + page);
