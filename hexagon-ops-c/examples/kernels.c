@@ -1,5 +1,6 @@
-/* Calls each kernel, and compares it with plain C. It needs no C library, so it fits any skel:
- * acquire VTCM, lock HMX, and call run_kernels. `cargo xtask embed --check` runs it under QEMU. */
+/* Calls each kernel and runs a program, and compares them with plain C. It needs no C library, so it
+ * fits any skel: acquire VTCM, lock HMX, and call run_kernels. `cargo xtask embed --check` runs it
+ * under QEMU. */
 
 #include "heterovdiff_kernels.h"
 
@@ -13,7 +14,7 @@ static float hidden[TOKENS][WIDTH], layer[FUSED][WIDTH];
 static half halves[TOKENS][WIDTH], fused[TOKENS][FUSED], output[TOKENS][WIDTH];
 static _Alignas(4) char stored[(WIDTH + 4) * FUSED];
 static _Alignas(2048) half tiles[FUSED / 32][WIDTH / 32][1024];
-static char scratch[64 << 10];
+static char scratch[128 << 10], plan[256];
 static hvd_message message;
 
 #define MATRIX(array, type)                                                                        \
@@ -143,6 +144,53 @@ static const char *attend(const hvd_npu *npu) {
     return NULL;
 }
 
+static int32_t is_set(void *flag) { return *(volatile int32_t *)flag; }
+
+/* gated = silu(hidden layer) * fused, as a program. `project` has left that product in `fused`. */
+static const char *run_program(const hvd_npu *npu) {
+    enum { WEIGHTS, HIDDEN, FACTORS, GATED, SLOTS };
+    static float gated[TOKENS][FUSED];
+    static hvd_operation program[2];
+    hvd_shape narrow = {.tokens = TOKENS, .tokens_length = HVD_LENGTH(0), .channels = WIDTH};
+    hvd_shape wide = {.tokens = TOKENS, .tokens_length = HVD_LENGTH(0), .channels = FUSED};
+    hvd_tensor matrix = hvd_int8_matrix(WEIGHTS, 0, WIDTH, FUSED), gate = hvd_local(0, HVD_F16, &wide);
+    program[0] = HVD_OPERATION(HVD_OP_GEMM, .output = gate,
+                               .operands = {hvd_dense(HIDDEN, 0, HVD_F32, &narrow), matrix});
+    program[1] = HVD_OPERATION(HVD_OP_SILU, .output = hvd_dense(GATED, 0, HVD_F32, &wide),
+                               .operands = {gate, hvd_dense(FACTORS, 0, HVD_F16, &wide)});
+    hvd_buffer buffers[SLOTS] = {
+        {stored, sizeof stored}, {hidden, sizeof hidden}, {fused, sizeof fused}, {gated, sizeof gated}};
+    TRY(hvd_quantise_matrix(&matrix, layer[0], FUSED * WIDTH, &buffers[WEIGHTS], &message));
+
+    size_t tokens = TOKENS + 1;
+    int32_t cancelled = 1;
+    hvd_program_args args = {
+        .size = sizeof args,
+        .operations = program, .operation_count = 2,
+        .buffers = buffers, .buffer_count = SLOTS,
+        .lengths = &tokens, .length_count = 1,
+        .plan = {plan, sizeof plan},
+        .should_cancel = is_set, .user = &cancelled,
+    };
+    hvd_needs needs;
+    TRY(hvd_program_needs(&args, &needs, &message));
+    if (needs.scratch_bytes > sizeof scratch) return "the program needs more scratch";
+    args.scratch = (hvd_buffer){scratch, needs.scratch_bytes};
+    if (hvd_program_run(npu, &args, NULL) != HVD_REFUSED) return "too many tokens were accepted";
+    tokens = TOKENS - 1;
+    if (hvd_program_run(npu, &args, NULL) != HVD_CANCELLED) return "the run was not cancelled";
+    cancelled = 0;
+    TRY(hvd_program_run(npu, &args, &message));
+    for (size_t token = 0; token < TOKENS; token++)
+        for (int out = 0; out < FUSED; out++) {
+            float x = value_of(fused[token][out]);
+            float expected = token < tokens ? x * x / (1 + exponential(-x)) : 0;
+            if (differs(gated[token][out], expected, 0.002f + expected * 0.004f))
+                return "the program is wrong";
+        }
+    return NULL;
+}
+
 /* Returns null, or what went wrong. */
 const char *run_kernels(void *vtcm, size_t vtcm_bytes) {
     for (int at = 0; at < WIDTH; at++) {
@@ -154,5 +202,6 @@ const char *run_kernels(void *vtcm, size_t vtcm_bytes) {
     const char *failure = cast_and_exp2(&npu);
     if (!failure) failure = dequantise(&npu);
     if (!failure) failure = project(&npu);
-    return failure ? failure : attend(&npu);
+    if (!failure) failure = attend(&npu);
+    return failure ? failure : run_program(&npu);
 }

@@ -1,4 +1,4 @@
-/* What a skel would give kernels.c, for qemu-hexagon: VTCM, a log and three C functions. */
+/* What a skel would give kernels.c, for qemu-hexagon: VTCM, a log and four C functions. */
 
 #include "heterovdiff_kernels.h"
 
@@ -29,6 +29,11 @@ void *memcpy(void *to, const void *from, size_t bytes) {
     return to;
 }
 
+/* Clang calls this to copy a struct. It is part of the compiler's runtime library. */
+void __hexagon_memcpy_likely_aligned_min32bytes_mult8bytes(void *to, const void *from, size_t bytes) {
+    memcpy(to, from, bytes);
+}
+
 void *memset(void *to, int byte, size_t bytes) {
     while (bytes--) ((char *)to)[bytes] = (char)byte;
     return to;
@@ -36,5 +41,5 @@ void *memset(void *to, int byte, size_t bytes) {
 
 _Noreturn void _start(void) {
     const char *failure = run_kernels(vtcm, sizeof vtcm);
-    finish(failure ? failure : "every kernel agrees with plain C", failure != NULL);
+    finish(failure ? failure : "every kernel and the program agree with plain C", failure != NULL);
 }

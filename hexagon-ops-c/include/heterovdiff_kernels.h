@@ -1,4 +1,8 @@
-/* The C interface of HeteroVDiff's NPU kernels. MIT OR Apache-2.0. */
+/* The C interface of HeteroVDiff's NPU kernels, and its programs. MIT OR Apache-2.0.
+ *
+ * Linked into a skel, these functions run on the NPU. In the host's library, on a phone too, all that
+ * take an `hvd_npu` EMULATE it on the CPU: `hvd_attention`, `hvd_gemm`, `hvd_program_run` and the
+ * rest. To reach the real NPU from a host, use `hvd_device_open` of `heterovdiff.h`. */
 
 #ifndef HETEROVDIFF_KERNELS_H
 #define HETEROVDIFF_KERNELS_H
@@ -7,6 +11,13 @@
 
 #include <stddef.h>
 #include <stdint.h>
+
+// An `hvd_operation` of this kind, with its size set. Name its other fields after the kind.
+#define HVD_OPERATION(KIND, ...) \
+  ((hvd_operation){.size = sizeof(hvd_operation), .kind = (KIND), __VA_ARGS__})
+
+// Makes a count vary: in each run it is entry `NUMBER` of the lengths, from 1 to its stated size.
+#define HVD_LENGTH(NUMBER) ((NUMBER) + 1)
 
 // In `flags`: the last query sees every key, and each earlier one a key fewer.
 #define HVD_CAUSAL 1
@@ -17,11 +28,86 @@
 // `float` values, aligned to 4 bytes.
 #define HVD_F32 2
 
+// The upper halves of `float` values, aligned to 2 bytes. Only a program's tensors take them.
+#define HVD_BF16 3
+
 // This much VTCM is enough for attention, for GEMM up to 16,384 inputs, and for all other calls.
 #define HVD_VTCM_ENOUGH 4194304
 
+// `input weights + bias + (input down) up`, for each row. Operands: the input, the weights, and
+// optionally an `HVD_F32` bias and an adapter's two matrices. The input passes through FP16.
+#define HVD_OP_GEMM 1
+
+// `softmax(scale * queries keys^T + mask) values`. Operands: queries, keys, values, and optionally
+// a mask, in which -32,768 or less hides a key. Keys may have fewer heads. Flag: `HVD_CAUSAL`.
+#define HVD_OP_ATTENTION 2
+
+// Makes its operand the last tokens of the output, which is half of a cache. The earlier tokens
+// stay, and any later ones are lost.
+#define HVD_OP_APPEND 3
+
+// Layer norm. Operands: the input, and optionally a gain and a bias. `parameter` is `eps`. Flags:
+// `HVD_PER_HEAD`, `HVD_MODULATED`.
+#define HVD_OP_LAYER_NORM 4
+
+// RMS norm, otherwise as `HVD_OP_LAYER_NORM`.
+#define HVD_OP_RMS_NORM 5
+
+// Rotates pairs of channels. Operands: the input, and a table in which the same pairs are a cosine
+// and a sine. Flag: `HVD_SPLIT_HALF`.
+#define HVD_OP_ROPE 6
+
+// GELU by the error function. Operands: the input, and optionally a factor for the result, which
+// makes the gated form.
+#define HVD_OP_GELU 7
+
+// GELU in its tanh form, otherwise as `HVD_OP_GELU`.
+#define HVD_OP_GELU_TANH 8
+
+// SiLU, otherwise as `HVD_OP_GELU`.
+#define HVD_OP_SILU 9
+
+// ReLU, otherwise as `HVD_OP_GELU`.
+#define HVD_OP_RELU 10
+
+// The sum of two operands.
+#define HVD_OP_ADD 11
+
+// The product of two operands.
+#define HVD_OP_MULTIPLY 12
+
+// Two to the power of its operand, which must be under 16.
+#define HVD_OP_EXP2 13
+
+// Its operand, in the output's type and order.
+#define HVD_OP_COPY 14
+
+// In a norm's `flags`: each head is normalised alone, and not the whole row.
+#define HVD_PER_HEAD 2
+
+// In a norm's `flags`: the factor is one plus the gain.
+#define HVD_MODULATED 4
+
+// In RoPE's `flags`: a pair is channel `i` of each half of a head, and not `2i` and `2i + 1`.
+#define HVD_SPLIT_HALF 8
+
 // The bytes of a message, with its final zero.
 #define HVD_MESSAGE_BYTES 256
+
+// A place: the buffer of slot `index`, as the offset and the strides say.
+#define HVD_PLACE_BUFFER 1
+
+// A place: inside the device, as the result of operation `index`. See `hvd_local`.
+#define HVD_PLACE_LOCAL 2
+
+// A place: cached keys in the buffer of slot `index`. See `hvd_key_cache`.
+#define HVD_PLACE_KEY_CACHE 3
+
+// A place: cached values in the buffer of slot `index`. See `hvd_value_cache`.
+#define HVD_PLACE_VALUE_CACHE 4
+
+// A place: INT8 weights in the buffer of slot `index`. See `hvd_int8_matrix`.
+#define HVD_PLACE_MATRIX 5
 
 // How a call ended. Later versions may add codes. After a failure, outputs are unspecified.
 typedef int32_t hvd_status;
@@ -111,8 +197,9 @@ typedef void (*hvd_run_phase)(void *pool, void *phase, size_t jobs, hvd_job job,
 
 // What the kernels run on. They keep nothing between calls, and no call may use it twice at once.
 //
-// On the DSP, power HVX and HMX first, and call attention and GEMM on the thread that holds the
-// HMX lock. On a host the instructions are modelled, and any memory serves as VTCM.
+// On the DSP, power HVX and HMX first, and call attention, GEMM and programs on the thread that
+// holds the HMX lock. On a host, a phone included, every function that takes this struct emulates
+// the NPU on the CPU, and any memory serves as VTCM.
 typedef struct hvd_npu {
   // `sizeof(hvd_npu)`.
   size_t size;
@@ -157,6 +244,107 @@ typedef struct hvd_gemm_args {
   struct hvd_buffer scratch;
 } hvd_gemm_args;
 
+// A number for each of a tensor's four axes. This struct never grows.
+typedef struct hvd_axes {
+  // Independent sequences.
+  uint32_t batches;
+  // Tokens of each sequence.
+  uint32_t tokens;
+  // Heads of each token.
+  uint32_t heads;
+  // Values of each head. In a mask these are the keys.
+  uint32_t channels;
+} hvd_axes;
+
+// An operand or a result, or all zero for an operand that is left out. This struct never grows.
+//
+// Make one with a helper such as `hvd_dense`, and then change what differs. The helpers check
+// nothing: a program that holds a bad tensor is refused.
+typedef struct hvd_tensor {
+  // An `HVD_PLACE_` value.
+  uint32_t place;
+  // The slot, or for a local the number of the operation that makes it.
+  uint32_t index;
+  // `HVD_F32`, `HVD_F16` or `HVD_BF16`. Zero for a matrix.
+  uint32_t element;
+  // Bytes before the first value: a multiple of the element's, of 128 for a matrix, and of 2,048
+  // for a cache.
+  uint32_t offset;
+  // The largest sizes. A matrix has a token for each output and a channel for each input.
+  struct hvd_axes sizes;
+  // In values, and only with `HVD_PLACE_BUFFER`. Zero broadcasts.
+  struct hvd_axes strides;
+  // Zero for a fixed size, or `HVD_LENGTH(n)`. Only tokens, and a mask's channels, may vary.
+  struct hvd_axes lengths;
+} hvd_tensor;
+
+// One operation. A program is an array of them, which every device accepts or refuses alike.
+//
+// From `HVD_OP_LAYER_NORM` on, an operand's axes of size 1 broadcast, and the output may be the very
+// tensor that an operand is. Otherwise an output shares no byte with an operand.
+typedef struct hvd_operation {
+  // `sizeof(hvd_operation)`, as `HVD_OPERATION` sets it.
+  uint32_t size;
+  // An `HVD_OP_` value.
+  uint32_t kind;
+  // Any of the flags that the kind has.
+  uint32_t flags;
+  // A norm's `eps`, from 1e-30 to 1. Or attention's scale, from 2^-12 to 2^8, where zero means
+  // `1 / sqrt(channels)`.
+  float parameter;
+  // In attention, the most equal keys that the last one stands for. Zero means one.
+  uint32_t count;
+  // Zero if `count` is fixed, or `HVD_LENGTH(n)`.
+  uint32_t count_length;
+  // In the order that the kind gives. The rest are all zero.
+  struct hvd_tensor operands[5];
+  // The result.
+  struct hvd_tensor output;
+} hvd_operation;
+
+// One run of a program. Nothing is kept between runs but what the program writes in `buffers`.
+typedef struct hvd_program_args {
+  // `sizeof(hvd_program_args)`.
+  size_t size;
+  // The program.
+  const struct hvd_operation *operations;
+  // How many `operations` there are.
+  size_t operation_count;
+  // By slot. Each is aligned to its tensors' elements, to 4 bytes if it has a matrix, and to 2,048
+  // if it has a cache. One that is written shares no byte with another. Unused ones may be zero.
+  const struct hvd_buffer *buffers;
+  // How many `buffers` there are.
+  size_t buffer_count;
+  // The counts that `HVD_LENGTH` names.
+  const size_t *lengths;
+  // How many `lengths` there are.
+  size_t length_count;
+  // Room to plan in, with any alignment. See `hvd_program_plan_bytes`.
+  struct hvd_buffer plan;
+  // See `hvd_program_needs`.
+  struct hvd_buffer scratch;
+  // Null, or asked before each kernel on the calling thread. Non-zero gives `HVD_CANCELLED`.
+  int32_t (*should_cancel)(void *user);
+  // Passed to `should_cancel`.
+  void *user;
+} hvd_program_args;
+
+// The sizes of a tensor, as the helpers take them. This struct never grows.
+typedef struct hvd_shape {
+  // Zero means one.
+  uint32_t batches;
+  // The most tokens of each sequence.
+  uint32_t tokens;
+  // Zero means one.
+  uint32_t heads;
+  // Values of each head. In a mask, the most keys.
+  uint32_t channels;
+  // Zero if the tokens are fixed, or `HVD_LENGTH(n)`.
+  uint32_t tokens_length;
+  // The same for a mask's keys.
+  uint32_t channels_length;
+} hvd_shape;
+
 // Success.
 #define HVD_OK 0
 
@@ -190,13 +378,13 @@ typedef struct hvd_gemm_args {
 // A bug in this library.
 #define HVD_INTERNAL 10
 
-// The machine has no such engine. This and the codes below come only from `heterovdiff.h`.
+// The machine has no such engine. Only the functions of `heterovdiff.h` give this code.
 #define HVD_UNAVAILABLE 11
 
 // An engine or its driver failed.
 #define HVD_ENGINE 12
 
-// A callback asked to stop.
+// The caller asked to stop.
 #define HVD_CANCELLED 13
 
 // A file is missing, damaged or of a kind that is not read.
@@ -204,6 +392,10 @@ typedef struct hvd_gemm_args {
 
 // The system refused memory or a descriptor.
 #define HVD_SYSTEM 15
+
+// A program is malformed, aliased or too large, or does not fit a run's buffers and lengths.
+// Nothing has been written. The message starts with the operation's number, counted from 0.
+#define HVD_REFUSED 16
 
 #ifdef __cplusplus
 extern "C" {
@@ -219,6 +411,8 @@ hvd_status hvd_attention_needs(const struct hvd_attention_args *args,
 //
 // Gives `HVD_OVERFLOW` if a query, key or value is not below 65,504 in size, or a query's largest
 // score is beyond 11,090 either way; and `HVD_NOT_FINITE` for NaN or plus infinity in the mask.
+//
+// A host emulates this, even on a phone.
 hvd_status hvd_attention(const struct hvd_npu *npu,
                          const struct hvd_attention_args *args,
                          struct hvd_message *message);
@@ -228,12 +422,16 @@ size_t hvd_elementwise_vtcm_bytes(void);
 
 // Two to the power of each `HVD_F16` value, within 0.2% from -14 up to 16. It falls to zero at
 // -15, stays at 65,184 from 16 on, and is never NaN.
+//
+// A host emulates this, even on a phone.
 hvd_status hvd_exp2(const struct hvd_npu *npu,
                     const struct hvd_matrix *input,
                     const struct hvd_matrix *output,
                     struct hvd_message *message);
 
 // `HVD_F32` to `HVD_F16`, exactly as IEEE 754 rounds to nearest.
+//
+// A host emulates this, even on a phone.
 hvd_status hvd_cast(const struct hvd_npu *npu,
                     const struct hvd_matrix *input,
                     const struct hvd_matrix *output,
@@ -243,6 +441,8 @@ hvd_status hvd_cast(const struct hvd_npu *npu,
 //
 // `tiles` is `[outputs / 32][inputs / 32]` tiles of 2,048 bytes, and aligned to that. Each has a
 // row for each input and a column for each output.
+//
+// A host emulates this, even on a phone.
 hvd_status hvd_dequant(const struct hvd_npu *npu,
                        const struct hvd_weights *weights,
                        const struct hvd_buffer *tiles,
@@ -252,12 +452,16 @@ hvd_status hvd_dequant(const struct hvd_npu *npu,
 //
 // `tiles` is `[rows / 32][columns / 32]` tiles, both rounded up, and aligned to 2,048 bytes. In a
 // tile, value (m, k) is number `m / 2 * 64 + 2 * k + m % 2`.
+//
+// A host emulates this, even on a phone.
 hvd_status hvd_to_tiles(const struct hvd_npu *npu,
                         const struct hvd_matrix *input,
                         const struct hvd_buffer *tiles,
                         struct hvd_message *message);
 
 // The inverse of `hvd_to_tiles`.
+//
+// A host emulates this, even on a phone.
 hvd_status hvd_from_tiles(const struct hvd_npu *npu,
                           const struct hvd_buffer *tiles,
                           const struct hvd_matrix *output,
@@ -279,12 +483,84 @@ hvd_status hvd_gemm_needs(const struct hvd_gemm_args *args,
 // A linear layer on HMX, within 0.002 (relative L2) of FP64 on the same weights and FP16 input.
 //
 // Gives `HVD_OVERFLOW` or `HVD_NOT_FINITE` if FP16 cannot hold an input or a result.
+//
+// A host emulates this, even on a phone.
 hvd_status hvd_gemm(const struct hvd_npu *npu,
                     const struct hvd_gemm_args *args,
                     struct hvd_message *message);
 
+// Checks a program, and gives the `bytes` of a buffer that serves `slot` at any lengths: zero if the
+// slot is unused.
+hvd_status hvd_program_slot_bytes(const struct hvd_operation *operations,
+                                  size_t count,
+                                  size_t slot,
+                                  size_t *bytes,
+                                  struct hvd_message *message);
+
+// Checks a program, and gives the `bytes` of its plan: a few words for each operation.
+hvd_status hvd_program_plan_bytes(const struct hvd_operation *operations,
+                                  size_t count,
+                                  size_t *bytes,
+                                  struct hvd_message *message);
+
+// Says how much memory serves `hvd_program_run` at any lengths. It uses only `operations` and `plan`.
+// The VTCM that it gives is enough for every program, and many run in less.
+hvd_status hvd_program_needs(const struct hvd_program_args *args,
+                             struct hvd_needs *needs,
+                             struct hvd_message *message);
+
+// Checks a program, fuses what it can, and runs it in place on its buffers.
+//
+// Gives `HVD_REFUSED` before it writes any of them. After `HVD_OVERFLOW`, `HVD_NOT_FINITE`,
+// `HVD_CANCELLED` or too little VTCM the outputs may be partly written. Each of those messages gives
+// the operation's number and the cause.
+//
+// A host emulates this, even on a phone.
+hvd_status hvd_program_run(const struct hvd_npu *npu,
+                           const struct hvd_program_args *args,
+                           struct hvd_message *message);
+
 // A few words for a code. Never null, and never to be freed.
 const char *hvd_status_text(hvd_status status);
+
+// A tensor from byte `offset` of a slot's buffer, as `[batches][tokens][heads][channels]`, with no
+// gaps at its largest lengths.
+struct hvd_tensor hvd_dense(size_t slot,
+                            size_t offset,
+                            uint32_t element,
+                            const struct hvd_shape *shape);
+
+// The result of operation number `operation`, kept inside the device for later operations. The
+// device lays it out as it likes, with at least the precision and range of `element`.
+struct hvd_tensor hvd_local(size_t operation, uint32_t element, const struct hvd_shape *shape);
+
+// The keys of a cache, from byte `offset` of a slot's buffer, in the device's own order.
+//
+// `shape->tokens` is the capacity, and the tokens' length counts the keys that it holds in a run.
+// `element` is `HVD_F16` or `HVD_F32`. Only `HVD_OP_APPEND` writes a cache, and only attention reads
+// it. The offset, and the buffer's address, are multiples of 2,048.
+struct hvd_tensor hvd_key_cache(size_t slot,
+                                size_t offset,
+                                uint32_t element,
+                                const struct hvd_shape *shape);
+
+// The values of the cache that has these `keys`. They follow the keys in the buffer.
+struct hvd_tensor hvd_value_cache(const struct hvd_tensor *keys);
+
+// INT8 weights of any size, from byte `offset` of a slot's buffer. That is a multiple of 128.
+struct hvd_tensor hvd_int8_matrix(size_t slot, size_t offset, size_t inputs, size_t outputs);
+
+// The byte of its buffer at which a tensor, half of a cache or a matrix ends, at its largest
+// lengths. Another of its kind and type can start there. Zero for a local, null or a bad tensor.
+size_t hvd_tensor_end(const struct hvd_tensor *tensor);
+
+// Quantises `count` values, `[outputs][inputs]` as PyTorch keeps them, into the bytes that `matrix`
+// has in `buffer`. That is the whole buffer of its slot. It runs on the calling thread with no HVX.
+hvd_status hvd_quantise_matrix(const struct hvd_tensor *matrix,
+                               const float *values,
+                               size_t count,
+                               const struct hvd_buffer *buffer,
+                               struct hvd_message *message);
 
 #ifdef __cplusplus
 }  // extern "C"

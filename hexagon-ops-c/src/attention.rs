@@ -93,6 +93,7 @@ pub unsafe extern "C" fn hvd_attention_needs(
         let scratch_bytes = attention::scratch_bytes(&heads, args.masked())?;
         let vtcm_bytes = attention::vtcm_bytes(&heads, args.masked())?;
         loans.answer(
+            "needs",
             needs,
             Needs {
                 scratch_bytes,
@@ -108,6 +109,8 @@ pub unsafe extern "C" fn hvd_attention_needs(
 ///
 /// Gives `HVD_OVERFLOW` if a query, key or value is not below 65,504 in size, or a query's largest
 /// score is beyond 11,090 either way; and `HVD_NOT_FINITE` for NaN or plus infinity in the mask.
+///
+/// A host emulates this, even on a phone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_attention(
     npu: *const Npu,

@@ -17,6 +17,8 @@ use crate::status::Failure;
 pub const HVD_F16: u32 = 1;
 /// `float` values, aligned to 4 bytes.
 pub const HVD_F32: u32 = 2;
+/// The upper halves of `float` values, aligned to 2 bytes. Only a program's tensors take them.
+pub const HVD_BF16: u32 = 3;
 
 /// Some memory. With no bytes, `data` may be null. This struct never grows.
 #[repr(C)]
@@ -166,10 +168,10 @@ impl Loans {
         self.fixed(name, from)
     }
 
-    pub(crate) fn answer(&self, to: *mut Needs, needs: Needs) -> Result<(), Failure> {
-        check_pointer("needs", to)?;
+    pub fn answer<T>(&self, name: &'static str, to: *mut T, value: T) -> Result<(), Failure> {
+        check_pointer(name, to)?;
         // SAFETY: it is aligned, and valid by the contract.
-        unsafe { to.write(needs) };
+        unsafe { to.write(value) };
         Ok(())
     }
 
@@ -182,6 +184,22 @@ impl Loans {
     ) -> Result<&'a [T], Failure> {
         let start = self.lend(name, buffer, count, false)?;
         // SAFETY: `lend` checked the range, and that nothing in the call writes it.
+        Ok(unsafe { slice::from_raw_parts(start, count) })
+    }
+
+    /// The caller's array of `count` elements.
+    pub fn array<'a, T>(
+        &mut self,
+        name: &'static str,
+        first: *const T,
+        count: usize,
+    ) -> Result<&'a [T], Failure> {
+        let buffer = Buffer {
+            data: first.cast_mut().cast(),
+            bytes: usize::MAX,
+        };
+        let start = self.lend(name, buffer, count, false)?;
+        // SAFETY: it holds that many by the contract, and `lend` found that nothing writes them.
         Ok(unsafe { slice::from_raw_parts(start, count) })
     }
 
@@ -256,6 +274,23 @@ impl Loans {
         if count == 0 {
             return Ok(core::ptr::dangling_mut());
         }
+        self.taken[self.count] = Loan {
+            name,
+            bytes: self.check::<T>(name, buffer, count, written)?,
+            written,
+        };
+        self.count += 1;
+        Ok(buffer.data.cast())
+    }
+
+    /// The addresses of the first `count` elements of `buffer`, if they could be lent.
+    pub(crate) fn check<T>(
+        &self,
+        name: &'static str,
+        buffer: Buffer,
+        count: usize,
+        written: bool,
+    ) -> Result<Range<usize>, Failure> {
         let start = buffer.data.cast::<T>();
         check_pointer(name, start)?;
         let (needed, found) = (count.saturating_mul(size_of::<T>()), buffer.bytes);
@@ -279,13 +314,7 @@ impl Loans {
                 return Err(Failure::Overlap(name, other.name));
             }
         }
-        self.taken[self.count] = Loan {
-            name,
-            bytes,
-            written,
-        };
-        self.count += 1;
-        Ok(start)
+        Ok(bytes)
     }
 }
 

@@ -21,6 +21,8 @@ pub extern "C" fn hvd_elementwise_vtcm_bytes() -> usize {
 
 /// Two to the power of each `HVD_F16` value, within 0.2% from -14 up to 16. It falls to zero at
 /// -15, stays at 65,184 from 16 on, and is never NaN.
+///
+/// A host emulates this, even on a phone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_exp2(
     npu: *const Npu,
@@ -33,6 +35,8 @@ pub unsafe extern "C" fn hvd_exp2(
 }
 
 /// `HVD_F32` to `HVD_F16`, exactly as IEEE 754 rounds to nearest.
+///
+/// A host emulates this, even on a phone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_cast(
     npu: *const Npu,
@@ -52,6 +56,8 @@ pub unsafe extern "C" fn hvd_cast(
 ///
 /// `tiles` is `[outputs / 32][inputs / 32]` tiles of 2,048 bytes, and aligned to that. Each has a
 /// row for each input and a column for each output.
+///
+/// A host emulates this, even on a phone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_dequant(
     npu: *const Npu,
@@ -76,6 +82,8 @@ pub unsafe extern "C" fn hvd_dequant(
 ///
 /// `tiles` is `[rows / 32][columns / 32]` tiles, both rounded up, and aligned to 2,048 bytes. In a
 /// tile, value (m, k) is number `m / 2 * 64 + 2 * k + m % 2`.
+///
+/// A host emulates this, even on a phone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_to_tiles(
     npu: *const Npu,
@@ -99,6 +107,8 @@ pub unsafe extern "C" fn hvd_to_tiles(
 }
 
 /// The inverse of `hvd_to_tiles`.
+///
+/// A host emulates this, even on a phone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_from_tiles(
     npu: *const Npu,

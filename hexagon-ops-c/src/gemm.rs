@@ -109,6 +109,7 @@ pub unsafe extern "C" fn hvd_gemm_needs(
         let scratch_bytes = gemm::row_major_scratch_bytes(&linear, args.input.rows);
         let vtcm_bytes = gemm::vtcm_bytes(&linear);
         loans.answer(
+            "needs",
             needs,
             Needs {
                 scratch_bytes,
@@ -123,6 +124,8 @@ pub unsafe extern "C" fn hvd_gemm_needs(
 /// A linear layer on HMX, within 0.002 (relative L2) of FP64 on the same weights and FP16 input.
 ///
 /// Gives `HVD_OVERFLOW` or `HVD_NOT_FINITE` if FP16 cannot hold an input or a result.
+///
+/// A host emulates this, even on a phone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_gemm(
     npu: *const Npu,

@@ -21,9 +21,15 @@ mod buffers;
 mod elementwise;
 mod gemm;
 mod npu;
+mod operation;
+mod program;
 mod status;
+mod tensor;
 
-pub use self::{attention::*, buffers::*, elementwise::*, gemm::*, npu::*, status::*};
+pub use self::{
+    attention::*, buffers::*, elementwise::*, gemm::*, npu::*, operation::*, program::*, status::*,
+    tensor::*,
+};
 
 /// Nothing can unwind on the DSP. Arguments are checked first, so only a DMA fault or a bug in the
 /// kernels leads here.

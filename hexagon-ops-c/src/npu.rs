@@ -6,13 +6,15 @@ use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use hexagon_ops::{Error, Serial, Workers};
 use spin::mutex::SpinMutex;
-use static_assertions::assert_eq_size;
+use static_assertions::{assert_eq_size, const_assert};
 
 use crate::buffers::{Buffer, Growing, Loans};
 use crate::status::{Failure, contain};
 
 /// This much VTCM is enough for attention, for GEMM up to 16,384 inputs, and for all other calls.
 pub const HVD_VTCM_ENOUGH: usize = 4_194_304;
+
+const_assert!(HVD_VTCM_ENOUGH >= hexagon_ops::program::VTCM_BYTES);
 
 /// One piece of a phase's HVX work.
 pub type Job = unsafe extern "C" fn(phase: *mut c_void, index: usize);
@@ -31,8 +33,9 @@ pub type RunPhase = Option<
 
 /// What the kernels run on. They keep nothing between calls, and no call may use it twice at once.
 ///
-/// On the DSP, power HVX and HMX first, and call attention and GEMM on the thread that holds the
-/// HMX lock. On a host the instructions are modelled, and any memory serves as VTCM.
+/// On the DSP, power HVX and HMX first, and call attention, GEMM and programs on the thread that
+/// holds the HMX lock. On a host, a phone included, every function that takes this struct emulates
+/// the NPU on the CPU, and any memory serves as VTCM.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Npu {
@@ -53,9 +56,18 @@ impl Growing for Npu {}
 impl Loans {
     /// Runs `kernel`, once all its other buffers are lent.
     pub(crate) fn launch(
-        mut self,
+        self,
         npu: *const Npu,
         kernel: impl FnOnce(&mut hexagon_ops::Npu<'_>) -> Result<(), Error>,
+    ) -> Result<(), Failure> {
+        self.with_npu(npu, |_, npu| Ok(kernel(npu)?))
+    }
+
+    /// Lends VTCM, and runs `work`, which may check more buffers against all that are lent.
+    pub(crate) fn with_npu(
+        mut self,
+        npu: *const Npu,
+        work: impl FnOnce(&Self, &mut hexagon_ops::Npu<'_>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let npu = self.growing("npu", npu)?;
         // Even empty VTCM must have an address, so that a null one is called that.
@@ -66,10 +78,8 @@ impl Loans {
         };
         #[cfg(any(feature = "qemu", not(target_arch = "hexagon")))]
         let _lock = ModelLock::new(vtcm);
-        let outcome = kernel(&mut hexagon_ops::Npu::new(vtcm, &pool));
-        pool.failure
-            .get()
-            .map_or(outcome.map_err(Failure::Kernel), Err)
+        let outcome = work(&self, &mut hexagon_ops::Npu::new(vtcm, &pool));
+        pool.failure.get().map_or(outcome, Err)
     }
 }
 
@@ -80,7 +90,7 @@ struct ModelLock;
 #[cfg(any(feature = "qemu", not(target_arch = "hexagon")))]
 impl ModelLock {
     fn new(vtcm: &mut [u8]) -> Self {
-        // SAFETY: `launch` drops the lock before the loan of `vtcm` ends.
+        // SAFETY: `with_npu` drops the lock before the loan of `vtcm` ends.
         unsafe { hvx_hmx_sys::model::lock_hmx(vtcm.as_mut_ptr(), vtcm.len()) };
         Self
     }

@@ -4,6 +4,7 @@ use core::ffi::c_char;
 use core::fmt::{self, Write};
 
 use heterovdiff_layout::LayoutError;
+use heterovdiff_layout::program::{self, Cause};
 use hexagon_ops::Error;
 
 /// How a call ended. Later versions may add codes. After a failure, outputs are unspecified.
@@ -31,16 +32,19 @@ pub const HVD_NOT_FINITE: Status = 8;
 pub const HVD_POOL: Status = 9;
 /// A bug in this library.
 pub const HVD_INTERNAL: Status = 10;
-/// The machine has no such engine. This and the codes below come only from `heterovdiff.h`.
+/// The machine has no such engine. Only the functions of `heterovdiff.h` give this code.
 pub const HVD_UNAVAILABLE: Status = 11;
 /// An engine or its driver failed.
 pub const HVD_ENGINE: Status = 12;
-/// A callback asked to stop.
+/// The caller asked to stop.
 pub const HVD_CANCELLED: Status = 13;
 /// A file is missing, damaged or of a kind that is not read.
 pub const HVD_FILE: Status = 14;
 /// The system refused memory or a descriptor.
 pub const HVD_SYSTEM: Status = 15;
+/// A program is malformed, aliased or too large, or does not fit a run's buffers and lengths.
+/// Nothing has been written. The message starts with the operation's number, counted from 0.
+pub const HVD_REFUSED: Status = 16;
 
 /// The bytes of a message, with its final zero.
 pub const HVD_MESSAGE_BYTES: usize = 256;
@@ -72,6 +76,7 @@ pub extern "C" fn hvd_status_text(status: Status) -> *const c_char {
         HVD_CANCELLED => c"cancelled",
         HVD_FILE => c"unusable file",
         HVD_SYSTEM => c"system call failed",
+        HVD_REFUSED => c"program refused",
         _ => c"unknown status",
     };
     text.as_ptr()
@@ -92,6 +97,7 @@ pub enum Failure {
     StructSize(&'static str),
     Invalid(&'static str, &'static str),
     Kernel(Error),
+    Program(program::Error),
     Pool,
     Panic,
 }
@@ -111,6 +117,13 @@ impl Failure {
                 HVD_NOT_FINITE
             }
             Self::Invalid(..) | Self::Kernel(Error::Layout(_)) => HVD_INVALID,
+            Self::Program(error) => match error.cause {
+                Cause::Short { .. } => HVD_TOO_SHORT,
+                Cause::Overflow => HVD_OVERFLOW,
+                Cause::NotFinite => HVD_NOT_FINITE,
+                Cause::Cancelled => HVD_CANCELLED,
+                _ => HVD_REFUSED,
+            },
             Self::Pool => HVD_POOL,
             Self::Panic | Self::Kernel(_) => HVD_INTERNAL,
         }
@@ -137,6 +150,7 @@ impl fmt::Display for Failure {
             Self::StructSize(name) => write!(f, "{name}.size must be the size of the struct"),
             Self::Invalid(name, rule) => write!(f, "{name} {rule}"),
             Self::Kernel(error) => error.fmt(f),
+            Self::Program(error) => error.fmt(f),
             Self::Pool => {
                 f.write_str("run_phase must call each job and the lead once before it returns")
             }

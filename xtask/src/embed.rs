@@ -86,10 +86,11 @@ pub fn check(versions: &[Arch]) -> anyhow::Result<()> {
         let inputs = [compile("kernels", arch, &folder)?, archive(arch)?];
         check_symbols(&inputs[1])?;
         toolchain::link(&skel, |lld| {
-            // The DSP's image has these. The example's own code calls the last two.
+            // The DSP's image or the compiler's runtime has these. The library calls only `abort`.
             lld.args(["-shared", "-Bsymbolic", "--script=linker/skel.ld"])
                 .args(["-z", "defs", "--defsym=abort=0"])
                 .args(["--defsym=memcpy=0", "--defsym=memset=0"])
+                .arg("--defsym=__hexagon_memcpy_likely_aligned_min32bytes_mult8bytes=0")
                 .args(inputs);
         })?;
         audit::embedded(&Library::read(&skel, arch)?, "run_kernels", STACK_BYTES)?;

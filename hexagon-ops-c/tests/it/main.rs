@@ -5,6 +5,7 @@
 
 mod header;
 mod kernels;
+mod programs;
 mod refusals;
 
 use std::ffi::CStr;

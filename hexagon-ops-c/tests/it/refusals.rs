@@ -11,7 +11,7 @@ use crate::kernels::{attention, exact_weights, gemm};
 use crate::{Memory, outcome, succeeds};
 
 #[track_caller]
-fn refuses(status: Status, named: &str, call: impl FnOnce(*mut Message) -> Status) {
+pub fn refuses(status: Status, named: &str, call: impl FnOnce(*mut Message) -> Status) {
     let (found, message) = outcome(call);
     assert!(
         found == status && message.contains(named),
@@ -341,6 +341,6 @@ fn a_pool_that_skips_work_is_reported() {
 #[test]
 fn every_code_has_its_own_text() {
     let text = |status| unsafe { CStr::from_ptr(hvd_status_text(status)) };
-    let texts: BTreeSet<_> = (-1..=HVD_INTERNAL).map(text).collect();
-    assert_eq!(texts.len(), HVD_INTERNAL as usize + 2);
+    let texts: BTreeSet<_> = (-1..=HVD_REFUSED).map(text).collect();
+    assert_eq!(texts.len(), HVD_REFUSED as usize + 2);
 }

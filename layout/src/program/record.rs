@@ -167,7 +167,8 @@ impl TensorRecord {
         lengths: [0; 4],
     };
 
-    fn of_tensor(tensor: Tensor) -> Self {
+    #[doc(hidden)]
+    pub fn of_tensor(tensor: Tensor) -> Self {
         let (place, index) = match tensor.place {
             Place::Buffer(slot) => (code::BUFFER, slot),
             Place::Local(number) => (code::LOCAL, number),
@@ -185,7 +186,8 @@ impl TensorRecord {
         }
     }
 
-    fn of_matrix(matrix: Matrix) -> Self {
+    #[doc(hidden)]
+    pub fn of_matrix(matrix: Matrix) -> Self {
         Self {
             place: code::MATRIX,
             index: word(matrix.slot),
@@ -199,7 +201,8 @@ impl TensorRecord {
         (*self != Self::NONE).then(|| self.tensor(name)).transpose()
     }
 
-    fn tensor(&self, name: &'static str) -> Result<Tensor, Cause> {
+    #[doc(hidden)]
+    pub fn tensor(&self, name: &'static str) -> Result<Tensor, Cause> {
         let index = self.index as usize;
         let place = match self.place {
             code::BUFFER => Place::Buffer(index),
@@ -223,7 +226,8 @@ impl TensorRecord {
         Ok(tensor.with_strides(self.strides.map(|stride| stride as usize)))
     }
 
-    fn matrix(&self, name: &'static str) -> Result<Matrix, Cause> {
+    #[doc(hidden)]
+    pub fn matrix(&self, name: &'static str) -> Result<Matrix, Cause> {
         let [_, outputs, _, inputs] = self.sizes.map(|size| size as usize);
         let matrix = Matrix::new(self.index as usize, inputs, outputs).at(self.offset as usize);
         Cause::unless(*self == Self::of_matrix(matrix), name, "must be a matrix")?;
