@@ -45,6 +45,7 @@ fn host_status(error: &host::Error) -> Status {
         host::Error::Engine { .. } => HVD_ENGINE,
         host::Error::NotFinite { .. } => HVD_NOT_FINITE,
         host::Error::Cancelled => HVD_CANCELLED,
+        host::Error::Program(error) => Failure::Program(*error).status(),
         host::Error::System { .. } => HVD_SYSTEM,
         host::Error::Caller(inner) => inner.downcast_ref().map_or(HVD_INVALID, model_status),
         _ => HVD_INVALID,
@@ -147,10 +148,7 @@ impl Call {
     }
 
     pub(crate) fn answer<T>(self, name: &'static str, to: *mut T, value: T) -> Result<()> {
-        check_pointer(name, to)?;
-        // SAFETY: it is aligned, and valid by the contract.
-        unsafe { to.write(value) };
-        Ok(())
+        Ok(self.loans().answer(name, to, value)?)
     }
 
     /// Stores a new handle in `to`, or null if `make` fails.

@@ -1,19 +1,25 @@
 //! HeteroVDiff for C, on a host. The header is `include/heterovdiff.h`.
 //!
 //! The library exports the NPU's kernels of [`hexagon_ops_c`], on the instruction model, and adds
-//! the GPU's kernels and the pipeline.
+//! devices that run programs, the GPU's kernels and the pipeline.
 //!
 //! # Safety
 //!
 //! Every function has the contract of [`hexagon_ops_c`]. Beyond it, a handle is null or came from
-//! its `open` function and has not been closed, and a string is null or ends with a zero.
+//! the function that makes it and has not been closed, and a string is null or ends with a zero.
 
 #![allow(unsafe_code, clippy::missing_safety_doc)]
 
+mod buffer;
+mod device;
 mod edge;
 mod generate;
 mod gpu;
 mod model;
 mod pipeline;
+mod prepared;
+mod selftest;
 
-pub use self::{generate::*, gpu::*, model::*, pipeline::*};
+pub use self::{
+    buffer::*, device::*, generate::*, gpu::*, model::*, pipeline::*, prepared::*, selftest::*,
+};

@@ -1,20 +1,14 @@
 // What the host library refuses, and what the examples leave out. Usage: checks MODEL
 
 #define _GNU_SOURCE
-#include <heterovdiff.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-static hvd_message message;
-static int failures;
+#include "expect.h"
 
-#define CHECK(condition) \
-    ((condition) ? 0 : (failures++, fprintf(stderr, "line %d: %s\n", __LINE__, message.text)))
-#define GIVES(code, call) CHECK((call) == (code) && (message.text[0] == 0) == ((code) == HVD_OK))
 // Makes `call` with one change to a copy of `args`, which it knows as `a`.
 #define WITH(change, code, call)     \
     do {                             \

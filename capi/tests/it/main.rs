@@ -1,5 +1,7 @@
 //! The library as C and Python use it: installed under a prefix, and found with pkg-config.
 
+mod devices;
+
 use std::{
     env, fs,
     os::unix::fs::symlink,
@@ -28,6 +30,20 @@ fn run(command: &mut Command) -> Vec<u8> {
         output.status
     );
     output.stdout
+}
+
+/// Fails on any error or leak in `program`.
+fn valgrind(program: PathBuf) -> Command {
+    let mut valgrind = Command::new("valgrind");
+    valgrind.args([
+        "--quiet",
+        "--error-exitcode=9",
+        "--leak-check=full",
+        "--fair-sched=yes",
+    ]);
+    valgrind.args(["--suppressions=valgrind.supp", "--num-callers=24"]);
+    valgrind.arg(program);
+    valgrind
 }
 
 /// Cargo puts the libraries beside the tests.
@@ -75,6 +91,11 @@ impl Prefix {
     }
 
     fn compile(&self, source: &str, pkg_config: &[&str]) -> PathBuf {
+        self.link(source, pkg_config, &[])
+    }
+
+    /// Compiles a program that has `libraries` of its own.
+    fn link(&self, source: &str, pkg_config: &[&str], libraries: &[&str]) -> PathBuf {
         let mut query = Command::new("pkg-config");
         query
             .env("PKG_CONFIG_PATH", self.join("lib/pkgconfig"))
@@ -92,6 +113,7 @@ impl Prefix {
             "-o",
         ]);
         cc.arg(self.join("program")).args(flags.split_whitespace());
+        cc.args(libraries);
         run(cc.arg(format!("-Wl,-rpath,{}", self.join("lib").display())));
         self.join("program")
     }
@@ -136,15 +158,7 @@ fn the_c_example_makes_the_golden_video_with_the_static_library() {
 #[test]
 fn the_c_example_is_clean_under_valgrind() {
     let prefix = Prefix::with("so");
-    let mut valgrind = Command::new("valgrind");
-    valgrind.args([
-        "--quiet",
-        "--error-exitcode=9",
-        "--leak-check=full",
-        "--fair-sched=yes",
-    ]);
-    valgrind.args(["--suppressions=valgrind.supp", "--num-callers=24"]);
-    valgrind.arg(prefix.compile("examples/generate.c", &[]));
+    let mut valgrind = valgrind(prefix.compile("examples/generate.c", &[]));
     // The smallest model at hand, since valgrind is slow.
     let model = prefix.join("model.hvd");
     fs::write(
