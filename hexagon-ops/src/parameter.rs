@@ -20,12 +20,9 @@ pub(crate) enum Parameter<'a> {
 }
 
 impl<'a> Parameter<'a> {
-    /// `values`, which may be missing, plus `constant`.
+    /// `values`, which may be missing, plus `constant`. Even 0 is added, since that checks them.
     pub(crate) fn offset(len: usize, values: Option<&'a [f32]>, constant: f32) -> Self {
-        match values {
-            Some(values) if constant == 0.0 => Self::Plain(values),
-            _ => Self::Sum(len, [values.unwrap_or_default(), &[]], constant),
-        }
+        Self::Sum(len, [values.unwrap_or_default(), &[]], constant)
     }
 
     /// What [`Parameter::stage`] keeps of VTCM. It borrows as much again.

@@ -78,6 +78,16 @@ pub(super) fn add(list: &mut List) {
             d.output(F16, Attention::new(x, x, x).with_mask(mask));
         });
     }
+    // With a local result and whole vectors, engines take their tuned norms.
+    let parameters: [fn(Norm, Tensor) -> Norm; 2] = [Norm::with_gain, Norm::with_bias];
+    for (name, with) in ["gain", "bias"].into_iter().zip(parameters) {
+        list.case(format!("norm, refuses NaN in a {name}"), move |d| {
+            let input = d.input(F32, Shape::rows(3, 64));
+            let bad = d.normal(F32, Shape::vector(64), f32::NAN, 0.0);
+            let normalised = d.local(with(Norm::rms(input, 1e-6), bad));
+            d.output(F32, Op::Copy(normalised));
+        });
+    }
     list.case("copy, refuses to overflow F16", |d| {
         let (bad, _) = (spoilt(d, -65_504.0), sound(d));
         d.output(F16, Op::Copy(bad));
