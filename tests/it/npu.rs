@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+use heterovdiff_reference::program::{Engine, conformance};
 use heterovdiff_reference::{bounds, metrics::relative_l2};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -95,8 +96,12 @@ fn selftest_passes_under_qemu() {
         report["engines"][0]["device"],
         "Hexagon under QEMU, 6 threads, 8 MiB of VTCM"
     );
-    assert_eq!(verdicts(&report["engines"][0]), ["passed"; 13]);
-    let instructions = report["engines"][0]["checks"][11]["detail"]
+    let programs = conformance(Engine::Npu).count();
+    assert_eq!(
+        verdicts(&report["engines"][0]),
+        vec!["passed"; programs + 7]
+    );
+    let instructions = report["engines"][0]["checks"][programs + 5]["detail"]
         .as_str()
         .unwrap();
     assert!(
@@ -114,11 +119,24 @@ fn selftest_passes_under_qemu() {
 #[test]
 fn selftest_passes_on_the_model_and_the_gpu() {
     // Drawing 20,280 keys takes seconds, so the GPU gets only its hardest case.
-    let only = "exp2,cast,dequant,GEMM,700 keys,block,DominantKey";
+    let only = "exp2,dequant,Llama,block,DominantKey";
     let report =
         heterovdiff(["selftest", "--npu", "model", "--only", only, "--json"]).prints_json();
-    assert_eq!(verdicts(&report["engines"][0]), ["passed"; 10]);
-    assert_eq!(verdicts(&report["engines"][1]), ["passed"; 3]);
+    assert_eq!(verdicts(&report["engines"][0]), ["passed"; 11]);
+    assert_eq!(verdicts(&report["engines"][1]), ["passed"; 9]);
+    for (engine, keys, bound) in [(0, 700, "1.00e-2"), (1, 20_280, "3.00e-2")] {
+        let name = format!("attention, DominantKey, {keys} keys");
+        let mut checks = report["engines"][engine]["checks"]
+            .as_array()
+            .unwrap()
+            .iter();
+        let check = checks.find(|check| check["name"] == name).unwrap();
+        assert!(check["value"].as_f64().unwrap() > 0.0);
+        assert!(
+            check["detail"].as_str().unwrap().ends_with(bound),
+            "{check}"
+        );
+    }
     heterovdiff([
         "selftest", "--npu", "model", "--gpu", "none", "--only", "nothing",
     ])

@@ -1,13 +1,10 @@
-//! The GPU's kernels against FP64.
+//! The GPU's work that is not a program, against FP64.
 
-use adreno_kernels::{Attention, Element};
 use heterovdiff::host::gpu::Gpu;
-use heterovdiff_reference::attention::Shape;
-use heterovdiff_reference::metrics::relative_l1;
 
 use super::report::{Outcome, Report};
 
-pub fn check(gpu: &Gpu, keys: usize, report: &mut Report) {
+pub fn check(gpu: &Gpu, report: &mut Report) {
     for (name, outcome) in gpu.self_test() {
         report.run(name, || {
             let error = outcome?;
@@ -18,24 +15,4 @@ pub fn check(gpu: &Gpu, keys: usize, report: &mut Report) {
             ))
         });
     }
-    super::attention_cases(report, keys, |case, problem| {
-        let Shape {
-            queries,
-            heads,
-            head_dim,
-            ..
-        } = problem.shape;
-        let attention = Attention::new(queries, keys, heads, head_dim, Element::F16);
-        let session = &mut *gpu.session();
-        let found = session.launcher.attend(
-            &session.kernels,
-            &attention,
-            [&problem.q, &problem.k, &problem.v, &[]],
-        )?;
-        Ok(Outcome::within(
-            "relative L1",
-            relative_l1(&found, &problem.expected()),
-            case.gpu_bound(),
-        ))
-    });
 }

@@ -9,16 +9,10 @@ use anyhow::{Result, ensure};
 use heterovdiff::host::gpu::{Gpu, Options};
 use heterovdiff::host::npu::{Backend, Npu};
 use heterovdiff::host::{Engine, Error};
-use heterovdiff_reference::attention::{Case, Problem, Shape};
+use heterovdiff_device::{Device, SelfTestOptions};
 
-use self::report::{Outcome, Report};
+use self::report::Report;
 use super::engines::backends;
-
-/// The length at which attention's bounds are stated. The GPU needs it: keys that share a scale with
-/// a dominant one are lost, and in a short sequence they are a large part of the tail.
-const KEYS: usize = 20_280;
-/// Quick to emulate, and enough values of 100 for their sum to overflow FP16.
-const FEW_KEYS: usize = 700;
 
 /// The command's arguments.
 #[derive(clap::Args)]
@@ -42,17 +36,15 @@ pub struct Args {
 
 /// Runs the command.
 pub fn run(args: Args) -> Result<()> {
+    let mut programs = SelfTestOptions::default();
+    programs.only.clone_from(&args.only);
+    programs.keys = args.keys.map(|keys| keys as usize);
     let mut report = Report::new(args.only, !args.json);
-    let keys = |otherwise| args.keys.map_or(otherwise, |keys| keys as usize);
     match Npu::open(args.npu) {
         Ok(npu) => {
             report.begin(Engine::Npu, npu.describe());
-            let is_emulated = npu.backend() != Backend::FastRpc;
-            npu::check(
-                &npu,
-                keys(if is_emulated { FEW_KEYS } else { KEYS }),
-                &mut report,
-            );
+            check_programs(&(*npu).clone().into(), &programs, &mut report);
+            npu::check(&npu, &mut report);
             instructions::check(&npu, &mut report);
         }
         Err(error) => report.cannot_open(Engine::Npu, &error),
@@ -63,7 +55,8 @@ pub fn run(args: Args) -> Result<()> {
     match Gpu::open(&options) {
         Ok(gpu) => {
             report.begin(Engine::Gpu, gpu.describe());
-            gpu::check(&gpu, keys(KEYS), &mut report);
+            check_programs(&gpu.clone().into(), &programs, &mut report);
+            gpu::check(&gpu, &mut report);
         }
         Err(error @ Error::Unavailable { .. }) if !is_wanted => eprintln!("note: {error}"),
         Err(error) => report.cannot_open(Engine::Gpu, &error),
@@ -85,18 +78,7 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Runs each of attention's conformance cases. The queries are a sample: each sees every key.
-fn attention_cases(
-    report: &mut Report,
-    keys: usize,
-    check: impl Fn(Case, &Problem) -> Result<Outcome>,
-) {
-    for &case in Case::ALL {
-        // With large scores a few keys decide each query, so a small sample's error is noisy.
-        let is_noisy = case == Case::LargeScores && keys > FEW_KEYS;
-        let queries = if is_noisy { 256 } else { 8 };
-        report.run(&format!("attention, {case:?}, {keys} keys"), || {
-            check(case, &case.problem(Shape::new(queries, keys, 1, 128), 7))
-        });
-    }
+/// Holds programs to FP64, in every operation and form.
+fn check_programs(device: &Device, options: &SelfTestOptions, report: &mut Report) {
+    device.self_test_with(options, &mut |check| report.add(&check.name, check.into()));
 }

@@ -1,4 +1,5 @@
-//! The NPU's kernels against FP64.
+//! The NPU's work that is not a program, against FP64: kernels that an embedder calls directly, with
+//! inputs that a program would refuse or never show, a block, and the decoder.
 
 use anyhow::Result;
 use half::f16;
@@ -8,25 +9,15 @@ use heterovdiff::host::{Arena, Executor, Region, Unwatched, Weights};
 use heterovdiff_layout::decoder::Format;
 use heterovdiff_layout::{BlockLayout, BlockShape, Expert, QuantMatrix, tile};
 use heterovdiff_reference::block::FloatBlock;
-use heterovdiff_reference::metrics::{psnr, relative_l1, relative_l2, update_error};
-use heterovdiff_reference::{Rng, SyntheticPass, bounds, decoder, ops};
+use heterovdiff_reference::metrics::{psnr, update_error};
+use heterovdiff_reference::{SyntheticPass, bounds, decoder, ops};
 
 use super::report::{Outcome, Report};
 
-pub fn check(npu: &Npu, keys: usize, report: &mut Report) {
+pub fn check(npu: &Npu, report: &mut Report) {
     report.run("exp2", || exp2(npu));
     report.run("cast", || cast(npu));
     report.run("dequantisation", || dequantisation(npu));
-    report.run("GEMM", || gemm(npu));
-    super::attention_cases(report, keys, |case, problem| {
-        let tensors = [&problem.q, &problem.k, &problem.v].map(|tensor| halves(tensor));
-        let found = npu.attention(problem.shape, tensors.each_ref().map(Vec::as_slice))?;
-        Ok(Outcome::within(
-            "relative L1",
-            relative_l1(&found, &problem.expected()),
-            case.npu_bound(),
-        ))
-    });
     report.run("block", || block(npu));
     report.run("decoder", || decode(npu));
 }
@@ -108,28 +99,6 @@ fn dequantisation(npu: &Npu) -> Result<Outcome> {
         "worst error",
         worst(pairs),
         bounds::DEQUANT,
-    ))
-}
-
-/// A product that is deeper than one HMX instruction, with rows that end inside a tile.
-fn gemm(npu: &Npu) -> Result<Outcome> {
-    let (inputs, outputs, mut rng) = (34 * tile::SIDE, 2 * tile::SIDE, Rng::new(3));
-    let input = halves(&rng.gaussians(40 * inputs, 0.0, 1.0));
-    let tiles: Vec<_> = (0..inputs * outputs)
-        .map(|_| (rng.below(255) as i32 - 127) as i8)
-        .collect();
-    let weights = QuantMatrix {
-        inputs,
-        outputs,
-        tiles: &tiles,
-        scales: &rng.gaussians(outputs, 1e-3, 1e-4),
-    };
-    let expected = ops::matmul(&input, &ops::dequantise(&weights), inputs);
-    let error = relative_l2(&npu.gemm(&input, weights)?, &expected);
-    Ok(Outcome::within(
-        "relative L2",
-        error,
-        hexagon_ops::gemm::MAX_ERROR,
     ))
 }
 

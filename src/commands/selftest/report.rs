@@ -39,6 +39,12 @@ pub enum Verdict {
     Differs,
 }
 
+impl Verdict {
+    const fn of(holds: bool) -> Self {
+        if holds { Self::Passed } else { Self::Failed }
+    }
+}
+
 #[derive(Serialize)]
 pub struct Outcome {
     verdict: Verdict,
@@ -57,13 +63,8 @@ impl Outcome {
     }
 
     pub fn measured(holds: bool, value: f64, detail: String) -> Self {
-        let verdict = if holds {
-            Verdict::Passed
-        } else {
-            Verdict::Failed
-        };
         Self {
-            verdict,
+            verdict: Verdict::of(holds),
             value: Some(value),
             detail,
         }
@@ -76,6 +77,16 @@ impl Outcome {
             error,
             format!("{measure} {error:.2e}, at most {bound}"),
         )
+    }
+}
+
+impl From<&heterovdiff_device::Check> for Outcome {
+    fn from(check: &heterovdiff_device::Check) -> Self {
+        Self {
+            verdict: Verdict::of(check.passed),
+            value: check.error,
+            detail: check.detail.clone(),
+        }
     }
 }
 
@@ -121,11 +132,11 @@ impl Report {
         }
     }
 
-    fn add(&mut self, name: &str, outcome: Outcome) {
+    pub fn add(&mut self, name: &str, outcome: Outcome) {
         self.passed &= outcome.verdict != Verdict::Failed;
         if self.prints {
             let word = ["ok", "FAILED", "differs"][outcome.verdict as usize];
-            println!("  {word:<8}{name:<38} {}", outcome.detail);
+            println!("  {word:<8}{name:<44} {}", outcome.detail);
         }
         let tested = self.engines.last_mut().expect("an engine has begun");
         tested.checks.push(Check {
