@@ -69,8 +69,8 @@ fn the_default_resizing_is_close_to_pillows() {
     hold("dinov2 at 224 pixels, 1 - cosine", loss, 0.001);
 }
 
-/// On this picture INT8 weights alone lose 0.00101, a little more than the 0.001 that a photograph
-/// is held to. So the NPU is held to adding almost nothing to that.
+/// On this picture INT8 weights alone lose 0.00101, a little more than the 0.001 that they keep to
+/// on a photograph. So the NPU is held to adding almost nothing to that.
 #[test]
 fn the_npu_model_adds_little_to_the_loss_of_int8_weights() {
     let found = tokens(&MODEL, "model", "--size 518");
