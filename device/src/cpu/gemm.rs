@@ -8,9 +8,9 @@ use super::{CHECKED, State, zeros};
 use crate::program::{Cause, Gemm, Matrix};
 
 /// The weights in a panel, unless one column of tiles has more: 2 MiB.
-const PANEL_VALUES: usize = 1 << 19;
+pub(super) const PANEL_VALUES: usize = 1 << 19;
 /// Rows that are multiplied by a panel between two chances to cancel.
-const BAND_ROWS: usize = 4096;
+pub(super) const BAND_ROWS: usize = 4096;
 
 pub(super) fn gemm(state: &State<'_>, op: &Gemm, result: &mut [f32]) -> Result<(), Cause> {
     let input = state.view(&op.input).dense()?;

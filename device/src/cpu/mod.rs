@@ -8,6 +8,8 @@ mod gemm;
 #[allow(missing_docs, reason = "only `heterovdiff-wan` shares it")]
 pub mod math;
 mod rows;
+#[cfg(test)]
+mod tests;
 mod view;
 
 use self::view::{Grid, View, check_range};
