@@ -48,7 +48,11 @@ fn splits_tiles(tensor: &Stored) -> bool {
 
 /// Whether the kernel can write `output` itself.
 fn is_direct(gemm: &Gemm, output: &Stored) -> bool {
-    output.is_float_matrix() || (output.view.order != Order::Plain && gemm.weights.inputs <= SLAB)
+    if gemm.weights.inputs <= SLAB {
+        return output.is_float_matrix() || output.view.order != Order::Plain;
+    }
+    // Each later slab reads the rows back, in whole tiles.
+    output.is_float_matrix() && output.width().is_multiple_of(SIDE)
 }
 
 impl Run<'_, '_> {
@@ -58,7 +62,8 @@ impl Run<'_, '_> {
         let rows = (output.sizes[0] - 1) * batch_rows + output.sizes[1];
         // Whatever the lengths, so that the room was planned for this choice.
         let direct = is_direct(gemm, &Stored::of(self.locals, &fused.output, &[]));
-        let in_room = Stored::dense(room[3], Element::F32, [1, rows, 1, output.width()]);
+        let width = padded(output.width());
+        let in_room = Stored::dense(room[3], Element::F32, [1, rows, 1, width]);
         let operands = self.epilogue_operands(&fused.epilogue);
 
         let inputs = padded(gemm.weights.inputs);
@@ -80,9 +85,10 @@ impl Run<'_, '_> {
         if direct {
             return Ok(());
         }
-        let mut results = Stored::dense(room[3], Element::F32, output.sizes);
-        results.view.area = in_room.view.area;
-        results.view.strides[0] = batch_rows * output.width();
+        // The same rows, in the output's batches and heads.
+        let mut results = in_room;
+        results.sizes = output.sizes;
+        results.view.strides = [batch_rows * width, width, output.sizes[3], 1];
         self.copy(Stage::Gemm, results, output)
     }
 

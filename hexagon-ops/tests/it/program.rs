@@ -113,6 +113,12 @@ fn large_cases() -> Vec<Case> {
             let normalised = draft.local(Norm::rms(sum, 1e-6));
             draft.output(F32, Op::Copy(normalised));
         }),
+        case("slabs, with rows that end inside a tile", |draft| {
+            let x = draft.input(F16, Shape::rows(3, 16_400));
+            let gemm = draft.linear(x, 40);
+            draft.output(F32, gemm);
+            draft.output(F16, gemm.with_heads(4));
+        }),
         case("appends in several blocks", |draft| {
             let (new, all) = (Size::variable(0, 1100), Size::variable(1, 1200));
             let shape = |tokens: Size| Shape::rows(tokens, 512).with_heads(2);
