@@ -20,6 +20,8 @@ use crate::gemm::SLAB;
 
 /// The widest row of which the tuned norms fit 32 into 4 MiB of VTCM.
 const WIDEST_NORM: usize = 8192;
+/// The vector that multiplies a GEMM's products stays in VTCM, even beside the deepest weights.
+const WIDEST_VECTOR: usize = 1 << 16;
 
 #[allow(
     clippy::large_enum_variant,
@@ -174,7 +176,7 @@ impl Chain<'_> {
     fn residual(&mut self, gemm: &Gemm) -> Option<Epilogue> {
         let locals = self.locals;
         let gate = self.take(|next, products| match next.op {
-            Op::Multiply(a, b) => {
+            Op::Multiply(a, b) if products.shape.width() <= WIDEST_VECTOR => {
                 Some(other_of([a, b], products)).filter(|gate| locals.is_parameter(gate, products))
             }
             _ => None,

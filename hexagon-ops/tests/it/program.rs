@@ -264,6 +264,22 @@ fn a_layer_is_fused() {
 }
 
 #[test]
+fn a_product_with_a_vector_as_large_as_vtcm_runs() {
+    let width = program::VTCM_BYTES / size_of::<f32>();
+    let x = Tensor::new(1, F16, Shape::vector(32));
+    let [gate, hidden] = [2, 3].map(|slot| Tensor::new(slot, F32, Shape::vector(width)));
+    let mut builder = Builder::new();
+    let x = builder.local(Gemm::new(x, Matrix::new(0, 32, width)));
+    let x = builder.local(Op::Multiply(x, gate));
+    builder.write(Op::Add(hidden, x), hidden);
+    let program = builder.program().unwrap();
+    let outcome = with_zeros(program, |buffers| {
+        least_vtcm().run(|npu| count::record(Mode::Dry, || run_on(npu, program, buffers, &[])))
+    });
+    assert_eq!(outcome, Ok(()));
+}
+
+#[test]
 fn a_decoded_token_reads_each_weight_and_key_once_and_its_heads_share_a_tile() {
     let builder = llama(1);
     let program = builder.program().unwrap();
