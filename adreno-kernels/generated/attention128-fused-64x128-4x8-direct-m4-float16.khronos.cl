@@ -17,6 +17,8 @@
 #define F32 1
 #define BF16 2
 #define F16_MAX 65504.0f
+// All that is larger rounds to F16_MAX or beyond.
+#define F16_SAFE 65488.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
 // A word is the four INT8 levels that one dot product takes from a row.
@@ -87,10 +89,10 @@ INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v)
 }
 
 // Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
-// and have their top bit set. There, a finite value that reaches FP16's limit gives the stage plus one.
+// and have their top bit set. There, a finite value that rounds to FP16's limit gives the stage plus one.
 INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
     const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
-    const uint limit = element == F16 ? as_uint(F16_MAX) - in_program : element == F32 ? finite : 0x7f7f7fffu;
+    const uint limit = element == F16 ? as_uint(in_program ? F16_SAFE : F16_MAX) : element == F32 ? finite : 0x7f7f7fffu;
     if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
 }
 

@@ -17,6 +17,8 @@
 #define F32 1
 #define BF16 2
 #define F16_MAX 65504.0f
+// All that is larger rounds to F16_MAX or beyond.
+#define F16_SAFE 65488.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
 // A word is the four INT8 levels that one dot product takes from a row.
@@ -87,10 +89,10 @@ INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v)
 }
 
 // Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
-// and have their top bit set. There, a finite value that reaches FP16's limit gives the stage plus one.
+// and have their top bit set. There, a finite value that rounds to FP16's limit gives the stage plus one.
 INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
     const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
-    const uint limit = element == F16 ? as_uint(F16_MAX) - in_program : element == F32 ? finite : 0x7f7f7fffu;
+    const uint limit = element == F16 ? as_uint(in_program ? F16_SAFE : F16_MAX) : element == F32 ? finite : 0x7f7f7fffu;
     if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
 }
 
@@ -206,7 +208,7 @@ INLINE uint finish_row(float4 v, uint row, uint x, GEMM_PARAMETERS) {
 }
 
 // Stores the tile of row quad y and column quad x. Returns its largest magnitude.
-INLINE uint finish_tile(int16 tile, uint y, uint x, GEMM_PARAMETERS) {
+INLINE uint finish_tile(volatile __global uint *status, uint stage, int16 tile, uint y, uint x, GEMM_PARAMETERS) {
     if (4 * y >= rows || 4 * x >= columns) return 0;
     if (epilogue == SUMS) {
         const uint at = output_at + 4 * y * stride + x, left = rows - 4 * y;
@@ -227,7 +229,12 @@ INLINE uint finish_tile(int16 tile, uint y, uint x, GEMM_PARAMETERS) {
         v = mad(convert_float16(low) * in_each_column(row_steps(low_steps, y)),
                 in_each_row(as_float4(up[up_scales_at + x])), v);
     }
-    if (epilogue == GELU) v = (float16)(gelu_tanh(v.lo.lo), gelu_tanh(v.lo.hi), gelu_tanh(v.hi.lo), gelu_tanh(v.hi.hi));
+    if (epilogue == GELU) {
+        // A program's activation takes only what FP16 can hold, fused or not.
+        if (stage >> 31)
+            report(status, stage, max(max(magnitude(v.lo.lo), magnitude(v.lo.hi)), max(magnitude(v.hi.lo), magnitude(v.hi.hi))), F16);
+        v = (float16)(gelu_tanh(v.lo.lo), gelu_tanh(v.lo.hi), gelu_tanh(v.hi.lo), gelu_tanh(v.hi.hi));
+    }
     if (gate_at != NONE) {
         float4 gate = gates[gate_at + x];
         if (table_gate_at != NONE) gate += as_float4(weights[table_gate_at + x]);
@@ -271,7 +278,7 @@ KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
     if (LANE < 8) {
         sums = first_sums(steps, y);
         for (uint lane = LANE; lane < LANES; lane += 8) sums += parts[lane];
-        report(status, stage, finish_tile(sums, y, x, GEMM_ARGUMENTS), element);
+        report(status, stage, finish_tile(status, stage, sums, y, x, GEMM_ARGUMENTS), element);
     }
 }
 

@@ -14,7 +14,7 @@ KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
     uint largest = 0;
     EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS) {
         const uint y = down.first_quad + row_offset(i), x = across.first_quad + column_offset(j);
-        largest = max(largest, finish_tile(sums[i * COLUMN_QUADS + j], y, x, GEMM_ARGUMENTS));
+        largest = max(largest, finish_tile(status, stage, sums[i * COLUMN_QUADS + j], y, x, GEMM_ARGUMENTS));
     }
     report(status, stage, largest, element);
 }

@@ -35,7 +35,7 @@ INLINE uint finish_row(float4 v, uint row, uint x, GEMM_PARAMETERS) {
 }
 
 // Stores the tile of row quad y and column quad x. Returns its largest magnitude.
-INLINE uint finish_tile(int16 tile, uint y, uint x, GEMM_PARAMETERS) {
+INLINE uint finish_tile(volatile __global uint *status, uint stage, int16 tile, uint y, uint x, GEMM_PARAMETERS) {
     if (4 * y >= rows || 4 * x >= columns) return 0;
     if (epilogue == SUMS) {
         const uint at = output_at + 4 * y * stride + x, left = rows - 4 * y;
@@ -56,7 +56,12 @@ INLINE uint finish_tile(int16 tile, uint y, uint x, GEMM_PARAMETERS) {
         v = mad(convert_float16(low) * in_each_column(row_steps(low_steps, y)),
                 in_each_row(as_float4(up[up_scales_at + x])), v);
     }
-    if (epilogue == GELU) v = (float16)(gelu_tanh(v.lo.lo), gelu_tanh(v.lo.hi), gelu_tanh(v.hi.lo), gelu_tanh(v.hi.hi));
+    if (epilogue == GELU) {
+        // A program's activation takes only what FP16 can hold, fused or not.
+        if (stage >> 31)
+            report(status, stage, max(max(magnitude(v.lo.lo), magnitude(v.lo.hi)), max(magnitude(v.hi.lo), magnitude(v.hi.hi))), F16);
+        v = (float16)(gelu_tanh(v.lo.lo), gelu_tanh(v.lo.hi), gelu_tanh(v.hi.lo), gelu_tanh(v.hi.hi));
+    }
     if (gate_at != NONE) {
         float4 gate = gates[gate_at + x];
         if (table_gate_at != NONE) gate += as_float4(weights[table_gate_at + x]);

@@ -28,6 +28,6 @@ KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
     if (LANE < 8) {
         sums = first_sums(steps, y);
         for (uint lane = LANE; lane < LANES; lane += 8) sums += parts[lane];
-        report(status, stage, finish_tile(sums, y, x, GEMM_ARGUMENTS), element);
+        report(status, stage, finish_tile(status, stage, sums, y, x, GEMM_ARGUMENTS), element);
     }
 }

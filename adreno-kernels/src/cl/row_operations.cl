@@ -39,7 +39,7 @@ KERNEL(LANES) combine(DISPATCH, PLACE_PARAMETERS, uint op, uint has_b, uint stor
         report(status, stage, mask_magnitude(v), F16);
         return;
     }
-    report(status, stage, magnitude(v), op >= GELU ? F16 : F32);
+    report(status, stage, magnitude(v), op >= EXP2 ? F16 : F32);
     if (op >= GELU) v = activated(op, v);
     if (op == EXP2) {
         if (any(v >= 16.0f)) report(status, stage, as_uint(F16_MAX), F16);

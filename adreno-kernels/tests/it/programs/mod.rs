@@ -5,12 +5,12 @@ mod wan;
 
 use adreno_kernels::launcher::{Error, Launcher};
 use adreno_kernels::{Kernels, Lowered, Profile};
-use heterovdiff_layout::program::Element::F32;
+use heterovdiff_layout::program::Element::{F16, F32};
 use heterovdiff_layout::program::{
     Activate, Activation, Builder, Cause, Gemm, Matrix, Norm, Op, Program, Shape, Size, Tensor,
 };
 use heterovdiff_reference::Rng;
-use heterovdiff_reference::program::{Case, Engine, conformance};
+use heterovdiff_reference::program::{Case, Draft, Engine, conformance};
 
 use crate::support::launcher;
 
@@ -63,6 +63,31 @@ fn every_case_passes_in_every_profile() {
         let kernels = launcher.tune(profile).unwrap().kernels;
         check(&mut launcher, &kernels, conformance(Engine::Gpu));
     }
+}
+
+#[test]
+fn what_passes_through_fp16_is_held_to_its_range() {
+    let case = |name: &str, value: f32, write: fn(&mut Draft, Tensor) -> Tensor| {
+        let mut draft = Draft::new(name);
+        let input = draft.normal(F32, Shape::rows(20, 32), value, 0.0);
+        write(&mut draft, input);
+        draft.finish()
+    };
+    let fused_gelu = |d: &mut Draft, input| {
+        let matrix = d.matrix_of(32, &[1.0; 32 * 32]);
+        let product = d.builder.local_as(F32, Gemm::new(input, matrix));
+        d.output(F32, Activate::new(Activation::GeluTanh, product))
+    };
+    let cases = [
+        case("exp2", -70_000.0, |d, x| d.output(F32, Op::Exp2(x))),
+        case("rounds up", 65_489.0, |d, x| d.output(F16, Op::Copy(x))),
+        case("rounds down", 65_488.0, |d, x| d.output(F16, Op::Copy(x))),
+        case("fused GELU, within", 2_000.0, fused_gelu),
+        case("fused GELU, past", -3_000.0, fused_gelu),
+    ];
+    let mut launcher = launcher();
+    let kernels = launcher.likely_kernels();
+    check(&mut launcher, &kernels, cases.into_iter());
 }
 
 /// A gated feed-forward layer whose inner rows take 64 KiB, so that 1,024 fill an Adreno's strip.
