@@ -2,6 +2,7 @@
 //! three in one buffer.
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use super::form::{BLOCK, Form};
 use crate::gemm::{Operand, Product};
@@ -21,7 +22,7 @@ const VALUE_SUMMARY: Slot = Slot::scratch("value summary");
 const SCORES: Slot = Slot::scratch("scores");
 const PROBABILITIES: Slot = Slot::scratch("probabilities");
 const PEAKS: Slot = Slot::scratch("block peaks");
-/// Queries whose scores the split form keeps at a time.
+/// The most queries whose scores the split form keeps at a time.
 const STRIP: usize = 768;
 
 /// What is added to the scores of one batch.
@@ -99,9 +100,13 @@ impl<'a> Attending<'a> {
         if !self.form.variant.split {
             return self.fused(builder, v, mask, output);
         }
+        // With very many keys, fewer queries' scores fit a buffer.
+        let (tile, all) = (self.form.variant.queries, self.queries.padded_rows);
+        let tile_bytes = tile * self.keys.padded_rows * size_of::<f32>();
+        let strip = STRIP.min((builder.kernels.profile.buffer_bytes() / tile_bytes).max(1) * tile);
         for head in 0..self.attention.heads {
-            for first in (0..self.queries.padded_rows).step_by(STRIP) {
-                self.strip(builder, head, first, mask, output);
+            for first in (0..all).step_by(strip) {
+                self.strip(builder, head, first..all.min(first + strip), mask, output);
             }
         }
     }
@@ -158,12 +163,12 @@ impl<'a> Attending<'a> {
             .done(4 * pairs as u64 * (heads * head_dim) as u64, traffic);
     }
 
-    /// The three kernels, for the queries of `head` from row `first` on.
+    /// The three kernels, for these `rows` of the queries of `head`.
     fn strip(
         &self,
         builder: &mut Builder,
         head: usize,
-        first: usize,
+        rows: Range<usize>,
         mask: Option<Mask>,
         output: View,
     ) {
@@ -174,7 +179,7 @@ impl<'a> Attending<'a> {
             ..
         } = *self.attention;
         let (variant, keys) = (self.form.variant, self.keys.padded_rows);
-        let queries = STRIP.min(self.queries.padded_rows - first);
+        let (first, queries) = (rows.start, rows.len());
         let (tiles, place) = (queries / variant.queries, [head, first / variant.queries]);
         let scores = View::dense(SCORES, Element::F32, keys, queries);
         let (probabilities, peaks) = (keys * queries, keys / BLOCK * queries * size_of::<f32>());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use adreno_kernels::{Argument, DotProduct, Kernels, Lowered, Plan, Profile};
+use adreno_kernels::{Argument, AttentionVariant, DotProduct, Kernels, Lowered, Plan, Profile};
 use heterovdiff_layout::program::Element::{F16, F32};
 use heterovdiff_layout::program::{
     Activate, Activation, Attention, Builder, Cause, Gemm, Matrix, Norm, Op, Pairing, Rope, Shape,
@@ -167,4 +167,18 @@ fn what_cannot_fit_names_its_operation() {
         Cause::Length { .. }
     ));
     assert!(lowered.plan(&[1000]).is_ok());
+}
+
+#[test]
+fn a_long_cache_fits_whichever_variant_was_chosen() {
+    let queries = Tensor::new(0, F16, Shape::rows(Size::variable(0, 1024), 64));
+    let [keys, values] = Tensor::cache(1, 0, F16, Shape::rows(Size::variable(1, 1 << 17), 64));
+    let mut builder = Builder::new();
+    builder.local(Attention::new(queries, keys, values));
+    for &variant in AttentionVariant::ALL {
+        let mut kernels = Kernels::new(Profile::Adreno, DotProduct::Khronos);
+        kernels.attention = variant;
+        let lowered = Lowered::new(builder.program().unwrap(), &kernels);
+        assert_eq!(lowered.extremes().err(), None, "{variant}");
+    }
 }
