@@ -13,7 +13,7 @@ use adreno_kernels::{Lowered, launcher};
 pub(super) use self::views::Views;
 use super::{Gpu, Session};
 use crate::engine::{Execute, Prepare, Run};
-use crate::program::{Cause, Program};
+use crate::program::{self, Cause, Program};
 use crate::{Error, Result};
 
 /// How often a run that waits for the device asks whether it is cancelled.
@@ -65,6 +65,25 @@ impl Execute for Prepared {
         match outcome {
             Ok(_) => taken,
             Err(launcher::Error::Invalid(reason)) => Err(Error::Invalid(reason)),
+            // The buffers were long enough, so the device has shown only a part of one.
+            Err(launcher::Error::Program(program::Error {
+                operation,
+                cause:
+                    Cause::Outside {
+                        needed,
+                        found: Some(found),
+                        ..
+                    },
+                ..
+            })) => {
+                let what = "room in one GPU buffer";
+                let cause = Cause::Short {
+                    what,
+                    needed,
+                    found,
+                };
+                Err(run.program.error(operation, cause).into())
+            }
             Err(error) => Err(error.into()),
         }
     }

@@ -92,6 +92,17 @@ fn an_imported_buffer_may_change_between_runs() {
 }
 
 #[test]
+fn a_buffer_may_be_longer_than_the_device_allows() {
+    let (device, gpu, _) = open(false);
+    // Pages that are never touched take no memory.
+    let bytes = gpu.device.buffer_bytes + 1;
+    let [term, rows] = [4, bytes].map(|bytes| device.allocate(bytes).unwrap());
+    term.write().unwrap().floats_mut()[0] = 2.0;
+    adder(&device).run(&[&term, &rows], &[3]).unwrap();
+    assert_eq!(rows.read().unwrap().floats()[..4], [2.0, 2.0, 2.0, 0.0]);
+}
+
+#[test]
 fn copies_bring_back_all_that_a_run_wrote() {
     let (device, ..) = open(true);
     let is_chosen = |name: &str| name.starts_with("append") || name.starts_with("copy");

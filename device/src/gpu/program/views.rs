@@ -11,6 +11,7 @@ use crate::buffer::Memory;
 use crate::engine::Slot;
 use crate::gpu::sharing::pages;
 use crate::memory::{Imports, Kind, Region};
+use crate::program::limits;
 
 const OTHER_BYTES: &str = "the GPU sees other bytes in a DMA-BUF than the CPU";
 
@@ -67,11 +68,12 @@ impl Views {
         };
         let (old, version) = (std::mem::take(self.of(region)?), slot.version());
         let is_distrusted = self.distrusts_dma_bufs && region.kind() == Kind::DmaBuf;
+        let bytes = shown_bytes(launcher, region);
         let is_current = version.is_some() && old.version == version;
         let (buffer, is_copy) = match old.buffer {
             Some(copy) if old.is_copy => {
                 if !is_current {
-                    launcher.write(&copy, slot.on_cpu()?.bytes())?;
+                    launcher.write(&copy, &slot.on_cpu()?.bytes()[..bytes])?;
                 }
                 (copy, true)
             }
@@ -88,7 +90,7 @@ impl Views {
                                 "the GPU needs its own copies of buffers: {reason}"
                             ));
                         }
-                        (launcher.upload(slot.on_cpu()?.bytes())?, true)
+                        (launcher.upload(&slot.on_cpu()?.bytes()[..bytes])?, true)
                     }
                 }
             }
@@ -114,13 +116,14 @@ impl Views {
         if is_dma_buf && self.distrusts_dma_bufs {
             return Ok(Err(OTHER_BYTES.into()));
         }
+        let bytes = shown_bytes(launcher, region);
         // SAFETY: `Imports` keeps the pages mapped for as long as their view. The run's guard keeps the
         // CPU away until `take_back`, and once the CPU has written them this buffer is not used again.
-        let buffer = match unsafe { launcher.import(pages(region, region.bytes(), true)) } {
+        let buffer = match unsafe { launcher.import(pages(region, bytes, true)) } {
             Ok(buffer) => buffer,
             Err(refusal) => return Ok(Err(refusal.to_string())),
         };
-        if is_dma_buf && !is_proven && !launcher.sees(&buffer, slot.on_cpu()?.bytes())? {
+        if is_dma_buf && !is_proven && !launcher.sees(&buffer, &slot.on_cpu()?.bytes()[..bytes])? {
             self.distrusts_dma_bufs = true;
             return Ok(Err(OTHER_BYTES.into()));
         }
@@ -155,4 +158,10 @@ impl Views {
     fn of(&mut self, region: &Region) -> Result<&mut View> {
         self.all.get_or_import(region, |_| Ok(View::default()))
     }
+}
+
+/// As much of `region` as a program can reach and one of the device's buffers can hold.
+fn shown_bytes(launcher: &Launcher, region: &Region) -> usize {
+    let most = launcher.device().buffer_bytes.min(limits::END);
+    region.bytes().min(most)
 }
