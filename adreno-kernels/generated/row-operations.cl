@@ -120,7 +120,7 @@ INLINE float4 gelu_tanh(float4 x) {
 INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }
 
 #define LANES 64
-#define MASK_HIDES -32768.0f
+#define MASK_HIDES -8192.0f
 
 // Tensors of any element type, whose offset and four strides count values.
 

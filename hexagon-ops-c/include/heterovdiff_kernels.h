@@ -39,7 +39,7 @@
 #define HVD_OP_GEMM 1
 
 // `softmax(scale * queries keys^T + mask) values`. Operands: queries, keys, values, and optionally
-// a mask, in which -32,768 or less hides a key. Keys may have fewer heads. Flag: `HVD_CAUSAL`.
+// a mask, in which -8,192 or less hides a key. Keys may have fewer heads. Flag: `HVD_CAUSAL`.
 #define HVD_OP_ATTENTION 2
 
 // Makes its operand the last tokens of the output, which is half of a cache. The earlier tokens

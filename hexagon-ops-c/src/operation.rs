@@ -15,7 +15,7 @@ use crate::tensor::Tensor;
 /// optionally an `HVD_F32` bias and an adapter's two matrices. The input passes through FP16.
 pub const HVD_OP_GEMM: u32 = 1;
 /// `softmax(scale * queries keys^T + mask) values`. Operands: queries, keys, values, and optionally
-/// a mask, in which -32,768 or less hides a key. Keys may have fewer heads. Flag: `HVD_CAUSAL`.
+/// a mask, in which -8,192 or less hides a key. Keys may have fewer heads. Flag: `HVD_CAUSAL`.
 pub const HVD_OP_ATTENTION: u32 = 2;
 /// Makes its operand the last tokens of the output, which is half of a cache. The earlier tokens
 /// stay, and any later ones are lost.

@@ -8,6 +8,9 @@ use crate::fault::Fault;
 use crate::lanes::{self, WORDS};
 use crate::{GridMut, cast, convert};
 
+/// Takes any score that attention allows far below those that it counts as seen.
+const FAR_BELOW: f32 = -32768.0;
+
 /// A pair of rows in FP32, each `[head][vector]`.
 pub(super) struct Operand<'a> {
     /// Both rows, one after the other.
@@ -171,7 +174,7 @@ fn spread_first(head: &mut [Vector]) {
 /// The check comes first, since before V79 a product need not show that an operand was not finite.
 #[inline(never)]
 fn widen_halves(from: &[Vector], to: &mut [[Vector; 2]], is_mask: bool, fault: &Fault) {
-    let hidden = Vector::splat_hf(Attention::HIDDEN);
+    let hidden = Vector::splat_hf(FAR_BELOW);
     let minus_infinity = Vector::splat_hf(f32::NEG_INFINITY);
     let replaced = if is_mask { minus_infinity } else { hidden };
     let mut peak = Vector::zero();
@@ -190,18 +193,19 @@ fn widen_bfloats(from: &[Vector], to: &mut [[Vector; 2]]) {
     }
 }
 
-/// Raises every value of a mask that hides a key to the one that just does, which FP16 holds.
+/// Makes every value of a mask that hides a key the same FP16 number.
 #[inline(never)]
 fn hide(values: &mut [Vector], fault: &Fault) {
-    let [hidden, minus_infinity] = [Attention::HIDDEN, f32::NEG_INFINITY].map(Vector::splat_sf);
+    let [first, last, hidden] =
+        [Attention::HIDDEN, f32::NEG_INFINITY, FAR_BELOW].map(Vector::splat_sf);
     let mut peak = Vector::zero();
     for values in hot!(WORDS, values) {
         // Negative numbers order as unsigned integers, and NaNs come after infinity.
-        let hides = hvx::q_and_qq(
-            hvx::q_vcmp_gt_vuwvuw(*values, hidden),
-            hvx::q_not_q(hvx::q_vcmp_gt_vuwvuw(*values, minus_infinity)),
+        let stays = hvx::q_or_qq(
+            hvx::q_vcmp_gt_vuwvuw(first, *values),
+            hvx::q_vcmp_gt_vuwvuw(*values, last),
         );
-        *values = hvx::v_vmux_qvv(hides, hidden, *values);
+        *values = hvx::v_vmux_qvv(stays, *values, hidden);
         peak = hvx::vw_vmax_vwvw(peak, lanes::magnitudes(*values));
     }
     fault.check_floats(peak);

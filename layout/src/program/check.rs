@@ -1,5 +1,6 @@
 //! The rules that make a program valid. They are the same for every device.
 
+use super::operation::{KEYS, MASK, VALUES};
 use super::{Access, Attention, Cause, Element, Gemm, Matrix, Norm, Op, Operation};
 use super::{Place, Program, Shape, Size, Tensor};
 
@@ -74,7 +75,7 @@ fn tensor(name: &'static str, tensor: &Tensor) -> Result<(), Cause> {
     size(name, tensor.shape.tokens)?;
     size(name, tensor.shape.channels)?;
     unless(
-        name == "mask" || tensor.shape.channels.length().is_none(),
+        name == MASK || tensor.shape.channels.length().is_none(),
         "must have a fixed number of channels",
     )?;
     unless(
@@ -83,7 +84,7 @@ fn tensor(name: &'static str, tensor: &Tensor) -> Result<(), Cause> {
     )?;
     if tensor.place.is_cache() {
         unless(
-            matches!(name, "keys" | "values" | "output"),
+            matches!(name, KEYS | VALUES | "output"),
             "cannot be a cache",
         )?;
         unless(

@@ -4,6 +4,11 @@ use core::ops::Range;
 
 use super::{Element, Matrix, Shape, Size, Tensor};
 
+// The operands that have rules of their own, by their names in messages.
+pub(super) const KEYS: &str = "keys";
+pub(super) const VALUES: &str = "values";
+pub(super) const MASK: &str = "mask";
+
 /// One entry of a program.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -181,8 +186,8 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// The largest value of a mask that hides a key. Minus infinity does too.
-    pub const HIDDEN: f32 = -32768.0;
+    /// The largest value of a mask that hides a key. So -10,000 and minus infinity do too.
+    pub const HIDDEN: f32 = -8192.0;
 
     /// Every query sees every key.
     #[must_use]
@@ -400,7 +405,7 @@ impl Op {
         let (names, tensors): (&[_], _) = match *self {
             Self::Gemm(op) => (&["input", "bias"], [Some(op.input), op.bias, None, None]),
             Self::Attention(op) => (
-                &["queries", "keys", "values", "mask"],
+                &["queries", KEYS, VALUES, MASK],
                 [Some(op.queries), Some(op.keys), Some(op.values), op.mask],
             ),
             Self::Norm(op) => (

@@ -289,6 +289,7 @@ impl Tensor {
 }
 
 /// INT8 weights in a buffer: the tiles and scales of a [`MatrixLayout`], padded to 32 both ways.
+/// The padding must be zeros, as [`Matrix::quantise`] leaves it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Matrix {

@@ -147,7 +147,7 @@ impl Draft {
         self.fill(mask, |rng, _| match rng.below(12) {
             0 => f32::NEG_INFINITY,
             1 => -1e30,
-            2 => -32768.0,
+            2 => heterovdiff_layout::program::Attention::HIDDEN,
             _ => rng.gaussian(),
         });
         mask

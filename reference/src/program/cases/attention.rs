@@ -137,8 +137,8 @@ fn masks(list: &mut List) {
     list.case("attention, queries that see no key", |d| {
         let op = operands(d, F16, shape(1, 9, 1, 32), 40, 1);
         let mask = d.tensor(F32, Shape::rows(9, 40));
-        let terms = [0.0, f32::NEG_INFINITY, Attention::HIDDEN];
-        d.fill(mask, move |_, [_, query, ..]| terms[query % 3]);
+        let terms = [0.0, f32::NEG_INFINITY, Attention::HIDDEN, -20_000.0];
+        d.fill(mask, move |_, [_, query, ..]| terms[query % 4]);
         d.output(F16, op.with_mask(mask));
     });
     list.case("attention, every option at once", |d| {
