@@ -29,7 +29,7 @@ pub(crate) enum Finish<'a> {
     /// Each tile, in place.
     Transpose,
     Activate(Activation),
-    Gate(Gate<'a>),
+    Gated(Gated<'a>),
     RmsNorm(RmsNorm<'a>),
     /// The residual's norm replaces the products.
     LayerNorm(LayerNorm<'a>),
@@ -37,7 +37,7 @@ pub(crate) enum Finish<'a> {
 
 /// A gated activation, of which the products are one operand.
 #[derive(Clone, Copy)]
-pub(crate) struct Gate<'a> {
+pub(crate) struct Gated<'a> {
     pub(crate) function: Activation,
     /// The other operand.
     pub(crate) other: Tiled<'a>,
@@ -132,7 +132,7 @@ impl<'a> Output<'a> {
     pub(super) fn side(&self) -> Side {
         match self.residual {
             Some(_) => Side::Residual,
-            None if matches!(self.finish, Finish::Gate(_)) => Side::Tiles,
+            None if matches!(self.finish, Finish::Gated(_)) => Side::Tiles,
             None => Side::Fixed(
                 self.finish
                     .turns()
@@ -192,7 +192,7 @@ impl<'a> Output<'a> {
             Finish::Check => Epilogue::Check,
             Finish::Transpose => Epilogue::Transpose,
             Finish::Activate(function) => Epilogue::Activate(function),
-            Finish::Gate(gate) => Epilogue::Gate(gate.function, gate.activates_other),
+            Finish::Gated(op) => Epilogue::Gated(op.function, op.activates_other),
         })
     }
 }
@@ -203,8 +203,8 @@ pub(super) enum Epilogue<'v> {
     Check,
     Transpose,
     Activate(Activation),
-    /// As [`Gate`].
-    Gate(Activation, bool),
+    /// As [`Gated`].
+    Gated(Activation, bool),
     RmsNorm(Staged<'v>),
     /// With its gate and its layer norm.
     Residual(Option<&'v [Vector]>, Option<Staged<'v>>),
@@ -230,7 +230,7 @@ impl<'v> Epilogue<'v> {
             let by_pair = rows.jobs(fault, |pair, peaks| self.finish_pair(pair, columns, peaks));
             return (None, Some(by_pair));
         }
-        // Only a gate has tiles beside the products.
+        // Only a gated activation has tiles beside the products.
         let mut others = stage.side.chunks_mut(TILES_PER_JOB);
         let both = stage.tiles.chunks_mut(TILES_PER_JOB);
         let both = both.map(move |tiles| (tiles, others.next().unwrap_or_default()));
@@ -245,7 +245,7 @@ impl<'v> Epilogue<'v> {
         match *self {
             Self::Transpose => transpose(tiles),
             Self::Activate(function) => activation::activate(function, cast_slice_mut(tiles)),
-            Self::Gate(function, activates_other) => {
+            Self::Gated(function, activates_other) => {
                 let argument = if activates_other {
                     &mut *other
                 } else {

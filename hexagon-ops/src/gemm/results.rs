@@ -12,7 +12,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use hvx_hmx_sys::{Tile, Vector};
 
 use super::column::Column;
-use super::epilogue::{Addend, Epilogue, Finish, Gate, Output, Products};
+use super::epilogue::{Addend, Epilogue, Finish, Gated, Output, Products};
 use crate::arena::Arena;
 use crate::jobs::Jobs;
 use crate::lead::Lead;
@@ -99,7 +99,7 @@ impl<'v> Results<'v> {
         team.phase(jobs.and(finishing), |lead| {
             fetch(lead);
             let (next, done) = (&stages.multiply, &stages.store);
-            if let Finish::Gate(Gate { other, .. }) = to.finish {
+            if let Finish::Gated(Gated { other, .. }) = to.finish {
                 let tiles = grid_mut(fresh_side, next.rows.len(), next.columns.len());
                 other.load(lead, next.rows.start, next.columns.start, tiles);
             } else {

@@ -56,6 +56,7 @@ impl Run<'_, '_> {
         room: Room,
     ) -> Result<(), Cause> {
         let stage = Stage::Attention;
+        let [for_result, for_keys, for_values, for_mask] = room;
         let [queries, keys, values, output] =
             [&op.queries, &op.keys, &op.values, output].map(|tensor| self.stored(tensor));
         let [batches, tokens, count, channels] = queries.sizes;
@@ -78,16 +79,17 @@ impl Run<'_, '_> {
             let (queries, output) = (queries.batch(batch), output.batch(batch));
             let result = match output.view.order {
                 Order::Tiled => output,
-                _ => Stored::tiled(room[0], Order::Tiled, output.sizes),
+                _ => Stored::tiled(for_result, Order::Tiled, output.sizes),
             };
             if queries.view.area != result.view.area {
                 self.copy(stage, queries, result)?;
             }
-            let keys = self.in_order(stage, keys.batch(batch), Order::Tiled, room[1])?;
-            let values = self.in_order(stage, values.batch(batch), Order::Transposed, room[2])?;
+            let keys = self.in_order(stage, keys.batch(batch), Order::Tiled, for_keys)?;
+            let values =
+                self.in_order(stage, values.batch(batch), Order::Transposed, for_values)?;
             let mask = op
                 .mask
-                .map(|mask| self.tile_mask(&mask, batch, room[3]))
+                .map(|mask| self.tile_mask(&mask, batch, for_mask))
                 .transpose()?;
 
             let mut loans = self.memory.lend()?;
@@ -115,13 +117,13 @@ impl Run<'_, '_> {
         &mut self,
         input: &Tensor,
         cache: &Tensor,
-        room: Room,
+        [for_new, ..]: Room,
     ) -> Result<(), Cause> {
         let capacity = cache.shape.tokens.most();
         let (input, cache) = (self.stored(input), self.stored(cache));
         let [batches, tokens, heads, channels] = input.sizes;
         for batch in 0..batches {
-            let new = self.in_order(Stage::Append, input.batch(batch), Order::Tiled, room[0])?;
+            let new = self.in_order(Stage::Append, input.batch(batch), Order::Tiled, for_new)?;
             let areas = self
                 .memory
                 .areas([Some(new)], cache.batch(batch).batch_span())?;

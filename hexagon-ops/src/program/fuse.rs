@@ -14,9 +14,9 @@ use heterovdiff_layout::program::{
     Tensor,
 };
 
+use super::gemm::{is_borrowed_whole, is_one_product};
 use super::locals::Locals;
 use super::stored::Stored;
-use crate::gemm::SLAB;
 
 /// The widest row of which the tuned norms fit 32 into 4 MiB of VTCM.
 const WIDEST_NORM: usize = 8192;
@@ -47,7 +47,7 @@ pub(super) struct FusedGemm {
 pub(super) enum Epilogue {
     None,
     Activate(Activation),
-    Gate {
+    Gated {
         function: Activation,
         other: Tensor,
         activates_other: bool,
@@ -102,7 +102,7 @@ struct Chain<'a> {
 impl Chain<'_> {
     fn epilogue(&mut self, gemm: &Gemm) -> Epilogue {
         // Slabs are summed in FP32 rows, so no whole product is ever in tiles.
-        let in_tiles = gemm.weights.inputs <= SLAB && self.result.element == Element::F16;
+        let in_tiles = is_one_product(gemm) && self.result.element == Element::F16;
         let mut attempt = |fuse: &dyn Fn(&mut Self) -> Option<Epilogue>| {
             let mut longer = *self;
             fuse(&mut longer).inspect(|_| *self = longer)
@@ -142,12 +142,12 @@ impl Chain<'_> {
                     .then_some(Epilogue::Activate(function));
             };
             let other = other_of([input, factor], products);
-            let gate = Epilogue::Gate {
+            let gated = Epilogue::Gated {
                 function,
                 other,
                 activates_other: other == input,
             };
-            (locals.is_tiled(&next.output) && locals.is_tiled(&other)).then_some(gate)
+            (locals.is_tiled(&next.output) && locals.is_tiled(&other)).then_some(gated)
         })
     }
 
@@ -197,8 +197,8 @@ impl Chain<'_> {
             let bytes = sum.bytes(&[]);
             sum.place.slot() != Some(matrix.slot) || apart(&matrix.bytes(), &bytes)
         });
-        let whole_tiles = gemm.weights.outputs.is_multiple_of(32);
-        if !(whole_tiles && keeps_weights && is_safe(gemm.bias) && is_safe(gate)) {
+        let suits = gemm.weights.outputs.is_multiple_of(32) && is_borrowed_whole(gemm);
+        if !(suits && keeps_weights && is_safe(gemm.bias) && is_safe(gate)) {
             return None;
         }
         let norm = locals

@@ -5,6 +5,7 @@
 
 use core::ops::Range;
 
+use heterovdiff_layout::QuantMatrix;
 use heterovdiff_layout::program::{Cause, Element, Gemm, Matrix};
 use heterovdiff_layout::tile::padded;
 use hvx_hmx_sys::Tile;
@@ -16,13 +17,16 @@ use super::memory::{Loans, Span};
 use super::rows::NormParameters;
 use super::scratch::Room;
 use super::stored::Stored;
-use crate::gemm::{Addend, Finish, Gate, Linear, Output, Product, SLAB};
+use crate::gemm::{Addend, Finish, Gated, Linear, Output, Product, SLAB};
 use crate::norm::RmsNorm;
 use crate::parameter::Parameter;
 use crate::pipeline::pieces;
 use crate::rows::Order;
 use crate::tiled::{SIDE, Tiled, TiledMut};
 use crate::{Grid, GridMut, Operation as Stage};
+
+/// A larger matrix is taken some outputs at a time, so that it can be mapped in pieces of 256 MiB.
+const MOST_WEIGHT_BYTES: usize = 255 << 20;
 
 /// For the input with its heads joined, the input in tiles, an adapter's product and the result.
 pub(super) fn room_tiles(locals: Locals<'_>, fused: &FusedGemm) -> [usize; 4] {
@@ -48,26 +52,44 @@ fn splits_tiles(tensor: &Stored) -> bool {
 
 /// Whether the kernel can write `output` itself.
 fn is_direct(gemm: &Gemm, output: &Stored) -> bool {
-    if gemm.weights.inputs <= SLAB {
+    if is_one_product(gemm) {
         return output.is_float_matrix() || output.view.order != Order::Plain;
     }
     // Each later slab reads the rows back, in whole tiles.
-    output.is_float_matrix() && output.width().is_multiple_of(SIDE)
+    is_borrowed_whole(gemm) && output.is_float_matrix() && output.width().is_multiple_of(SIDE)
+}
+
+/// Whether one kernel makes all of the result, which can then be tiles.
+pub(super) fn is_one_product(gemm: &Gemm) -> bool {
+    gemm.weights.inputs <= SLAB && is_borrowed_whole(gemm)
+}
+
+pub(super) fn is_borrowed_whole(gemm: &Gemm) -> bool {
+    gemm.weights.outputs <= most_outputs(gemm)
+}
+
+/// The outputs whose weights one kernel borrows.
+fn most_outputs(gemm: &Gemm) -> usize {
+    let rank = gemm.adapter.map_or(0, |[_, up]| up.inputs);
+    MOST_WEIGHT_BYTES / padded(gemm.weights.inputs.max(rank)) / SIDE * SIDE
 }
 
 impl Run<'_, '_> {
     pub(super) fn gemm(&mut self, fused: &FusedGemm, room: Room) -> Result<(), Cause> {
         let (gemm, output) = (&fused.gemm, self.stored(&fused.output));
-        let (input, batch_rows) = self.tile_input(self.stored(&gemm.input), room)?;
+        let [joined, tiled, low_rank, sums] = room;
+        let (input, batch_rows) = self.tile_input(self.stored(&gemm.input), joined, tiled)?;
         let rows = (output.sizes[0] - 1) * batch_rows + output.sizes[1];
         // Whatever the lengths, so that the room was planned for this choice.
         let direct = is_direct(gemm, &Stored::of(self.locals, &fused.output, &[]));
         let width = padded(output.width());
-        let in_room = Stored::dense(room[3], Element::F32, [1, rows, 1, width]);
+        let in_room = Stored::dense(sums, Element::F32, [1, rows, 1, width]);
         let operands = self.epilogue_operands(&fused.epilogue);
 
         let inputs = padded(gemm.weights.inputs);
-        for slab in pieces(inputs, SLAB) {
+        let parts = pieces(width, most_outputs(gemm))
+            .flat_map(|outputs| pieces(inputs, SLAB).map(move |slab| (outputs.clone(), slab)));
+        for (outputs, slab) in parts {
             let bias = gemm.bias.map(|bias| self.stored(&bias));
             let mut loans = self.memory.lend()?;
             let product = Product {
@@ -75,12 +97,15 @@ impl Run<'_, '_> {
                 input: loans
                     .tiles(&input)?
                     .column_range(slab.start / SIDE..slab.end / SIDE),
-                linear: loans.linear(gemm, bias)?.inputs_in(slab.clone()),
+                linear: loans.linear(gemm, bias, &outputs)?.inputs_in(slab.clone()),
             };
-            let to = if direct { &output } else { &in_room };
-            let to = loans.output(&fused.epilogue, &operands, to, &slab, inputs)?;
-            let low_rank = loans.write(room[2])?;
-            product.run(self.npu, Stage::Gemm, to, low_rank)?;
+            let to = if direct {
+                output
+            } else {
+                in_room.channels(outputs)
+            };
+            let to = loans.output(&fused.epilogue, &operands, &to, &slab, inputs)?;
+            product.run(self.npu, Stage::Gemm, to, loans.write(low_rank)?)?;
         }
         if direct {
             return Ok(());
@@ -93,14 +118,19 @@ impl Run<'_, '_> {
     }
 
     /// All batches of `input` as one tiled sequence, and the rows from one batch to the next in it.
-    fn tile_input(&mut self, mut input: Stored, room: Room) -> Result<(Stored, usize), Cause> {
+    fn tile_input(
+        &mut self,
+        mut input: Stored,
+        joined: Span,
+        tiled: Span,
+    ) -> Result<(Stored, usize), Cause> {
         let [batches, tokens, ..] = input.sizes;
         if input.view.order != Order::Plain {
             return Ok((input, tokens));
         }
         if splits_tiles(&input) {
             if input.as_one_head().is_none() {
-                let dense = Stored::dense(room[0], Element::F16, input.sizes);
+                let dense = Stored::dense(joined, Element::F16, input.sizes);
                 self.copy(Stage::Gemm, input, dense)?;
                 input = dense;
             }
@@ -114,7 +144,7 @@ impl Run<'_, '_> {
             None => padded(tokens),
         };
         let rows = (batches - 1) * batch_rows + tokens;
-        let tiles = Stored::tiled(room[1], Order::Tiled, [1, rows, 1, input.width()]);
+        let tiles = Stored::tiled(tiled, Order::Tiled, [1, rows, 1, input.width()]);
         // The same tiles, in the input's batches and heads.
         let (mut to, width) = (tiles, tiles.view.strides[1]);
         to.sizes = input.sizes;
@@ -131,7 +161,7 @@ impl Run<'_, '_> {
     fn epilogue_operands(&self, epilogue: &Epilogue) -> Operands {
         let (norm, [gate, other, normalised]) = match *epilogue {
             Epilogue::None | Epilogue::Activate(_) => (None, [None; 3]),
-            Epilogue::Gate { other, .. } => (None, [None, Some(other), None]),
+            Epilogue::Gated { other, .. } => (None, [None, Some(other), None]),
             Epilogue::RmsNorm(norm, table) => (Some(norm), [None, table, None]),
             Epilogue::Residual { gate, addend, norm } => {
                 let (norm, normalised) = norm.unzip();
@@ -158,21 +188,37 @@ struct Operands {
 }
 
 impl<'m> Loans<'m, '_> {
-    fn linear(&mut self, gemm: &Gemm, bias: Option<Stored>) -> Result<Linear<'m>, Cause> {
-        let mut matrix = |matrix: Matrix| -> Result<_, Cause> {
-            let bytes = self.read(Span::buffer(matrix.slot, matrix.bytes()))?;
-            Ok(matrix
-                .at(0)
-                .layout()
-                .view(bytes)
-                .map_err(crate::Error::from)?)
-        };
-        let mut linear = Linear::new(matrix(gemm.weights)?)?;
+    /// The layer that gives `outputs`, which are whole tiles.
+    fn linear(
+        &mut self,
+        gemm: &Gemm,
+        bias: Option<Stored>,
+        outputs: &Range<usize>,
+    ) -> Result<Linear<'m>, Cause> {
+        let mut linear = Linear::new(self.matrix(gemm.weights, outputs)?)?;
         if let Some([down, up]) = gemm.adapter {
-            linear = linear.with_adapter(matrix(down)?, matrix(up)?)?;
+            let down = self.matrix(down, &(0..padded(down.outputs)))?;
+            linear = linear.with_adapter(down, self.matrix(up, outputs)?)?;
         }
+        let bias = bias.map(|bias| bias.channels(outputs.start..outputs.end.min(bias.width())));
         linear.bias = bias.map(|bias| self.read(bias.view.area)).transpose()?;
         Ok(linear)
+    }
+
+    fn matrix(&mut self, matrix: Matrix, outputs: &Range<usize>) -> Result<QuantMatrix<'m>, Cause> {
+        let layout = matrix.layout();
+        let part = |start: usize, each: usize| {
+            Span::buffer(
+                matrix.slot,
+                start + outputs.start * each..start + outputs.end * each,
+            )
+        };
+        Ok(QuantMatrix {
+            inputs: layout.inputs,
+            outputs: outputs.len(),
+            tiles: self.read(part(layout.offset, layout.inputs))?,
+            scales: self.read(part(layout.scales().start, size_of::<f32>()))?,
+        })
     }
 
     /// Where the products of `slab`, which is some of `inputs`, go.
@@ -207,14 +253,14 @@ impl<'m> Loans<'m, '_> {
         let finish = match (epilogue, operands.other, norm) {
             (&Epilogue::Activate(function), ..) => Finish::Activate(function),
             (
-                &Epilogue::Gate {
+                &Epilogue::Gated {
                     function,
                     activates_other,
                     ..
                 },
                 Some(other),
                 _,
-            ) => Finish::Gate(Gate {
+            ) => Finish::Gated(Gated {
                 function,
                 other: self.tiles(&other)?,
                 activates_other,

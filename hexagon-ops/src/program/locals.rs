@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use heterovdiff_layout::program::{Element, Op, Operation, Pairing, Place, Program, Tensor};
 
-use crate::gemm::SLAB;
+use super::gemm::is_one_product;
 use crate::rows::{Function, Order};
 use crate::tiled::SIDE;
 
@@ -37,11 +37,11 @@ pub(super) fn trace(program: Program<'_>, notes: &mut [Note]) {
             orders: written_orders(&operation),
             ..Note::zeroed()
         };
-        for (name, input) in operation.op.inputs() {
+        for (_, input) in operation.op.inputs() {
             if let Place::Local(maker) = input.place {
                 let note = &mut notes[maker];
                 (note.reads, note.last_reader) = (note.reads + 1, number as u32);
-                note.orders &= read_orders(&operation, name, &input);
+                note.orders &= read_orders(&operation, &input);
             }
         }
     }
@@ -53,17 +53,17 @@ fn written_orders(operation: &Operation) -> u32 {
     let whole_heads = shape.heads == 1 || shape.channels.most().is_multiple_of(SIDE);
     match operation.op {
         _ if element != Element::F16 || shape.batches > 1 || !whole_heads => 0,
-        Op::Gemm(op) if op.weights.inputs <= SLAB => TILED | TRANSPOSED,
+        Op::Gemm(op) if is_one_product(&op) => TILED | TRANSPOSED,
         _ if splits_tiles(operation) => 0,
         _ => TILED,
     }
 }
 
-fn read_orders(operation: &Operation, name: &str, input: &Tensor) -> u32 {
+fn read_orders(operation: &Operation, input: &Tensor) -> u32 {
     let broadcasts = operation.op.is_row_operation() && input.shape != operation.output.shape;
-    match name {
-        "values" => TILED | TRANSPOSED,
-        "mask" => 0,
+    match operation.op {
+        Op::Attention(op) if op.mask == Some(*input) => 0,
+        Op::Attention(op) if ![op.queries, op.keys].contains(input) => TILED | TRANSPOSED,
         _ if broadcasts || splits_tiles(operation) => 0,
         _ => TILED,
     }
@@ -76,6 +76,14 @@ fn splits_tiles(operation: &Operation) -> bool {
     matches!(operation.op, Op::Rope(op) if parts(op.pairing) > 1)
 }
 
+/// The operation that makes `tensor`, if it is a local.
+pub(super) fn maker(tensor: &Tensor) -> Option<usize> {
+    match tensor.place {
+        Place::Local(maker) => Some(maker),
+        _ => None,
+    }
+}
+
 /// A program, with a note on each operation.
 #[derive(Clone, Copy)]
 pub(super) struct Locals<'a> {
@@ -86,10 +94,7 @@ pub(super) struct Locals<'a> {
 impl Locals<'_> {
     /// The note on `tensor`, if it is a local.
     pub(super) fn note(&self, tensor: &Tensor) -> Option<&Note> {
-        match tensor.place {
-            Place::Local(maker) => self.notes.get(maker),
-            _ => None,
-        }
+        self.notes.get(maker(tensor)?)
     }
 
     pub(super) fn order(&self, tensor: &Tensor) -> Order {

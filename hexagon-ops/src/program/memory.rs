@@ -13,7 +13,7 @@ use hvx_hmx_sys::Tile;
 use crate::area::Area;
 
 /// No kernel borrows more slices at once.
-const MOST_LOANS: usize = 16;
+const MOST_LOANS: usize = 20;
 
 /// The buffers of a run, by slot. Arrays and slices of [`Buffer`]s implement it. Implement it
 /// yourself to map memory only while it is in use, or to cancel a run.

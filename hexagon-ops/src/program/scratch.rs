@@ -3,10 +3,10 @@
 //! Kernel by kernel, each result takes the first gap between the locals that are still to be read.
 //! Attention and a residual add write over an operand that nothing reads afterwards.
 
-use heterovdiff_layout::program::{Place, Program, Tensor};
+use heterovdiff_layout::program::{Program, Tensor};
 
 use super::fuse::{Epilogue, FusedGemm, Kernel};
-use super::locals::{Locals, Note};
+use super::locals::{Locals, Note, maker};
 use super::memory::Span;
 use super::stored::Stored;
 use super::{attention, gemm};
@@ -102,13 +102,6 @@ fn overwritten(locals: Locals<'_>, kernel: &Kernel, last: usize) -> Option<usize
         _ => return None,
     };
     maker(operand).filter(|&maker| locals.notes[maker].last_reader as usize <= last)
-}
-
-fn maker(tensor: &Tensor) -> Option<usize> {
-    match tensor.place {
-        Place::Local(maker) => Some(maker),
-        _ => None,
-    }
 }
 
 /// The locals that hold a place, as a list through their notes, in the order of their places.

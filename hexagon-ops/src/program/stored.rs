@@ -1,5 +1,7 @@
 //! Where a tensor's values lie in one run.
 
+use core::ops::Range;
+
 use heterovdiff_layout::program::{Element, Place, Tensor};
 use hvx_hmx_sys::Tile;
 
@@ -92,6 +94,18 @@ impl Stored {
     /// One batch of it.
     pub(super) fn batch(mut self, batch: usize) -> Self {
         (self.view, self.sizes[0]) = (self.view.batch(batch), 1);
+        self
+    }
+
+    /// Some channels of a [float matrix](Self::is_float_matrix) with one head.
+    pub(super) fn channels(mut self, channels: Range<usize>) -> Self {
+        let [before, dropped] =
+            [channels.start, self.sizes[3] - channels.len()].map(|count| count * size_of::<f32>());
+        let area = self.view.area;
+        (self.view.area, self.sizes[3]) = (
+            area.skip(before).with_len(area.len() - dropped),
+            channels.len(),
+        );
         self
     }
 

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use heterovdiff_reference::program::{Case, Draft, Engine, Form, Layout, conformance, random};
 use hexagon_ops::layout::program::{Element::*, *};
+use hexagon_ops::layout::tile;
 use hexagon_ops::program::{self, Buffer, Buffers, Prepared};
 use hexagon_ops::{Npu, Operation, Serial, Workers};
 use hvx_hmx_sys::count::{self, Mode, Queued};
@@ -325,7 +326,48 @@ fn layers_share_their_scratch() {
     assert!(few <= 64 * 2 * (2 * FFN + 2 * DIM) + 2048, "{few}");
 }
 
-/// Stops before the kernel after `kernels`.
+#[test]
+fn a_huge_matrix_is_borrowed_in_pieces() {
+    // Only the last input is not zero.
+    let (matrix, level) = (Matrix::new(0, 4096, 65_600), |output| (output % 127) as i8);
+    let x = Tensor::new(1, F32, Shape::vector(matrix.inputs));
+    let bias = Tensor::new(2, F32, Shape::vector(matrix.outputs));
+    let y = Tensor::new(3, F32, Shape::vector(matrix.outputs));
+    let mut builder = Builder::new();
+    let product = builder.local(Gemm::new(x, matrix).with_bias(bias));
+    builder.write(Op::Add(product, bias), y);
+    let program = builder.program().unwrap();
+    let mut plan = dirty(program::plan_bytes(program));
+    let prepared = Prepared::new(program, &mut plan).unwrap();
+
+    with_zeros(program, |buffers| {
+        let floats = bytemuck::cast_slice_mut::<u8, f32>;
+        floats(&mut buffers[0][matrix.layout().scales()]).fill(1.0);
+        floats(buffers[1])[4095] = 1.0;
+        for output in 0..matrix.outputs {
+            buffers[0][tile::weight_offset(4095, output, 4096)] = level(output) as u8;
+            floats(buffers[2])[output] = (output % 11) as f32;
+        }
+        let mut lent: Vec<_> = buffers
+            .iter_mut()
+            .map(|all| Buffer::writable(all))
+            .collect();
+        let lent = &mut Impatient {
+            buffers: &mut lent,
+            kernels: usize::MAX,
+        };
+        let scratch = &mut dirty(prepared.scratch_bytes());
+        least_vtcm()
+            .run(|npu| prepared.run(npu, lent, &[], scratch))
+            .unwrap();
+        for (output, found) in floats(buffers[3])[..matrix.outputs].iter().enumerate() {
+            let expected = f32::from(level(output)) + 2.0 * (output % 11) as f32;
+            assert!((found - expected).abs() < 0.2, "{output}: {found}");
+        }
+    });
+}
+
+/// Stops before the kernel after `kernels`, and lends no more than a window's piece at once.
 struct Impatient<'a, 'b> {
     buffers: &'a mut [Buffer<'b>],
     kernels: usize,
@@ -339,6 +381,7 @@ unsafe impl Buffers for Impatient<'_, '_> {
     }
 
     fn locate(&mut self, slot: usize, bytes: Range<usize>) -> Result<NonNull<u8>, Cause> {
+        assert!(bytes.len() < 256 << 20);
         self.buffers.locate(slot, bytes)
     }
 
