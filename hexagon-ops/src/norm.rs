@@ -187,7 +187,7 @@ impl Moments {
         if self.centred {
             means
         } else {
-            [Vector::zero(); 2]
+            [lanes::opaque_zero(); 2]
         }
     }
 

@@ -104,7 +104,7 @@ impl Norm {
         let piece = operand.piece;
         let heads = if self.per_head { 1 } else { piece.heads.len() };
         let moments = Moments::new(self.centred, self.eps, heads * piece.channels.len());
-        operand.pad([Vector::zero(); 2]);
+        operand.pad([lanes::opaque_zero(); 2]);
         let [even, odd] = operand
             .rows()
             .map(|row| row.chunks_mut(heads * piece.vectors));

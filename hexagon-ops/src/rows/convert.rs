@@ -74,7 +74,7 @@ impl<'a> Operand<'a> {
 
     /// Narrows both rows into `to`, which is one of [`Form::pairs`], and looks for what does not fit.
     pub(super) fn store(mut self, form: Form, to: GridMut<'_, Vector>, fault: &Fault) {
-        self.pad([Vector::zero(); 2]);
+        self.pad([lanes::opaque_zero(); 2]);
         let peak = peak(self.values);
         fault.check_floats(peak);
         if form.element == Element::F16 {
