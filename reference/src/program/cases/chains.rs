@@ -192,7 +192,7 @@ fn hazards(list: &mut List) {
         let op = d.linear(hidden, 96);
         update(d, hidden, op, false);
     });
-    list.case("chain, a local that nothing reads", |d| {
+    list.case("chain, a local that is never read", |d| {
         let input = d.input(F16, Shape::rows(3, 32));
         project(d, input, 1);
         d.output(F32, Op::Copy(input));
