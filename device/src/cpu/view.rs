@@ -24,7 +24,7 @@ impl Grid {
         let strides = match tensor.place.slot() {
             None => tensor.shape.dense_strides(lengths),
             Some(_) if tensor.place.is_cache() => tensor.shape.dense_strides(&[]),
-            Some(_) => tensor.with_strides(tensor.strides).strides,
+            Some(_) => tensor.strides,
         };
         Self {
             sizes: tensor.shape.at(lengths),
