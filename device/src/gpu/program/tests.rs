@@ -6,8 +6,9 @@ use adreno_kernels::launcher::Launcher;
 use heterovdiff_reference::program::{Engine, conformance};
 
 use crate::buffer::Memory;
+use crate::engine::Slot;
 use crate::gpu::{Gpu, Options};
-use crate::memory::{Kind, Memfd, Region};
+use crate::memory::{Access, Kind, Memfd, Region};
 use crate::program::{Builder, Cause, Element, Op, Shape, Size, Tensor};
 use crate::{Backend, Buffer, Device, Error, Prepared};
 
@@ -89,6 +90,40 @@ fn an_imported_buffer_may_change_between_runs() {
         adder.run(&[&term, &rows], &[4]).unwrap();
     }
     assert_eq!(rows.read().unwrap().floats(), [11.0; 4]);
+}
+
+#[test]
+fn an_imported_buffer_in_two_slots_is_one_buffer_for_the_driver() {
+    let (_, gpu, _) = open(false);
+    let region = Region::new(&Memfd, "test", 4).unwrap();
+    let memory = Memory::Imported(region.clone());
+    let mut slots = [(); 2].map(|()| {
+        Some(Slot {
+            memory: &memory,
+            is_written: false,
+            hold: region.try_hold(Access::Read).ok(),
+        })
+    });
+    let session = &mut *gpu.session();
+    let views = &mut session.program_views;
+    let shown = views.show(&mut session.launcher, &mut slots, &|_| ());
+    let handles = Vec::from_iter(shown.iter().flatten().flatten().map(|one| one.raw()));
+    assert_eq!(handles[0], handles[1]);
+}
+
+#[test]
+fn a_dma_buf_is_checked_until_it_has_held_more_than_zeros() {
+    let (device, gpu, _) = open(false);
+    let ((term, _), rows) = (dma_buf(4), device.allocate(16).unwrap());
+    let mut adder = adder(&device);
+    let proven = [0.0, 0.0, 1.0, 0.0].map(|value| {
+        term.write().unwrap().floats_mut()[0] = value;
+        adder.run(&[&term, &rows], &[4]).unwrap();
+        let views = &mut gpu.session().program_views;
+        views.of(term.memory.region().unwrap()).unwrap().is_proven
+    });
+    let in_place = gpu.device.unified_memory;
+    assert_eq!(proven, [false, false, in_place, in_place]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use adreno_kernels::launcher::{Buffer, Launcher};
@@ -25,8 +26,10 @@ pub(in crate::gpu) struct Views {
 }
 
 #[derive(Default)]
-struct View {
+pub(super) struct View {
     buffer: Option<Buffer>,
+    /// Whether a kernel has found the right bytes in the DMA-BUF. Zeros prove nothing: any new pages hold them.
+    pub(super) is_proven: bool,
     /// Whether `buffer` is a copy, and not the pages themselves.
     is_copy: bool,
     /// The [`Slot::version`] whose bytes the GPU sees, if that is known.
@@ -43,14 +46,26 @@ impl Views {
         notify: &dyn Fn(&str),
     ) -> Result<Vec<Option<Buffer>>> {
         let distrusted = self.distrusts_dma_bufs;
-        let buffers = slots.iter_mut().map(|slot| {
-            slot.as_mut()
-                .map(|slot| self.show_one(launcher, slot, notify))
-                .transpose()
-        });
+        // OpenCL leaves two buffers on the same pages undefined, so slots that share pages share a buffer.
+        let mut by_address = HashMap::<_, Buffer>::new();
+        let mut show_once = |slot: &mut Slot<'_>| -> Result<Buffer> {
+            let region = match slot.memory {
+                Memory::OpenCl(buffer) => return Ok(buffer.clone()),
+                memory => memory.region()?,
+            };
+            if let Some(shown) = by_address.get(&region.as_ptr()) {
+                return Ok(shown.clone());
+            }
+            let buffer = self.show_one(launcher, slot, region, notify)?;
+            by_address.insert(region.as_ptr(), buffer.clone());
+            Ok(buffer)
+        };
+        let buffers = slots
+            .iter_mut()
+            .map(|slot| slot.as_mut().map(&mut show_once).transpose());
         let buffers = buffers.collect::<Result<_>>()?;
         if self.distrusts_dma_bufs != distrusted {
-            drop(buffers);
+            drop((buffers, by_address));
             return self.show(launcher, slots, notify);
         }
         Ok(buffers)
@@ -60,16 +75,14 @@ impl Views {
         &mut self,
         launcher: &mut Launcher,
         slot: &mut Slot<'_>,
+        region: &Region,
         notify: &dyn Fn(&str),
     ) -> Result<Buffer> {
-        let region = match slot.memory {
-            Memory::OpenCl(buffer) => return Ok(buffer.clone()),
-            memory => memory.region()?,
-        };
         let (old, version) = (std::mem::take(self.of(region)?), slot.version());
         let is_distrusted = self.distrusts_dma_bufs && region.kind() == Kind::DmaBuf;
         let bytes = shown_bytes(launcher, region);
         let is_current = version.is_some() && old.version == version;
+        let mut is_proven = old.is_proven;
         let (buffer, is_copy) = match old.buffer {
             Some(copy) if old.is_copy => {
                 if !is_current {
@@ -80,9 +93,8 @@ impl Views {
             Some(shared) if is_current && !is_distrusted => (shared, false),
             // OpenCL promises to see the CPU's writes only from before an import, so it is made anew.
             outdated => {
-                let is_proven = outdated.is_some();
                 drop(outdated);
-                match self.import(launcher, slot, region, is_proven)? {
+                match self.import(launcher, slot, region, &mut is_proven)? {
                     Ok(shared) => (shared, false),
                     Err(reason) => {
                         if !std::mem::replace(&mut self.has_told_of_copies, true) {
@@ -97,6 +109,7 @@ impl Views {
         };
         *self.of(region)? = View {
             buffer: Some(buffer.clone()),
+            is_proven,
             is_copy,
             version,
         };
@@ -110,7 +123,7 @@ impl Views {
         launcher: &mut Launcher,
         slot: &mut Slot<'_>,
         region: &Region,
-        is_proven: bool,
+        is_proven: &mut bool,
     ) -> Result<Result<Buffer, String>> {
         let is_dma_buf = region.kind() == Kind::DmaBuf;
         if is_dma_buf && self.distrusts_dma_bufs {
@@ -123,9 +136,14 @@ impl Views {
             Ok(buffer) => buffer,
             Err(refusal) => return Ok(Err(refusal.to_string())),
         };
-        if is_dma_buf && !is_proven && !launcher.sees(&buffer, &slot.on_cpu()?.bytes()[..bytes])? {
-            self.distrusts_dma_bufs = true;
-            return Ok(Err(OTHER_BYTES.into()));
+        if is_dma_buf && !*is_proven {
+            let on_cpu = slot.on_cpu()?;
+            let expected = &on_cpu.bytes()[..bytes];
+            if !launcher.sees(&buffer, expected)? {
+                self.distrusts_dma_bufs = true;
+                return Ok(Err(OTHER_BYTES.into()));
+            }
+            *is_proven = expected.iter().any(|&byte| byte != 0);
         }
         Ok(Ok(buffer))
     }
@@ -155,7 +173,7 @@ impl Views {
         Ok(())
     }
 
-    fn of(&mut self, region: &Region) -> Result<&mut View> {
+    pub(super) fn of(&mut self, region: &Region) -> Result<&mut View> {
         self.all.get_or_import(region, |_| Ok(View::default()))
     }
 }
