@@ -1,6 +1,6 @@
 //! Stamps the build id that the host and the DSP library compare.
 //!
-//! The command and `skel/` share this script. The id is the version and a digest of every source
+//! The command and the DSP library share this script. The id is the version and a digest of every source
 //! that reaches the DSP, so a library left over from another checkout is refused at start-up.
 
 use std::path::{Path, PathBuf};
@@ -8,21 +8,26 @@ use std::{env, fs, io};
 
 const DSP_SOURCES: [&str; 5] = [
     "hexagon-ops/src",
-    "hexagon-sdk-sys/src",
+    "hvx-hmx-sys/sdk/src",
     "hvx-hmx-sys/src",
     "layout/src",
-    "skel/src",
+    "hexagon-ops/skel/src",
 ];
 
 fn main() -> io::Result<()> {
     let package = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap_or_default());
     let mut id = env::var("CARGO_PKG_VERSION").unwrap_or_default();
-    let has_sources = |root: &&Path| DSP_SOURCES.iter().all(|part| root.join(part).is_dir());
     println!("cargo::rerun-if-changed=build.rs");
-    // A published crate has no siblings, and its version says it all.
-    if let Some(root) = package.ancestors().take(2).find(has_sources) {
+    // Publishing writes the version into the manifest. Such a crate has no siblings to digest.
+    if manifest_has(&package, "version.workspace") {
+        let is_root = |folder: &&Path| manifest_has(folder, "[workspace]");
+        let root = package.ancestors().find(is_root).unwrap_or(&package);
         let mut digest = Fnv::default();
         for folder in DSP_SOURCES.map(|part| root.join(part)) {
+            if !folder.is_dir() {
+                let folder = folder.display();
+                println!("cargo::error={folder} is missing: correct DSP_SOURCES in build.rs");
+            }
             println!("cargo::rerun-if-changed={}", folder.display());
             digest.add_tree(&folder)?;
         }
@@ -30,6 +35,10 @@ fn main() -> io::Result<()> {
     }
     println!("cargo::rustc-env=HETEROVDIFF_BUILD_ID={id}");
     Ok(())
+}
+
+fn manifest_has(folder: &Path, words: &str) -> bool {
+    fs::read_to_string(folder.join("Cargo.toml")).is_ok_and(|text| text.contains(words))
 }
 
 /// FNV-1a, which unlike the standard hasher is the same under every compiler.

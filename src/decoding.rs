@@ -1,241 +1,29 @@
-//! Latent to frames on any engine, within a memory limit.
+//! Latent to frames on any engine, within a memory limit; and previews, which are video files.
 
-use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::path::Path;
 
-use heterovdiff_host::decoder::{Backend, plan};
-use heterovdiff_host::{Allocator, Engine, Error, Monitor, Region, Result};
-use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Plan, Progress};
+#[doc(inline)]
+pub use heterovdiff_pipeline::decoding::{FPS, Options, VideoDecoder};
 use heterovdiff_video::{Spec, VideoWriter};
-use heterovdiff_wan::decoder::Decoder;
-use heterovdiff_wan::{Clip, Model};
 
-use crate::memory;
+use crate::host::{Error, Monitor, Result};
+use crate::wan::{Clip, decoder::Decoder};
 
-/// Wan's frame rate.
-pub const FPS: u32 = 16;
-/// How long [`VideoDecoder::time`] watches an engine.
-const TRIAL: Duration = Duration::from_millis(1500);
-
-/// Which decoder to use, and in how much memory.
-#[derive(Clone, Debug, Default, clap::Args)]
-#[group(id = "decoding")]
-#[non_exhaustive]
-pub struct Options {
-    /// The most memory for the decoder, such as 800M or 2G; less means more bands and more time
-    /// [default: 1.25G, and more for clips beyond 49 frames of 832x480]
-    #[arg(long, value_name = "LIMIT", value_parser = parse_bytes)]
-    pub memory: Option<u64>,
-    /// Decode with TAEHV (taew2_1.safetensors): a 24th of the work, and a softer picture
-    #[arg(long, value_name = "FILE")]
-    pub taehv: Option<PathBuf>,
-}
-
-fn parse_bytes(text: &str) -> Result<u64, &'static str> {
-    const HOW: &str = "give a size with a unit, such as 800M or 1.5G (powers of 1024)";
-    let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).ok_or(HOW)?);
-    let power = match unit {
-        "b" => 0,
-        "k" | "kb" | "kib" => 1,
-        "m" | "mb" | "mib" => 2,
-        "g" | "gb" | "gib" => 3,
-        "t" | "tb" | "tib" => 4,
-        _ => return Err(HOW),
-    };
-    let bytes = number.trim().parse::<f64>().map_err(|_| HOW)? * 1024_f64.powi(power);
-    (bytes >= 1.0).then_some(bytes as u64).ok_or(HOW)
-}
-
-/// A decoder for clips of one size. Threads may decode with it at once, each on its own engine.
-#[derive(Debug)]
-pub struct VideoDecoder {
-    decoder: Decoder,
-    clip: Clip,
-    memory: Option<u64>,
-    /// The one INT8 copy, which the NPU and the GPU share.
-    weights: OnceLock<Region>,
-    /// Whether the FP32 weights have been read without fault.
-    is_sound: AtomicBool,
-    has_decoded: AtomicBool,
-}
-
-impl VideoDecoder {
-    /// Opens the decoder that `options` name, or else the model's.
-    ///
-    /// # Errors
-    /// If it is missing or is not a decoder for Wan2.1.
-    pub fn new(model: &Model, clip: Clip, options: &Options) -> Result<Self> {
-        let decoder = (options.taehv.as_ref()).map_or_else(|| model.decoder(), Decoder::open);
-        Ok(Self::of(
-            decoder.map_err(Error::caller)?,
-            clip,
-            options.memory,
-        ))
-    }
-
-    /// Uses `decoder` in at most `memory` bytes, if that is given.
-    #[must_use]
-    pub fn of(decoder: Decoder, clip: Clip, memory: Option<u64>) -> Self {
-        Self {
-            decoder,
-            clip,
-            memory,
-            weights: OnceLock::new(),
-            is_sound: false.into(),
-            has_decoded: false.into(),
-        }
-    }
-
-    /// How `engine` would decode. Nothing large is allocated.
-    ///
-    /// # Errors
-    /// If no tiling fits the memory limit; the message says how much is needed.
-    pub fn plan(&self, engine: Engine) -> Result<Plan> {
-        let [_, shape @ ..] = self.clip.latent_shape();
-        plan(self.decoder.program(), shape, engine, self.memory)
-    }
-
-    /// Refuses, before any work, a decode that cannot fit on `engine`.
-    ///
-    /// # Errors
-    /// As for [`plan`](Self::plan), or if the machine has less memory available than the plan takes.
-    pub fn check(&self, engine: Engine) -> Result<()> {
-        let plan = self.plan(engine)?;
-        if self.has_decoded.load(Relaxed) {
-            // The arena that an engine has kept would count against it.
-            return Ok(());
-        }
-        let work = format_args!("on the {engine}, this decode");
-        memory::require(work, plan.memory(), "set a lower memory limit")
-    }
-
-    /// Goes further than [`check`](Self::check): reads the weights, and has `backend` take its
-    /// memory and build its kernels, since only a driver knows whether it will. The memory is then
-    /// given back.
-    ///
-    /// # Errors
-    /// What [`decode`](Self::decode) would meet before its first operation.
-    pub fn rehearse(&self, backend: Option<&mut dyn Backend>) -> Result<()> {
-        let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
-        self.check(engine)?;
-        if let Some(backend) = backend {
-            drop(backend.open(self.load(backend.allocator())?, &self.plan(engine)?)?);
-            backend.release();
-        } else if !self.is_sound.load(Relaxed) {
-            self.decoder.fp32_weights().map_err(Error::caller)?;
-            self.is_sound.store(true, Relaxed);
-        }
-        Ok(())
-    }
-
-    /// Decodes on `backend`, or in FP32 on the CPU. `on_frame` gets each frame in order, as
-    /// `[3][height][width]` from -1 to 1, and `on_progress` the share of the work that is done.
-    ///
-    /// # Errors
-    /// [`Error::Engine`] if the engine failed or overflowed, so that another may try;
-    /// [`Error::Cancelled`]; the first error of `on_frame`; or a refusal of the latent.
-    pub fn decode(
-        &self,
-        backend: Option<&mut dyn Backend>,
-        latent: &[f32],
-        monitor: &dyn Monitor,
-        on_frame: &mut dyn FnMut(&[f32]) -> Result<()>,
-        on_progress: &mut dyn FnMut(f64),
-    ) -> Result<()> {
-        self.has_decoded.store(true, Relaxed);
-        self.drive(backend, latent, monitor, &mut |progress| {
-            on_progress(progress.done);
-            progress.frame.map_or(Ok(()), &mut *on_frame)?;
-            Ok(true)
-        })
-    }
-
-    /// Estimates the seconds of a decode from its first moments, and gives its memory back.
-    ///
-    /// # Errors
-    /// As for [`decode`](Self::decode).
-    pub fn time(
-        &self,
-        mut backend: Option<&mut dyn Backend>,
-        monitor: &dyn Monitor,
-    ) -> Result<f64> {
-        // The first batch also pays for building kernels and mapping pages, so it is left out.
-        let (mut start, mut estimate) = (None, 0.0);
-        let lent = backend.as_deref_mut().map(|backend| backend as _);
-        self.drive(lent, &self.clip.noise(0), monitor, &mut |progress| {
-            if progress.done == 0.0 {
-                return Ok(true);
-            }
-            let (began, done_then) = *start.get_or_insert((Instant::now(), progress.done));
-            if progress.done == done_then {
-                return Ok(true);
-            }
-            estimate = began.elapsed().as_secs_f64() / (progress.done - done_then);
-            Ok(began.elapsed() < TRIAL)
-        })?;
-        if let Some(backend) = backend {
-            backend.release();
-        }
-        Ok(estimate)
-    }
-
-    /// Decodes for as long as `observe` returns true.
-    fn drive(
-        &self,
-        backend: Option<&mut dyn Backend>,
-        latent: &[f32],
-        monitor: &dyn Monitor,
-        observe: &mut dyn FnMut(Progress<'_>) -> Result<bool>,
-    ) -> Result<()> {
-        let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
-        let plan = self.plan(engine)?;
-        let mut decoding = Decoding::new(&plan, latent).map_err(|e| failure(engine, e))?;
-        let mut kernels: Box<dyn steps::Engine> = match backend {
-            None => Box::new(self.decoder.cpu_engine(&plan).map_err(Error::caller)?),
-            Some(backend) => backend.open(self.load(backend.allocator())?, &plan)?,
-        };
-        loop {
-            monitor.check()?;
-            let progress = decoding.advance(&mut *kernels);
-            let progress = progress.map_err(|cause| failure(engine, cause))?;
-            if !progress.map_or(Ok(false), &mut *observe)? {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Loads the INT8 weights that the NPU and the GPU share, unless they are loaded. The first
-    /// decode does this too, with its own engine's allocator.
-    ///
-    /// # Errors
-    /// If the file is damaged, a weight is not finite, or the allocator refuses.
-    pub fn load(&self, allocator: &dyn Allocator) -> Result<&Region> {
-        if let Some(region) = self.weights.get() {
-            return Ok(region);
-        }
-        let bytes = self.decoder.program().weights_len();
-        let region = Region::new(allocator, "decoder", bytes)?;
-        (self.decoder.fill_weights(&mut region.write()?)).map_err(Error::caller)?;
-        Ok(self.weights.get_or_init(|| region))
-    }
-}
-
-fn failure(engine: Engine, cause: DecodeError) -> Error {
-    match cause {
-        DecodeError::Engine { .. } | DecodeError::NotFinite { .. } => match engine {
-            Engine::Cpu => Error::engine(engine, cause),
-            _ => Error::engine(engine, format_args!("{cause} (the CPU may yet decode it)")),
-        },
-        _ => Error::Invalid(cause.to_string()),
+/// The video of `clip`.
+#[doc(hidden)]
+#[must_use]
+pub fn spec(clip: Clip, fps: u32) -> Spec {
+    Spec {
+        width: clip.width(),
+        height: clip.height(),
+        frames: clip.frames(),
+        fps,
     }
 }
 
 /// A quick look at a latent, by TAEHV on the CPU.
 #[derive(Debug)]
-pub struct Preview(VideoDecoder);
+pub struct Preview(VideoDecoder, Clip);
 
 impl Preview {
     /// Opens TAEHV for clips of this size, in at most `memory` bytes if that is given.
@@ -245,7 +33,7 @@ impl Preview {
     pub fn open(taehv: impl AsRef<Path>, clip: Clip, memory: Option<u64>) -> Result<Self> {
         let decoder = Decoder::open(taehv).map_err(Error::caller)?;
         let decoder = VideoDecoder::of(decoder, clip, memory);
-        decoder.rehearse(None).map(|()| Self(decoder))
+        decoder.rehearse(None).map(|()| Self(decoder, clip))
     }
 
     /// Writes the video of `latent`.
@@ -259,40 +47,10 @@ impl Preview {
         fps: u32,
         monitor: &dyn Monitor,
     ) -> Result<()> {
-        let clip = self.0.clip;
-        let spec = Spec {
-            width: clip.width(),
-            height: clip.height(),
-            frames: clip.frames(),
-            fps,
-        };
-        let mut video = VideoWriter::create(path, spec).map_err(Error::caller)?;
+        let Self(decoder, clip) = self;
+        let mut video = VideoWriter::create(path, spec(*clip, fps)).map_err(Error::caller)?;
         let mut push = |frame: &[f32]| video.push(frame).map_err(Error::caller);
-        (self.0).decode(None, latent, monitor, &mut push, &mut |_| {})?;
+        decoder.decode(None, latent, monitor, &mut push, &mut |_| {})?;
         video.finish().map_err(Error::caller)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::parse_bytes;
-
-    #[test]
-    fn sizes_need_a_unit() {
-        assert_eq!(parse_bytes("1.25G"), Ok(1280 << 20));
-        assert_eq!(parse_bytes(" 800 MiB"), Ok(800 << 20));
-        for text in [
-            "",
-            "800",
-            "0M",
-            "-1G",
-            "G",
-            "nanG",
-            "1e3M",
-            "2 bananas",
-            "1é",
-        ] {
-            assert!(parse_bytes(text).is_err(), "{text}");
-        }
     }
 }

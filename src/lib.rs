@@ -1,5 +1,5 @@
-//! Joins the Wan model ([`wan`]) to the engines ([`host`]). The `heterovdiff` command and the C
-//! interface are thin layers over this library, which does not print.
+//! Joins the Wan model ([`wan`]) to the engines ([`host`]). This is `heterovdiff-pipeline`
+//! with its `clap` feature, and [`decoding::Preview`]. It does not print.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -21,11 +21,8 @@
 //! ```
 
 pub mod decoding;
-mod memory;
-mod pipeline;
 
-pub use heterovdiff_host as host;
-pub use heterovdiff_wan as wan;
-pub use pipeline::{
-    Denoised, Error, Job, Options, Pipeline, Placement, Report, Result, Setup, Videos,
+#[doc(inline)]
+pub use heterovdiff_pipeline::{
+    Denoised, Error, Job, Options, Pipeline, Placement, Report, Result, Setup, Videos, host, wan,
 };

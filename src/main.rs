@@ -1,12 +1,21 @@
 //! The `heterovdiff` command.
 
+/// In place of the standard one, which panics once a reader such as `head` has gone.
+macro_rules! print {
+    ($($text:tt)+) => { $crate::print_or_exit(format_args!($($text)+)) };
+}
+
+/// Likewise.
+macro_rules! println {
+    () => { print!("\n") };
+    ($($text:tt)+) => { print!("{}\n", format_args!($($text)+)) };
+}
+
+mod cli;
 mod commands;
 
-use std::{
-    io::{self, Write},
-    panic,
-    process::{self, ExitCode},
-};
+use std::io::{self, Write};
+use std::process::{self, ExitCode};
 
 use clap::Parser;
 
@@ -19,30 +28,23 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    end_quietly_without_a_reader();
-    match Cli::parse().command.run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            // The terminal may be gone.
-            let _ = writeln!(io::stderr(), "error: {error:#}");
-            ExitCode::from(if commands::is_interrupted() { 130 } else { 1 })
-        }
-    }
+    let Err(error) = Cli::parse().command.run() else {
+        return ExitCode::SUCCESS;
+    };
+    // The terminal may be gone.
+    let _ = writeln!(io::stderr(), "error: {error:#}");
+    let was_interrupted = cli::interrupt::is_interrupted();
+    ExitCode::from(if was_interrupted { 130 } else { 1 })
 }
 
-/// `println!` panics once a reader such as `head` has gone, or the disk is full. Restoring SIGPIPE
-/// would be simpler, but then an engine's process that died could take this one with it.
-fn end_quietly_without_a_reader() {
+/// Restoring SIGPIPE would be simpler, but then a GPU process that died could take this one with it.
+fn print_or_exit(text: std::fmt::Arguments<'_>) {
     const AS_BY_SIGPIPE: i32 = 141;
-    let report = panic::take_hook();
-    panic::set_hook(Box::new(move |info| match info.payload_as_str() {
-        Some(text) if text.starts_with("failed printing to stdout: Broken pipe") => {
-            process::exit(AS_BY_SIGPIPE)
+    if let Err(error) = io::stdout().write_fmt(text) {
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            process::exit(AS_BY_SIGPIPE);
         }
-        Some(text) if text.starts_with("failed printing to stdout") => {
-            let _ = writeln!(io::stderr(), "error: {text}");
-            process::exit(1)
-        }
-        _ => report(info),
-    }));
+        let _ = writeln!(io::stderr(), "error: failed printing to stdout: {error}");
+        process::exit(1);
+    }
 }

@@ -21,7 +21,7 @@
 #define F16_SAFE 65488.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
-// A word is the four INT8 levels that one dot product takes from a row.
+// A word is the four INT8 values that one dot product takes from a row.
 // INT8 matrices are panels of 32 rows, stored [panel][word][row]: the order of the weight tiles.
 // This is the index, in uint4, of a quad's first words. Its next words are WORD_STRIDE further on.
 #define WORD_STRIDE 8
@@ -103,7 +103,8 @@ INLINE float load_value(__global const void *tensor, uint element, uint index) {
     return as_float((uint)((__global const ushort *)tensor)[index] << 16);
 }
 
-// x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
+// The tanh form is x * sigmoid(2 u), with u = sqrt(2 / pi) * (x + 0.044715 x^3). The constants are those
+// of -2 u * log2(e), and the cap keeps the power finite.
 INLINE float4 gelu_tanh(float4 x) {
     const float4 exponent = x * mad(x * x, -0.10294324f, -2.3022082f);
     return x * native_recip(1.0f + powers(fmin(exponent, 60.0f)));
@@ -112,12 +113,14 @@ INLINE float4 gelu_tanh(float4 x) {
 // A loop over a lane's own tiles, which must unroll for them to stay in registers.
 #define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
 
-// Attention's scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+// Attention's scores are scaled by log2(e), so that softmax needs only powers of two. A masked key scores
+// HIDDEN, and a running peak starts at NO_PEAK. Both are finite, since some compilers mishandle infinities.
 #define HIDDEN -1e30f
 #define NO_PEAK -1e29f
 
-// Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
-INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }
+// Beside a quantised matrix lie two uint4 for each quad of rows: their scales, and the sums of their
+// INT8 values.
+INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return as_float4(row_scales[2 * quad]); }
 
 #define LANES 128
 #define MASK_HIDES -8192.0f
@@ -129,11 +132,11 @@ INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_floa
 
 // The channels of one head.
 typedef struct {
-    uint element, at, step;
+    uint element, at, stride;
 } Line;
 
-INLINE Line line_of(uint element, uint at, uint step) {
-    const Line line = {element, at, step};
+INLINE Line line_of(uint element, uint at, uint stride) {
+    const Line line = {element, at, stride};
     return line;
 }
 
@@ -141,17 +144,17 @@ INLINE Line line_of(uint element, uint at, uint step) {
     line_of(name##_element, name##_at + (b) * name##_batch + (t) * name##_token + (h) * name##_head, name##_channel)
 
 INLINE bool is_quad(Line line, uint first, uint end) {
-    return line.step == 1 && line.element != BF16 && (line.at + first) % 4 == 0 && first + 4 <= end;
+    return line.stride == 1 && line.element != BF16 && (line.at + first) % 4 == 0 && first + 4 <= end;
 }
 
 // Four channels from `first` on. Those from `end` on are not read, and are zero.
 INLINE float4 load_channels(__global const void *tensor, Line line, uint first, uint end) {
-    const uint at = line.at + first * line.step;
+    const uint at = line.at + first * line.stride;
     if (is_quad(line, first, end)) return load_quad(tensor, line.element, at / 4);
     float4 v = 0;
 #pragma unroll 1
     for (uint left = min(4u, sub_sat(end, first)); left > 0; --left)
-        v = (float4)(load_value(tensor, line.element, at + (left - 1) * line.step), v.xyz);
+        v = (float4)(load_value(tensor, line.element, at + (left - 1) * line.stride), v.xyz);
     return v;
 }
 
@@ -168,7 +171,7 @@ INLINE uint store_channels(__global void *tensor, Line line, uint first, uint en
     uint largest = 0;
 #pragma unroll 1
     for (uint channel = first; channel < min(first + 4, end); ++channel) {
-        store_value(tensor, line.element, line.at + channel * line.step, v.x);
+        store_value(tensor, line.element, line.at + channel * line.stride, v.x);
         largest = max(largest, as_uint(fabs(v.x)));
         v = v.yzwx;
     }
@@ -181,17 +184,20 @@ INLINE uint mask_magnitude(float4 v) { return magnitude(v <= MASK_HIDES ? (float
 
 // Attention for a few queries, in FP32, on keys and values where they lie.
 //
-// The queries of all the heads that share a key head are that head's rows. A work-group takes 8 rows
-// and one run of the keys, so those rows share one read of each key and value.
+// Its time is that of reading the cache, and a few queries cannot fill a GPU. So the keys are cut into
+// runs, each with a softmax of its own, and `merge` joins them. The queries of all the heads that share
+// a key head are that head's rows. A work-group takes 8 rows and one run, so those rows share one read
+// of each key and value.
 //
+//   stage the queries
 //   for each block of LANES keys:
-//       each lane scores one key for the 8 rows;                          barrier
-//       find the block's peaks;                                           barrier
-//       publish the probabilities;                                        barrier
-//       each lane adds some keys' values to its quad of channels
+//       1. each lane scores one key for the 8 rows;                          barrier
+//       2. find the block's peaks;                                           barrier
+//       3. rescale to the running peak; publish the probabilities;           barrier
+//       4. each lane adds some keys' values to its quad of channels
+//   add up the lanes' accumulators
 //
 // It leaves a record: two tiles of 4 rows for each quad of channels, then the rows' peaks and totals.
-// `merge` joins the records of all runs.
 
 #define ROWS 8
 #define SIZE_PARAMETERS uint queries, uint heads, uint kv_heads, uint channels, uint runs
@@ -201,15 +207,15 @@ INLINE uint mask_magnitude(float4 v) { return magnitude(v <= MASK_HIDES ? (float
 INLINE float8 row_powers(float8 x) { return (float8)(powers(x.lo), powers(x.hi)); }
 
 // A tile has a channel in each row and a query in each column.
-INLINE float4 scored(float4 sums, float16 tile, float4 key) {
-    return mad(tile.hi.hi, key.w, mad(tile.hi.lo, key.z, mad(tile.lo.hi, key.y, mad(tile.lo.lo, key.x, sums))));
+INLINE float4 scored(float4 acc, float16 tile, float4 key) {
+    return mad(tile.hi.hi, key.w, mad(tile.hi.lo, key.z, mad(tile.lo.hi, key.y, mad(tile.lo.lo, key.x, acc))));
 }
 
 KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, uint causal, uint masked, float scale,
                          float last_key_bonus, __global const void *restrict q, STRIDES(q),
                          __global const void *restrict k, STRIDES(k), __global const void *restrict v, STRIDES(v),
                          __global const void *restrict mask, STRIDES(mask), __global float16 *restrict records) {
-    // First the queries, and at the end each lane's sums.
+    // First the queries, and at the end each lane's accumulators.
     __local float16 tiles[2 * LANES];
     __local float8 scores[LANES], peaks[LANES / 8], probabilities[LANES];
     const uint sharing = heads / kv_heads, rows = queries * sharing, row_tiles = (rows + ROWS - 1) / ROWS;
@@ -235,6 +241,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
     float16 low = 0, high = 0;
     const uint end = min(keys, (run + 1) * run_keys);
     for (uint first = run * run_keys; first < end; first += LANES) {
+        // 1. Scores.
         const uint key = first + LANE;
         float8 s = HIDDEN;
         if (key < end) {
@@ -258,6 +265,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
         scores[LANE] = s;
         barrier(CLK_LOCAL_MEM_FENCE);
 
+        // 2. Peaks, of 8 keys each here and of all of them below.
         if (LANE < LANES / 8) {
             float8 some = NO_PEAK;
             for (uint lane = LANE; lane < LANES; lane += LANES / 8) some = fmax(some, scores[lane]);
@@ -265,6 +273,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
+        // 3. Probabilities.
         float8 raised = peak;
         for (uint lane = 0; lane < LANES / 8; ++lane) raised = fmax(raised, peaks[lane]);
         const float8 fade = row_powers(peak - raised), p = row_powers(s - raised);
@@ -275,8 +284,9 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
         probabilities[LANE] = p;
         barrier(CLK_LOCAL_MEM_FENCE);
 
-        const uint mixed_keys = LANE < parts * quads ? min((uint)LANES, end - first) : 0;
-        for (uint offset = LANE / quads; offset < mixed_keys; offset += parts) {
+        // 4. The PV product: `parts` lanes share each quad of channels.
+        const uint own_keys = LANE < parts * quads ? min((uint)LANES, end - first) : 0;
+        for (uint offset = LANE / quads; offset < own_keys; offset += parts) {
             const float4 own = load_channels(v, LINE(v, batch, first + offset, kv_head), LANE % quads * 4, channels);
             const float8 weights = probabilities[offset];
             largest = max(largest, magnitude(own));
@@ -303,7 +313,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
     report(status, stage, largest, F16);
 }
 
-// Each of `count` lanes stores a quad of the output.
+// Each of `count` lanes rescales the runs' records to their common peak, and stores a quad of the output.
 KERNEL(LANES) merge(DISPATCH, SIZE_PARAMETERS, uint count, __global const float4 *restrict records,
                     __global void *restrict output, STRIDES(output)) {
     const uint index = GROUP * LANES + LANE, quads = (channels + 3) / 4, quad = index % quads;
@@ -314,17 +324,17 @@ KERNEL(LANES) merge(DISPATCH, SIZE_PARAMETERS, uint count, __global const float4
     records += ((batch * kv_heads + head / sharing) * runs * row_tiles + row / ROWS) * record;
 
     float peak = NO_PEAK, total = 0;
-    float4 mixed = 0;
+    float4 acc = 0;
     for (uint run = 0; run < runs; ++run, records += row_tiles * record) {
         __global const float *own = (__global const float *)(records + ROWS * quads) + row % ROWS;
         const float raised = fmax(peak, own[0]);
         const float4 fades = powers((float4)(peak - raised, own[0] - raised, 0.0f, 0.0f));
         total = total * fades.x + own[ROWS] * fades.y;
-        mixed = mixed * fades.x + records[ROWS * quad + row % ROWS] * fades.y;
+        acc = acc * fades.x + records[ROWS * quad + row % ROWS] * fades.y;
         peak = raised;
     }
     // The peak's own probability is 1, so only a query that sees no key has less.
-    mixed = total < 0.5f ? (float4)0 : mixed / total;
-    report(status, stage, store_channels(output, LINE(output, batch, query, head), 4 * quad, channels, mixed), output_element);
+    acc = total < 0.5f ? (float4)0 : acc / total;
+    report(status, stage, store_channels(output, LINE(output, batch, query, head), 4 * quad, channels, acc), output_element);
 }
 

@@ -21,7 +21,7 @@
 #define F16_SAFE 65488.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
-// A word is the four INT8 levels that one dot product takes from a row.
+// A word is the four INT8 values that one dot product takes from a row.
 // INT8 matrices are panels of 32 rows, stored [panel][word][row]: the order of the weight tiles.
 // This is the index, in uint4, of a quad's first words. Its next words are WORD_STRIDE further on.
 #define WORD_STRIDE 8
@@ -103,7 +103,8 @@ INLINE float load_value(__global const void *tensor, uint element, uint index) {
     return as_float((uint)((__global const ushort *)tensor)[index] << 16);
 }
 
-// x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
+// The tanh form is x * sigmoid(2 u), with u = sqrt(2 / pi) * (x + 0.044715 x^3). The constants are those
+// of -2 u * log2(e), and the cap keeps the power finite.
 INLINE float4 gelu_tanh(float4 x) {
     const float4 exponent = x * mad(x * x, -0.10294324f, -2.3022082f);
     return x * native_recip(1.0f + powers(fmin(exponent, 60.0f)));
@@ -112,41 +113,44 @@ INLINE float4 gelu_tanh(float4 x) {
 // A loop over a lane's own tiles, which must unroll for them to stay in registers.
 #define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
 
-// Attention's scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+// Attention's scores are scaled by log2(e), so that softmax needs only powers of two. A masked key scores
+// HIDDEN, and a running peak starts at NO_PEAK. Both are finite, since some compilers mishandle infinities.
 #define HIDDEN -1e30f
 #define NO_PEAK -1e29f
 
-// Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
-INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }
+// Beside a quantised matrix lie two uint4 for each quad of rows: their scales, and the sums of their
+// INT8 values.
+INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return as_float4(row_scales[2 * quad]); }
 
 
 #pragma OPENCL EXTENSION cl_khr_integer_dot_product : enable
 #define DOT_SIGNED dot_acc_sat_4x8packed_ss_int
-#define DOT_MIXED dot_acc_sat_4x8packed_su_int
+#define DOT_UNSIGNED dot_acc_sat_4x8packed_su_int
 
 
 // The core of every integer kernel: entry (i, j) of a tile gains the dot product of words a[i] and
-// b[j]. Words of `a` are signed. Those of `b` are unsigned, or signed and passed through `biased`.
+// b[j]. Words of `a` are signed. `unsigned_product` takes unsigned words of `b`, and `signed_product`
+// signed ones that have passed through `biased`, with accumulators that start at `initial_acc`.
 
-#ifdef DOT_MIXED
-#define DOT_ROW(dot, a, b, sums) \
-    (int4)(dot(a, b.x, sums.x), dot(a, b.y, sums.y), dot(a, b.z, sums.z), dot(a, b.w, sums.w))
-#define DOT_TILE(dot, a, b, sums)                                                  \
-    (int16)(DOT_ROW(dot, a.x, b, sums.lo.lo), DOT_ROW(dot, a.y, b, sums.lo.hi), \
-            DOT_ROW(dot, a.z, b, sums.hi.lo), DOT_ROW(dot, a.w, b, sums.hi.hi))
-INLINE int16 signed_product(int16 sums, uint4 a, uint4 b) { return DOT_TILE(DOT_SIGNED, a, b, sums); }
-INLINE int16 mixed_product(int16 sums, uint4 a, uint4 b) { return DOT_TILE(DOT_MIXED, a, b, sums); }
+#ifdef DOT_UNSIGNED
+#define DOT_ROW(dot, a, b, acc) \
+    (int4)(dot(a, b.x, acc.x), dot(a, b.y, acc.y), dot(a, b.z, acc.z), dot(a, b.w, acc.w))
+#define DOT_TILE(dot, a, b, acc)                                              \
+    (int16)(DOT_ROW(dot, a.x, b, acc.lo.lo), DOT_ROW(dot, a.y, b, acc.lo.hi), \
+            DOT_ROW(dot, a.z, b, acc.hi.lo), DOT_ROW(dot, a.w, b, acc.hi.hi))
+INLINE int16 signed_product(int16 acc, uint4 a, uint4 b) { return DOT_TILE(DOT_SIGNED, a, b, acc); }
+INLINE int16 unsigned_product(int16 acc, uint4 a, uint4 b) { return DOT_TILE(DOT_UNSIGNED, a, b, acc); }
 #else
 // Without the instruction, whole tiles are multiplied at once, which suits a CPU's vector unit.
-INLINE int16 plain_product(int16 sums, int16 a, int16 b) {
-    return sums + a.s000044448888cccc * b.s048c048c048c048c + a.s111155559999dddd * b.s159d159d159d159d +
+INLINE int16 plain_product(int16 acc, int16 a, int16 b) {
+    return acc + a.s000044448888cccc * b.s048c048c048c048c + a.s111155559999dddd * b.s159d159d159d159d +
            a.s22226666aaaaeeee * b.s26ae26ae26ae26ae + a.s33337777bbbbffff * b.s37bf37bf37bf37bf;
 }
-INLINE int16 signed_product(int16 sums, uint4 a, uint4 b) {
-    return plain_product(sums, convert_int16(as_char16(a)), convert_int16(as_char16(b)));
+INLINE int16 signed_product(int16 acc, uint4 a, uint4 b) {
+    return plain_product(acc, convert_int16(as_char16(a)), convert_int16(as_char16(b)));
 }
-INLINE int16 mixed_product(int16 sums, uint4 a, uint4 b) {
-    return plain_product(sums, convert_int16(as_char16(a)), convert_int16(as_uchar16(b)));
+INLINE int16 unsigned_product(int16 acc, uint4 a, uint4 b) {
+    return plain_product(acc, convert_int16(as_char16(a)), convert_int16(as_uchar16(b)));
 }
 #endif
 
@@ -156,13 +160,13 @@ INLINE uint4 biased(uint4 b) {
     const uint top = 0x80808080u;
     return (uint4)(b.x ^ top, b.y ^ top, b.z ^ top, b.w ^ top);
 }
-INLINE int16 first_sums(__global const uint4 *steps, uint quad) {
-    const int4 start = as_int4(steps[2 * quad + 1]) * -128;
+INLINE int16 initial_acc(__global const uint4 *row_scales, uint quad) {
+    const int4 start = as_int4(row_scales[2 * quad + 1]) * -128;
     return (int16)(start.xxxx, start.yyyy, start.zzzz, start.wwww);
 }
 #else
 INLINE uint4 biased(uint4 b) { return b; }
-INLINE int16 first_sums(__global const uint4 *steps, uint quad) { return 0; }
+INLINE int16 initial_acc(__global const uint4 *row_scales, uint quad) { return 0; }
 #endif
 
 // Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
@@ -172,19 +176,29 @@ INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
 #define HEAD_DIM 128
 #define QUERIES 64
 #define CHANNEL_QUADS 2
-#define MIXED_QUADS 1
+#define PV_QUADS 1
 #define STAGED 1
 #define CAUSAL 0
 #define MASKED 0
 
-// The steps of attention that the fused kernel and the three-kernel form share, and so round alike.
+// Online softmax and the PV product, which the fused and the split kernels share, and so round alike.
 //
-// Keys come in blocks of 64. A work-group takes QUERIES queries and 64 * CHANNEL_QUADS output channels.
-// Sixteen lanes share quad y of the queries: lane x scores keys 4x..4x+3 of a block, and mixes channel
-// quads x, x + 16 and so on. In a tile, each row is a key or a channel and each column a query.
+// Keys come in blocks of 64. Each query keeps the peak of its scores so far, and the total of its
+// probabilities and its output, both relative to that peak. A block goes through these stages:
 //
-// Probabilities are 0..255 relative to their own block's peak. The block's weight, relative to the
-// running peak, is applied in FP32, so a long flat tail beside a dominant key keeps its mass.
+//   scores_of           the INT8 dot products, times both scales, with the masks
+//   block_peak          each query's largest score in the block
+//   probability_words   p = round(255 * 2^(score - block's peak)), as bytes for dp4a
+//   weigh               raises the running peak; weight = 2^(block's peak - running peak)
+//   add_pv              output += weight * (values . p), with the dot products exact in INT32
+//   finish              after the last block: output / total, with the values' scale and zero point
+//
+// The bytes are relative to their own block's peak and the weight is FP32, so a long flat tail beside
+// a dominant key keeps its mass.
+//
+// A work-group takes QUERIES queries and 64 * CHANNEL_QUADS output channels. Sixteen lanes share quad y
+// of the queries: lane x scores keys 4x..4x+3 of a block, and owns the output's channel quads x, x + 16
+// and so on. In a tile, each row is a key or a channel and each column a query.
 
 #define BLOCK 64
 #define HEAD_WORDS (HEAD_DIM / 4)
@@ -197,13 +211,14 @@ INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
 // The uint4 that hold one block of a group's values.
 #define VALUE_SLAB (256 * CHANNEL_QUADS)
 
-// What the score of a query and a key depends on, besides their levels.
-#define SCORE_PARAMETERS                                                                                  \
-    __global const uint4 *restrict query_steps, __global const uint4 *restrict key_steps, float scale, \
-        float last_key_bonus, __global const void *restrict mask, uint mask_element, uint mask_at,     \
+// What the score of a query and a key depends on, besides their INT8 values. `last_key_bonus` is log2
+// of the number of keys that the last one stands for.
+#define SCORE_PARAMETERS                                                                                 \
+    __global const uint4 *restrict query_scales, __global const uint4 *restrict key_scales, float scale, \
+        float last_key_bonus, __global const void *restrict mask, uint mask_element, uint mask_at,       \
         uint mask_query, uint mask_head, uint mask_key, float mask_hides
 #define SCORE_ARGUMENTS \
-    query_steps, key_steps, scale, last_key_bonus, mask, mask_element, mask_at, mask_query, mask_head, mask_key, mask_hides
+    query_scales, key_scales, scale, last_key_bonus, mask, mask_element, mask_at, mask_query, mask_head, mask_key, mask_hides
 #define SIZE_PARAMETERS uint queries, uint keys, uint heads, uint kv_heads
 #define OUTPUT_PARAMETERS \
     __global const float4 *restrict summary, __global void *restrict output, uint element, uint output_at, uint stride
@@ -230,13 +245,13 @@ INLINE uint channel_quad(Share share, uint offset) { return share.part * 16 * CH
 // The running softmax of a quad of queries.
 typedef struct {
     float4 peak, total;
-    float16 mixed[CHANNEL_QUADS];
+    float16 output[CHANNEL_QUADS];
 } Running;
 
 INLINE void start(__private Running *running) {
     running->peak = NO_PEAK;
     running->total = 0;
-    EACH(c, CHANNEL_QUADS) running->mixed[c] = 0;
+    EACH(c, CHANNEL_QUADS) running->output[c] = 0;
 }
 
 // Applies the masks, the last key's count and the end of the keys to one key's scores.
@@ -257,10 +272,10 @@ INLINE float4 adjusted(float4 scores, Share share, uint query, uint key, SCORE_P
     return key + 1 < share.keys ? scores : key + 1 == share.keys ? scores + last_key_bonus : (float4)HIDDEN;
 }
 
-INLINE float16 scores_of(int16 sums, Share share, uint block, SCORE_PARAMETERS) {
+INLINE float16 scores_of(int16 acc, Share share, uint block, SCORE_PARAMETERS) {
     const uint query = share.first_query + 4 * Y, key = block * BLOCK + 4 * X;
-    float16 s = convert_float16(sums) * in_each_column(row_steps(key_steps, share.key_base + key / 4)) *
-                in_each_row(row_steps(query_steps, share.query_base + query / 4) * scale);
+    float16 s = convert_float16(acc) * in_each_column(load_scales(key_scales, share.key_base + key / 4)) *
+                in_each_row(load_scales(query_scales, share.query_base + query / 4) * scale);
 #if !CAUSAL && !MASKED
     if (block + 1 < share.blocks) return s;
 #endif
@@ -276,19 +291,20 @@ INLINE float4 block_peak(__local const float4 *peaks) {
     return peak;
 }
 
+// Rescales the total and the output of each query whose running peak is under `peak`.
 INLINE void raise_peak(__private Running *running, float4 peak) {
     if (any(peak > running->peak)) {
         peak = fmax(peak, running->peak);
         const float4 fade = powers(running->peak - peak);
         running->peak = peak;
         running->total *= fade;
-        EACH(c, CHANNEL_QUADS) running->mixed[c] *= in_each_row(fade);
+        EACH(c, CHANNEL_QUADS) running->output[c] *= in_each_row(fade);
     }
 }
 
 #ifndef FLOAT_VALUES
-// One word of probabilities for each query. Adding 2^23 rounds into the low byte; its exponent
-// bits fall off the top of the three products.
+// One word of probabilities for each query. Adding 2^23, whose bits are 0x4b000000, rounds into the low
+// byte. Those bits are taken off the first key's, and fall off the top of the other three products.
 INLINE uint4 probability_words(float16 scores, float4 peak) {
     const uint16 p = as_uint16(mad(tile_powers(scores - in_each_row(peak)), 255.0f, 8388608.0f));
     return (p.lo.lo - 0x4b000000u) + p.lo.hi * 0x100u + p.hi.lo * 0x10000u + p.hi.hi * 0x1000000u;
@@ -299,8 +315,9 @@ INLINE uint4 probability_words(float16 scores, float4 peak) {
 INLINE float4 weigh(__private Running *running, float4 peak, uint4 words) {
     raise_peak(running, peak);
     const float4 weight = powers(peak - running->peak);
-    const int4 sums = mixed_product(0, 0x01010101u, words).lo.lo;
-    running->total = mad(convert_float4(sums), weight, running->total);
+    // The dot product with four ones adds up a word's bytes.
+    const int4 sum = unsigned_product(0, 0x01010101u, words).lo.lo;
+    running->total = mad(convert_float4(sum), weight, running->total);
     return weight;
 }
 
@@ -318,24 +335,24 @@ INLINE uint value_index(Share share, uint block, uint index) {
 #define VALUE_START value_index
 #endif
 
-// Adds one block's probabilities times values, MIXED_QUADS channel quads at a time.
-INLINE void mix_block(__private Running *running, float4 weight, __local const uint4 *words,
+// Adds one block's probabilities times values, PV_QUADS channel quads at a time.
+INLINE void add_pv(__private Running *running, float4 weight, __local const uint4 *words,
                       VALUE_SPACE const uint4 *values, Share share, uint block) {
-    EACH(pass, CHANNEL_QUADS / MIXED_QUADS) {
-        int16 sums[MIXED_QUADS];
-        VALUE_SPACE const uint4 *own[MIXED_QUADS];
-        EACH(c, MIXED_QUADS) sums[c] = 0;
-        EACH(c, MIXED_QUADS) own[c] = values + VALUE_START(share, block, quad_start(X + 16 * (pass * MIXED_QUADS + c), 16));
+    EACH(pass, CHANNEL_QUADS / PV_QUADS) {
+        int16 acc[PV_QUADS];
+        VALUE_SPACE const uint4 *own[PV_QUADS];
+        EACH(c, PV_QUADS) acc[c] = 0;
+        EACH(c, PV_QUADS) own[c] = values + VALUE_START(share, block, quad_start(X + 16 * (pass * PV_QUADS + c), 16));
 #pragma unroll 8
         for (int word = 0; word < 16; ++word) {
             const uint4 p = PEER(words, word);
-            uint4 v[MIXED_QUADS];
-            EACH(c, MIXED_QUADS) v[c] = WORDS(own[c], word);
-            EACH(c, MIXED_QUADS) sums[c] = mixed_product(sums[c], v[c], p);
+            uint4 v[PV_QUADS];
+            EACH(c, PV_QUADS) v[c] = WORDS(own[c], word);
+            EACH(c, PV_QUADS) acc[c] = unsigned_product(acc[c], v[c], p);
         }
-        EACH(c, MIXED_QUADS) {
-            const uint quad = pass * MIXED_QUADS + c;
-            running->mixed[quad] = mad(convert_float16(sums[c]), in_each_row(weight), running->mixed[quad]);
+        EACH(c, PV_QUADS) {
+            const uint quad = pass * PV_QUADS + c;
+            running->output[quad] = mad(convert_float16(acc[c]), in_each_row(weight), running->output[quad]);
         }
     }
 }
@@ -353,8 +370,9 @@ INLINE uint finish(__private const Running *running, __local float4 *shared, Sha
     uint largest = 0;
     EACH(c, CHANNEL_QUADS) {
         const uint quad = channel_quad(share, X + 16 * c);
-        float16 v = running->mixed[c] * in_each_row(inverse);
+        float16 v = running->output[c] * in_each_row(inverse);
 #ifndef FLOAT_VALUES
+        // A weighted mean commutes with each channel's scale and zero point, so they are applied once.
         const uint quads = share.kv_heads * HEAD_WORDS, column = share.kv_head * HEAD_WORDS + quad;
         v = mad(v, in_each_column(summary[2 * quads + column]), in_each_column(summary[quads + column]) * in_each_row(seen));
 #endif
@@ -368,13 +386,18 @@ INLINE uint finish(__private const Running *running, __local float4 *shared, Sha
 }
 
 
-// Attention in one kernel, with no score ever in global memory.
+// Attention in one kernel, with no score ever in global memory: a work-group keeps its queries in local
+// memory and streams the keys and values past them. `softmax.cl` has the arithmetic.
+//
+// The sixteen lanes of a quad of queries each score 4 keys of a block, but each needs the peak and the
+// probabilities of all 64. They publish them in local memory, which takes two barriers a block:
 //
 //   stage the queries and the first keys
 //   for each block of 64 keys:
-//       scores = keys . queries; publish each lane's peaks;                       barrier
-//       fetch the next keys and these values; publish the probabilities; stage;   barrier
-//       mixed += weight * (values . probabilities)
+//       1. scores = keys . queries; publish each lane's peaks;                    barrier
+//       2. fetch the next keys and these values; publish the probabilities;
+//          stage what was fetched;                                                barrier
+//       3. output += weight * (values . probabilities)
 //
 // With FLOAT_VALUES the probabilities stay FP32 and the values are read as they were given.
 
@@ -387,15 +410,15 @@ INLINE uint finish(__private const Running *running, __local float4 *shared, Sha
 #define KEY_SPACE __global
 #endif
 
-INLINE int16 multiply_keys(int16 sums, KEY_SPACE const uint4 *block, __local const uint4 *queries) {
+INLINE int16 multiply_keys(int16 acc, KEY_SPACE const uint4 *block, __local const uint4 *queries) {
     block += quad_start(X, HEAD_WORDS);
     queries += quad_start(Y, HEAD_WORDS);
 #pragma unroll 8
     for (int word = 0; word < HEAD_WORDS; ++word) {
         const uint4 k = WORDS(block, word), q = WORDS(queries, word);
-        sums = signed_product(sums, k, q);
+        acc = signed_product(acc, k, q);
     }
-    return sums;
+    return acc;
 }
 
 #ifdef FLOAT_VALUES
@@ -413,7 +436,7 @@ INLINE void fetch_floats(__private float4 *v, __global const void *restrict valu
     EACH(c, CHANNEL_QUADS) v[c] = load_quad(values, FLOAT_VALUES, at + 16 * c);
 }
 
-INLINE void mix_floats(__private Running *running, __local const float4 *published, __global const void *restrict values,
+INLINE void add_float_pv(__private Running *running, __local const float4 *published, __global const void *restrict values,
                        uint values_at, uint values_stride, Share share, uint block) {
     values_at += share.kv_head * HEAD_WORDS + channel_quad(share, X);
     // A short context ends long before its block does.
@@ -428,15 +451,15 @@ INLINE void mix_floats(__private Running *running, __local const float4 *publish
         at += 4 * values_stride;
         EACH(key, 4) {
             const float4 p = PEER(published + key * LANES, quad);
-            EACH(c, CHANNEL_QUADS) running->mixed[c] = mad(in_each_column(v[key][c]), in_each_row(p), running->mixed[c]);
+            EACH(c, CHANNEL_QUADS) running->output[c] = mad(in_each_column(v[key][c]), in_each_row(p), running->output[c]);
             fetch_floats(v[key], values, min(at + key * values_stride, last));
         }
     }
 }
 #endif
 
-KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict query_levels,
-                     __global const uint4 *restrict key_levels, SCORE_PARAMETERS,
+KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict query_panels,
+                     __global const uint4 *restrict key_panels, SCORE_PARAMETERS,
                      __global const uint4 *restrict values, uint values_at, uint values_stride, OUTPUT_PARAMETERS) {
     __local uint4 staged_queries[QUERY_SLAB];
     __local float4 peaks[LANES];
@@ -463,30 +486,32 @@ KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict q
     const uint visible = CAUSAL ? min(keys, sub_sat(share.first_query + QUERIES + keys, queries)) : keys;
     const uint blocks = (visible + BLOCK - 1) / BLOCK;
 
-    query_levels += (share.query_base + share.first_query / 4) * HEAD_WORDS;
-    key_levels += share.key_base * HEAD_WORDS;
-    EACH(c, QUERY_SLAB / LANES) staged_queries[c * LANES + LANE] = biased(query_levels[c * LANES + LANE]);
+    query_panels += (share.query_base + share.first_query / 4) * HEAD_WORDS;
+    key_panels += share.key_base * HEAD_WORDS;
+    EACH(c, QUERY_SLAB / LANES) staged_queries[c * LANES + LANE] = biased(query_panels[c * LANES + LANE]);
 #if STAGED
-    EACH(c, KEY_SLAB / LANES) staged_keys[c * LANES + LANE] = key_levels[c * LANES + LANE];
+    EACH(c, KEY_SLAB / LANES) staged_keys[c * LANES + LANE] = key_panels[c * LANES + LANE];
 #endif
     Running running;
     start(&running);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     for (uint block = 0; block < blocks; ++block) {
-        int16 sums = first_sums(key_steps, share.key_base + block * (BLOCK / 4) + X);
+        // 1. Scores.
+        int16 acc = initial_acc(key_scales, share.key_base + block * (BLOCK / 4) + X);
 #if STAGED
-        sums = multiply_keys(sums, staged_keys, staged_queries);
+        acc = multiply_keys(acc, staged_keys, staged_queries);
 #else
-        sums = multiply_keys(sums, key_levels + block * KEY_SLAB, staged_queries);
+        acc = multiply_keys(acc, key_panels + block * KEY_SLAB, staged_queries);
 #endif
-        const float16 scores = scores_of(sums, share, block, SCORE_ARGUMENTS);
+        const float16 scores = scores_of(acc, share, block, SCORE_ARGUMENTS);
         peaks[LANE] = lane_peak(scores);
         barrier(CLK_LOCAL_MEM_FENCE);
 
+        // 2. Probabilities. The fetches come first, so that the arithmetic hides their latency.
 #if STAGED
         uint4 next_keys[KEY_SLAB / LANES];
-        EACH(c, KEY_SLAB / LANES) next_keys[c] = key_levels[min(block + 1, blocks - 1) * KEY_SLAB + c * LANES + LANE];
+        EACH(c, KEY_SLAB / LANES) next_keys[c] = key_panels[min(block + 1, blocks - 1) * KEY_SLAB + c * LANES + LANE];
 #endif
 #ifdef FLOAT_VALUES
         publish_floats(&running, published, scores, block_peak(peaks));
@@ -508,12 +533,13 @@ KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict q
 #endif
         barrier(CLK_LOCAL_MEM_FENCE);
 
+        // 3. The PV product.
 #ifdef FLOAT_VALUES
-        mix_floats(&running, published, values, values_at, values_stride, share, block);
+        add_float_pv(&running, published, values, values_at, values_stride, share, block);
 #elif STAGED
-        mix_block(&running, weight, published, staged_values, share, block);
+        add_pv(&running, weight, published, staged_values, share, block);
 #else
-        mix_block(&running, weight, published, values, share, block);
+        add_pv(&running, weight, published, values, share, block);
 #endif
     }
     report(status, stage, finish(&running, peaks, share, OUTPUT_ARGUMENTS), element);

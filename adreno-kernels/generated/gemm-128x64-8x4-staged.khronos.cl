@@ -21,7 +21,7 @@
 #define F16_SAFE 65488.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
-// A word is the four INT8 levels that one dot product takes from a row.
+// A word is the four INT8 values that one dot product takes from a row.
 // INT8 matrices are panels of 32 rows, stored [panel][word][row]: the order of the weight tiles.
 // This is the index, in uint4, of a quad's first words. Its next words are WORD_STRIDE further on.
 #define WORD_STRIDE 8
@@ -103,7 +103,8 @@ INLINE float load_value(__global const void *tensor, uint element, uint index) {
     return as_float((uint)((__global const ushort *)tensor)[index] << 16);
 }
 
-// x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
+// The tanh form is x * sigmoid(2 u), with u = sqrt(2 / pi) * (x + 0.044715 x^3). The constants are those
+// of -2 u * log2(e), and the cap keeps the power finite.
 INLINE float4 gelu_tanh(float4 x) {
     const float4 exponent = x * mad(x * x, -0.10294324f, -2.3022082f);
     return x * native_recip(1.0f + powers(fmin(exponent, 60.0f)));
@@ -112,41 +113,44 @@ INLINE float4 gelu_tanh(float4 x) {
 // A loop over a lane's own tiles, which must unroll for them to stay in registers.
 #define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
 
-// Attention's scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+// Attention's scores are scaled by log2(e), so that softmax needs only powers of two. A masked key scores
+// HIDDEN, and a running peak starts at NO_PEAK. Both are finite, since some compilers mishandle infinities.
 #define HIDDEN -1e30f
 #define NO_PEAK -1e29f
 
-// Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
-INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }
+// Beside a quantised matrix lie two uint4 for each quad of rows: their scales, and the sums of their
+// INT8 values.
+INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return as_float4(row_scales[2 * quad]); }
 
 
 #pragma OPENCL EXTENSION cl_khr_integer_dot_product : enable
 #define DOT_SIGNED dot_acc_sat_4x8packed_ss_int
-#define DOT_MIXED dot_acc_sat_4x8packed_su_int
+#define DOT_UNSIGNED dot_acc_sat_4x8packed_su_int
 
 
 // The core of every integer kernel: entry (i, j) of a tile gains the dot product of words a[i] and
-// b[j]. Words of `a` are signed. Those of `b` are unsigned, or signed and passed through `biased`.
+// b[j]. Words of `a` are signed. `unsigned_product` takes unsigned words of `b`, and `signed_product`
+// signed ones that have passed through `biased`, with accumulators that start at `initial_acc`.
 
-#ifdef DOT_MIXED
-#define DOT_ROW(dot, a, b, sums) \
-    (int4)(dot(a, b.x, sums.x), dot(a, b.y, sums.y), dot(a, b.z, sums.z), dot(a, b.w, sums.w))
-#define DOT_TILE(dot, a, b, sums)                                                  \
-    (int16)(DOT_ROW(dot, a.x, b, sums.lo.lo), DOT_ROW(dot, a.y, b, sums.lo.hi), \
-            DOT_ROW(dot, a.z, b, sums.hi.lo), DOT_ROW(dot, a.w, b, sums.hi.hi))
-INLINE int16 signed_product(int16 sums, uint4 a, uint4 b) { return DOT_TILE(DOT_SIGNED, a, b, sums); }
-INLINE int16 mixed_product(int16 sums, uint4 a, uint4 b) { return DOT_TILE(DOT_MIXED, a, b, sums); }
+#ifdef DOT_UNSIGNED
+#define DOT_ROW(dot, a, b, acc) \
+    (int4)(dot(a, b.x, acc.x), dot(a, b.y, acc.y), dot(a, b.z, acc.z), dot(a, b.w, acc.w))
+#define DOT_TILE(dot, a, b, acc)                                              \
+    (int16)(DOT_ROW(dot, a.x, b, acc.lo.lo), DOT_ROW(dot, a.y, b, acc.lo.hi), \
+            DOT_ROW(dot, a.z, b, acc.hi.lo), DOT_ROW(dot, a.w, b, acc.hi.hi))
+INLINE int16 signed_product(int16 acc, uint4 a, uint4 b) { return DOT_TILE(DOT_SIGNED, a, b, acc); }
+INLINE int16 unsigned_product(int16 acc, uint4 a, uint4 b) { return DOT_TILE(DOT_UNSIGNED, a, b, acc); }
 #else
 // Without the instruction, whole tiles are multiplied at once, which suits a CPU's vector unit.
-INLINE int16 plain_product(int16 sums, int16 a, int16 b) {
-    return sums + a.s000044448888cccc * b.s048c048c048c048c + a.s111155559999dddd * b.s159d159d159d159d +
+INLINE int16 plain_product(int16 acc, int16 a, int16 b) {
+    return acc + a.s000044448888cccc * b.s048c048c048c048c + a.s111155559999dddd * b.s159d159d159d159d +
            a.s22226666aaaaeeee * b.s26ae26ae26ae26ae + a.s33337777bbbbffff * b.s37bf37bf37bf37bf;
 }
-INLINE int16 signed_product(int16 sums, uint4 a, uint4 b) {
-    return plain_product(sums, convert_int16(as_char16(a)), convert_int16(as_char16(b)));
+INLINE int16 signed_product(int16 acc, uint4 a, uint4 b) {
+    return plain_product(acc, convert_int16(as_char16(a)), convert_int16(as_char16(b)));
 }
-INLINE int16 mixed_product(int16 sums, uint4 a, uint4 b) {
-    return plain_product(sums, convert_int16(as_char16(a)), convert_int16(as_uchar16(b)));
+INLINE int16 unsigned_product(int16 acc, uint4 a, uint4 b) {
+    return plain_product(acc, convert_int16(as_char16(a)), convert_int16(as_uchar16(b)));
 }
 #endif
 
@@ -156,13 +160,13 @@ INLINE uint4 biased(uint4 b) {
     const uint top = 0x80808080u;
     return (uint4)(b.x ^ top, b.y ^ top, b.z ^ top, b.w ^ top);
 }
-INLINE int16 first_sums(__global const uint4 *steps, uint quad) {
-    const int4 start = as_int4(steps[2 * quad + 1]) * -128;
+INLINE int16 initial_acc(__global const uint4 *row_scales, uint quad) {
+    const int4 start = as_int4(row_scales[2 * quad + 1]) * -128;
     return (int16)(start.xxxx, start.yyyy, start.zzzz, start.wwww);
 }
 #else
 INLINE uint4 biased(uint4 b) { return b; }
-INLINE int16 first_sums(__global const uint4 *steps, uint quad) { return 0; }
+INLINE int16 initial_acc(__global const uint4 *row_scales, uint quad) { return 0; }
 #endif
 
 // Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
@@ -176,14 +180,20 @@ INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
 #define STAGED 1
 #define BAND 2
 
-// The integer sums of one work-group's TILE_ROWS x TILE_COLUMNS of a product of two panelled matrices.
+// The main loop of the GEMM: one work-group's TILE_ROWS x TILE_COLUMNS of the product of two INT8
+// matrices in panels, exact in INT32.
 //
-//   for each 32 inputs:
-//       fetch the next 32 of both operands        (one contiguous 16-byte load a lane)
-//       for each of the 8 words in local memory:  sums[i][j] += rows[i] . columns[j]
-//       put what was fetched in the other half of local memory; barrier
+// Loads limit a dp4a kernel, so each word is used many times: a lane owns ROW_QUADS x COLUMN_QUADS
+// tiles of 4 x 4 accumulators, and two 16-byte loads feed a tile's 16 dot products. The inputs are
+// taken in slabs of 32, which the group stages in two halves of local memory:
 //
-// A lane owns ROW_QUADS x COLUMN_QUADS tiles. Without STAGED it reads its words through the cache.
+//   for each slab:
+//       put the slab that was fetched in one half;                barrier
+//       fetch the next one                                        (a contiguous 16-byte load a lane)
+//       for each of its 8 words:  acc[i][j] += rows[i] . columns[j]
+//
+// So a fetch has a whole slab's arithmetic to arrive in, and one barrier a slab is enough. Without
+// STAGED each lane reads its words through the cache.
 
 #define LANES_X (TILE_COLUMNS / (4 * COLUMN_QUADS))
 #define LANES_Y (TILE_ROWS / (4 * ROW_QUADS))
@@ -226,18 +236,18 @@ INLINE uint row_offset(uint i) { return lane_y(LANES_X) + i * LANES_Y; }
 INLINE uint column_offset(uint j) { return lane_x(LANES_X) + j * LANES_X; }
 
 #if STAGED
-INLINE void multiply_slab(__private int16 *sums, __local const uint4 *slab) {
+INLINE void multiply_slab(__private int16 *acc, __local const uint4 *slab) {
 #pragma unroll 8
     for (int word = 0; word < 8; ++word) {
         uint4 rows[ROW_QUADS], columns[COLUMN_QUADS];
         EACH(i, ROW_QUADS) rows[i] = WORDS(slab + quad_start(row_offset(i), 8), word);
         EACH(j, COLUMN_QUADS) columns[j] = WORDS(slab + ROW_SLAB + quad_start(column_offset(j), 8), word);
         EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
-            sums[i * COLUMN_QUADS + j] = signed_product(sums[i * COLUMN_QUADS + j], rows[i], columns[j]);
+            acc[i * COLUMN_QUADS + j] = signed_product(acc[i * COLUMN_QUADS + j], rows[i], columns[j]);
     }
 }
 
-INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global const uint4 *restrict a, Span down,
+INLINE void multiply(__private int16 *acc, __local uint4 *staging, __global const uint4 *restrict a, Span down,
                      __global const uint4 *restrict b, Span across, uint words) {
     uint a_at[COPIES(ROW_SLAB)], b_at[COPIES(COLUMN_SLAB)];
     uint4 a_next[COPIES(ROW_SLAB)], b_next[COPIES(COLUMN_SLAB)];
@@ -252,11 +262,11 @@ INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global con
         const uint next = min(index + 1, slabs - 1) * PANEL_SLAB;
         EACH_COPY(c, ROW_SLAB) a_next[c] = a[a_at[c] + next];
         EACH_COPY(c, COLUMN_SLAB) b_next[c] = b[b_at[c] + next];
-        multiply_slab(sums, slab);
+        multiply_slab(acc, slab);
     }
 }
 #else
-INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global const uint4 *restrict a, Span down,
+INLINE void multiply(__private int16 *acc, __local uint4 *staging, __global const uint4 *restrict a, Span down,
                      __global const uint4 *restrict b, Span across, uint words) {
     __global const uint4 *a_at[ROW_QUADS], *b_at[COLUMN_QUADS];
     EACH(i, ROW_QUADS) a_at[i] = a + quad_start(quad_in(down, row_offset(i)), words);
@@ -268,7 +278,7 @@ INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global con
             EACH(i, ROW_QUADS) rows[i] = WORDS(a_at[i], word);
             EACH(j, COLUMN_QUADS) columns[j] = biased(WORDS(b_at[j], word));
             EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
-                sums[i * COLUMN_QUADS + j] = signed_product(sums[i * COLUMN_QUADS + j], rows[i], columns[j]);
+                acc[i * COLUMN_QUADS + j] = signed_product(acc[i * COLUMN_QUADS + j], rows[i], columns[j]);
         }
         EACH(i, ROW_QUADS) a_at[i] += PANEL_SLAB;
         EACH(j, COLUMN_QUADS) b_at[j] += PANEL_SLAB;
@@ -277,7 +287,7 @@ INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global con
 #endif
 
 
-// output = epilogue(steps * (levels . tiles) * scales + bias + adapter), from a tile's integer sums.
+// output = epilogue(row scale * (panels . tiles) * column scale + bias + adapter), from a tile's accumulators.
 // Offsets into matrices and vectors count 16 bytes; those into tensors count quads.
 
 #define STORE 0
@@ -285,26 +295,26 @@ INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global con
 #define ADD 2
 #define SUMS 3
 
-#define GEMM_PARAMETERS                                                                                               \
-    uint rows, uint columns, uint words, __global const uint4 *restrict levels, __global const uint4 *restrict steps, \
-        uint first_row, __global const uint4 *restrict weights, uint tiles_at, uint scales_at,                        \
-        __global const float4 *restrict biases, uint bias_at, __global const uint4 *restrict low_levels,              \
-        __global const uint4 *restrict low_steps, __global const uint4 *restrict up, uint rank_words,                 \
-        uint up_tiles_at, uint up_scales_at, __global const float4 *restrict gates, uint gate_at, uint table_gate_at, \
-        uint epilogue, __global const void *residual, uint residual_element, uint residual_at, uint residual_stride,  \
+#define GEMM_PARAMETERS                                                                                                    \
+    uint rows, uint columns, uint words, __global const uint4 *restrict panels, __global const uint4 *restrict row_scales, \
+        uint first_row, __global const uint4 *restrict weights, uint tiles_at, uint scales_at,                             \
+        __global const float4 *restrict biases, uint bias_at, __global const uint4 *restrict low_panels,                   \
+        __global const uint4 *restrict low_scales, __global const uint4 *restrict up, uint rank_words,                     \
+        uint up_tiles_at, uint up_scales_at, __global const float4 *restrict gates, uint gate_at,                          \
+        uint epilogue, __global const void *residual, uint residual_element, uint residual_at, uint residual_stride,       \
         __global void *output, uint element, uint output_at, uint stride
-#define GEMM_ARGUMENTS                                                                                                \
-    rows, columns, words, levels, steps, first_row, weights, tiles_at, scales_at, biases, bias_at, low_levels,        \
-        low_steps, up, rank_words, up_tiles_at, up_scales_at, gates, gate_at, table_gate_at, epilogue, residual,      \
+#define GEMM_ARGUMENTS                                                                                              \
+    rows, columns, words, panels, row_scales, first_row, weights, tiles_at, scales_at, biases, bias_at, low_panels, \
+        low_scales, up, rank_words, up_tiles_at, up_scales_at, gates, gate_at, epilogue, residual,                  \
         residual_element, residual_at, residual_stride, output, element, output_at, stride
 
 // One tile of (x down) up. The rank is shallow, so its words come straight from the cache.
-INLINE int16 adapter_sums(int16 sums, __global const uint4 *restrict low, __global const uint4 *restrict up,
+INLINE int16 multiply_adapter(int16 acc, __global const uint4 *restrict low, __global const uint4 *restrict up,
                           uint words) {
 #pragma unroll 4
     for (int word = 0; word < (int)words; ++word)
-        sums = signed_product(sums, WORDS(low, word), biased(WORDS(up, word)));
-    return sums;
+        acc = signed_product(acc, WORDS(low, word), biased(WORDS(up, word)));
+    return acc;
 }
 
 INLINE uint finish_row(float4 v, uint row, uint x, GEMM_PARAMETERS) {
@@ -327,12 +337,12 @@ INLINE uint finish_tile(volatile __global uint *status, uint stage, int16 tile, 
     }
 
     const float4 bias = bias_at == NONE ? (float4)0 : biases[bias_at + x];
-    float16 v = mad(convert_float16(tile) * in_each_column(row_steps(steps, y)),
+    float16 v = mad(convert_float16(tile) * in_each_column(load_scales(row_scales, y)),
                     in_each_row(as_float4(weights[scales_at + x])), in_each_row(bias));
     if (rank_words > 0) {
-        const int16 low = adapter_sums(first_sums(low_steps, y), low_levels + quad_start(y, rank_words),
+        const int16 low = multiply_adapter(initial_acc(low_scales, y), low_panels + quad_start(y, rank_words),
                                        up + up_tiles_at + quad_start(x, rank_words), rank_words);
-        v = mad(convert_float16(low) * in_each_column(row_steps(low_steps, y)),
+        v = mad(convert_float16(low) * in_each_column(load_scales(low_scales, y)),
                 in_each_row(as_float4(up[up_scales_at + x])), v);
     }
     if (epilogue == GELU) {
@@ -341,11 +351,7 @@ INLINE uint finish_tile(volatile __global uint *status, uint stage, int16 tile, 
             report(status, stage, max(max(magnitude(v.lo.lo), magnitude(v.lo.hi)), max(magnitude(v.hi.lo), magnitude(v.hi.hi))), F16);
         v = (float16)(gelu_tanh(v.lo.lo), gelu_tanh(v.lo.hi), gelu_tanh(v.hi.lo), gelu_tanh(v.hi.hi));
     }
-    if (gate_at != NONE) {
-        float4 gate = gates[gate_at + x];
-        if (table_gate_at != NONE) gate += as_float4(weights[table_gate_at + x]);
-        v *= in_each_row(gate);
-    }
+    if (gate_at != NONE) v *= in_each_row(gates[gate_at + x]);
 
     uint largest = finish_row(v.lo.lo, 4 * y, x, GEMM_ARGUMENTS);
     largest = max(largest, finish_row(v.lo.hi, 4 * y + 1, x, GEMM_ARGUMENTS));
@@ -359,18 +365,18 @@ KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
     __local uint4 staging[STAGING];
     Span down, across;
     place_group(GROUP, rows, columns, &down, &across);
-    levels += first_row / 4 * words;
-    steps += first_row / 2;
+    panels += first_row / 4 * words;
+    row_scales += first_row / 2;
 
-    int16 sums[ROW_QUADS * COLUMN_QUADS];
+    int16 acc[ROW_QUADS * COLUMN_QUADS];
     EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
-        sums[i * COLUMN_QUADS + j] = first_sums(steps, quad_in(down, row_offset(i)));
-    multiply(sums, staging, levels, down, weights + tiles_at, across, words);
+        acc[i * COLUMN_QUADS + j] = initial_acc(row_scales, quad_in(down, row_offset(i)));
+    multiply(acc, staging, panels, down, weights + tiles_at, across, words);
 
     uint largest = 0;
     EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS) {
         const uint y = down.first_quad + row_offset(i), x = across.first_quad + column_offset(j);
-        largest = max(largest, finish_tile(status, stage, sums[i * COLUMN_QUADS + j], y, x, GEMM_ARGUMENTS));
+        largest = max(largest, finish_tile(status, stage, acc[i * COLUMN_QUADS + j], y, x, GEMM_ARGUMENTS));
     }
     report(status, stage, largest, element);
 }

@@ -21,7 +21,7 @@
 #define F16_SAFE 65488.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
-// A word is the four INT8 levels that one dot product takes from a row.
+// A word is the four INT8 values that one dot product takes from a row.
 // INT8 matrices are panels of 32 rows, stored [panel][word][row]: the order of the weight tiles.
 // This is the index, in uint4, of a quad's first words. Its next words are WORD_STRIDE further on.
 #define WORD_STRIDE 8
@@ -103,7 +103,8 @@ INLINE float load_value(__global const void *tensor, uint element, uint index) {
     return as_float((uint)((__global const ushort *)tensor)[index] << 16);
 }
 
-// x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
+// The tanh form is x * sigmoid(2 u), with u = sqrt(2 / pi) * (x + 0.044715 x^3). The constants are those
+// of -2 u * log2(e), and the cap keeps the power finite.
 INLINE float4 gelu_tanh(float4 x) {
     const float4 exponent = x * mad(x * x, -0.10294324f, -2.3022082f);
     return x * native_recip(1.0f + powers(fmin(exponent, 60.0f)));
@@ -112,12 +113,14 @@ INLINE float4 gelu_tanh(float4 x) {
 // A loop over a lane's own tiles, which must unroll for them to stay in registers.
 #define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
 
-// Attention's scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+// Attention's scores are scaled by log2(e), so that softmax needs only powers of two. A masked key scores
+// HIDDEN, and a running peak starts at NO_PEAK. Both are finite, since some compilers mishandle infinities.
 #define HIDDEN -1e30f
 #define NO_PEAK -1e29f
 
-// Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
-INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }
+// Beside a quantised matrix lie two uint4 for each quad of rows: their scales, and the sums of their
+// INT8 values.
+INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return as_float4(row_scales[2 * quad]); }
 
 #define LANES 64
 #define MASK_HIDES -8192.0f
@@ -129,11 +132,11 @@ INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_floa
 
 // The channels of one head.
 typedef struct {
-    uint element, at, step;
+    uint element, at, stride;
 } Line;
 
-INLINE Line line_of(uint element, uint at, uint step) {
-    const Line line = {element, at, step};
+INLINE Line line_of(uint element, uint at, uint stride) {
+    const Line line = {element, at, stride};
     return line;
 }
 
@@ -141,17 +144,17 @@ INLINE Line line_of(uint element, uint at, uint step) {
     line_of(name##_element, name##_at + (b) * name##_batch + (t) * name##_token + (h) * name##_head, name##_channel)
 
 INLINE bool is_quad(Line line, uint first, uint end) {
-    return line.step == 1 && line.element != BF16 && (line.at + first) % 4 == 0 && first + 4 <= end;
+    return line.stride == 1 && line.element != BF16 && (line.at + first) % 4 == 0 && first + 4 <= end;
 }
 
 // Four channels from `first` on. Those from `end` on are not read, and are zero.
 INLINE float4 load_channels(__global const void *tensor, Line line, uint first, uint end) {
-    const uint at = line.at + first * line.step;
+    const uint at = line.at + first * line.stride;
     if (is_quad(line, first, end)) return load_quad(tensor, line.element, at / 4);
     float4 v = 0;
 #pragma unroll 1
     for (uint left = min(4u, sub_sat(end, first)); left > 0; --left)
-        v = (float4)(load_value(tensor, line.element, at + (left - 1) * line.step), v.xyz);
+        v = (float4)(load_value(tensor, line.element, at + (left - 1) * line.stride), v.xyz);
     return v;
 }
 
@@ -168,7 +171,7 @@ INLINE uint store_channels(__global void *tensor, Line line, uint first, uint en
     uint largest = 0;
 #pragma unroll 1
     for (uint channel = first; channel < min(first + 4, end); ++channel) {
-        store_value(tensor, line.element, line.at + channel * line.step, v.x);
+        store_value(tensor, line.element, line.at + channel * line.stride, v.x);
         largest = max(largest, as_uint(fabs(v.x)));
         v = v.yzwx;
     }
@@ -241,12 +244,12 @@ KERNEL(LANES) rope(DISPATCH, PLACE_PARAMETERS, uint adjacent, __global const voi
     const uint low = adjacent ? 8 * piece : 4 * piece, high = low + (adjacent ? 4 : channels / 2);
     const uint low_end = adjacent ? channels : channels / 2;
     float8 v = (float8)(load_channels(input, OWN(input), low, low_end), load_channels(input, OWN(input), high, channels));
-    float8 turn = (float8)(load_channels(table, OWN(table), low, low_end), load_channels(table, OWN(table), high, channels));
+    float8 rotation = (float8)(load_channels(table, OWN(table), low, low_end), load_channels(table, OWN(table), high, channels));
     if (adjacent) {
         v = v.s02461357;
-        turn = turn.s02461357;
+        rotation = rotation.s02461357;
     }
-    v = (float8)(mad(-v.hi, turn.hi, v.lo * turn.lo), mad(v.lo, turn.hi, v.hi * turn.lo));
+    v = (float8)(mad(-v.hi, rotation.hi, v.lo * rotation.lo), mad(v.lo, rotation.hi, v.hi * rotation.lo));
     if (adjacent) v = v.s04152637;
     const uint largest = store_channels(output, OWN(output), low, low_end, v.lo);
     report(status, stage, max(largest, store_channels(output, OWN(output), high, channels, v.hi)), output_element);

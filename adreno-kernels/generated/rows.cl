@@ -21,7 +21,7 @@
 #define F16_SAFE 65488.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
-// A word is the four INT8 levels that one dot product takes from a row.
+// A word is the four INT8 values that one dot product takes from a row.
 // INT8 matrices are panels of 32 rows, stored [panel][word][row]: the order of the weight tiles.
 // This is the index, in uint4, of a quad's first words. Its next words are WORD_STRIDE further on.
 #define WORD_STRIDE 8
@@ -103,7 +103,8 @@ INLINE float load_value(__global const void *tensor, uint element, uint index) {
     return as_float((uint)((__global const ushort *)tensor)[index] << 16);
 }
 
-// x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
+// The tanh form is x * sigmoid(2 u), with u = sqrt(2 / pi) * (x + 0.044715 x^3). The constants are those
+// of -2 u * log2(e), and the cap keeps the power finite.
 INLINE float4 gelu_tanh(float4 x) {
     const float4 exponent = x * mad(x * x, -0.10294324f, -2.3022082f);
     return x * native_recip(1.0f + powers(fmin(exponent, 60.0f)));
@@ -112,12 +113,14 @@ INLINE float4 gelu_tanh(float4 x) {
 // A loop over a lane's own tiles, which must unroll for them to stay in registers.
 #define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
 
-// Attention's scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+// Attention's scores are scaled by log2(e), so that softmax needs only powers of two. A masked key scores
+// HIDDEN, and a running peak starts at NO_PEAK. Both are finite, since some compilers mishandle infinities.
 #define HIDDEN -1e30f
 #define NO_PEAK -1e29f
 
-// Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
-INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }
+// Beside a quantised matrix lie two uint4 for each quad of rows: their scales, and the sums of their
+// INT8 values.
+INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return as_float4(row_scales[2 * quad]); }
 
 #define SURVEY_ROWS 128
 
@@ -157,17 +160,17 @@ INLINE float row_sum(__local float *shared, float4 partial) {
     return sum_of(parts.lo + parts.hi);
 }
 
-INLINE float inverse_step(float step) { return step >= FLT_MIN ? 1.0f / step : 0.0f; }
+INLINE float inverse_scale(float scale) { return scale >= FLT_MIN ? 1.0f / scale : 0.0f; }
 
-// Adding this rounds to nearest even, and leaves the level in the low byte.
+// 1.5 * 2^23, where floats are one apart: adding it rounds to nearest even, into the low byte.
 #define ROUNDING 12582912.0f
-INLINE float16 shifted_levels(float16 v) { return fmin(fmax(v, -127.0f), 127.0f) + ROUNDING; }
+INLINE float16 rounded_in_low_byte(float16 v) { return fmin(fmax(v, -127.0f), 127.0f) + ROUNDING; }
 
 INLINE uint low_byte_word(float a, float b, float c, float d) {
     return (as_uint(a) & 0xff) | (as_uint(b) & 0xff) << 8 | (as_uint(c) & 0xff) << 16 | as_uint(d) << 24;
 }
 
-// Word i holds the levels of a[i], b[i], c[i] and d[i].
+// Word i holds the low bytes of a[i], b[i], c[i] and d[i].
 INLINE uint4 low_bytes(float4 a, float4 b, float4 c, float4 d) {
     return (uint4)(low_byte_word(a.x, b.x, c.x, d.x), low_byte_word(a.y, b.y, c.y, d.y),
                    low_byte_word(a.z, b.z, c.z, d.z), low_byte_word(a.w, b.w, c.w, d.w));
@@ -178,11 +181,10 @@ INLINE uint4 low_bytes(float4 a, float4 b, float4 c, float4 d) {
 #define RMS_NORM 2
 #define LAYER_NORM 3
 
-// A norm's factor is `base` plus its gain plus the pass's. Any vector may be missing.
-#define VECTOR_PARAMETERS                                                                                      \
-    __global const float4 *restrict gains, uint gain_at, __global const float4 *restrict biases, uint bias_at, \
-        __global const float4 *restrict modulation, uint pass_gain_at, uint pass_bias_at, float base
-#define VECTOR_ARGUMENTS gains, gain_at, biases, bias_at, modulation, pass_gain_at, pass_bias_at, base
+// A norm's factor is `base` plus its gain. Either vector may be missing.
+#define VECTOR_PARAMETERS \
+    __global const float4 *restrict gains, uint gain_at, __global const float4 *restrict biases, uint bias_at, float base
+#define VECTOR_ARGUMENTS gains, gain_at, biases, bias_at, base
 
 typedef struct {
     uint kind;
@@ -195,26 +197,23 @@ INLINE float16 transformed(float16 v, uint word, Transform t, VECTOR_PARAMETERS)
     if (bias_at != NONE) bias = load_floats(biases + bias_at + word);
     if (t.kind == CENTRE) return v - bias;
     if (gain_at != NONE) gain = load_floats(gains + gain_at + word);
-    if (pass_gain_at != NONE) {
-        gain += load_floats(modulation + pass_gain_at + word);
-        bias += load_floats(modulation + pass_bias_at + word);
-    }
     return mad((v - t.mean) * t.spread, base + gain, bias);
 }
 
-// Transforms each row and stores it as INT8 panels with one step: its peak over 127, or the
-// calibrated `gains[step_at]`. The peak must fit the element type `range`. A row is `segments` heads,
+// Transforms each row and stores it as INT8 panels with one scale: its peak over 127, or
+// `calibrated[step_at]`. The peak must fit the element type `range`. A row is `segments` heads,
 // each of which becomes a matrix of `padded_rows` rows. Padding is zero.
 KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uint words,
                        __global const void *restrict source, uint element, uint source_at, uint stride,
-                       uint kind, VECTOR_PARAMETERS, float eps, uint step_at, uint range,
-                       __global uint *restrict levels, __global uint *restrict steps) {
+                       uint kind, VECTOR_PARAMETERS, float eps, __global const float *restrict calibrated,
+                       uint scale_at, uint range, __global uint *restrict panels, __global uint *restrict row_scales) {
     __local float shared[4][LANES];
     const uint segment = GROUP % segments, row = GROUP / segments * 8 + ROW;
     const uint at = source_at + min(row, rows - 1) * stride + segment * words;
     if (kind == CENTRE) bias_at += segment * words;
     Transform t = {kind, 0.0f, 0.0f};
 
+    // A pass that this kind of transform does not need runs over no words, so no barrier is in a branch.
     const uint centred_words = kind == LAYER_NORM ? words : 0, normed_words = kind >= RMS_NORM ? words : 0;
     float4 sum = 0, squares = 0;
     EACH_RUN(word, centred_words) sum += folded(load_run(source, element, at + word));
@@ -226,36 +225,36 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
     const float square_sum = row_sum(shared[1], squares);
     t.spread = rsqrt(square_sum / (4 * words) + eps);
 
-    const uint measured_words = step_at == NONE ? words : 0;
+    const uint measured_words = scale_at == NONE ? words : 0;
     float4 peak = 0;
     EACH_RUN(word, measured_words)
         peak = fmax(peak, folded_peak(fabs(transformed(load_run(source, element, at + word), word, t, VECTOR_ARGUMENTS))));
     const float8 peaks = exchange(shared[2], peak_of(peak));
     const float row_peak = peak_of(fmax(peaks.lo, peaks.hi));
-    const float step = step_at == NONE ? row_peak / 127.0f : ((__global const float *)gains)[step_at];
-    const float inverse = row < rows ? inverse_step(step) : 0.0f;
+    const float scale = scale_at == NONE ? row_peak / 127.0f : calibrated[scale_at];
+    const float inverse = row < rows ? inverse_scale(scale) : 0.0f;
 
     const uint stored = segment * padded_rows + row;
-    levels += stored / 32 * words * 32 + stored % 32;
-    // A row has at most 2^16 levels, so floats hold their sum exactly. Zero times a value that is not
+    panels += stored / 32 * words * 32 + stored % 32;
+    // A row has at most 2^16 values, so floats hold their sum exactly. Zero times a value that is not
     // finite is a NaN, which stays.
-    float4 level_sum = 0, poison = square_sum * 0.0f;
+    float4 quantised_sum = 0, poison = square_sum * 0.0f;
     EACH_RUN(word, words) {
         const float16 v = transformed(load_run(source, element, at + word), word, t, VECTOR_ARGUMENTS);
-        const float16 rounded = shifted_levels(v * inverse);
+        const float16 rounded = rounded_in_low_byte(v * inverse);
         poison += folded(v * 0.0f);
-        level_sum += folded(rounded - ROUNDING);
+        quantised_sum += folded(rounded - ROUNDING);
         const uint4 packed = low_bytes(rounded.s048c, rounded.s159d, rounded.s26ae, rounded.s37bf);
-        __global uint *target = levels + word * 32;
+        __global uint *target = panels + word * 32;
         target[0] = packed.x;
         target[32] = packed.y;
         target[64] = packed.z;
         target[96] = packed.w;
     }
-    const int total = convert_int(row_sum(shared[3], level_sum));
+    const int total = convert_int(row_sum(shared[3], quantised_sum));
     if (PART == 0) {
-        steps[stored / 4 * 8 + stored % 4] = as_uint(step);
-        steps[stored / 4 * 8 + stored % 4 + 4] = as_uint(total);
+        row_scales[stored / 4 * 8 + stored % 4] = as_uint(scale);
+        row_scales[stored / 4 * 8 + stored % 4 + 4] = as_uint(total);
     }
     report(status, stage, magnitude(poison + row_peak), range);
 }
@@ -282,8 +281,8 @@ KERNEL(LANES) normalise(DISPATCH, uint rows, uint words,
         const uint at = target_at + row * stride + word;
         float16 v = load_run(source, source_element, source_at + word) * spread * load_floats(gains + gain_at + word);
         if (head_words > 0) {
-            const float16 turn = load_floats(rope + rope_at + word % head_words);
-            const float8 even = mad(-v.odd, turn.odd, v.even * turn.even), odd = mad(v.even, turn.odd, v.odd * turn.even);
+            const float16 rotation = load_floats(rope + rope_at + word % head_words);
+            const float8 even = mad(-v.odd, rotation.odd, v.even * rotation.even), odd = mad(v.even, rotation.odd, v.odd * rotation.even);
             v.even = even;
             v.odd = odd;
         }
@@ -315,7 +314,7 @@ KERNEL(LANES) survey(DISPATCH, uint rows, uint quads, __global const void *restr
     runs[2 * quads] = greatest;
 }
 
-// Joins the runs into three rows: each column's mean, the middle of its range, and its INT8 step.
+// Joins the runs into three rows: each column's mean, the middle of its range, and its INT8 scale.
 KERNEL(LANES) summarise(DISPATCH, uint rows, uint quads, __global const float4 *restrict runs,
                         __global float4 *restrict summary) {
     const uint quad = GROUP * LANES + LANE;
@@ -337,15 +336,15 @@ KERNEL(LANES) summarise(DISPATCH, uint rows, uint quads, __global const float4 *
 // Stores attention's values as panels of channels whose words run along the keys.
 KERNEL(LANES) transpose_values(DISPATCH, uint keys, uint words, uint quads, __global const void *restrict source,
                                uint element, uint source_at, uint stride, __global const float4 *restrict summary,
-                               __global uint4 *restrict levels) {
+                               __global uint4 *restrict panels) {
     const uint index = GROUP * LANES + LANE, quad = index % quads, word = index / quads;
     if (word >= words) return;
-    const float4 middle = summary[quads + quad], step = summary[2 * quads + quad];
-    const float4 inverse = (float4)(inverse_step(step.x), inverse_step(step.y), inverse_step(step.z), inverse_step(step.w));
+    const float4 middle = summary[quads + quad], scale = summary[2 * quads + quad];
+    const float4 inverse = (float4)(inverse_scale(scale.x), inverse_scale(scale.y), inverse_scale(scale.z), inverse_scale(scale.w));
     float4 rows[4];
 #pragma unroll
     for (uint key = 0; key < 4; ++key) rows[key] = load_quad(source, element, source_at + min(4 * word + key, keys - 1) * stride + quad);
-    const float16 tile = shifted_levels(((float16)(rows[0], rows[1], rows[2], rows[3]) - in_each_row(middle)) * in_each_row(inverse));
-    levels[quad_start(quad, words) + word * WORD_STRIDE] = low_bytes(tile.lo.lo, tile.lo.hi, tile.hi.lo, tile.hi.hi);
+    const float16 tile = rounded_in_low_byte(((float16)(rows[0], rows[1], rows[2], rows[3]) - in_each_row(middle)) * in_each_row(inverse));
+    panels[quad_start(quad, words) + word * WORD_STRIDE] = low_bytes(tile.lo.lo, tile.lo.hi, tile.hi.lo, tile.hi.hi);
 }
 

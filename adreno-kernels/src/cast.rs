@@ -1,10 +1,9 @@
 //! Converts between FP32 and FP16.
 
 use crate::plan::{Builder, Slot, require};
+use crate::strided::{Combine, Strided};
 use crate::tensor::View;
-use crate::{Element, Kernels, Plan, PlanError, Program, Traffic};
-
-const LANES: usize = 64;
+use crate::{Element, Kernels, Plan, PlanError};
 
 /// Copies the dense buffer `input` to `output`, rounding to nearest even. A value that the output
 /// cannot hold sets the status. There is no scratch.
@@ -19,7 +18,7 @@ pub struct Cast {
 }
 
 impl Cast {
-    /// Plans it.
+    /// The one dispatch that makes the copy.
     ///
     /// # Errors
     /// If the length is not allowed.
@@ -30,16 +29,9 @@ impl Cast {
         )?;
         let input = View::dense(Slot::input("input"), self.from, 1, self.len).checked(4)?;
         let output = View::dense(Slot::output("output"), self.to, 1, self.len).checked(4)?;
-        let program = Program::new("cast", LANES, 0)
-            .define("LANES", LANES)
-            .fragment(include_str!("cl/cast.cl"));
+        let [input, output] = [input, output].map(|view| Strided::of_rows(view, 1));
         let mut builder = Builder::new(kernels, "the input");
-        builder
-            .call(&program, "cast", (self.len / 4).div_ceil(LANES))
-            .words([self.len / 4, self.from as usize, self.to as usize])
-            .buffer(input.slot, input.end())
-            .buffer(output.slot, output.end())
-            .done(0, Traffic::streamed(input.bytes() + output.bytes()));
+        builder.combine(Combine::Copy, input, None, output);
         builder.finish()
     }
 }

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-/// How kernels multiply four INT8 pairs and add them to a 32-bit sum. All give the same sums.
+/// How kernels multiply four INT8 pairs and add them to an INT32 accumulator. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DotProduct {
-    /// `dot_acc_sat_4x8packed_*` of `cl_khr_integer_dot_product`. No sum here can saturate.
+    /// `dot_acc_sat_4x8packed_*` of `cl_khr_integer_dot_product`. No accumulator here can saturate.
     Khronos,
     /// `dot_4x8packed_*` of the same extension and an addition, which some drivers run faster.
     KhronosUnsaturated,
@@ -34,18 +34,18 @@ impl DotProduct {
             Self::Khronos => {
                 "#pragma OPENCL EXTENSION cl_khr_integer_dot_product : enable\n\
                  #define DOT_SIGNED dot_acc_sat_4x8packed_ss_int\n\
-                 #define DOT_MIXED dot_acc_sat_4x8packed_su_int\n"
+                 #define DOT_UNSIGNED dot_acc_sat_4x8packed_su_int\n"
             }
             Self::KhronosUnsaturated => {
                 "#pragma OPENCL EXTENSION cl_khr_integer_dot_product : enable\n\
                  #define DOT_SIGNED(a, b, sum) (dot_4x8packed_ss_int(a, b) + (sum))\n\
-                 #define DOT_MIXED(a, b, sum) (dot_4x8packed_su_int(a, b) + (sum))\n"
+                 #define DOT_UNSIGNED(a, b, sum) (dot_4x8packed_su_int(a, b) + (sum))\n"
             }
             Self::Qualcomm => {
                 "#pragma OPENCL EXTENSION cl_qcom_dot_product8 : enable\n\
                  #define DOT_LACKS_SIGNED\n\
                  #define DOT_SIGNED qcom_dot8_acc\n\
-                 #define DOT_MIXED qcom_dot8_acc\n"
+                 #define DOT_UNSIGNED qcom_dot8_acc\n"
             }
             Self::NvidiaPtx => include_str!("cl/dot_ptx.cl"),
             Self::Plain => "",

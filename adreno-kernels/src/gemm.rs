@@ -5,16 +5,16 @@ use std::ops::Range;
 use heterovdiff_layout::{MatrixLayout, tile};
 
 use crate::plan::{Builder, Call, Slot, require};
-use crate::rows::{PanelSlots, Panels, Transform, Vector};
+use crate::rows::{PanelSlots, Panels};
 use crate::source::Source;
 use crate::tensor::View;
 use crate::traffic::WAVE;
 use crate::{Element, GemmVariant, Kernels, Plan, PlanError, Program, Tensor, Traffic};
 
 pub(crate) const WEIGHTS: Slot = Slot::input("weights");
-pub(crate) const ACTIVATIONS: PanelSlots = PanelSlots::new("levels", "steps");
+const ACTIVATIONS: PanelSlots = PanelSlots::new("panels", "scales");
 const LOW: Slot = Slot::scratch("adapter product");
-const LOW_PANELS: PanelSlots = PanelSlots::new("adapter levels", "adapter steps");
+const LOW_PANELS: PanelSlots = PanelSlots::new("adapter panels", "adapter scales");
 /// The longest sum. With a 128 added to one operand it still fits an `i32`.
 const MAX_INPUTS: usize = 1 << 15;
 /// The most rows for which `gemm_thin.cl` takes the place of a tile that would be mostly padding.
@@ -31,7 +31,7 @@ pub enum Epilogue {
     Gelu,
     /// Adds it to the output.
     Add,
-    /// Stores the exact `i32` sums of the levels instead, in the place of an FP32 output's values.
+    /// Stores the exact `i32` accumulators instead, in the place of an FP32 output's values.
     /// Scales, bias and adapter are left out.
     Sums,
 }
@@ -44,8 +44,8 @@ pub enum Epilogue {
 /// | `weights` | Tiles, scales and the FP32 bias, as `heterovdiff_layout` stores them. Read in place |
 /// | `output` | `[rows][columns.len()]`, as [`output`](Self::output) says |
 ///
-/// Each row of the input is rounded to INT8, with its peak over 127 as the step: about 0.8% of
-/// relative L2 on Gaussian data. The sums are exact. Scratch is about a byte for each input value.
+/// Each row of the input is rounded to INT8, with its peak over 127 as the scale: about 0.8% of
+/// relative L2 on Gaussian data. Accumulation is exact. Scratch is about a byte for each input value.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Gemm {
@@ -86,7 +86,7 @@ impl Gemm {
         }
     }
 
-    /// Plans it.
+    /// The dispatches that quantise the input and multiply it.
     ///
     /// # Errors
     /// Names the first size or offset that is not allowed.
@@ -102,14 +102,14 @@ impl Gemm {
             .checked(4)?;
         let mut builder = Builder::new(kernels, "quantise");
         let panels = ACTIVATIONS.sized(1, self.rows, tile::SIDE, input.width);
-        builder.quantise(input, Transform::Plain, None, panels);
+        builder.quantise(input, panels);
         builder.stage = "gemm";
         let first = self.columns.start;
         builder.gemm(&Product {
-            bias: self.bias.map(|offset| Vector {
-                slot: WEIGHTS,
-                offset: offset + first * size_of::<f32>(),
-                len: output.width,
+            bias: self.bias.map(|offset| {
+                let mut bias = View::dense(WEIGHTS, Element::F32, 1, output.width);
+                bias.tensor.offset = offset / size_of::<f32>() + first;
+                bias
             }),
             adapter: self
                 .adapter
@@ -189,12 +189,10 @@ pub(crate) struct Product {
     /// Which of the input's matrices.
     pub segment: usize,
     pub matrix: Operand,
-    pub bias: Option<Vector>,
+    pub bias: Option<View>,
     pub adapter: Option<[Operand; 2]>,
     /// Multiplies each row.
-    pub gate: Option<Vector>,
-    /// Is added to the gate. It lies in the matrix's buffer.
-    pub table_gate: Option<Vector>,
+    pub gate: Option<View>,
     pub epilogue: Epilogue,
     /// What [`Epilogue::Add`] adds to, if not to the output.
     pub residual: Option<View>,
@@ -210,7 +208,6 @@ impl Product {
             bias: None,
             adapter: None,
             gate: None,
-            table_gate: None,
             epilogue: Epilogue::Store,
             residual: None,
             output,
@@ -283,7 +280,6 @@ impl Builder {
             matrix,
             bias,
             gate,
-            table_gate,
             epilogue,
             output,
             ..
@@ -318,23 +314,20 @@ impl Builder {
 
         self.call_in(source, "gemm", groups)
             .words([output.rows, output.width, matrix.inputs / 4])
-            .optional(Some(input.levels()))
-            .optional(Some(input.steps()))
+            .optional(Some(input.values()))
+            .optional(Some(input.scales()))
             .words([product.segment * input.padded_rows])
-            .buffer(
-                matrix.slot,
-                matrix.end.max(table_gate.map_or(0, Vector::end)),
-            )
+            .buffer(matrix.slot, matrix.end)
             .words([matrix.tiles / 16, matrix.scales / 16])
             .vector(bias)
-            .optional(low.map(|low| low.levels()))
-            .optional(low.map(|low| low.steps()))
+            .optional(low.map(|low| low.values()))
+            .optional(low.map(|low| low.scales()))
             .optional(up.map(|up| (up.slot, up.end)))
             .words(up.map_or([0, Call::NONE, Call::NONE], |up| {
                 [rank / 4, up.tiles / 16, up.scales / 16]
             }))
             .vector(gate)
-            .words([Vector::start(table_gate), epilogue as usize])
+            .words([epilogue as usize])
             .tensor(residual)
             .tensor(output)
             .done(
@@ -348,7 +341,7 @@ impl Builder {
         let low = View::dense(LOW, Element::F32, rows, rank);
         self.gemm(&Product::new(input, down, low));
         let panels = LOW_PANELS.sized(1, rows, tile::SIDE, rank);
-        self.quantise(low, Transform::Plain, None, panels);
+        self.quantise(low, panels);
         panels
     }
 }

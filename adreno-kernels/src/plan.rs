@@ -1,6 +1,7 @@
 //! A launch plan: programs, buffers and dispatches, as plain data.
 
 use std::fmt::Display;
+use std::sync::LazyLock;
 
 use crate::source::Source;
 use crate::tensor::View;
@@ -166,6 +167,12 @@ impl Plan {
         Some((self.dispatches.get(index)?, overflowed))
     }
 
+    /// The first operation that uses the buffer of this index.
+    pub(crate) fn first_user(&self, buffer: usize) -> Option<usize> {
+        let uses = |one: &&Dispatch| one.arguments.contains(&Argument::Buffer(buffer));
+        self.dispatches.iter().find(uses)?.operation
+    }
+
     fn sort_programs(&mut self) {
         let work = |program| -> u64 {
             let own = self
@@ -308,9 +315,22 @@ impl Builder {
         };
         let mut needs = self.plan.buffers.iter().enumerate();
         let (index, need) = needs.find(|(_, need)| need.bytes > limit(need))?;
-        let mut dispatches = self.plan.dispatches.iter();
-        let user = dispatches.find(|one| one.arguments.contains(&Argument::Buffer(index)));
-        Some((*need, limit(need), user.and_then(|user| user.operation)))
+        Some((*need, limit(need), self.plan.first_user(index)))
+    }
+
+    /// Gives each buffer a name of its own in place of its number. Those called `slot` take `names`.
+    pub fn name_buffers(&mut self, slot: &str, names: &[&'static str]) {
+        // A block has under 64 buffers, since its locals share them.
+        static BY_INDEX: LazyLock<[String; 256]> =
+            LazyLock::new(|| std::array::from_fn(|index| format!("scratch {index}")));
+        for (need, by_index) in self.plan.buffers.iter_mut().zip(&*BY_INDEX) {
+            let number = std::mem::take(&mut need.number);
+            if need.name == slot {
+                need.name = names[number];
+            } else if number > 0 {
+                need.name = by_index;
+            }
+        }
     }
 
     /// Holds the plan to its profile's limits.

@@ -16,65 +16,30 @@ pub(crate) fn program() -> Program {
         .fragment(include_str!("cl/rows.cl"))
 }
 
-/// FP32 values at a byte offset of a buffer. The offset is a multiple of 16, except for one value.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Vector {
-    pub slot: Slot,
-    pub offset: usize,
-    pub len: usize,
-}
-
-impl Vector {
-    pub const fn end(self) -> usize {
-        self.offset + self.len * size_of::<f32>()
-    }
-
-    /// The offset in quads, or `NONE`.
-    pub fn start(vector: Option<Self>) -> usize {
-        vector.map_or(Call::NONE, |vector| vector.offset / 16)
-    }
-
-    /// The buffer that all of `vectors` lie in, and how much of it they need.
-    pub fn buffer<const N: usize>(vectors: [Option<Self>; N]) -> Option<(Slot, usize)> {
-        let last = vectors
-            .into_iter()
-            .flatten()
-            .max_by_key(|vector| vector.end())?;
-        Some((last.slot, last.end()))
-    }
-}
-
 impl Call<'_> {
-    /// A vector's buffer and its start.
-    pub fn vector(self, vector: Option<Vector>) -> Self {
-        self.optional(Vector::buffer([vector]))
-            .words([Vector::start(vector)])
+    /// The buffer of one row of FP32 values, and its offset in units of `unit` values or `NONE`.
+    fn placed(self, row: Option<View>, unit: usize) -> Self {
+        self.optional(row.map(|row| (row.slot, row.end())))
+            .words([row.map_or(Self::NONE, |row| row.tensor.offset / unit)])
     }
-}
 
-/// A row of the block's modulation table and the row of the pass's that is added to it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Modulated {
-    pub table: Vector,
-    pub pass: Vector,
+    /// The same, in quads.
+    pub fn vector(self, vector: Option<View>) -> Self {
+        self.placed(vector, 4)
+    }
 }
 
 /// What happens to a row before it is quantised.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Transform {
     Plain,
-    Centre(Vector),
+    Centre(View),
     /// A layer norm if `centred`, or else an RMS norm. If `modulated`, the factor is one plus the gain.
     Norm {
         centred: bool,
-        gain: Option<Vector>,
-        bias: Option<Vector>,
+        gain: Option<View>,
+        bias: Option<View>,
         modulated: bool,
-        eps: f32,
-    },
-    Modulate {
-        scale: Modulated,
-        shift: Modulated,
         eps: f32,
     },
 }
@@ -82,22 +47,22 @@ pub(crate) enum Transform {
 /// The two buffers of a quantised matrix.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PanelSlots {
-    pub levels: Slot,
-    pub steps: Slot,
+    pub values: Slot,
+    pub scales: Slot,
 }
 
 impl PanelSlots {
-    pub const fn new(levels: &'static str, steps: &'static str) -> Self {
+    pub const fn new(values: &'static str, scales: &'static str) -> Self {
         Self {
-            levels: Slot::scratch(levels),
-            steps: Slot::scratch(steps),
+            values: Slot::scratch(values),
+            scales: Slot::scratch(scales),
         }
     }
 
     pub const fn numbered(self, number: usize) -> Self {
         Self {
-            levels: self.levels.numbered(number),
-            steps: self.steps.numbered(number),
+            values: self.values.numbered(number),
+            scales: self.scales.numbered(number),
         }
     }
 
@@ -118,7 +83,7 @@ impl PanelSlots {
     }
 }
 
-/// INT8 matrices in panels, with a step and a sum for each row.
+/// INT8 matrices in panels, with a scale and a sum for each row.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Panels {
     pub slots: PanelSlots,
@@ -128,71 +93,54 @@ pub(crate) struct Panels {
 }
 
 impl Panels {
-    pub const fn levels(&self) -> (Slot, usize) {
+    pub const fn values(&self) -> (Slot, usize) {
         (
-            self.slots.levels,
+            self.slots.values,
             self.segments * self.padded_rows * self.width,
         )
     }
 
-    pub const fn steps(&self) -> (Slot, usize) {
-        (self.slots.steps, self.segments * self.padded_rows * 8)
+    pub const fn scales(&self) -> (Slot, usize) {
+        (self.slots.scales, self.segments * self.padded_rows * 8)
     }
 }
 
 impl Builder {
-    /// Quantises `source` into `panels`, with a step for each row or the given one.
-    pub fn quantise(
-        &mut self,
-        source: View,
-        transform: Transform,
-        step: Option<Vector>,
-        panels: Panels,
-    ) {
-        self.quantise_within(Element::F32, source, transform, step, panels);
+    /// Quantises `source` into `panels`, with a scale for each row.
+    pub fn quantise(&mut self, source: View, panels: Panels) {
+        self.quantise_transformed(source, Transform::Plain, None, Element::F32, panels);
     }
 
-    /// [`quantise`](Self::quantise), which is a fault unless `range` can hold the transformed values.
-    pub fn quantise_within(
+    /// [`quantise`](Self::quantise) after `transform`, with one `scale` for all rows if it is given.
+    /// It is a fault unless `range` can hold each row's peak.
+    pub fn quantise_transformed(
         &mut self,
-        range: Element,
         source: View,
         transform: Transform,
-        step: Option<Vector>,
+        scale: Option<View>,
+        range: Element,
         panels: Panels,
     ) {
-        let (kind, [gain, bias], [pass_gain, pass_bias], modulated, eps) = match transform {
-            Transform::Plain => (0, [None; 2], [None; 2], false, 1.0),
-            Transform::Centre(mean) => (1, [None, Some(mean)], [None; 2], false, 1.0),
+        // The kinds are the constants of `cl/rows.cl`.
+        let (kind, gain, bias, modulated, eps) = match transform {
+            Transform::Plain => (0, None, None, false, 1.0),
+            Transform::Centre(mean) => (1, None, Some(mean), false, 1.0),
             Transform::Norm {
                 centred,
                 gain,
                 bias,
                 modulated,
                 eps,
-            } => (
-                2 + usize::from(centred),
-                [gain, bias],
-                [None; 2],
-                modulated,
-                eps,
-            ),
-            Transform::Modulate { scale, shift, eps } => (
-                3,
-                [Some(scale.table), Some(shift.table)],
-                [Some(scale.pass), Some(shift.pass)],
-                true,
-                eps,
-            ),
+            } => (2 + usize::from(centred), gain, bias, modulated, eps),
         };
         // Rows wider than the hidden state may leave the cache between passes.
-        let reads = if panels.width > 2048 && step.is_none() {
+        let reads = if panels.width > 2048 && scale.is_none() {
             2
         } else {
             1
         };
         let traffic =
-            Traffic::streamed(reads * source.bytes() + panels.levels().1 + panels.steps().1);
+            Traffic::streamed(reads * source.bytes() + panels.values().1 + panels.scales().1);
         self.call_in(
             Source::Rows,
             "quantise",
@@ -206,19 +154,14 @@ impl Builder {
         ])
         .tensor(source)
         .words([kind])
-        .optional(Vector::buffer([gain, step]))
-        .words([Vector::start(gain)])
+        .vector(gain)
         .vector(bias)
-        .optional(Vector::buffer([pass_gain, pass_bias]))
-        .words([pass_gain, pass_bias].map(Vector::start))
         .float(f32::from(modulated || gain.is_none()))
         .float(eps)
-        .words([
-            step.map_or(Call::NONE, |step| step.offset / size_of::<f32>()),
-            range as usize,
-        ])
-        .optional(Some(panels.levels()))
-        .optional(Some(panels.steps()))
+        .placed(scale, 1)
+        .words([range as usize])
+        .optional(Some(panels.values()))
+        .optional(Some(panels.scales()))
         .done(0, traffic);
     }
 
@@ -227,7 +170,7 @@ impl Builder {
     pub fn normalise(
         &mut self,
         source: View,
-        gain: Vector,
+        gain: View,
         eps: f32,
         rope: Option<View>,
         target: View,
@@ -240,21 +183,20 @@ impl Builder {
             .vector(Some(gain))
             .float(eps)
             .optional(rope.map(|rope| (rope.slot, rope.end())))
-            .words(rope.map_or(
-                [0, 0, 1, 0],
-                |View {
-                     tensor,
-                     rows,
-                     width,
-                     ..
-                 }| { [tensor.offset / 4, tensor.stride / 4, rows, width / 4] },
-            ))
+            .words(rope.map_or([0, 0, 1, 0], |it| {
+                [
+                    it.tensor.offset / 4,
+                    it.tensor.stride / 4,
+                    it.rows,
+                    it.width / 4,
+                ]
+            }))
             .tensor(target)
             .done(0, traffic);
     }
 
-    /// Leaves each column's mean, middle and step in `summary`. Returns the means.
-    pub fn summarise(&mut self, source: View, summary: Slot) -> Vector {
+    /// Leaves each column's mean, zero point and scale in `summary`. Returns the means.
+    pub fn summarise(&mut self, source: View, summary: Slot) -> View {
         let (quads, runs) = (source.width / 4, source.rows.div_ceil(SURVEY_ROWS));
         let bytes = summary_bytes(source.width);
         self.call_in(Source::Rows, "survey", (runs * quads).div_ceil(LANES))
@@ -267,20 +209,16 @@ impl Builder {
             .buffer(RUNS, runs * bytes)
             .buffer(summary, bytes)
             .done(0, Traffic::streamed((runs + 1) * bytes));
-        Vector {
-            slot: summary,
-            offset: 0,
-            len: source.width,
-        }
+        View::dense(summary, Element::F32, 1, source.width)
     }
 
-    /// Quantises each column of `source` about its middle, into panels `padded_keys` deep.
+    /// Quantises each column of `source` about the middle of its range, into panels `padded_keys` deep.
     pub fn transpose_values(
         &mut self,
         source: View,
         summary: Slot,
         padded_keys: usize,
-        levels: Slot,
+        values: Slot,
     ) {
         let (words, quads, bytes) = (
             padded_keys / 4,
@@ -295,7 +233,7 @@ impl Builder {
         .words([source.rows, words, quads])
         .tensor(source)
         .buffer(summary, summary_bytes(source.width))
-        .buffer(levels, bytes)
+        .buffer(values, bytes)
         .done(0, Traffic::streamed(source.bytes() + bytes));
     }
 }

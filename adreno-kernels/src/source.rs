@@ -73,7 +73,7 @@ impl Program {
         program.fragment(include_str!("cl/common.cl"))
     }
 
-    /// Adds `signed_product` and `mixed_product` in the spelling of `dot`.
+    /// Adds `signed_product` and `unsigned_product` in the spelling of `dot`.
     pub(crate) fn with_products(mut self, dot: DotProduct) -> Self {
         self.name = format!("{}.{dot}", self.name);
         self.dot = Some(dot);

@@ -79,13 +79,6 @@ impl View {
         Tensor::dense(element, width).view(slot, rows, width)
     }
 
-    /// `rows` rows from row `first` on.
-    pub const fn strip(mut self, first: usize, rows: usize) -> Self {
-        self.tensor.offset += first * self.tensor.stride;
-        self.rows = rows;
-        self
-    }
-
     /// Bytes of the values alone.
     pub const fn bytes(&self) -> usize {
         self.rows * self.width * self.tensor.element.bytes()

@@ -19,8 +19,8 @@ impl Profile {
     /// Every profile.
     pub const ALL: &[Self] = &[Self::Adreno, Self::Desktop];
 
-    /// The most sums that a lane may carry through a kernel's main loop. Attention may form half as many
-    /// again within one round of it.
+    /// The most accumulators that a lane may keep through a kernel's main loop. Attention may have half
+    /// as many again for the PV product of one block of keys.
     #[must_use]
     pub const fn accumulators(self) -> usize {
         self.pick(32, 64)
@@ -38,7 +38,7 @@ impl Profile {
         self.pick(256 << 20, i32::MAX as usize)
     }
 
-    /// The feed-forward layer runs on as many rows at a time as fit this many bytes.
+    /// A GEMM that widens its rows, as a feed-forward layer does, takes as many at a time as fit this.
     pub(crate) const fn strip_bytes(self) -> usize {
         self.pick(64 << 20, 640 << 20)
     }
@@ -119,7 +119,7 @@ impl GemmVariant {
         self.tile[0] * self.tile[1] / self.accumulators()
     }
 
-    /// Sums that a lane carries through the main loop.
+    /// Accumulators that a lane keeps through the main loop.
     #[must_use]
     pub const fn accumulators(self) -> usize {
         self.lane[0] * self.lane[1]
@@ -145,17 +145,18 @@ impl fmt::Display for GemmVariant {
 }
 
 /// A form of attention. It prints as fused or split, the work-group's queries and channels, the
-/// lane's, whether keys and values are staged in local memory, and the channels that a lane mixes at once.
+/// lane's, whether keys and values are staged in local memory, and after `m` the channels of one pass
+/// of a lane's PV product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionVariant {
     /// Queries of a work-group.
     pub(crate) queries: usize,
     /// Output channels of a lane. Sixteen lanes share each four queries.
     pub(crate) lane_channels: usize,
-    /// Channels whose integer sums a lane forms at once.
-    pub(crate) mixed: usize,
+    /// Channels of one pass of a lane's PV product.
+    pub(crate) pv_channels: usize,
     pub(crate) staged: bool,
-    /// Whether scores, softmax and mixing are three kernels.
+    /// Whether scores, softmax and the PV product are three kernels.
     pub(crate) split: bool,
     pub(crate) unroll: usize,
 }
@@ -164,7 +165,7 @@ impl AttentionVariant {
     /// Every variant.
     pub const ALL: &[Self] = &[
         Self {
-            mixed: 8,
+            pv_channels: 8,
             ..Self::fused(32, 8)
         },
         Self::fused(64, 8),
@@ -187,7 +188,7 @@ impl AttentionVariant {
         Self {
             queries,
             lane_channels,
-            mixed: 4,
+            pv_channels: 4,
             staged: true,
             split: false,
             unroll: 8,
@@ -200,16 +201,16 @@ impl AttentionVariant {
         4 * self.queries
     }
 
-    /// Output sums that a lane carries from one block of keys to the next.
+    /// FP32 accumulators of the output, which a lane keeps from one block of keys to the next.
     #[must_use]
     pub const fn accumulators(self) -> usize {
         4 * self.lane_channels
     }
 
-    /// Integer sums that a lane forms beside those, within one block of keys.
+    /// INT32 accumulators that a lane has beside those, for the PV product of one block of keys.
     #[must_use]
     pub const fn passing_sums(self) -> usize {
-        4 * self.mixed
+        4 * self.pv_channels
     }
 
     /// Output channels of a work-group. Wider heads are shared among several.
@@ -226,7 +227,7 @@ impl fmt::Display for AttentionVariant {
             (self.queries, self.channels(), self.lane_channels);
         f.pad(&format!(
             "{form}-{queries}x{channels}-4x{lane_channels}-{staging}-m{}",
-            self.mixed
+            self.pv_channels
         ))
     }
 }

@@ -63,21 +63,73 @@ impl Backend {
     }
 }
 
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(Self::NAMES[*self as usize])
+/// What runs the NPU's kernels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum NpuBackend {
+    /// FastRPC on a machine that has it, and otherwise the instruction model.
+    #[default]
+    Auto,
+    /// The real DSP, through `libcdsprpc.so`.
+    FastRpc,
+    /// The DSP library under `qemu-hexagon`, behind a stand-in `libcdsprpc.so`.
+    Qemu,
+    /// The instruction model, in this process.
+    Model,
+}
+
+impl NpuBackend {
+    const ALL: &[Self] = &[Self::Auto, Self::FastRpc, Self::Qemu, Self::Model];
+
+    /// What [`FromStr`] takes.
+    pub const NAMES: &[&str] = &["auto", "fastrpc", "qemu", "model"];
+
+    /// The backend of an open session.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn of(backend: Backend) -> Self {
+        match backend {
+            Backend::FastRpc => Self::FastRpc,
+            Backend::Qemu => Self::Qemu,
+            _ => Self::Model,
+        }
+    }
+
+    /// What opening it tries first.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn first_choice(self) -> Backend {
+        match self {
+            Self::Auto | Self::FastRpc => Backend::FastRpc,
+            Self::Qemu => Backend::Qemu,
+            Self::Model => Backend::Model,
+        }
     }
 }
 
-impl FromStr for Backend {
-    type Err = Error;
+/// Prints and parses an enum by its `NAMES`. `$what` is its name in messages.
+macro_rules! named {
+    ($enum:ty, $what:literal) => {
+        impl fmt::Display for $enum {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(Self::NAMES[*self as usize])
+            }
+        }
 
-    fn from_str(name: &str) -> Result<Self, Error> {
-        let found = Self::NAMES.iter().position(|&one| one == name);
-        let unknown = || {
-            let names = Self::NAMES.join(", ");
-            Error::Invalid(format!("`{name}` is no backend: choose one of {names}"))
-        };
-        found.map(|index| Self::ALL[index]).ok_or_else(unknown)
-    }
+        impl FromStr for $enum {
+            type Err = Error;
+
+            fn from_str(name: &str) -> Result<Self, Error> {
+                let found = Self::NAMES.iter().position(|&one| one == name);
+                found.map(|index| Self::ALL[index]).ok_or_else(|| {
+                    let names = Self::NAMES.join(", ");
+                    Error::Invalid(format!("`{name}` is no {}: choose one of {names}", $what))
+                })
+            }
+        }
+    };
 }
+
+named!(Backend, "backend");
+named!(NpuBackend, "NPU backend");

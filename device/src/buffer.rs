@@ -58,6 +58,18 @@ impl Buffer {
         Self::new(Memory::Imported(Region::from_fd(fd, kind, bytes)?))
     }
 
+    /// `region` itself. An engine that needs a copy of it makes one only after each write guard.
+    #[doc(hidden)]
+    pub fn of_guarded(region: &Region) -> Result<Self> {
+        Self::new(Memory::Allocated(region.clone()))
+    }
+
+    /// `region` itself, which another process may write between runs.
+    #[doc(hidden)]
+    pub fn of_shared(region: &Region) -> Result<Self> {
+        Self::new(Memory::Imported(region.clone()))
+    }
+
     /// The length.
     #[must_use]
     pub const fn bytes(&self) -> usize {

@@ -4,9 +4,7 @@ use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use crate::buffer::Memory;
 use crate::engine::{Counts, Prepare};
-use crate::memory::Region;
 use crate::program::{Element, Program};
 use crate::{Backend, Buffer, Error, Prepared, Result};
 
@@ -26,7 +24,7 @@ pub struct Options {
 #[derive(Clone)]
 pub struct Device {
     backend: Backend,
-    engine: Arc<dyn Prepare>,
+    pub(crate) engine: Arc<dyn Prepare>,
 }
 
 impl Device {
@@ -52,11 +50,10 @@ impl Device {
             #[cfg(feature = "npu")]
             Backend::FastRpc | Backend::Qemu | Backend::Model => {
                 use crate::npu::{Npu, Windowed};
-                let npu = Windowed::new(Npu::open(backend)?, options.npu_window_bytes)?;
-                Ok(Self::new(backend, npu))
+                Windowed::new(Npu::open(backend)?, options.npu_window_bytes).map(Self::from)
             }
             #[cfg(feature = "gpu")]
-            Backend::Gpu => Ok(Self::new(backend, crate::gpu::Gpu::open(&options.gpu)?)),
+            Backend::Gpu => crate::gpu::Gpu::open(&options.gpu).map(Self::from),
             #[cfg(feature = "cpu")]
             Backend::Cpu => Ok(Self::new(backend, crate::cpu::Cpu)),
             #[allow(unreachable_patterns, reason = "a build may lack any engine")]
@@ -69,6 +66,7 @@ impl Device {
         }
     }
 
+    #[allow(dead_code, reason = "a build may lack every engine")]
     pub(crate) fn new(backend: Backend, engine: impl Prepare + 'static) -> Self {
         let engine = Arc::new(engine);
         Self { backend, engine }
@@ -103,8 +101,7 @@ impl Device {
     /// # Errors
     /// If `bytes` is zero, or the system refuses.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let region = Region::new(&*self.engine.allocator(), "buffer", bytes)?;
-        Buffer::new(Memory::Allocated(region))
+        self.engine.allocate(bytes)
     }
 
     /// A buffer that is the first `bytes` of a DMA-BUF or a memfd, with no copy. A real NPU takes

@@ -7,10 +7,10 @@
 
 use std::sync::Arc;
 
-use crate::Result;
 use crate::buffer::Memory;
-use crate::memory::{Allocator, CpuView, Hold, Memfd};
+use crate::memory::{Allocator, CpuView, Hold, Memfd, Region};
 use crate::program::{Element, Program};
+use crate::{Buffer, Result};
 
 /// An open engine.
 pub(crate) trait Prepare: Send + Sync {
@@ -20,6 +20,19 @@ pub(crate) trait Prepare: Send + Sync {
     /// Where its buffers come from.
     fn allocator(&self) -> Arc<dyn Allocator> {
         Arc::new(Memfd)
+    }
+
+    /// See [`Device::allocate`](crate::Device::allocate).
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        Buffer::of_guarded(&Region::new(&*self.allocator(), "buffer", bytes)?)
+    }
+
+    /// A buffer that starts with `bytes`, for programs to read. It may be the `old` one.
+    fn store(&self, bytes: &[u8], old: Option<Buffer>) -> Result<Buffer> {
+        let roomy = old.filter(|old| old.bytes() >= bytes.len());
+        let buffer = roomy.map_or_else(|| self.allocate(bytes.len()), Ok)?;
+        buffer.write()?[..bytes.len()].copy_from_slice(bytes);
+        Ok(buffer)
     }
 
     /// See [`Device::cache_element`](crate::Device::cache_element).

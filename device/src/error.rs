@@ -4,7 +4,8 @@ use std::{fmt::Display, io};
 
 use heterovdiff_layout::LayoutError;
 
-use crate::{Engine, program};
+use crate::Engine;
+use crate::program::{self, Cause};
 
 /// The result of everything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -84,5 +85,30 @@ impl Error {
     /// An [`Error::Caller`].
     pub fn caller(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Caller(error.into())
+    }
+
+    /// An [`Error::Invalid`] that states `rule`, unless it `holds`.
+    #[doc(hidden)]
+    pub fn unless(holds: bool, rule: impl Display) -> Result<()> {
+        holds
+            .then_some(())
+            .ok_or_else(|| Self::Invalid(rule.to_string()))
+    }
+
+    /// The error of a program, as that of the block which it is on `engine`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn in_block(self, engine: Engine, block: usize) -> Self {
+        let why = match self {
+            Self::Program(error) => match error.cause {
+                Cause::Cancelled => return Self::Cancelled,
+                Cause::Overflow | Cause::NotFinite => return Self::NotFinite { engine, block },
+                _ => error.to_string(),
+            },
+            // The NPU's messages open with the name of their request.
+            Self::Engine { message, .. } => message.replacen("running a program: ", "", 1),
+            other => return other,
+        };
+        Self::engine(engine, format_args!("running block {block}: {why}"))
     }
 }

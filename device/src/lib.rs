@@ -27,12 +27,18 @@ mod backend;
 mod buffer;
 #[cfg(feature = "cpu")]
 mod cpu;
+#[cfg(any(feature = "gpu", feature = "npu"))]
+#[doc(hidden)]
+pub mod decoder;
 mod device;
 mod engine;
 mod error;
 #[cfg(feature = "gpu")]
 #[doc(hidden)]
 pub mod gpu;
+mod input;
+#[doc(hidden)]
+pub mod ipc;
 #[doc(hidden)]
 pub mod memory;
 #[cfg(feature = "npu")]
@@ -42,11 +48,13 @@ pub mod npu;
 mod prepared;
 mod selftest;
 
+#[doc(hidden)]
+pub use backend::NpuBackend;
 pub use backend::{Backend, Engine};
 pub use buffer::Buffer;
 #[cfg(feature = "cpu")]
 #[doc(hidden)]
-pub use cpu::math;
+pub use cpu::{Bytes, math, run_on_slices};
 pub use device::{Device, Options};
 #[doc(hidden)]
 pub use engine::Counts;
@@ -55,12 +63,9 @@ pub use error::{Error, Result};
 #[doc(inline)]
 pub use gpu::Options as GpuOptions;
 pub use heterovdiff_layout::program;
+#[doc(hidden)]
+pub use input::Input;
 #[doc(inline)]
 pub use memory::{ReadGuard, WriteGuard};
 pub use prepared::Prepared;
 pub use selftest::{Check, SelfTest, SelfTestOptions};
-
-/// Compiles and runs the manual's example.
-#[cfg(all(doctest, feature = "npu"))]
-#[doc = include_str!("../../docs/devices.md")]
-struct Manual;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::engine::{Execute, Run, Slot};
 use crate::memory::{Access, Busy};
-use crate::program::{Cause, OwnedProgram, Program};
+use crate::program::{Cause, OwnedProgram, Program, Use};
 use crate::{Buffer, Error, Result};
 
 /// How often a run that waits for a buffer asks whether it is cancelled.
@@ -22,19 +22,14 @@ pub struct Prepared {
 
 impl Prepared {
     pub(crate) fn new(program: Program<'_>, engine: Box<dyn Execute>) -> Self {
-        let mut slots = Vec::new();
-        for access in program.operations().flat_map(|one| one.accesses(&[])) {
-            slots.resize(slots.len().max(access.slot + 1), None);
-            let wanted = if access.written {
-                Access::Write
-            } else {
-                Access::Read
-            };
-            slots[access.slot] = slots[access.slot].max(Some(wanted));
-        }
+        let access = |one| match one {
+            Use::Never => None,
+            Use::Read => Some(Access::Read),
+            Use::Written => Some(Access::Write),
+        };
         Self {
             program: program.into(),
-            slots,
+            slots: program.slot_uses().map(access).collect(),
             engine,
         }
     }

@@ -172,21 +172,3 @@ impl Runner<'_> {
         Ok(())
     }
 }
-
-/// For `heterovdiff selftest`, which also checks blocks and the decoder on the same session.
-#[cfg(feature = "npu")]
-#[doc(hidden)]
-impl From<crate::npu::Npu> for Device {
-    fn from(npu: crate::npu::Npu) -> Self {
-        Self::new(npu.backend(), crate::npu::Windowed::from(npu))
-    }
-}
-
-/// Likewise.
-#[cfg(feature = "gpu")]
-#[doc(hidden)]
-impl From<crate::gpu::Gpu> for Device {
-    fn from(gpu: crate::gpu::Gpu) -> Self {
-        Self::new(Backend::Gpu, gpu)
-    }
-}

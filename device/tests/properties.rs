@@ -23,11 +23,8 @@ struct Seed(u64);
 impl Arbitrary for Seed {
     fn arbitrary(source: &mut Gen) -> Self {
         // One draw is often 0 or the largest number.
-        Self(
-            [(); 4]
-                .iter()
-                .fold(0, |all, ()| Rng::new(all ^ u64::arbitrary(source)).bits()),
-        )
+        let draws = (0..4).map(|_| u64::arbitrary(source));
+        Self(draws.fold(0, |all, draw| Rng::new(all ^ draw).bits()))
     }
 }
 
@@ -133,23 +130,18 @@ fn all_devices_refuse_the_same_runs_in_the_same_words() {
         let needed = last.output.bytes(lengths).end;
         let run = |buffers: &[Buffer]| verdict(program, buffers, lengths);
 
-        assert!(matches!(
-            run(&buffers[..written]),
-            Err(Cause::Outside { found: None, .. })
-        ));
+        let missing = run(&buffers[..written]);
+        assert!(matches!(missing, Err(Cause::Outside { found: None, .. })));
         let mut short = buffers.clone();
         short[written] = MODEL.allocate(needed - 1).unwrap();
-        assert!(matches!(
-            run(&short),
-            Err(Cause::Outside { found: Some(_), .. })
-        ));
+        let short = run(&short);
+        assert!(matches!(short, Err(Cause::Outside { found: Some(_), .. })));
 
         let mut slots = last.accesses(&[]).map(|access| access.slot);
         if let Some(read) = slots.find(|&slot| slot != written) {
             let mut shared = buffers.clone();
-            let both = MODEL
-                .allocate(buffers[read].bytes() + buffers[written].bytes())
-                .unwrap();
+            let bytes = buffers[read].bytes() + buffers[written].bytes();
+            let both = MODEL.allocate(bytes).unwrap();
             (shared[read], shared[written]) = (both.clone(), both);
             assert!(matches!(run(&shared), Err(Cause::SharedBuffer { .. })));
         }

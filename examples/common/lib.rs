@@ -1,6 +1,8 @@
 //! What the examples share: a Hugging Face model folder, and its weights on a device.
 
 mod folder;
+#[cfg(doctest)]
+mod manual;
 mod weights;
 
 pub use folder::{Folder, save};
@@ -24,15 +26,15 @@ pub fn linear(input: &[f32], weights: &[f32], inputs: usize) -> Vec<f32> {
     result
 }
 
-/// The dot product, in 16 sums so that the compiler can vectorise it.
+/// The dot product, in 16 accumulators so that the compiler can vectorise it.
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
-    let mut sums = [0.0; 16];
+    let mut accumulators = [0.0; 16];
     for (a, b) in a.iter().zip(b) {
         for lane in 0..16 {
-            sums[lane] += a[lane] * b[lane];
+            accumulators[lane] += a[lane] * b[lane];
         }
     }
     let rest = a_rest.iter().zip(b_rest).map(|(a, b)| a * b);
-    rest.chain(sums).sum()
+    rest.chain(accumulators).sum()
 }

@@ -61,7 +61,7 @@ impl Config {
         self.head_dim.unwrap_or(share)
     }
 
-    /// The angle by which RoPE turns each pair of channels from one token to the next.
+    /// The angle by which RoPE rotates each pair of channels from one token to the next.
     pub fn rope_frequencies(&self) -> Result<Vec<f32>> {
         let rope = |key: &str| {
             let rest = &self.rest;

@@ -13,10 +13,8 @@ pub fn embed(folder: &Folder, config: &Config, picture: &Rgb32FImage) -> Result<
     let trained_side = config.image_size / patch;
     let trained_tokens = trained_side.saturating_pow(2).saturating_add(1);
     let tensor = |name, shape: &[usize]| folder.tensor(&format!("embeddings.{name}"), shape);
-    let weights = tensor(
-        "patch_embeddings.projection.weight",
-        &[width, 3, patch, patch],
-    )?;
+    let kernel = [width, 3, patch, patch];
+    let weights = tensor("patch_embeddings.projection.weight", &kernel)?;
     let bias = tensor("patch_embeddings.projection.bias", &[width])?;
     let positions = tensor("position_embeddings", &[1, trained_tokens, width])?;
     let (class_position, positions) = positions.split_at(width);

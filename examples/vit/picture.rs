@@ -65,8 +65,8 @@ impl Preprocessor {
                 .context("the picture is smaller than crop_size")?;
             picture = imageops::crop_imm(&picture, left / 2, top / 2, width, height).to_image();
         }
-        let normalise = |(index, &level): (usize, &u8)| {
-            let mut value = f32::from(level);
+        let normalise = |(index, &byte): (usize, &u8)| {
+            let mut value = f32::from(byte);
             if self.do_rescale {
                 value *= self.rescale_factor;
             }
@@ -97,12 +97,8 @@ impl Preprocessor {
             3 => FilterType::CatmullRom,
             other => bail!("resample {other} is not implemented, only 1, 2 and 3"),
         };
-        Ok(imageops::resize(
-            picture,
-            width as u32,
-            height as u32,
-            filter,
-        ))
+        let (width, height) = (width as u32, height as u32);
+        Ok(imageops::resize(picture, width, height, filter))
     }
 }
 

@@ -30,48 +30,28 @@ impl Area<'_> {
         }
     }
 
-    /// The copies that bring `pattern` into `vtcm`.
-    pub(crate) fn gather(
-        self,
-        pattern: &Pattern,
-        vtcm: &mut [u8],
-        mut start: impl FnMut(Transfer),
-    ) {
-        let (memory, len, vtcm) = (self.bytes.cast::<u8>(), vtcm.len(), vtcm.as_mut_ptr());
-        pattern.each_copy(self.bytes.len(), len, &mut |[from, to], run, rows| {
-            start(Transfer {
-                from: memory.as_ptr().wrapping_add(from),
-                to: vtcm.wrapping_add(to),
-                row_bytes: run,
-                rows: rows.count,
-                from_stride: rows.memory,
-                to_stride: rows.vtcm,
-            });
-        });
+    /// The copies that bring `pattern` into `to`, in VTCM.
+    pub(crate) fn gather(self, pattern: &Pattern, to: &mut [u8], mut start: impl FnMut(Transfer)) {
+        pattern.each_copy([self.bytes.as_ptr(), to], &mut start);
     }
 
     /// The copies that take `pattern` out of `vtcm`.
     pub(crate) fn scatter(self, pattern: &Pattern, vtcm: &[u8], mut start: impl FnMut(Transfer)) {
         assert!(self.writable);
-        let memory = self.bytes.cast::<u8>();
-        pattern.each_copy(
-            self.bytes.len(),
-            vtcm.len(),
-            &mut |[to, from], run, rows| {
-                start(Transfer {
-                    from: vtcm.as_ptr().wrapping_add(from),
-                    to: memory.as_ptr().wrapping_add(to),
-                    row_bytes: run,
-                    rows: rows.count,
-                    from_stride: rows.vtcm,
-                    to_stride: rows.memory,
-                });
-            },
-        );
+        let ends = [self.bytes.as_ptr(), (&raw const *vtcm).cast_mut()];
+        pattern.each_copy(ends, &mut |inward| {
+            start(Transfer {
+                from: inward.to,
+                to: inward.from.cast_mut(),
+                from_stride: inward.to_stride,
+                to_stride: inward.from_stride,
+                ..inward
+            });
+        });
     }
 }
 
-/// One level of a [`Pattern`]: how often, and how many bytes apart on each side.
+/// One loop of a [`Pattern`]: how often, and how many bytes apart on each side.
 #[derive(Clone, Copy)]
 pub(crate) struct Axis {
     count: usize,
@@ -102,9 +82,9 @@ pub(crate) struct Pattern {
 }
 
 impl Pattern {
-    /// Gives `copy` the two offsets, the run and the rows of each of as few two-dimensional copies
-    /// as it can find. All lie inside the given lengths.
-    fn each_copy(&self, memory: usize, vtcm: usize, copy: &mut dyn FnMut([usize; 2], usize, Axis)) {
+    /// Gives `copy` as few two-dimensional copies from `memory` to `vtcm` as it can find. All lie
+    /// inside both.
+    fn each_copy(&self, [memory, vtcm]: [*mut [u8]; 2], copy: &mut dyn FnMut(Transfer)) {
         let (mut run, mut axes) = (self.run, self.axes);
         if axes.iter().any(|axis| axis.count == 0) {
             return;
@@ -113,9 +93,10 @@ impl Pattern {
             let last = |axis: &Axis| (axis.count - 1).saturating_mul(stride(axis));
             axes.iter().map(last).fold(run, usize::saturating_add)
         };
-        assert!(self.offset.saturating_add(span(|axis| axis.memory)) <= memory);
-        assert!(span(|axis| axis.vtcm) <= vtcm);
+        assert!(self.offset.saturating_add(span(|axis| axis.memory)) <= memory.len());
+        assert!(span(|axis| axis.vtcm) <= vtcm.len());
 
+        // An axis with no gaps on either side joins the run.
         for axis in axes.iter_mut().rev() {
             if axis.memory == run && axis.vtcm == run {
                 run *= core::mem::replace(axis, Axis::ONE).count;
@@ -126,9 +107,17 @@ impl Pattern {
         let longest = apart.max_by_key(|axis| axis.count);
         let rows = longest.map_or(Axis::ONE, |axis| core::mem::replace(axis, Axis::ONE));
 
+        // The other axes are counted through, as the digits of a number are.
         let (mut indices, mut offsets) = ([0; 4], [self.offset, 0]);
         'copies: loop {
-            copy(offsets, run, rows);
+            copy(Transfer {
+                from: memory.cast::<u8>().wrapping_add(offsets[0]),
+                to: vtcm.cast::<u8>().wrapping_add(offsets[1]),
+                row_bytes: run,
+                rows: rows.count,
+                from_stride: rows.memory,
+                to_stride: rows.vtcm,
+            });
             for (index, axis) in indices.iter_mut().zip(&axes) {
                 if *index + 1 < axis.count {
                     *index += 1;

@@ -2,6 +2,9 @@
 //!
 //! It uses only integer instructions, so it gives the same bits on every Hexagon. The faster
 //! [`convert::to_tiles`](crate::convert::to_tiles) leaves the rounding to the float unit.
+//!
+//! Each magnitude becomes an integer whose upper bits are the FP16 result. That is rounded by a sum
+//! and a shift, and a carry out of the significand raises the exponent, as it should.
 
 use half::f16;
 use hvx_hmx_sys::{Vector, hot, hvx};
@@ -46,28 +49,21 @@ fn round(values: Vector) -> Vector {
     let magnitude = lanes::magnitudes(values);
     let exponent = hvx::vw_vmin_vwvw(hvx::vuw_vlsr_vuwr(magnitude, 23), constant(LEAST_NORMAL));
     // Rebiases a normal result. Of a subnormal one it leaves the significand, with its leading one.
-    let bits = hvx::vw_vsub_vwvw(
-        magnitude,
-        hvx::vw_vasl_vwr(hvx::vw_vsub_vwvw(exponent, constant(1)), 23),
-    );
-    let dropped = hvx::vw_vmin_vwvw(
-        hvx::vw_vsub_vwvw(constant(LEAST_NORMAL + 13), exponent),
-        constant(25),
-    );
-    let under_half = hvx::vw_vlsr_vwvw(
-        constant(0x7FFF_FFFF),
-        hvx::vw_vsub_vwvw(constant(32), dropped),
-    );
+    let rebias = hvx::vw_vasl_vwr(hvx::vw_vsub_vwvw(exponent, constant(1)), 23);
+    let bits = hvx::vw_vsub_vwvw(magnitude, rebias);
+    // FP32 has 13 more fraction bits, and a subnormal result drops others. 25 leave only zero.
+    let dropped = hvx::vw_vsub_vwvw(constant(LEAST_NORMAL + 13), exponent);
+    let dropped = hvx::vw_vmin_vwvw(dropped, constant(25));
+    // Adding just under half of the last kept bit, and 1 if that bit is set, rounds ties to even.
+    let kept = hvx::vw_vsub_vwvw(constant(32), dropped);
+    let under_half = hvx::vw_vlsr_vwvw(constant(0x7FFF_FFFF), kept);
     let odd = hvx::v_vand_vv(hvx::vw_vlsr_vwvw(bits, dropped), constant(1));
-    let rounded = hvx::vw_vlsr_vwvw(
-        hvx::vw_vadd_vwvw(hvx::vw_vadd_vwvw(bits, under_half), odd),
-        dropped,
-    );
+    let sum = hvx::vw_vadd_vwvw(hvx::vw_vadd_vwvw(bits, under_half), odd);
+    let rounded = hvx::vw_vlsr_vwvw(sum, dropped);
+    // Whatever is too large becomes infinity, 0x7C00, and a NaN also gets the quiet bit.
     let nan = hvx::vw_vasr_vwr(hvx::vw_vsub_vwvw(constant(0x7F80_0000), magnitude), 31);
     let quiet = hvx::v_vand_vv(nan, constant(0x0200));
     let sign = hvx::v_vand_vv(hvx::vuw_vlsr_vuwr(values, 16), constant(0x8000));
-    hvx::v_vor_vv(
-        hvx::v_vor_vv(hvx::vw_vmin_vwvw(rounded, constant(0x7C00)), quiet),
-        sign,
-    )
+    let capped = hvx::vw_vmin_vwvw(rounded, constant(0x7C00));
+    hvx::v_vor_vv(hvx::v_vor_vv(capped, quiet), sign)
 }

@@ -8,7 +8,7 @@
 //! | Layout | Any size and stride. Tiles are padded with zeros |
 //! | Alignment | That of the element types: 2,048 bytes for a tile |
 //! | Scratch | None, and [`VTCM_BYTES`] of VTCM |
-//! | Error | None from FP16 to FP16. From FP32, one FP16 step. To FP32, one FP32 step |
+//! | Error | None from FP16 to FP16. From FP32, or to it, one unit in the last place |
 
 use core::ops::Range;
 
@@ -94,17 +94,12 @@ pub(crate) fn tile_with<T: Element>(
     finish: impl Fn(&mut [Tile], Vector, &Fault) + Sync,
 ) -> Result<(), Error> {
     check_sizes(input, output.as_grid())?;
-    let (team, mut vtcm) = npu.parts();
-    let fault = team.fault();
+    let (threads, mut vtcm) = npu.parts();
+    let fault = threads.fault();
     for piece in column_pieces(output.as_grid()) {
         let from = input.column_range(piece.start * SIDE..input.columns().min(piece.end * SIDE));
         let to = output.reborrow().column_range(piece);
-        let map = Map {
-            from: from.cast(),
-            to: to.cast(),
-            heights: [SIDE, 1],
-        };
-        map.run(&team, vtcm.lend(), |_, rows, tiles| {
+        Map::new(from, to, [SIDE, 1]).run(&threads, vtcm.lend(), |_, rows, tiles| {
             let tiles = tiles.into_row(0);
             let peak = tile_rows::<T>(rows, tiles);
             finish(bytemuck::cast_slice_mut(tiles), peak, fault);
@@ -120,20 +115,16 @@ pub(crate) fn untile<T: Element>(
     mut output: GridMut<'_, T>,
 ) -> Result<(), Error> {
     check_sizes(output.as_grid(), input)?;
-    let (team, mut vtcm) = npu.parts();
+    let (threads, mut vtcm) = npu.parts();
     let separate = |tiles: &[Vector], rows: [&mut [Vector]; 2]| match T::WIDE {
         true => widen_rows(tiles, PAIRS, rows),
         false => separate_rows(tiles, rows),
     };
     for piece in column_pieces(input) {
         let columns = piece.start * SIDE..output.columns().min(piece.end * SIDE);
-        let to = output.reborrow().column_range(columns).cast();
-        let map = Map {
-            from: input.column_range(piece).cast(),
-            to,
-            heights: [1, SIDE],
-        };
-        map.run(&team, vtcm.lend(), |_, tiles, rows| {
+        let to = output.reborrow().column_range(columns);
+        let map = Map::new(input.column_range(piece), to, [1, SIDE]);
+        map.run(&threads, vtcm.lend(), |_, tiles, rows| {
             for (pair, (_, rows)) in rows.bands(2).enumerate() {
                 separate(&tiles.row(0)[pair..], rows.into_pair());
             }
@@ -184,11 +175,11 @@ fn narrow_rows(
     peak
 }
 
-/// The two rows have every `step`th vector of `tiles`.
+/// The two rows have every `stride`th vector of `tiles`.
 #[inline(never)]
-pub(crate) fn widen_rows(tiles: &[Vector], step: usize, [even, odd]: [&mut [Vector]; 2]) {
+pub(crate) fn widen_rows(tiles: &[Vector], stride: usize, [even, odd]: [&mut [Vector]; 2]) {
     for (at, (even, odd)) in hot!(64, even.iter_mut().zip(odd).enumerate()) {
-        [*even, *odd] = lanes::widen(tiles[at * step]);
+        [*even, *odd] = lanes::widen(tiles[at * stride]);
     }
 }
 
@@ -219,10 +210,7 @@ fn second_tile(two: &[Vector]) -> usize {
 }
 
 fn check_sizes<T>(plain: Grid<'_, T>, tiles: Grid<'_, Tile>) -> Result<(), Error> {
-    Error::check_len(
-        "row of tiles",
-        plain.columns().div_ceil(SIDE),
-        tiles.columns(),
-    )?;
+    let across = plain.columns().div_ceil(SIDE);
+    Error::check_len("row of tiles", across, tiles.columns())?;
     Error::check_len("column of tiles", plain.rows().div_ceil(SIDE), tiles.rows())
 }

@@ -1,4 +1,7 @@
 //! INT8 weight tiles to the FP16 tiles that HMX reads.
+//!
+//! Each INT8 value is widened to 16 bits, converted to FP16, which is exact, and multiplied by its
+//! column's scale. A small scale is raised first, since it would lose bits as an FP16 subnormal.
 
 use bytemuck::{Pod, Zeroable};
 use heterovdiff_layout::QuantMatrix;
@@ -13,17 +16,17 @@ use crate::tiled::{PAIRS, SIDE};
 use crate::{Error, GridMut, Npu, Operation};
 
 /// Vectors of an INT8 tile.
-pub(crate) const LEVELS: usize = PAIRS / 2;
+pub(crate) const INT8_VECTORS: usize = PAIRS / 2;
 /// Tiles in a job.
 const UNIT: usize = 64;
 /// Column tiles whose scales are in VTCM at once.
 const COLUMNS: usize = 512;
 
 /// The least VTCM that [`to_tiles`] needs.
-pub const VTCM_BYTES: usize = map::vtcm_bytes(UNIT * (LEVELS + PAIRS) * size_of::<Vector>())
+pub const VTCM_BYTES: usize = map::vtcm_bytes(UNIT * (INT8_VECTORS + PAIRS) * size_of::<Vector>())
     + (COLUMNS + 1) * size_of::<Vector>();
 
-/// Multiplies each level of `weights` by its output's scale.
+/// Multiplies each INT8 value of `weights` by its output's scale.
 ///
 /// | | |
 /// |---|---|
@@ -40,44 +43,30 @@ pub fn to_tiles(
     mut output: GridMut<'_, Tile>,
 ) -> Result<(), Error> {
     let linear = Linear::new(weights)?;
-    Error::check_len(
-        "output row of tiles",
-        weights.inputs / SIDE,
-        output.columns(),
-    )?;
-    Error::check_len(
-        "output column of tiles",
-        weights.outputs / SIDE,
-        output.rows(),
-    )?;
+    let (across, down) = (weights.inputs / SIDE, weights.outputs / SIDE);
+    Error::check_len("output row of tiles", across, output.columns())?;
+    Error::check_len("output column of tiles", down, output.rows())?;
     npu.scope(Operation::Dequant, |npu| {
         for columns in pieces(output.rows(), COLUMNS) {
-            let (team, mut vtcm) = npu.parts();
+            let (threads, mut vtcm) = npu.parts();
             let part = linear
                 .outputs_in(columns.start * SIDE..columns.end * SIDE)
                 .base;
-            let scales = Parameter::Plain(part.scales).stage(&team, &mut vtcm)?;
-            let fault = team.fault();
+            let scales = Parameter::Plain(part.scales).stage(&threads, &mut vtcm)?;
+            let fault = threads.fault();
             for depth in pieces(output.columns(), UNIT) {
-                let from = part
-                    .inputs_in(&(depth.start * SIDE..depth.end * SIDE))
-                    .levels
-                    .cast();
-                let to = output.reborrow().part(columns.clone(), depth).cast();
-                Map {
-                    from,
-                    to,
-                    heights: [1; 2],
-                }
-                .run(&team, vtcm.lend(), |column, from, to| {
-                    fault.check_floats(lanes::magnitudes(scales[column]));
-                    fault.check_as_halves(lanes::mul(scales[column], Vector::splat_sf(128.0)));
-                    dequantise(
-                        from.row(0),
-                        &Multiplier::new(scales[column]),
-                        to.into_row(0),
-                    );
-                })?;
+                let from = part.inputs_in(&(depth.start * SIDE..depth.end * SIDE));
+                let to = output.reborrow().part(columns.clone(), depth);
+                Map::new(from.int8, to, [1; 2]).run(
+                    &threads,
+                    vtcm.lend(),
+                    |column, from, to| {
+                        fault.check_floats(lanes::magnitudes(scales[column]));
+                        fault.check_as_halves(lanes::mul(scales[column], Vector::splat_sf(128.0)));
+                        let multiplier = Multiplier::new(scales[column]);
+                        dequantise(from.row(0), &multiplier, to.into_row(0));
+                    },
+                )?;
             }
         }
         Ok(())
@@ -88,19 +77,18 @@ pub fn to_tiles(
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Multiplier {
-    /// Taken from a level's exponent field.
+    /// Taken from the exponent field of each INT8 value, once that is FP16.
     lower: Vector,
     factor: Vector,
 }
 
 impl Multiplier {
-    /// A small scale borrows 2^7 from the level, so it is a normal FP16 number if any product is.
+    /// A scale under 1 is raised by 2^7, and the values lowered by as much. No value exceeds 2^7,
+    /// so the factor is then a normal FP16 number if any product is.
     #[inline(always)]
     pub(crate) fn new(scales: Vector) -> Self {
-        let small = hvx::vw_vasr_vwr(
-            hvx::vw_vsub_vwvw(lanes::magnitudes(scales), Vector::splat_sf(1.0)),
-            31,
-        );
+        let excess = hvx::vw_vsub_vwvw(lanes::magnitudes(scales), Vector::splat_sf(1.0));
+        let small = hvx::vw_vasr_vwr(excess, 31);
         let raised = hvx::vw_vadd_vwvw(scales, hvx::v_vand_vv(small, Vector::splat_w(7 << 23)));
         Self {
             lower: hvx::v_vand_vv(small, Vector::splat_h(7 << 10)),
@@ -109,23 +97,20 @@ impl Multiplier {
     }
 }
 
-/// Whole tiles. A vector of `levels` holds four inputs of each column, and one of `weights` two.
+/// Whole tiles. A vector of `int8` holds four inputs of each column, and one of `weights` two.
 #[inline(never)]
-pub(crate) fn dequantise(levels: &[Vector], multiplier: &Multiplier, weights: &mut [Vector]) {
+pub(crate) fn dequantise(int8: &[Vector], multiplier: &Multiplier, weights: &mut [Vector]) {
     let Multiplier { lower, factor } = *multiplier;
-    let tiles = levels.as_chunks::<LEVELS>().0.iter();
-    for (levels, weights) in hot!(1024, tiles.zip(weights.as_chunks_mut::<PAIRS>().0)) {
-        for (&levels, weights) in levels.iter().zip(weights.as_chunks_mut::<2>().0) {
+    let tiles = int8.as_chunks::<INT8_VECTORS>().0.iter();
+    for (int8, weights) in hot!(1024, tiles.zip(weights.as_chunks_mut::<PAIRS>().0)) {
+        for (&int8, weights) in int8.iter().zip(weights.as_chunks_mut::<2>().0) {
             // Saturation keeps a zero.
-            let scale = |levels| {
-                lanes::half_mul(
-                    hvx::vuh_vsub_vuhvuh_sat(hvx::vhf_equals_vh(levels), lower),
-                    factor,
-                )
-            };
-            // `vunpack` would do for the last two steps, but the conversions keep its unit busy.
-            let levels = hvx::wh_vsxt_vb(hvx::vb_vshuff_vb(hvx::vh_vdeal_vh(levels)));
-            *weights = [scale(levels.lo), scale(levels.hi)];
+            let lowered = |int8| hvx::vuh_vsub_vuhvuh_sat(hvx::vhf_equals_vh(int8), lower);
+            let scale = |int8| lanes::half_mul(lowered(int8), factor);
+            // Separates the two pairs of inputs, and widens each. `vunpack` would do for the last
+            // two instructions, but the conversions keep its unit busy.
+            let int8 = hvx::wh_vsxt_vb(hvx::vb_vshuff_vb(hvx::vh_vdeal_vh(int8)));
+            *weights = [scale(int8.lo), scale(int8.hi)];
         }
     }
 }

@@ -57,6 +57,14 @@ operations! {
     Append = 22, "append to a cache";
 }
 
+impl Operation {
+    /// What the label of a program's operation names, if it has one.
+    pub(crate) fn labelled(labels: &[u8], number: usize) -> Option<Self> {
+        let code = labels.get(number).filter(|&&code| code != 0)?;
+        Self::ALL.get(usize::from(*code)).copied()
+    }
+}
+
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())

@@ -118,22 +118,17 @@ impl Fault {
     }
 }
 
+/// Whether any magnitude is `limit` or more: only then does the sum carry into its top bit.
 #[inline(always)]
 fn reaches(magnitudes: Vector, limit: u32) -> bool {
-    any_bits(hvx::vw_vadd_vwvw(
-        magnitudes,
-        Vector::splat_w(0x8000_0000 - limit),
-    )) & 0x8000_0000
-        != 0
+    let sums = hvx::vw_vadd_vwvw(magnitudes, Vector::splat_w(0x8000_0000 - limit));
+    any_bits(sums) & 0x8000_0000 != 0
 }
 
 #[inline(always)]
 fn half_reaches(magnitudes: Vector, limit: u16) -> bool {
-    any_bits(hvx::vh_vadd_vhvh(
-        magnitudes,
-        Vector::splat_h(0x8000 - limit),
-    )) & 0x8000_8000
-        != 0
+    let sums = hvx::vh_vadd_vhvh(magnitudes, Vector::splat_h(0x8000 - limit));
+    any_bits(sums) & 0x8000_8000 != 0
 }
 
 /// The bits that are set in any word.

@@ -43,11 +43,8 @@ pub(crate) fn add_three(a: Vector, b: Vector, c: Vector) -> Vector {
 /// `a * a + b * b + sum`.
 #[inline(always)]
 pub(crate) fn add_squares([a, b]: [Vector; 2], sum: Vector) -> Vector {
-    add_products(
-        hvx::vqf32_vmpy_vsfvsf(a, a),
-        hvx::vqf32_vmpy_vsfvsf(b, b),
-        sum,
-    )
+    let (a, b) = (hvx::vqf32_vmpy_vsfvsf(a, a), hvx::vqf32_vmpy_vsfvsf(b, b));
+    add_products(a, b, sum)
 }
 
 /// As [`add_squares`], from two vectors of a tile to the sums of their two rows.
@@ -62,10 +59,8 @@ pub(crate) fn add_half_squares([a, b]: [Vector; 2], [even, odd]: [Vector; 2]) ->
 
 #[inline(always)]
 fn add_products(a: Qf32, b: Qf32, sum: Vector) -> Vector {
-    hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(
-        hvx::vqf32_vadd_vqf32vqf32(a, b),
-        sum,
-    ))
+    let both = hvx::vqf32_vadd_vqf32vqf32(a, b);
+    hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(both, sum))
 }
 
 /// FP32 magnitudes, which order as integers do, with NaN above infinity.
@@ -105,10 +100,8 @@ pub(crate) fn narrow_mul_add(a: [Vector; 2], b: Vector, c: Vector) -> Vector {
 /// `a * b` for each of two FP32 rows, as the FP16 vector of a tile.
 #[inline(always)]
 pub(crate) fn narrow_mul(a: [Vector; 2], b: Vector) -> Vector {
-    let (even, odd) = (
-        hvx::vqf32_vmpy_vsfvsf(a[0], b),
-        hvx::vqf32_vmpy_vsfvsf(a[1], b),
-    );
+    let even = hvx::vqf32_vmpy_vsfvsf(a[0], b);
+    let odd = hvx::vqf32_vmpy_vsfvsf(a[1], b);
     hvx::vhf_equals_wqf32(Qf32Pair::new(even, odd))
 }
 
@@ -172,14 +165,12 @@ pub(crate) fn total(mut values: Vector) -> Vector {
 /// One over the square root of positive FP32 values, within 1e-5.
 #[inline(always)]
 pub(crate) fn inverse_root(values: Vector) -> Vector {
-    // Halving the exponent is within 3.5%, and each Newton step squares the error.
+    // Halving the exponent is within 3.5%, and each Newton iteration squares the error.
     let mut root = hvx::vw_vsub_vwvw(Vector::splat_w(0x5F37_5A86), hvx::vuw_vlsr_vuwr(values, 1));
     let minus_half = mul(values, Vector::splat_sf(-0.5));
     for _ in 0..2 {
-        root = mul(
-            root,
-            mul_add(mul(minus_half, root), root, Vector::splat_sf(1.5)),
-        );
+        let correction = mul_add(mul(minus_half, root), root, Vector::splat_sf(1.5));
+        root = mul(root, correction);
     }
     root
 }

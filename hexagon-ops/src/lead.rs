@@ -1,4 +1,9 @@
-//! The HMX and DMA work of a phase.
+//! The HMX and DMA work of a phase, which the lead thread issues.
+//!
+//! Both units go on working after the call that started them has returned. Copies finish in any
+//! order, so each borrows its two ends for `'p`, which outlasts the phase. HMX sees its own stores
+//! in order, so its methods borrow only for the call; what the lead's closure has captured is
+//! still out of the jobs' reach. Dropping the [`Lead`] waits for both, so no wait can be forgotten.
 
 #![allow(unsafe_code)]
 
@@ -93,15 +98,10 @@ impl<'p> Lead<'_, 'p> {
         self.hmx().store(tile);
     }
 
-    /// Stores each run of `weights.len()` activations times `weights` in its own tile of `results`.
+    /// Stores each run of `weights.len()` activations times `weights` in its own tile of `to`.
     #[inline(always)]
-    pub(crate) fn products(
-        &mut self,
-        activations: &[Tile],
-        weights: &[Tile],
-        results: &mut [Tile],
-    ) {
-        self.hmx().products(activations, weights, results);
+    pub(crate) fn products(&mut self, activations: &[Tile], weights: &[Tile], to: &mut [Tile]) {
+        self.hmx().products(activations, weights, to);
     }
 
     #[inline(always)]

@@ -33,6 +33,7 @@ mod grid;
 mod jobs;
 mod lanes;
 mod lead;
+mod ledger;
 mod map;
 mod norm;
 mod npu;
@@ -45,6 +46,8 @@ mod workers;
 
 pub use error::{Error, Operation};
 pub use grid::{Grid, GridMut};
+#[doc(hidden)]
+pub use ledger::Ledger;
 pub use npu::Npu;
 pub use workers::{Serial, Workers};
 // Their types appear in this crate's interface.

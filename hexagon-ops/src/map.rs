@@ -7,7 +7,7 @@ use hvx_hmx_sys::{Vector, hot, hvx};
 
 use crate::arena::{ALIGN, Arena};
 use crate::jobs::jobs;
-use crate::npu::Team;
+use crate::npu::Threads;
 use crate::pipeline::{clear_rows, grid, grid_mut, pieces, stages};
 use crate::{Error, Grid, GridMut, Npu, Operation};
 
@@ -19,10 +19,10 @@ const VALUES_PER_JOB: usize = 8192;
 
 /// Rows of both matrices, as bytes. A unit of one becomes a unit of the other, in one job.
 pub(crate) struct Map<'a> {
-    pub(crate) from: Grid<'a, u8>,
-    pub(crate) to: GridMut<'a, u8>,
+    from: Grid<'a, u8>,
+    to: GridMut<'a, u8>,
     /// Rows in a unit of `from`, and of `to`. The last unit of either may be short.
-    pub(crate) heights: [usize; 2],
+    heights: [usize; 2],
 }
 
 /// The least VTCM for units of `bytes`, read and written together.
@@ -30,12 +30,21 @@ pub(crate) const fn vtcm_bytes(bytes: usize) -> usize {
     2 * bytes + ALIGN
 }
 
-impl Map<'_> {
+impl<'a> Map<'a> {
+    pub(crate) fn new(
+        from: Grid<'a, impl Pod>,
+        to: GridMut<'a, impl Pod>,
+        heights: [usize; 2],
+    ) -> Self {
+        let (from, to) = (from.cast(), to.cast());
+        Self { from, to, heights }
+    }
+
     /// `work` is given a unit's index and its rows, padded with zeros to whole vectors and to a
     /// whole unit. It fills the other unit's.
     pub(crate) fn run<F>(
         mut self,
-        team: &Team<'_>,
+        threads: &Threads<'_>,
         mut vtcm: Arena<'_>,
         work: F,
     ) -> Result<(), Error>
@@ -52,14 +61,14 @@ impl Map<'_> {
         let unit_bytes = (tall_in * wide_in + tall_out * wide_out) * size_of::<Vector>();
         vtcm.require(2 * unit_bytes)?;
         let room = (vtcm.remaining() / 2).min(BYTES_PER_PHASE);
-        let step = (room / unit_bytes).clamp(1, units);
+        let per_phase = (room / unit_bytes).clamp(1, units);
         // The outputs may be tiles.
         vtcm.align();
-        let mut outputs = vtcm.take_each::<Vector, 2>(step * tall_out * wide_out)?;
-        let mut inputs = vtcm.take_each::<Vector, 2>(step * tall_in * wide_in)?;
+        let mut outputs = vtcm.take_each::<Vector, 2>(per_phase * tall_out * wide_out)?;
+        let mut inputs = vtcm.take_each::<Vector, 2>(per_phase * tall_in * wide_in)?;
         let padding = Padding::new(from);
 
-        for [load, convert, store] in stages(units, step) {
+        for [load, convert, store] in stages(units, per_phase) {
             let ([arriving, arrived], [fresh, finished]) = (&mut inputs, &mut outputs);
             let read = grid_mut(arrived, convert.len() * tall_in, wide_in).bands(tall_in);
             let written = grid_mut(fresh, convert.len() * tall_out, wide_out);
@@ -71,7 +80,7 @@ impl Map<'_> {
             let stored = rows_of_units(&store, tall_out, self.to.rows());
             let to = self.to.reborrow().row_range(stored);
             let from = from.row_range(rows_of_units(&load, tall_in, from.rows()));
-            team.phase(jobs, |lead| {
+            threads.phase(jobs, |lead| {
                 let arriving = grid_mut(arriving, from.rows(), wide_in).cast::<u8>();
                 lead.copy(from, arriving.column_range(0..from.columns()));
                 let finished = grid(finished, to.rows(), wide_out).cast::<u8>();
@@ -104,15 +113,10 @@ pub(crate) fn elementwise<A: Pod, B: Pod>(
         return Ok(());
     }
     npu.scope(operation, |npu| {
-        let (team, mut vtcm) = npu.parts();
+        let (threads, mut vtcm) = npu.parts();
         let mut run = |from: Grid<'_, A>, to: GridMut<'_, B>| {
             let height = VALUES_PER_JOB / from.columns().next_multiple_of(size_of::<Vector>() / 2);
-            let map = Map {
-                from: from.cast(),
-                to: to.cast(),
-                heights: [height; 2],
-            };
-            map.run(&team, vtcm.lend(), |_, from, to| {
+            Map::new(from, to, [height; 2]).run(&threads, vtcm.lend(), |_, from, to| {
                 from.iter()
                     .zip(to.into_iter())
                     .for_each(|(from, to)| row(from, to));

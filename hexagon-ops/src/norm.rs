@@ -1,4 +1,14 @@
-//! Layer norm, RMS norm and rotary positions, on one pair of rows at a time, in FP32.
+//! Layer norm, RMS norm and RoPE, computed in FP32 and stored as FP16 tiles.
+//!
+//! A vector of a tile holds 32 columns of two rows, so every function here takes a pair of rows. A
+//! norm makes several passes over that pair while it is in VTCM:
+//!
+//! ```text
+//! from FP32 rows:  the mean -> the variance about it -> (x - mean) / deviation * gain + bias
+//! on FP16 tiles:   the mean square                   -> x / root * gain, then RoPE if asked
+//! ```
+//!
+//! A GEMM's epilogue calls the same functions as a pass of its own does, so fusing changes no bit.
 
 use hvx_hmx_sys::{Tile, Vector, hot};
 
@@ -6,9 +16,9 @@ use crate::arena::Arena;
 use crate::fault::Peaks;
 use crate::lanes::{self, WORDS, mul, mul_add, sub};
 use crate::map::Map;
-use crate::npu::Team;
+use crate::npu::Threads;
 use crate::parameter::Parameter;
-use crate::pipeline::{Pair, PairVectors, Rows, grid, grid_mut, rows_of, stages};
+use crate::pipeline::{PairVectors, RowPair, StagedRows, grid, grid_mut, rows_of, stages};
 use crate::tiled::{PAIRS, SIDE, TiledMut};
 use crate::{Error, Grid, GridMut, Npu};
 
@@ -28,22 +38,14 @@ macro_rules! both {
     };
 }
 
-/// From FP32 rows to FP16 tiles: zero mean and unit variance, then a gain and a bias.
+/// Zero mean and unit variance, then a gain and a bias.
 #[derive(Clone, Copy)]
-pub(crate) struct LayerNorm<'a> {
+pub(crate) struct Norm<'a> {
     pub(crate) gain: Parameter<'a>,
+    /// A norm on tiles has none, and gives no values.
     pub(crate) bias: Parameter<'a>,
-    /// If not, the mean stays, which makes it an RMS norm.
+    /// If not, the mean stays, which makes it an RMS norm. A norm on tiles is never centred.
     pub(crate) centred: bool,
-    pub(crate) eps: f32,
-}
-
-/// On FP16 tiles, in place: unit mean square, a gain, then each token's turns.
-#[derive(Clone, Copy)]
-pub(crate) struct RmsNorm<'a> {
-    pub(crate) gain: Parameter<'a>,
-    /// `[rows][head_dim]`, as [`heterovdiff_layout::PassInputs::rope`].
-    pub(crate) turns: Option<Grid<'a, f32>>,
     pub(crate) eps: f32,
 }
 
@@ -64,35 +66,34 @@ pub(crate) struct Moments {
     share: f32,
 }
 
-impl LayerNorm<'_> {
+impl Norm<'_> {
     pub(crate) fn stage<'v>(
         &self,
-        team: &Team<'_>,
+        threads: &Threads<'_>,
         vtcm: &mut Arena<'v>,
     ) -> Result<Staged<'v>, Error> {
-        Ok(Staged::new(
-            self.gain.stage(team, vtcm)?,
-            self.bias.stage(team, vtcm)?,
-            self.centred,
-            self.eps,
-        ))
+        let (gain, bias) = (
+            self.gain.stage(threads, vtcm)?,
+            self.bias.stage(threads, vtcm)?,
+        );
+        let moments = Moments::new(self.centred, self.eps, gain.len() * WORDS);
+        Ok(Staged {
+            gain,
+            bias,
+            moments,
+        })
     }
 
-    /// A pass of its own over `rows`.
-    pub(crate) fn run(
+    /// A pass of its own, from FP32 `rows` to `tiles`.
+    pub(crate) fn run_on_rows(
         &self,
         npu: &mut Npu<'_>,
         rows: Grid<'_, f32>,
         tiles: GridMut<'_, Tile>,
     ) -> Result<(), Error> {
-        let (team, mut vtcm) = npu.parts();
-        let (norm, fault) = (self.stage(&team, &mut vtcm)?, team.fault());
-        let map = Map {
-            from: rows.cast(),
-            to: tiles.cast(),
-            heights: [SIDE, 1],
-        };
-        map.run(&team, vtcm, |_, rows, tiles| {
+        let (threads, mut vtcm) = npu.parts();
+        let (norm, fault) = (self.stage(&threads, &mut vtcm)?, threads.fault());
+        Map::new(rows, tiles, [SIDE, 1]).run(&threads, vtcm, |_, rows, tiles| {
             let vectors = GridMut::dense(tiles.into_row(0), PAIRS);
             fault.watch(|peaks| {
                 for (pair, vectors) in PairVectors::each(vectors).enumerate() {
@@ -101,58 +102,43 @@ impl LayerNorm<'_> {
             });
         })
     }
-}
 
-impl RmsNorm<'_> {
-    pub(crate) fn stage<'v>(
-        &self,
-        team: &Team<'_>,
-        vtcm: &mut Arena<'v>,
-    ) -> Result<Staged<'v>, Error> {
-        Ok(Staged::new(
-            self.gain.stage(team, vtcm)?,
-            &[],
-            false,
-            self.eps,
-        ))
-    }
-
-    /// A pass of its own over `tiles`, which hold `rows` rows.
-    pub(crate) fn run(
+    /// A pass of its own, in place on `tiles`, which hold `rows` rows. `rope` is `[rows][head_dim]`,
+    /// as [`heterovdiff_layout::PassInputs::rope`].
+    pub(crate) fn run_on_tiles(
         &self,
         npu: &mut Npu<'_>,
         mut tiles: TiledMut<'_>,
         rows: usize,
+        rope: Option<Grid<'_, f32>>,
     ) -> Result<(), Error> {
-        let (team, mut vtcm) = npu.parts();
-        let (norm, fault) = (self.stage(&team, &mut vtcm)?, team.fault());
+        let (threads, mut vtcm) = npu.parts();
+        let (norm, fault) = (self.stage(&threads, &mut vtcm)?, threads.fault());
         let (height, width) = (
             tiles.as_tiled().row_tiles(),
             tiles.as_tiled().column_tiles(),
         );
-        let head = self.turns.map_or(0, |turns| turns.columns() / WORDS);
+        let head = rope.map_or(0, |rope| rope.columns() / WORDS);
+        // The tiles are in three stages (load, work, store), and the RoPE table in the first two.
         let row_bytes = (3 * width * PAIRS + 2 * SIDE * head) * size_of::<Vector>();
-        let step = (vtcm.remaining() / row_bytes).clamp(1, height);
-        let mut buffers = vtcm.take_each::<Tile, 3>(step * width)?;
-        let mut turns = vtcm.take_each::<Vector, 2>(step * SIDE * head)?;
-        for [load, work, store] in stages(height, step) {
-            let ([arriving, arrived, finished], [next_turns, these_turns]) =
-                (&mut buffers, &mut turns);
-            let piece = Rows {
-                plain: grid_mut(these_turns, work.len() * SIDE, head),
+        let per_stage = (vtcm.remaining() / row_bytes).clamp(1, height);
+        let mut buffers = vtcm.take_each::<Tile, 3>(per_stage * width)?;
+        let mut table = vtcm.take_each::<Vector, 2>(per_stage * SIDE * head)?;
+        for [load, work, store] in stages(height, per_stage) {
+            let ([arriving, arrived, finished], [next_table, this_table]) =
+                (&mut buffers, &mut table);
+            let piece = StagedRows {
+                plain: grid_mut(this_table, work.len() * SIDE, head),
                 valid: rows_of(&work, rows).len(),
                 tiles: &mut arrived[..work.len() * width],
                 column_tiles: width,
             };
             let tiles = tiles.reborrow();
-            team.phase(
+            threads.phase(
                 piece.jobs(fault, |pair, peaks| norm.rms(pair, peaks)),
                 |lead| {
-                    if let Some(turns) = self
-                        .turns
-                        .map(|turns| turns.row_range(rows_of(&load, rows)))
-                    {
-                        lead.copy(turns, grid_mut(next_turns, turns.rows(), head));
+                    if let Some(rope) = rope.map(|rope| rope.row_range(rows_of(&load, rows))) {
+                        lead.copy(rope, grid_mut(next_table, rope.rows(), head));
                     }
                     let arriving = (load.start, grid_mut(arriving, load.len(), width));
                     tiles.exchange(
@@ -163,7 +149,7 @@ impl RmsNorm<'_> {
                 },
             );
             buffers.rotate_right(1);
-            turns.rotate_right(1);
+            table.rotate_right(1);
         }
         Ok(())
     }
@@ -230,16 +216,7 @@ impl Moments {
     }
 }
 
-impl<'v> Staged<'v> {
-    fn new(gain: &'v [Vector], bias: &'v [Vector], centred: bool, eps: f32) -> Self {
-        let moments = Moments::new(centred, eps, gain.len() * WORDS);
-        Self {
-            gain,
-            bias,
-            moments,
-        }
-    }
-
+impl Staged<'_> {
     /// The layer norm of two rows.
     pub(crate) fn layer(&self, rows: [&[Vector]; 2], to: PairVectors<'_>, peaks: &mut Peaks) {
         let means = self.moments.centres(rows, peaks);
@@ -247,14 +224,14 @@ impl<'v> Staged<'v> {
         self.normalise(rows, [&means, &scales], to, peaks);
     }
 
-    /// The RMS norm of two rows. Their plain form is the turns of one head, or is empty.
-    pub(crate) fn rms(&self, mut pair: Pair<'_>, peaks: &mut Peaks) {
+    /// The RMS norm of two rows. Their plain form holds one head of the RoPE table, or is empty.
+    pub(crate) fn rms(&self, mut pair: RowPair<'_>, peaks: &mut Peaks) {
         let scales = self.inverse_roots(pair.vectors.reborrow(), peaks);
-        let turns = pair.plain.as_grid();
-        if turns.columns() == 0 {
+        let table = pair.plain.as_grid();
+        if table.columns() == 0 {
             self.scale(pair.vectors, &scales, peaks);
         } else {
-            self.scale_and_turn(pair.vectors, &scales, [turns.row(0), turns.row(1)], peaks);
+            self.scale_and_rotate(pair.vectors, &scales, [table.row(0), table.row(1)], peaks);
         }
     }
 
@@ -268,6 +245,7 @@ impl<'v> Staged<'v> {
         to: PairVectors<'_>,
         peaks: &mut Peaks,
     ) {
+        // (x - mean) * scale is one multiply-add with this offset.
         let offsets = both!(|row| mul(sub(Vector::zero(), means[row]), scales[row]));
         let mut peak = peaks.halves;
         let inputs = twos(rows).zip(twos([self.gain, self.bias]));
@@ -304,31 +282,31 @@ impl<'v> Staged<'v> {
     }
 
     #[inline(never)]
-    fn scale_and_turn(
+    fn scale_and_rotate(
         &self,
         pairs: PairVectors<'_>,
         &scales: &[Vector; 2],
-        turns: [&[Vector]; 2],
+        table: [&[Vector]; 2],
         peaks: &mut Peaks,
     ) {
-        // A head is a power of two of vectors.
-        let turns = both!(|row| turns[row].as_chunks::<2>().0);
-        let last = turns[0].len() - 1;
-        let turns = both!(|row| &turns[row][..=last]);
-        let (mut peak, mut turn_peak) = (peaks.halves, peaks.floats);
+        // All heads share the table. A head is a power of two of vectors, so a mask finds the place.
+        let table = both!(|row| table[row].as_chunks::<2>().0);
+        let last = table[0].len() - 1;
+        let table = both!(|row| &table[row][..=last]);
+        let (mut peak, mut table_peak) = (peaks.halves, peaks.floats);
         let columns = pairs.into_twos().zip(self.gain.as_chunks::<2>().0);
         for (column, (pairs, gains)) in hot!(128, columns.enumerate()) {
             let results = both!(|at| {
-                let (unit, turns) = (
+                let (unit, table) = (
                     scaled(*pairs[at], scales),
-                    both!(|row| turns[row][column & last][at]),
+                    both!(|row| table[row][column & last][at]),
                 );
-                turn_peak = lanes::peak_of(turn_peak, turns);
-                lanes::narrow(rotate(both!(|row| mul(unit[row], gains[at])), turns))
+                table_peak = lanes::peak_of(table_peak, table);
+                lanes::narrow(rotate(both!(|row| mul(unit[row], gains[at])), table))
             });
             store(pairs, results, &mut peak);
         }
-        (peaks.halves, peaks.floats) = (peak, turn_peak);
+        (peaks.halves, peaks.floats) = (peak, table_peak);
     }
 }
 
@@ -351,11 +329,11 @@ fn scaled(pair: Vector, scales: [Vector; 2]) -> [Vector; 2] {
     both!(|row| mul(rows[row], scales[row]))
 }
 
-/// Turns each two adjacent values of two rows.
+/// Rotates each two adjacent values of two rows, by the cosine and sine in their places in `table`.
 #[inline(always)]
-pub(crate) fn rotate(rows: [Vector; 2], turns: [Vector; 2]) -> [Vector; 2] {
+pub(crate) fn rotate(rows: [Vector; 2], table: [Vector; 2]) -> [Vector; 2] {
     // This shuffle is its own inverse. It gathers both rows' even words, and their odd words.
-    let ([a, b], [cos, sin]) = (lanes::shuffle(rows, 4), lanes::shuffle(turns, 4));
+    let ([a, b], [cos, sin]) = (lanes::shuffle(rows, 4), lanes::shuffle(table, 4));
     lanes::shuffle(
         [sub(mul(a, cos), mul(b, sin)), mul_add(a, sin, mul(b, cos))],
         4,

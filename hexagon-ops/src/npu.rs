@@ -1,4 +1,12 @@
 //! What a kernel runs on.
+//!
+//! A kernel is a sequence of *phases*. In each, the worker threads run HVX jobs while the calling
+//! thread, the *lead*, issues HMX and DMA work. The phase ends when all three units are done, and
+//! that barrier is a kernel's only synchronisation.
+//!
+//! The jobs and the lead's closure both borrow their buffers for the whole phase. So if one writes
+//! a buffer that the other uses, the kernel does not compile. To overlap its stages, a kernel gives
+//! each a buffer of its own, and rotates the buffers between phases.
 
 use core::cell::RefCell;
 use core::ops::Range;
@@ -50,28 +58,28 @@ impl<'a> Npu<'a> {
         outcome.and(self.fault.take(operation))
     }
 
-    /// The units, and all of VTCM.
-    pub(crate) fn parts(&mut self) -> (Team<'_>, Arena<'_>) {
+    /// The threads, and all of VTCM.
+    pub(crate) fn parts(&mut self) -> (Threads<'_>, Arena<'_>) {
         let addresses = self.vtcm.as_ptr_range();
-        let team = Team {
+        let threads = Threads {
             vtcm: addresses.start.addr()..addresses.end.addr(),
             workers: self.workers,
             fault: &self.fault,
             descriptors: &self.descriptors,
         };
-        (team, Arena::in_vtcm(self.vtcm))
+        (threads, Arena::in_vtcm(self.vtcm))
     }
 }
 
-/// HVX, HMX and DMA, which work side by side in phases.
-pub(crate) struct Team<'a> {
+/// The lead and the worker threads, which work side by side in phases.
+pub(crate) struct Threads<'a> {
     vtcm: Range<usize>,
     workers: &'a dyn Workers,
     fault: &'a Fault,
     descriptors: &'a RefCell<[Descriptor]>,
 }
 
-impl<'a> Team<'a> {
+impl<'a> Threads<'a> {
     pub(crate) fn fault(&self) -> &'a Fault {
         self.fault
     }

@@ -11,23 +11,23 @@ use crate::{Grid, GridMut, lanes};
 
 const FITS: &str = "the buffer was sized for these rows";
 
-/// Cuts `0..len` into pieces of `step`, which pass through `N` stages, one stage a phase. Yields
+/// Cuts `0..len` into pieces of `size`, which pass through `N` stages, one stage a phase. Yields
 /// each stage's piece for each phase: `0..0` before its first, and `len..len` after its last.
 pub(crate) fn stages<const N: usize>(
     len: usize,
-    step: usize,
+    size: usize,
 ) -> impl Iterator<Item = [Range<usize>; N]> {
-    (0..len.div_ceil(step) + N - 1).map(move |phase| {
+    (0..len.div_ceil(size) + N - 1).map(move |phase| {
         core::array::from_fn(|stage| {
-            let edge = |phase: usize| len.min(phase.saturating_sub(stage) * step);
+            let edge = |phase: usize| len.min(phase.saturating_sub(stage) * size);
             edge(phase)..edge(phase + 1)
         })
     })
 }
 
-/// Cuts `0..len` into pieces of `step`.
-pub(crate) fn pieces(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
-    stages(len, step).map(|[piece]| piece)
+/// Cuts `0..len` into pieces of `size`.
+pub(crate) fn pieces(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    stages(len, size).map(|[piece]| piece)
 }
 
 /// The rows of `row_tiles` that a matrix of `rows` rows has.
@@ -92,7 +92,7 @@ impl<'a> PairVectors<'a> {
 }
 
 /// The same rows in two forms, in VTCM.
-pub(crate) struct Rows<'a> {
+pub(crate) struct StagedRows<'a> {
     /// Row-major: 32 rows for each row of `tiles`.
     pub(crate) plain: GridMut<'a, Vector>,
     /// Rows of `plain` that hold data. The others are padding.
@@ -102,20 +102,20 @@ pub(crate) struct Rows<'a> {
     pub(crate) column_tiles: usize,
 }
 
-/// Two of [`Rows`].
-pub(crate) struct Pair<'a> {
+/// Two adjacent rows of [`StagedRows`], in both forms. In a tile, they share each vector.
+pub(crate) struct RowPair<'a> {
     /// Padding starts as zeros.
     pub(crate) plain: GridMut<'a, Vector>,
     pub(crate) valid: usize,
     pub(crate) vectors: PairVectors<'a>,
 }
 
-impl Rows<'_> {
+impl StagedRows<'_> {
     /// Jobs that give each pair of rows to `work`.
     pub(crate) fn jobs(
         self,
         fault: &Fault,
-        work: impl Fn(Pair<'_>, &mut Peaks) + Sync,
+        work: impl Fn(RowPair<'_>, &mut Peaks) + Sync,
     ) -> impl Jobs {
         const VECTORS_PER_JOB: usize = 192;
         let pairs = VECTORS_PER_JOB
@@ -133,14 +133,12 @@ impl Rows<'_> {
                 for ((row, mut plain), vectors) in plain.bands(2).zip(PairVectors::each(vectors)) {
                     let valid = valid.saturating_sub(first + row);
                     clear_rows(&mut plain, valid);
-                    work(
-                        Pair {
-                            plain,
-                            valid,
-                            vectors,
-                        },
-                        peaks,
-                    );
+                    let pair = RowPair {
+                        plain,
+                        valid,
+                        vectors,
+                    };
+                    work(pair, peaks);
                 }
             });
         })

@@ -54,13 +54,6 @@ impl<'a> Tiled<'a> {
         }
     }
 
-    /// Some row tiles of a matrix with one band.
-    pub(crate) fn row_range(self, rows: Range<usize>) -> Self {
-        assert_eq!(self.bands, 1);
-        let tiles = self.tiles.row_range(rows);
-        Self { tiles, ..self }
-    }
-
     /// Starts to copy the tiles from (`row`, `column`) on into `to`.
     pub(crate) fn load<'p>(
         self,

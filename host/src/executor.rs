@@ -11,7 +11,7 @@ pub trait Monitor: Sync {
     /// Called once for each block, in order, when it has finished.
     fn block_done(&self, _block: usize) {}
 
-    /// Asked before each block and between dispatches.
+    /// Asked before each block and between its kernels. It must not use the engine, which is busy.
     fn is_cancelled(&self) -> bool {
         false
     }

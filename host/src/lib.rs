@@ -11,6 +11,7 @@ pub mod memory;
 pub mod npu;
 pub mod plan;
 pub mod remote;
+mod runner;
 pub mod stream;
 mod weights;
 

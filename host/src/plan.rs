@@ -175,10 +175,8 @@ impl Plan {
     /// If the rates are not usable, or the deadline is negative or not a number.
     pub fn best(rates: &Rates, deadline: Option<f64>) -> Result<Self> {
         rates.validate()?;
-        if deadline.is_some_and(|seconds| seconds.is_nan() || seconds < 0.0) {
-            let rule = "a deadline must be a positive number of seconds";
-            return Err(Error::Invalid(rule.into()));
-        }
+        let rule = "a deadline must be a positive number of seconds";
+        Error::unless(deadline.is_none_or(|seconds| seconds >= 0.0), rule)?;
         Ok(Self::best_of_valid(rates, deadline))
     }
 

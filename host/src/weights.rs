@@ -39,11 +39,10 @@ impl Weights {
     /// Unless there is at least one, and each has [`BlockLayout::bytes`] bytes.
     pub fn from_regions(layout: BlockLayout, blocks: Vec<Region>) -> Result<Self> {
         let bytes = layout.bytes();
-        if blocks.is_empty() || blocks.iter().any(|region| region.bytes() != bytes) {
-            return Err(Error::Invalid(format!(
-                "a model needs at least one block, each in a region of {bytes} bytes"
-            )));
-        }
+        Error::unless(
+            !blocks.is_empty() && blocks.iter().all(|region| region.bytes() == bytes),
+            format_args!("a model needs at least one block, each in a region of {bytes} bytes"),
+        )?;
         let blocks = blocks.into();
         Ok(Self { layout, blocks })
     }
@@ -78,19 +77,12 @@ impl Weights {
         hidden: &Region,
     ) -> Result<usize> {
         pass.validate(self.layout.shape())?;
-        if self.blocks.get(blocks.clone()).is_none() {
-            let count = self.blocks.len();
-            return Err(Error::Invalid(format!(
-                "blocks {blocks:?} are not in a stack of {count}"
-            )));
-        }
+        let (count, found) = (self.blocks.len(), hidden.bytes());
+        let rule = format_args!("blocks {blocks:?} are not in a stack of {count}");
+        Error::unless(self.blocks.get(blocks.clone()).is_some(), rule)?;
         let needed = pass.tokens * self.layout.shape().dim() * size_of::<f32>();
-        if hidden.bytes() < needed {
-            let found = hidden.bytes();
-            return Err(Error::Invalid(format!(
-                "the hidden state has {found} bytes where {needed} are needed"
-            )));
-        }
+        let rule = format_args!("the hidden state has {found} bytes where {needed} are needed");
+        Error::unless(found >= needed, rule)?;
         Ok(needed)
     }
 }

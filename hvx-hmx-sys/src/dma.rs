@@ -125,13 +125,8 @@ impl<'a> Dma<'a> {
     /// Until [`Dma::wait`] returns or this is dropped, one of which must happen, the source must
     /// stay valid and unchanged, and the destination valid and otherwise unused.
     pub unsafe fn start(&mut self, mut transfer: Transfer) {
-        let Transfer {
-            row_bytes,
-            rows,
-            from_stride,
-            to_stride,
-            ..
-        } = transfer;
+        let (row_bytes, rows) = (transfer.row_bytes, transfer.rows);
+        let (from_stride, to_stride) = (transfer.from_stride, transfer.to_stride);
         if row_bytes == 0 {
             return;
         }
@@ -140,15 +135,15 @@ impl<'a> Dma<'a> {
         }
         let widest = if WIDE { Descriptor::LONGEST } else { 0xFFFF };
         let fits = transfer.row_bytes.max(from_stride).max(to_stride) <= widest;
-        let step = if fits { 0xFFFF } else { 1 };
-        for row in (0..transfer.rows).step_by(step) {
+        let most_rows = if fits { 0xFFFF } else { 1 };
+        for row in (0..transfer.rows).step_by(most_rows) {
             let (from, to) = transfer.row(row);
             for byte in (0..transfer.row_bytes).step_by(Descriptor::LONGEST) {
                 self.push(&Transfer {
                     from: from.wrapping_add(byte),
                     to: to.wrapping_add(byte),
                     row_bytes: Descriptor::LONGEST.min(transfer.row_bytes - byte),
-                    rows: step.min(transfer.rows - row),
+                    rows: most_rows.min(transfer.rows - row),
                     ..transfer
                 });
             }
@@ -188,7 +183,9 @@ impl<'a> Dma<'a> {
     #[inline]
     pub fn wait(&mut self) {
         if core::mem::take(&mut self.used) > 0 {
-            assert!(units::dma_wait() & 3 == 0, "the DMA engine failed");
+            // SAFETY: it only waits.
+            let status = unsafe { units::dma_wait() };
+            assert!(status & 3 == 0, "the DMA engine failed");
         }
     }
 }
@@ -202,10 +199,11 @@ impl Drop for Dma<'_> {
 
 /// Starts to fetch `data`, which is in ordinary memory, into the L2 cache for loads that follow.
 ///
-/// The cost model learns from this call how many bytes are read without DMA.
+/// It is only a hint, and covers at most 65,535 lines of 128 bytes. All of `data` is added to
+/// [`count::plain_bytes`](crate::count::plain_bytes).
 #[inline]
 pub fn prefetch<T>(data: &[T]) {
     crate::count::plain_bytes(size_of_val(data));
-    let lines = size_of_val(data).div_ceil(128).min(0xFFFF) as u64;
-    units::l2_fetch(data.as_ptr().cast(), 128 << 32 | 128 << 16 | lines);
+    let lines = size_of_val(data).div_ceil(128).min(0xFFFF) as u16;
+    units::l2_fetch(data.as_ptr().cast(), lines);
 }

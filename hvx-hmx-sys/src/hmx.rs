@@ -59,11 +59,12 @@ pub struct Hmx {
 
 impl Hmx {
     /// Clears the accumulators. Without the lock this is an exception on silicon and a panic in
-    /// the model.
+    /// the instruction model.
     #[inline]
     #[allow(clippy::new_without_default)]
     pub fn new() -> Self {
-        units::hmx_clear();
+        // SAFETY: it changes only the accumulators.
+        unsafe { units::hmx_clear() };
         Self {
             last_store: core::ptr::null(),
             thread: PhantomData,
@@ -123,9 +124,11 @@ impl Hmx {
     #[inline(always)]
     pub fn store(&mut self, tile: &mut Tile) {
         let tile = &raw mut *tile;
-        units::hmx_convert(SIGNED);
         // SAFETY: the tile is valid and not shared.
-        unsafe { units::hmx_store(tile, 0) };
+        unsafe {
+            units::hmx_convert(SIGNED);
+            units::hmx_store(tile, 0);
+        }
         self.last_store = tile;
     }
 

@@ -49,6 +49,7 @@ pub mod model;
 pub mod raw;
 #[cfg(target_feature = "hvx")]
 mod silicon;
+mod units;
 mod vector;
 
 pub use dma::{Descriptor, Dma, Transfer, prefetch};
@@ -58,10 +59,8 @@ pub use vector::{Pair, Pred, Vector};
 cfg_select! {
     all(target_feature = "hvx", not(feature = "qemu")) => {
         pub use silicon::qfloat::{Qf16, Qf32, Qf32Pair};
-        use silicon::units;
     }
     _ => {
         pub use model::qfloat::{Qf16, Qf32, Qf32Pair};
-        use model::units;
     }
 }

@@ -1,10 +1,7 @@
-//! The model on raw registers and addresses, for running a silicon build's own instructions.
+//! The instruction model on raw registers and addresses, to run a silicon build's own instructions.
 
 use crate::model::qfloat::{Qf16, Qf32, Qf32Pair};
-pub use crate::model::units::{
-    dma_link, dma_start, dma_wait, hmx_bias, hmx_clear, hmx_convert, hmx_multiply, hmx_store,
-    hmx_wait,
-};
+pub use crate::units::*;
 use crate::{Pair, Pred, Vector};
 
 /// A vector register, then the hidden state that a qfloat result has beside it.

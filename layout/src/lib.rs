@@ -1,5 +1,12 @@
-//! What HeteroVDiff's engines agree on: tile addressing, the weight region of a transformer block,
-//! the inputs of one pass, programs, decoder programs and host-to-DSP messages. It knows no engine.
+//! The data that HeteroVDiff's engines and their callers agree on. It runs nothing.
+//!
+//! | Part | Holds |
+//! |---|---|
+//! | [`tile`], [`MatrixLayout`] | How values lie in tiles, and INT8 weights in memory |
+//! | [`program`] | Lists of operations on tensors, and their rules |
+//! | [`BlockLayout`], [`PassInputs`] | Wan's transformer block |
+//! | [`decoder`] | Video decoders: their graph, its planner, and the steps that engines run |
+//! | [`message`] | What the host and the DSP library say to each other |
 
 #![no_std]
 
@@ -11,13 +18,14 @@ pub mod decoder;
 mod error;
 mod matrix;
 pub mod message;
-mod pass;
 pub mod program;
-mod shape;
 pub mod tile;
 
-pub use block::{BlockLayout, BlockVector, BlockWeights, BlockWriter, REGION_ALIGN};
+#[doc(hidden)]
+pub use block::program as wan;
+pub use block::{
+    BlockLayout, BlockShape, BlockVector, BlockWeights, BlockWriter, Context, Expert, PassInputs,
+    Projection, REGION_ALIGN,
+};
 pub use error::LayoutError;
 pub use matrix::{MatrixLayout, QuantMatrix};
-pub use pass::{Context, PassInputs};
-pub use shape::{BlockShape, Expert, Projection};

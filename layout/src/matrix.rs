@@ -123,7 +123,7 @@ pub struct QuantMatrix<'a> {
 }
 
 impl QuantMatrix<'_> {
-    /// The stored integer of weight (`input`, `output`).
+    /// The quantised value of weight (`input`, `output`).
     #[inline]
     #[must_use]
     pub fn level(&self, input: usize, output: usize) -> i8 {

@@ -5,9 +5,7 @@ use heterovdiff_layout::{
     MatrixLayout, Projection, tile,
 };
 
-fn wan() -> BlockShape {
-    BlockShape::new(12, 128, 8960).with_detail_rank(128)
-}
+const WAN: BlockShape = BlockShape::WAN;
 
 #[test]
 fn tile_order_is_equation_two() {
@@ -45,10 +43,10 @@ fn quantising_is_equation_one_and_pads_with_zeros() {
         let scale = row.iter().fold(0.0f32, |peak, w| peak.max(w.abs())) / 127.0;
         assert_eq!(stored.scales[output], scale);
         for input in 0..64 {
-            let level = row
+            let int8 = row
                 .get(input)
                 .map_or(0, |w| (w / scale).round_ties_even() as i8);
-            assert_eq!(stored.level(input, output), level);
+            assert_eq!(stored.level(input, output), int8);
         }
     }
 }
@@ -72,37 +70,31 @@ fn parts_are_aligned_and_do_not_overlap() {
     let mut parts = vectors.map(|vector| layout.vector(vector)).to_vec();
     for projection in Projection::ALL {
         parts.push(layout.vector(Bias(projection)));
-        let factors = Expert::ALL
-            .into_iter()
-            .filter_map(|e| layout.adapter(e, projection))
-            .flatten();
-        parts.extend(
-            factors
-                .chain([layout.matrix(projection)])
-                .flat_map(|m| [m.tiles(), m.scales()]),
-        );
+        let factors = Expert::ALL.map(|expert| layout.adapter(expert, projection));
+        let factors = factors.into_iter().flatten().flatten();
+        for matrix in factors.chain([layout.matrix(projection)]) {
+            parts.extend([matrix.tiles(), matrix.scales()]);
+        }
     }
     parts.sort_by_key(|part| part.start);
-    assert!(
-        parts
-            .iter()
-            .all(|part| part.start % 128 == 0 && part.end <= layout.bytes())
-    );
+    for part in &parts {
+        assert!(part.start % 128 == 0 && part.end <= layout.bytes());
+    }
     assert!(parts.windows(2).all(|pair| pair[0].end <= pair[1].start));
 }
 
 #[test]
 fn thirty_wan_blocks_fit_1430_mib() {
-    assert!(30 * BlockLayout::new(wan()).unwrap().bytes() <= 1430 << 20);
+    let layout = BlockLayout::new(WAN.with_detail_rank(128)).unwrap();
+    assert!(30 * layout.bytes() <= 1430 << 20);
 }
 
 #[test]
 fn a_wan_block_is_4286_gflop_and_its_adapters_96_more() {
-    let tenths = |expert| (wan().operations(expert, 20_280, 512) as f64 / 1e8).round();
-    assert_eq!(
-        [tenths(Expert::Semantic), tenths(Expert::Detail)],
-        [42_861.0, 43_826.0]
-    );
+    let shape = WAN.with_detail_rank(128);
+    let tenths = |expert| (shape.operations(expert, 20_280, 512) as f64 / 1e8).round();
+    assert_eq!(tenths(Expert::Semantic), 42_861.0);
+    assert_eq!(tenths(Expert::Detail), 43_826.0);
 }
 
 #[test]
@@ -116,13 +108,11 @@ fn absurd_shapes_are_refused() {
         BlockShape::new(64, 128, 32768),
         BlockShape {
             eps: f32::NAN,
-            ..wan()
+            ..WAN
         },
     ] {
-        assert!(
-            matches!(BlockLayout::new(shape), Err(LayoutError::Shape(_))),
-            "{shape:?}"
-        );
+        let outcome = BlockLayout::new(shape);
+        assert!(matches!(outcome, Err(LayoutError::Shape(_))), "{shape:?}");
     }
 }
 
@@ -131,32 +121,52 @@ fn a_low_rank_adapter_is_padded_and_a_nan_is_refused() {
     let layout = BlockLayout::new(BlockShape::new(1, 64, 32).with_detail_rank(32)).unwrap();
     let mut words = vec![0u32; layout.bytes() / 4];
     let mut writer = BlockWriter::new(&layout, bytemuck::cast_slice_mut(&mut words)).unwrap();
-    writer
-        .set_adapter(
-            Expert::Detail,
-            Projection::SelfV,
-            &[1.0; 2 * 64],
-            &[-2.0; 64 * 2],
-        )
-        .unwrap();
-    assert_eq!(
-        writer.set_matrix(Projection::SelfQ, &[f32::NAN; 64 * 64]),
-        Err(LayoutError::NotFinite("weights"))
-    );
+    let (expert, projection) = (Expert::Detail, Projection::SelfV);
+    let outcome = writer.set_adapter(expert, projection, &[1.0; 2 * 64], &[-2.0; 64 * 2]);
+    assert_eq!(outcome, Ok(()));
+    let outcome = writer.set_matrix(Projection::SelfQ, &[f32::NAN; 64 * 64]);
+    assert_eq!(outcome, Err(LayoutError::NotFinite("weights")));
     let weights = BlockWeights::new(&layout, bytemuck::cast_slice(&words)).unwrap();
-    let [down, up] = weights.adapter(Expert::Detail, Projection::SelfV).unwrap();
-    assert_eq!(
-        [
-            down.level(63, 1),
-            down.level(63, 2),
-            up.level(1, 63),
-            up.level(2, 63)
-        ],
-        [127, 0, -127, 0]
-    );
-    assert!(
-        weights
-            .adapter(Expert::Semantic, Projection::SelfV)
-            .is_none()
-    );
+    let [down, up] = weights.adapter(expert, projection).unwrap();
+    assert_eq!([down.level(63, 1), down.level(63, 2)], [127, 0]);
+    assert_eq!([up.level(1, 63), up.level(2, 63)], [-127, 0]);
+    assert!(weights.adapter(Expert::Semantic, projection).is_none());
+}
+
+#[test]
+fn every_valid_pass_is_a_valid_program_with_the_stated_operations() {
+    use heterovdiff_layout::program::{Builder, Element, Op, Record};
+    use heterovdiff_layout::wan::{BlockProgram, Part};
+
+    let wan = WAN.with_detail_rank(32);
+    let narrow = BlockShape::new(1, 64, 32768);
+    for (shape, tokens) in [(wan, 1), (wan, 1 << 18), (narrow, 1 << 18)] {
+        let block = BlockProgram {
+            layout: &BlockLayout::new(shape).unwrap(),
+            expert: Expert::Detail,
+            tokens,
+            context_rows: 512,
+            last_row_count: u32::MAX,
+            hidden: Element::F32,
+        };
+        let operations_in = |part| {
+            let mut records = [Record::EMPTY; BlockProgram::MAX_OPERATIONS];
+            let mut builder = Builder::in_place(&mut records);
+            block.describe(part, &mut builder);
+            let ops = builder.program().unwrap().operations().map(|one| one.op);
+            let products = ops.map(|op| match op {
+                Op::Gemm(gemm) => {
+                    let weights = op.matrices().map(|(_, one)| one.inputs * one.outputs);
+                    gemm.input.shape.tokens.most() * weights.sum::<usize>()
+                }
+                Op::Attention(op) => 2 * tokens * op.keys.shape.tokens.most() * shape.dim(),
+                _ => 0,
+            });
+            2 * products.sum::<usize>() as u64
+        };
+        let stated = shape.operations(Expert::Detail, tokens, 512);
+        assert_eq!(operations_in(Part::Whole), stated);
+        let in_parts = operations_in(Part::Context) + operations_in(Part::Forward);
+        assert_eq!(in_parts, stated);
+    }
 }

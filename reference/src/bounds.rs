@@ -2,7 +2,7 @@
 
 /// exp2's relative error for each FP16 input from -14 to 15.
 pub const EXP2: f64 = 0.002;
-/// Dequantisation's relative error for each level.
+/// Dequantisation's relative error for each INT8 value.
 pub const DEQUANT: f64 = 0.002;
 
 /// A GEMM's relative L2 on the NPU.

@@ -25,7 +25,7 @@ pub fn matmul<X: Copy + Into<f64>>(x: &[X], weights: &[f32], inputs: usize) -> V
         .collect()
 }
 
-/// The exact integer sums of `x`, `[rows][inputs]`, times the levels of `matrix`.
+/// The exact integer sums of `x`, `[rows][inputs]`, times the INT8 values of `matrix`.
 #[must_use]
 pub fn integer_matmul(x: &[i8], matrix: &QuantMatrix<'_>) -> Vec<i64> {
     let sum = |row: &[i8], output| {
@@ -85,10 +85,10 @@ pub fn layer_norm(row: &mut [f64], eps: f64) {
     rms_norm(row, eps);
 }
 
-/// Turns adjacent pairs of `row` by `turns`: a cosine and a sine a pair, repeated for every head.
-pub fn rotate(row: &mut [f64], turns: &[f32]) {
-    for (pair, turn) in row.chunks_exact_mut(2).zip(turns.chunks_exact(2).cycle()) {
-        let (a, b, cos, sin) = (pair[0], pair[1], f64::from(turn[0]), f64::from(turn[1]));
+/// RoPE on adjacent pairs of `row`. `table` has a cosine and a sine a pair, and serves every head.
+pub fn rotate(row: &mut [f64], table: &[f32]) {
+    for (pair, by) in row.chunks_exact_mut(2).zip(table.chunks_exact(2).cycle()) {
+        let (a, b, cos, sin) = (pair[0], pair[1], f64::from(by[0]), f64::from(by[1]));
         pair[0] = a * cos - b * sin;
         pair[1] = a * sin + b * cos;
     }

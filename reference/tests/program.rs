@@ -27,10 +27,8 @@ fn every_kind_has_a_reference_a_bound_and_cases() {
     let (sound, refused): (Vec<_>, Vec<_>) = cases.iter().partition(|case| succeeds(case));
     for case in &refused {
         let name = case.name();
-        assert!(
-            name.contains("refuses") || name.contains("past FP16"),
-            "{name}"
-        );
+        let must_fail = name.contains("refuses") || name.contains("past FP16");
+        assert!(must_fail, "{name}");
     }
     for &kind in Kind::ALL {
         let is_about = |case: &&Case| {
@@ -73,35 +71,20 @@ fn the_judge_notices_each_kind_of_fault() {
     // Its first run has 40 of 70 rows, each of 64 values.
     let (gemm, values) = ("GEMM, F32 with a bias", 40 * 64);
     let drift = |all: &mut [f32]| all[..64].iter_mut().for_each(|value| *value *= 1.003);
-    let faults = [
-        (judged(gemm, drift), "relative L2 3.00e-3, at most 2.00e-3"),
-        (
-            judged(gemm, |all| all[values - 1] += 0.2),
-            "at [0, 39, 0, 63]",
-        ),
-        (judged(gemm, |all| all[7] = f32::NAN), "gave NaN"),
-        (
-            judged(gemm, |all| all[values] = 0.0),
-            "is no result, and changed",
-        ),
-        (
-            judged(gemm, |all| all[70 * 64] = 0.0),
-            "is no result, and changed",
-        ),
-    ];
-    for (found, words) in faults {
+    let notices = |fault: &dyn Fn(&mut [f32]), words| {
+        let found = judged(gemm, fault);
         assert!(found.contains(words), "{found}");
-    }
+    };
+    notices(&drift, "relative L2 3.00e-3, at most 2.00e-3");
+    notices(&|all| all[values - 1] += 0.2, "at [0, 39, 0, 63]");
+    notices(&|all| all[7] = f32::NAN, "gave NaN");
+    notices(&|all| all[values] = 0.0, "is no result, and changed");
+    notices(&|all| all[70 * 64] = 0.0, "is no result, and changed");
 
     let refusal = named("add, refuses NaN");
-    let found = refusal
-        .check(Engine::Npu, |_, _, _| Ok::<_, Error>(()))
-        .unwrap_err();
-    assert!(
-        found
-            .to_string()
-            .contains("no error in place of `operation 1 (add)")
-    );
+    let found = refusal.check(Engine::Npu, |_, _, _| Ok::<_, Error>(()));
+    let found = found.unwrap_err().to_string();
+    assert!(found.contains("no error in place of `operation 1 (add)"));
     for (number, cause) in [(0, Cause::NotFinite), (1, Cause::Overflow)] {
         let found = refusal.check(Engine::Npu, |program, _, _| {
             Err(program.error(number, cause))
@@ -122,23 +105,15 @@ fn result(op: impl Fn(Tensor, Tensor) -> Op, first: [f32; 4], second: [f32; 4]) 
 
 #[test]
 fn the_conventions_give_their_known_answers() {
-    let rope = |pairing| move |x, table| Rope::new(x, table, pairing).into();
-    // A quarter turn of the first pair, and none of the second.
-    let x = [1.0, 2.0, 3.0, 4.0];
-    assert_eq!(
-        result(rope(Pairing::Adjacent), x, [0.0, 1.0, 1.0, 0.0]),
-        [-2.0, 1.0, 3.0, 4.0]
-    );
-    assert_eq!(
-        result(rope(Pairing::SplitHalf), x, [0.0, 1.0, 1.0, 0.0]),
-        [-3.0, 2.0, 1.0, 4.0]
-    );
+    // The table rotates the first pair by a right angle, and leaves the second.
+    let (x, table) = ([1.0, 2.0, 3.0, 4.0], [0.0, 1.0, 1.0, 0.0]);
+    let rotated = |pairing| result(|x, table| Rope::new(x, table, pairing).into(), x, table);
+    assert_eq!(rotated(Pairing::Adjacent), [-2.0, 1.0, 3.0, 4.0]);
+    assert_eq!(rotated(Pairing::SplitHalf), [-3.0, 2.0, 1.0, 4.0]);
 
     let modulated = |x, scale| Norm::layer(x, 1e-30).with_modulation(scale).into();
-    assert_eq!(
-        result(modulated, [3.0, 7.0, 3.0, 7.0], x),
-        [-2.0, 3.0, -4.0, 5.0]
-    );
+    let found = result(modulated, [3.0, 7.0, 3.0, 7.0], x);
+    assert_eq!(found, [-2.0, 3.0, -4.0, 5.0]);
 
     // The normal distribution is 0.841345 at 1, and 0.977250 at 2.
     let gated = |x, factor| Activate::new(Activation::Gelu, x).times(factor).into();

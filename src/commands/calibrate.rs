@@ -8,14 +8,13 @@ use heterovdiff_layout::Projection;
 use serde_json::json;
 
 use super::convert;
-use super::model::{Named, progress_bar};
-use super::overwrite::check_output;
-use super::study::Samples;
+use crate::cli::model::{Named, progress_bar};
+use crate::cli::overwrite::check_output;
+use crate::cli::study::Samples;
 
-/// The step for an input that was zero throughout, where any step is exact.
-const LEAST_STEP: f32 = 1e-20;
+/// The scale for an input that was zero throughout, where any scale is exact.
+const LEAST_SCALE: f32 = 1e-20;
 
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -30,7 +29,6 @@ pub struct Args {
     json: bool,
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     let mut inputs = args.model.files();
     inputs.extend(args.samples.prompts.prompts.clone());
@@ -61,8 +59,8 @@ pub fn run(args: Args) -> Result<()> {
     })?;
     drop(bar);
 
-    let step = |peak: f32| (peak / f32::from(i8::MAX)).max(LEAST_STEP);
-    let scales: Vec<_> = peaks.iter().map(|block| block.map(step)).collect();
+    let scale = |peak: f32| (peak / f32::from(i8::MAX)).max(LEAST_SCALE);
+    let scales: Vec<_> = peaks.iter().map(|block| block.map(scale)).collect();
     let mut options = ConvertOptions::default();
     (options.sampling, options.static_scales) = (study.sampling.clone(), Some(scales.clone()));
     convert::write(&model, &args.output, &options)?;

@@ -4,13 +4,13 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use heterovdiff_wan::{ConvertOptions, Model};
+use heterovdiff::wan::{ConvertOptions, Model};
 
-use super::model::{Parts, Steps, progress_bar};
-use super::overwrite::check_output;
-use super::{inspect, interrupt};
+use super::inspect;
+use crate::cli::interrupt;
+use crate::cli::model::{Parts, Steps, progress_bar};
+use crate::cli::overwrite::check_output;
 
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
     /// A folder such as DCM_WAN, a safetensors file, or a Hub repository such as cszy98/DCM
@@ -27,7 +27,6 @@ pub struct Args {
     json: bool,
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     let mut options = ConvertOptions::default();
     options.sampling = args.steps.sampling()?;

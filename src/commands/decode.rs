@@ -6,21 +6,22 @@ use anyhow::{Result, bail};
 use heterovdiff::decoding::{self, VideoDecoder};
 use heterovdiff::host::decoder::{Backend, GpuDecoder, NpuDecoder};
 use heterovdiff::host::gpu::Gpu;
-use heterovdiff::host::npu::{self, Npu};
+use heterovdiff::host::npu::{
+    Backend::{Auto, FastRpc},
+    Npu,
+};
 use heterovdiff::host::{Arena, Engine, Error};
 use heterovdiff::wan::decoder::Decoder;
 use heterovdiff::wan::{Model, Sources, read_latent};
-use heterovdiff_video::{Spec, VideoWriter};
+use heterovdiff_pipeline::Decoders;
+use heterovdiff_video::VideoWriter;
 
-use super::engines::backends;
-use super::generate::DecodeOn;
-use super::interrupt::{self, Interruptible};
-use super::model::progress_bar;
-use super::overwrite::spare_inputs;
+use crate::cli::engines::{DecodeOn, GpuFlag, NpuFlag};
+use crate::cli::interrupt::{self, Interruptible};
+use crate::cli::{model::progress_bar, overwrite::spare_inputs};
 
 const TICKS: usize = 1000;
 
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
     /// A checkpoint (folder, safetensors file or Hub repository), or MODEL.hvd
@@ -46,12 +47,10 @@ pub struct Args {
     /// Where the decoder runs; auto is a real NPU, or a real GPU, or else the CPU
     #[arg(long, value_enum, default_value_t)]
     decode_on: DecodeOn,
-    /// The NPU, or what stands in for it; auto is FastRPC on a phone and the model elsewhere
-    #[arg(long, default_value = "auto", value_parser = backends())]
-    npu: npu::Backend,
-    /// The OpenCL device, as `doctor` lists it, or none [env: HETEROVDIFF_GPU]
-    #[arg(long, value_name = "DEVICE")]
-    gpu: Option<String>,
+    #[command(flatten)]
+    npu: NpuFlag,
+    #[command(flatten)]
+    gpu: GpuFlag,
     /// Print the engine, the bands, the memory and the time as JSON
     #[arg(long)]
     json: bool,
@@ -60,16 +59,10 @@ pub struct Args {
     quiet: bool,
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     let (clip, latent) = read_latent(&args.latent, &args.tensor)?;
     spare_inputs(&args.output, &args.inputs())?;
-    let spec = Spec {
-        width: clip.width(),
-        height: clip.height(),
-        frames: clip.frames(),
-        fps: args.fps,
-    };
+    let spec = decoding::spec(clip, args.fps);
     let decoder = VideoDecoder::of(args.decoder()?, clip, args.decoding.memory);
     if let Some(engine) = args.decode_on.engine() {
         decoder.check(engine)?;
@@ -140,49 +133,38 @@ impl Args {
 
     /// The first engine that can decode, which is none for the CPU, and what to call it.
     fn backend(&self, decoder: &VideoDecoder) -> Result<(Option<Box<dyn Backend>>, String)> {
-        let mut refusal = None;
-        if let Some(npu) = self.npu()? {
-            let mut backend = NpuDecoder::new(&npu, Arena::new(npu.allocator()));
-            match decoder.rehearse(Some(&mut backend)) {
-                Ok(()) => return Ok((Some(Box::new(backend)), npu.describe())),
-                Err(error) => refusal = Some(error),
-            }
-        }
-        let Some(gpu) = self.gpu()? else {
-            refusal.map_or_else(|| decoder.check(Engine::Cpu), Err)?;
-            return Ok((None, "FP32".into()));
+        let (named, options) = (self.decode_on.engine(), self.gpu.options());
+        let may_use_npu = named.is_none_or(|engine| engine == Engine::Npu);
+        let npu = may_use_npu.then(|| self.npu.open()).transpose()?;
+        // An emulated engine is slower than the CPU itself, so it is a candidate only when named.
+        let is_candidate = |&engine: &Engine| match (engine, &npu) {
+            (Engine::Npu, Some(npu)) => self.npu.backend != Auto || npu.backend() == FastRpc,
+            _ => self.gpu.is_named() || options.launcher().is_ok_and(|found| found.device().is_gpu),
         };
-        if let Some(refusal) = refusal {
-            eprintln!("warning: {refusal}; decoding on the GPU");
-        } else if let Ok(npu) = Npu::open(npu::Backend::FastRpc) {
-            // An Adreno reads in place only the pages of FastRPC's heap.
-            decoder.load(&*npu.allocator())?;
+        let candidates = [Engine::Npu, Engine::Gpu].into_iter().filter(is_candidate);
+        let (mut backend, mut device) = (None::<Box<dyn Backend>>, "FP32".to_owned());
+        let chosen = Decoders::choose(named, candidates, 1, |engine| {
+            decoder.check(engine)?;
+            if let (Engine::Npu, Some(npu)) = (engine, &npu) {
+                // A refusal drops it, so that its memory does not count against the GPU's decode.
+                let mut trial = NpuDecoder::new(npu, Arena::new(npu.allocator()));
+                decoder.rehearse(Some(&mut trial))?;
+                backend = Some(Box::new(trial));
+                device = npu.describe();
+            } else if engine == Engine::Gpu {
+                let gpu = Gpu::open(&options)?;
+                // An Adreno reads in place only the pages of FastRPC's heap.
+                if let Some(npu) = npu.clone().or_else(|| Npu::open(FastRpc).ok()) {
+                    decoder.load(&*npu.allocator())?;
+                }
+                backend = Some(Box::new(GpuDecoder::new(&gpu)));
+                device = gpu.describe();
+            }
+            Ok(())
+        })?;
+        if let Some(reason) = chosen.moved {
+            eprintln!("warning: {reason}");
         }
-        decoder.check(Engine::Gpu)?;
-        Ok((Some(Box::new(GpuDecoder::new(&gpu))), gpu.describe()))
-    }
-
-    /// An emulator is slower than the CPU itself, so it is used only when named.
-    fn npu(&self) -> Result<Option<Npu>> {
-        let wanted = self.decode_on.engine();
-        if wanted.is_some_and(|engine| engine != Engine::Npu) {
-            return Ok(None);
-        }
-        let npu = Npu::open(self.npu)?;
-        let is_named = wanted.is_some() || self.npu != npu::Backend::Auto;
-        Ok((is_named || npu.backend() == npu::Backend::FastRpc).then_some(npu))
-    }
-
-    /// Likewise OpenCL on the CPU.
-    fn gpu(&self) -> Result<Option<Gpu>> {
-        let wanted = self.decode_on.engine();
-        if wanted.is_some_and(|engine| engine != Engine::Gpu) {
-            return Ok(None);
-        }
-        let mut options = heterovdiff::host::gpu::Options::default();
-        options.device = self.gpu.clone().or(options.device);
-        let is_named = wanted.is_some() || self.gpu.as_ref().is_some_and(|name| name != "none");
-        let is_used = is_named || options.launcher().is_ok_and(|found| found.device().is_gpu);
-        Ok(is_used.then(|| Gpu::open(&options)).transpose()?)
+        Ok((backend, device))
     }
 }

@@ -3,30 +3,28 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use heterovdiff_wan::Embeddings;
+use heterovdiff::wan::Embeddings;
 
-use super::model::{self, Named, Prompts};
+use crate::cli::model::{self, Named, PromptFlags};
 
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: Named,
     #[command(flatten)]
-    prompts: Prompts,
+    prompts: PromptFlags,
     /// The file to write: `prompt_embeds`, and `negative_prompt_embeds` with --negative-prompt
     #[arg(short, long, value_name = "FILE.safetensors")]
     output: PathBuf,
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     let mut prompts = args.prompts.read()?;
     let count = prompts.len();
     ensure!(count > 0, "give --prompt TEXT or --prompts FILE");
     let mut inputs = args.model.files();
     inputs.extend(args.prompts.prompts);
-    super::overwrite::check_output(&args.output, &inputs)?;
+    crate::cli::overwrite::check_output(&args.output, &inputs)?;
     prompts.extend(args.prompts.negative_prompt);
     let encoded = model::encode(&args.model.open()?, &prompts)?;
     Embeddings::write(&args.output, &encoded[..count], encoded.get(count))?;

@@ -4,9 +4,8 @@ use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use heterovdiff_wan::Model;
+use heterovdiff::wan::Model;
 
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
     /// An artifact, of which every byte is verified; or a checkpoint, whose shapes are
@@ -17,7 +16,6 @@ pub struct Args {
     json: bool,
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     print(&args.model, args.json)
 }

@@ -8,18 +8,11 @@ mod decode;
 mod demo;
 mod doctor;
 mod encode;
-mod engines;
 mod generate;
 mod gpu_process;
 mod inspect;
-mod interrupt;
-mod model;
-mod overwrite;
 mod plan;
 mod selftest;
-mod study;
-
-pub use interrupt::is_interrupted;
 
 /// What to do.
 #[derive(clap::Subcommand)]
@@ -56,7 +49,7 @@ pub enum Command {
 impl Command {
     /// Runs the command.
     pub fn run(self) -> anyhow::Result<()> {
-        interrupt::install()?;
+        crate::cli::interrupt::install()?;
         match self {
             Self::Demo(args) => demo::run(args),
             Self::Generate(args) => generate::run(args),

@@ -5,37 +5,23 @@ use std::process::Command;
 use heterovdiff_reference::bounds;
 use heterovdiff_reference::metrics::relative_l2;
 
-use crate::support::{Golden, Run, tensor};
+use crate::support::*;
 
 #[test]
 #[ignore = "`cargo xtask test arm` builds the program and then runs this"]
 fn the_arm_build_matches_upstream() {
     let program = std::env::var_os("HETEROVDIFF_ARM").expect("HETEROVDIFF_ARM names the program");
     let golden = Golden::all().pop().unwrap();
-    let folder = tempfile::tempdir().unwrap();
-    let latent = folder.path().join("latent.safetensors");
     for (schedule, bound) in [("fp32", bounds::FP32), ("npu", bounds::LATENT_NPU)] {
-        Command::new("qemu-aarch64")
-            .args(["-cpu", "cortex-a76", "-L", "/usr/aarch64-linux-gnu"])
-            .arg(&program)
-            .args(golden.generate().get_args())
-            .args([
-                "--schedule",
-                schedule,
-                "--npu",
-                "model",
-                "--decode-on",
-                "cpu",
-                "--save-latent",
-            ])
-            .arg(&latent)
-            .arg("-o")
-            .arg(folder.path().join(format!("{schedule}.mp4")))
+        let (folder, mut qemu) = (Folder::new(), Command::new("qemu-aarch64"));
+        qemu.flags("-cpu cortex-a76 -L /usr/aarch64-linux-gnu");
+        qemu.arg(&program).args(golden.generate().get_args());
+        qemu.flags("--npu model --decode-on cpu --save-latent z.safetensors -o v.mp4");
+        qemu.flag("--schedule", schedule)
+            .current_dir(&folder)
             .succeeds();
-        let error = relative_l2(
-            &tensor(&latent, "latent").1,
-            &golden.expected("step5.latent"),
-        );
+        let latent = tensor(&folder.join("z.safetensors"), "latent").1;
+        let error = relative_l2(&latent, &golden.expected("step5.latent"));
         assert!(error <= bound, "{schedule}: {error}");
     }
 }

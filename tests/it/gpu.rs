@@ -2,24 +2,20 @@
 
 use std::process::Command;
 
-use serde_json::Value;
-
-use crate::support::{Run, heterovdiff};
+use crate::support::*;
 
 fn bench(more: &str) -> Command {
     let small = "bench gpu --heads 1 --ffn 64 --rank 32 --blocks 2 --repeats 1";
-    heterovdiff(small.split_whitespace().chain(more.split_whitespace()))
+    heterovdiff(&format!("{small} {more}"))
 }
 
 #[test]
 fn the_report_relates_every_time_to_its_work_and_to_the_ceiling() {
     let report = bench("--tokens 40,70 --json").prints_json();
-    let number = |value: &Value| value.as_f64().unwrap();
-    let (ceiling, size) = (number(&report["ceiling_tops"]), &report["sizes"][1]);
+    let (ceiling, size) = (report["ceiling_tops"].number(), &report["sizes"][1]);
     assert!(size["tokens"] == 70 && size["trajectory"]["blocks"] == 12);
 
-    let rows = size["rows"].as_array().unwrap();
-    let row = |name: &str| rows.iter().find(|row| row["name"] == name).unwrap();
+    let row = |name| size["rows"].named(name);
     let work = [
         ("GEMM 128 to 128, gate and residual", 2 * 70 * 128 * 128),
         ("GEMM 128 to 64, GELU", 2 * 70 * 128 * 64),
@@ -28,15 +24,15 @@ fn the_report_relates_every_time_to_its_work_and_to_the_ceiling() {
     ];
     for (name, operations) in work {
         let [seconds, tops, share] =
-            ["seconds", "tops", "share_of_ceiling"].map(|key| number(&row(name)[key]));
+            ["seconds", "tops", "share_of_ceiling"].map(|key| row(name)[key].number());
         assert!(
             (tops * 1e12 * seconds / f64::from(operations) - 1.0).abs() < 1e-9,
             "{name}"
         );
         assert!((share * ceiling / tops - 1.0).abs() < 1e-9, "{name}");
         assert!(
-            number(&row(name)["modelled_dram_bytes"])
-                < number(&row("block")["modelled_dram_bytes"])
+            row(name)["modelled_dram_bytes"].number()
+                < row("block")["modelled_dram_bytes"].number()
         );
     }
 }
@@ -44,14 +40,13 @@ fn the_report_relates_every_time_to_its_work_and_to_the_ceiling() {
 #[test]
 fn the_table_names_the_device_and_calls_its_model_a_model() {
     let table = bench("--tokens 40 --steps 0").succeeds();
-    for part in [
+    let parts = [
         "device:",
         "ceiling:",
         "DRAM is modelled",
         "block with adapters",
-    ] {
-        assert!(table.contains(part), "{part}: {table}");
-    }
+    ];
+    assert_mentions(&table, &parts);
     assert!(!table.contains("trajectory"));
 }
 
@@ -60,9 +55,9 @@ fn bad_requests_are_refused() {
     bench("--tokens 0").refuses(&["--tokens"]);
     bench("--device none").refuses(&["no GPU"]);
     bench("--device Voodoo").refuses(&["Voodoo", "there is"]);
-    heterovdiff(["bench", "gpu", "--ffn", "33"]).refuses(&["multiple of 32"]);
-    let no_drivers = tempfile::tempdir().unwrap();
+    heterovdiff("bench gpu --ffn 33").refuses(&["multiple of 32"]);
+    let no_drivers = Folder::new();
     bench("")
-        .env("OCL_ICD_VENDORS", no_drivers.path())
+        .env("OCL_ICD_VENDORS", &no_drivers)
         .refuses(&["no GPU", "install a driver"]);
 }

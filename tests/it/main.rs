@@ -13,5 +13,4 @@ mod plan;
 mod processes;
 mod refusals;
 mod stream;
-#[allow(dead_code)]
 mod support;

@@ -4,52 +4,42 @@
 use std::{path::Path, process::Command};
 
 use serde_json::Value;
-use tempfile::tempdir;
 
 use crate::npu::BUILT;
-use crate::support::{Golden, Run, heterovdiff};
-
-const FAKE_ADRENO: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/host/tests/it/gpu/fake_adreno.c"
-);
+use crate::support::*;
 
 /// The report and the notices of one frame of `side` pixels a side, made on this `dsp`.
 fn generate(folder: &Path, side: &str, dsp: &str) -> (Value, String) {
-    let mut command = heterovdiff("generate --prompt a --sigmas 1 --frames 1 --json".split(' '));
+    let mut command = Golden::small().command("generate --prompt a --sigmas 1 --frames 1 --json");
     command
-        .args([
-            "--width", side, "--height", side, "-o", "clip.y4m", "--model",
-        ])
-        .arg(Golden::small().checkpoint())
+        .args(["--width", side, "--height", side, "-o", "clip.y4m"])
         .current_dir(folder)
         .envs([("LD_LIBRARY_PATH", &*BUILT), ("HETEROVDIFF_SKEL", &*BUILT)])
         .env("HETEROVDIFF_QEMU_DSP", dsp)
         .env("OPENCL_DYLIB_PATH", folder.join("adreno.so"))
         .envs([("FAKE_FOLDER", folder), ("HETEROVDIFF_CACHE", folder)])
         .envs([("FAKE_EXTENSIONS", ""), ("FAKE_FAULTS", "only-direct")]);
-    let output = command.output().unwrap();
-    let notices = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success(), "{notices}");
-    (serde_json::from_slice(&output.stdout).unwrap(), notices)
+    let [report, notices] = command.exits_with(&[0]);
+    (serde_json::from_str(&report).unwrap(), notices)
 }
 
 #[test]
 fn either_engine_may_decode_unless_it_has_no_room() {
-    let folder = tempdir().unwrap();
+    let folder = Folder::new();
     Command::new("cc")
-        .args(["-shared", "-fPIC", "-o", "adreno.so", FAKE_ADRENO])
-        .args(["-Wl,--no-as-needed", "-l:libOpenCL.so.1"])
+        .flags("-shared -fPIC -o adreno.so")
+        .arg(in_repository("host/tests/it/gpu/fake_adreno.c"))
+        .flags("-Wl,--no-as-needed -l:libOpenCL.so.1")
         .current_dir(&folder)
         .succeeds();
     let decoders =
         |report: &Value| ["gpu", "npu"].map(|engine| report["rates"][engine]["decode"].is_f64());
 
-    let (report, notices) = generate(folder.path(), "16", "");
+    let (report, notices) = generate(&folder, "16", "");
     assert_eq!(decoders(&report), [true, true]);
     assert!(!notices.contains("warning"), "{notices}");
 
-    let (report, notices) = generate(folder.path(), "64", "map=6");
+    let (report, notices) = generate(&folder, "64", "map=6");
     assert!(
         notices.contains("memory limit; decoding on the GPU"),
         "{notices}"

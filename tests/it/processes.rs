@@ -13,21 +13,18 @@ use std::{
 use heterovdiff_reference::Rng;
 use rustix::process::Signal;
 
-use crate::{
-    stream::equal_lone_videos,
-    support::{Golden, Run, Running, heterovdiff, json, names, tensor},
-};
+use crate::{stream::equal_lone_videos, support::*};
 
 fn generate(folder: &Path, videos: usize) -> Command {
     let mut command = Golden::small().generate_speck(folder, videos);
-    command.args("--cut 5 -o out/v.safetensors --resume".split(' '));
+    command.flags("--cut 5 -o out/v.safetensors --resume");
     command
 }
 
 /// The owner and the GPU's process, joined by a named socket.
 fn start_both(folder: &Path, owner: &mut Command) -> [Running; 2] {
     let socket = folder.join("gpu.socket");
-    let mut owner = Running::start(owner.arg("--gpu-socket").arg(&socket));
+    let mut owner = Running::start(owner.flag("--gpu-socket", &socket));
     while !socket.exists() {
         assert!(owner.is_running());
         thread::sleep(Duration::from_millis(5));
@@ -38,7 +35,7 @@ fn start_both(folder: &Path, owner: &mut Command) -> [Running; 2] {
     );
     [
         owner,
-        Running::start(heterovdiff(["gpu-process", "--socket"]).arg(&socket)),
+        Running::start(heterovdiff("gpu-process --socket").arg(&socket)),
     ]
 }
 
@@ -53,7 +50,12 @@ fn weight_pages(process: &Running) -> BTreeMap<String, [usize; 2]> {
                 .contains("heterovdiff-weights")
                 .then(|| words[4].to_owned());
         } else if let (Some(inode), Some(key)) = (&inode, counted) {
-            regions.entry(inode.clone()).or_default()[key] += words[1].parse::<usize>().unwrap();
+            let (sizes, kib) = (
+                regions.entry(inode.clone()).or_default(),
+                words[1].parse::<usize>().unwrap(),
+            );
+            // The instruction model maps the same pages again, and each mapping counts them as resident.
+            sizes[key] = [sizes[0].max(kib), sizes[1] + kib][key];
         }
     }
     regions
@@ -72,9 +74,9 @@ fn holdings(process: &Running) -> [usize; 2] {
 
 #[test]
 fn a_long_stream_holds_one_copy_of_the_weights_and_does_not_grow() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = Folder::new();
     // More than are awaited, so that both processes are alive to be looked at.
-    let mut both = start_both(folder.path(), &mut generate(folder.path(), 500));
+    let mut both = start_both(&folder, &mut generate(&folder, 500));
     let sample = |_| {
         both[0].next_line();
         both.each_ref().map(holdings)
@@ -115,9 +117,9 @@ fn a_long_stream_holds_one_copy_of_the_weights_and_does_not_grow() {
 
 #[test]
 fn the_npu_finishes_when_the_gpu_process_dies() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut command = generate(folder.path(), 60);
-    let [mut owner, gpu] = start_both(folder.path(), command.args(["--report", "r.json"]));
+    let folder = Folder::new();
+    let mut command = generate(&folder, 60);
+    let [mut owner, gpu] = start_both(&folder, command.flags("--report r.json"));
     owner.next_line();
     gpu.signal(Signal::KILL);
     let (code, stderr) = owner.wait();
@@ -125,39 +127,37 @@ fn the_npu_finishes_when_the_gpu_process_dies() {
         code == Some(0) && stderr.contains("the GPU failed"),
         "{stderr}"
     );
-    let report = json(&folder.path().join("r.json"));
+    let report = json(&folder.join("r.json"));
     assert_eq!(report["failures"][0]["engine"], "gpu");
-    let videos = report["videos"].as_array().unwrap();
-    assert_eq!(
-        (&videos[0]["cut"], &videos[59]["cut"]),
-        (&5.into(), &0.into())
-    );
+    let videos = report["videos"].items();
+    assert_eq!(videos[0]["cut"], 5);
+    assert_eq!(videos[59]["cut"], 0);
     let interrupted = report["failures"][0]["number"].as_u64().unwrap() as usize - 1;
-    equal_lone_videos(folder.path(), &videos[interrupted - 1..=interrupted]);
+    equal_lone_videos(&folder, &videos[interrupted - 1..=interrupted]);
 }
 
 #[test]
 fn the_gpu_process_may_start_first_and_a_dead_owners_socket_is_replaced() {
-    let folder = tempfile::tempdir().unwrap();
-    let socket = folder.path().join("gpu.socket");
+    let folder = Folder::new();
+    let socket = folder.join("gpu.socket");
     let owner = || {
-        let mut command = generate(folder.path(), 1);
-        command.arg("--json").arg("--gpu-socket").arg(&socket);
+        let mut command = generate(&folder, 1);
+        command.arg("--json").flag("--gpu-socket", &socket);
         command
     };
     let listener = UnixListener::bind(&socket).unwrap();
     owner().refuses(&["in use"]);
     drop(listener);
 
-    let mut gpu = Running::start(heterovdiff(["gpu-process", "--socket"]).arg(&socket));
+    let mut gpu = Running::start(heterovdiff("gpu-process --socket").arg(&socket));
     assert!(gpu.next_notice().starts_with("waiting"));
     assert_eq!(owner().prints_json()["videos"][0]["cut"], 5);
     assert_eq!(gpu.wait().0, Some(0));
 }
 
 fn kill_at_random(rounds: usize) {
-    let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng::new(5));
-    let out = folder.path().join("out");
+    let (folder, mut rng) = (Folder::new(), Rng::new(5));
+    let out = folder.join("out");
     let whole_videos = || {
         let names = names(&out);
         for name in &names {
@@ -172,7 +172,7 @@ fn kill_at_random(rounds: usize) {
     let mut count = 0;
     for round in 0..rounds {
         count += 20;
-        let mut both = start_both(folder.path(), &mut generate(folder.path(), count));
+        let mut both = start_both(&folder, &mut generate(&folder, count));
         both[0].next_line();
         thread::sleep(Duration::from_micros(rng.below(40_000) as u64));
         both[round % 2].signal(Signal::KILL);
@@ -180,9 +180,7 @@ fn kill_at_random(rounds: usize) {
         drop(both.map(Running::wait));
         whole_videos();
     }
-    generate(folder.path(), count + 2)
-        .arg("--gpu-process")
-        .succeeds();
+    generate(&folder, count + 2).arg("--gpu-process").succeeds();
     assert_eq!(whole_videos(), count + 2);
 }
 

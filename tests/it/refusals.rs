@@ -6,80 +6,55 @@ use half::bf16;
 use heterovdiff_reference::{bounds, metrics::relative_l2};
 use safetensors::SafeTensors;
 
-use crate::{
-    checkpoints::{limited, with_peak_bytes},
-    support::{Golden, Run, heterovdiff, names, read, tensor, write_tensor},
-};
+use crate::checkpoints::converted;
+use crate::support::*;
 
 #[test]
 fn each_refusal_is_quick_small_and_leaves_nothing() {
-    let (golden, folder) = (Golden::small(), tempfile::tempdir().unwrap());
-    let file = |name| folder.path().join(name);
-    write_tensor(
-        &file("e.safetensors"),
-        "prompt_embeds",
-        &[2, 48],
-        &[0.5; 96],
-    );
-    write_tensor(
-        &file("nan.safetensors"),
-        "prompt_embeds",
-        &[1, 48],
-        &[f32::NAN; 48],
-    );
-    write_tensor(
-        &file("n.safetensors"),
-        "noise",
-        &[1, 16, 1, 2, 2],
-        &[0.5; 64],
-    );
-    write_tensor(
-        &file("inf.safetensors"),
-        "noise",
-        &[1, 16, 1, 2, 2],
-        &[f32::INFINITY; 64],
-    );
+    let (golden, folder) = (Golden::small(), Folder::new());
+    let file = |name| folder.join(name);
+    for (path, name, shape, value) in [
+        ("e.safetensors", "prompt_embeds", &[2, 48][..], 0.5),
+        ("nan.safetensors", "prompt_embeds", &[1, 48], f32::NAN),
+        ("n.safetensors", "noise", &[1, 16, 1, 2, 2], 0.5),
+        ("inf.safetensors", "noise", &[1, 16, 1, 2, 2], f32::INFINITY),
+    ] {
+        let values = vec![value; shape.iter().product()];
+        write_tensor(&file(path), name, shape, &values);
+    }
     fs::write(file("many.txt"), "a\n".repeat(100_001)).unwrap();
     fs::create_dir(file("folder.mp4")).unwrap();
-    let before = names(folder.path());
-    for (flags, words) in [
+    let before = names(&folder);
+    let additions = [
+        ("--report folder.mp4", "not a file"),
+        ("--fps 0", "1 to 240"),
+        ("--frames 48", "45 and 49"),
+        ("--frames 4093 --width 4096 --height 4096", "limit"),
+        ("--cut 25", "0 to 24"),
+        ("--cut half", "auto or a number"),
+        ("--cut 3 --schedule npu", "only the pipeline"),
+        ("--cut 3 --deadline 9", "must be auto"),
+        ("--deadline nan", "positive"),
+        ("--memory 1K", "MiB"),
+        ("--npu fastrpc", "no NPU"),
+        ("--negative-prompt b", "--guidance"),
+        ("--schedule npu --gpu-process", "GPU process"),
+        ("--noise n.safetensors --frames 5", "is noise for 16x16"),
+        ("--noise inf.safetensors", "not finite"),
+        ("--save-latent z/", "not a folder"),
+        ("--gpu-socket s --static-scales", "cannot be used with"),
+        ("--gpu-socket many.txt", "many.txt"),
+    ];
+    let whole_lines = [
         ("-o v.mp4", "--prompt"),
         ("--prompt a -o v.gif", ".mp4"),
         ("--prompt a -o folder.mp4", "not a file"),
         ("--prompt a -o many.txt/v.mp4", "many.txt"),
-        ("--prompt a -o v.mp4 --report folder.mp4", "not a file"),
-        ("--prompt a -o v.mp4 --fps 0", "1 to 240"),
-        ("--prompt a -o v.mp4 --frames 48", "45 and 49"),
-        (
-            "--prompt a -o v.mp4 --frames 4093 --width 4096 --height 4096",
-            "limit",
-        ),
-        ("--prompt a -o v.mp4 --cut 25", "0 to 24"),
-        ("--prompt a -o v.mp4 --cut half", "auto or a number"),
-        (
-            "--prompt a -o v.mp4 --cut 3 --schedule npu",
-            "only the pipeline",
-        ),
-        ("--prompt a -o v.mp4 --cut 3 --deadline 9", "must be auto"),
-        ("--prompt a -o v.mp4 --deadline nan", "positive"),
-        ("--prompt a -o v.mp4 --memory 1K", "MiB"),
-        ("--prompt a -o v.mp4 --npu fastrpc", "no NPU"),
-        ("--prompt a -o v.mp4 --negative-prompt b", "--guidance"),
-        (
-            "--prompt a -o v.mp4 --schedule npu --gpu-process",
-            "GPU process",
-        ),
-        (
-            "--prompt a -o v.mp4 --noise n.safetensors --frames 5",
-            "is noise for 16x16",
-        ),
-        ("--prompt a -o v.mp4 --noise inf.safetensors", "not finite"),
         (
             "--prompt a -o v.safetensors --save-latent ./v.safetensors",
             "cannot be both",
         ),
         ("--prompt a -o v/ --save-latent v/z", "frames alone"),
-        ("--prompt a -o v.mp4 --save-latent z/", "not a folder"),
         (
             "--prompt a --lora e.safetensors:0.5 -o e.safetensors",
             "cannot be both",
@@ -88,11 +63,6 @@ fn each_refusal_is_quick_small_and_leaves_nothing() {
             "--prompt a --taehv e.safetensors -o v.mp4 --save-latent e.safetensors",
             "cannot be both",
         ),
-        (
-            "--prompt a -o v.mp4 --gpu-socket s --static-scales",
-            "cannot be used with",
-        ),
-        ("--prompt a -o v.mp4 --gpu-socket many.txt", "many.txt"),
         ("--prompts many.txt -o v.mp4", "100000"),
         ("--embeds nan.safetensors -o v.mp4", "not finite"),
         ("--embeds e.safetensors -o e.safetensors", "cannot be both"),
@@ -100,27 +70,25 @@ fn each_refusal_is_quick_small_and_leaves_nothing() {
             "--embeds e.safetensors -o v.mp4 --guidance 5",
             "negative prompt",
         ),
-    ] {
-        let mut command = heterovdiff(["generate", "--model"]);
-        command
-            .arg(golden.checkpoint())
-            .args(flags.split(' '))
-            .current_dir(&folder);
-        // 1 GiB and 2 s of CPU time, which a busy machine does not stretch.
-        let stderr = limited("ulimit -d 1048576; ulimit -t 2", &command).refuses(&[words]);
+    ];
+    let additions = additions.map(|case| ("--prompt a -o v.mp4", case));
+    let whole_lines = whole_lines.map(|case| ("", case));
+    for (usual, (flags, words)) in additions.into_iter().chain(whole_lines) {
+        let mut command = golden.command("generate");
+        command.flags(usual).flags(flags).current_dir(&folder);
+        let stderr = limited(QUICK_AND_SMALL, &command).refuses(&[words]);
         let refusal = stderr.lines().find(|line| !line.starts_with("waiting for"));
         assert!(refusal.unwrap().starts_with("error: "), "{flags}: {stderr}");
-        assert_eq!(names(folder.path()), before, "{flags}");
+        assert_eq!(names(&folder), before, "{flags}");
     }
 }
 
 #[test]
 fn a_job_too_large_for_the_emulated_npu_gets_a_warning() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = Folder::new();
     let stderr = |flags: &str| {
-        let mut command = heterovdiff("generate --prompt a --schedule npu -q -o v.y4m".split(' '));
-        command.arg("--model").arg(Golden::small().checkpoint());
-        command.args(flags.split(' ')).current_dir(&folder);
+        let mut command = Golden::small().command("generate --prompt a --schedule npu -q -o v.y4m");
+        command.flags(flags).current_dir(&folder);
         // The limit ends the large job, which would take many minutes.
         let output = limited("ulimit -c 0; ulimit -t 1", &command).output();
         String::from_utf8(output.unwrap().stderr).unwrap()
@@ -132,19 +100,18 @@ fn a_job_too_large_for_the_emulated_npu_gets_a_warning() {
 
 #[test]
 fn a_warning_numbers_a_long_prompt_by_the_whole_list() {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("v-0001.y4m"), "made earlier").unwrap();
-    let mut command = Golden::small().generate_speck(folder.path(), 0);
+    let folder = Folder::new();
+    folder.write("v-0001.y4m", "made earlier");
+    let mut command = Golden::small().generate_speck(&folder, 0);
     command.args(["--prompt", "a", "--prompt", &"fox ".repeat(600)]);
-    command.args("--schedule fp32 --resume -o v.y4m".split(' '));
-    let said = String::from_utf8(command.output().unwrap().stderr).unwrap();
-    assert!(said.contains("prompt 2 loses"), "{said}");
+    command.flags("--schedule fp32 --resume -o v.y4m");
+    command.warns(&["prompt 2 loses"]);
 }
 
 #[test]
 fn prompt_text_never_becomes_a_path_or_a_command() {
-    let folder = tempfile::tempdir().unwrap();
-    let inner = folder.path().join("inner");
+    let folder = Folder::new();
+    let inner = folder.join("inner");
     fs::create_dir(&inner).unwrap();
     let prompts = [
         "../up",
@@ -155,38 +122,34 @@ fn prompt_text_never_becomes_a_path_or_a_command() {
     let mut command = Golden::small().generate_speck(&inner, 0);
     command.args(prompts.iter().flat_map(|prompt| ["--prompt", prompt]));
     let report = command
-        .args(["--schedule", "fp32", "-o", "v.y4m", "--json"])
+        .flags("--schedule fp32 -o v.y4m --json")
         .prints_json();
-    assert_eq!(names(folder.path()), ["inner"]);
+    assert_eq!(names(&folder), ["inner"]);
     assert_eq!(
         names(&inner),
         ["v-0001.y4m", "v-0002.y4m", "v-0003.y4m", "v-0004.y4m"]
     );
     assert_eq!(
-        [0, 1, 2, 3].map(|video| report["videos"][video]["prompt"].as_str().unwrap()),
+        [0, 1, 2, 3].map(|video| report["videos"][video]["prompt"].text()),
         prompts
     );
 }
 
 #[test]
 fn a_full_disk_loses_neither_the_earlier_video_nor_the_latent() {
-    let (golden, folder) = (Golden::small(), tempfile::tempdir().unwrap());
-    let video = folder.path().join("v.safetensors");
-    fs::write(&video, "earlier").unwrap();
+    let (golden, folder) = (Golden::small(), Folder::new());
+    let video = folder.write("v.safetensors", "earlier");
     let mut command = golden.generate();
     command
-        .args(["--schedule", "fp32", "-o", "v.safetensors"])
+        .flags("--schedule fp32 -o v.safetensors")
         .current_dir(&folder);
     // Writes fail beyond 100 KiB, a third of the video.
     limited("trap '' XFSZ; ulimit -f 200", &command)
         .refuses(&["cannot write v.safetensors", "kept"]);
-    assert_eq!(
-        names(folder.path()),
-        ["v.latent.safetensors", "v.safetensors"]
-    );
+    assert_eq!(names(&folder), ["v.latent.safetensors", "v.safetensors"]);
     assert_eq!(read(&video), b"earlier");
-    let (_, kept) = tensor(&folder.path().join("v.latent.safetensors"), "latent");
-    assert!(relative_l2(&kept, &golden.expected("step5.latent")) < bounds::FP32);
+    let (_, kept) = tensor(&folder.join("v.latent.safetensors"), "latent");
+    assert_close("the latent", &kept, &golden.expected("step5.latent"));
 }
 
 /// Copies the denoiser to `folder`, with the first `rows` of block 1's last layer `factor` times
@@ -209,35 +172,29 @@ fn louder(golden: &Golden, folder: &Path, rows: usize, factor: f32) {
 }
 
 #[test]
-fn pitfall_2_a_loud_block_matches_fp32_or_is_named() {
+fn a_loud_block_matches_fp32_or_is_named() {
     let golden = Golden::small();
     for (rows, factor, may_overflow) in [(1, 500.0, false), (128, 1e7, true)] {
-        let (model, folder) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        louder(&golden, model.path(), rows, factor);
+        let (model, folder) = (Folder::new(), Folder::new());
+        louder(&golden, &model, rows, factor);
         // FP32 then runs the same INT8 weights, which leaves the engines' own arithmetic to judge.
-        let artifact = model.path().join("loud.hvd");
-        let mut convert = heterovdiff(["convert"]);
-        convert
-            .arg(model.path())
-            .arg("--vae")
-            .arg(golden.checkpoint());
-        convert.arg("-o").arg(&artifact).succeeds();
+        let vae = golden.checkpoint();
+        let artifact = model.write("loud.hvd", converted(&[&model, &"--vae", &vae]));
         let latent = |schedule| {
             let mut command = golden.generate_clip();
-            command.arg("--model").arg(&artifact);
+            command.flag("--model", &artifact);
             command
-                .arg("--embeds")
-                .arg(golden.expected_file())
+                .flag("--embeds", golden.expected_file())
                 .current_dir(&folder);
             command.args(["--schedule", schedule, "--save-latent", "z.safetensors"]);
             let output = command
                 .args(["-o", &format!("{schedule}.y4m")])
                 .output()
                 .unwrap();
-            let made = folder.path().join(format!("{schedule}.y4m")).exists();
+            let made = folder.join(format!("{schedule}.y4m")).exists();
             assert_eq!(made, output.status.success());
             match made {
-                true => Ok(tensor(&folder.path().join("z.safetensors"), "latent").1),
+                true => Ok(tensor(&folder.join("z.safetensors"), "latent").1),
                 false => Err(String::from_utf8(output.stderr).unwrap()),
             }
         };
@@ -269,16 +226,12 @@ fn pitfall_2_a_loud_block_matches_fp32_or_is_named() {
 #[test]
 #[ignore = "takes a minute"]
 fn memory_is_linear_in_the_tokens() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = Folder::new();
     let peak_kib = |frames: &str| -> f64 {
-        let mut command = heterovdiff(["generate", "--model"]);
+        let mut command = Golden::small().command("generate --prompt a -q -o v.y4m --sigmas 1");
         command
-            .arg(Golden::small().checkpoint())
-            .current_dir(&folder);
-        command.args(
-            "--prompt a -q -o v.y4m --sigmas 1 --cut 2 --width 256 --height 256 --frames"
-                .split(' '),
-        );
+            .current_dir(&folder)
+            .flags("--cut 2 --width 256 --height 256 --frames");
         // The first run also compiles the GPU's kernels for this size.
         command.arg(frames).succeeds();
         (with_peak_bytes(&command).1 >> 10) as f64

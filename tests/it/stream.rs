@@ -1,30 +1,25 @@
 //! `generate` with many prompts.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path};
 
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::{Golden, Run, Running, json, names, read, speck_prompt};
+use crate::support::*;
 
 /// Holds each of the report's videos to the same prompt made alone at the reported cut.
 pub fn equal_lone_videos(folder: &Path, videos: &[Value]) {
-    let alone = tempfile::tempdir().unwrap();
+    let alone = Folder::new();
     for video in videos {
-        let mut command = Golden::small().generate_speck(alone.path(), 0);
-        command.args([
-            "-o",
-            "alone.safetensors",
-            "--prompt",
-            video["prompt"].as_str().unwrap(),
-        ]);
+        let mut command = Golden::small().generate_speck(&alone, 0);
+        command.flag("--prompt", video["prompt"].text());
         for key in ["cut", "seed"] {
             command.arg(format!("--{key}={}", video[key]));
         }
-        command.succeeds();
-        let streamed = read(&folder.join(video["output"].as_str().unwrap()));
+        command.flags("-o alone.safetensors").succeeds();
+        let alone = read(&alone.join("alone.safetensors"));
         assert!(
-            streamed == read(&alone.path().join("alone.safetensors")),
+            read(&folder.join(video["output"].text())) == alone,
             "{video}"
         );
     }
@@ -33,58 +28,49 @@ pub fn equal_lone_videos(folder: &Path, videos: &[Value]) {
 #[test]
 fn each_streamed_video_equals_the_same_video_made_alone() {
     for flags in ["--cut auto", "--cut 3 --seed-step 7", "--schedule dp"] {
-        let folder = tempfile::tempdir().unwrap();
-        let mut command = Golden::small().generate_speck(folder.path(), 3);
+        let folder = Folder::new();
+        let mut command = Golden::small().generate_speck(&folder, 3);
         let report = command
-            .args(flags.split(' '))
-            .args(["-o", "v.safetensors", "--json"])
+            .flags(flags)
+            .flags("-o v.safetensors --json")
             .prints_json();
-        let videos = report["videos"].as_array().unwrap();
+        let videos = report["videos"].items();
         assert_eq!(videos.len(), 3);
         assert_eq!(report["rates"].is_object(), flags == "--cut auto");
-        equal_lone_videos(folder.path(), &videos[1..]);
+        equal_lone_videos(&folder, &videos[1..]);
     }
 }
 
 #[test]
 fn the_report_and_the_trace_account_for_the_time() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut command = Golden::small().generate_speck(folder.path(), 3);
-    command.args(
-        "--cut 3 -o frames/ --report r.json --trace t.json --save-latent z.safetensors".split(' '),
-    );
-    let taehv = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/tests/golden/taehv/taehv.safetensors"
-    );
-    command.args(["--preview", taehv, "--fps", "8"]).succeeds();
-    let mut probe = Command::new("ffprobe");
-    probe.args("-v error -of csv=p=0 -show_entries stream=avg_frame_rate".split(' '));
-    probe.arg(folder.path().join("frames/0001.preview.mp4"));
-    assert_eq!(probe.succeeds().trim(), "8/1");
-    let made = names(&folder.path().join("frames"));
+    let folder = Folder::new();
+    let mut command = Golden::small().generate_speck(&folder, 3);
+    command.flags("--cut 3 -o frames/ --report r.json --trace t.json --save-latent z.safetensors");
+    command
+        .flag("--preview", taehv())
+        .flags("--fps 8")
+        .succeeds();
+    let preview = folder.join("frames/0001.preview.mp4");
+    assert_eq!(probe(&preview, "avg_frame_rate"), "8/1");
+    let made = names(&folder.join("frames"));
     assert_eq!(
         (made.len(), &*made[4], &*made[5]),
         (6, "0003", "0003.preview.mp4")
     );
-    assert!(folder.path().join("z-0003.safetensors").is_file());
+    assert!(folder.join("z-0003.safetensors").is_file());
 
-    let (report, trace) = (
-        json(&folder.path().join("r.json")),
-        json(&folder.path().join("t.json")),
-    );
+    let (report, trace) = (json(&folder.join("r.json")), json(&folder.join("t.json")));
     let slices = trace["traceEvents"]
-        .as_array()
-        .unwrap()
+        .items()
         .iter()
         .filter(|event| event["ph"] == "X");
     assert_eq!(slices.clone().count(), 9);
-    for (track, engine) in (1..).zip(report["engines"].as_array().unwrap()) {
-        let [busy, idle] = ["busy", "idle"].map(|key| engine[key].as_f64().unwrap());
+    for (track, engine) in (1..).zip(report["engines"].items()) {
+        let [busy, idle] = ["busy", "idle"].map(|key| engine[key].number());
         let own = slices.clone().filter(|slice| slice["tid"] == track);
-        let traced: f64 = own.map(|slice| slice["dur"].as_f64().unwrap() / 1e6).sum();
+        let traced: f64 = own.map(|slice| slice["dur"].number() / 1e6).sum();
         assert!(busy > 0.0 && (busy - traced).abs() < 1e-4, "{engine}");
-        assert!((busy + idle - report["seconds"].as_f64().unwrap()).abs() < 1e-6);
+        assert!((busy + idle - report["seconds"].number()).abs() < 1e-6);
     }
 }
 
@@ -92,10 +78,10 @@ fn the_report_and_the_trace_account_for_the_time() {
 fn ctrl_c_keeps_the_finished_videos_and_resume_skips_them() {
     // More than the text encoder takes at once.
     const COUNT: usize = 70;
-    let folder = tempfile::tempdir().unwrap();
+    let folder = Folder::new();
     let generate = || {
-        let mut command = Golden::small().generate_speck(folder.path(), COUNT);
-        command.args("--cut 3 -o out/v.safetensors --report r.json --resume".split(' '));
+        let mut command = Golden::small().generate_speck(&folder, COUNT);
+        command.flags("--cut 3 -o out/v.safetensors --report r.json --resume");
         command
     };
     let mut running = Running::start(&mut generate());
@@ -106,21 +92,16 @@ fn ctrl_c_keeps_the_finished_videos_and_resume_skips_them() {
         code == Some(130) && stderr.contains("--resume"),
         "{code:?} {stderr}"
     );
-    let first = folder.path().join("out/v-0001.safetensors");
+    let first = folder.join("out/v-0001.safetensors");
     let written = || fs::metadata(&first).unwrap().modified().unwrap();
     let before = written();
 
     let report = generate().arg("--json").prints_json();
-    let videos = report["videos"].as_array().unwrap();
+    let videos = report["videos"].items();
     assert_eq!((videos.len(), written()), (COUNT, before));
-    assert_eq!(
-        (&videos[0]["skipped"], &videos[COUNT - 1]["skipped"]),
-        (&true.into(), &false.into())
-    );
+    assert_eq!(videos[0]["skipped"], true);
+    assert_eq!(videos[COUNT - 1]["skipped"], false);
     assert_eq!(videos[COUNT - 1]["prompt"], speck_prompt(COUNT - 1));
-    equal_lone_videos(
-        folder.path(),
-        &[videos[0].clone(), videos[COUNT - 1].clone()],
-    );
+    equal_lone_videos(&folder, &[videos[0].clone(), videos[COUNT - 1].clone()]);
     assert_eq!(generate().succeeds(), "", "nothing is left to make");
 }

@@ -1,14 +1,19 @@
 //! The golden sets, and running the command.
 
 use std::{
+    borrow::{Borrow, BorrowMut},
     env,
     ffi::OsStr,
     fs,
     io::{BufRead, BufReader, Read},
     path::{Path, PathBuf},
-    process::{Child, ChildStdout, Command, Stdio},
+    process::{Child, ChildStdout, Command, Output, Stdio},
+    sync::Arc,
 };
 
+use heterovdiff::wan::{Clip, Embeddings, Model, Sampling, Schedule};
+use heterovdiff::{Options, Pipeline};
+use heterovdiff_reference::{bounds, metrics::relative_l2};
 use rustix::process::{Pid, Signal, kill_process};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::Value;
@@ -23,7 +28,7 @@ pub struct Golden {
 impl Golden {
     /// The set in the repository.
     pub fn small() -> Self {
-        Self::open(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden/small"))
+        Self::open(in_repository("tests/golden/small"))
     }
 
     /// [`small`](Self::small), then the set that `HETEROVDIFF_GOLDEN` names, if it is set.
@@ -39,6 +44,22 @@ impl Golden {
 
     pub fn checkpoint(&self) -> PathBuf {
         self.folder.join("DCM_WAN")
+    }
+
+    pub fn model(&self) -> Model {
+        Model::open(self.checkpoint()).unwrap()
+    }
+
+    pub fn clip(&self) -> Clip {
+        let [frames, width, height] = ["frames", "width", "height"].map(|key| self.number(key));
+        Clip::new(frames, width, height).unwrap()
+    }
+
+    /// The command `line`, on this set's checkpoint.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = heterovdiff(line);
+        command.flag("--model", self.checkpoint());
+        command
     }
 
     /// The file of expected tensors, which also serves as `--embeds` and `--noise`.
@@ -61,16 +82,11 @@ impl Golden {
 
     /// `generate` with this set's clip size and seed, but no model, prompt or output.
     pub fn generate_clip(&self) -> Command {
-        let mut command = heterovdiff(["generate"]);
-        for (flag, key) in [
-            ("--frames", "frames"),
-            ("--width", "width"),
-            ("--height", "height"),
-            ("--seed", "noise_seed"),
-        ] {
-            command.arg(flag).arg(self.number(key).to_string());
-        }
-        command
+        let [frames, width, height, seed] =
+            ["frames", "width", "height", "noise_seed"].map(|key| self.number(key));
+        heterovdiff(&format!(
+            "generate --frames {frames} --width {width} --height {height} --seed {seed}"
+        ))
     }
 
     /// `generate` of this set's whole case; add the schedule and the output.
@@ -84,16 +100,12 @@ impl Golden {
     /// `generate` in `folder`, of the cheapest videos that use both experts. Unless `prompts` is 0
     /// it reads that many from a file; add the output.
     pub fn generate_speck(&self, folder: &Path, prompts: usize) -> Command {
-        let mut command =
-            heterovdiff("generate --frames 1 --width 32 --height 32 --sigmas 1,0.9".split(' '));
-        command
-            .arg("--model")
-            .arg(self.checkpoint())
-            .current_dir(folder);
+        let mut command = self.command("generate --frames 1 --width 32 --height 32 --sigmas 1,0.9");
+        command.current_dir(folder);
         if prompts > 0 {
             let lines: Vec<_> = (0..prompts).map(speck_prompt).collect();
             fs::write(folder.join("prompts.txt"), lines.join("\n")).unwrap();
-            command.args(["--prompts", "prompts.txt"]);
+            command.flags("--prompts prompts.txt");
         }
         command
     }
@@ -105,9 +117,61 @@ pub fn speck_prompt(index: usize) -> String {
     [0, 1, 2, 3, 4].map(word).join(" ")
 }
 
-/// Where the tests keep the GPU's compiled kernels.
-pub fn gpu_cache() -> PathBuf {
-    Path::new(env!("CARGO_TARGET_TMPDIR")).join("gpu")
+pub fn encoded(model: &Model, prompt: &str) -> Embeddings {
+    model.encode(&[prompt]).unwrap().remove(0)
+}
+
+pub fn own_schedule(model: &Model) -> Schedule {
+    model.schedule(&Sampling::default()).unwrap()
+}
+
+/// A pipeline whose GPU keeps its compiled kernels where the command's does.
+pub fn pipeline(model: impl Into<Arc<Model>>) -> Pipeline {
+    let mut options = Options::default();
+    options.gpu.cache = Some(Path::new(env!("CARGO_TARGET_TMPDIR")).join("gpu"));
+    Pipeline::new(model.into(), &options)
+}
+
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// The file that `make.py` beside it writes: TAEHV's weights, a latent and PyTorch's video.
+pub fn taehv() -> PathBuf {
+    in_repository("tests/golden/taehv/taehv.safetensors")
+}
+
+/// A temporary folder.
+pub struct Folder(tempfile::TempDir);
+
+impl Folder {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, bytes).unwrap();
+        path
+    }
+}
+
+impl std::ops::Deref for Folder {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        self.0.path()
+    }
+}
+
+impl<T: ?Sized> AsRef<T> for Folder
+where
+    Path: AsRef<T>,
+{
+    fn as_ref(&self) -> &T {
+        self.0.path().as_ref()
+    }
 }
 
 /// The sorted names in a folder.
@@ -181,54 +245,170 @@ impl Drop for Running {
     }
 }
 
-/// The command under test.
-pub fn heterovdiff(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
+/// The command under test, with the words of `line` as its first arguments.
+pub fn heterovdiff(line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_heterovdiff"));
     // A mistyped path such as a/b must not be looked for on the network.
-    command.args(args).env("HF_HUB_OFFLINE", "1");
+    command.flags(line).env("HF_HUB_OFFLINE", "1");
     command.env("HETEROVDIFF_CACHE", env!("CARGO_TARGET_TMPDIR"));
     command
 }
 
-/// Runs a command to its end and checks how it ended.
-pub trait Run {
+/// Adds to a command, runs it to its end, and checks how it ended.
+pub trait Run: BorrowMut<Command> {
+    /// Adds the words of `line`.
+    fn flags(&mut self, line: &str) -> &mut Command {
+        self.borrow_mut().args(line.split_whitespace())
+    }
+
+    /// Adds a flag whose value may hold spaces.
+    fn flag(&mut self, name: &str, value: impl AsRef<OsStr>) -> &mut Command {
+        self.borrow_mut().arg(name).arg(value)
+    }
+
+    /// Demands one of these exit codes. Returns standard output and standard error.
+    #[track_caller]
+    fn exits_with(&mut self, codes: &[i32]) -> [String; 2] {
+        let command = self.borrow_mut();
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = command.output().unwrap();
+        let said = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        let is_expected = status.code().is_some_and(|code| codes.contains(&code));
+        assert!(is_expected, "{command:?}: {status}\n{}", said[1]);
+        said
+    }
+
     /// Returns standard output.
-    fn succeeds(&mut self) -> String;
+    #[track_caller]
+    fn succeeds(&mut self) -> String {
+        let [printed, _] = self.exits_with(&[0]);
+        printed
+    }
+
+    /// Demands success, and output that mentions all of `words`.
+    #[track_caller]
+    fn prints(&mut self, words: &[&str]) {
+        assert_mentions(&self.succeeds(), words);
+    }
+
+    /// Demands success, and notices that mention all of `words`. Returns standard output.
+    #[track_caller]
+    fn warns(&mut self, words: &[&str]) -> String {
+        let [printed, notices] = self.exits_with(&[0]);
+        assert_mentions(&notices, words);
+        printed
+    }
+
     /// Demands a plain refusal, neither a panic nor a signal, that mentions all of `words`.
     /// Returns standard error.
-    fn refuses(&mut self, words: &[&str]) -> String;
+    #[track_caller]
+    fn refuses(&mut self, words: &[&str]) -> String {
+        let [_, message] = self.exits_with(&[1, 2]);
+        assert_mentions(&message, words);
+        message
+    }
 
     /// Returns standard output, parsed.
+    #[track_caller]
     fn prints_json(&mut self) -> Value {
         serde_json::from_str(&self.succeeds()).unwrap()
     }
+
+    /// Gives a `generate` its outputs. Returns the final latent and the video.
+    #[track_caller]
+    fn generates(&mut self) -> [Vec<f32>; 2] {
+        let folder = Folder::new();
+        let file = |name| folder.join(name).with_extension("safetensors");
+        self.flag("--save-latent", file("latent"));
+        self.flag("-o", file("video")).succeeds();
+        ["latent", "video"].map(|name| tensor(&file(name), name).1)
+    }
 }
 
-impl Run for Command {
+impl Run for Command {}
+
+/// 1 GiB and 2 s of processor time, which a busy machine does not stretch.
+pub const QUICK_AND_SMALL: &str = "ulimit -d 1048576; ulimit -t 2";
+
+/// `command` after a line of shell that sets its limits.
+pub fn limited(limits: &str, command: &Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", &format!("{limits}; exec \"$@\""), "sh"]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell.current_dir(command.get_current_dir().unwrap_or(Path::new(".")));
+    shell.envs(
+        command
+            .get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    shell
+}
+
+/// Runs `command`. Returns what it printed, and the most memory that it had resident.
+#[track_caller]
+pub fn with_peak_bytes(command: &Command) -> (String, u64) {
+    const PEAK: &str = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); \
+                        print(\"peak\", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";
+    let printed = limited(&format!("set -- python3 -c '{PEAK}' \"$@\""), command).succeeds();
+    let (printed, kibibytes) = printed.rsplit_once("peak").unwrap();
+    (
+        printed.into(),
+        kibibytes.trim().parse::<u64>().unwrap() << 10,
+    )
+}
+
+/// These `entries` of the video stream in a file, as ffprobe reads them.
+pub fn probe(path: &Path, entries: &str) -> String {
+    let mut probe = Command::new("ffprobe");
+    probe.flags("-v error -count_frames -of csv=p=0 -show_entries");
+    probe.arg(format!("stream={entries}")).arg(path);
+    probe.succeeds().trim().into()
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, words: &[&str]) {
+    for word in words {
+        assert!(text.contains(word), "no {word:?} in: {text}");
+    }
+}
+
+/// Within the bound of the FP32 path.
+#[track_caller]
+pub fn assert_close(what: &str, actual: &[f32], expected: &[f32]) {
+    let error = relative_l2(actual, expected);
+    println!("{what}: {error:.2e}");
+    assert!(error <= bounds::FP32, "{what} is off by {error:e}");
+}
+
+/// A part of a report, which must be of the type asked for.
+pub trait Field: Borrow<Value> {
     #[track_caller]
-    fn succeeds(&mut self) -> String {
-        let output = self.output().unwrap();
-        let stderr = String::from_utf8_lossy(&output.stderr);
-        let status = output.status;
-        assert!(status.success(), "{self:?}: {status}\n{stderr}");
-        String::from_utf8(output.stdout).unwrap()
+    fn number(&self) -> f64 {
+        self.borrow().as_f64().unwrap()
     }
 
     #[track_caller]
-    fn refuses(&mut self, words: &[&str]) -> String {
-        let output = self.output().unwrap();
-        let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
-        let status = output.status;
-        assert!(
-            matches!(status.code(), Some(1 | 2)),
-            "{self:?}: {status}\n{stderr}"
-        );
-        for word in words {
-            assert!(stderr.contains(word), "no {word:?} in: {stderr}");
-        }
-        stderr
+    fn text(&self) -> &str {
+        self.borrow().as_str().unwrap()
+    }
+
+    #[track_caller]
+    fn items(&self) -> &[Value] {
+        self.borrow().as_array().unwrap()
+    }
+
+    /// The item whose `name` this is.
+    #[track_caller]
+    fn named(&self, name: &str) -> &Value {
+        let found = self.items().iter().find(|item| item["name"] == name);
+        found.expect(name)
     }
 }
+
+impl Field for Value {}
 
 #[track_caller]
 pub fn read(path: &Path) -> Vec<u8> {
@@ -239,14 +419,19 @@ pub fn json(path: &Path) -> Value {
     serde_json::from_slice(&read(path)).unwrap()
 }
 
+/// A tensor's values, which a file need not align.
+pub fn elements<T: bytemuck::Pod>(data: &[u8]) -> impl Iterator<Item = T> {
+    data.chunks(size_of::<T>())
+        .map(bytemuck::pod_read_unaligned)
+}
+
 /// The shape and values of an F32 tensor.
 pub fn tensor(path: &Path, name: &str) -> (Vec<usize>, Vec<f32>) {
     let bytes = read(path);
     let file = SafeTensors::deserialize(&bytes).unwrap();
     let view = file.tensor(name).unwrap();
     assert_eq!(view.dtype(), Dtype::F32);
-    let values = view.data().chunks(4).map(bytemuck::pod_read_unaligned);
-    (view.shape().to_vec(), values.collect::<Vec<f32>>())
+    (view.shape().to_vec(), elements(view.data()).collect())
 }
 
 /// Writes a file of one F32 tensor.

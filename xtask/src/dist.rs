@@ -11,11 +11,12 @@ use crate::dsp::{self, Arch, target_folder};
 use crate::{VERSION, cargo, embed, execute, root};
 
 /// Files of the checkout, and the folders that they go to.
-const SOURCES: [(&str, &str); 5] = [
+const SOURCES: [(&str, &str); 6] = [
     ("README.md", ""),
+    ("CONTRIBUTING.md", ""),
     ("LICENSE-APACHE", ""),
     ("LICENSE-MIT", ""),
-    ("capi/include/heterovdiff.h", "include"),
+    ("bindings/c/include/heterovdiff.h", "include"),
     (embed::HEADER, "include"),
 ];
 const BUILT: [(&str, &str); 3] = [
@@ -48,7 +49,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     files.extend(BUILT.map(|(file, to)| (outputs.join("release").join(file), to.into())));
     // It lists GNU/Linux's system libraries, and an NDK build does not read it.
     if !args.android {
-        files.push((root().join("capi/heterovdiff.pc"), "lib/pkgconfig".into()));
+        files.push((
+            root().join("bindings/c/heterovdiff.pc"),
+            "lib/pkgconfig".into(),
+        ));
     }
     for page in fs::read_dir(root().join("docs"))? {
         files.push((page?.path(), "docs".into()));

@@ -9,12 +9,15 @@ use anyhow::ensure;
 use crate::disassembly::Library;
 use crate::dsp::toolchain::{self, Build};
 use crate::dsp::{self, Arch};
-use crate::{audit, execute, llvm, root};
+use crate::{audit, compat, execute, llvm, root};
 
 const PACKAGE: &str = "hexagon-ops-c";
 const ARCHIVE: &str = "libheterovdiff_kernels.a";
 /// The archive's header, from the workspace's folder.
-pub const HEADER: &str = "hexagon-ops-c/include/heterovdiff_kernels.h";
+pub const HEADER: &str = "hexagon-ops/c/include/heterovdiff_kernels.h";
+const EXAMPLE: &str = "hexagon-ops/c/examples/kernels.c";
+/// Calls a program's `run_kernels` under QEMU.
+const QEMU_ENTRY: &str = "hexagon-ops/c/examples/qemu.c";
 
 /// The stack that `docs/npu-c.md` asks for, on the calling thread and on each worker.
 const STACK_BYTES: u32 = 64 << 10;
@@ -77,13 +80,13 @@ fn check_symbols(archive: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Audits the library for each of `versions`, and runs the C example.
+/// Audits the library for each of `versions`, and runs the C programs.
 pub fn check(versions: &[Arch]) -> anyhow::Result<()> {
     let folder = dsp::output_folder("embed")?;
-    run_example(&folder)?;
+    run_programs(&folder)?;
     for &arch in versions {
         let skel = folder.join(format!("libexample_{arch}.so"));
-        let inputs = [compile("kernels", arch, &folder)?, archive(arch)?];
+        let inputs = [compile(EXAMPLE, arch, &folder)?, archive(arch)?];
         check_symbols(&inputs[1])?;
         toolchain::link(&skel, |lld| {
             // The DSP's image or the compiler's runtime has these. The library calls only `abort`.
@@ -98,33 +101,26 @@ pub fn check(versions: &[Arch]) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn run_example(folder: &Path) -> anyhow::Result<()> {
+fn run_programs(folder: &Path) -> anyhow::Result<()> {
     let mut modelled = Build::new(PACKAGE, Arch::V73.rustflags());
     modelled.cargo_args = vec!["--features=qemu".into()];
     let archive = folder.join(ARCHIVE);
     seal(&modelled, &archive)?;
-    let inputs = [
-        compile("qemu", Arch::V73, folder)?,
-        compile("kernels", Arch::V73, folder)?,
-        archive,
-    ];
-    let program = folder.join("example");
-    toolchain::link(&program, |lld| {
-        lld.arg("-static").args(inputs);
-    })?;
-    execute(
-        Command::new("qemu-hexagon")
-            .args(["-cpu", "v67"])
-            .arg(program),
-    )
+    let entry = compile(QEMU_ENTRY, Arch::V73, folder)?;
+    for source in [EXAMPLE, compat::C_PROGRAM] {
+        let (object, program) = (compile(source, Arch::V73, folder)?, folder.join("example"));
+        toolchain::link(&program, |lld| {
+            lld.arg("-static").args([&entry, &object, &archive]);
+        })?;
+        let mut qemu = Command::new("qemu-hexagon");
+        execute(qemu.args(["-cpu", "v67"]).arg(program))?;
+    }
+    Ok(())
 }
 
-/// Compiles one file of the example into `folder`.
-fn compile(name: &str, arch: Arch, folder: &Path) -> anyhow::Result<PathBuf> {
-    let (package, object) = (
-        root().join(PACKAGE),
-        folder.join(format!("{name}-{arch}.o")),
-    );
+/// Compiles one C file of the workspace into `folder`.
+fn compile(source: &str, arch: Arch, folder: &Path) -> anyhow::Result<PathBuf> {
+    let object = folder.join(format!("{}-{arch}.o", source.replace('/', "-")));
     execute(
         llvm::tool("clang")?
             .args(["--target=hexagon", &format!("-m{arch}"), "-G0", "-fPIC"])
@@ -137,9 +133,9 @@ fn compile(name: &str, arch: Arch, folder: &Path) -> anyhow::Result<PathBuf> {
                 "-Werror",
             ])
             .arg("-I")
-            .arg(package.join("include"))
+            .arg(root().join("hexagon-ops/c/include"))
             .arg("-c")
-            .arg(package.join(format!("examples/{name}.c")))
+            .arg(root().join(source))
             .arg("-o")
             .arg(&object),
     )?;

@@ -22,7 +22,7 @@ const STAGES: [[&[Step]; 2]; 2] = {
             &[Format, Python, Lint, Doc, Package, Build],
             &[HexagonLint, Audit, Cost, Embed, Emulator],
         ],
-        [&[Tests, Opcode], &[Arm, Android]],
+        [&[Tests, Compat, Opcode], &[Arm, Android]],
     ]
 };
 
@@ -45,7 +45,7 @@ enum Step {
     HexagonLint,
     /// The API documentation, without a warning
     Doc,
-    /// The crates' packages, their sizes, and each engine alone
+    /// The crates' packages, and what each engine and the C library depend on
     Package,
     /// The Android build's type check
     Android,
@@ -55,12 +55,14 @@ enum Step {
     Audit,
     /// The modelled counts, against their targets and budget
     Cost,
-    /// The static DSP library, with its C example under QEMU
+    /// The static DSP library, with its C example and the release's C program under QEMU
     Embed,
     /// Builds the DSP that the tests run under QEMU
     Emulator,
     /// Every crate's tests
     Tests,
+    /// The released Rust items, C symbols and flags, and programs that use them
+    Compat,
     /// A golden set on the Arm Linux build, under QEMU
     Arm,
     /// The self-test at the opcode level, and the faults that it must notice
@@ -101,7 +103,7 @@ impl Step {
         match self {
             Self::Format => {
                 run_cargo("fmt --all --check")?;
-                run_cargo("fmt --check --manifest-path fuzz/Cargo.toml")
+                run_cargo("fmt --check --manifest-path tests/fuzz/Cargo.toml")
             }
             Self::Python => {
                 run_tool("ruff format --check --quiet")?;
@@ -129,6 +131,7 @@ impl Step {
             Self::Embed => run_task("embed --check --arch v79"),
             Self::Emulator => run_task("dsp --qemu"),
             Self::Tests => run_cargo("test --quiet --workspace --no-fail-fast"),
+            Self::Compat => crate::compat::check(),
             Self::Arm => arm::run_golden(),
             Self::Opcode => {
                 // `cargo run` would choose other features, and so compile the command again.
@@ -149,7 +152,13 @@ fn lint_fuzz_targets() -> anyhow::Result<()> {
     execute(
         cargo()
             .args(["clippy", "--quiet", "--all-features"])
-            .args(["--manifest-path", "fuzz/Cargo.toml", "--", "-D", "warnings"])
+            .args([
+                "--manifest-path",
+                "tests/fuzz/Cargo.toml",
+                "--",
+                "-D",
+                "warnings",
+            ])
             .env("CARGO_TARGET_DIR", target_folder())
             .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
             .env("CARGO_PROFILE_DEV_DEBUG", "false")

@@ -28,7 +28,7 @@ impl Form {
             float_values: (attention.mixing == Mixing::Float).then_some(attention.v.element),
         };
         if !form.head_dim.is_multiple_of(form.variant.channels()) {
-            (form.variant.lane_channels, form.variant.mixed) = (4, 4);
+            (form.variant.lane_channels, form.variant.pv_channels) = (4, 4);
         }
         form.variant.split &= form.float_values.is_none();
         let limit = kernels.profile.local_bytes();
@@ -81,7 +81,7 @@ impl Form {
             .define("HEAD_DIM", self.head_dim)
             .define("QUERIES", variant.queries)
             .define("CHANNEL_QUADS", variant.lane_channels / 4)
-            .define("MIXED_QUADS", variant.mixed / 4)
+            .define("PV_QUADS", variant.pv_channels / 4)
             .define("STAGED", u8::from(variant.staged))
             .define("CAUSAL", u8::from(self.causal))
             .define("MASKED", u8::from(self.masked))

@@ -5,7 +5,7 @@ mod form;
 mod schedule;
 
 pub(crate) use form::Form;
-pub(crate) use schedule::{Attending, Mask};
+pub(crate) use schedule::{Attending, Mask, key_panels};
 
 use crate::plan::{Builder, Slot, require};
 use crate::{Element, Kernels, Plan, PlanError, Tensor};
@@ -19,11 +19,11 @@ pub(crate) const PADDED: [Slot; 3] = [
     Slot::scratch("padded values"),
 ];
 
-/// How probabilities are multiplied by values.
+/// The form of attention's PV product: its probabilities times its values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Mixing {
-    /// Probabilities as 0..255 with a scale for each 64 keys, and values as INT8 with an offset and a
+    /// Probabilities as 0..255 with a scale for each 64 keys, and values as INT8 with a zero point and a
     /// scale for each channel.
     #[default]
     Int8,
@@ -40,7 +40,7 @@ pub enum Mixing {
 /// | `k`, `v` | `[keys][kv_heads · head_dim]` |
 /// | `mask`, if there is one | `[queries][keys]` |
 ///
-/// The inputs may lie in one buffer. Queries and keys are rounded to INT8 with a step for each row
+/// The inputs may lie in one buffer. Queries and keys are rounded to INT8 with a scale for each row
 /// of each head, after the keys' mean is removed. Relative L1 against FP64 is at most 0.03, or 0.05
 /// with scores up to about 130, taken over some hundreds of queries: one near a tie can be worse. A
 /// query that sees no key gives zeros. Scratch is about a byte for each value of `q`, `k` and `v`;
@@ -66,7 +66,7 @@ pub struct Attention {
     pub mask: Option<Tensor>,
     /// How many equal keys the last one stands for. Use [`Mixing::Float`] if that is many.
     pub last_key_count: u32,
-    /// How probabilities are multiplied by values.
+    /// The form of the PV product.
     pub mixing: Mixing,
     /// The queries' place.
     pub q: Tensor,
@@ -80,6 +80,9 @@ pub struct Attention {
 
 impl Attention {
     /// Unmasked attention on dense tensors, scaled by `1 / sqrt(head_dim)`.
+    ///
+    /// The rows come first here, and last in the NPU's `Heads::new`. A
+    /// [program](heterovdiff_layout::program) names each size, and runs on both engines.
     #[must_use]
     pub fn new(
         queries: usize,
@@ -116,7 +119,7 @@ impl Attention {
         self
     }
 
-    /// Plans it.
+    /// The dispatches that quantise the inputs and attend.
     ///
     /// # Errors
     /// Names the first size or offset that is not allowed.
@@ -149,8 +152,7 @@ impl Attention {
 
         let mut builder = Builder::new(kernels, "attention");
         let attending = Attending::new(self, kernels);
-        attending.take_keys(&mut builder, k);
-        attending.take_values(&mut builder, v);
+        builder.quantise_keys(k, attending.keys);
         attending.attend(&mut builder, q, v, mask.map(Mask::of_rows), output);
         builder.finish()
     }

@@ -1,5 +1,4 @@
-//! Attention's dispatches. Keys, values and queries are taken in turn, so that a block can make all
-//! three in one buffer.
+//! Attention's dispatches.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -14,10 +13,10 @@ use crate::tensor::View;
 use crate::traffic::WAVE;
 use crate::{Attention, Element, Epilogue, Kernels, Mixing, Traffic};
 
-const QUERIES: PanelSlots = PanelSlots::new("query levels", "query steps");
-const KEYS: PanelSlots = PanelSlots::new("key levels", "key steps");
+const QUERIES: PanelSlots = PanelSlots::new("query panels", "query scales");
+const KEYS: PanelSlots = PanelSlots::new("key panels", "key scales");
 const KEY_SUMMARY: Slot = Slot::scratch("key summary");
-const VALUES: Slot = Slot::scratch("value levels");
+const VALUES: Slot = Slot::scratch("value panels");
 const VALUE_SUMMARY: Slot = Slot::scratch("value summary");
 const SCORES: Slot = Slot::scratch("scores");
 const PROBABILITIES: Slot = Slot::scratch("probabilities");
@@ -44,12 +43,30 @@ impl Mask {
     }
 }
 
+/// Room in `slots` for each head's INT8 keys.
+pub(crate) const fn key_panels(
+    slots: PanelSlots,
+    heads: usize,
+    keys: usize,
+    head_dim: usize,
+) -> Panels {
+    slots.sized(heads, keys, BLOCK, head_dim)
+}
+
+impl Builder {
+    /// Removing the keys' mean shifts all of a query's scores alike, and frees the INT8 range.
+    pub fn quantise_keys(&mut self, k: View, panels: Panels) {
+        let mean = Transform::Centre(self.summarise(k, KEY_SUMMARY));
+        self.quantise_transformed(k, mean, None, Element::F32, panels);
+    }
+}
+
 /// One attention being planned.
 pub(crate) struct Attending<'a> {
     attention: &'a Attention,
     form: Form,
     queries: Panels,
-    keys: Panels,
+    pub keys: Panels,
 }
 
 impl<'a> Attending<'a> {
@@ -64,30 +81,11 @@ impl<'a> Attending<'a> {
                 form.variant.queries,
                 attention.head_dim,
             ),
-            keys: KEYS.sized(
-                attention.kv_heads,
-                attention.keys,
-                BLOCK,
-                attention.head_dim,
-            ),
+            keys: key_panels(KEYS, attention.kv_heads, attention.keys, attention.head_dim),
         }
     }
 
-    /// Removing the keys' mean shifts all of a query's scores alike, and frees the INT8 range.
-    pub fn take_keys(&self, builder: &mut Builder, k: View) {
-        let mean = builder.summarise(k, KEY_SUMMARY);
-        builder.quantise(k, Transform::Centre(mean), None, self.keys);
-    }
-
-    /// With [`Mixing::Float`], `v` must stay as it is until [`attend`](Self::attend).
-    pub fn take_values(&self, builder: &mut Builder, v: View) {
-        if self.attention.mixing == Mixing::Int8 {
-            builder.summarise(v, VALUE_SUMMARY);
-            builder.transpose_values(v, VALUE_SUMMARY, self.keys.padded_rows, VALUES);
-        }
-    }
-
-    /// The output may replace `q`.
+    /// All that follows [`Builder::quantise_keys`] into [`keys`](Self::keys). The output may replace `q`.
     pub fn attend(
         &self,
         builder: &mut Builder,
@@ -96,7 +94,11 @@ impl<'a> Attending<'a> {
         mask: Option<Mask>,
         output: View,
     ) {
-        builder.quantise(q, Transform::Plain, None, self.queries);
+        if self.attention.mixing == Mixing::Int8 {
+            builder.summarise(v, VALUE_SUMMARY);
+            builder.transpose_values(v, VALUE_SUMMARY, self.keys.padded_rows, VALUES);
+        }
+        builder.quantise(q, self.queries);
         if !self.form.variant.split {
             return self.fused(builder, v, mask, output);
         }
@@ -124,7 +126,7 @@ impl<'a> Attending<'a> {
         let (variant, parts) = (self.form.variant, self.parts());
         let per_head = self.queries.padded_rows / variant.queries * parts;
         let (values, value_place, value_bytes) = match mixing {
-            Mixing::Int8 => ((VALUES, self.keys.levels().1), [0, 0], 1),
+            Mixing::Int8 => ((VALUES, self.keys.values().1), [0, 0], 1),
             Mixing::Float => (
                 (v.slot, v.end()),
                 [v.tensor.offset / 4, v.tensor.stride / 4],
@@ -140,7 +142,7 @@ impl<'a> Attending<'a> {
             )
             + Traffic::streamed(
                 parts
-                    * (self.queries.levels().1
+                    * (self.queries.values().1
                         + heads
                             * mask.map_or(0, |mask| queries * keys * mask.values.element.bytes()))
                     + output.bytes(),
@@ -153,8 +155,8 @@ impl<'a> Attending<'a> {
 
         let call = self
             .call(builder, "attend", heads * per_head)
-            .optional(Some(self.queries.levels()))
-            .optional(Some(self.keys.levels()));
+            .optional(Some(self.queries.values()))
+            .optional(Some(self.keys.values()));
         let call = self
             .score_arguments(call, mask)
             .optional(Some(values))
@@ -184,7 +186,7 @@ impl<'a> Attending<'a> {
         let scores = View::dense(SCORES, Element::F32, keys, queries);
         let (probabilities, peaks) = (keys * queries, keys / BLOCK * queries * size_of::<f32>());
 
-        let (slot, end) = self.queries.levels();
+        let (slot, end) = self.queries.values();
         let operand = Operand {
             slot,
             tiles: (head * self.queries.padded_rows + first) * head_dim,
@@ -215,11 +217,11 @@ impl<'a> Attending<'a> {
                     + queries * head_dim * output.tensor.element.bytes(),
             );
         let call = self
-            .call(builder, "mix_values", groups)
+            .call(builder, "multiply_values", groups)
             .words(place)
             .buffer(PROBABILITIES, probabilities)
             .buffer(PEAKS, peaks)
-            .buffer(VALUES, self.keys.levels().1);
+            .buffer(VALUES, self.keys.values().1);
         self.output_arguments(call, output)
             .done(2 * (probabilities * head_dim) as u64, traffic);
     }
@@ -244,8 +246,8 @@ impl<'a> Attending<'a> {
     }
 
     fn score_arguments<'b>(&self, call: Call<'b>, mask: Option<Mask>) -> Call<'b> {
-        call.optional(Some(self.queries.steps()))
-            .optional(Some(self.keys.steps()))
+        call.optional(Some(self.queries.scales()))
+            .optional(Some(self.keys.scales()))
             .float(self.attention.scale * LOG2_E)
             .float((self.attention.last_key_count as f32).log2())
             .optional(mask.map(|mask| (mask.values.slot, mask.values.end())))

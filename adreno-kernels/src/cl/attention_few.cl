@@ -1,16 +1,19 @@
 // Attention for a few queries, in FP32, on keys and values where they lie.
 //
-// The queries of all the heads that share a key head are that head's rows. A work-group takes 8 rows
-// and one run of the keys, so those rows share one read of each key and value.
+// Its time is that of reading the cache, and a few queries cannot fill a GPU. So the keys are cut into
+// runs, each with a softmax of its own, and `merge` joins them. The queries of all the heads that share
+// a key head are that head's rows. A work-group takes 8 rows and one run, so those rows share one read
+// of each key and value.
 //
+//   stage the queries
 //   for each block of LANES keys:
-//       each lane scores one key for the 8 rows;                          barrier
-//       find the block's peaks;                                           barrier
-//       publish the probabilities;                                        barrier
-//       each lane adds some keys' values to its quad of channels
+//       1. each lane scores one key for the 8 rows;                          barrier
+//       2. find the block's peaks;                                           barrier
+//       3. rescale to the running peak; publish the probabilities;           barrier
+//       4. each lane adds some keys' values to its quad of channels
+//   add up the lanes' accumulators
 //
 // It leaves a record: two tiles of 4 rows for each quad of channels, then the rows' peaks and totals.
-// `merge` joins the records of all runs.
 
 #define ROWS 8
 #define SIZE_PARAMETERS uint queries, uint heads, uint kv_heads, uint channels, uint runs
@@ -20,15 +23,15 @@
 INLINE float8 row_powers(float8 x) { return (float8)(powers(x.lo), powers(x.hi)); }
 
 // A tile has a channel in each row and a query in each column.
-INLINE float4 scored(float4 sums, float16 tile, float4 key) {
-    return mad(tile.hi.hi, key.w, mad(tile.hi.lo, key.z, mad(tile.lo.hi, key.y, mad(tile.lo.lo, key.x, sums))));
+INLINE float4 scored(float4 acc, float16 tile, float4 key) {
+    return mad(tile.hi.hi, key.w, mad(tile.hi.lo, key.z, mad(tile.lo.hi, key.y, mad(tile.lo.lo, key.x, acc))));
 }
 
 KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, uint causal, uint masked, float scale,
                          float last_key_bonus, __global const void *restrict q, STRIDES(q),
                          __global const void *restrict k, STRIDES(k), __global const void *restrict v, STRIDES(v),
                          __global const void *restrict mask, STRIDES(mask), __global float16 *restrict records) {
-    // First the queries, and at the end each lane's sums.
+    // First the queries, and at the end each lane's accumulators.
     __local float16 tiles[2 * LANES];
     __local float8 scores[LANES], peaks[LANES / 8], probabilities[LANES];
     const uint sharing = heads / kv_heads, rows = queries * sharing, row_tiles = (rows + ROWS - 1) / ROWS;
@@ -54,6 +57,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
     float16 low = 0, high = 0;
     const uint end = min(keys, (run + 1) * run_keys);
     for (uint first = run * run_keys; first < end; first += LANES) {
+        // 1. Scores.
         const uint key = first + LANE;
         float8 s = HIDDEN;
         if (key < end) {
@@ -77,6 +81,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
         scores[LANE] = s;
         barrier(CLK_LOCAL_MEM_FENCE);
 
+        // 2. Peaks, of 8 keys each here and of all of them below.
         if (LANE < LANES / 8) {
             float8 some = NO_PEAK;
             for (uint lane = LANE; lane < LANES; lane += LANES / 8) some = fmax(some, scores[lane]);
@@ -84,6 +89,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
+        // 3. Probabilities.
         float8 raised = peak;
         for (uint lane = 0; lane < LANES / 8; ++lane) raised = fmax(raised, peaks[lane]);
         const float8 fade = row_powers(peak - raised), p = row_powers(s - raised);
@@ -94,8 +100,9 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
         probabilities[LANE] = p;
         barrier(CLK_LOCAL_MEM_FENCE);
 
-        const uint mixed_keys = LANE < parts * quads ? min((uint)LANES, end - first) : 0;
-        for (uint offset = LANE / quads; offset < mixed_keys; offset += parts) {
+        // 4. The PV product: `parts` lanes share each quad of channels.
+        const uint own_keys = LANE < parts * quads ? min((uint)LANES, end - first) : 0;
+        for (uint offset = LANE / quads; offset < own_keys; offset += parts) {
             const float4 own = load_channels(v, LINE(v, batch, first + offset, kv_head), LANE % quads * 4, channels);
             const float8 weights = probabilities[offset];
             largest = max(largest, magnitude(own));
@@ -122,7 +129,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
     report(status, stage, largest, F16);
 }
 
-// Each of `count` lanes stores a quad of the output.
+// Each of `count` lanes rescales the runs' records to their common peak, and stores a quad of the output.
 KERNEL(LANES) merge(DISPATCH, SIZE_PARAMETERS, uint count, __global const float4 *restrict records,
                     __global void *restrict output, STRIDES(output)) {
     const uint index = GROUP * LANES + LANE, quads = (channels + 3) / 4, quad = index % quads;
@@ -133,16 +140,16 @@ KERNEL(LANES) merge(DISPATCH, SIZE_PARAMETERS, uint count, __global const float4
     records += ((batch * kv_heads + head / sharing) * runs * row_tiles + row / ROWS) * record;
 
     float peak = NO_PEAK, total = 0;
-    float4 mixed = 0;
+    float4 acc = 0;
     for (uint run = 0; run < runs; ++run, records += row_tiles * record) {
         __global const float *own = (__global const float *)(records + ROWS * quads) + row % ROWS;
         const float raised = fmax(peak, own[0]);
         const float4 fades = powers((float4)(peak - raised, own[0] - raised, 0.0f, 0.0f));
         total = total * fades.x + own[ROWS] * fades.y;
-        mixed = mixed * fades.x + records[ROWS * quad + row % ROWS] * fades.y;
+        acc = acc * fades.x + records[ROWS * quad + row % ROWS] * fades.y;
         peak = raised;
     }
     // The peak's own probability is 1, so only a query that sees no key has less.
-    mixed = total < 0.5f ? (float4)0 : mixed / total;
-    report(status, stage, store_channels(output, LINE(output, batch, query, head), 4 * quad, channels, mixed), output_element);
+    acc = total < 0.5f ? (float4)0 : acc / total;
+    report(status, stage, store_channels(output, LINE(output, batch, query, head), 4 * quad, channels, acc), output_element);
 }

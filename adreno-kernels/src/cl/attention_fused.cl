@@ -1,10 +1,15 @@
-// Attention in one kernel, with no score ever in global memory.
+// Attention in one kernel, with no score ever in global memory: a work-group keeps its queries in local
+// memory and streams the keys and values past them. `softmax.cl` has the arithmetic.
+//
+// The sixteen lanes of a quad of queries each score 4 keys of a block, but each needs the peak and the
+// probabilities of all 64. They publish them in local memory, which takes two barriers a block:
 //
 //   stage the queries and the first keys
 //   for each block of 64 keys:
-//       scores = keys . queries; publish each lane's peaks;                       barrier
-//       fetch the next keys and these values; publish the probabilities; stage;   barrier
-//       mixed += weight * (values . probabilities)
+//       1. scores = keys . queries; publish each lane's peaks;                    barrier
+//       2. fetch the next keys and these values; publish the probabilities;
+//          stage what was fetched;                                                barrier
+//       3. output += weight * (values . probabilities)
 //
 // With FLOAT_VALUES the probabilities stay FP32 and the values are read as they were given.
 
@@ -17,15 +22,15 @@
 #define KEY_SPACE __global
 #endif
 
-INLINE int16 multiply_keys(int16 sums, KEY_SPACE const uint4 *block, __local const uint4 *queries) {
+INLINE int16 multiply_keys(int16 acc, KEY_SPACE const uint4 *block, __local const uint4 *queries) {
     block += quad_start(X, HEAD_WORDS);
     queries += quad_start(Y, HEAD_WORDS);
 #pragma unroll DEPTH_UNROLL
     for (int word = 0; word < HEAD_WORDS; ++word) {
         const uint4 k = WORDS(block, word), q = WORDS(queries, word);
-        sums = signed_product(sums, k, q);
+        acc = signed_product(acc, k, q);
     }
-    return sums;
+    return acc;
 }
 
 #ifdef FLOAT_VALUES
@@ -43,7 +48,7 @@ INLINE void fetch_floats(__private float4 *v, __global const void *restrict valu
     EACH(c, CHANNEL_QUADS) v[c] = load_quad(values, FLOAT_VALUES, at + 16 * c);
 }
 
-INLINE void mix_floats(__private Running *running, __local const float4 *published, __global const void *restrict values,
+INLINE void add_float_pv(__private Running *running, __local const float4 *published, __global const void *restrict values,
                        uint values_at, uint values_stride, Share share, uint block) {
     values_at += share.kv_head * HEAD_WORDS + channel_quad(share, X);
     // A short context ends long before its block does.
@@ -58,15 +63,15 @@ INLINE void mix_floats(__private Running *running, __local const float4 *publish
         at += 4 * values_stride;
         EACH(key, 4) {
             const float4 p = PEER(published + key * LANES, quad);
-            EACH(c, CHANNEL_QUADS) running->mixed[c] = mad(in_each_column(v[key][c]), in_each_row(p), running->mixed[c]);
+            EACH(c, CHANNEL_QUADS) running->output[c] = mad(in_each_column(v[key][c]), in_each_row(p), running->output[c]);
             fetch_floats(v[key], values, min(at + key * values_stride, last));
         }
     }
 }
 #endif
 
-KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict query_levels,
-                     __global const uint4 *restrict key_levels, SCORE_PARAMETERS,
+KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict query_panels,
+                     __global const uint4 *restrict key_panels, SCORE_PARAMETERS,
                      __global const uint4 *restrict values, uint values_at, uint values_stride, OUTPUT_PARAMETERS) {
     __local uint4 staged_queries[QUERY_SLAB];
     __local float4 peaks[LANES];
@@ -93,30 +98,32 @@ KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict q
     const uint visible = CAUSAL ? min(keys, sub_sat(share.first_query + QUERIES + keys, queries)) : keys;
     const uint blocks = (visible + BLOCK - 1) / BLOCK;
 
-    query_levels += (share.query_base + share.first_query / 4) * HEAD_WORDS;
-    key_levels += share.key_base * HEAD_WORDS;
-    EACH(c, QUERY_SLAB / LANES) staged_queries[c * LANES + LANE] = biased(query_levels[c * LANES + LANE]);
+    query_panels += (share.query_base + share.first_query / 4) * HEAD_WORDS;
+    key_panels += share.key_base * HEAD_WORDS;
+    EACH(c, QUERY_SLAB / LANES) staged_queries[c * LANES + LANE] = biased(query_panels[c * LANES + LANE]);
 #if STAGED
-    EACH(c, KEY_SLAB / LANES) staged_keys[c * LANES + LANE] = key_levels[c * LANES + LANE];
+    EACH(c, KEY_SLAB / LANES) staged_keys[c * LANES + LANE] = key_panels[c * LANES + LANE];
 #endif
     Running running;
     start(&running);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     for (uint block = 0; block < blocks; ++block) {
-        int16 sums = first_sums(key_steps, share.key_base + block * (BLOCK / 4) + X);
+        // 1. Scores.
+        int16 acc = initial_acc(key_scales, share.key_base + block * (BLOCK / 4) + X);
 #if STAGED
-        sums = multiply_keys(sums, staged_keys, staged_queries);
+        acc = multiply_keys(acc, staged_keys, staged_queries);
 #else
-        sums = multiply_keys(sums, key_levels + block * KEY_SLAB, staged_queries);
+        acc = multiply_keys(acc, key_panels + block * KEY_SLAB, staged_queries);
 #endif
-        const float16 scores = scores_of(sums, share, block, SCORE_ARGUMENTS);
+        const float16 scores = scores_of(acc, share, block, SCORE_ARGUMENTS);
         peaks[LANE] = lane_peak(scores);
         barrier(CLK_LOCAL_MEM_FENCE);
 
+        // 2. Probabilities. The fetches come first, so that the arithmetic hides their latency.
 #if STAGED
         uint4 next_keys[KEY_SLAB / LANES];
-        EACH(c, KEY_SLAB / LANES) next_keys[c] = key_levels[min(block + 1, blocks - 1) * KEY_SLAB + c * LANES + LANE];
+        EACH(c, KEY_SLAB / LANES) next_keys[c] = key_panels[min(block + 1, blocks - 1) * KEY_SLAB + c * LANES + LANE];
 #endif
 #ifdef FLOAT_VALUES
         publish_floats(&running, published, scores, block_peak(peaks));
@@ -138,12 +145,13 @@ KERNEL(LANES) attend(DISPATCH, SIZE_PARAMETERS, __global const uint4 *restrict q
 #endif
         barrier(CLK_LOCAL_MEM_FENCE);
 
+        // 3. The PV product.
 #ifdef FLOAT_VALUES
-        mix_floats(&running, published, values, values_at, values_stride, share, block);
+        add_float_pv(&running, published, values, values_at, values_stride, share, block);
 #elif STAGED
-        mix_block(&running, weight, published, staged_values, share, block);
+        add_pv(&running, weight, published, staged_values, share, block);
 #else
-        mix_block(&running, weight, published, values, share, block);
+        add_pv(&running, weight, published, values, share, block);
 #endif
     }
     report(status, stage, finish(&running, peaks, share, OUTPUT_ARGUMENTS), element);

@@ -19,7 +19,7 @@
 #define F16_SAFE 65488.0f
 
 // A quad is four neighbours: four rows, four columns, or four values of a row.
-// A word is the four INT8 levels that one dot product takes from a row.
+// A word is the four INT8 values that one dot product takes from a row.
 // INT8 matrices are panels of 32 rows, stored [panel][word][row]: the order of the weight tiles.
 // This is the index, in uint4, of a quad's first words. Its next words are WORD_STRIDE further on.
 #define WORD_STRIDE 8
@@ -101,7 +101,8 @@ INLINE float load_value(__global const void *tensor, uint element, uint index) {
     return as_float((uint)((__global const ushort *)tensor)[index] << 16);
 }
 
-// x * sigmoid(2 u) is the tanh form; the cap keeps the power finite.
+// The tanh form is x * sigmoid(2 u), with u = sqrt(2 / pi) * (x + 0.044715 x^3). The constants are those
+// of -2 u * log2(e), and the cap keeps the power finite.
 INLINE float4 gelu_tanh(float4 x) {
     const float4 exponent = x * mad(x * x, -0.10294324f, -2.3022082f);
     return x * native_recip(1.0f + powers(fmin(exponent, 60.0f)));
@@ -110,9 +111,11 @@ INLINE float4 gelu_tanh(float4 x) {
 // A loop over a lane's own tiles, which must unroll for them to stay in registers.
 #define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); ++index)
 
-// Attention's scores are in powers of two. Both limits are finite, since some compilers mishandle infinities.
+// Attention's scores are scaled by log2(e), so that softmax needs only powers of two. A masked key scores
+// HIDDEN, and a running peak starts at NO_PEAK. Both are finite, since some compilers mishandle infinities.
 #define HIDDEN -1e30f
 #define NO_PEAK -1e29f
 
-// Beside a quantised matrix lie two uint4 for each quad of rows: their steps and their level sums.
-INLINE float4 row_steps(__global const uint4 *steps, uint quad) { return as_float4(steps[2 * quad]); }
+// Beside a quantised matrix lie two uint4 for each quad of rows: their scales, and the sums of their
+// INT8 values.
+INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return as_float4(row_scales[2 * quad]); }

@@ -5,6 +5,6 @@
         return result;                                                                    \
     }
 DP4A(dp4a_signed, "s32.s32")
-DP4A(dp4a_mixed, "s32.u32")
+DP4A(dp4a_unsigned, "s32.u32")
 #define DOT_SIGNED dp4a_signed
-#define DOT_MIXED dp4a_mixed
+#define DOT_UNSIGNED dp4a_unsigned

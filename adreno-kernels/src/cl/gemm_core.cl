@@ -1,11 +1,17 @@
-// The integer sums of one work-group's TILE_ROWS x TILE_COLUMNS of a product of two panelled matrices.
+// The main loop of the GEMM: one work-group's TILE_ROWS x TILE_COLUMNS of the product of two INT8
+// matrices in panels, exact in INT32.
 //
-//   for each 32 inputs:
-//       fetch the next 32 of both operands        (one contiguous 16-byte load a lane)
-//       for each of the 8 words in local memory:  sums[i][j] += rows[i] . columns[j]
-//       put what was fetched in the other half of local memory; barrier
+// Loads limit a dp4a kernel, so each word is used many times: a lane owns ROW_QUADS x COLUMN_QUADS
+// tiles of 4 x 4 accumulators, and two 16-byte loads feed a tile's 16 dot products. The inputs are
+// taken in slabs of 32, which the group stages in two halves of local memory:
 //
-// A lane owns ROW_QUADS x COLUMN_QUADS tiles. Without STAGED it reads its words through the cache.
+//   for each slab:
+//       put the slab that was fetched in one half;                barrier
+//       fetch the next one                                        (a contiguous 16-byte load a lane)
+//       for each of its 8 words:  acc[i][j] += rows[i] . columns[j]
+//
+// So a fetch has a whole slab's arithmetic to arrive in, and one barrier a slab is enough. Without
+// STAGED each lane reads its words through the cache.
 
 #define LANES_X (TILE_COLUMNS / (4 * COLUMN_QUADS))
 #define LANES_Y (TILE_ROWS / (4 * ROW_QUADS))
@@ -48,18 +54,18 @@ INLINE uint row_offset(uint i) { return lane_y(LANES_X) + i * LANES_Y; }
 INLINE uint column_offset(uint j) { return lane_x(LANES_X) + j * LANES_X; }
 
 #if STAGED
-INLINE void multiply_slab(__private int16 *sums, __local const uint4 *slab) {
+INLINE void multiply_slab(__private int16 *acc, __local const uint4 *slab) {
 #pragma unroll DEPTH_UNROLL
     for (int word = 0; word < 8; ++word) {
         uint4 rows[ROW_QUADS], columns[COLUMN_QUADS];
         EACH(i, ROW_QUADS) rows[i] = WORDS(slab + quad_start(row_offset(i), 8), word);
         EACH(j, COLUMN_QUADS) columns[j] = WORDS(slab + ROW_SLAB + quad_start(column_offset(j), 8), word);
         EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
-            sums[i * COLUMN_QUADS + j] = signed_product(sums[i * COLUMN_QUADS + j], rows[i], columns[j]);
+            acc[i * COLUMN_QUADS + j] = signed_product(acc[i * COLUMN_QUADS + j], rows[i], columns[j]);
     }
 }
 
-INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global const uint4 *restrict a, Span down,
+INLINE void multiply(__private int16 *acc, __local uint4 *staging, __global const uint4 *restrict a, Span down,
                      __global const uint4 *restrict b, Span across, uint words) {
     uint a_at[COPIES(ROW_SLAB)], b_at[COPIES(COLUMN_SLAB)];
     uint4 a_next[COPIES(ROW_SLAB)], b_next[COPIES(COLUMN_SLAB)];
@@ -74,11 +80,11 @@ INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global con
         const uint next = min(index + 1, slabs - 1) * PANEL_SLAB;
         EACH_COPY(c, ROW_SLAB) a_next[c] = a[a_at[c] + next];
         EACH_COPY(c, COLUMN_SLAB) b_next[c] = b[b_at[c] + next];
-        multiply_slab(sums, slab);
+        multiply_slab(acc, slab);
     }
 }
 #else
-INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global const uint4 *restrict a, Span down,
+INLINE void multiply(__private int16 *acc, __local uint4 *staging, __global const uint4 *restrict a, Span down,
                      __global const uint4 *restrict b, Span across, uint words) {
     __global const uint4 *a_at[ROW_QUADS], *b_at[COLUMN_QUADS];
     EACH(i, ROW_QUADS) a_at[i] = a + quad_start(quad_in(down, row_offset(i)), words);
@@ -90,7 +96,7 @@ INLINE void multiply(__private int16 *sums, __local uint4 *staging, __global con
             EACH(i, ROW_QUADS) rows[i] = WORDS(a_at[i], word);
             EACH(j, COLUMN_QUADS) columns[j] = biased(WORDS(b_at[j], word));
             EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
-                sums[i * COLUMN_QUADS + j] = signed_product(sums[i * COLUMN_QUADS + j], rows[i], columns[j]);
+                acc[i * COLUMN_QUADS + j] = signed_product(acc[i * COLUMN_QUADS + j], rows[i], columns[j]);
         }
         EACH(i, ROW_QUADS) a_at[i] += PANEL_SLAB;
         EACH(j, COLUMN_QUADS) b_at[j] += PANEL_SLAB;

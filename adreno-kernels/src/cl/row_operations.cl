@@ -60,12 +60,12 @@ KERNEL(LANES) rope(DISPATCH, PLACE_PARAMETERS, uint adjacent, __global const voi
     const uint low = adjacent ? 8 * piece : 4 * piece, high = low + (adjacent ? 4 : channels / 2);
     const uint low_end = adjacent ? channels : channels / 2;
     float8 v = (float8)(load_channels(input, OWN(input), low, low_end), load_channels(input, OWN(input), high, channels));
-    float8 turn = (float8)(load_channels(table, OWN(table), low, low_end), load_channels(table, OWN(table), high, channels));
+    float8 rotation = (float8)(load_channels(table, OWN(table), low, low_end), load_channels(table, OWN(table), high, channels));
     if (adjacent) {
         v = v.s02461357;
-        turn = turn.s02461357;
+        rotation = rotation.s02461357;
     }
-    v = (float8)(mad(-v.hi, turn.hi, v.lo * turn.lo), mad(v.lo, turn.hi, v.hi * turn.lo));
+    v = (float8)(mad(-v.hi, rotation.hi, v.lo * rotation.lo), mad(v.lo, rotation.hi, v.hi * rotation.lo));
     if (adjacent) v = v.s04152637;
     const uint largest = store_channels(output, OWN(output), low, low_end, v.lo);
     report(status, stage, max(largest, store_channels(output, OWN(output), high, channels, v.hi)), output_element);

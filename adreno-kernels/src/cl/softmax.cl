@@ -1,11 +1,21 @@
-// The steps of attention that the fused kernel and the three-kernel form share, and so round alike.
+// Online softmax and the PV product, which the fused and the split kernels share, and so round alike.
 //
-// Keys come in blocks of 64. A work-group takes QUERIES queries and 64 * CHANNEL_QUADS output channels.
-// Sixteen lanes share quad y of the queries: lane x scores keys 4x..4x+3 of a block, and mixes channel
-// quads x, x + 16 and so on. In a tile, each row is a key or a channel and each column a query.
+// Keys come in blocks of 64. Each query keeps the peak of its scores so far, and the total of its
+// probabilities and its output, both relative to that peak. A block goes through these stages:
 //
-// Probabilities are 0..255 relative to their own block's peak. The block's weight, relative to the
-// running peak, is applied in FP32, so a long flat tail beside a dominant key keeps its mass.
+//   scores_of           the INT8 dot products, times both scales, with the masks
+//   block_peak          each query's largest score in the block
+//   probability_words   p = round(255 * 2^(score - block's peak)), as bytes for dp4a
+//   weigh               raises the running peak; weight = 2^(block's peak - running peak)
+//   add_pv              output += weight * (values . p), with the dot products exact in INT32
+//   finish              after the last block: output / total, with the values' scale and zero point
+//
+// The bytes are relative to their own block's peak and the weight is FP32, so a long flat tail beside
+// a dominant key keeps its mass.
+//
+// A work-group takes QUERIES queries and 64 * CHANNEL_QUADS output channels. Sixteen lanes share quad y
+// of the queries: lane x scores keys 4x..4x+3 of a block, and owns the output's channel quads x, x + 16
+// and so on. In a tile, each row is a key or a channel and each column a query.
 
 #define BLOCK 64
 #define HEAD_WORDS (HEAD_DIM / 4)
@@ -18,13 +28,14 @@
 // The uint4 that hold one block of a group's values.
 #define VALUE_SLAB (256 * CHANNEL_QUADS)
 
-// What the score of a query and a key depends on, besides their levels.
-#define SCORE_PARAMETERS                                                                                  \
-    __global const uint4 *restrict query_steps, __global const uint4 *restrict key_steps, float scale, \
-        float last_key_bonus, __global const void *restrict mask, uint mask_element, uint mask_at,     \
+// What the score of a query and a key depends on, besides their INT8 values. `last_key_bonus` is log2
+// of the number of keys that the last one stands for.
+#define SCORE_PARAMETERS                                                                                 \
+    __global const uint4 *restrict query_scales, __global const uint4 *restrict key_scales, float scale, \
+        float last_key_bonus, __global const void *restrict mask, uint mask_element, uint mask_at,       \
         uint mask_query, uint mask_head, uint mask_key, float mask_hides
 #define SCORE_ARGUMENTS \
-    query_steps, key_steps, scale, last_key_bonus, mask, mask_element, mask_at, mask_query, mask_head, mask_key, mask_hides
+    query_scales, key_scales, scale, last_key_bonus, mask, mask_element, mask_at, mask_query, mask_head, mask_key, mask_hides
 #define SIZE_PARAMETERS uint queries, uint keys, uint heads, uint kv_heads
 #define OUTPUT_PARAMETERS \
     __global const float4 *restrict summary, __global void *restrict output, uint element, uint output_at, uint stride
@@ -51,13 +62,13 @@ INLINE uint channel_quad(Share share, uint offset) { return share.part * 16 * CH
 // The running softmax of a quad of queries.
 typedef struct {
     float4 peak, total;
-    float16 mixed[CHANNEL_QUADS];
+    float16 output[CHANNEL_QUADS];
 } Running;
 
 INLINE void start(__private Running *running) {
     running->peak = NO_PEAK;
     running->total = 0;
-    EACH(c, CHANNEL_QUADS) running->mixed[c] = 0;
+    EACH(c, CHANNEL_QUADS) running->output[c] = 0;
 }
 
 // Applies the masks, the last key's count and the end of the keys to one key's scores.
@@ -78,10 +89,10 @@ INLINE float4 adjusted(float4 scores, Share share, uint query, uint key, SCORE_P
     return key + 1 < share.keys ? scores : key + 1 == share.keys ? scores + last_key_bonus : (float4)HIDDEN;
 }
 
-INLINE float16 scores_of(int16 sums, Share share, uint block, SCORE_PARAMETERS) {
+INLINE float16 scores_of(int16 acc, Share share, uint block, SCORE_PARAMETERS) {
     const uint query = share.first_query + 4 * Y, key = block * BLOCK + 4 * X;
-    float16 s = convert_float16(sums) * in_each_column(row_steps(key_steps, share.key_base + key / 4)) *
-                in_each_row(row_steps(query_steps, share.query_base + query / 4) * scale);
+    float16 s = convert_float16(acc) * in_each_column(load_scales(key_scales, share.key_base + key / 4)) *
+                in_each_row(load_scales(query_scales, share.query_base + query / 4) * scale);
 #if !CAUSAL && !MASKED
     if (block + 1 < share.blocks) return s;
 #endif
@@ -97,19 +108,20 @@ INLINE float4 block_peak(__local const float4 *peaks) {
     return peak;
 }
 
+// Rescales the total and the output of each query whose running peak is under `peak`.
 INLINE void raise_peak(__private Running *running, float4 peak) {
     if (any(peak > running->peak)) {
         peak = fmax(peak, running->peak);
         const float4 fade = powers(running->peak - peak);
         running->peak = peak;
         running->total *= fade;
-        EACH(c, CHANNEL_QUADS) running->mixed[c] *= in_each_row(fade);
+        EACH(c, CHANNEL_QUADS) running->output[c] *= in_each_row(fade);
     }
 }
 
 #ifndef FLOAT_VALUES
-// One word of probabilities for each query. Adding 2^23 rounds into the low byte; its exponent
-// bits fall off the top of the three products.
+// One word of probabilities for each query. Adding 2^23, whose bits are 0x4b000000, rounds into the low
+// byte. Those bits are taken off the first key's, and fall off the top of the other three products.
 INLINE uint4 probability_words(float16 scores, float4 peak) {
     const uint16 p = as_uint16(mad(tile_powers(scores - in_each_row(peak)), 255.0f, 8388608.0f));
     return (p.lo.lo - 0x4b000000u) + p.lo.hi * 0x100u + p.hi.lo * 0x10000u + p.hi.hi * 0x1000000u;
@@ -120,8 +132,9 @@ INLINE uint4 probability_words(float16 scores, float4 peak) {
 INLINE float4 weigh(__private Running *running, float4 peak, uint4 words) {
     raise_peak(running, peak);
     const float4 weight = powers(peak - running->peak);
-    const int4 sums = mixed_product(0, 0x01010101u, words).lo.lo;
-    running->total = mad(convert_float4(sums), weight, running->total);
+    // The dot product with four ones adds up a word's bytes.
+    const int4 sum = unsigned_product(0, 0x01010101u, words).lo.lo;
+    running->total = mad(convert_float4(sum), weight, running->total);
     return weight;
 }
 
@@ -139,24 +152,24 @@ INLINE uint value_index(Share share, uint block, uint index) {
 #define VALUE_START value_index
 #endif
 
-// Adds one block's probabilities times values, MIXED_QUADS channel quads at a time.
-INLINE void mix_block(__private Running *running, float4 weight, __local const uint4 *words,
+// Adds one block's probabilities times values, PV_QUADS channel quads at a time.
+INLINE void add_pv(__private Running *running, float4 weight, __local const uint4 *words,
                       VALUE_SPACE const uint4 *values, Share share, uint block) {
-    EACH(pass, CHANNEL_QUADS / MIXED_QUADS) {
-        int16 sums[MIXED_QUADS];
-        VALUE_SPACE const uint4 *own[MIXED_QUADS];
-        EACH(c, MIXED_QUADS) sums[c] = 0;
-        EACH(c, MIXED_QUADS) own[c] = values + VALUE_START(share, block, quad_start(X + 16 * (pass * MIXED_QUADS + c), 16));
+    EACH(pass, CHANNEL_QUADS / PV_QUADS) {
+        int16 acc[PV_QUADS];
+        VALUE_SPACE const uint4 *own[PV_QUADS];
+        EACH(c, PV_QUADS) acc[c] = 0;
+        EACH(c, PV_QUADS) own[c] = values + VALUE_START(share, block, quad_start(X + 16 * (pass * PV_QUADS + c), 16));
 #pragma unroll DEPTH_UNROLL
         for (int word = 0; word < 16; ++word) {
             const uint4 p = PEER(words, word);
-            uint4 v[MIXED_QUADS];
-            EACH(c, MIXED_QUADS) v[c] = WORDS(own[c], word);
-            EACH(c, MIXED_QUADS) sums[c] = mixed_product(sums[c], v[c], p);
+            uint4 v[PV_QUADS];
+            EACH(c, PV_QUADS) v[c] = WORDS(own[c], word);
+            EACH(c, PV_QUADS) acc[c] = unsigned_product(acc[c], v[c], p);
         }
-        EACH(c, MIXED_QUADS) {
-            const uint quad = pass * MIXED_QUADS + c;
-            running->mixed[quad] = mad(convert_float16(sums[c]), in_each_row(weight), running->mixed[quad]);
+        EACH(c, PV_QUADS) {
+            const uint quad = pass * PV_QUADS + c;
+            running->output[quad] = mad(convert_float16(acc[c]), in_each_row(weight), running->output[quad]);
         }
     }
 }
@@ -174,8 +187,9 @@ INLINE uint finish(__private const Running *running, __local float4 *shared, Sha
     uint largest = 0;
     EACH(c, CHANNEL_QUADS) {
         const uint quad = channel_quad(share, X + 16 * c);
-        float16 v = running->mixed[c] * in_each_row(inverse);
+        float16 v = running->output[c] * in_each_row(inverse);
 #ifndef FLOAT_VALUES
+        // A weighted mean commutes with each channel's scale and zero point, so they are applied once.
         const uint quads = share.kv_heads * HEAD_WORDS, column = share.kv_head * HEAD_WORDS + quad;
         v = mad(v, in_each_column(summary[2 * quads + column]), in_each_column(summary[quads + column]) * in_each_row(seen));
 #endif

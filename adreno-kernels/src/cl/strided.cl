@@ -5,11 +5,11 @@
 
 // The channels of one head.
 typedef struct {
-    uint element, at, step;
+    uint element, at, stride;
 } Line;
 
-INLINE Line line_of(uint element, uint at, uint step) {
-    const Line line = {element, at, step};
+INLINE Line line_of(uint element, uint at, uint stride) {
+    const Line line = {element, at, stride};
     return line;
 }
 
@@ -17,17 +17,17 @@ INLINE Line line_of(uint element, uint at, uint step) {
     line_of(name##_element, name##_at + (b) * name##_batch + (t) * name##_token + (h) * name##_head, name##_channel)
 
 INLINE bool is_quad(Line line, uint first, uint end) {
-    return line.step == 1 && line.element != BF16 && (line.at + first) % 4 == 0 && first + 4 <= end;
+    return line.stride == 1 && line.element != BF16 && (line.at + first) % 4 == 0 && first + 4 <= end;
 }
 
 // Four channels from `first` on. Those from `end` on are not read, and are zero.
 INLINE float4 load_channels(__global const void *tensor, Line line, uint first, uint end) {
-    const uint at = line.at + first * line.step;
+    const uint at = line.at + first * line.stride;
     if (is_quad(line, first, end)) return load_quad(tensor, line.element, at / 4);
     float4 v = 0;
 #pragma unroll 1
     for (uint left = min(4u, sub_sat(end, first)); left > 0; --left)
-        v = (float4)(load_value(tensor, line.element, at + (left - 1) * line.step), v.xyz);
+        v = (float4)(load_value(tensor, line.element, at + (left - 1) * line.stride), v.xyz);
     return v;
 }
 
@@ -44,7 +44,7 @@ INLINE uint store_channels(__global void *tensor, Line line, uint first, uint en
     uint largest = 0;
 #pragma unroll 1
     for (uint channel = first; channel < min(first + 4, end); ++channel) {
-        store_value(tensor, line.element, line.at + channel * line.step, v.x);
+        store_value(tensor, line.element, line.at + channel * line.stride, v.x);
         largest = max(largest, as_uint(fabs(v.x)));
         v = v.yzwx;
     }

@@ -1,77 +1,48 @@
 //! Attention within a frame, by the crate's [`Attention`].
 
 use heterovdiff_layout::decoder::{Attend, Buffer, Step};
+use heterovdiff_layout::program;
 
-use super::{LANES, bank, pixel_program};
+use super::bank;
 use crate::attention::{Attending, HEAD_UNIT, PADDED};
-use crate::plan::{Builder, Call, Slot};
-use crate::tensor::View;
-use crate::{Attention, Element, Mixing, Tensor, Traffic};
-
-/// Pixels of FP16 channels, in rows that may have room to spare.
-#[derive(Clone, Copy)]
-struct Pixels {
-    slot: Slot,
-    offset: usize,
-    row_bytes: usize,
-    channels: usize,
-}
-
-impl Pixels {
-    fn view(self, step: &Step) -> View {
-        let mut tensor = Tensor::dense(Element::F16, self.channels);
-        tensor.offset = self.offset / Element::F16.bytes();
-        tensor.view(self.slot, step.rows * step.width, self.channels)
-    }
-
-    fn pass<'a>(self, call: Call<'a>, step: &Step) -> Call<'a> {
-        let call = call.buffer(self.slot, self.offset + step.rows * self.row_bytes);
-        call.words([self.offset / 8, self.row_bytes / 8, self.channels / 4])
-    }
-}
+use crate::plan::Builder;
+use crate::strided::{Combine, Strided};
+use crate::{Attention, Element, Mixing};
 
 pub(super) fn plan(builder: &mut Builder, step: &Step, work: &Attend) {
     builder.stage = "decoder attention";
-    let head_dim = work.channels.next_multiple_of(HEAD_UNIT);
-    let stored = |buffer: Buffer| Pixels {
-        slot: bank(buffer),
-        offset: buffer.offset,
-        row_bytes: buffer.len / step.rows,
-        channels: work.channels.next_multiple_of(4),
+    // A frame's rows are the batches here, since each may end with room to spare.
+    let pixels = |slot, offset, row, channels| Strided {
+        slot,
+        element: program::Element::F16,
+        offset,
+        sizes: [step.rows, step.width, 1, channels],
+        strides: [row, channels, channels, 1],
+    };
+    let [channels, head_dim] = [4, HEAD_UNIT].map(|unit| work.channels.next_multiple_of(unit));
+    let stored = |buffer: Buffer| {
+        let [offset, len] = [buffer.offset, buffer.len].map(|bytes| bytes / Element::F16.bytes());
+        pixels(bank(buffer), offset, len / step.rows, channels)
     };
     let (sources, target) = (work.sources.map(stored), stored(step.target));
-    if target.channels == head_dim {
-        return attend(builder, step, work, sources, target);
+    if channels == head_dim {
+        return attend(builder, work, sources, target);
     }
-    let padded = PADDED.map(|slot| Pixels {
-        slot,
-        offset: 0,
-        row_bytes: step.width * head_dim * Element::F16.bytes(),
-        channels: head_dim,
-    });
+    let padded = PADDED.map(|slot| pixels(slot, 0, step.width * head_dim, head_dim));
     for (from, to) in sources.into_iter().zip(padded) {
-        restride(builder, step, from, to);
+        builder.pad(from, channels, 0, to);
     }
-    attend(builder, step, work, padded, padded[0]);
-    restride(builder, step, padded[0], target);
+    attend(builder, work, padded, padded[0]);
+    builder.combine(Combine::Copy, padded[0], None, target);
 }
 
-fn attend(builder: &mut Builder, step: &Step, work: &Attend, sources: [Pixels; 3], target: Pixels) {
-    let [q, k, v] = sources.map(|pixels| pixels.view(step));
+fn attend(builder: &mut Builder, work: &Attend, sources: [Strided; 3], target: Strided) {
+    let [q, k, v] = sources.map(|pixels| pixels.rows(pixels.width()));
     let mut attention = Attention::new(q.rows, q.rows, 1, q.width, Element::F16);
     attention.scale = (work.channels as f32).sqrt().recip();
     // Half a percent of the decoder's work, so precision costs little here.
     attention.mixing = Mixing::Float;
     let attending = Attending::new(&attention, &builder.kernels);
-    attending.take_keys(builder, k);
-    attending.take_values(builder, v);
-    attending.attend(builder, q, v, None, target.view(step));
-}
-
-fn restride(builder: &mut Builder, step: &Step, from: Pixels, to: Pixels) {
-    let quads = step.rows * step.width * to.channels / 4;
-    let call = builder.call(&pixel_program(), "restride", quads.div_ceil(LANES));
-    let call = from.pass(call.words([step.rows, step.width]), step);
-    let traffic = Traffic::streamed(step.rows * (from.row_bytes + to.row_bytes));
-    to.pass(call, step).done(0, traffic);
+    builder.quantise_keys(k, attending.keys);
+    attending.attend(builder, q, v, None, target.rows(q.width));
 }

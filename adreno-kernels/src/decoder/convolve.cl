@@ -1,12 +1,16 @@
 // Convolution as an implicit GEMM: a row for each pixel, a column for each output channel, and the
-// weight tiles read in place.
+// weight tiles read in place. No patch matrix is made: the main loop of `gemm_core.cl` fetches its rows
+// straight from the neighbouring pixels, in up to three frames.
 //
-//   for each tap of the kernel:
-//       sums    = levels of the neighbour under the tap . the tap's weights     (exact, on dp4a)
-//       totals += sums * that neighbour's step
+// Each pixel has a scale of its own, so INT32 accumulators last for one tap of the kernel only:
 //
-// A neighbour outside the frame has a step of zero. Frames before the clip are skipped.
-// Offsets and row lengths count 16 bytes.
+//   for each tap:
+//       acc     = the neighbour under the tap . the tap's weights     (exact, on dp4a)
+//       totals += acc * that neighbour's scale                        (FP32)
+//   output = totals * the channel's scale + bias + residual, then ReLU
+//
+// Zero padding is a scale of zero for a neighbour outside the frame. Frames before the clip are skipped,
+// by `first_tap`. A slab is 32 input channels. Offsets and row lengths count 16 bytes.
 
 typedef struct {
     __global const uint4 *oldest, *middle, *newest;
@@ -14,42 +18,44 @@ typedef struct {
     uint width, rows, row_length, row_above;
 } Operands;
 
-// The levels of the neighbour of a pixel, a plane of 16 channels every `width`, and its step and sum.
+// A pixel's neighbour: its INT8 values, a plane of 16 channels every `width`, and their scale and sum.
 typedef struct {
-    __global const uint4 *levels;
-    uint2 step;
+    __global const uint4 *values;
+    uint2 scale_and_sum;
 } Neighbour;
 
 INLINE uint2 place_of(Operands in, uint pixel) { return (uint2)(pixel % in.width, pixel / in.width + in.row_above); }
 
+// Taps run over frames, then rows, then columns. A kernel's side is 1 or 3.
 INLINE Neighbour neighbour(Operands in, uint2 place, uint tap) {
     const uint frame = in.side == 1 ? tap : tap / 9;
     if (in.side > 1) place += (uint2)(tap % 3, tap / 3 % 3) - 1;
     const bool inside = place.x < in.width && place.y < in.rows;
     const uint x = inside ? place.x : 0, y = inside ? place.y : 0;
     __global const uint4 *row = (frame == 0 ? in.oldest : frame == 1 ? in.middle : in.newest) + y * in.row_length;
-    const uint2 step = ((__global const uint2 *)(row + 2 * in.slabs * in.width))[x];
-    const Neighbour found = {row + x, inside ? step : (uint2)0};
+    const uint2 scale_and_sum = ((__global const uint2 *)(row + 2 * in.slabs * in.width))[x];
+    const Neighbour found = {row + x, inside ? scale_and_sum : (uint2)0};
     return found;
 }
 
-INLINE float16 add_tap(float16 totals, int16 sums, uint4 steps, uint4 level_sums) {
+INLINE float16 add_tap(float16 totals, int16 acc, uint4 scales, uint4 value_sums) {
 #ifdef DOT_LACKS_SIGNED
-    const int4 excess = as_int4(level_sums) * 128;
-    sums -= (int16)(excess.xxxx, excess.yyyy, excess.zzzz, excess.wwww);
+    // `biased` has added 128 to each weight.
+    const int4 excess = as_int4(value_sums) * 128;
+    acc -= (int16)(excess.xxxx, excess.yyyy, excess.zzzz, excess.wwww);
 #endif
-    return mad(convert_float16(sums), in_each_column(as_float4(steps)), totals);
+    return mad(convert_float16(acc), in_each_column(as_float4(scales)), totals);
 }
 
 #define TILES (ROW_QUADS * COLUMN_QUADS)
 
 #if STAGED
-// Two slabs, then two taps' steps and sums.
+// Two slabs, then two taps' scales and sums.
 #define SHARED (STAGING + TILE_ROWS)
 
-INLINE void stage_word(__local uint *slab, uint index, uint word, uint levels) {
+INLINE void stage_word(__local uint *slab, uint index, uint word, uint values) {
     const uint row = index % TILE_ROWS;
-    slab[row / 32 * 256 + (index / TILE_ROWS * 4 + word) * 32 + row % 32] = levels;
+    slab[row / 32 * 256 + (index / TILE_ROWS * 4 + word) * 32 + row % 32] = values;
 }
 
 // A copy is 16 channels of one pixel, so adjacent lanes read adjacent bytes.
@@ -63,20 +69,20 @@ INLINE void sum_taps(__private float16 *totals, __local uint4 *staging, Operands
     EACH_COPY(c, ROW_SLAB) {
         places[c] = place_of(in, 4 * down.first_quad + (c * LANES + LANE) % TILE_ROWS);
         from[c] = neighbour(in, places[c], in.first_tap);
-        a_next[c] = from[c].levels[(c * LANES + LANE) / TILE_ROWS * in.width];
+        a_next[c] = from[c].values[(c * LANES + LANE) / TILE_ROWS * in.width];
     }
     EACH_COPY(c, COLUMN_SLAB) {
         b_at[c] = slab_start(across, c * LANES + LANE, 8 * in.taps * in.slabs);
         b_next[c] = b[b_at[c] + index * PANEL_SLAB];
     }
     for (uint tap = in.first_tap; tap < in.taps; ++tap) {
-        __local uint4 *steps = staging + STAGING + tap % 2 * (TILE_ROWS / 2);
+        __local uint4 *scales = staging + STAGING + tap % 2 * (TILE_ROWS / 2);
         EACH_COPY(c, TILE_ROWS) {
-            ((__local uint *)steps)[c * LANES + LANE] = from[c].step.x;
-            ((__local uint *)steps)[c * LANES + LANE + TILE_ROWS] = from[c].step.y;
+            ((__local uint *)scales)[c * LANES + LANE] = from[c].scale_and_sum.x;
+            ((__local uint *)scales)[c * LANES + LANE + TILE_ROWS] = from[c].scale_and_sum.y;
         }
-        int16 sums[TILES];
-        EACH(t, TILES) sums[t] = 0;
+        int16 acc[TILES];
+        EACH(t, TILES) acc[t] = 0;
         for (uint next = 1; next <= in.slabs; ++next) {
             __local uint4 *slab = staging + index % 2 * (ROW_SLAB + COLUMN_SLAB);
             EACH_COPY(c, ROW_SLAB) {
@@ -87,18 +93,19 @@ INLINE void sum_taps(__private float16 *totals, __local uint4 *staging, Operands
             }
             EACH_COPY(c, COLUMN_SLAB) slab[ROW_SLAB + c * LANES + LANE] = biased(b_next[c]);
             barrier(CLK_LOCAL_MEM_FENCE);
+            // Fetch the next slab, which after a tap's last is the next tap's first.
             const uint plane = next == in.slabs ? 0 : 2 * next;
             EACH_COPY(c, ROW_SLAB) {
                 if (plane == 0) from[c] = neighbour(in, places[c], min(tap + 1, in.taps - 1));
-                a_next[c] = from[c].levels[(plane + (c * LANES + LANE) / TILE_ROWS) * in.width];
+                a_next[c] = from[c].values[(plane + (c * LANES + LANE) / TILE_ROWS) * in.width];
             }
             index += 1;
             EACH_COPY(c, COLUMN_SLAB) b_next[c] = b[b_at[c] + min(index, in.taps * in.slabs - 1) * PANEL_SLAB];
-            multiply_slab(sums, slab);
+            multiply_slab(acc, slab);
         }
         EACH(t, TILES) {
             const uint quad = row_offset(t / COLUMN_QUADS);
-            totals[t] = add_tap(totals[t], sums[t], steps[quad], steps[quad + TILE_ROWS / 4]);
+            totals[t] = add_tap(totals[t], acc[t], scales[quad], scales[quad + TILE_ROWS / 4]);
         }
     }
 }
@@ -113,23 +120,23 @@ INLINE void sum_taps(__private float16 *totals, __local uint4 *staging, Operands
         for (uint tap = in.first_tap; tap < in.taps; ++tap) {
             Neighbour from[4];
             EACH(p, 4) from[p] = neighbour(in, places[p], tap);
-            int16 sums[COLUMN_QUADS];
-            EACH(j, COLUMN_QUADS) sums[j] = 0;
+            int16 acc[COLUMN_QUADS];
+            EACH(j, COLUMN_QUADS) acc[j] = 0;
             for (uint plane = 0; plane < 2 * in.slabs; ++plane) {
                 const uint at = plane * in.width;
-                const uint16 a = (uint16)(from[0].levels[at], from[1].levels[at], from[2].levels[at], from[3].levels[at]);
+                const uint16 a = (uint16)(from[0].values[at], from[1].values[at], from[2].values[at], from[3].values[at]);
                 EACH(j, COLUMN_QUADS) {
                     __global const uint4 *words = b + quad_start(quad_in(across, column_offset(j)), 8 * in.taps * in.slabs) +
                                                   (8 * tap * in.slabs + 4 * plane) * WORD_STRIDE;
-                    sums[j] = signed_product(sums[j], a.s048c, biased(words[0]));
-                    sums[j] = signed_product(sums[j], a.s159d, biased(words[WORD_STRIDE]));
-                    sums[j] = signed_product(sums[j], a.s26ae, biased(words[2 * WORD_STRIDE]));
-                    sums[j] = signed_product(sums[j], a.s37bf, biased(words[3 * WORD_STRIDE]));
+                    acc[j] = signed_product(acc[j], a.s048c, biased(words[0]));
+                    acc[j] = signed_product(acc[j], a.s159d, biased(words[WORD_STRIDE]));
+                    acc[j] = signed_product(acc[j], a.s26ae, biased(words[2 * WORD_STRIDE]));
+                    acc[j] = signed_product(acc[j], a.s37bf, biased(words[3 * WORD_STRIDE]));
                 }
             }
-            const uint8 steps = (uint8)(from[0].step, from[1].step, from[2].step, from[3].step);
+            const uint8 scales = (uint8)(from[0].scale_and_sum, from[1].scale_and_sum, from[2].scale_and_sum, from[3].scale_and_sum);
             EACH(j, COLUMN_QUADS)
-                totals[i * COLUMN_QUADS + j] = add_tap(totals[i * COLUMN_QUADS + j], sums[j], steps.even, steps.odd);
+                totals[i * COLUMN_QUADS + j] = add_tap(totals[i * COLUMN_QUADS + j], acc[j], scales.even, scales.odd);
         }
     }
 }

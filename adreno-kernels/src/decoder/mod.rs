@@ -39,7 +39,7 @@ const UNIT: usize = 16;
 /// | Each of [`BANKS`] that a step touches | That bank of the arena |
 /// | `weights`, unless the steps are all attention | The decoder's weight region. Read in place |
 ///
-/// Each pixel is rounded to INT8 with a step of its own, and the sums within a tap are exact.
+/// Each pixel is rounded to INT8 with a scale of its own, and accumulation within a tap is exact.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Steps<'a> {
@@ -59,7 +59,7 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// Plans them.
+    /// The dispatches of the steps, in order.
     ///
     /// # Errors
     /// If there is none, or one does not agree with its buffers.
@@ -98,11 +98,6 @@ impl Call<'_> {
     }
 }
 
-fn pixel_program() -> Program {
-    let program = Program::new("decoder pixels", LANES, 0).define("LANES", LANES);
-    program.fragment(include_str!("prepare.cl"))
-}
-
 fn prepare(builder: &mut Builder, step: &Step, work: &Prepare) {
     builder.stage = "decoder norm";
     let Step {
@@ -114,8 +109,11 @@ fn prepare(builder: &mut Builder, step: &Step, work: &Prepare) {
     let source_row = FORMAT.value_row(work.shrink(width), work.channels);
     let gain = work.gain_bytes();
     let gain = (work.activation != Default::default()).then_some(gain);
+    let program = Program::new("decoder pixels", LANES, 0)
+        .define("LANES", LANES)
+        .fragment(include_str!("prepare.cl"));
     builder
-        .call(&pixel_program(), "prepare", (rows * width).div_ceil(LANES))
+        .call(&program, "prepare", (rows * width).div_ceil(LANES))
         .words([rows, width, work.channels, work.activation as usize])
         .words([work.upsample.into(), work.odd_start.into()])
         .banked(work.source)

@@ -1,5 +1,5 @@
-// A value to an operand, one lane for each pixel: upsampling, the norm, SiLU, then INT8 levels with
-// a step of the pixel's own. So no level depends on how a frame is cut into bands.
+// A value to an operand, one lane for each pixel: upsampling, the norm, SiLU, then quantisation with
+// a scale of the pixel's own. So no INT8 value depends on how a frame is cut into bands.
 
 #define UNCHANGED 0
 #define NORM_SILU 2
@@ -47,33 +47,21 @@ KERNEL(LANES) prepare(DISPATCH, uint rows, uint width, uint channels, uint activ
         peaks = fmax(peaks, fabs(v));
         finite &= within(v, FLT_MAX);
     }
-    const float step = fmax(fmax(peaks.x, peaks.y), fmax(peaks.z, peaks.w)) / 127.0f;
-    const float inverse = step >= FLT_MIN ? 1.0f / step : 0.0f;
+    const float scale = fmax(fmax(peaks.x, peaks.y), fmax(peaks.z, peaks.w)) / 127.0f;
+    const float inverse = scale >= FLT_MIN ? 1.0f / scale : 0.0f;
 
-    int4 sums = 0;
+    int4 sum = 0;
     for (uint plane = 0; plane < planes; ++plane) {
         uint words[4];
 #pragma unroll
         for (uint word = 0; word < 4; ++word) {
             const uint quad = 4 * plane + word;
-            const int4 levels = quad < quads ? convert_int4_rte(activated(pixel, quad) * inverse) : (int4)0;
-            sums += levels;
-            words[word] = as_uint(convert_char4(levels));
+            const int4 quantised = quad < quads ? convert_int4_rte(activated(pixel, quad) * inverse) : (int4)0;
+            sum += quantised;
+            words[word] = as_uint(convert_char4(quantised));
         }
         target[plane * width + x] = (uint4)(words[0], words[1], words[2], words[3]);
     }
-    ((__global uint2 *)(target + planes * width))[x] = (uint2)(as_uint(step), as_uint(sums.x + sums.y + sums.z + sums.w));
+    ((__global uint2 *)(target + planes * width))[x] = (uint2)(as_uint(scale), as_uint(sum.x + sum.y + sum.z + sum.w));
     if (!finite) atomic_min(status, stage);
-}
-
-// Copies FP16 pixels between two row lengths and two channel counts, and pads with zeros. Offsets and
-// lengths count quads.
-KERNEL(LANES) restride(DISPATCH, uint rows, uint width,
-                       __global const uint2 *source, uint source_at, uint source_row, uint source_quads,
-                       __global uint2 *target, uint target_at, uint target_row, uint target_quads) {
-    const uint index = GROUP * LANES + LANE, quad = index % target_quads;
-    const uint y = index / target_quads / width, x = index / target_quads % width;
-    if (y >= rows) return;
-    target[target_at + y * target_row + x * target_quads + quad] =
-        quad < source_quads ? source[source_at + y * source_row + x * source_quads + quad] : (uint2)0;
 }

@@ -45,8 +45,8 @@ impl Tiling {
         Self::ALL.iter().copied().filter(suits)
     }
 
-    /// Whether it keeps to `profile`. A lane carries each sum twice: as an integer within a tap of
-    /// the kernel, and as a float across the taps.
+    /// Whether it keeps to `profile`. A lane has two accumulators for each output: an INT32 within a
+    /// tap of the kernel, and an FP32 across the taps.
     #[must_use]
     pub const fn fits(self, profile: Profile) -> bool {
         2 * self.0.accumulators() <= profile.accumulators() && self.0.lanes() <= MOST_LANES
@@ -74,7 +74,7 @@ impl Tiling {
             ..*kernels
         };
         let mut program = gemm::core("convolve", &kernels).fragment(include_str!("convolve.cl"));
-        // Two taps' steps and sums lie beside the GEMM's slabs.
+        // Two taps' scales and sums lie beside the GEMM's slabs.
         program.local_bytes += 16 * self.0.tile[0];
         program.unrolled(self.0.unroll)
     }

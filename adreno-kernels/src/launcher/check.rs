@@ -9,7 +9,7 @@ use super::{Error, Launcher, Result};
 use crate::{Attention, Block, Element, Epilogue, Gemm, Kernels, Mixing, PlanError};
 
 const HEAD_DIM: usize = 128;
-/// More than any tile, so that every sum of every lane is compared.
+/// More than any tile, so that every accumulator of every lane is compared.
 const ROWS: usize = 133;
 
 /// A small block, in floats and as stored.
@@ -60,16 +60,16 @@ impl Launcher {
         let weights = BlockWeights::new(&sample.layout, sample.bytes()).map_err(PlanError::from)?;
         let gemm = Gemm::new(ROWS, sample.layout.matrix(Projection::FfnUp), Element::F32);
 
-        // A 127 in each row makes its step 1.
-        let level = |index| {
+        // A 127 in each row makes its scale 1.
+        let value = |index| {
             if index % HEAD_DIM == 0 {
                 127
             } else {
                 (rng.below(255) as i32 - 127) as i8
             }
         };
-        let levels: Vec<i8> = (0..ROWS * HEAD_DIM).map(level).collect();
-        let input: Vec<f32> = levels.iter().map(|&level| level.into()).collect();
+        let quantised: Vec<i8> = (0..ROWS * HEAD_DIM).map(value).collect();
+        let input: Vec<f32> = quantised.iter().map(|&value| value.into()).collect();
         let sums = self.multiply(
             kernels,
             &Gemm {
@@ -81,7 +81,7 @@ impl Launcher {
         )?;
         let sums = sums.iter().map(|sum| i64::from(sum.to_bits() as i32));
         if !sums.eq(ops::integer_matmul(
-            &levels,
+            &quantised,
             &weights.matrix(Projection::FfnUp),
         )) {
             return Err(Error::WrongAnswer(

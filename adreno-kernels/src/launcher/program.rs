@@ -38,20 +38,38 @@ impl Launcher {
         lengths: &[usize],
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Timing> {
+        let binding = |slot: usize| buffers.get(slot)?.map(Buffer::binding);
+        lowered.program().check_run(&binding, lengths)?;
+        self.run_checked_program(lowered, buffers, lengths, cancelled)
+    }
+
+    /// [`run_program`](Self::run_program), for a run that has passed `check_run`. A buffer may be
+    /// only the start of the memory that was checked, if the device can hold no more.
+    #[doc(hidden)]
+    pub fn run_checked_program(
+        &mut self,
+        lowered: &Lowered,
+        buffers: &[Option<&Buffer>],
+        lengths: &[usize],
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Timing> {
         let program = lowered.program();
-        program.check_run(&|slot| buffers.get(slot)?.map(Buffer::binding), lengths)?;
         if program.is_empty() {
             return Ok(Timing::default());
         }
 
         let plan = lowered.plan_checked(lengths)?;
         let mut bound = vec![None; plan.buffers().len()];
-        for (need, bound) in plan.buffers().iter().zip(&mut bound) {
+        for (index, need) in plan.buffers().iter().enumerate() {
             if need.name == Lowered::SLOT {
                 let slot = need.number;
                 let buffer = buffers[slot].expect("the run was checked");
+                if buffer.bytes() < need.bytes {
+                    let user = plan.first_user(index);
+                    return Err(lowered.too_large(user, need.bytes, buffer.bytes()).into());
+                }
                 self.check_fit(need, buffer, format_args!("the buffer of slot {slot}"))?;
-                *bound = Some(buffer.clone());
+                bound[index] = Some(buffer.clone());
             }
         }
         let bound = self.pooled(plan.buffers(), bound)?;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use half::f16;
-use heterovdiff_layout::MatrixLayout;
+use heterovdiff_layout::{BlockShape, MatrixLayout};
 use heterovdiff_reference::Rng;
 
 use super::{Buffer, Error, Launcher, Result};
@@ -74,17 +74,20 @@ impl Choice {
     /// Wan's widths. At [`FULL_SCALE`] the rows fill `units` compute units several times over, and the
     /// keys are too many for a phone's cache.
     fn workload(self, kernels: &Kernels, units: usize, scale: usize) -> Result<Plan> {
+        let (dim, head_dim) = (BlockShape::WAN.dim(), BlockShape::WAN.head_dim as usize);
         let matrix = MatrixLayout {
             offset: 0,
-            inputs: 1536,
-            outputs: 1536,
+            inputs: dim,
+            outputs: dim,
         };
         Ok(match self {
             Self::Dot | Self::Gemm => {
                 Gemm::new(4 * scale * units, matrix, Element::F16).plan(kernels)?
             }
-            Self::Attention => Attention::new(6 * scale * units, 320 * scale, 1, 128, Element::F16)
-                .plan(kernels)?,
+            Self::Attention => {
+                Attention::new(6 * scale * units, 320 * scale, 1, head_dim, Element::F16)
+                    .plan(kernels)?
+            }
         })
     }
 }
@@ -226,7 +229,7 @@ impl Launcher {
         match choice {
             Choice::Dot | Choice::Gemm => {
                 self.check_gemm(kernels)?;
-                // A block has the other epilogues and the mixed product. Attention is not chosen yet, so
+                // A block has the other epilogues and the unsigned product. Attention is not chosen yet, so
                 // either of two variants may vouch for them.
                 let simplest = Kernels {
                     attention: AttentionVariant::DIRECT,
@@ -274,7 +277,7 @@ impl Launcher {
         })
     }
 
-    /// Normal FP16 values, or random levels and small scales for a matrix that ends its `weights`.
+    /// Normal FP16 values, or random INT8 values and small scales for a matrix that ends its `weights`.
     fn random_buffers(&self, plan: &Plan) -> Result<Vec<(&'static str, Buffer)>> {
         let mut rng = Rng::new(5);
         let halves: Vec<f16> = (0..10_007).map(|_| f16::from_f32(rng.gaussian())).collect();

@@ -1,21 +1,24 @@
-//! Fits a program's attention to the kernels.
+//! Fits a program's attention to the tiled kernel.
 
 use heterovdiff_layout::program;
 
-use crate::attention::few::{MOST_QUERIES, Problem};
+use crate::attention::few::Problem;
 use crate::attention::{Attending, HEAD_UNIT, Mask, PADDED};
 use crate::plan::{Builder, Slot};
+use crate::rows::PanelSlots;
 use crate::strided::{Combine, Strided};
 use crate::tensor::View;
 use crate::{Attention, Element, Mixing, Tensor};
 
-/// A last key that `may_repeat` can outweigh all the others, so it takes [`Mixing::Float`].
-pub(super) fn plan(builder: &mut Builder, problem: &Problem, may_repeat: bool) {
+/// `quantised_keys` is where an earlier task has left the keys, if one has.
+pub(super) fn plan(
+    builder: &mut Builder,
+    problem: &Problem,
+    mixing: Mixing,
+    quantised_keys: Option<PanelSlots>,
+) {
     let ([batches, queries, heads, channels], [_, keys, kv_heads, _]) =
         (problem.q.sizes, problem.k.sizes);
-    if queries <= MOST_QUERIES {
-        return builder.attend_few(problem);
-    }
     let head_dim = channels.next_multiple_of(HEAD_UNIT);
     let attention = Attention {
         kv_heads,
@@ -24,14 +27,10 @@ pub(super) fn plan(builder: &mut Builder, problem: &Problem, may_repeat: bool) {
         // Only its presence matters here.
         mask: problem.mask.map(|_| Tensor::dense(Element::F16, keys)),
         last_key_count: problem.last_key_count as u32,
-        mixing: if may_repeat {
-            Mixing::Float
-        } else {
-            Mixing::Int8
-        },
+        mixing,
         ..Attention::new(queries, keys, heads, head_dim, Element::F16)
     };
-    let attending = Attending::new(&attention, &builder.kernels);
+    let mut attending = Attending::new(&attention, &builder.kernels);
     let suits = |tensor: &Strided| channels == head_dim && tensor.has_plain_rows();
     if let Some(mask) = problem.mask {
         builder.check_mask(mask);
@@ -49,10 +48,13 @@ pub(super) fn plan(builder: &mut Builder, problem: &Problem, may_repeat: bool) {
             }
             tensor.rows(tensor.width())
         };
-        let k = operand(builder, problem.k, PADDED[1]);
-        attending.take_keys(builder, k);
+        if let Some(slots) = quantised_keys {
+            attending.keys.slots = slots;
+        } else {
+            let k = operand(builder, problem.k, PADDED[1]);
+            builder.quantise_keys(k, attending.keys);
+        }
         let v = operand(builder, problem.v, PADDED[2]);
-        attending.take_values(builder, v);
         let q = operand(builder, problem.q, PADDED[0]);
         let mask = problem.mask.map(|mask| Mask {
             values: own(mask),

@@ -1,27 +1,30 @@
-//! Writes down the dispatches of the steps, at one run's lengths.
+//! Writes down the dispatches of the tasks, at one run's lengths.
 
 use std::ops::Range;
 
-use heterovdiff_layout::program::{Matrix, Norm, NormKind, Op, Size, Tensor};
+use heterovdiff_layout::program::{Matrix, Norm, NormKind, Op, Size, Tensor, Use};
 use heterovdiff_layout::tile;
 
 use super::Lowered;
-use super::step::{Linear, Step, Work, local};
 use super::strips::{Strip, Stripped};
-use crate::attention::few::Problem;
+use super::task::{Linear, Task, Work};
+use crate::attention::few::{MOST_QUERIES, Problem};
+use crate::attention::key_panels;
 use crate::gemm::{Operand, Product};
 use crate::plan::{Builder, Slot};
-use crate::rows::{PanelSlots, Panels, Transform, Vector};
+use crate::rows::{PanelSlots, Panels, Transform};
 use crate::strided::{Combine, Strided};
 use crate::tensor::View;
-use crate::{Element, Epilogue};
+use crate::{Block, Element, Epilogue, Mixing};
 
 const LOCAL: &str = "local";
-const PANELS: PanelSlots = PanelSlots::new(LOCAL, "local steps");
+const PANELS: PanelSlots = PanelSlots::new(LOCAL, "local scales");
 
 pub(super) struct Emitter<'a> {
     lowered: &'a Lowered,
     lengths: &'a [usize],
+    /// Whether dispatches name their operation, and so keep a program's rules for faults.
+    has_operations: bool,
     /// The rows in hand, if not all.
     strip: Option<(&'a Stripped, Strip)>,
 }
@@ -31,39 +34,45 @@ impl<'a> Emitter<'a> {
         Self {
             lowered,
             lengths,
+            has_operations: true,
             strip: None,
         }
     }
 
+    pub const fn without_operations(mut self) -> Self {
+        self.has_operations = false;
+        self
+    }
+
     pub fn all(mut self) -> Builder {
         let Lowered {
-            steps,
+            tasks,
             stripped,
             kernels,
             ..
         } = self.lowered;
         let (mut builder, mut next) = (Builder::new(kernels, ""), 0);
         for stripped in stripped {
-            self.steps(&mut builder, &steps[next..*stripped.steps.start()]);
+            self.tasks(&mut builder, &tasks[next..*stripped.tasks.start()]);
             for strip in stripped.strips(self.lengths) {
                 self.strip = Some((stripped, strip));
-                self.steps(&mut builder, &steps[stripped.steps.clone()]);
+                self.tasks(&mut builder, &tasks[stripped.tasks.clone()]);
             }
-            (self.strip, next) = (None, stripped.steps.end() + 1);
+            (self.strip, next) = (None, stripped.tasks.end() + 1);
         }
-        self.steps(&mut builder, &steps[next..]);
+        self.tasks(&mut builder, &tasks[next..]);
         builder
     }
 
     pub fn writes(&self) -> Vec<(usize, Range<usize>)> {
         let mut writes = Vec::new();
-        for step in &self.lowered.steps {
-            let Some(slot) = step.output.place.slot() else {
+        for task in &self.lowered.tasks {
+            let Some(slot) = task.output.place.slot() else {
                 continue;
             };
             let bytes = |part: Strided| (slot, part.offset * part.element.bytes()..part.end());
-            let output = self.output(step);
-            if let Work::Append(_) = step.work {
+            let output = self.output(task);
+            if let Work::Append(_) = task.work {
                 writes.extend(
                     (0..output.sizes[0]).map(|batch| bytes(output.part(0, batch..batch + 1))),
                 );
@@ -82,24 +91,26 @@ impl<'a> Emitter<'a> {
         writes
     }
 
-    fn steps(&self, builder: &mut Builder, steps: &[Step]) {
-        for step in steps {
-            builder.operation = Some(step.operation);
-            self.step(builder, step);
+    fn tasks(&self, builder: &mut Builder, tasks: &[Task]) {
+        for task in tasks {
+            builder.operation = self.has_operations.then_some(task.operation);
+            self.task(builder, task);
         }
     }
 
-    fn step(&self, builder: &mut Builder, step: &Step) {
-        let output = self.output(step);
-        builder.stage = match step.work {
-            Work::Gemm(_) => "gemm",
-            Work::Attention(_) => "attention",
-            _ => "a row operation",
+    fn task(&self, builder: &mut Builder, task: &Task) {
+        let output = self.output(task);
+        let hint = self.lowered.hints.get(task.operation);
+        let stage = |plain| hint.map_or(plain, |hint| hint.stage);
+        builder.stage = match task.work {
+            Work::Gemm(_) => stage("gemm"),
+            Work::Keys(_) | Work::Attention(_) => stage("attention"),
+            _ => hint.map_or("a row operation", |_| Block::ROWS),
         };
-        match step.work {
+        match task.work {
             Work::Rows(op) => self.row_operation(builder, &op, output),
             Work::Pad(input) => {
-                let tail = step.output.strides[1] - output.width();
+                let tail = task.output.strides[1] - output.width();
                 builder.pad(self.tensor(input), output.sizes[3], tail, output);
             }
             Work::Append(input) => builder.combine(Combine::Copy, self.tensor(input), None, output),
@@ -112,19 +123,28 @@ impl<'a> Emitter<'a> {
                 let table = table.map(|table| self.rows(table));
                 builder.normalise(
                     self.rows(input),
-                    self.vector(gain),
+                    self.rows(gain),
                     eps,
                     table,
-                    self.rows(step.output),
+                    self.rows(task.output),
                 );
             }
             Work::Quantise { input, norm } => {
-                let panels = self.panels(step.output);
+                let panels = self.panels(task.output);
                 let source = self.tensor(input).rows(panels.width);
                 let transform = norm.map_or(Transform::Plain, |norm| self.transform(&norm));
-                builder.quantise_within(Element::F16, source, transform, None, panels);
+                let scale = hint.and_then(|hint| hint.scale);
+                let scale = scale.map(|scale| self.tensor(scale).rows(1));
+                // Every engine refuses a program whose GEMM has an input that FP16 cannot hold.
+                let range = builder.operation.map_or(Element::F32, |_| Element::F16);
+                builder.quantise_transformed(source, transform, scale, range, panels);
             }
-            Work::Gemm(linear) => builder.gemm(&self.product(&linear, step.output)),
+            Work::Gemm(linear) => builder.gemm(&self.product(&linear, task.output)),
+            Work::Keys(keys) => {
+                let [_, count, heads, channels] = output.sizes;
+                let panels = key_panels(self.panel_slots(task.output), heads, count, channels);
+                builder.quantise_keys(self.rows(keys), panels);
+            }
             Work::Attention(it) => {
                 let problem = Problem {
                     q: self.tensor(it.queries),
@@ -138,7 +158,17 @@ impl<'a> Emitter<'a> {
                     causal: it.causal,
                     last_key_count: it.last_key_count.at(self.lengths),
                 };
-                super::attention::plan(builder, &problem, it.last_key_count != Size::ONE);
+                let is_quantised = |maker: usize| self.lowered.tasks[maker].makes_panels();
+                let keys = it.keys.maker().is_some_and(is_quantised);
+                let keys = keys.then(|| self.panel_slots(it.keys));
+                let mixing = match hint.and_then(|hint| hint.mixing) {
+                    Some(mixing) => mixing,
+                    None if output.sizes[1] <= MOST_QUERIES => return builder.attend_few(&problem),
+                    None if it.last_key_count == Size::ONE => Mixing::Int8,
+                    // A last key that repeats can outweigh all the others, which INT8 serves badly.
+                    None => Mixing::Float,
+                };
+                super::attention::plan(builder, &problem, mixing, keys);
             }
         }
     }
@@ -166,8 +196,8 @@ impl<'a> Emitter<'a> {
     fn transform(&self, norm: &Norm) -> Transform {
         Transform::Norm {
             centred: norm.kind == NormKind::Layer,
-            gain: norm.gain.map(|gain| self.vector(gain)),
-            bias: norm.bias.map(|bias| self.vector(bias)),
+            gain: norm.gain.map(|gain| self.rows(gain)),
+            bias: norm.bias.map(|bias| self.rows(bias)),
             modulated: norm.modulated,
             eps: norm.eps,
         }
@@ -179,9 +209,9 @@ impl<'a> Emitter<'a> {
             ..Operand::new(matrix.layout(), 0)
         };
         Product {
-            bias: linear.bias.map(|bias| self.vector(bias)),
+            bias: linear.bias.map(|bias| self.rows(bias)),
             adapter: linear.adapter.map(|factors| factors.map(operand)),
-            gate: linear.gate.map(|gate| self.vector(gate)),
+            gate: linear.gate.map(|gate| self.rows(gate)),
             epilogue: match linear.residual {
                 Some(_) => Epilogue::Add,
                 None if linear.gelu => Epilogue::Gelu,
@@ -196,10 +226,10 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    /// What a step writes: of a cache, the last tokens.
-    fn output(&self, step: &Step) -> Strided {
-        let output = self.tensor(step.output);
-        let Work::Append(input) = step.work else {
+    /// What a task writes: of a cache, the last tokens.
+    fn output(&self, task: &Task) -> Strided {
+        let output = self.tensor(task.output);
+        let Work::Append(input) = task.work else {
             return output;
         };
         let (new, all) = (input.shape.tokens.at(self.lengths), output.sizes[1]);
@@ -209,7 +239,7 @@ impl<'a> Emitter<'a> {
     /// The part of `tensor` that is in hand.
     fn tensor(&self, tensor: Tensor) -> Strided {
         let Lowered { homes, lives, .. } = self.lowered;
-        let local = local(&tensor);
+        let local = tensor.maker();
         let slot = match local {
             Some(local) => Slot::scratch(LOCAL).numbered(homes[local]),
             None => self.slot(tensor.place.slot().unwrap_or(0)),
@@ -236,29 +266,17 @@ impl<'a> Emitter<'a> {
             .rows(tensor.shape.width().next_multiple_of(4))
     }
 
-    fn vector(&self, tensor: Tensor) -> Vector {
-        let View {
-            slot,
-            tensor,
-            width,
-            ..
-        } = self.rows(tensor);
-        Vector {
-            slot,
-            offset: tensor.offset * size_of::<f32>(),
-            len: width,
-        }
+    fn panel_slots(&self, panels: Tensor) -> PanelSlots {
+        PANELS.numbered(self.lowered.homes[panels.maker().expect("panels are a local")])
     }
 
     fn panels(&self, panels: Tensor) -> Panels {
-        let home = self.lowered.homes[local(&panels).expect("panels are a local")];
-        PANELS
-            .numbered(home)
+        self.panel_slots(panels)
             .sized(1, self.rows(panels).rows, tile::SIDE, panels.strides[1])
     }
 
     fn slot(&self, slot: usize) -> Slot {
-        let role = if self.lowered.written[slot] {
+        let role = if self.lowered.uses[slot] == Use::Written {
             Slot::output
         } else {
             Slot::input

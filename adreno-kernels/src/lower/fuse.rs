@@ -1,4 +1,4 @@
-//! Turns operations into steps.
+//! Turns operations into tasks.
 //!
 //! A tuned kernel takes as many operations as it can, and copies fit its operands to it. Operations are
 //! fused where a local has only one reader, and then run at the place of the last of them.
@@ -11,36 +11,38 @@ use heterovdiff_layout::program::{
 };
 use heterovdiff_layout::tile;
 
-use super::step::{Linear, Step, Work, local, overlap, reaches};
+use super::Hint;
+use super::task::{Linear, Task, Work};
 use crate::plan::Slot;
 use crate::strided::Strided;
 
 /// How many operations apart two may be and still fuse, which keeps the search for hazards short.
 const REACH: usize = 64;
 
-pub(super) fn steps(program: Program<'_>) -> Vec<Step> {
+pub(super) fn tasks(program: Program<'_>, hints: &[Hint]) -> Vec<Task> {
     let operations: Vec<Operation> = program.operations().collect();
     let mut readers = vec![Vec::new(); operations.len()];
     for (reader, operation) in operations.iter().enumerate() {
-        for maker in operation.op.inputs().filter_map(|(_, input)| local(&input)) {
+        for maker in operation.op.inputs().filter_map(|(_, input)| input.maker()) {
             readers[maker].push(reader);
         }
     }
     let mut fuser = Fuser {
         operations: &operations,
+        hints,
         readers,
         claims: vec![None; operations.len()],
         results: vec![None; operations.len()],
         panels: HashMap::new(),
         quantised_buffers: Vec::new(),
-        steps: Vec::new(),
+        tasks: Vec::new(),
         number: 0,
     };
     for number in 0..operations.len() {
         fuser.number = number;
         fuser.operation();
     }
-    fuser.steps
+    fuser.tasks
 }
 
 /// What becomes of an operation that an earlier one has fused with.
@@ -56,16 +58,17 @@ enum Claim {
 
 struct Fuser<'a> {
     operations: &'a [Operation],
+    hints: &'a [Hint],
     /// For each operation with a local result, one entry for each use.
     readers: Vec<Vec<usize>>,
     claims: Vec<Option<Claim>>,
-    /// The steps' tensor for each of the program's locals.
+    /// The tasks' tensor for each of the program's locals.
     results: Vec<Option<Tensor>>,
     /// The program's tensors that are quantised already.
     panels: HashMap<Tensor, Tensor>,
     /// Those of them that a write can outdate.
     quantised_buffers: Vec<Tensor>,
-    steps: Vec<Step>,
+    tasks: Vec<Task>,
     /// The operation in hand.
     number: usize,
 }
@@ -82,7 +85,7 @@ impl Fuser<'_> {
             (None, _) => self.unfused(op),
         }
         self.quantised_buffers
-            .retain(|input| !(overlap(input, &output) && self.panels.remove(input).is_some()));
+            .retain(|input| !(input.overlaps(&output) && self.panels.remove(input).is_some()));
     }
 
     fn unfused(&mut self, mut op: Op) {
@@ -181,7 +184,7 @@ impl Fuser<'_> {
             residual: linear.residual.map(|residual| self.laid(residual)),
             ..linear
         });
-        if local(&output).is_some() || (is_flat(&output) && outputs.is_multiple_of(4)) {
+        if output.maker().is_some() || (is_flat(&output) && outputs.is_multiple_of(4)) {
             self.finish(work);
         } else {
             let whole_quads = self.make_local(work, output.element, shape, 4);
@@ -205,7 +208,7 @@ impl Fuser<'_> {
         let work = Work::Quantise { input, norm };
         let panels = self.make_local(work, Element::F16, input.shape, tile::SIDE);
         self.panels.insert(original, panels);
-        if local(&original).is_none() {
+        if original.maker().is_none() {
             self.quantised_buffers.push(original);
         }
         panels
@@ -262,7 +265,7 @@ impl Fuser<'_> {
             && table != self.operations[self.number].output
             && is_flat(&table)
             && is_flat(&output)
-            && !overlap(&table, &output)
+            && !table.overlaps(&output)
             && self.can_wait(&Work::Rows(Op::Norm(*norm)), reader, Some(norm.input));
         suits.then_some((reader, table))
     }
@@ -300,10 +303,8 @@ impl Fuser<'_> {
                 let replaced = inputs.iter().position(|input| *input == output);
                 inputs.swap_remove(replaced.expect("`in_place` is an operand"));
             }
-            !inputs.iter().any(|input| overlap(input, &output))
-                && !matrices
-                    .iter()
-                    .any(|matrix| reaches(&output, matrix.slot, &matrix.bytes()))
+            !inputs.iter().any(|input| input.overlaps(&output))
+                && !matrices.iter().any(|matrix| output.overlaps_matrix(matrix))
         })
     }
 
@@ -318,7 +319,7 @@ impl Fuser<'_> {
         self.make_local(Work::Pad(laid), Element::F32, row, 4)
     }
 
-    /// The steps' tensor for one of the program's.
+    /// The tasks' tensor for one of the program's.
     fn laid(&self, mut tensor: Tensor) -> Tensor {
         match tensor.place {
             Place::Local(maker) => self.results[maker].expect("a local that is read alone is made"),
@@ -332,18 +333,35 @@ impl Fuser<'_> {
         }
     }
 
-    /// Adds the step that gives the result of the operation in hand.
+    /// Adds the task that gives the result of the operation in hand.
     fn finish(&mut self, work: Work) {
         let output = self.operations[self.number].output;
-        if local(&output).is_some() {
-            self.results[self.number] =
-                Some(self.make_local(work, output.element, output.shape, 4));
+        if output.maker().is_some() {
+            let made = self.make_local(work, output.element, output.shape, 4);
+            self.results[self.number] = Some(self.quantised_keys(made).unwrap_or(made));
         } else {
             self.push(work, self.laid(output));
         }
     }
 
-    /// Adds a step whose result is a local, with rows that start on a `multiple` of values. A single
+    /// Quantises the result in hand at once, if it is only the keys of an attention that is sure to
+    /// take the tiled kernel. Its buffer is then free for the values.
+    fn quantised_keys(&mut self, made: Tensor) -> Option<Tensor> {
+        let &[reader] = &*self.readers[self.number] else {
+            return None;
+        };
+        self.hints.get(reader)?.mixing?;
+        let op = self.operations[reader].op;
+        let is_keys = matches!(op, Op::Attention(it) if it.keys.maker() == Some(self.number));
+        if !is_keys || made.element != Element::F16 {
+            return None;
+        }
+        let panels = self.make_local(Work::Keys(made), Element::F16, made.shape, 4);
+        self.tasks.last_mut()?.operation = reader;
+        Some(panels)
+    }
+
+    /// Adds a task whose result is a local, with rows that start on a `multiple` of values. A single
     /// row is kept in FP32, so that it can serve as a vector.
     fn make_local(
         &mut self,
@@ -356,7 +374,7 @@ impl Fuser<'_> {
         if element == Element::F16 && !is_one_row(&output) {
             output.element = Element::F16;
         }
-        output.place = Place::Local(self.steps.len());
+        output.place = Place::Local(self.tasks.len());
         output.strides = [
             0,
             shape.width().next_multiple_of(multiple),
@@ -368,7 +386,7 @@ impl Fuser<'_> {
     }
 
     fn push(&mut self, work: Work, output: Tensor) {
-        self.steps.push(Step {
+        self.tasks.push(Task {
             operation: self.number,
             work,
             output,
@@ -391,6 +409,6 @@ fn is_flat(tensor: &Tensor) -> bool {
     let is_even = batches == 1
         || tokens == Size::ONE
         || (tokens.length().is_none() && batch == tokens.most() * token);
-    local(tensor).is_some()
+    tensor.maker().is_some()
         || (is_even && Strided::of_tensor(Slot::input(""), tensor, &[]).has_plain_rows())
 }

@@ -1,23 +1,42 @@
 //! Lowers a program of operations to dispatches.
 //!
-//! What does not depend on a run's lengths is done once. `fuse` turns operations into steps that each
-//! suit a kernel, `strips` finds the steps that must take their rows a strip at a time, and `locals`
-//! shares scratch among the values between steps. For each run, `emit` writes down the dispatches.
+//! What does not depend on a run's lengths is done once. `fuse` turns operations into tasks that each
+//! suit a kernel, `strips` finds the tasks that must take their rows a strip at a time, and `locals`
+//! shares scratch among the values between tasks. `emit` writes down the dispatches, whenever a run has
+//! other lengths than the last.
 
 mod attention;
 mod emit;
 mod fuse;
 mod locals;
-mod step;
 mod strips;
+mod task;
 
 use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use heterovdiff_layout::program::{Binding, Cause, Error, OwnedProgram, Program, limits};
+use heterovdiff_layout::program::{
+    Binding, Cause, Error, OwnedProgram, Program, Tensor, Use, limits,
+};
 
 use self::emit::Emitter;
-use self::step::{Lives, Step};
-use crate::{Kernels, Plan};
+use self::task::{Lives, Task};
+use crate::{Kernels, Mixing, Plan, PlanError};
+
+/// Choices for one operation that a program cannot express.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Hint {
+    /// The [`stage`](crate::Dispatch::stage) of its GEMM or attention.
+    pub stage: &'static str,
+    /// One FP32 value: the scale of every row, if it is here that a GEMM's input is quantised.
+    pub scale: Option<Tensor>,
+    /// Attention takes the tiled kernel with this PV product, however few its queries. It must have
+    /// one batch, and heads of a multiple of 64.
+    pub mixing: Option<Mixing>,
+}
+
+/// A plan, and the lengths that it was made for.
+type Kept = (Vec<usize>, Arc<Plan>);
 
 /// A [program](heterovdiff_layout::program), fused for these kernels and ready to be planned.
 ///
@@ -44,13 +63,16 @@ use crate::{Kernels, Plan};
 pub struct Lowered {
     program: OwnedProgram,
     kernels: Kernels,
-    steps: Vec<Step>,
+    /// By operation, or empty.
+    hints: Vec<Hint>,
+    tasks: Vec<Task>,
     lives: Lives,
     stripped: Vec<strips::Stripped>,
     /// The scratch buffer of each local.
     homes: Vec<usize>,
-    /// Whether each slot is written, up to the last that is used.
-    written: Vec<bool>,
+    uses: Vec<Use>,
+    /// Serves again until the lengths change.
+    last_plan: Arc<Mutex<Option<Kept>>>,
 }
 
 impl Lowered {
@@ -60,22 +82,23 @@ impl Lowered {
     /// Fuses `program`, and keeps a copy of it.
     #[must_use]
     pub fn new(program: Program<'_>, kernels: &Kernels) -> Self {
-        let steps = fuse::steps(program);
-        let lives = Lives::of(&steps);
-        let stripped = strips::find(&steps, &lives, kernels);
-        let mut written = Vec::new();
-        for access in program.operations().flat_map(|one| one.accesses(&[])) {
-            written.resize(written.len().max(access.slot + 1), false);
-            written[access.slot] |= access.written;
-        }
+        Self::with_hints(program, Vec::new(), kernels)
+    }
+
+    pub(crate) fn with_hints(program: Program<'_>, hints: Vec<Hint>, kernels: &Kernels) -> Self {
+        let tasks = fuse::tasks(program, &hints);
+        let lives = Lives::of(&tasks);
+        let stripped = strips::find(&tasks, &lives, kernels);
         Self {
             program: program.into(),
             kernels: *kernels,
-            homes: locals::homes(&steps, &lives, &stripped),
-            steps,
+            homes: locals::homes(&tasks, &lives, &stripped),
+            hints,
+            tasks,
             lives,
             stripped,
-            written,
+            uses: program.slot_uses().collect(),
+            last_plan: Arc::default(),
         }
     }
 
@@ -92,7 +115,7 @@ impl Lowered {
     pub fn plan(&self, lengths: &[usize]) -> Result<Plan, Error> {
         let ample = |slot| Some(Binding::new(slot as u64, 0, usize::MAX, true));
         self.program().check_run(&ample, lengths)?;
-        self.plan_checked(lengths)
+        self.plan_checked(lengths).map(Arc::unwrap_or_clone)
     }
 
     /// The plans at the largest and at the smallest lengths. Between them they have every OpenCL
@@ -101,8 +124,9 @@ impl Lowered {
     /// # Errors
     /// If a scratch buffer would pass the profile's limit.
     pub fn extremes(&self) -> Result<[Plan; 2], Error> {
-        let ones = [1; limits::LENGTHS];
-        Ok([self.plan_checked(&[])?, self.plan_checked(&ones)?])
+        let smallest = self.plan_checked(&[1; limits::LENGTHS]);
+        // The largest is made last and so kept: it is every run's plan if all sizes are fixed.
+        Ok([self.plan_checked(&[])?, smallest?].map(Arc::unwrap_or_clone))
     }
 
     /// What the [status](crate::Role::Status) of a finished `plan` says.
@@ -128,16 +152,39 @@ impl Lowered {
         Emitter::new(self, lengths).writes()
     }
 
-    pub(crate) fn plan_checked(&self, lengths: &[usize]) -> Result<Plan, Error> {
+    /// The plan of a program of fixed sizes, in the form of the crate's other plans: the buffer of each
+    /// slot has one of `names`, the status is a dispatch's index, and no dispatch names an operation.
+    pub(crate) fn plan_named(&self, names: &[&'static str]) -> Result<Plan, PlanError> {
+        let mut builder = Emitter::new(self, &[]).without_operations().all();
+        builder.name_buffers(Self::SLOT, names);
+        builder.finish()
+    }
+
+    /// The plan at lengths that have passed [`Program::check_run`].
+    pub(crate) fn plan_checked(&self, lengths: &[usize]) -> Result<Arc<Plan>, Error> {
+        let mut last = self
+            .last_plan
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, plan)) = last.as_ref().filter(|(own, _)| own == lengths) {
+            return Ok(plan.clone());
+        }
         let builder = Emitter::new(self, lengths).all();
         if let Some((need, limit, operation)) = builder.oversized() {
-            let cause = Cause::Short {
-                what: "room in one GPU buffer",
-                needed: need.bytes,
-                found: limit,
-            };
-            return Err(self.program().error(operation.unwrap_or(0), cause));
+            return Err(self.too_large(operation, need.bytes, limit));
         }
-        Ok(builder.into_plan())
+        let plan = Arc::new(builder.into_plan());
+        *last = Some((lengths.into(), plan.clone()));
+        Ok(plan)
+    }
+
+    /// The error of an operation that needs more of one buffer than the device has.
+    pub(crate) fn too_large(&self, operation: Option<usize>, needed: usize, found: usize) -> Error {
+        let cause = Cause::Short {
+            what: "room in one GPU buffer",
+            needed,
+            found,
+        };
+        self.program().error(operation.unwrap_or(0), cause)
     }
 }

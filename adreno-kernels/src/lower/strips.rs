@@ -1,19 +1,19 @@
-//! Finds the steps that take their rows a strip at a time, so that a wide local is never whole.
+//! Finds the tasks that take their rows a strip at a time, so that a wide local is never whole.
 
 use std::ops::{Range, RangeInclusive};
 
 use heterovdiff_layout::program::{Shape, Size};
 
-use super::step::{Lives, Step, Work, local, overlap, reaches};
+use super::task::{Lives, Task, Work};
 use crate::Kernels;
 
-/// The most steps that share strips, which keeps the search for hazards short.
-const MOST_STEPS: usize = 64;
+/// The most tasks that share strips, which keeps the search for hazards short.
+const MOST_TASKS: usize = 64;
 
-/// Steps that all run on one strip before any runs on the next.
+/// Tasks that all run on one strip before any runs on the next.
 #[derive(Clone, Debug)]
 pub(super) struct Stripped {
-    pub steps: RangeInclusive<usize>,
+    pub tasks: RangeInclusive<usize>,
     /// Its batches and tokens are what is cut.
     shape: Shape,
     pub most_rows: usize,
@@ -30,7 +30,7 @@ pub(super) struct Strip {
 impl Stripped {
     /// Whether a local lives only within one strip.
     pub fn owns(&self, life: &RangeInclusive<usize>) -> bool {
-        self.steps.contains(life.start()) && self.steps.contains(life.end())
+        self.tasks.contains(life.start()) && self.tasks.contains(life.end())
     }
 
     /// Strips of about equal size.
@@ -53,27 +53,27 @@ impl Stripped {
     }
 }
 
-pub(super) fn find(steps: &[Step], lives: &Lives, kernels: &Kernels) -> Vec<Stripped> {
+pub(super) fn find(tasks: &[Task], lives: &Lives, kernels: &Kernels) -> Vec<Stripped> {
     let (profile, tile_rows) = (kernels.profile, kernels.gemm.tile[0]);
     let mut found: Vec<Stripped> = Vec::new();
-    for (index, step) in steps.iter().enumerate() {
+    for (index, task) in tasks.iter().enumerate() {
         // Strips cost a little time, so a local no wider than its source takes them only if it must.
-        let limit = match step.work {
+        let limit = match task.work {
             Work::Gemm(it) if it.weights.outputs > it.weights.inputs => profile.strip_bytes(),
             _ => profile.buffer_bytes(),
         };
-        if local(&step.output).is_none() || step.rows() * step.row_bytes() <= limit {
+        if task.output.maker().is_none() || task.rows() * task.row_bytes() <= limit {
             continue;
         }
-        // It is best if the locals that are as wide stay inside too, but the steps may not allow that.
-        let shape = step.output.shape;
+        // It is best if the locals that are as wide stay inside too, but the tasks may not allow that.
+        let shape = task.output.shape;
         let chosen = [shape.width(), usize::MAX].into_iter().find_map(|width| {
-            let span = closed(steps, lives, lives.span(index), width)?;
-            let apart = found.partition_point(|earlier| earlier.steps.end() < span.start());
+            let span = closed(tasks, lives, lives.span(index), width)?;
+            let apart = found.partition_point(|earlier| earlier.tasks.end() < span.start());
             let span = found[apart..]
                 .iter()
-                .fold(span, |span, earlier| joined(&span, &earlier.steps));
-            can_strip(&steps[span.clone()], &shape).then_some((span, apart))
+                .fold(span, |span, earlier| joined(&span, &earlier.tasks));
+            can_strip(&tasks[span.clone()], &shape).then_some((span, apart))
         });
         let Some((span, apart)) = chosen else {
             continue;
@@ -82,12 +82,12 @@ pub(super) fn find(steps: &[Step], lives: &Lives, kernels: &Kernels) -> Vec<Stri
             .clone()
             .filter(|&maker| span.contains(lives.span(maker).end()));
         let own = own
-            .map(|maker| &steps[maker])
-            .filter(|step| local(&step.output).is_some());
-        let widest = own.map(Step::row_bytes).max().unwrap_or(1);
+            .map(|maker| &tasks[maker])
+            .filter(|task| task.output.maker().is_some());
+        let widest = own.map(Task::row_bytes).max().unwrap_or(1);
         found.truncate(apart);
         found.push(Stripped {
-            steps: span,
+            tasks: span,
             shape,
             most_rows: (profile.strip_bytes() / (tile_rows * widest)).max(1) * tile_rows,
             tile_rows,
@@ -103,17 +103,17 @@ fn joined(a: &RangeInclusive<usize>, b: &RangeInclusive<usize>) -> RangeInclusiv
 /// Grows `span` until it holds the whole life of each local of `width` or more that it makes, and of all
 /// panels that it touches, since a kernel cannot take a strip of those. Gives up if it grows too long.
 fn closed(
-    steps: &[Step],
+    tasks: &[Task],
     lives: &Lives,
     mut span: RangeInclusive<usize>,
     width: usize,
 ) -> Option<RangeInclusive<usize>> {
-    while span.end() - span.start() < MOST_STEPS {
+    while span.end() - span.start() < MOST_TASKS {
         let held = span.clone().flat_map(|index| {
-            let step = &steps[index];
-            let made = step.makes_panels() || step.output.shape.width() >= width;
-            let read = match step.work {
-                Work::Gemm(it) => local(&it.panels),
+            let task = &tasks[index];
+            let made = task.makes_panels() || task.output.shape.width() >= width;
+            let read = match task.work {
+                Work::Gemm(it) => it.panels.maker(),
                 _ => None,
             };
             made.then_some(index).into_iter().chain(read)
@@ -129,27 +129,28 @@ fn closed(
     None
 }
 
-/// Whether each row depends only on the same row of what the steps write. A step that makes a local
+/// Whether each row depends only on the same row of what the tasks write. A task that makes a local
 /// which broadcasts over the rows is done again for each strip.
-fn can_strip(steps: &[Step], shape: &Shape) -> bool {
-    let is_by_row = |step: &Step| {
-        let (own, repeats) = (step.output.shape, local(&step.output).is_some());
-        !matches!(step.work, Work::Attention(_) | Work::Append(_))
-            && (own.batches == shape.batches || (repeats && own.batches == 1))
+fn can_strip(tasks: &[Task], shape: &Shape) -> bool {
+    let is_by_row = |task: &Task| {
+        let (own, repeats) = (task.output.shape, task.output.maker().is_some());
+        !matches!(
+            task.work,
+            Work::Attention(_) | Work::Keys(_) | Work::Append(_)
+        ) && (own.batches == shape.batches || (repeats && own.batches == 1))
             && (own.tokens == shape.tokens || (repeats && own.tokens == Size::ONE))
     };
-    let disturbs = |writer: &Step, other: &Step| {
+    let disturbs = |writer: &Task, other: &Task| {
         let (written, mut tensors) = (writer.output, other.work.inputs());
         tensors.push(other.output);
         tensors
             .iter()
-            .any(|tensor| *tensor != written && overlap(tensor, &written))
-            || (other.work.matrices().iter())
-                .any(|matrix| reaches(&written, matrix.slot, &matrix.bytes()))
+            .any(|tensor| *tensor != written && tensor.overlaps(&written))
+            || (other.work.matrices().iter()).any(|matrix| written.overlaps_matrix(matrix))
     };
-    steps.len() <= MOST_STEPS
-        && steps.iter().all(is_by_row)
-        && !steps
+    tasks.len() <= MOST_TASKS
+        && tasks.iter().all(is_by_row)
+        && !tasks
             .iter()
-            .any(|writer| steps.iter().any(|other| disturbs(writer, other)))
+            .any(|writer| tasks.iter().any(|other| disturbs(writer, other)))
 }

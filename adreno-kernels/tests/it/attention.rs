@@ -9,31 +9,27 @@ use heterovdiff_reference::{Rng, bounds};
 use crate::support::{gather, launcher, property, spread};
 
 pub fn describe(problem: &Problem) -> Attention {
-    let Shape {
-        queries,
-        keys,
-        heads,
-        kv_heads,
-        head_dim,
-    } = problem.shape;
-    let mut attention =
-        Attention::new(queries, keys, heads, head_dim, Element::F16).grouped(kv_heads);
+    let shape = problem.shape;
+    let attention = Attention::new(
+        shape.queries,
+        shape.keys,
+        shape.heads,
+        shape.head_dim,
+        Element::F16,
+    );
+    let mut attention = attention.grouped(shape.kv_heads);
     attention.causal = problem.causal;
     attention.mask = problem
         .mask
-        .as_ref()
-        .map(|_| Tensor::dense(Element::F32, keys));
+        .is_some()
+        .then(|| Tensor::dense(Element::F32, shape.keys));
     attention.last_key_count = problem.last_key_count;
     attention
 }
 
 pub fn tensors(problem: &Problem) -> [&[f32]; 4] {
-    [
-        &problem.q,
-        &problem.k,
-        &problem.v,
-        problem.mask.as_deref().unwrap_or_default(),
-    ]
+    let mask = problem.mask.as_deref().unwrap_or_default();
+    [&problem.q, &problem.k, &problem.v, mask]
 }
 
 fn attend(problem: &Problem, mixing: Mixing) -> Result<Vec<f32>, Error> {
@@ -87,7 +83,7 @@ fn every_tail_length_is_right() {
 #[test]
 fn the_float_route_serves_values_that_int8_does_not() {
     let mut problem = Problem::gaussian(Shape::new(8, 200, 1, 128), 2);
-    // No query attends to key 0, but its values set every channel's step.
+    // No query attends to key 0, but its values set every channel's scale.
     problem.q.iter_mut().for_each(|q| *q += 1.0);
     problem.k[..128].fill(-2.0);
     problem.v[..128].fill(1000.0);
@@ -160,11 +156,8 @@ fn meets_the_bound(form: (usize, bool, bool), seed: u64) -> bool {
     let q = scatter(&mut attention.q, &problem.q, 4);
     let k = scatter(&mut attention.k, &problem.k, 4);
     let v = scatter(&mut attention.v, &problem.v, 4);
-    let mask = attention
-        .mask
-        .as_mut()
-        .zip(problem.mask.as_ref())
-        .map(|(place, mask)| scatter(place, mask, 1));
+    let mask = attention.mask.as_mut().zip(problem.mask.as_ref());
+    let mask = mask.map_or(Vec::new(), |(place, mask)| scatter(place, mask, 1));
     let width = attention.output.stride;
     scatter(&mut attention.output, &[], 4);
     if let (Some(mask), true) = (&mut attention.mask, problem.causal) {
@@ -173,17 +166,9 @@ fn meets_the_bound(form: (usize, bool, bool), seed: u64) -> bool {
 
     let mut launcher = launcher();
     let kernels = launcher.likely_kernels();
-    let output = launcher
-        .attend(
-            &kernels,
-            &attention,
-            [&q, &k, &v, &mask.unwrap_or_default()],
-        )
-        .unwrap();
-    relative_l1(
-        &gather(&output, width, attention.output),
-        &problem.expected(),
-    ) <= bounds::ATTENTION
+    let output = launcher.attend(&kernels, &attention, [&q, &k, &v, &mask]);
+    let output = gather(&output.unwrap(), width, attention.output);
+    relative_l1(&output, &problem.expected()) <= bounds::ATTENTION
 }
 
 #[test]
@@ -191,7 +176,7 @@ fn lengths_groups_masks_and_strides_meet_the_bound() {
     fn holds(seed: u64) -> bool {
         FORMS.into_iter().all(|form| meets_the_bound(form, seed))
     }
-    property(20, holds as fn(u64) -> bool);
+    property(20, holds);
 }
 
 #[test]
@@ -200,10 +185,8 @@ fn every_combination_of_head_size_and_masks_meets_the_bound() {
     for head_dim in [64, 128, 256] {
         for (causal, masked) in [(false, false), (false, true), (true, false), (true, true)] {
             for seed in 0..30 {
-                assert!(
-                    meets_the_bound((head_dim, causal, masked), seed),
-                    "{head_dim}, {causal}, {masked}, seed {seed}"
-                );
+                let form = (head_dim, causal, masked);
+                assert!(meets_the_bound(form, seed), "{form:?}, seed {seed}");
             }
         }
     }

@@ -1,8 +1,5 @@
 //! The decoder's kernels, against the FP64 oracle on the same INT8 weights.
 
-use std::env;
-use std::process::Command;
-
 use adreno_kernels::decoder::{BANKS, Launched, Steps, Tiling};
 use adreno_kernels::{DotProduct, Kernels, Profile};
 use heterovdiff_layout::decoder::{DecodeError, Format, MAX_BATCH, Plan, Step};
@@ -10,7 +7,8 @@ use heterovdiff_reference::bounds::DECODER_GPU_DB;
 use heterovdiff_reference::decoder::Case;
 use heterovdiff_reference::metrics::psnr;
 
-use crate::support::launcher;
+use crate::oclgrind::grind;
+use crate::support::{adreno, launcher};
 
 const WHOLE: usize = usize::MAX;
 
@@ -20,10 +18,8 @@ fn decode_with(
     adjust: impl FnOnce(&mut Kernels) -> Option<Tiling>,
 ) -> Result<Vec<f32>, DecodeError> {
     let (launcher, plan) = (launcher(), case.plan(Format::Quantised, band_rows));
-    let (mut kernels, weights) = (
-        launcher.likely_kernels(),
-        launcher.upload(&case.region()).unwrap(),
-    );
+    let mut kernels = launcher.likely_kernels();
+    let weights = launcher.upload(&case.region()).unwrap();
     let tiling = adjust(&mut kernels);
     let launched = Launched::new(launcher, &kernels, &plan, weights).unwrap();
     case.decode(&plan, &mut launched.with_tiling(tiling))
@@ -60,15 +56,11 @@ fn every_tiling_gives_the_same_bits() {
 #[test]
 fn the_start_up_check_refuses_kernels_that_do_not_build() {
     let (mut launcher, mut kernels) = (launcher(), Kernels::for_cpu());
-    assert_eq!(
-        launcher.check_decoder(&kernels).unwrap().0,
-        Tiling::of(&kernels)
-    );
+    let (tiling, _) = launcher.check_decoder(&kernels).unwrap();
+    assert_eq!(tiling, Tiling::of(&kernels));
     let has = launcher.device().dot_products();
-    kernels.dot = *DotProduct::ALL
-        .iter()
-        .find(|dot| !has.contains(dot))
-        .unwrap();
+    let lacking = DotProduct::ALL.iter().find(|dot| !has.contains(dot));
+    kernels.dot = *lacking.unwrap();
     let refusal = launcher.check_decoder(&kernels).unwrap_err().to_string();
     assert!(refusal.contains("the decoder's tiling"), "{refusal}");
 }
@@ -87,19 +79,15 @@ fn an_overflow_is_named() {
 #[test]
 fn the_real_size_keeps_to_adreno_s_limits() {
     let plan = Plan::new(&Case::wan_program(96), [13, 60, 104], Format::Quantised).unwrap();
-    let kernels = Kernels::new(Profile::Adreno, DotProduct::Khronos);
+    let kernels = adreno();
     assert!(Tiling::of(&kernels).fits(Profile::Adreno));
     let steps: Vec<Step> = plan.steps().copied().collect();
     let mut operations = 0;
     for batch in steps.chunks(MAX_BATCH) {
         let batch = Steps::new(batch).plan(&kernels).unwrap();
         assert!(batch.scratch_bytes() < 32 << 20);
-        assert!(
-            batch
-                .buffers()
-                .iter()
-                .all(|need| need.bytes <= Profile::Adreno.buffer_bytes())
-        );
+        let limit = Profile::Adreno.buffer_bytes();
+        assert!(batch.buffers().iter().all(|need| need.bytes <= limit));
         operations += batch.operations();
     }
     assert_eq!(operations, plan.operations());
@@ -109,33 +97,14 @@ fn the_real_size_keeps_to_adreno_s_limits() {
 fn large_clips_have_banks_enough() {
     for latent in [[21, 136, 240], [13, 180, 320]] {
         let plan = Plan::new(&Case::wan_program(96), latent, Format::Quantised).unwrap();
-        assert!(
-            plan.banks().len() <= BANKS.len(),
-            "{latent:?}: {:?}",
-            plan.banks()
-        );
+        let banks = plan.banks();
+        assert!(banks.len() <= BANKS.len(), "{latent:?}: {banks:?}");
     }
 }
 
 #[test]
 fn oclgrind_finds_no_fault() {
-    const DRIVER: &str = "/usr/lib/oclgrind/liboclgrind-rt-icd.so";
-    let output = Command::new(env::current_exe().unwrap())
-        .args(["--ignored", "--exact", "decoder::under_oclgrind"])
-        .envs([("OCL_ICD_VENDORS", DRIVER), ("HETEROVDIFF_GPU", "Oclgrind")])
-        .envs([
-            ("OCLGRIND_DATA_RACES", "1"),
-            ("OCLGRIND_UNIFORM_WRITES", "1"),
-        ])
-        .env("OCLGRIND_BUILD_OPTIONS", crate::oclgrind::BUILD_OPTIONS)
-        .output()
-        .unwrap();
-    let [report, faults] =
-        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-    assert!(
-        report.contains("1 passed") && !faults.contains("Kernel:"),
-        "{report}{faults}"
-    );
+    assert_eq!(grind("decoder::under_oclgrind"), "");
 }
 
 #[test]

@@ -12,11 +12,10 @@ use adreno_kernels::launcher::{Buffer, Error, Launcher};
 use adreno_kernels::{Attention, Element, Plan};
 use heterovdiff_reference::attention::{Problem, Shape};
 use opencl3::command_queue::{CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CommandQueue};
-use opencl3::context::Context;
 use opencl3::memory::{self, CL_MEM_READ_ONLY, CL_MEM_READ_WRITE, ClMem};
 
 use crate::attention::tensors;
-use crate::support::{device, launcher};
+use crate::support::{context, launcher};
 
 #[path = "../../examples/plan_only.rs"]
 #[allow(dead_code, reason = "its `main` is for `cargo run`")]
@@ -27,46 +26,29 @@ const BYTES: usize = ROWS * 128 * size_of::<f32>();
 
 /// A problem, its plan, and the output of our own launcher.
 fn example() -> (Problem, Plan, Vec<f32>) {
-    let (problem, mut launcher) = (
-        Problem::gaussian(Shape::new(ROWS, ROWS, 1, 128), 1),
-        launcher(),
-    );
-    let (attention, kernels) = (
-        Attention::new(ROWS, ROWS, 1, 128, Element::F32),
-        launcher.likely_kernels(),
-    );
-    let output = launcher
-        .attend(&kernels, &attention, tensors(&problem))
-        .unwrap();
-    (problem, attention.plan(&kernels).unwrap(), output)
-}
-
-fn context() -> Context {
-    Context::from_device(&opencl3::device::Device::new(device().raw())).unwrap()
+    let problem = Problem::gaussian(Shape::new(ROWS, ROWS, 1, 128), 1);
+    let attention = Attention::new(ROWS, ROWS, 1, 128, Element::F32);
+    let mut launcher = launcher();
+    let kernels = launcher.likely_kernels();
+    let output = launcher.attend(&kernels, &attention, tensors(&problem));
+    (problem, attention.plan(&kernels).unwrap(), output.unwrap())
 }
 
 /// A view of `bytes` of `parent`, whose own wrapper is gone when this returns.
 fn part(parent: &memory::Buffer<u8>, flags: u64, offset: usize, bytes: usize) -> Buffer {
     // SAFETY: the range lies in the parent, and the sub-buffer is alive during the call.
     unsafe {
-        Buffer::from_raw(
-            parent
-                .create_sub_buffer(flags, offset, bytes)
-                .unwrap()
-                .get(),
-        )
+        let part = parent.create_sub_buffer(flags, offset, bytes).unwrap();
+        Buffer::from_raw(part.get()).unwrap()
     }
-    .unwrap()
 }
 
 #[test]
 fn a_plan_alone_is_enough_to_run_the_kernels() {
     let (problem, plan, expected) = example();
     let inputs = [("q", &*problem.q), ("k", &problem.k), ("v", &problem.v)];
-    assert_eq!(
-        plan_only::run(&context(), &plan, &inputs).unwrap(),
-        expected
-    );
+    let output = plan_only::run(&context(), &plan, &inputs).unwrap();
+    assert_eq!(output, expected);
 }
 
 #[test]
@@ -105,19 +87,11 @@ fn the_callers_queue_and_buffers_are_checked_and_profiling_changes_no_bit() {
         "only the status is the launcher's"
     );
 
+    let near_end = |flags, back, bytes| part(&memory, flags, 3 * BYTES - back, bytes);
     let bad_outputs = [
-        (
-            part(&memory, CL_MEM_READ_WRITE, 3 * BYTES, BYTES - 4),
-            "are needed",
-        ),
-        (
-            part(&memory, CL_MEM_READ_WRITE, 3 * BYTES - 512, BYTES),
-            "overlaps",
-        ),
-        (
-            part(&memory, CL_MEM_READ_ONLY, 3 * BYTES, BYTES),
-            "read-only",
-        ),
+        (near_end(CL_MEM_READ_WRITE, 0, BYTES - 4), "are needed"),
+        (near_end(CL_MEM_READ_WRITE, 512, BYTES), "overlaps"),
+        (near_end(CL_MEM_READ_ONLY, 0, BYTES), "read-only"),
         (launcher().buffer(BYTES).unwrap(), "another context"),
     ];
     let mut refuses = |buffers: &[(&str, &Buffer)], cause: &str| {

@@ -32,18 +32,20 @@ impl Region {
     }
 
     pub fn random(&mut self, rng: &mut Rng, inputs: usize, outputs: usize) -> MatrixLayout {
-        self.matrix(
-            &rng.gaussians(inputs * outputs, 0.0, (inputs as f32).sqrt().recip()),
-            inputs,
-        )
+        let spread = (inputs as f32).sqrt().recip();
+        self.matrix(&rng.gaussians(inputs * outputs, 0.0, spread), inputs)
+    }
+
+    /// A GEMM in FP16 with an adapter of rank 32, all of random weights.
+    pub fn adapted(&mut self, rng: &mut Rng, [rows, inputs, outputs]: [usize; 3]) -> Gemm {
+        let mut gemm = Gemm::new(rows, self.random(rng, inputs, outputs), Element::F16);
+        gemm.adapter = Some([self.random(rng, inputs, 32), self.random(rng, 32, outputs)]);
+        gemm
     }
 
     fn times<X: Copy + Into<f64>>(&self, x: &[X], matrix: MatrixLayout) -> Vec<f64> {
-        ops::matmul(
-            x,
-            &ops::dequantise(&matrix.view(self.bytes()).unwrap()),
-            matrix.inputs,
-        )
+        let weights = ops::dequantise(&matrix.view(self.bytes()).unwrap());
+        ops::matmul(x, &weights, matrix.inputs)
     }
 }
 
@@ -53,59 +55,41 @@ fn multiply(gemm: &Gemm, input: &[f32], region: &Region) -> Result<Vec<f32>, Err
     launcher.multiply(&kernels, gemm, input, region.bytes())
 }
 
-/// Each row of `levels` must reach 127, so that its step is 1.
-fn sums_are_exact(levels: &[i8], matrix: MatrixLayout, region: &Region) -> bool {
-    let mut gemm = Gemm::new(levels.len() / matrix.inputs, matrix, Element::F32);
+/// Each row of `quantised` must reach 127, so that its scale is 1.
+fn sums_are_exact(quantised: &[i8], matrix: MatrixLayout, region: &Region) -> bool {
+    let mut gemm = Gemm::new(quantised.len() / matrix.inputs, matrix, Element::F32);
     gemm.epilogue = Epilogue::Sums;
-    let input: Vec<f32> = levels.iter().map(|&level| level.into()).collect();
-    let sums = multiply(&gemm, &input, region)
-        .unwrap()
-        .into_iter()
-        .map(|sum| i64::from(sum.to_bits() as i32));
-    sums.eq(ops::integer_matmul(
-        levels,
-        &matrix.view(region.bytes()).unwrap(),
-    ))
+    let input: Vec<f32> = quantised.iter().map(|&value| value.into()).collect();
+    let sums = multiply(&gemm, &input, region).unwrap();
+    let exact = ops::integer_matmul(quantised, &matrix.view(region.bytes()).unwrap());
+    let integer = |sum: f32| i64::from(sum.to_bits() as i32);
+    sums.into_iter().map(integer).eq(exact)
 }
 
 #[test]
 fn integer_sums_are_exact_at_any_size() {
     fn holds(seed: u64) -> bool {
         let (mut rng, mut region) = (Rng::new(seed), Region::default());
-        let (rows, inputs, outputs) = (
-            1 + rng.below(200),
-            32 * (1 + rng.below(4)),
-            32 * (1 + rng.below(6)),
-        );
+        let rows = 1 + rng.below(200);
+        let [inputs, outputs] = [4, 6].map(|most| 32 * (1 + rng.below(most)));
         let matrix = region.random(&mut rng, inputs, outputs);
-        let level = |index| {
-            if index % inputs == 0 {
-                -127
-            } else {
-                (rng.below(255) as i32 - 127) as i8
-            }
+        let value = |index| match index % inputs {
+            0 => -127,
+            _ => (rng.below(255) as i32 - 127) as i8,
         };
-        sums_are_exact(
-            &(0..rows * inputs).map(level).collect::<Vec<_>>(),
-            matrix,
-            &region,
-        )
+        let quantised: Vec<_> = (0..rows * inputs).map(value).collect();
+        sums_are_exact(&quantised, matrix, &region)
     }
-    property(30, holds as fn(u64) -> bool);
+    property(30, holds);
 }
 
 #[test]
 fn the_largest_sums_are_exact() {
     let (inputs, mut region) = (32_768, Region::default());
-    let matrix = region.matrix(
-        &[vec![1.0; 16 * inputs], vec![-1.0; 16 * inputs]].concat(),
-        inputs,
-    );
-    assert!(sums_are_exact(
-        &[vec![127; inputs], vec![-127; inputs]].concat(),
-        matrix,
-        &region
-    ));
+    let weights = [vec![1.0; 16 * inputs], vec![-1.0; 16 * inputs]].concat();
+    let matrix = region.matrix(&weights, inputs);
+    let quantised = [vec![127; inputs], vec![-127; inputs]].concat();
+    assert!(sums_are_exact(&quantised, matrix, &region));
 }
 
 #[test]
@@ -113,16 +97,12 @@ fn bias_adapter_columns_and_strides_match_fp64() {
     fn holds(seed: u64) -> bool {
         let (mut rng, mut region) = (Rng::new(seed), Region::default());
         let [inputs, outputs, rank] = [4, 6, 2].map(|most| 32 * (1 + rng.below(most)));
-        let (rows, element) = (
-            1 + rng.below(100),
-            [Element::F16, Element::F32][rng.below(2)],
-        );
+        let rows = 1 + rng.below(100);
+        let element = [Element::F16, Element::F32][rng.below(2)];
         let [matrix, down, up] = [(inputs, outputs), (inputs, rank), (rank, outputs)]
             .map(|(inputs, outputs)| region.random(&mut rng, inputs, outputs));
-        let (bias, input) = (
-            rng.gaussians(outputs, 0.0, 1.0),
-            rng.half_gaussians(rows * inputs, 0.0, 1.0),
-        );
+        let bias = rng.gaussians(outputs, 0.0, 1.0);
+        let input = rng.half_gaussians(rows * inputs, 0.0, 1.0);
         let mut gemm = Gemm::new(rows, matrix, element);
         gemm.bias = (rng.below(2) == 0).then_some(region.bytes().len());
         region.0.extend(&bias);
@@ -136,10 +116,8 @@ fn bias_adapter_columns_and_strides_match_fp64() {
         };
         (gemm.input, gemm.output) = (place(inputs), place(gemm.columns.len()));
 
-        let (base, adapted) = (
-            region.times(&input, matrix),
-            region.times(&region.times(&input, down), up),
-        );
+        let base = region.times(&input, matrix);
+        let adapted = region.times(&region.times(&input, down), up);
         let expected = (0..rows * outputs)
             .filter(|at| gemm.columns.contains(&(at % outputs)))
             .map(|at| {
@@ -153,12 +131,10 @@ fn bias_adapter_columns_and_strides_match_fp64() {
                 }
             });
         let output = multiply(&gemm, &spread(&input, inputs, gemm.input), &region).unwrap();
-        relative_l2(
-            &gather(&output, gemm.columns.len(), gemm.output),
-            &expected.collect::<Vec<_>>(),
-        ) <= Gemm::ERROR_BOUND
+        let output = gather(&output, gemm.columns.len(), gemm.output);
+        relative_l2(&output, &expected.collect::<Vec<_>>()) <= Gemm::ERROR_BOUND
     }
-    property(40, holds as fn(u64) -> bool);
+    property(40, holds);
 }
 
 #[test]

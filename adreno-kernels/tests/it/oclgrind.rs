@@ -4,113 +4,77 @@ use std::process::Command;
 use std::{env, ptr};
 
 use adreno_kernels::launcher::Launcher;
-use adreno_kernels::{Block, Cast, DotProduct, Element, Gemm, Kernels, Mixing, Profile};
-use half::f16;
+use adreno_kernels::{Block, Cast, DotProduct, Element, Kernels, Mixing, Profile};
 use heterovdiff_layout::{BlockLayout, BlockShape, Expert};
 use heterovdiff_reference::attention::{Problem, Shape};
-use heterovdiff_reference::block::FloatBlock;
 use heterovdiff_reference::metrics::relative_l1;
 use heterovdiff_reference::program::{Engine, conformance};
 use heterovdiff_reference::{Rng, SyntheticPass};
-use opencl3::{command_queue::CommandQueue, context::Context, kernel::Kernel, program::Program};
+use opencl3::{command_queue::CommandQueue, kernel::Kernel, program::Program};
 
 use crate::attention::{describe, tensors};
 use crate::gemm::Region;
 use crate::programs;
-use crate::support::{device, variants};
+use crate::support::{block_buffers, context, device, variants};
 
 /// Oclgrind cannot interpret the marks that `restrict` leaves on inlined functions, and lacks Qualcomm's
 /// dot product.
-pub const BUILD_OPTIONS: &str = "-Drestrict= -Dqcom_dot8_acc(a,b,sum)=\
+const BUILD_OPTIONS: &str = "-Drestrict= -Dqcom_dot8_acc(a,b,sum)=\
     ((sum)+(int)dot(convert_float4(as_char4(a)),convert_float4(as_uchar4(b))))";
 
-/// Runs one of the ignored tests below on Oclgrind. Returns its complaints.
-fn grind(test: &str) -> String {
+/// Runs an ignored test on Oclgrind. Returns its complaints.
+pub fn grind(test: &str) -> String {
     let folder = tempfile::tempdir().unwrap();
     let log = folder.path().join("log");
     // The wrapper preloads its library, but ours is opened by name.
     let script = r#"OPENCL_DYLIB_PATH=${LD_PRELOAD%%:*} exec "$0" --ignored --exact "$1""#;
     let output = Command::new("oclgrind")
         .args(["--build-options", BUILD_OPTIONS])
-        .args([
-            "--data-races",
-            "--uniform-writes",
-            "--max-errors",
-            "3",
-            "--log",
-        ])
+        .args(["--data-races", "--uniform-writes"])
+        .args(["--max-errors", "3", "--log"])
         .arg(&log)
         .args(["sh", "-c", script])
         .arg(env::current_exe().unwrap())
-        .arg(format!("oclgrind::{test}"))
+        .arg(test)
         .env("HETEROVDIFF_GPU", "Oclgrind")
         .output()
         .expect("oclgrind is needed");
-    let (printed, complaints) = (
-        String::from_utf8_lossy(&output.stdout),
-        std::fs::read_to_string(log).unwrap_or_default(),
-    );
+    let printed = String::from_utf8_lossy(&output.stdout);
+    let complaints = std::fs::read_to_string(log).unwrap_or_default();
     assert!(printed.contains("1 passed"), "{printed}{complaints}");
     complaints
 }
 
 #[test]
 fn no_kernel_races_or_leaves_its_buffers() {
-    assert_eq!(grind("every_family"), "");
+    assert_eq!(grind("oclgrind::every_family"), "");
 }
 
 #[test]
 fn no_kernel_of_programs_races_or_leaves_its_buffers() {
-    assert_eq!(grind("some_programs"), "");
+    assert_eq!(grind("oclgrind::some_programs"), "");
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn no_case_of_programs_races_or_leaves_its_buffers() {
-    assert_eq!(grind("all_small_programs"), "");
+    assert_eq!(grind("oclgrind::all_small_programs"), "");
 }
 
 #[test]
 fn a_planted_race_is_seen() {
-    assert!(grind("planted_race").contains("data race"));
+    assert!(grind("oclgrind::planted_race").contains("data race"));
 }
 
 fn run_block(launcher: &mut Launcher, kernels: &Kernels) {
     let layout = BlockLayout::new(BlockShape::new(1, 64, 32)).unwrap();
     let pass = SyntheticPass::new(layout.shape(), 3, 2, 3);
-    let mut weights = vec![0_u32; layout.bytes() / 4];
-    FloatBlock::synthetic(&layout, 4)
-        .write(bytemuck::cast_slice_mut(&mut weights))
-        .unwrap();
-    let hidden: Vec<f16> = pass
-        .hidden
-        .iter()
-        .map(|&value| f16::from_f32(value))
-        .collect();
-    let inputs = [
-        ("modulation", &pass.modulation),
-        ("rope", &pass.rope),
-        ("context", &pass.context),
-    ];
-    let mut buffers =
-        Vec::from(inputs.map(|(name, values)| (name, launcher.upload(values).unwrap())));
-    buffers.extend([
-        ("weights", launcher.upload(&weights).unwrap()),
-        ("hidden", launcher.upload(&hidden).unwrap()),
-    ]);
-    let plan = Block::new(&layout, &pass.inputs(Expert::Semantic))
-        .plan(kernels)
-        .unwrap();
+    let buffers = block_buffers(launcher, &layout, &pass);
+    let block = Block::new(&layout, &pass.inputs(Expert::Semantic));
+    let plan = block.plan(kernels).unwrap();
     launcher.release_scratch();
-    launcher
-        .run(
-            &plan,
-            &buffers
-                .iter()
-                .map(|(name, buffer)| (*name, buffer))
-                .collect::<Vec<_>>(),
-        )
-        .unwrap();
+    let named = buffers.each_ref().map(|(name, buffer)| (*name, buffer));
+    launcher.run(&plan, &named).unwrap();
 }
 
 /// The pool is emptied before each plan, so that every buffer has exactly the size that the plan asks.
@@ -127,20 +91,12 @@ fn every_family() {
     let (staged, mut rng) = (named("GEMM 64x32"), Rng::new(1));
 
     let mut region = Region::default();
-    let mut gemm = Gemm::new(5, region.random(&mut rng, 96, 32), Element::F16);
-    gemm.adapter = Some([
-        region.random(&mut rng, 96, 32),
-        region.random(&mut rng, 32, 32),
-    ]);
+    let gemm = region.adapted(&mut rng, [5, 96, 32]);
     for kernels in [staged, Kernels::for_cpu()] {
         launcher.release_scratch();
+        let input = rng.gaussians(5 * 96, 0.0, 1.0);
         launcher
-            .multiply(
-                &kernels,
-                &gemm,
-                &rng.gaussians(5 * 96, 0.0, 1.0),
-                region.bytes(),
-            )
+            .multiply(&kernels, &gemm, &input, region.bytes())
             .unwrap();
     }
 
@@ -158,10 +114,8 @@ fn every_family() {
         let mut attention = describe(&problem);
         attention.mixing = mixing;
         launcher.release_scratch();
-        let output = launcher
-            .attend(&kernels, &attention, tensors(&problem))
-            .unwrap();
-        assert!(relative_l1(&output, &problem.expected()) < 0.03);
+        let output = launcher.attend(&kernels, &attention, tensors(&problem));
+        assert!(relative_l1(&output.unwrap(), &problem.expected()) < 0.03);
     }
 
     let mut kernels = staged;
@@ -169,28 +123,20 @@ fn every_family() {
     run_block(&mut launcher, &kernels);
 
     let words = [7_u8; 2048];
-    let (input, output) = (
-        launcher.upload(&words).unwrap(),
-        launcher.buffer(256).unwrap(),
-    );
+    let input = launcher.upload(&words).unwrap();
+    let output = launcher.buffer(256).unwrap();
     assert!(launcher.sees(&input, &words).unwrap());
-    launcher
-        .run(
-            &DotProduct::Plain.ceiling(1, 1).unwrap(),
-            &[("seeds", &input), ("sink", &output)],
-        )
-        .unwrap();
+    let ceiling = DotProduct::Plain.ceiling(1, 1).unwrap();
+    let buffers = [("seeds", &input), ("sink", &output)];
+    launcher.run(&ceiling, &buffers).unwrap();
     let cast = Cast {
         len: 128,
         from: Element::F32,
         to: Element::F16,
     };
-    launcher
-        .run(
-            &cast.plan(&kernels).unwrap(),
-            &[("input", &input), ("output", &output)],
-        )
-        .unwrap();
+    let plan = cast.plan(&kernels).unwrap();
+    let buffers = [("input", &input), ("output", &output)];
+    launcher.run(&plan, &buffers).unwrap();
 }
 
 fn check_cases(chosen: impl Fn(&str) -> bool) -> usize {
@@ -229,13 +175,10 @@ fn all_small_programs() {
 #[allow(unsafe_code, deprecated)]
 fn planted_race() {
     let source = "__kernel void race() { __local volatile uint shared; shared = get_local_id(0); }";
-    let context = Context::from_device(&opencl3::device::Device::new(device().raw())).unwrap();
+    let context = context();
     let queue = CommandQueue::create_default(&context, 0).unwrap();
-    let kernel = Kernel::create(
-        &Program::create_and_build_from_source(&context, source, "").unwrap(),
-        "race",
-    )
-    .unwrap();
+    let program = Program::create_and_build_from_source(&context, source, "").unwrap();
+    let kernel = Kernel::create(&program, "race").unwrap();
     // SAFETY: the kernel has no arguments and touches only local memory.
     unsafe { queue.enqueue_nd_range_kernel(kernel.get(), 1, ptr::null(), &2, &2, &[]) }.unwrap();
     queue.finish().unwrap();

@@ -12,21 +12,15 @@ use heterovdiff_layout::{BlockLayout, BlockShape, Expert, MatrixLayout};
 use heterovdiff_reference::SyntheticPass;
 
 use crate::programs::plans::llama;
-use crate::support::variants;
+use crate::support::{adreno, variants};
 
 const MIB: usize = 1 << 20;
 
-fn adreno() -> Kernels {
-    Kernels::new(Profile::Adreno, DotProduct::Khronos)
-}
-
 /// Wan's detail block, with a full prompt.
 pub fn real_block(tokens: usize) -> Block {
-    let layout = BlockLayout::new(BlockShape::new(12, 128, 8960).with_detail_rank(128)).unwrap();
-    let mut block = Block::new(
-        &layout,
-        &SyntheticPass::new(layout.shape(), 1, 1, 0).inputs(Expert::Detail),
-    );
+    let layout = BlockLayout::new(BlockShape::WAN.with_detail_rank(128)).unwrap();
+    let pass = SyntheticPass::new(layout.shape(), 1, 1, 0);
+    let mut block = Block::new(&layout, &pass.inputs(Expert::Detail));
     (block.tokens, block.context_rows) = (tokens, 512);
     block
 }
@@ -36,9 +30,8 @@ fn decoded_token() -> Plan {
 }
 
 fn self_attention(tokens: usize, kernels: &Kernels) -> Plan {
-    Attention::new(tokens, tokens, 12, 128, Element::F16)
-        .plan(kernels)
-        .unwrap()
+    let attention = Attention::new(tokens, tokens, 12, 128, Element::F16);
+    attention.plan(kernels).unwrap()
 }
 
 #[test]
@@ -49,16 +42,11 @@ fn the_adreno_profile_keeps_its_limits() {
             let mut block = real_block(32_760);
             block.mixing = mixing;
             let plan = block.plan(&kernels).unwrap();
-            assert!(
-                plan.buffers().iter().all(|need| need.bytes <= 256 * MIB),
-                "{kernels}"
-            );
+            let fits = plan.buffers().iter().all(|need| need.bytes <= 256 * MIB);
+            assert!(fits, "{kernels}");
             for program in plan.programs() {
-                assert!(
-                    [64, 128, 256].contains(&program.lanes) && program.local_bytes <= 32 << 10,
-                    "{}",
-                    program.name
-                );
+                assert!([64, 128, 256].contains(&program.lanes), "{}", program.name);
+                assert!(program.local_bytes <= 32 << 10, "{}", program.name);
             }
         }
     }
@@ -82,11 +70,8 @@ fn no_source_has_a_construct_that_adreno_compilers_get_wrong() {
         for kernels in variants(Kernels::new(Profile::Adreno, dot)) {
             let block = real_block(100).plan(&kernels).unwrap();
             for program in block.programs().iter().chain(decoded_token().programs()) {
-                let code: String = program
-                    .source
-                    .lines()
-                    .flat_map(|line| line.split("//").next())
-                    .collect();
+                let lines = program.source.lines();
+                let code: String = lines.flat_map(|line| line.split("//").next()).collect();
                 let found = banned.iter().find(|construct| code.contains(**construct));
                 assert_eq!(found, None, "in {}", program.name);
             }
@@ -110,31 +95,23 @@ fn attention_scratch_is_linear_and_under_the_papers() {
 #[test]
 fn a_block_is_not_bound_by_modelled_dram_on_an_adreno() {
     for tokens in [7_800, 20_280, 32_760] {
-        let plan = real_block(tokens).plan(&adreno()).unwrap();
+        let block = real_block(tokens);
+        let plan = block.plan(&adreno()).unwrap();
         let moving = plan.traffic().shared as f64 / Traffic::ADRENO_BYTES_PER_SECOND;
         let computing = plan.operations() as f64 / Traffic::ADRENO_OPERATIONS_PER_SECOND;
         assert!(
             moving < computing / 2.0,
             "{tokens} tokens: {moving} s against {computing} s"
         );
-        assert_eq!(
-            plan.operations(),
-            real_block(tokens)
-                .layout
-                .shape()
-                .operations(Expert::Detail, tokens, 512)
-        );
+        let useful = block.layout.shape().operations(Expert::Detail, tokens, 512);
+        assert_eq!(plan.operations(), useful);
     }
 }
 
 #[test]
 fn every_argument_names_a_buffer_that_is_not_empty() {
     let plan = real_block(1).plan(&adreno()).unwrap();
-    for argument in plan
-        .dispatches()
-        .iter()
-        .flat_map(|dispatch| &dispatch.arguments)
-    {
+    for argument in plan.dispatches().iter().flat_map(|one| &one.arguments) {
         if let Argument::Buffer(index) = argument {
             assert!(plan.buffers()[*index].bytes > 0);
         }
@@ -171,6 +148,13 @@ fn bad_attention_is_refused_with_its_cause() {
 #[test]
 fn a_bad_gemm_is_refused_with_its_cause() {
     type Change = fn(&mut Gemm);
+    const fn matrix(outputs: usize) -> MatrixLayout {
+        MatrixLayout {
+            offset: 0,
+            inputs: 64,
+            outputs,
+        }
+    }
     let cases: [(Change, &str); 8] = [
         (|it| it.rows = 0, "row"),
         (|it| it.rows = usize::MAX, "2 GiB"),
@@ -178,29 +162,11 @@ fn a_bad_gemm_is_refused_with_its_cause() {
         (|it| it.matrix.offset = 8, "16 bytes"),
         (|it| it.bias = Some(usize::MAX - 15), "bias"),
         (|it| it.columns = 32..96, "columns"),
-        (
-            |it| {
-                it.adapter = Some(
-                    [MatrixLayout {
-                        outputs: 32,
-                        ..it.matrix
-                    }; 2],
-                )
-            },
-            "adapter",
-        ),
+        (|it| it.adapter = Some([matrix(32); 2]), "adapter"),
         (|it| it.epilogue = adreno_kernels::Epilogue::Sums, "4-byte"),
     ];
     for (change, cause) in cases {
-        let mut gemm = Gemm::new(
-            8,
-            MatrixLayout {
-                offset: 0,
-                inputs: 64,
-                outputs: 64,
-            },
-            Element::F16,
-        );
+        let mut gemm = Gemm::new(8, matrix(64), Element::F16);
         change(&mut gemm);
         let refusal = gemm.plan(&adreno()).unwrap_err().to_string();
         assert!(refusal.contains(cause), "{refusal}");
@@ -228,10 +194,8 @@ fn the_committed_source_is_current() {
     }
     let files = fs::read_dir(&folder).unwrap().map(Result::unwrap);
     let committed = files.map(|file| {
-        (
-            file.file_name().into_string().unwrap(),
-            fs::read_to_string(file.path()).unwrap(),
-        )
+        let name = file.file_name().into_string().unwrap();
+        (name, fs::read_to_string(file.path()).unwrap())
     });
     assert!(
         committed.collect::<BTreeMap<_, _>>() == current,

@@ -1,16 +1,19 @@
 //! Attention in every form: [`math::attend`], a band of queries at a time.
 
+use std::borrow::Cow;
+
 use super::{State, math};
 use crate::program::{Attention, Cause};
 
 pub(super) fn attention(
     state: &State<'_>,
     op: &Attention,
+    operands: &[Cow<'_, [f32]>],
     result: &mut [f32],
 ) -> Result<(), Cause> {
-    let [queries, keys, values] = [op.queries, op.keys, op.values].map(|one| state.view(&one));
+    let [queries, keys] = [op.queries, op.keys].map(|one| state.view(&one));
     let mask = op.mask.map(|mask| state.view(&mask));
-    let [_, query_count, heads, head_dim] = queries.grid.sizes;
+    let [batches, query_count, heads, head_dim] = queries.grid.sizes;
     let [_, key_count, key_heads, _] = keys.grid.sizes;
     let shape = math::Attention {
         heads,
@@ -28,8 +31,10 @@ pub(super) fn attention(
     let band = math::QUERY_BAND * rayon::current_num_threads();
 
     for (batch, result) in result.chunks_mut(query_count * width).enumerate() {
-        let [q, k, v] = [queries, keys, values].map(|all| all.narrow(0, batch..batch + 1).dense());
-        let (q, k, v) = (q?, k?, v?);
+        let [q, k, v] = [0, 1, 2].map(|at| {
+            let len = operands[at].len() / batches;
+            &operands[at][batch * len..][..len]
+        });
         let bands = q.chunks(band * width).zip(result.chunks_mut(band * width));
         for (first, (q, result)) in (0..).step_by(band).zip(bands) {
             state.proceed()?;

@@ -12,17 +12,21 @@ pub(super) const PANEL_VALUES: usize = 1 << 19;
 /// Rows that are multiplied by a panel between two chances to cancel.
 pub(super) const BAND_ROWS: usize = 4096;
 
-pub(super) fn gemm(state: &State<'_>, op: &Gemm, result: &mut [f32]) -> Result<(), Cause> {
-    let input = state.view(&op.input).dense()?;
+pub(super) fn gemm(
+    state: &State<'_>,
+    op: &Gemm,
+    input: &[f32],
+    result: &mut [f32],
+) -> Result<(), Cause> {
     if let Some(bias) = &op.bias {
         let bias = state.view(bias).dense()?;
         let rows = result.chunks_mut(bias.len());
         rows.for_each(|row| row.copy_from_slice(&bias));
     }
-    add_product(state, &input, op.weights, result)?;
+    add_product(state, input, op.weights, result)?;
     if let Some([down, up]) = op.adapter {
         let mut narrow = zeros(input.len() / down.inputs * down.outputs)?;
-        add_product(state, &input, down, &mut narrow)?;
+        add_product(state, input, down, &mut narrow)?;
         add_product(state, &narrow, up, result)?;
     }
     Ok(())
@@ -67,7 +71,7 @@ fn dequantise(weights: &QuantMatrix<'_>, first: usize, panel: &mut [f32]) {
         let groups = column.as_chunks::<4>().0;
         for (group, values) in row.as_chunks_mut().0.iter_mut().enumerate() {
             let [a, b, c, d] = groups[group * tile::SIDE];
-            let weight = |level| f32::from(level) * scale;
+            let weight = |quantised| f32::from(quantised) * scale;
             *values = [weight(a), weight(b), weight(c), weight(d)];
         }
     });

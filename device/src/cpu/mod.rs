@@ -12,11 +12,12 @@ mod rows;
 mod tests;
 mod view;
 
+use std::borrow::Cow;
+
 use self::view::{Grid, View, check_range};
 use crate::Result;
 use crate::engine::{Execute, Prepare, Run};
-use crate::memory::CpuView;
-use crate::program::{Cause, Element, Op, Operation, Place, Program, Tensor};
+use crate::program::{self, Cause, Element, Op, Operation, Place, Program, Tensor};
 
 pub(crate) struct Cpu;
 
@@ -29,65 +30,110 @@ impl Prepare for Cpu {
         Element::F32
     }
 
-    fn prepare(&self, program: Program<'_>) -> Result<Box<dyn Execute>> {
-        let mut last_readers: Vec<usize> = (0..program.len()).collect();
-        for (number, operation) in program.operations().enumerate() {
-            locals_of(&operation).for_each(|local| last_readers[local] = number);
-        }
-        Ok(Box::new(Plan { last_readers }))
+    fn prepare(&self, _: Program<'_>) -> Result<Box<dyn Execute>> {
+        Ok(Box::new(Self))
     }
 }
 
-struct Plan {
-    /// For each local, the operation after which it is freed.
-    last_readers: Vec<usize>,
-}
-
-impl Execute for Plan {
+impl Execute for Cpu {
     fn run(&mut self, mut run: Run<'_>) -> Result<()> {
         let slots = run.slots.iter_mut();
-        let buffers = slots.map(|slot| slot.as_mut().map(|slot| slot.on_cpu()).transpose());
-        let mut state = State {
-            buffers: buffers.collect::<Result<_>>()?,
-            locals: vec![Vec::new(); run.program.len()],
-            lengths: run.lengths,
-            is_cancelled: run.is_cancelled,
-        };
-        for (number, operation) in run.program.operations().enumerate() {
-            let outcome = state.execute(&operation);
-            outcome.map_err(|cause| run.program.error(number, cause))?;
-            for local in locals_of(&operation) {
-                if self.last_readers[local] == number {
-                    state.locals[local] = Vec::new();
-                }
-            }
-        }
-        Ok(())
+        let views = slots.map(|slot| slot.as_mut().map(|slot| slot.on_cpu()).transpose());
+        let mut views = views.collect::<Result<Vec<_>>>()?;
+        let buffers = views.iter_mut().map(|view| match view {
+            Some(view) => match view.is_written() {
+                true => Bytes::Written(view.bytes_mut().expect(CHECKED)),
+                false => Bytes::Read(view.bytes()),
+            },
+            None => Bytes::Read(&[]),
+        });
+        let state = State::new(buffers.collect(), run.lengths, run.is_cancelled);
+        Ok(state.run(run.program, &mut |_, _, _| None)?)
     }
+}
+
+/// One slot of [`run_on_slices`].
+pub enum Bytes<'a> {
+    /// The program only reads it.
+    Read(&'a [u8]),
+    /// The program may write it.
+    Written(&'a mut [u8]),
+}
+
+/// Gets the number of a GEMM or an attention, the operation, and its operands as dense rows. It may
+/// return the result, which the engine then does not compute.
+pub type Substitute<'a> = dyn FnMut(usize, &Op, &[Cow<'_, [f32]>]) -> Option<Vec<f32>> + 'a;
+
+/// Runs a program of fixed sizes on the caller's memory, which must pass [`Program::check_run`].
+/// With `substitute`, a caller can multiply by weights that are not INT8, or on another engine.
+///
+/// # Errors
+/// If a value is not finite, or memory is short.
+pub fn run_on_slices(
+    program: Program<'_>,
+    buffers: Vec<Bytes<'_>>,
+    substitute: &mut Substitute<'_>,
+) -> Result<(), program::Error> {
+    State::new(buffers, &[], &|| false).run(program, substitute)
 }
 
 /// The locals that an operation reads or makes.
 fn locals_of(operation: &Operation) -> impl Iterator<Item = usize> + use<> {
     let inputs = operation.op.inputs().map(|(_, input)| input);
     let tensors = inputs.chain([operation.output]);
-    tensors.filter_map(|tensor| match tensor.place {
-        Place::Local(number) => Some(number),
-        _ => None,
-    })
+    tensors.filter_map(|tensor| tensor.maker())
 }
 
 /// A run under way.
 struct State<'a> {
     /// By slot.
-    buffers: Vec<Option<CpuView<'a>>>,
+    buffers: Vec<Bytes<'a>>,
     /// By the number of the operation that makes each.
     locals: Vec<Vec<f32>>,
     lengths: &'a [usize],
     is_cancelled: &'a dyn Fn() -> bool,
 }
 
-impl State<'_> {
-    fn execute(&mut self, operation: &Operation) -> Result<(), Cause> {
+impl<'a> State<'a> {
+    fn new(
+        buffers: Vec<Bytes<'a>>,
+        lengths: &'a [usize],
+        is_cancelled: &'a dyn Fn() -> bool,
+    ) -> Self {
+        Self {
+            buffers,
+            locals: Vec::new(),
+            lengths,
+            is_cancelled,
+        }
+    }
+
+    fn run(
+        mut self,
+        program: Program<'_>,
+        substitute: &mut Substitute<'_>,
+    ) -> Result<(), program::Error> {
+        self.locals.resize(program.len(), Vec::new());
+        let mut last_readers: Vec<usize> = (0..program.len()).collect();
+        for (number, operation) in program.operations().enumerate() {
+            locals_of(&operation).for_each(|local| last_readers[local] = number);
+        }
+        for (number, operation) in program.operations().enumerate() {
+            let outcome = self.execute(number, &operation, substitute);
+            outcome.map_err(|cause| program.error(number, cause))?;
+            for local in locals_of(&operation).filter(|&local| last_readers[local] == number) {
+                self.locals[local] = Vec::new();
+            }
+        }
+        Ok(())
+    }
+
+    fn execute(
+        &mut self,
+        number: usize,
+        operation: &Operation,
+        substitute: &mut Substitute<'_>,
+    ) -> Result<(), Cause> {
         let Operation { op, output, .. } = operation;
         self.proceed()?;
         for (name, input) in op.inputs() {
@@ -102,24 +148,48 @@ impl State<'_> {
             let (new, all) = (input.shape.tokens.at(self.lengths), grid.sizes[1]);
             grid = grid.narrow(1, all - new..all);
         }
-        let mut result = zeros(grid.rows() * grid.width())?;
-        match op {
-            Op::Gemm(op) => gemm::gemm(self, op, &mut result),
-            Op::Attention(op) => attention::attention(self, op, &mut result),
-            _ => rows::rows(self, op, grid.sizes, &mut result),
-        }?;
+        let result = self.compute(number, op, grid, substitute)?;
 
-        if let Place::Local(number) = output.place {
+        if output.place == Place::Local(number) {
             check_range(Element::F32, &result)?;
             self.locals[number] = result;
         } else {
             check_range(output.element, &result)?;
-            let buffer = output.place.slot().and_then(|at| self.buffers[at].as_mut());
-            let bytes = buffer.and_then(CpuView::bytes_mut).expect(CHECKED);
+            let Bytes::Written(bytes) = &mut self.buffers[output.place.slot().expect(CHECKED)]
+            else {
+                unreachable!("{CHECKED}");
+            };
             let bytes = &mut bytes[output.bytes(self.lengths)];
             grid.store(output.element, &result, bytes);
         }
         Ok(())
+    }
+
+    fn compute(
+        &self,
+        number: usize,
+        op: &Op,
+        grid: Grid,
+        substitute: &mut Substitute<'_>,
+    ) -> Result<Vec<f32>, Cause> {
+        let dense = |tensor: &Tensor| self.view(tensor).dense();
+        let operands = match op {
+            Op::Gemm(op) => vec![dense(&op.input)?],
+            Op::Attention(op) => vec![dense(&op.queries)?, dense(&op.keys)?, dense(&op.values)?],
+            _ => Vec::new(),
+        };
+        if !operands.is_empty()
+            && let Some(result) = substitute(number, op, &operands)
+        {
+            return Ok(result);
+        }
+        let mut result = zeros(grid.rows() * grid.width())?;
+        match op {
+            Op::Gemm(op) => gemm::gemm(self, op, &operands[0], &mut result),
+            Op::Attention(op) => attention::attention(self, op, &operands, &mut result),
+            _ => rows::rows(self, op, grid.sizes, &mut result),
+        }?;
+        Ok(result)
     }
 
     fn view(&self, tensor: &Tensor) -> View<'_> {
@@ -138,7 +208,10 @@ impl State<'_> {
     }
 
     fn buffer(&self, slot: usize) -> &[u8] {
-        self.buffers[slot].as_ref().expect(CHECKED).bytes()
+        match &self.buffers[slot] {
+            Bytes::Read(bytes) => bytes,
+            Bytes::Written(bytes) => bytes,
+        }
     }
 
     /// A chance to cancel.

@@ -111,12 +111,6 @@ pub(super) struct View<'a> {
 }
 
 impl<'a> View<'a> {
-    /// Only this part of an axis.
-    pub fn narrow(mut self, axis: usize, part: Range<usize>) -> Self {
-        self.grid = self.grid.narrow(axis, part);
-        self
-    }
-
     /// Fills `head` with the first channels at this batch, token and head. Axes of one broadcast.
     pub fn read_head(&self, index: [usize; 3], head: &mut [f32]) {
         fn gather<T: Copy + Into<f32>>(stored: &[T], stride: usize, head: &mut [f32]) {

@@ -24,7 +24,7 @@ impl Device {
         let launcher = options
             .gpu
             .with_cache(unsafe { Launcher::on_queue(queue) }?);
-        Ok(Self::new(Backend::Gpu, Gpu::start(launcher, &options.gpu)?))
+        Gpu::start(launcher, &options.gpu).map(Self::from)
     }
 
     /// A buffer that is the caller's `cl_mem`, in the context of [`on_cl_queue`](Self::on_cl_queue).

@@ -3,17 +3,18 @@
 //! [`Gpu::open`] finds a device and picks its kernels.
 
 mod foreign;
+mod narrow;
 mod options;
 mod program;
-mod sharing;
+mod views;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use adreno_kernels::Kernels;
 use adreno_kernels::launcher::{self, Device, Launcher, Trial};
-use adreno_kernels::{Kernels, Mixing};
+pub use adreno_kernels::{Lowered, Mixing, Scales};
 pub use options::Options;
 
-use crate::memory::Imports;
 use crate::{Engine, Error, Result};
 
 /// Every OpenCL device, the preferred first.
@@ -24,7 +25,7 @@ pub fn devices() -> Result<Vec<Device>> {
     Ok(Device::all()?)
 }
 
-/// An open device with its chosen kernels. Clones share it, and take turns.
+/// An open device with its chosen kernels. Clones share it, and use it one at a time.
 #[derive(Clone)]
 pub struct Gpu {
     device: Device,
@@ -39,12 +40,8 @@ pub struct Session {
     pub kernels: Kernels,
     /// What the tuner tried at this start.
     pub trials: Vec<Trial>,
-    views: Imports<launcher::Buffer>,
-    program_views: program::Views,
-    copied_bytes: usize,
-    /// Whether a borrowed DMA-BUF has been read correctly in place.
-    dma_buf_proven: bool,
-    pub notify: options::Notify,
+    views: views::Views,
+    pub(crate) notify: options::Notify,
 }
 
 impl Gpu {
@@ -83,10 +80,7 @@ impl Gpu {
             launcher,
             kernels,
             trials,
-            views: Imports::default(),
-            program_views: program::Views::default(),
-            copied_bytes: 0,
-            dma_buf_proven: false,
+            views: views::Views::default(),
             notify,
         };
         Ok(Self {
@@ -129,10 +123,10 @@ impl Gpu {
     /// Bytes of shared regions that the device could not read in place, and so were copied.
     #[must_use]
     pub fn copied_bytes(&self) -> usize {
-        self.session().copied_bytes
+        self.session().views.copied_bytes
     }
 
-    /// Waits for the device's turn.
+    /// Waits until no one else uses the device.
     #[doc(hidden)]
     pub fn session(&self) -> MutexGuard<'_, Session> {
         self.session.lock().unwrap_or_else(PoisonError::into_inner)

@@ -7,7 +7,7 @@ use adreno_kernels::launcher::{Device, Launcher};
 
 use crate::{Engine, Error, Result};
 
-pub(super) type Notify = Arc<dyn Fn(&str) + Send + Sync>;
+pub(crate) type Notify = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// Which device to open, and how. The default reads the environment.
 #[derive(Clone)]

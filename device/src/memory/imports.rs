@@ -62,6 +62,14 @@ impl<T> Imports<T> {
         self.entries.retain(|entry| entry.region.strong_count() > 0);
     }
 
+    /// Drops the view of `region`, if it has one.
+    #[cfg(any(feature = "gpu", feature = "npu"))]
+    pub(crate) fn remove(&mut self, region: &Region) {
+        if let Some(index) = self.position(region) {
+            self.entries.remove(index);
+        }
+    }
+
     fn position(&self, region: &Region) -> Option<usize> {
         let wanted = Arc::as_ptr(&region.0);
         self.entries

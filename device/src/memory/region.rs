@@ -172,6 +172,13 @@ impl Region {
         Ok(Hold { region: self, lock })
     }
 
+    /// Waits for other threads' guards.
+    #[cfg(any(feature = "gpu", feature = "npu"))]
+    pub(crate) fn hold(&self, access: Access) -> Result<Hold<'_>> {
+        let lock = self.take(access)?;
+        Ok(Hold { region: self, lock })
+    }
+
     pub(crate) fn wait_until_free(&self, access: Access, at_most: Duration) {
         self.0.lock.wait_until_free(access, at_most);
     }
@@ -226,12 +233,16 @@ impl<'a> CpuView<'a> {
         unsafe { slice::from_raw_parts(self.region.as_ptr(), self.region.bytes()) }
     }
 
+    pub(crate) fn is_written(&self) -> bool {
+        self.access == Access::Write
+    }
+
     /// `None` if it is held only for reading.
     pub(crate) fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         // SAFETY: `Backing` vouches for the bytes, and a writer holds the lock alone.
         let all =
             || unsafe { slice::from_raw_parts_mut(self.region.as_ptr(), self.region.bytes()) };
-        (self.access == Access::Write).then(all)
+        self.is_written().then(all)
     }
 }
 

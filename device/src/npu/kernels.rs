@@ -1,4 +1,4 @@
-//! Single kernels on plain slices, for tests of a device.
+//! Single kernels on plain slices, for start-up, the self-test and benchmarks.
 
 use std::ops::Range;
 
@@ -29,34 +29,22 @@ pub struct Probed {
 impl Npu {
     /// Two to the power of each value.
     pub fn exp2(&self, input: &[f16]) -> Result<Vec<f16>> {
-        self.run_kernel(
-            Call::new(Kernel::Exp2, [0; 4], input.len()),
-            &[],
-            &[cast_slice(input)],
-        )
+        let call = Call::new(Kernel::Exp2, [0; 4], input.len());
+        self.run_kernel(call, &[], &[cast_slice(input)])
     }
 
     /// Each value in FP16.
     pub fn cast(&self, input: &[f32]) -> Result<Vec<f16>> {
-        self.run_kernel(
-            Call::new(Kernel::Cast, [0; 4], input.len()),
-            &[],
-            &[cast_slice(input)],
-        )
+        let call = Call::new(Kernel::Cast, [0; 4], input.len());
+        self.run_kernel(call, &[], &[cast_slice(input)])
     }
 
     /// The weights in FP16, as `[outputs / 32][inputs / 32]` tiles.
     pub fn dequantise(&self, weights: QuantMatrix<'_>) -> Result<Vec<f16>> {
-        let call = Call::new(
-            Kernel::Dequant,
-            [weights.inputs, weights.outputs, 0, 0],
-            weights.tiles.len(),
-        );
-        self.run_kernel(
-            call,
-            &[],
-            &[cast_slice(weights.tiles), cast_slice(weights.scales)],
-        )
+        let sizes = [weights.inputs, weights.outputs, 0, 0];
+        let call = Call::new(Kernel::Dequant, sizes, weights.tiles.len());
+        let inputs = [cast_slice(weights.tiles), cast_slice(weights.scales)];
+        self.run_kernel(call, &[], &inputs)
     }
 
     /// The rows of `input` times `weights`.
@@ -85,7 +73,7 @@ impl Npu {
                 "columns {columns:?} are not whole tiles of the matrix"
             )));
         }
-        let (whole, bytes) = (self.0.link.span(weights)?, weights.read()?);
+        let bytes = weights.read()?;
         let part =
             |start: usize, each: usize| start + columns.start * each..start + columns.end * each;
         let mut view = matrix.view(&bytes)?;
@@ -100,28 +88,17 @@ impl Npu {
         ];
         self.run_kernel(
             Call::gemm(input, view)?,
-            &parts.map(|part| part_of(whole, part)),
+            &parts.map(|part| (weights, part)),
             &[cast_slice(input)],
         )
     }
 
     /// Unmasked attention on Q, K and V.
     pub fn attention(&self, shape: Shape, tensors: [&[f16]; 3]) -> Result<Vec<f16>> {
-        let Shape {
-            queries,
-            keys,
-            heads,
-            head_dim,
-            ..
-        } = shape;
-        let mut call = Call::new(
-            Kernel::Attention,
-            [queries, keys, heads, head_dim],
-            tensors[0].len(),
-        );
-        call.scratch_bytes =
-            attention::scratch_bytes(&Heads::new(heads, head_dim, queries, keys), false)
-                .map_err(failed)?;
+        let heads = Heads::new(shape.heads, shape.head_dim, shape.queries, shape.keys);
+        let sizes = [shape.queries, shape.keys, shape.heads, shape.head_dim];
+        let mut call = Call::new(Kernel::Attention, sizes, tensors[0].len());
+        call.scratch_bytes = attention::scratch_bytes(&heads, false).map_err(failed)?;
         self.run_kernel(call, &[], &tensors.map(cast_slice))
     }
 
@@ -170,9 +147,14 @@ impl Npu {
         }
     }
 
-    /// Copies `inputs` to the DSP. They follow those that are `mapped` there already.
-    fn run_kernel(&self, call: Call, mapped: &[Span], inputs: &[&[u8]]) -> Result<Vec<f16>> {
-        let arena = lock(&self.0.kernel_arena);
+    /// Copies `inputs` to the DSP. They follow the bytes of regions that it reads `in_place`.
+    fn run_kernel(
+        &self,
+        call: Call,
+        in_place: &[(&Region, Range<usize>)],
+        inputs: &[&[u8]],
+    ) -> Result<Vec<f16>> {
+        let arena = lock(&self.0.exclusive);
         let region = |slot, bytes: usize| -> Result<(Region, Span)> {
             let region = arena.region(slot, bytes.max(1))?;
             let span = self.0.link.span(&region)?;
@@ -181,8 +163,10 @@ impl Npu {
         let output_bytes = call.outputs * size_of::<f16>();
         let (output, scratch) = (region(0, output_bytes)?, region(1, call.scratch_bytes)?);
         let mut spans = [Span::default(); 3];
-        spans[..mapped.len()].copy_from_slice(mapped);
-        for (bytes, index) in inputs.iter().zip(mapped.len()..) {
+        for (span, (region, bytes)) in spans.iter_mut().zip(in_place) {
+            *span = part_of(self.0.link.span(region)?, bytes.clone());
+        }
+        for (bytes, index) in inputs.iter().zip(in_place.len()..) {
             let (input, span) = region(2 + index, bytes.len())?;
             input.write()?[..bytes.len()].copy_from_slice(bytes);
             spans[index] = span;
@@ -217,12 +201,8 @@ impl Call {
 
     fn gemm(input: &[f16], weights: QuantMatrix<'_>) -> Result<Self> {
         let linear = Linear::new(weights).map_err(failed)?;
-        let (
-            QuantMatrix {
-                inputs, outputs, ..
-            },
-            rows,
-        ) = (weights, input.len() / weights.inputs);
+        let (inputs, outputs) = (weights.inputs, weights.outputs);
+        let rows = input.len() / inputs;
         Ok(Self {
             scratch_bytes: gemm::row_major_scratch_bytes(&linear, rows),
             ..Self::new(Kernel::Gemm, [inputs, outputs, rows, 0], rows * outputs)

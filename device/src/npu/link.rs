@@ -56,9 +56,11 @@ pub fn part_of(whole: Span, bytes: Range<usize>) -> Span {
 }
 
 /// One session's transport.
+///
+/// The driver takes a descriptor only once, so a region is either pinned or offered to the window.
+/// Asking for one ends the other, and with it the spans that were given out.
 pub struct Link {
-    pinned: Mutex<Imports<View>>,
-    windowed: Mutex<Imports<View>>,
+    views: Mutex<Imports<View>>,
     line: Arc<Line<dyn Transport>>,
 }
 
@@ -69,7 +71,7 @@ struct Line<T: ?Sized> {
 
 impl<T: ?Sized> Line<T> {
     /// The transport, for one round trip.
-    fn take_turn(&self) -> MutexGuard<'_, T> {
+    fn round_trip(&self) -> MutexGuard<'_, T> {
         self.round_trips.fetch_add(1, Ordering::Relaxed);
         lock(&self.transport)
     }
@@ -78,8 +80,7 @@ impl<T: ?Sized> Line<T> {
 impl Link {
     pub fn new(transport: impl Transport + 'static) -> Self {
         Self {
-            pinned: Mutex::default(),
-            windowed: Mutex::default(),
+            views: Mutex::default(),
             line: Arc::new(Line {
                 round_trips: AtomicU64::new(0),
                 transport: Mutex::new(transport),
@@ -93,7 +94,7 @@ impl Link {
     }
 
     pub(super) fn call_watched(&self, request: &Request<'_>, watch: Watch<'_>) -> Result<Reply> {
-        call(&mut *self.line.take_turn(), request, watch)
+        call(&mut *self.line.round_trip(), request, watch)
     }
 
     /// All of `region`, which is mapped on first use and until its last handle is gone.
@@ -104,8 +105,8 @@ impl Link {
                 region.bytes()
             ))
         })?;
-        let mut views = lock(&self.pinned);
-        let view = views.get_or_import(region, |region| {
+        self.prune();
+        self.span_as(region, Sharing::Pinned, bytes, || {
             let view = self.share(region, Sharing::Pinned).or_else(|refusal| {
                 // The window may hold the addresses, and can do without them.
                 self.call(&Request::Evict(-1)).map_err(|_| refusal)?;
@@ -114,25 +115,42 @@ impl Link {
             let region = view.id;
             self.call(&Request::Map(Map { region, bytes }))
                 .map(|_| view)
-        })?;
-        Ok(view.span(bytes))
+        })
     }
 
     /// As much of `region` as a program can reach. The DSP may map it until its last handle is gone.
     pub(super) fn offer(&self, region: &Region) -> Result<Span> {
         let bytes = region.bytes().min(Run::MAX_END) as u32;
-        let mut views = lock(&self.windowed);
-        if let Some(view) = views.get(region) {
-            return Ok(view.span(bytes));
-        }
-        let view = views.get_or_import(region, |region| self.share(region, Sharing::Windowed))?;
-        Ok(view.span(bytes))
+        let share = || self.share(region, Sharing::Windowed);
+        self.span_as(region, Sharing::Windowed, bytes, share)
+    }
+
+    /// The first `bytes` of `region`, after `share` unless it is shared in that way already.
+    fn span_as(
+        &self,
+        region: &Region,
+        sharing: Sharing,
+        bytes: u32,
+        share: impl FnOnce() -> Result<View>,
+    ) -> Result<Span> {
+        let mut views = lock(&self.views);
+        let region = match views.get(region) {
+            Some(view) if view.sharing == sharing => view.id,
+            _ => {
+                views.remove(region);
+                views.get_or_import(region, |_| share())?.id
+            }
+        };
+        Ok(Span {
+            region,
+            offset: 0,
+            bytes,
+        })
     }
 
     /// Unmaps, and so frees, the regions that have no handle left.
     pub fn prune(&self) {
-        lock(&self.pinned).prune();
-        lock(&self.windowed).prune();
+        lock(&self.views).prune();
     }
 
     /// Calls into the transport so far, of every kind.
@@ -141,7 +159,7 @@ impl Link {
     }
 
     fn share(&self, region: &Region, sharing: Sharing) -> Result<View> {
-        let id = self.line.take_turn().share(region, sharing);
+        let id = self.line.round_trip().share(region, sharing);
         Ok(View {
             id: id.map_err(failed)?,
             sharing,
@@ -156,16 +174,6 @@ struct View {
     line: Arc<Line<dyn Transport>>,
 }
 
-impl View {
-    const fn span(&self, bytes: u32) -> Span {
-        Span {
-            region: self.id,
-            offset: 0,
-            bytes,
-        }
-    }
-}
-
 impl Drop for View {
     fn drop(&mut self) {
         let forget = match self.sharing {
@@ -173,16 +181,13 @@ impl Drop for View {
             Sharing::Windowed => Request::Evict(self.id),
         };
         // This fails only if the DSP never had the region, or is gone.
-        let _ = call(&mut *self.line.take_turn(), &forget, &mut || false);
-        self.line.take_turn().unshare(self.id);
+        let _ = call(&mut *self.line.round_trip(), &forget, &mut || false);
+        self.line.round_trip().unshare(self.id);
     }
 }
 
 fn call(transport: &mut dyn Transport, request: &Request<'_>, watch: Watch<'_>) -> Result<Reply> {
-    let fail = |why: &dyn std::fmt::Display| match request {
-        Request::Blocks(blocks, _) => failed(format!("running block {}: {why}", blocks.first)),
-        _ => failed(format!("{}: {why}", request.name())),
-    };
+    let fail = |why: &dyn std::fmt::Display| failed(format!("{}: {why}", request.name()));
     let (mut buffer, mut reply) = (RequestBuffer::new(), Reply::zeroed());
     let bytes = buffer.write(request).map_err(|error| fail(&error))?;
     transport
@@ -194,12 +199,8 @@ fn call(transport: &mut dyn Transport, request: &Request<'_>, watch: Watch<'_>) 
             reply.protocol
         )));
     }
-    match (reply.status(), request) {
-        (Some(Status::Done), _) => Ok(reply),
-        (Some(Status::NotFinite), Request::Blocks(..)) => Err(Error::NotFinite {
-            engine: Engine::Npu,
-            block: reply.block as usize,
-        }),
+    match reply.status() {
+        Some(Status::Done) => Ok(reply),
         _ => Err(fail(&reply.text)),
     }
 }

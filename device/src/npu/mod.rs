@@ -11,6 +11,7 @@ mod program;
 mod space;
 #[cfg(test)]
 mod tests;
+mod timings;
 
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
@@ -18,25 +19,29 @@ use std::thread;
 use heterovdiff_layout::message::{Decode, Device, Request, Start};
 use heterovdiff_skel::BUILD_ID;
 
+pub use hexagon_ops::block::labels as block_labels;
+
 pub use self::fastrpc::{Driver, LIBRARY};
 pub use self::kernels::Probed;
 use self::link::{Link, REBUILD, failed, lock};
 use self::model::{Machine, Model};
-pub(crate) use self::program::Windowed;
+pub use self::program::Windowed;
+pub use self::timings::Timings;
 use crate::memory::{Allocator, Arena, Memfd, Region};
-use crate::{Backend, Error, Result};
+use crate::{Backend, Error, NpuBackend, Result};
 
 /// A V79's.
 const MODEL_VTCM_BYTES: usize = 8 << 20;
 
-/// An open session with the NPU. Clones share it, and their calls take turns.
+/// An open session with the NPU. Clones share it, and their calls run one at a time.
 #[derive(Clone)]
 pub struct Npu(Arc<Session>);
 
 struct Session {
     link: Link,
-    /// The inputs, outputs and scratch of single kernels.
-    kernel_arena: Mutex<Arena>,
+    /// The buffers of single kernels, and the mailbox of programs. A request holds this lock from
+    /// its first span to its reply, so that those stay valid. It takes its regions' guards first.
+    exclusive: Mutex<Arena>,
     programs: program::Shared,
     allocator: Arc<dyn Allocator>,
     backend: Backend,
@@ -67,7 +72,17 @@ impl Npu {
         }
     }
 
-    /// The model, with the given resources and the calling thread's model settings.
+    /// [`open`](Self::open), where `auto` is the instruction model on a machine without FastRPC.
+    pub fn open_or_emulate(backend: NpuBackend) -> Result<Self> {
+        match Self::open(backend.first_choice()) {
+            Err(Error::Unavailable { .. }) if backend == NpuBackend::Auto => {
+                Self::open(Backend::Model)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// The instruction model, with the given resources and the calling thread's settings for it.
     pub fn open_model(threads: usize, vtcm_bytes: usize) -> Result<Self> {
         Self::start(
             Link::new(Model::new(Machine::new(threads, vtcm_bytes))),
@@ -115,7 +130,7 @@ impl Npu {
         }
         let npu = Self(Arc::new(Session {
             link,
-            kernel_arena: Arena::new(Arc::clone(&allocator)).into(),
+            exclusive: Arena::new(Arc::clone(&allocator)).into(),
             programs: program::Shared::default(),
             allocator,
             backend,
@@ -178,6 +193,7 @@ impl Npu {
 
     /// Maps `region` now, and not at its first use.
     pub fn map(&self, region: &Region) -> Result<()> {
+        let _exclusive = lock(&self.0.exclusive);
         self.0.link.span(region).map(drop)
     }
 
@@ -189,26 +205,29 @@ impl Npu {
     /// Runs the `records` of a decoder's steps on its `banks`.
     ///
     /// # Errors
-    /// If a step does not fit the regions, a value overflows or the DSP fails.
+    /// If a decoder step does not fit the regions, a value overflows or the DSP fails.
     pub fn run_decoder(&self, weights: &Region, banks: &[Region], records: &[u8]) -> Result<()> {
-        let link = &self.0.link;
+        let is_repeated = |(index, bank): (usize, &Region)| {
+            let mut others = banks[..index].iter().chain([weights]);
+            others.any(|other| other.as_ptr() == bank.as_ptr())
+        };
+        if banks.len() > Decode::MAX_BANKS || banks.iter().enumerate().any(is_repeated) {
+            return Err(Error::Invalid(format!(
+                "a decoder may have {} banks, each a region of its own",
+                Decode::MAX_BANKS
+            )));
+        }
+        let _guards = (
+            weights.read()?,
+            Vec::from_iter(banks.iter().map(Region::lend)),
+        );
+        let (link, _exclusive) = (&self.0.link, lock(&self.0.exclusive));
         let mut decode = Decode {
             weights: link.span(weights)?,
             banks: Default::default(),
         };
-        let mut guards = Vec::new();
-        let _weights = weights.read()?;
-        for (index, bank) in banks.iter().enumerate() {
-            let span = link.span(bank)?;
-            if index == Decode::MAX_BANKS || span == decode.weights || decode.banks.contains(&span)
-            {
-                return Err(Error::Invalid(format!(
-                    "a decoder may have {} banks, each a region of its own",
-                    Decode::MAX_BANKS
-                )));
-            }
-            decode.banks[index] = span;
-            guards.push(bank.lend());
+        for (span, bank) in decode.banks.iter_mut().zip(banks) {
+            *span = link.span(bank)?;
         }
         link.call(&Request::Decode(decode, records)).map(drop)
     }

@@ -68,18 +68,20 @@ impl<P: Platform + BorrowMut<Machine> + Send> Transport for Model<P> {
         let id = (0..=i32::MAX)
             .find(|id| !shared.contains_key(id))
             .ok_or("too many regions")?;
-        if sharing == Sharing::Windowed {
-            let fd = region.fd().ok_or("a region has no descriptor")?;
-            let offered = (fd.as_raw_fd(), region.capacity());
-            self.space.regions.insert(id, offered);
+        let (address, len) = (region.as_ptr().expose_provenance(), region.capacity());
+        match (sharing, region.fd()) {
+            (Sharing::Pinned, _) => {}
+            (_, Some(fd)) => _ = self.space.regions.insert(id, (fd.as_raw_fd(), len)),
+            (_, None) => _ = self.space.plain.insert(id, address..address + len),
         }
-        shared.insert(id, region.as_ptr().expose_provenance());
+        shared.insert(id, address);
         Ok(id)
     }
 
     fn unshare(&mut self, id: i32) {
         self.dispatcher.platform().borrow_mut().shared.remove(&id);
         self.space.regions.remove(&id);
+        self.space.plain.remove(&id);
     }
 }
 

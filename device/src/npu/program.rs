@@ -1,4 +1,4 @@
-//! Programs on the NPU. `prepare` puts one in shared memory, and each run is one request.
+//! Programs on the NPU. Each lies in shared memory beside its scratch, and each run is one request.
 
 use std::collections::BTreeSet;
 use std::mem::offset_of;
@@ -8,14 +8,14 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use bytemuck::Zeroable;
 use heterovdiff_layout::message::{self, Mailbox, Report, Request, Span};
-use hexagon_ops::program::{Prepared, plan_bytes};
+use hexagon_ops::program::{self as dsp, plan_bytes};
 
-use super::Npu;
 use super::link::lock;
+use super::{Npu, Timings};
 use crate::engine::{Counts, Execute, Prepare, Run};
-use crate::memory::{Allocator, Region};
+use crate::memory::{Access, Allocator, Arena, Region};
 use crate::program::{Builder, Cause, Element, Op, Program, Shape, Tensor, limits};
-use crate::{Error, Result};
+use crate::{Device, Error, Prepared, Result};
 
 const GRAIN: usize = message::Run::GRAIN;
 /// What llama.cpp maps on a V73, and less than it does on later ones.
@@ -24,28 +24,38 @@ const DEFAULT_WINDOW_BYTES: usize = 3000 << 20;
 const MAX_PIECE_BYTES: usize = 256 << 20;
 /// A `piece_bytes` that no span exceeds.
 const WHOLE: usize = message::Run::MAX_END + 1;
+/// The mailbox's slot in the session's arena. Single kernels use those before it.
+const MAILBOX: usize = 5;
 
 /// What all of a session's programs share.
 #[derive(Default)]
 pub(super) struct Shared {
-    /// Made for the first run. Its lock is each run's turn.
-    mailbox: Mutex<Option<Region>>,
     /// Whether the DSP can map two parts of one region, once a long buffer has raised the question.
     maps_parts: OnceLock<bool>,
     mappings: AtomicU64,
 }
 
-/// A session, with the limit of its window.
+/// A session that runs programs, with the limit of its window.
 #[derive(Clone)]
-pub(crate) struct Windowed {
+pub struct Windowed {
     npu: Npu,
     window_bytes: usize,
+    /// If there is one, programs take their scratch from its slot 0, and not each its own.
+    arena: Option<Arena>,
+    timings: Arc<Mutex<Timings>>,
 }
 
-impl From<Npu> for Windowed {
+#[doc(hidden)]
+impl From<Windowed> for Device {
+    fn from(windowed: Windowed) -> Self {
+        Self::new(windowed.npu.backend(), windowed)
+    }
+}
+
+#[doc(hidden)]
+impl From<Npu> for Device {
     fn from(npu: Npu) -> Self {
-        let window_bytes = DEFAULT_WINDOW_BYTES;
-        Self { npu, window_bytes }
+        Windowed::with_arena(npu, None).into()
     }
 }
 
@@ -57,33 +67,90 @@ impl Windowed {
                 "the NPU's window must have from 1 MiB to under 4 GiB, and not {window_bytes} bytes"
             )));
         }
-        Ok(Self { npu, window_bytes })
+        Ok(Self {
+            window_bytes,
+            ..Self::with_arena(npu, None)
+        })
     }
 
-    fn upload(&self, program: Program<'_>) -> Result<Uploaded> {
+    /// With the default window. Programs share the scratch in slot 0 of `arena`, if there is one.
+    pub fn with_arena(npu: Npu, arena: Option<Arena>) -> Self {
+        Self {
+            npu,
+            window_bytes: DEFAULT_WINDOW_BYTES,
+            arena,
+            timings: Arc::default(),
+        }
+    }
+
+    /// [`Device::prepare`]. `labels` has the code of the [`Operation`](hexagon_ops::Operation) as
+    /// which each operation is timed, and named if it panics.
+    pub fn prepare_labelled(&self, program: Program<'_>, labels: &[u8]) -> Result<Prepared> {
+        let uploaded = self.upload(program, labels)?;
+        Ok(Prepared::new(program, Box::new(uploaded)))
+    }
+
+    /// What its programs took since this was last asked.
+    pub fn take_timings(&self) -> Timings {
+        std::mem::take(&mut lock(&self.timings))
+    }
+
+    /// Lets the DSP map `regions` when programs need them.
+    pub fn offer(&self, regions: &[Region]) -> Result<()> {
+        let _exclusive = lock(&self.npu.0.exclusive);
+        let mut regions = regions.iter();
+        regions.try_for_each(|region| self.npu.link().offer(region).map(drop))
+    }
+
+    /// Takes the address space of programs that read `weights`, a region each, and use buffers of
+    /// these `sizes` and the arena's scratch. The result stands in for those buffers.
+    pub fn reserve(&self, weights: &[Region], sizes: &[usize]) -> Result<Vec<Region>> {
+        let stand_in = |&bytes| Region::new(&*self.allocator(), "reserve", bytes);
+        let stand_ins = sizes.iter().map(stand_in).collect::<Result<Vec<_>>>()?;
+        let scratch = self.arena.as_ref().map(|arena| arena.region(0, 1));
+        let scratch = scratch.transpose()?;
+        let others = scratch.iter().chain(&stand_ins);
+        let total: usize = others.clone().chain(weights).map(Region::bytes).sum();
+        // Weights that exceed the window pass through it one region at a time.
+        let resident = if total <= self.window_bytes {
+            weights.len()
+        } else {
+            1
+        };
+        for region in weights.iter().take(resident).chain(others) {
+            self.npu.map(region)?;
+        }
+        Ok(stand_ins)
+    }
+
+    fn upload(&self, program: Program<'_>, labels: &[u8]) -> Result<Uploaded> {
         let mut plan = vec![0; plan_bytes(program)];
-        let scratch_bytes = Prepared::new(program, &mut plan)?.scratch_bytes();
+        let scratch_bytes = dsp::Prepared::new(program, &mut plan)?.scratch_bytes();
         let needed = heterovdiff_skel::work_bytes(program, scratch_bytes);
         // The mailbox is mapped beside it.
         let found = (self.window_bytes - GRAIN).min(message::Run::MAX_END);
         if needed > found {
             let what = "DSP address space";
-            return Err(program
-                .error(
-                    0,
-                    Cause::Short {
-                        what,
-                        needed,
-                        found,
-                    },
-                )
-                .into());
+            let cause = Cause::Short {
+                what,
+                needed,
+                found,
+            };
+            return Err(program.error(0, cause).into());
         }
-        let work = Region::new(&*self.allocator(), "scratch", needed)?;
-        let records = program.as_bytes();
-        work.write()?[..records.len()].copy_from_slice(records);
-        let device = self.clone();
-        Ok(Uploaded { work, device })
+        let work = match &self.arena {
+            Some(arena) => arena.region(0, needed)?,
+            None => Region::new(&*self.allocator(), "scratch", needed)?,
+        };
+        // An operation with no label gets 0, which times it by its kind.
+        let mut head = [program.as_bytes(), labels].concat();
+        head.resize(program.as_bytes().len() + program.len(), 0);
+        Ok(Uploaded {
+            work,
+            head,
+            version: None,
+            device: self.clone(),
+        })
     }
 
     /// An eighth of the window at most, so that a kernel's operands fit in it together.
@@ -109,14 +176,15 @@ impl Windowed {
         let piece = |index| Tensor::new(0, Element::F32, Shape::vector(1)).at(index * GRAIN);
         let mut builder = Builder::new();
         builder.write(Op::Add(piece(0), piece(1)), piece(2));
-        let (program, step) = (builder.program()?, GRAIN / size_of::<f32>());
+        let (program, stride) = (builder.program()?, GRAIN / size_of::<f32>());
         let region = Region::new(&*self.allocator(), "probe", 3 * GRAIN)?;
         for (index, value) in [(0, 1.0), (1, 4.0)] {
-            region.write()?.floats_mut()[index * step] = value;
+            region.write()?.floats_mut()[index * stride] = value;
         }
-        let uploaded = self.upload(program)?;
+        let apart = Self::new(self.npu.clone(), Some(self.window_bytes))?;
+        let mut uploaded = apart.upload(program, &[])?;
         match uploaded.call(program, &[Some(&region)], &[], GRAIN, &|| false) {
-            Ok(()) => Ok((region.read()?.floats()[2 * step] - 5.0).abs() < 0.01),
+            Ok(()) => Ok((region.read()?.floats()[2 * stride] - 5.0).abs() < 0.01),
             Err(Error::Program(_)) => Ok(false),
             Err(error) => Err(error),
         }
@@ -135,7 +203,7 @@ impl Prepare for Windowed {
     }
 
     fn prepare(&self, program: Program<'_>) -> Result<Box<dyn Execute>> {
-        Ok(Box::new(self.upload(program)?))
+        Ok(Box::new(self.upload(program, &[])?))
     }
 
     fn counts(&self) -> Counts {
@@ -149,6 +217,10 @@ impl Prepare for Windowed {
 /// A program in shared memory, with room for its plan and its scratch.
 struct Uploaded {
     work: Region,
+    /// What `work` must start with: the records and their labels.
+    head: Vec<u8>,
+    /// The version of `work` after the last run. Any other means that it may have been overwritten.
+    version: Option<u64>,
     device: Windowed,
 }
 
@@ -171,31 +243,38 @@ impl Execute for Uploaded {
 
 impl Uploaded {
     fn call(
-        &self,
+        &mut self,
         program: Program<'_>,
         buffers: &[Option<&Region>],
         lengths: &[usize],
         piece_bytes: usize,
         is_cancelled: &dyn Fn() -> bool,
     ) -> Result<()> {
-        let Windowed { npu, window_bytes } = &self.device;
-        let (link, shared) = (npu.link(), &npu.0.programs);
-        let mut letter = Box::new(Mailbox::zeroed());
-        for (span, buffer) in letter.slots.iter_mut().zip(buffers) {
+        let Windowed {
+            npu,
+            window_bytes,
+            timings,
+            ..
+        } = &self.device;
+        let in_use = |_| Error::Invalid("a buffer cannot lie in the arena's slot 0".into());
+        let mut work = self.work.hold(Access::Write).map_err(in_use)?;
+        // Writing takes cache upkeep over all of the scratch, so it is not done for every run.
+        if self.version != Some(work.version()) {
+            let mut view = work.on_cpu()?;
+            let bytes = view.bytes_mut().expect("it is held for writing");
+            bytes[..self.head.len()].copy_from_slice(&self.head);
+        }
+        self.version = Some(work.version() + 1);
+
+        let (link, own) = (npu.link(), lock(&npu.0.exclusive));
+        let mut contents = Box::new(Mailbox::zeroed());
+        for (span, buffer) in contents.slots.iter_mut().zip(buffers) {
             *span = buffer.map_or(Ok(Span::default()), |region| link.offer(region))?;
         }
-        let mut turn = lock(&shared.mailbox);
-        let mailbox = match &mut *turn {
-            Some(mailbox) => mailbox,
-            none => none.insert(Region::new(
-                &*npu.allocator(),
-                "mailbox",
-                size_of::<Mailbox>(),
-            )?),
-        };
+        let mailbox = &own.region(MAILBOX, size_of::<Mailbox>())?;
         mailbox
             .write()?
-            .copy_from_slice(bytemuck::bytes_of(&*letter));
+            .copy_from_slice(bytemuck::bytes_of(&*contents));
         let request = message::Run {
             work: link.offer(&self.work)?,
             program_bytes: program.as_bytes().len() as u32,
@@ -222,12 +301,11 @@ impl Uploaded {
             panic::resume_unwind(panic);
         }
         let report = report(mailbox)?;
-        shared
-            .mappings
-            .fetch_add(report.mappings.into(), Ordering::Relaxed);
+        let mappings = &npu.0.programs.mappings;
+        mappings.fetch_add(report.mappings.into(), Ordering::Relaxed);
         match report.stop(intern) {
             Some((operation, cause)) => Err(program.error(operation, cause).into()),
-            None => outcome.map(drop),
+            None => outcome.map(|reply| lock(timings).add(&reply)),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The model's address space, in which a piece is a mapping of its own, as on the DSP.
+//! The instruction model's address space, in which a piece is a mapping of its own, as on the DSP.
 //!
 //! So a kernel that strays past a piece, or uses one that the window has dropped, faults at once.
 
@@ -28,6 +28,8 @@ unsafe extern "C" {
 pub(super) struct Space {
     /// The descriptor and the length of each offered region.
     pub(super) regions: BTreeMap<i32, (RawFd, usize)>,
+    /// The addresses of offered regions that have no descriptor, and so are used where they are.
+    pub(super) plain: BTreeMap<i32, Range<usize>>,
     /// By address, each with its length.
     pieces: BTreeMap<usize, (MmapRaw, usize)>,
 }
@@ -51,7 +53,7 @@ pub(super) struct Mappings<'a> {
     dropped: Vec<MmapRaw>,
 }
 
-// SAFETY: the model leads on the calling thread, so `watch` never leaves that.
+// SAFETY: the instruction model leads on the calling thread, so `watch` never leaves that.
 unsafe impl Send for Mappings<'_> {}
 
 /// Makes a mapping fault from byte `start` on, which is on a page boundary.
@@ -64,7 +66,16 @@ fn forbid(map: &MmapRaw, start: usize) {
 // SAFETY: each piece stays mapped until `unmap`, and a run holds the guards of its buffers.
 unsafe impl Mapper for Mappings<'_> {
     fn map(&mut self, region: i32, bytes: Range<usize>) -> Option<NonNull<u8>> {
-        let Space { regions, pieces } = self.space;
+        let Space {
+            regions,
+            plain,
+            pieces,
+        } = self.space;
+        if let Some(whole) = plain.get(&region) {
+            let start = std::ptr::with_exposed_provenance_mut(whole.start + bytes.start);
+            return NonNull::new(start)
+                .filter(|_| bytes.end <= whole.len().next_multiple_of(Run::PAGE));
+        }
         let is_inside = |&&(_, len): &&(_, usize)| bytes.end <= len.next_multiple_of(Run::PAGE);
         let &(fd, _) = regions.get(&region).filter(is_inside)?;
         let mapped: usize = pieces.values().map(|(_, len)| len).sum();
@@ -84,7 +95,11 @@ unsafe impl Mapper for Mappings<'_> {
     }
 
     unsafe fn unmap(&mut self, bytes: NonNull<[u8]>) {
-        let piece = self.space.pieces.remove(&bytes.addr().get());
+        let address = bytes.addr().get();
+        if self.space.plain.values().any(|one| one.contains(&address)) {
+            return;
+        }
+        let piece = self.space.pieces.remove(&address);
         let (map, _) = piece
             .filter(|&(_, len)| len == bytes.len())
             .expect("only a whole piece is unmapped");

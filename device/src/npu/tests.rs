@@ -16,8 +16,8 @@ use hvx_hmx_sys::model::CachedRegion;
 use super::link::{Sharing, Transport, Watch};
 use super::space::Space;
 use super::*;
-use crate::Device;
 use crate::program::{Builder, Cause, Element, Op, Record, Shape, Size, Tensor};
+use crate::{Buffer, Device};
 
 const MIB: usize = 1 << 20;
 
@@ -26,15 +26,15 @@ fn region(bytes: usize) -> Region {
 }
 
 /// Adds slot 1 to slot 0, for up to 4 rows.
-fn adding(steps: usize) -> Builder<'static> {
+fn adding(additions: usize) -> Builder<'static> {
     let rows = |slot| Tensor::new(slot, Element::F32, Shape::rows(Size::variable(0, 4), 32));
     let mut builder = Builder::new();
-    (0..steps).for_each(|_| builder.write(Op::Add(rows(0), rows(1)), rows(0)));
+    (0..additions).for_each(|_| builder.write(Op::Add(rows(0), rows(1)), rows(0)));
     builder
 }
 
 /// A run whose every part can be changed before it is sent.
-struct Letter {
+struct Parts {
     run: Run,
     lengths: Vec<u32>,
     slots: [Span; 2],
@@ -42,14 +42,14 @@ struct Letter {
 }
 
 /// What the DSP answers, and whether it has changed the output.
-fn send(npu: &Npu, edit: impl FnOnce(&mut Letter)) -> (Result<Reply>, bool) {
+fn send(npu: &Npu, edit: impl FnOnce(&mut Parts)) -> (Result<Reply>, bool) {
     let regions = [4096, 4096, MIB / 4, size_of::<Mailbox>()].map(region);
     let spans = regions.each_ref().map(|one| npu.link().offer(one).unwrap());
     let [output, input, work, mailbox] = &regions;
     input.write().unwrap().floats_mut().fill(1.0);
     let builder = adding(2);
     let records = builder.program().unwrap().as_bytes();
-    let mut letter = Letter {
+    let mut parts = Parts {
         run: Run {
             work: spans[2],
             program_bytes: records.len() as u32,
@@ -62,24 +62,20 @@ fn send(npu: &Npu, edit: impl FnOnce(&mut Letter)) -> (Result<Reply>, bool) {
         slots: [spans[0], spans[1]],
         records: bytemuck::cast_slice(records).to_vec(),
     };
-    edit(&mut letter);
-    work.write().unwrap()[..records.len()].copy_from_slice(bytemuck::cast_slice(&letter.records));
+    edit(&mut parts);
+    work.write().unwrap()[..records.len()].copy_from_slice(bytemuck::cast_slice(&parts.records));
     let mut contents = Mailbox::zeroed();
-    contents.slots[..2].copy_from_slice(&letter.slots);
-    mailbox
-        .write()
-        .unwrap()
-        .copy_from_slice(bytemuck::bytes_of(&contents));
-    let outcome = npu.link().call(&Request::Run(letter.run, &letter.lengths));
-    (
-        outcome,
-        output.read().unwrap().iter().any(|&byte| byte != 0),
-    )
+    contents.slots[..2].copy_from_slice(&parts.slots);
+    let contents = bytemuck::bytes_of(&contents);
+    mailbox.write().unwrap().copy_from_slice(contents);
+    let outcome = npu.link().call(&Request::Run(parts.run, &parts.lengths));
+    let has_written = output.read().unwrap().iter().any(|&byte| byte != 0);
+    (outcome, has_written)
 }
 
 #[test]
 fn the_dsp_checks_for_itself_before_anything_is_written() {
-    type Edit = fn(&mut Letter);
+    type Edit = fn(&mut Parts);
     let edits: [(Edit, &str); 12] = [
         (|it| it.records[1].kind = 99, "operation 1: "),
         (
@@ -104,10 +100,8 @@ fn the_dsp_checks_for_itself_before_anything_is_written() {
     for (edit, words) in edits {
         let (outcome, has_written) = send(&npu, edit);
         let message = outcome.unwrap_err().to_string();
-        assert!(
-            message.contains(words) && !has_written,
-            "{words}: {message}"
-        );
+        assert!(message.contains(words), "{words}: {message}");
+        assert!(!has_written, "{words}");
     }
     assert!(matches!(send(&npu, |_| ()), (Ok(_), true)));
 }
@@ -117,19 +111,15 @@ fn no_change_to_a_run_makes_the_library_panic() {
     let (npu, mut rng) = (Npu::open_model(1, MODEL_VTCM_BYTES).unwrap(), Rng::new(7));
     let mut refused = 0;
     for round in 0..600 {
-        let (outcome, _) = send(&npu, |letter| {
+        let (outcome, _) = send(&npu, |parts| {
             let words: &mut [u32] = match round % 3 {
-                0 => bytemuck::cast_slice_mut(std::slice::from_mut(&mut letter.run)),
-                1 => bytemuck::cast_slice_mut(&mut letter.slots),
-                _ => bytemuck::cast_slice_mut(&mut letter.records),
+                0 => bytemuck::cast_slice_mut(std::slice::from_mut(&mut parts.run)),
+                1 => bytemuck::cast_slice_mut(&mut parts.slots),
+                _ => bytemuck::cast_slice_mut(&mut parts.records),
             };
             let word = &mut words[rng.below(words.len())];
-            let changes = [
-                0,
-                u32::MAX,
-                word.wrapping_add(4),
-                *word ^ 1 << rng.below(32),
-            ];
+            let flipped = *word ^ 1 << rng.below(32);
+            let changes = [0, u32::MAX, word.wrapping_add(4), flipped];
             *word = changes[rng.below(changes.len())];
         });
         refused += usize::from(outcome.is_err());
@@ -140,7 +130,7 @@ fn no_change_to_a_run_makes_the_library_panic() {
 }
 
 #[test]
-fn the_model_faults_outside_the_pieces_that_are_mapped() {
+fn the_instruction_model_faults_outside_the_pieces_that_are_mapped() {
     let can_read = |address: NonNull<u8>, offset| {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         maps.lines().any(|line| {
@@ -150,9 +140,8 @@ fn the_model_faults_outside_the_pieces_that_are_mapped() {
         })
     };
     let (mut space, region, mut watch) = (Space::default(), region(MIB), || false);
-    space
-        .regions
-        .insert(0, (region.fd().unwrap().as_raw_fd(), MIB));
+    let fd = region.fd().unwrap().as_raw_fd();
+    space.regions.insert(0, (fd, MIB));
     let mut mapper = space.during(MIB, &mut watch);
     let piece = mapper.map(0, 0..Run::GRAIN).unwrap();
     assert!(can_read(piece, Run::GRAIN - 1) && !can_read(piece, Run::GRAIN));
@@ -210,7 +199,7 @@ fn model() -> Model<Machine> {
 fn start(transport: impl Transport + 'static) -> (Npu, Device) {
     let npu = Npu::start(Link::new(transport), Arc::new(Memfd), Backend::Model, None).unwrap();
     let windowed = Windowed::new(npu.clone(), Some(MIB)).unwrap();
-    (npu, Device::new(Backend::Model, windowed))
+    (npu, windowed.into())
 }
 
 /// Upkeep that is left out.
@@ -218,7 +207,10 @@ fn start(transport: impl Transport + 'static) -> (Npu, Device) {
 enum Skipped {
     Nothing,
     Mailbox,
-    WholeCache,
+    /// That of the whole cache as a request begins.
+    Before,
+    /// That of the whole cache at any later time.
+    After,
 }
 
 /// A DSP that sees each piece through the worst cache. It counts the heartbeats that the host sees.
@@ -234,6 +226,7 @@ struct Cache<'a> {
     /// Each with its address below.
     pieces: &'a mut Vec<(usize, CachedRegion)>,
     skipped: Skipped,
+    has_begun: bool,
 }
 
 // SAFETY: each view has its piece's length, and lasts until `unmap`.
@@ -248,21 +241,22 @@ unsafe impl Mapper for Cache<'_> {
     }
 
     unsafe fn unmap(&mut self, bytes: NonNull<[u8]>) {
-        let index = self
-            .pieces
-            .iter()
-            .position(|(_, one)| one.view() == bytes.cast());
-        let (address, _) = self.pieces.remove(index.unwrap());
+        let is_meant = |(_, one): &(_, CachedRegion)| one.view() == bytes.cast();
+        let index = self.pieces.iter().position(is_meant).unwrap();
+        let (address, _) = self.pieces.remove(index);
         let address = NonNull::new(std::ptr::with_exposed_provenance_mut(address)).unwrap();
+        let piece = NonNull::slice_from_raw_parts(address, bytes.len());
         // SAFETY: its view is gone.
-        unsafe {
-            self.below
-                .unmap(NonNull::slice_from_raw_parts(address, bytes.len()))
-        };
+        unsafe { self.below.unmap(piece) };
     }
 
     fn clean(&mut self, bytes: Option<NonNull<[u8]>>) -> Result<(), Failure> {
-        let is_skipped = self.skipped == bytes.map_or(Skipped::WholeCache, |_| Skipped::Mailbox);
+        let upkeep = match (bytes, std::mem::replace(&mut self.has_begun, true)) {
+            (Some(_), _) => Skipped::Mailbox,
+            (None, false) => Skipped::Before,
+            (None, true) => Skipped::After,
+        };
+        let is_skipped = self.skipped == upkeep;
         let pieces = self.pieces.iter_mut().map(|(_, one)| one);
         let is_meant =
             |one: &&mut CachedRegion| bytes.is_none_or(|bytes| one.view() == bytes.cast());
@@ -291,6 +285,7 @@ impl Transport for Incoherent {
             below: &mut below,
             pieces: &mut self.pieces,
             skipped: self.skipped,
+            has_begun: false,
         };
         // SAFETY: the dispatcher, its space and the views live and die together.
         unsafe { dispatcher.handle_with(&mut cache, request, reply) };
@@ -334,24 +329,26 @@ fn cancelling_and_the_heartbeat_need_the_mailbox_s_upkeep() {
 }
 
 #[test]
-fn what_was_written_to_a_dropped_piece_reaches_memory() {
-    let is_right = |skipped| {
+fn results_need_the_whole_cache_s_upkeep_around_a_run_and_before_a_piece_is_dropped() {
+    let is_right = |skipped, count| {
         let (device, _) = incoherent(skipped);
-        // Twice the window, each buffer copied to the next.
-        let buffers = [(); 16].map(|()| device.allocate(MIB / 8).unwrap());
+        // Each buffer is copied to the next. Sixteen are twice the window.
+        let buffers = Vec::from_iter((0..count).map(|_| device.allocate(MIB / 8).unwrap()));
         let vector = |slot| Tensor::new(slot, Element::F32, Shape::vector(32));
         let mut builder = Builder::new();
-        (1..16).for_each(|slot| builder.write(Op::Copy(vector(slot - 1)), vector(slot)));
+        (1..count).for_each(|slot| builder.write(Op::Copy(vector(slot - 1)), vector(slot)));
         let mut prepared = device.prepare(builder.program().unwrap()).unwrap();
         [1.0, 2.0].into_iter().all(|value| {
             buffers[0].write().unwrap().floats_mut().fill(value);
-            prepared.run(&buffers.each_ref(), &[]).unwrap();
-            buffers
-                .iter()
-                .all(|one| one.read().unwrap().floats()[0].round() == value)
+            prepared.run(&Vec::from_iter(&buffers), &[]).unwrap();
+            let is_copied = |one: &Buffer| one.read().unwrap().floats()[0].round() == value;
+            buffers.iter().all(is_copied)
         })
     };
-    assert!(is_right(Skipped::Nothing) && !is_right(Skipped::WholeCache));
+    for count in [2, 16] {
+        assert!(is_right(Skipped::Nothing, count) && !is_right(Skipped::After, count));
+    }
+    assert!(!is_right(Skipped::Before, 2));
 }
 
 #[test]

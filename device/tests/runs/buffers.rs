@@ -28,13 +28,12 @@ pub fn check_import(device: &Device) {
     let buffers = [&total, &term].map(|file| import(device, file, 4 * WIDTH).unwrap());
     let mut prepared = summing(device, [vector(1)]);
     for (value, expected) in [(3.0_f32, 3.0), (4.0, 7.0)] {
-        term.write_all_at(bytemuck::bytes_of(&[value; WIDTH]), 0)
-            .unwrap();
+        let values = [value; WIDTH];
+        term.write_all_at(bytemuck::bytes_of(&values), 0).unwrap();
         prepared.run(&buffers.each_ref(), &[]).unwrap();
         let mut found = [0_f32; WIDTH];
-        total
-            .read_exact_at(bytemuck::bytes_of_mut(&mut found), 0)
-            .unwrap();
+        let bytes = bytemuck::bytes_of_mut(&mut found);
+        total.read_exact_at(bytes, 0).unwrap();
         assert_eq!(found.map(f32::round), [expected; WIDTH]);
     }
 }
@@ -66,21 +65,14 @@ fn an_imported_memfd_is_used_in_place() {
 #[test]
 fn one_buffer_serves_every_engine_in_turn() {
     let devices = every_engine();
-    let (total, term) = (
-        filled(&devices[0], 4096, 0.0),
-        filled(&devices[0], 4096, 0.0),
-    );
-    let mut programs: Vec<_> = devices
-        .iter()
-        .map(|one| summing(one, [vector(1)]))
-        .collect();
+    let [total, term] = [(); 2].map(|()| filled(&devices[0], 4096, 0.0));
+    let mut programs = Vec::from_iter(devices.iter().map(|one| summing(one, [vector(1)])));
     let mut expected = 0;
-    for turn in 1..=2 * devices.len() {
-        fill(&term, 0, turn as f32);
-        programs[turn % devices.len()]
-            .run(&[&total, &term], &[])
-            .unwrap();
-        expected += turn;
+    for round in 1..=2 * devices.len() {
+        fill(&term, 0, round as f32);
+        let prepared = &mut programs[round % devices.len()];
+        prepared.run(&[&total, &term], &[]).unwrap();
+        expected += round;
         assert_eq!(sum(&total), expected);
     }
 }
@@ -89,11 +81,9 @@ fn one_buffer_serves_every_engine_in_turn() {
 fn a_bad_buffer_is_refused_with_its_cause() {
     let device = open(Backend::Cpu, None);
     let (pipe, _writer) = std::io::pipe().unwrap();
+    let piped = device.import(pipe.into(), 1);
     for (outcome, words) in [
-        (
-            device.import(pipe.into(), 1),
-            "neither a DMA-BUF nor a memfd",
-        ),
+        (piped, "neither a DMA-BUF nor a memfd"),
         (import(&device, &memfd(100), 101), "101 bytes"),
         (import(&device, &memfd(0), 1), "1 bytes"),
         (device.allocate(0), "0 bytes"),
@@ -125,11 +115,8 @@ fn a_thread_never_waits_for_its_own_guard() {
     let device = open(Backend::Cpu, None);
     let (total, term) = (filled(&device, 4096, 0.0), filled(&device, 4096, 1.0));
     let mut prepared = summing(&device, [vector(1)]);
-    let mut run = || {
-        prepared
-            .run(&[&total, &term], &[])
-            .map_err(|error| error.to_string())
-    };
+    let buffers = [&total, &term];
+    let mut run = || prepared.run(&buffers, &[]).map_err(|e| e.to_string());
 
     let guard = total.read().unwrap();
     assert!(run().unwrap_err().contains("guard of the buffer in slot 0"));
@@ -182,10 +169,8 @@ fn a_waiting_run_holds_no_buffer_and_can_be_cancelled() {
         meeting.wait();
         fill(&total, 0, 5.0);
         meeting.wait();
-        assert_eq!(
-            program_error(waiting.join().unwrap()).cause,
-            Cause::Cancelled
-        );
+        let error = program_error(waiting.join().unwrap());
+        assert_eq!(error.cause, Cause::Cancelled);
     });
     assert_eq!(sum(&total), 5);
 }

@@ -1,4 +1,5 @@
-//! Round trips, errors, cancelling and the window, on the model. [`super::qemu`] repeats the checks.
+//! Round trips, errors, cancelling and the window, on the instruction model.
+//! [`super::qemu`] repeats the checks.
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
@@ -15,10 +16,8 @@ pub fn cost(device: &Device, prepared: &mut Prepared, buffers: &[&Buffer]) -> [u
     let before = device.counts();
     prepared.run(buffers, &[]).unwrap();
     let after = device.counts();
-    [
-        after.round_trips - before.round_trips,
-        after.mappings - before.mappings,
-    ]
+    let round_trips = after.round_trips - before.round_trips;
+    [round_trips, after.mappings - before.mappings]
 }
 
 pub fn check_one_round_trip(device: &Device) {
@@ -40,10 +39,8 @@ pub fn check_one_round_trip(device: &Device) {
 pub fn check_errors(device: &Device) {
     let mut builder = Builder::new();
     builder.write(Op::Add(vector(0), vector(1)), vector(0));
-    builder.write(
-        Op::Copy(vector(0)),
-        Tensor::new(2, Element::F16, Shape::vector(WIDTH)),
-    );
+    let halves = Tensor::new(2, Element::F16, Shape::vector(WIDTH));
+    builder.write(Op::Copy(vector(0)), halves);
     let outcome = |device: &Device, value| {
         let mut prepared = device.prepare(builder.program().unwrap()).unwrap();
         let buffers = [0.0, value, 0.0].map(|value| filled(device, 4096, value));
@@ -55,10 +52,8 @@ pub fn check_errors(device: &Device) {
     ] {
         let error = program_error(outcome(device, value));
         assert_eq!((error.operation, error.kind, error.cause), expected);
-        assert_eq!(
-            error,
-            program_error(outcome(&open(Backend::Cpu, None), value))
-        );
+        let on_cpu = program_error(outcome(&open(Backend::Cpu, None), value));
+        assert_eq!(error, on_cpu);
     }
     outcome(device, 1.0).unwrap();
 }
@@ -77,10 +72,8 @@ pub fn cycle(device: &Device, count: usize, bytes: usize) -> u64 {
     prepared.run(&buffers, &[]).unwrap();
     let [round_trips, mappings] = cost(device, &mut prepared, &buffers);
     assert_eq!(round_trips, 1);
-    assert_eq!(
-        sum(buffers[0]),
-        2 * (1..=count).map(|slot| slot % 7).sum::<usize>()
-    );
+    let once: usize = (1..=count).map(|slot| slot % 7).sum();
+    assert_eq!(sum(buffers[0]), 2 * once);
     mappings
 }
 
@@ -123,9 +116,8 @@ pub fn copy_far_rows(device: &Device, apart: usize) -> Result<usize> {
     let mut builder = Builder::new();
     builder.write(Op::Copy(input), Tensor::new(0, Element::F32, shape));
     builder.write(Op::Add(vector(0), vector(0).at(4 * WIDTH)), vector(0));
-    device
-        .prepare(builder.program()?)?
-        .run(&[&output, &rows], &[])?;
+    let mut prepared = device.prepare(builder.program()?)?;
+    prepared.run(&[&output, &rows], &[])?;
     Ok(sum(&output))
 }
 
@@ -144,10 +136,8 @@ fn a_cancelled_run_stops_between_kernels_and_the_device_goes_on() {
     let device = open(Backend::Model, None);
     let (total, one) = (filled(&device, 4096, 0.0), filled(&device, 4096, 1.0));
     let (mut prepared, asked) = (summing(&device, [vector(1); 50]), Cell::new(0));
-    let outcome = prepared.run_until(&[&total, &one], &[], &|| {
-        asked.replace(asked.get() + 1) == 10
-    });
-    let error = program_error(outcome);
+    let is_cancelled = || asked.replace(asked.get() + 1) == 10;
+    let error = program_error(prepared.run_until(&[&total, &one], &[], &is_cancelled));
     assert_eq!((error.operation, error.cause), (9, Cause::Cancelled));
     assert_eq!(sum(&total), 9);
 
@@ -164,7 +154,7 @@ fn the_heartbeat_also_follows_the_phases_inside_kernels() {
     let device = open(Backend::Model, None);
     let buffers = [(); 2].map(|()| filled(&device, 4096, 0.0));
     let (mut prepared, asked) = (summing(&device, [vector(1); KERNELS]), Cell::new(0));
-    // The model asks once before the call, and once at each heartbeat.
+    // The instruction model asks once before the call, and once at each heartbeat.
     let count = || asked.replace(asked.get() + 1) == usize::MAX;
     prepared
         .run_until(&buffers.each_ref(), &[], &count)
@@ -195,10 +185,8 @@ fn every_slot_can_have_a_buffer_of_its_own() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     setrlimit(Resource::Nofile, limit).unwrap();
-    assert_eq!(
-        cycle(&open(Backend::Model, None), limits::SLOTS - 1, 4096),
-        0
-    );
+    let device = open(Backend::Model, None);
+    assert_eq!(cycle(&device, limits::SLOTS - 1, 4096), 0);
 }
 
 #[test]
@@ -210,19 +198,9 @@ fn a_buffer_longer_than_the_window_is_mapped_in_pieces() {
 fn an_operand_may_be_longer_than_a_piece_but_not_than_the_window() {
     let device = open(Backend::Model, Some(4 * MIB));
     let error = program_error(copy_far_rows(&device, 4 * MIB));
-    let Cause::Short {
-        what,
-        needed,
-        found,
-    } = error.cause
-    else {
-        panic!("{error}")
-    };
-    assert_eq!(
-        (error.operation, what, found),
-        (0, "DSP address space", 4 * MIB)
-    );
-    assert!(needed > found);
+    let is_named = matches!(error.cause, Cause::Short { what: "DSP address space", needed, found }
+        if found == 4 * MIB && needed > found);
+    assert!(is_named && error.operation == 0, "{error}");
     assert_eq!(copy_far_rows(&device, 3 * MIB).unwrap(), 10);
 }
 

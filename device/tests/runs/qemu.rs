@@ -12,7 +12,7 @@ use super::npu::*;
 use super::*;
 
 const DSP: &str = "HETEROVDIFF_QEMU_DSP";
-const STEPS: usize = 200;
+const ADDITIONS: usize = 200;
 
 /// The folder of the stand-in, brought up to date.
 static BUILT: LazyLock<String> = LazyLock::new(|| {
@@ -29,10 +29,8 @@ static BUILT: LazyLock<String> = LazyLock::new(|| {
 fn printed(command: &mut Command) -> String {
     let output = command.output().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
-    assert!(
-        output.status.success() && !err.contains("crashed"),
-        "{out}{err}"
-    );
+    assert!(output.status.success(), "{out}{err}");
+    assert!(!err.contains("crashed"), "{out}{err}");
     out.trim_end().into()
 }
 
@@ -43,12 +41,8 @@ fn on_dsp(variables: &[(&str, &str)], window_bytes: Option<usize>, check: impl F
     if env::var_os(IS_CHILD).is_some() {
         return check(&open(Backend::Qemu, window_bytes));
     }
-    let mut child = Command::new(env::current_exe().unwrap());
-    child.args([
-        "--exact",
-        thread::current().name().unwrap(),
-        "--include-ignored",
-    ]);
+    let (mut child, test) = (Command::new(env::current_exe().unwrap()), thread::current());
+    child.args(["--exact", test.name().unwrap(), "--include-ignored"]);
     child.env(IS_CHILD, "").env("HETEROVDIFF_QEMU", &*BUILT);
     assert!(printed(child.envs(variables.iter().copied())).contains("1 passed"));
 }
@@ -97,20 +91,15 @@ fn more_than_four_gibibytes_pass_through_one_call() {
     });
 }
 
-/// Adds 1 to each value of slot 0, `STEPS` times.
+/// Adds 1 to each value of slot 0, `ADDITIONS` times.
 fn counting(device: &Device) -> (Prepared, [Buffer; 2]) {
-    let rows = Tensor::new(
-        0,
-        Element::F32,
-        Shape::rows(Size::variable(0, 1 << 16), WIDTH),
-    );
+    let shape = Shape::rows(Size::variable(0, 1 << 16), WIDTH);
+    let rows = Tensor::new(0, Element::F32, shape);
     let mut builder = Builder::new();
-    (0..STEPS).for_each(|_| builder.write(Op::Add(rows, vector(1)), rows));
-    let buffers = [
-        filled(device, rows.bytes(&[]).end, 0.0),
-        filled(device, 4096, 1.0),
-    ];
-    (device.prepare(builder.program().unwrap()).unwrap(), buffers)
+    (0..ADDITIONS).for_each(|_| builder.write(Op::Add(rows, vector(1)), rows));
+    let total = filled(device, rows.bytes(&[]).end, 0.0);
+    let prepared = device.prepare(builder.program().unwrap()).unwrap();
+    (prepared, [total, filled(device, 4096, 1.0)])
 }
 
 #[test]
@@ -129,12 +118,10 @@ fn another_thread_cancels_a_long_run() {
             })
         });
         let error = program_error(outcome);
-        assert_eq!(
-            (error.cause, sum(&buffers[0])),
-            (Cause::Cancelled, error.operation)
-        );
+        assert_eq!(error.cause, Cause::Cancelled);
+        assert_eq!(sum(&buffers[0]), error.operation);
         prepared.run(&buffers.each_ref(), &[1]).unwrap();
-        assert_eq!(sum(&buffers[0]), error.operation + STEPS);
+        assert_eq!(sum(&buffers[0]), error.operation + ADDITIONS);
     });
 }
 
@@ -159,10 +146,8 @@ fn a_dsp_that_dies_or_panics_in_a_program_is_a_clear_error() {
         }
         on_dsp(&[(DSP, fault)], None, |device| {
             let message = copy_far_rows(device, 4096).unwrap_err().to_string();
-            assert!(
-                message.contains("running a program") && message.contains(words),
-                "{message}"
-            );
+            assert!(message.contains("running a program"), "{message}");
+            assert!(message.contains(words), "{message}");
         });
     }
 }

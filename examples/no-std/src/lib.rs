@@ -71,14 +71,14 @@ mod tests {
     #[test]
     fn the_layer_matches_fp64_on_the_instruction_model() {
         let mut rng = Rng::new(1);
-        let mut levels = [0; WIDTH * 3 * WIDTH];
-        for (input, output) in (0..levels.len()).map(|at| (at % WIDTH, at / WIDTH)) {
-            levels[tile::weight_offset(input, output, WIDTH)] = (rng.bits() as i8).max(-127);
+        let mut quantised = [0; WIDTH * 3 * WIDTH];
+        for (input, output) in (0..quantised.len()).map(|at| (at % WIDTH, at / WIDTH)) {
+            quantised[tile::weight_offset(input, output, WIDTH)] = (rng.bits() as i8).max(-127);
         }
         let weights = QuantMatrix {
             inputs: WIDTH,
             outputs: 3 * WIDTH,
-            tiles: &levels,
+            tiles: &quantised,
             scales: &[0.001; 3 * WIDTH],
         };
         let input = core::array::from_fn(|_| rng.gaussian());

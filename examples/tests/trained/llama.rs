@@ -115,11 +115,8 @@ fn two_layers_pass_through_fastrpc_under_qemu() {
     let [found, model] =
         ["qemu", "model"].map(|device| logits(&MODEL, device, PROMPT, "--layers 2 --chunk 4"));
     assert_eq!(found.len(), 5);
-    hold(
-        "SmolLM2, qemu against model",
-        worst_error(&found, &model),
-        1e-4,
-    );
+    let error = worst_error(&found, &model);
+    hold("SmolLM2, qemu against model", error, 1e-4);
 }
 
 #[test]
@@ -136,10 +133,8 @@ fn scaled_rope_matches_transformers_in_both_spellings() {
     for changes in [old, json!({"rope_parameters": rope})] {
         let model = variant(&MODEL, "config.json", &changes);
         let found = logits(model.path(), "cpu", &text(usize::MAX), "--layers 2");
-        let error = worst_error(
-            &sample(&found)[240..],
-            &expected("llama.scaled_rope_logits"),
-        );
+        let expected = expected("llama.scaled_rope_logits");
+        let error = worst_error(&sample(&found)[240..], &expected);
         hold("SmolLM2 with scaled RoPE, error", error, 1e-4);
     }
 }
@@ -154,11 +149,8 @@ fn an_untied_f16_head_is_read_from_its_own_shard() {
     let head: Vec<_> = head.iter().map(|one| half::f16::from_f32(-one)).collect();
     let head = TensorView::new(Dtype::F16, shape.into(), bytemuck::cast_slice(&head)).unwrap();
 
-    let model = variant(
-        &MODEL,
-        "config.json",
-        &json!({"tie_word_embeddings": false}),
-    );
+    let untied = json!({"tie_word_embeddings": false});
+    let model = variant(&MODEL, "config.json", &untied);
     let file = |name| model.path().join(name);
     let mut command = llama(model.path(), "cpu", PROMPT, "--layers 1");
     refuses(&mut command, "no tensor lm_head.weight");
@@ -209,18 +201,13 @@ fn what_is_not_implemented_is_refused_by_name() {
 
 #[test]
 fn bad_arguments_and_files_are_refused() {
+    let run = |device, prompt, options| llama(&MODEL, device, prompt, options);
     let absent = Path::new("absent");
     refuses(&mut llama(absent, "cpu", PROMPT, ""), "hf download");
-    refuses(
-        &mut llama(&MODEL, "npu", PROMPT, ""),
-        "fastrpc, qemu, model",
-    );
-    refuses(&mut llama(&MODEL, "cpu", "", ""), "no tokens");
+    refuses(&mut run("npu", PROMPT, ""), "fastrpc, qemu, model");
+    refuses(&mut run("cpu", "", ""), "no tokens");
     let endless = "--layers 1 --tokens 99999999999";
-    refuses(
-        &mut llama(&MODEL, "cpu", PROMPT, endless),
-        "at most 1048576",
-    );
+    refuses(&mut run("cpu", PROMPT, endless), "at most 1048576");
 
     let model = variant(&MODEL, "config.json", &json!({}));
     let weights = model.path().join("model.safetensors");

@@ -28,10 +28,8 @@ fn feed_forward(backend: Backend, input: &[Vec<f32>]) -> Result<Vec<Vec<f32>>> {
     let gate = program.local(weights.linear(&name("DenseReluDense.wi_0"), x, inner)?);
     let up = program.local(weights.linear(&name("DenseReluDense.wi_1"), x, inner)?);
     let x = program.local(Activate::new(Activation::GeluTanh, gate).times(up));
-    program.write(
-        weights.linear(&name("DenseReluDense.wo"), x, width)?,
-        hidden,
-    );
+    let down = weights.linear(&name("DenseReluDense.wo"), x, width)?;
+    program.write(down, hidden);
 
     let program = program.program()?;
     let buffers = weights.into_buffers(program)?;
@@ -47,11 +45,8 @@ fn check(backend: Backend, bound: f64) {
     let peak = (found.iter().flatten()).fold(0.0, |peak, one| one.abs().max(peak));
     assert!(peak > 80_000.0, "{peak}");
     let error = worst_error(&found, &expected("t5.int8_output"));
-    hold(
-        &format!("T5 on {backend}, reaching {peak:.0}, error"),
-        error,
-        bound,
-    );
+    let what = format!("T5 on {backend}, reaching {peak:.0}, error");
+    hold(&what, error, bound);
 }
 
 #[test]

@@ -93,11 +93,8 @@ fn two_layers_pass_through_fastrpc_under_qemu() {
     let [found, model] =
         ["qemu", "model"].map(|device| tokens(&MODEL, device, "--layers 2 --size 56"));
     assert_eq!(found.len(), 17);
-    hold(
-        "dinov2, qemu against model",
-        worst_error(&found, &model),
-        1e-4,
-    );
+    let error = worst_error(&found, &model);
+    hold("dinov2, qemu against model", error, 1e-4);
 }
 
 #[test]

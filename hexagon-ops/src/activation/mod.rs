@@ -1,7 +1,9 @@
 //! Activation functions on FP16 values.
 //!
 //! GELU and SiLU are `x * g(x)`, where `g` rises from 0 to 1 and `g(-x) = 1 - g(x)`. So each needs
-//! only its *tail* `g(-|x|)`, which a fixed-point polynomial gives.
+//! only its *tail* `g(-|x|)`, which a fixed-point polynomial gives. There are three stages:
+//! [`fixed_magnitude`], the polynomial, and [`gate`]. Only the last product is floating-point
+//! arithmetic. Scaling by a power of two is an integer sum on FP16's exponent field.
 
 mod gelu;
 pub(crate) mod silu;
@@ -9,6 +11,7 @@ pub(crate) mod silu;
 use heterovdiff_layout::program::Activation;
 use hvx_hmx_sys::{Vector, hot, hvx};
 
+use crate::exp2::{FRACTION_BITS, HALF_BIAS};
 use crate::lanes;
 
 /// Applies `function` in place. Four vectors at a time hide the latency of a polynomial's chain.
@@ -36,26 +39,33 @@ fn relu(values: &mut [[Vector; 4]]) {
     // As integers, negative numbers are below zero too.
     let clamp = |x| hvx::vh_vmax_vhvh(x, Vector::zero());
     for four in hot!(256, values) {
-        *four = [
-            clamp(four[0]),
-            clamp(four[1]),
-            clamp(four[2]),
-            clamp(four[3]),
-        ];
+        let [a, b, c, d] = *four;
+        *four = [clamp(a), clamp(b), clamp(c), clamp(d)];
     }
+}
+
+/// `|x| / 2^range` in units of 2^-15. From `2^range` on, it stays just under 1.
+#[inline(always)]
+fn fixed_magnitude(x: Vector, range: u16) -> Vector {
+    let just_under = Vector::splat_h(((HALF_BIAS + range) << FRACTION_BITS) - 1);
+    let size = hvx::vh_vmin_vhvh(lanes::half_magnitudes(x), just_under);
+    // Adding `n` to the exponent field multiplies by 2^n.
+    let gain = Vector::splat_h((15 - range) << FRACTION_BITS);
+    hvx::vh_equals_vhf(hvx::vh_vadd_vhvh(size, gain))
+}
+
+#[inline(always)]
+fn constant(value: i16) -> Vector {
+    Vector::splat_h(value.cast_unsigned())
 }
 
 /// `x * g(x)`. `tail` is `g(-|x|)` in units of 2^-14, so that 1 fits.
 #[inline(always)]
 fn gate(x: Vector, tail: Vector) -> Vector {
     let negative = hvx::q_vcmp_gt_vhvh(Vector::zero(), x);
-    let share = hvx::v_vmux_qvv(
-        negative,
-        tail,
-        hvx::vh_vsub_vhvh(Vector::splat_h(1 << 14), tail),
-    );
+    let share = hvx::v_vmux_qvv(negative, tail, hvx::vh_vsub_vhvh(constant(1 << 14), tail));
     // Taking 14 from the exponent field divides by 2^14, and saturation keeps a zero.
-    let share = hvx::vuh_vsub_vuhvuh_sat(hvx::vhf_equals_vh(share), Vector::splat_h(14 << 10));
+    let share = hvx::vuh_vsub_vuhvuh_sat(hvx::vhf_equals_vh(share), constant(14 << FRACTION_BITS));
     lanes::half_mul(x, share)
 }
 

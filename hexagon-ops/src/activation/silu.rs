@@ -1,18 +1,16 @@
 //! SiLU on FP16 values.
 //!
-//! With `u = (1 - |x| / 16)^8`, a fixed-point quartic in `u` gives the logistic function of `-|x|`,
-//! and exactly 0 from 16 on.
+//! Its tail, the logistic function of `-|x|`, falls off as an exponential does, which a polynomial
+//! in `x` follows badly. Three squarings give `u = (1 - |x| / 16)^8`, which is near `e^(-|x| / 2)`.
+//! A fixed-point quartic in `u` then gives the tail, and exactly 0 from 16 on.
 
 use hvx_hmx_sys::{Vector, hot, hvx};
 
-use super::gate;
-use crate::lanes;
+use super::{constant, fixed_magnitude, gate};
 
-/// The quartic in units of 2^-14, highest power first, without its constant of 0: a minimax fit of
-/// SiLU's absolute error, which it holds to 0.0005.
+/// The quartic in units of 2^-14, highest power first, without its constant of 0. Before any
+/// rounding it gives SiLU within 0.00042, where the minimax quartic of this form reaches 0.00040.
 const TAIL: [i16; 4] = [2738, -12325, 16376, 1408];
-/// The bits of the last FP16 number under 16.
-const LIMIT: u16 = 0x4BFF;
 
 #[inline(never)]
 pub(crate) fn activate(values: &mut [[Vector; 4]]) {
@@ -23,10 +21,8 @@ pub(crate) fn activate(values: &mut [[Vector; 4]]) {
 
 #[inline(always)]
 fn silu(x: Vector) -> Vector {
-    let constant = |value: i16| Vector::splat_h(value.cast_unsigned());
-    let size = hvx::vh_vmin_vhvh(lanes::half_magnitudes(x), Vector::splat_h(LIMIT));
-    let fixed = hvx::vh_equals_vhf(hvx::vh_vadd_vhvh(size, constant(11 << 10)));
-    let mut u = hvx::vh_vsub_vhvh(constant(i16::MAX), fixed);
+    // In units of 2^-15, so a product with it keeps the other factor's units.
+    let mut u = hvx::vh_vsub_vhvh(constant(i16::MAX), fixed_magnitude(x, 4));
     for _ in 0..3 {
         u = hvx::vh_vmpy_vhvh_s1_rnd_sat(u, u);
     }

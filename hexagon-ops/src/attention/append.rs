@@ -4,6 +4,8 @@
 //! values transposed. New tokens rarely start on a tile's edge. So each column of their tiles is
 //! shifted down, and joined to the tokens that the cache's last tile holds already. Rows after the
 //! last token become zeros, since HMX multiplies them too. Nothing else of the cache is touched.
+//!
+//! Each block of heads and token tiles takes three phases: DMA in, the join on HVX, DMA out.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use hvx_hmx_sys::{Tile, Vector, hot, hvx};
@@ -35,22 +37,22 @@ pub(crate) struct Append<'a> {
 impl Append<'_> {
     /// Runs inside the caller's scope.
     pub(crate) fn run(&self, npu: &mut Npu<'_>) -> Result<(), Error> {
-        let (team, mut vtcm) = npu.parts();
+        let (threads, mut vtcm) = npu.parts();
         let (first, shift) = (self.kept / SIDE, self.kept % SIDE);
-        let (height, new_height) = (
-            (shift + self.tokens).div_ceil(SIDE),
-            self.tokens.div_ceil(SIDE),
-        );
+        let height = (shift + self.tokens).div_ceil(SIDE);
+        let new_height = self.tokens.div_ceil(SIDE);
         let most_rows = height.min(TILES / self.width);
         let most_heads = TILES / (most_rows * self.width);
         let blocks = pieces(self.heads, most_heads)
             .flat_map(|heads| pieces(height, most_rows).map(move |rows| (heads.clone(), rows)));
         for (heads, rows) in blocks {
-            // In VTCM the tiles of one column are adjacent. New ones have one more in front.
+            // In VTCM the tiles of one column are adjacent. A joined tile takes rows from two new
+            // ones, so a column of those has one more in front.
             let mut vtcm = vtcm.lend();
             let columns = heads.len() * self.width;
             let joined = vtcm.take::<Tile>(columns * rows.len())?;
             let new = vtcm.take::<Tile>(columns * (rows.len() + 1))?;
+            // `count` token tiles from `first` on, where a head has `in_memory` and `in_vtcm`.
             let pattern = |in_memory: usize, in_vtcm: usize, first: usize, count: usize| {
                 let tiles = |count, memory: usize, vtcm: usize| {
                     Axis::new(count, memory * size_of::<Tile>(), vtcm * size_of::<Tile>())
@@ -70,8 +72,9 @@ impl Append<'_> {
                 let height = self.capacity.div_ceil(SIDE);
                 pattern(height, rows.len(), first + rows.start, count)
             };
+            // Only the first tile holds old tokens, so no other is read from the cache.
             let kept = if rows.start == 0 { shift } else { 0 };
-            team.phase((), |lead| {
+            threads.phase((), |lead| {
                 let from = rows.start.saturating_sub(1)..rows.end.min(new_height);
                 let to = &mut new[usize::from(rows.start == 0)..];
                 let in_new = pattern(new_height, rows.len() + 1, from.start, from.len());
@@ -93,8 +96,8 @@ impl Append<'_> {
                     transpose(joined);
                 }
             });
-            team.phase(work, |_| ());
-            team.phase((), |lead| {
+            threads.phase(work, |_| ());
+            threads.phase((), |lead| {
                 lead.scatter(cast_slice(joined), &in_cache(rows.len()), self.cache);
             });
         }
@@ -109,12 +112,11 @@ fn join(joined: &mut [Vector], new: &[Vector], shift: usize, [kept, end]: [usize
     let (firsts, seconds) = (&new[PAIRS - shift.div_ceil(2)..], &new[PAIRS - shift / 2..]);
     let bits = 16 * (shift % 2) as i32;
     let [kept, end, two] = [kept, end, 2].map(|rows| hvx::vh_vsplat_r(rows as i32));
+    // Each lane's row: 0 in the low half of a word, and 1 in the high half.
     let mut rows = hvx::v_vsplat_r(1 << 16);
     for (pair, (&first, &second)) in hot!(64, joined.iter_mut().zip(firsts.iter().zip(seconds))) {
-        let shifted = hvx::v_vor_vv(
-            hvx::vuw_vlsr_vuwr(first, bits),
-            hvx::vw_vasl_vwr(second, bits),
-        );
+        let even = hvx::vuw_vlsr_vuwr(first, bits);
+        let shifted = hvx::v_vor_vv(even, hvx::vw_vasl_vwr(second, bits));
         let fresh = hvx::v_vand_qv(hvx::q_vcmp_gt_vhvh(end, rows), shifted);
         *pair = hvx::v_vmux_qvv(hvx::q_vcmp_gt_vhvh(kept, rows), *pair, fresh);
         rows = hvx::vh_vadd_vhvh(rows, two);

@@ -27,6 +27,9 @@ impl Heads {
     /// `heads` heads of `head_dim` channels, in which each of `queries` rows sees all `keys` rows.
     ///
     /// `head_dim` is a multiple of 32 up to 512. There are 1 to 1,024 heads, and 1 to 2^20 rows.
+    ///
+    /// The GPU's `Attention::new` takes these four in another order. A [program](crate::program)
+    /// names its sizes, and runs on either engine.
     #[must_use]
     pub const fn new(heads: usize, head_dim: usize, queries: usize, keys: usize) -> Self {
         Self {

@@ -5,13 +5,14 @@
 //! them to FP16, and every statistic on HVX is lane-wise. For each chunk of up to 1,024 keys:
 //!
 //! ```text
-//! HMX  scores  = scale * K Q^T - reference          FP16, near zero where it matters
-//! HVX  weights = 2^(scores - top of the chunk)      and their sum, in FP32
-//! HMX  partial = V^T weights / (a bound on the sum) a mean of values: it cannot saturate
-//! HVX  sums    = sums * decay + partial * share     FP32; both factors are powers of two
+//! HMX  scores      = scale * K Q^T - reference          FP16, near zero where it matters
+//! HVX  weights     = 2^(scores - top of the chunk)      and their sum, in FP32
+//! HMX  partial     = V^T weights / (a bound on the sum) the PV product: it cannot saturate
+//! HVX  accumulator = accumulator * earlier + partial * latest    FP32, by powers of two
 //! ```
 //!
-//! When a chunk's peak is far from the reference, its scores have lost bits, and are made again.
+//! The *reference* is a query's peak so far. If a chunk's peak turns out to be far from it, the
+//! scores have lost bits, and HMX retries them with the new peak.
 
 mod append;
 mod heads;
@@ -28,7 +29,7 @@ use hvx_hmx_sys::{Tile, Vector, hvx};
 pub(crate) use self::append::Append;
 pub use self::heads::Heads;
 use self::plan::Footprint;
-pub(crate) use self::tiles::{MaskTiles, masked, tiled};
+pub(crate) use self::tiles::{MaskTiles, tiled};
 use crate::arena::{ALIGN, Arena};
 use crate::convert;
 use crate::fault::Fault;
@@ -72,17 +73,9 @@ impl<'a> Inputs<'a> {
 pub fn scratch_bytes(heads: &Heads, masked: bool) -> Result<usize, Error> {
     heads.validate()?;
     let (queries, keys) = heads.tiles();
-    let mask = if masked {
-        heads.query_tiles() * heads.key_tiles()
-    } else {
-        0
-    };
-    let tiles = [keys, keys, mask]
-        .into_iter()
-        .fold(queries, usize::saturating_add);
-    let bytes = tiles
-        .saturating_mul(size_of::<Tile>())
-        .saturating_add(ALIGN);
+    let mask = usize::from(masked) * heads.query_tiles() * heads.key_tiles();
+    let tiles = [queries, keys, keys, mask].map(|tiles| tiles.saturating_mul(size_of::<Tile>()));
+    let bytes = tiles.into_iter().fold(ALIGN, usize::saturating_add);
     Error::unless(
         isize::try_from(bytes).is_ok(),
         "the tensors must fit the address space",
@@ -96,9 +89,8 @@ pub fn scratch_bytes(heads: &Heads, masked: bool) -> Result<usize, Error> {
 /// If `heads` is not supported.
 pub fn vtcm_bytes(heads: &Heads, masked: bool) -> Result<usize, Error> {
     heads.validate()?;
-    Ok(Footprint::of(heads, masked)
-        .least()
-        .max(convert::VTCM_BYTES))
+    let least = Footprint::of(heads, masked).least();
+    Ok(least.max(convert::VTCM_BYTES))
 }
 
 /// Writes the attention of each query to `output`, `[queries][heads * head_dim]`.
@@ -158,7 +150,7 @@ pub fn forward(
             });
         }
 
-        tiles::masked(npu, heads, queries, [keys, values], mask)?;
+        tiled(npu, heads, queries, [keys, values], mask)?;
 
         let by_head = output.reborrow().blocks(heads.queries, heads.head_dim);
         for ((_, _, rows), tiles) in by_head.zip(queries.chunks(query_tiles / heads.count)) {
@@ -171,15 +163,12 @@ pub fn forward(
 fn check_sizes(heads: &Heads, inputs: &Inputs<'_>, output: Grid<'_, f16>) -> Result<(), Error> {
     let queries = (heads.queries, heads.count * heads.head_dim);
     let keys = (heads.keys, heads.kv_count * heads.head_dim);
+    let mask = (heads.queries, heads.keys);
     for (grid, (rows, columns), [column, row]) in [
         (Some(inputs.queries), queries, ["query column", "query row"]),
         (Some(inputs.keys), keys, ["key column", "key row"]),
         (Some(inputs.values), keys, ["value column", "value row"]),
-        (
-            inputs.mask,
-            (heads.queries, heads.keys),
-            ["mask column", "mask row"],
-        ),
+        (inputs.mask, mask, ["mask column", "mask row"]),
         (Some(output), queries, ["output column", "output row"]),
     ] {
         if let Some(grid) = grid {
@@ -198,10 +187,8 @@ fn tile_heads(
     finish: &(dyn Fn(&mut [Tile], Vector, &Fault) + Sync),
 ) -> Result<(), Error> {
     let size = heads.head_dim;
-    for (head, tiles) in tiles
-        .chunks_mut(convert::tile_count(rows.rows(), size))
-        .enumerate()
-    {
+    let by_head = tiles.chunks_mut(convert::tile_count(rows.rows(), size));
+    for (head, tiles) in by_head.enumerate() {
         let rows = rows.column_range(head * size..(head + 1) * size);
         convert::tile_with(npu, rows, GridMut::dense(tiles, heads.width()), finish)?;
     }
@@ -212,12 +199,11 @@ fn tile_heads(
 fn prepare_mask(tiles: &mut [Tile], fault: &Fault) {
     let [least, minus_infinity, largest] =
         [f16::MIN, f16::NEG_INFINITY, f16::MAX].map(|value| Vector::splat_h(value.to_bits()));
+    // As integers, only NaNs and plus infinity lie beyond these two.
     let (mut negative, mut positive) = (minus_infinity, largest);
     for values in bytemuck::cast_slice_mut::<_, Vector>(tiles) {
-        (negative, positive) = (
-            hvx::vuh_vmax_vuhvuh(negative, *values),
-            hvx::vh_vmax_vhvh(positive, *values),
-        );
+        negative = hvx::vuh_vmax_vuhvuh(negative, *values);
+        positive = hvx::vh_vmax_vhvh(positive, *values);
         *values = hvx::vuh_vmin_vuhvuh(*values, least);
     }
     let beyond = hvx::v_vor_vv(

@@ -6,12 +6,12 @@ use super::heads::Heads;
 use super::softmax::{Rescale, Statistics};
 use crate::arena::ALIGN;
 
-/// The most query tiles in a phase: each has one bit of a word to ask for its scores again.
+/// The most query tiles in a phase: each has one bit of a word to ask for a retry.
 const LARGEST_GROUP: usize = u32::BITS as usize;
 
 /// Query tiles that VTCM holds at once. Neither number changes a bit of the result.
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
+pub(super) struct Batching {
     /// Those that share one pass over the keys.
     pub(super) batch: usize,
     /// Those in one stage of the pipeline.
@@ -48,12 +48,12 @@ impl Footprint {
 
     /// Gives half of the room to groups, which save barriers, and half to batches, which save
     /// passes over the keys. `vtcm` is at least [`Footprint::least_aligned`].
-    pub(super) fn plan(&self, vtcm: usize, query_tiles: usize) -> Plan {
+    pub(super) fn plan(&self, vtcm: usize, query_tiles: usize) -> Batching {
         let room = vtcm - self.fixed;
         let group = (room / 2 / self.per_group_tile).clamp(1, LARGEST_GROUP);
         let largest = (room - group * self.per_group_tile) / self.per_batch_tile;
         let batch = query_tiles.div_ceil(query_tiles.div_ceil(largest));
-        Plan {
+        Batching {
             batch,
             group: group.min(batch),
         }

@@ -10,6 +10,9 @@
 //! peak    = max(peak, reference + top)
 //! total   = total * 2^(old peak - peak) + sum(weights) * 2^(reference + top - peak)
 //! ```
+//!
+//! A weight is a probability before its division by `total`. Each chunk's are relative to its own
+//! `top`, not to the peak, so that a chunk of low scores still has FP16's range.
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;
@@ -25,11 +28,15 @@ use crate::tiled::{PAIRS, SIDE};
 const HEADROOM: i16 = 4;
 /// The exponent of the largest sum of a chunk, whose inverse is the least normal FP16 number.
 const LARGEST_SUM: i32 = 14;
-/// How far below and above its reference a peak may lie. FP16 steps are at most 2^-7 there.
+/// How far below and above its reference a peak may lie. FP16 numbers are at most 2^-7 apart
+/// there, and [`softmax_weights`] needs its floor, 19 under the top, to be from -31 to -1.
 const BELOW: i16 = 12;
 const ABOVE: i16 = 16;
-/// Scores of this size overflow, and a key is hidden below its negative.
+/// Scores of this size overflow, and a key is hidden below its negative. It is 11,090 in base e.
 const LIMIT: i16 = 16000;
+/// The least exponent of the factor on earlier chunks. It keeps that factor inside FP32, and loses
+/// nothing: their total is at most 2^24, and the chunk that raised the peak adds at least 2^3.
+const LEAST_DECAY: i16 = -60;
 
 /// The score of a key that is not seen.
 const HIDDEN: f32 = -65504.0;
@@ -53,7 +60,7 @@ pub(super) struct Statistics {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Rescale {
-    /// For the weighted values: a scale below the inverse of the weights' sum. The result is then
+    /// For the PV product: a scale below the inverse of the weights' sum. The result is then
     /// no larger than the largest value, so HMX cannot saturate.
     pub(super) bias: Bias,
     /// FP32: the factor on the earlier chunks.
@@ -65,7 +72,7 @@ pub(super) struct Rescale {
 #[derive(PartialEq, Eq)]
 pub(super) enum Outcome {
     Weighed,
-    /// The scores lost too many bits. The reference has moved; make them again.
+    /// The scores lost too many bits. The reference has moved, so a retry will do better.
     TooFar,
 }
 
@@ -103,11 +110,8 @@ impl<'a> Softmax<'a> {
 
     /// The final sums of weights, or 1 for a query that saw nothing.
     pub(super) fn total(&self, statistics: &Statistics) -> Vector {
-        let unseen = hvx::vh_vmax_vhvh(
-            hvx::vh_vsub_vhvh(halves(1 - LIMIT), statistics.peak),
-            Vector::zero(),
-        );
-        if !self.may_be_blind && any(unseen) {
+        let unseen = hvx::vh_vsub_vhvh(halves(1 - LIMIT), statistics.peak);
+        if !self.may_be_blind && any(hvx::vh_vmax_vhvh(unseen, Vector::zero())) {
             self.fault.overflow();
         }
         hvx::vw_vmax_vwvw(statistics.total, Vector::splat_sf(1.0))
@@ -123,12 +127,11 @@ impl<'a> Softmax<'a> {
             *last = add_to_key(*last, (keys - 1) % 2, self.last_key_bonus);
         }
 
+        // The first `clear` vectors hold only keys that every query sees.
         let rows = 2 * vectors.len() as isize;
         let within = |key: isize| (key - first as isize).clamp(-(SIDE as isize), rows) as i16;
-        let (horizon, end) = (
-            within(self.heads.horizon(query_tile * SIDE)),
-            within(keys as isize),
-        );
+        let horizon = within(self.heads.horizon(query_tile * SIDE));
+        let end = within(keys as isize);
         let clear = horizon.min(end).max(0) / 2;
         if let edge @ [_, ..] = &mut vectors[clear as usize..] {
             let queries = hvx::v_vand_vv(QUERY_OF_LANE, halves(self.query_bits));
@@ -145,6 +148,7 @@ impl<'a> Softmax<'a> {
         statistics: &mut Statistics,
         rescale: &mut Rescale,
     ) -> Outcome {
+        // Find the new peak, and make it the next reference. `top` and `rise` count from the old.
         let reference = reference(statistics);
         let top = ceiling(softmax_maximum(scores));
         let peak = hvx::vh_vmax_vhvh(statistics.peak, hvx::vh_vadd_vhvh_sat(reference, top));
@@ -155,24 +159,22 @@ impl<'a> Softmax<'a> {
             return Outcome::TooFar;
         }
 
-        // A chunk far below the peak keeps fewer bits, which bounds every exponent from here on.
+        // Make the weights. Those of a chunk far below the peak are taken from a higher top. They
+        // keep fewer bits, but every exponent from here on is bounded.
         let least = hvx::vh_vsub_vhvh(hvx::vh_vmax_vhvh(rise, Vector::zero()), halves(BELOW));
         let top = hvx::vh_vmax_vhvh(top, least);
         let sum = softmax_weights(scores, top);
 
+        // Bring this chunk and the earlier ones to the new peak. `shortfall`, from -12 to 0, is how
+        // far this chunk's top lies under it, and `decay` how far the old peak does.
         let shortfall = words(hvx::vh_vsub_vhvh(top, rise));
-        let decay = words(hvx::vh_vmax_vhvh(
-            hvx::vh_vsub_vhvh(statistics.peak, peak),
-            halves(-60),
-        ));
-        let size = hvx::vw_vsub_vwvw(
-            hvx::vuw_vlsr_vuwr(sum, SINGLE_FRACTION_BITS),
-            hvx::v_vsplat_r(SINGLE_BIAS - 1),
-        );
-        let size = hvx::vw_vmin_vwvw(
-            hvx::vw_vmax_vwvw(size, Vector::zero()),
-            hvx::v_vsplat_r(LARGEST_SUM),
-        );
+        let decay = hvx::vh_vsub_vhvh(statistics.peak, peak);
+        let decay = words(hvx::vh_vmax_vhvh(decay, halves(LEAST_DECAY)));
+        // `sum` is at most `2^size`. HMX divides the PV product by that, and `latest` undoes it.
+        let exponent = hvx::vuw_vlsr_vuwr(sum, SINGLE_FRACTION_BITS);
+        let size = hvx::vw_vsub_vwvw(exponent, hvx::v_vsplat_r(SINGLE_BIAS - 1));
+        let size = hvx::vw_vmax_vwvw(size, Vector::zero());
+        let size = hvx::vw_vmin_vwvw(size, hvx::v_vsplat_r(LARGEST_SUM));
         let latest = half_power(hvx::vw_vadd_vwvw(shortfall, size));
         *rescale = Rescale {
             bias: Bias {
@@ -202,6 +204,7 @@ impl<'a> Softmax<'a> {
 /// Hides all but the first `limits` keys of each query.
 #[inline(never)]
 fn softmax_hide(scores: &mut [Vector], limits: Vector) {
+    // Each lane's key: 0 in the low half of a word, and 1 in the high half.
     let mut key = hvx::v_vsplat_r(1 << 16);
     for scores in hot!(64, scores) {
         let seen = hvx::q_vcmp_gt_vhvh(limits, key);
@@ -220,11 +223,9 @@ fn softmax_maximum(scores: &[Tile]) -> Vector {
             tops[at % 4] = hvx::vhf_vmax_vhfvhf(tops[at % 4], scores);
         }
     }
-    let top = hvx::vhf_vmax_vhfvhf(
-        hvx::vhf_vmax_vhfvhf(tops[0], tops[1]),
-        hvx::vhf_vmax_vhfvhf(tops[2], tops[3]),
-    );
-    hvx::vhf_vmax_vhfvhf(
+    let max = hvx::vhf_vmax_vhfvhf;
+    let top = max(max(tops[0], tops[1]), max(tops[2], tops[3]));
+    max(
         hvx::vh_vshuffe_vhvh(top, top),
         hvx::vh_vshuffo_vhvh(top, top),
     )
@@ -233,6 +234,7 @@ fn softmax_maximum(scores: &[Tile]) -> Vector {
 /// Replaces each score by `2^(score - top + HEADROOM)`, and returns each query's FP32 sum.
 #[inline(never)]
 fn softmax_weights(scores: &mut [Tile], top: Vector) -> Vector {
+    // A score of `zero_at` or less has a weight of zero. `origin` is that score in fixed point.
     let zero_at = hvx::vh_vsub_vhvh(top, halves(HALF_BIAS as i16 + HEADROOM));
     let floor = hvx::vhf_equals_vh(zero_at);
     let origin = hvx::vh_vasl_vhr(zero_at, FRACTION_BITS);
@@ -243,21 +245,18 @@ fn softmax_weights(scores: &mut [Tile], top: Vector) -> Vector {
             // The floor is negative, so the smaller bit pattern is the larger number.
             let fixed = to_fixed(hvx::vuh_vmin_vuhvuh(vectors[at], floor));
             vectors[at] = exp2_fixed(hvx::vh_vsub_vhvh(fixed, origin));
+            // Widened, to sum the very weights that HMX will multiply.
             hvx::wqf32_vmpy_vhfvhf(vectors[at], one)
         };
         let first = weigh(0);
         let (mut even, mut odd) = (first.lo(), first.hi());
         for at in 1..PAIRS {
             let more = weigh(at);
-            (even, odd) = (
-                hvx::vqf32_vadd_vqf32vqf32(even, more.lo()),
-                hvx::vqf32_vadd_vqf32vqf32(odd, more.hi()),
-            );
+            even = hvx::vqf32_vadd_vqf32vqf32(even, more.lo());
+            odd = hvx::vqf32_vadd_vqf32vqf32(odd, more.hi());
         }
-        total = hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(
-            hvx::vqf32_vadd_vqf32vqf32(even, odd),
-            total,
-        ));
+        let both = hvx::vqf32_vadd_vqf32vqf32(even, odd);
+        total = hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(both, total));
     }
     total
 }
@@ -273,21 +272,17 @@ pub(super) const QUERY_OF_LANE: Vector = {
     Vector::from_lanes(words)
 };
 
+/// What HMX subtracts from the scores, as integers.
 fn reference(statistics: &Statistics) -> Vector {
-    let low = statistics.bias.low;
-    hvx::vh_vsub_vhvh(
-        Vector::zero(),
-        hvx::vh_equals_vhf(hvx::vh_vshuffo_vhvh(low, low)),
-    )
+    let offset = hvx::vh_vshuffo_vhvh(statistics.bias.low, statistics.bias.low);
+    hvx::vh_vsub_vhvh(Vector::zero(), hvx::vh_equals_vhf(offset))
 }
 
 /// FP16 rounded up to 16-bit integers, as far as they reach.
 fn ceiling(value: Vector) -> Vector {
     let largest = 32752.0;
-    let value = hvx::vhf_vmin_vhfvhf(
-        hvx::vhf_vmax_vhfvhf(value, Vector::splat_hf(-largest)),
-        Vector::splat_hf(largest),
-    );
+    let value = hvx::vhf_vmax_vhfvhf(value, Vector::splat_hf(-largest));
+    let value = hvx::vhf_vmin_vhfvhf(value, Vector::splat_hf(largest));
     let whole = hvx::vh_equals_vhf(value);
     let above = hvx::q_vcmp_gt_vhfvhf(value, hvx::vhf_equals_vh(whole));
     hvx::v_vmux_qvv(above, hvx::vh_vadd_vhvh(whole, halves(1)), whole)
@@ -326,18 +321,14 @@ fn words(halves: Vector) -> Vector {
 
 /// Two to each word, as FP16 in its low half.
 fn half_power(exponent: Vector) -> Vector {
-    hvx::vw_vasl_vwr(
-        hvx::vw_vadd_vwvw(exponent, hvx::v_vsplat_r(HALF_BIAS.into())),
-        FRACTION_BITS,
-    )
+    let biased = hvx::vw_vadd_vwvw(exponent, hvx::v_vsplat_r(HALF_BIAS.into()));
+    hvx::vw_vasl_vwr(biased, FRACTION_BITS)
 }
 
 /// Two to each word, as FP32.
 fn single_power(exponent: Vector) -> Vector {
-    hvx::vw_vasl_vwr(
-        hvx::vw_vadd_vwvw(exponent, hvx::v_vsplat_r(SINGLE_BIAS)),
-        SINGLE_FRACTION_BITS,
-    )
+    let biased = hvx::vw_vadd_vwvw(exponent, hvx::v_vsplat_r(SINGLE_BIAS));
+    hvx::vw_vasl_vwr(biased, SINGLE_FRACTION_BITS)
 }
 
 /// Whether any bit is set. A dry run has no scores, and takes the usual path.

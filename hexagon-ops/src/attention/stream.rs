@@ -7,38 +7,43 @@
 //! DMA  keys and mask in
 //! HMX  scores
 //! HVX  softmax              DMA  values in
-//! HMX  weighted values
-//! HVX  merge into FP32
+//! HMX  PV product
+//! HVX  merge into the FP32 accumulators
 //! ```
+//!
+//! A phase runs all five, and then each item moves on a stage. Its buffers follow it, because each
+//! ring of them rotates. A chunk's keys and values are fetched once, and serve all its items.
 
+use core::iter::zip;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use hvx_hmx_sys::Tile;
 
 use super::heads::Heads;
-use super::merge::{self, Sums};
-use super::plan::Plan;
+use super::merge::{self, Accumulator};
+use super::plan::Batching;
 use super::queries::Queries;
 use super::softmax::{Outcome, Rescale, Softmax, Statistics};
 use super::tiles::MaskTiles;
 use crate::arena::Arena;
 use crate::jobs::{Jobs, jobs};
 use crate::lead::Lead;
-use crate::npu::Team;
+use crate::npu::Threads;
 use crate::pipeline::{grid, grid_mut};
 use crate::tiled::transpose;
 use crate::{Error, Grid};
 
-/// Scores made again are close enough at once, unless they had saturated.
+/// A retry takes the peak that the last attempt found as its reference, so one is enough. But a
+/// score that saturated FP16 hides the true peak, which then takes a second.
 const RETRIES: usize = 2;
 
 /// One head's tensors in ordinary memory, and the rows of its queries to work on.
-pub(super) struct Stream<'a> {
-    pub(super) team: &'a Team<'a>,
+pub(super) struct KeyStream<'a> {
+    pub(super) threads: &'a Threads<'a>,
     pub(super) heads: &'a Heads,
     pub(super) softmax: &'a Softmax<'a>,
-    pub(super) plan: Plan,
+    pub(super) plan: Batching,
     /// The query tiles, counted through the group's heads.
     pub(super) batch: Range<usize>,
     /// `[key tile][channel tile]`.
@@ -58,7 +63,8 @@ pub(super) struct Mask<'a> {
     pub(super) gain: &'a [Tile],
 }
 
-/// With no rows while the pipeline fills or drains.
+/// One chunk of keys against one group of query tiles. It has no rows while the pipeline fills
+/// or drains.
 #[derive(Clone, Default)]
 struct Item {
     chunk: usize,
@@ -76,33 +82,33 @@ struct Operands<'a> {
     mask: &'a [Tile],
 }
 
-impl Stream<'_> {
+impl KeyStream<'_> {
     /// Replaces the batch of `group` by the result.
     pub(super) fn run(&self, mut vtcm: Arena<'_>, group: &mut Queries<'_>) -> Result<(), Error> {
-        let (team, width) = (self.team, self.heads.width());
+        let (threads, width) = (self.threads, self.heads.width());
         let queries = vtcm.take::<Tile>(self.batch.len() * width)?;
-        let sums = vtcm.take::<Sums>(queries.len())?;
+        let accumulators = vtcm.take::<Accumulator>(queries.len())?;
         let buffers = Buffers::new(&mut vtcm, self)?;
         let statistics = vtcm.take::<Statistics>(self.batch.len())?;
 
-        team.phase((), |lead| group.load(lead, self.batch.start, queries));
-        let each = queries.chunks_mut(width).zip(sums.chunks_mut(width));
-        let start = jobs(each.zip(&mut *statistics), |((tiles, sums), statistics)| {
+        threads.phase((), |lead| group.load(lead, self.batch.start, queries));
+        let each = zip(queries.chunks_mut(width), accumulators.chunks_mut(width));
+        let start = jobs(each.zip(&mut *statistics), |((tiles, own), statistics)| {
             transpose(tiles);
-            merge::clear(sums);
+            merge::clear(own);
             self.softmax.start(statistics);
         });
-        team.phase(start, |_| ());
+        threads.phase(start, |_| ());
 
-        self.attend(buffers, queries, statistics, sums);
+        self.attend(buffers, queries, statistics, accumulators);
 
-        let each = queries.chunks_mut(width).zip(sums.chunks(width));
-        let finish = jobs(each.zip(&*statistics), |((tiles, sums), statistics)| {
-            merge::normalise(sums, self.softmax.total(statistics), tiles);
+        let each = zip(queries.chunks_mut(width), accumulators.chunks(width));
+        let finish = jobs(each.zip(&*statistics), |((tiles, own), statistics)| {
+            merge::normalise(own, self.softmax.total(statistics), tiles);
             transpose(tiles);
         });
-        team.phase(finish, |_| ());
-        team.phase((), |lead| group.store(lead, self.batch.start, queries));
+        threads.phase(finish, |_| ());
+        threads.phase((), |lead| group.store(lead, self.batch.start, queries));
         Ok(())
     }
 
@@ -111,58 +117,54 @@ impl Stream<'_> {
         mut buffers: Buffers<'_>,
         queries: &[Tile],
         statistics: &mut [Statistics],
-        sums: &mut [Sums],
+        accumulators: &mut [Accumulator],
     ) {
         let mut stages: [Item; 5] = Default::default();
         for item in self.items().chain(core::iter::repeat_n(Item::default(), 4)) {
             stages.rotate_right(1);
             stages[0] = item;
-            let [load, score, weigh, mix, merge] = &stages;
+            let [load, score, weigh, pv, merge] = &stages;
             let Buffers {
                 keys: [other_keys, keys],
                 values: [next_values, values],
                 masks: [next_mask, mask, last_mask],
                 scores: [fresh, raw, weights],
-                partials: [mixed, partials],
+                partials: [new_partials, partials],
                 rescales: [new_rescales, rescales, last_rescales],
             } = &mut buffers;
 
+            // Bit `n` asks for a retry of the `n`th query tile of `weigh`.
             let far = AtomicU32::new(0);
+            let operands = |keys, mask| Operands {
+                queries,
+                keys,
+                mask,
+            };
             let (scored, weighed) = apart(statistics, &score.rows, &weigh.rows);
             let jobs = self
                 .softmax_jobs(weigh, u32::MAX, raw, weighed, new_rescales, &far)
-                .and(self.merge_jobs(merge, partials, last_rescales, sums));
-            self.team.phase(jobs, |lead| {
+                .and(self.merge_jobs(merge, partials, last_rescales, accumulators));
+            self.threads.phase(jobs, |lead| {
                 self.fetch_keys(lead, load, other_keys, next_mask);
                 self.fetch_values(lead, weigh, next_values);
-                let operands = Operands {
-                    queries,
-                    keys,
-                    mask,
-                };
-                self.score(lead, score, u32::MAX, operands, scored, fresh);
-                self.mix(lead, mix, values, weights, rescales, mixed);
+                self.score(lead, score, u32::MAX, operands(keys, mask), scored, fresh);
+                self.pv_product(lead, pv, values, weights, rescales, new_partials);
             });
 
             if far.load(Relaxed) != 0 {
-                let keys = if score.fetch.is_empty() {
-                    keys
-                } else {
-                    other_keys
-                };
-                let operands = Operands {
-                    queries,
-                    keys,
-                    mask: last_mask,
-                };
+                // `weigh` was scored a phase ago. If `score` has since begun a new chunk, the ring
+                // has rotated, and the earlier keys are in its other buffer. They are still there:
+                // a chunk has at least two items, so `load` has fetched none.
+                let same_chunk = score.fetch.is_empty();
+                let operands = operands(if same_chunk { keys } else { other_keys }, last_mask);
                 self.retry(weigh, &far, operands, raw, weighed, new_rescales);
             }
             buffers.advance(!load.fetch.is_empty(), !weigh.fetch.is_empty());
         }
     }
 
-    /// Chunk by chunk. Two items in a row never share a query tile, whose next scores need the
-    /// statistics of its last.
+    /// Chunk by chunk, each in at least two groups. So two items in a row never share a query tile,
+    /// whose next scores need the reference that the softmax of its last ones finds.
     fn items(&self) -> impl Iterator<Item = Item> {
         let len = self.batch.len();
         let groups = len.div_ceil(self.plan.group).max(2);
@@ -278,7 +280,7 @@ impl Stream<'_> {
         })
     }
 
-    /// Makes the scores that were too far from their reference again, outside the pipeline.
+    /// Repeats both stages for the rows in `far`, whose references have moved. The pipeline waits.
     #[cold]
     fn retry(
         &self,
@@ -291,20 +293,20 @@ impl Stream<'_> {
     ) {
         for _ in 0..RETRIES {
             let chosen = far.swap(0, Relaxed);
-            self.team.phase((), |lead| {
+            self.threads.phase((), |lead| {
                 self.score(lead, item, chosen, operands, statistics, scores);
             });
             let jobs = self.softmax_jobs(item, chosen, scores, statistics, rescales, far);
-            self.team.phase(jobs, |_| ());
+            self.threads.phase(jobs, |_| ());
             if far.load(Relaxed) == 0 {
                 return;
             }
         }
-        self.team.fault().overflow();
+        self.threads.fault().overflow();
     }
 
     /// Each chunk's own weighted mean of its values: a channel a row, and a query a column.
-    fn mix(
+    fn pv_product(
         &self,
         lead: &mut Lead<'_, '_>,
         item: &Item,
@@ -332,15 +334,16 @@ impl Stream<'_> {
         item: &Item,
         partials: &[Tile],
         rescales: &[Rescale],
-        sums: &mut [Sums],
+        accumulators: &mut [Accumulator],
     ) -> impl Jobs {
-        let (heads, fault, width) = (self.heads, self.team.fault(), self.heads.width());
+        let (heads, fault, width) = (self.heads, self.threads.fault(), self.heads.width());
         let partials = grid(partials, item.rows.len(), width);
-        let rows = sums[item.rows.start * width..item.rows.end * width].chunks_mut(width);
+        let tiles = item.rows.start * width..item.rows.end * width;
+        let rows = accumulators[tiles].chunks_mut(width);
         let first = self.batch.start + item.rows.start;
-        jobs(rows.enumerate(), move |(row, sums)| {
+        jobs(rows.enumerate(), move |(row, own)| {
             if !heads.visible(item.chunk, first + row).is_empty() {
-                fault.check_halves(merge::add(partials.row(row), &rescales[row], sums));
+                fault.check_halves(merge::add(partials.row(row), &rescales[row], own));
             }
         })
     }
@@ -357,7 +360,7 @@ struct Buffers<'v> {
 }
 
 impl<'v> Buffers<'v> {
-    fn new(vtcm: &mut Arena<'v>, stream: &Stream<'_>) -> Result<Self, Error> {
+    fn new(vtcm: &mut Arena<'v>, stream: &KeyStream<'_>) -> Result<Self, Error> {
         let (chunk, width) = (stream.heads.chunk_tiles(), stream.heads.width());
         let group = stream.plan.group;
         Ok(Self {

@@ -6,27 +6,13 @@ use super::heads::Heads;
 use super::plan::Footprint;
 use super::queries::Queries;
 use super::softmax::{QUERY_OF_LANE, Softmax};
-use super::stream::{Mask, Stream};
+use super::stream::{KeyStream, Mask};
 use crate::arena::Arena;
 use crate::jobs::jobs;
-use crate::npu::Team;
+use crate::npu::Threads;
 use crate::pipeline::{grid, pieces};
 use crate::tiled::SIDE;
 use crate::{Error, Grid, Npu};
-
-/// Replaces `queries` by their attention to `keys` and `values`, inside the caller's scope.
-///
-/// Each tensor is `[head][row tile][channel tile]` in ordinary memory, and every tile of `values`
-/// is transposed. Padding rows may hold any finite values.
-pub(crate) fn tiled(
-    npu: &mut Npu<'_>,
-    heads: &Heads,
-    queries: &mut [Tile],
-    keys: &[Tile],
-    values: &[Tile],
-) -> Result<(), Error> {
-    masked(npu, heads, queries, [keys, values], None)
-}
 
 /// An additive mask in tiles, which are finite and transposed.
 #[derive(Clone, Copy)]
@@ -46,9 +32,12 @@ impl<'a> MaskTiles<'a> {
     }
 }
 
-/// As [`tiled`], with a mask. The keys and the values may each have room for more rows, as a cache
-/// does: every head has an equal share of the tiles.
-pub(crate) fn masked(
+/// Replaces `queries` by their attention to the keys and values, inside the caller's scope.
+///
+/// Each tensor is `[head][row tile][channel tile]` in ordinary memory, and every tile of values is
+/// transposed. Padding rows may hold any finite values. The keys and the values may each have room
+/// for more rows, as a cache does: every head has an equal share of the tiles.
+pub(crate) fn tiled(
     npu: &mut Npu<'_>,
     heads: &Heads,
     queries: &mut [Tile],
@@ -65,16 +54,16 @@ pub(crate) fn masked(
     let is_uniform = mask.is_none_or(|mask| mask.head_step == 0 && !mask.per_query);
     let head_rows = heads.folded_rows().filter(|_| is_uniform).unwrap_or(SIDE);
 
-    let (team, mut vtcm) = npu.parts();
+    let (threads, mut vtcm) = npu.parts();
     let footprint = Footprint::of(heads, mask.is_some());
     vtcm.require(footprint.least_aligned())?;
     let group_tiles = (heads.group() * heads.query_tiles() * head_rows).div_ceil(SIDE);
     let plan = footprint.plan(vtcm.remaining(), group_tiles);
     let gain = match mask {
-        Some(_) => diagonal(&team, &mut vtcm, 1.0 / heads.scale())?,
+        Some(_) => diagonal(&threads, &mut vtcm, 1.0 / heads.scale())?,
         None => &[],
     };
-    let softmax = Softmax::new(heads, team.fault(), mask.is_some(), head_rows);
+    let softmax = Softmax::new(heads, threads.fault(), mask.is_some(), head_rows);
 
     let width = heads.width();
     for (key_head, tiles) in queries.chunks_mut(query_tiles / heads.kv_count).enumerate() {
@@ -89,9 +78,9 @@ pub(crate) fn masked(
             head_rows,
         };
         for batch in pieces(group_tiles, plan.batch) {
-            let (team, softmax) = (&team, &softmax);
-            let stream = Stream {
-                team,
+            let (threads, softmax) = (&threads, &softmax);
+            let stream = KeyStream {
+                threads,
                 heads,
                 softmax,
                 plan,
@@ -107,7 +96,11 @@ pub(crate) fn masked(
 }
 
 /// One tile with `value` along its diagonal.
-fn diagonal<'v>(team: &Team<'_>, vtcm: &mut Arena<'v>, value: f32) -> Result<&'v [Tile], Error> {
+fn diagonal<'v>(
+    threads: &Threads<'_>,
+    vtcm: &mut Arena<'v>,
+    value: f32,
+) -> Result<&'v [Tile], Error> {
     let tiles = vtcm.take::<Tile>(1)?;
     let fill = jobs(tiles.iter_mut(), |Tile(pairs)| {
         for (pair, even) in pairs.iter_mut().zip((0..).step_by(2)) {
@@ -116,6 +109,6 @@ fn diagonal<'v>(team: &Team<'_>, vtcm: &mut Arena<'v>, value: f32) -> Result<&'v
             *pair = hvx::v_vand_qv(diagonal, Vector::splat_hf(value));
         }
     });
-    team.phase(fill, |_| ());
+    threads.phase(fill, |_| ());
     Ok(tiles)
 }

@@ -7,10 +7,11 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use heterovdiff_layout::decoder::{Attend, Buffer};
 use hvx_hmx_sys::Tile;
 
+use super::StepInputs;
 use super::gather::{Place, copy_lanes, gather};
-use super::{Call, rows_map};
 use crate::attention::{self, Heads};
 use crate::jobs::jobs;
+use crate::map::Map;
 use crate::pipeline::pieces;
 use crate::tiled::{SIDE, transpose};
 use crate::{Error, Grid, GridMut, Npu};
@@ -21,7 +22,7 @@ const JOBS: usize = 6;
 /// `target` has room for the result, the packed keys and the packed values.
 pub(super) fn run(
     npu: &mut Npu<'_>,
-    call: &Call<'_, '_>,
+    call: &StepInputs<'_, '_>,
     work: &Attend,
     target: &mut [Tile],
 ) -> Result<(), Error> {
@@ -33,47 +34,41 @@ pub(super) fn run(
     let (keys, values) = scratch[..2 * packed].split_at_mut(packed);
     pack(npu, call, key, GridMut::dense(keys, depth), |_| ())?;
     pack(npu, call, value, GridMut::dense(values, depth), transpose)?;
-    let (team, vtcm) = npu.parts();
-    let map = rows_map(Grid::dense(query, depth), GridMut::dense(result, depth));
-    map.run(&team, vtcm, |_, from, to| {
-        copy_lanes(
-            cast_slice(from.row(0)),
-            cast_slice_mut(to.into_row(0)),
-            SIDE,
-        );
+    let (threads, vtcm) = npu.parts();
+    let (from, to) = (Grid::dense(query, depth), GridMut::dense(result, depth));
+    Map::new(from, to, [1; 2]).run(&threads, vtcm, |_, from, to| {
+        let to = cast_slice_mut(to.into_row(0));
+        copy_lanes(cast_slice(from.row(0)), to, SIDE);
     })?;
     let heads = Heads::new(1, depth * SIDE, call.rows * call.columns() * SIDE, pixels);
     // Padding channels do not count in the scale.
     let heads = heads.with_scale(Heads::new(1, work.channels, pixels, pixels).scale());
-    attention::tiled(npu, &heads, result, keys, values)
+    attention::tiled(npu, &heads, result, [keys, values], None)
 }
 
 /// Writes the pixels of `source` in order, 32 to a row of `packed`.
 fn pack(
     npu: &mut Npu<'_>,
-    call: &Call<'_, '_>,
+    call: &StepInputs<'_, '_>,
     source: Buffer,
     mut packed: GridMut<'_, Tile>,
     finish: fn(&mut [Tile]),
 ) -> Result<(), Error> {
-    let (team, mut vtcm) = npu.parts();
+    let (threads, mut vtcm) = npu.parts();
     let (width, columns, depth) = (call.width, call.columns(), packed.columns());
     let (source, row_tiles, pixels) = (call.tiles(source)?, columns * depth, call.rows * width);
-    let most_rows = call.rows.min((JOBS * SIDE).div_ceil(width) + 1);
+    let most_rows = |jobs: usize| call.rows.min((jobs * SIDE).div_ceil(width) + 1);
     // Narrow frames have a row of tiles for every few pixels.
-    let step = if most_rows * row_tiles <= 1024 {
-        JOBS
-    } else {
-        1
-    };
-    let rows = vtcm.take::<Tile>(call.rows.min((step * SIDE).div_ceil(width) + 1) * row_tiles)?;
-    let staged = vtcm.take::<Tile>(step * depth)?;
-    for piece in pieces(packed.rows(), step) {
+    let fits = most_rows(JOBS) * row_tiles <= 1024;
+    let per_phase = if fits { JOBS } else { 1 };
+    let rows = vtcm.take::<Tile>(most_rows(per_phase) * row_tiles)?;
+    let staged = vtcm.take::<Tile>(per_phase * depth)?;
+    for piece in pieces(packed.rows(), per_phase) {
         let first_row = piece.start * SIDE / width;
         let end_row = call.rows.min((piece.end * SIDE).div_ceil(width));
         let from = &source[first_row * row_tiles..end_row * row_tiles];
         let (rows, staged) = (&mut rows[..from.len()], &mut staged[..piece.len() * depth]);
-        team.phase((), |lead| {
+        threads.phase((), |lead| {
             lead.copy(Grid::from(from), GridMut::from(&mut *rows))
         });
         let work = |(index, column): (usize, &mut [Tile])| {
@@ -85,12 +80,10 @@ fn pack(
             });
             finish(column);
         };
-        team.phase(
-            jobs(piece.clone().zip(staged.chunks_mut(depth)), work),
-            |_| (),
-        );
+        let columns = piece.clone().zip(staged.chunks_mut(depth));
+        threads.phase(jobs(columns, work), |_| ());
         let to = packed.reborrow().row_range(piece);
-        team.phase((), |lead| lead.copy(Grid::dense(staged, depth), to));
+        threads.phase((), |lead| lead.copy(Grid::dense(staged, depth), to));
     }
     Ok(())
 }

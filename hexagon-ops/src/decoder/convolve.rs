@@ -1,11 +1,21 @@
 //! Convolution as an implicit GEMM on HMX.
 //!
-//! A pixel's left and right neighbours are in the same lane of the adjacent columns of tiles. So the
-//! three taps of one kernel row are one run of consecutive tiles, and no window is ever copied. Only
-//! at the ends of a row does the neighbour lie in the column at the other end, one lane off.
+//! A row of the picture is stored as `S` *columns* of tiles, with pixel `x` in tile row (*lane*)
+//! `x / S` of column `x % S`. For 96 pixels:
 //!
-//! The weights stay in VTCM while the rows stream past, one row a phase through five stages: DMA in,
-//! the shift of the two edge columns, HMX, the epilogue, DMA out.
+//! ```text
+//!          left edge | column 0  column 1  column 2 | right edge
+//! lane 0     zero    |    0         1         2     |     3
+//! lane 1       2     |    3         4         5     |     6
+//! ```
+//!
+//! A pixel's left and right neighbours are thus in the same lane of the adjacent columns. So the
+//! three taps of one kernel row are one run of consecutive tiles, and no window is ever copied.
+//! Each edge is a copy of the column at the other end, shifted by one lane. HMX accumulates a run
+//! for each kernel row of each frame, and its store applies the weights' scales and the bias.
+//!
+//! A panel of weights stays in VTCM while a strip of columns streams past, one row a phase through
+//! five stages: DMA in, the shift of the edges, HMX, the epilogue (residual and ReLU), DMA out.
 
 use core::ops::Range;
 
@@ -15,14 +25,14 @@ use hvx_hmx_sys::{Qf32Pair, Tile, Vector, hot, hvx};
 
 use super::gather::{Pairs, shift_earlier, shift_later};
 use super::tiling::{EARLY_ROWS, RESIDUAL_ROWS, RESULT_ROWS, Tiling};
-use super::{Call, cast};
+use super::{StepInputs, cast};
 use crate::arena::Arena;
 use crate::fault::Fault;
 use crate::gemm::{Linear, Panel, Scaling};
 use crate::jobs::{Jobs, jobs};
 use crate::lanes;
 use crate::lead::Lead;
-use crate::npu::Team;
+use crate::npu::Threads;
 use crate::pipeline::pieces;
 use crate::tiled::SIDE;
 use crate::{Error, Grid, GridMut, Npu};
@@ -32,11 +42,11 @@ const TILES_PER_JOB: usize = 16;
 
 pub(super) fn run(
     npu: &mut Npu<'_>,
-    call: &Call<'_, '_>,
+    call: &StepInputs<'_, '_>,
     work: &Convolve,
     target: &mut [Tile],
 ) -> Result<(), Error> {
-    let (team, mut vtcm) = npu.parts();
+    let (threads, mut vtcm) = npu.parts();
     let kernel = work.kernel;
     let linear = Linear::new(kernel.matrix(work.weights).view(call.weights)?)?;
     let linear = linear.with_bias(cast(&call.weights[kernel.bias(work.weights)])?)?;
@@ -53,7 +63,7 @@ pub(super) fn run(
     for part in pieces(outputs, tiling.outputs) {
         let mut vtcm = vtcm.lend();
         let linear = linear.outputs_in(part.start * SIDE..part.end * SIDE);
-        let panel = Panel::load(&team, &mut vtcm, &linear, Scaling::Whole)?;
+        let panel = Panel::load(&threads, &mut vtcm, &linear, Scaling::Whole)?;
         for strip in pieces(call.columns(), tiling.columns) {
             let sweep = Sweep {
                 work,
@@ -66,7 +76,7 @@ pub(super) fn run(
                 panel: &panel,
             };
             let target = target.reborrow().column_range(part.clone());
-            sweep.run(&team, vtcm.lend(), target)?;
+            sweep.run(&threads, vtcm.lend(), target)?;
         }
     }
     Ok(())
@@ -91,7 +101,7 @@ impl<'a> Sweep<'a> {
     #[inline(never)]
     fn run(
         &self,
-        team: &Team<'_>,
+        threads: &Threads<'_>,
         mut vtcm: Arena<'_>,
         mut target: GridMut<'_, Tile>,
     ) -> Result<(), Error> {
@@ -103,11 +113,12 @@ impl<'a> Sweep<'a> {
         }
         let mut results = vtcm.take_each::<Tile, RESULT_ROWS>(self.strip.len() * outputs)?;
         let mut residuals = vtcm.take_each::<Tile, RESIDUAL_ROWS>(self.strip.len() * outputs)?;
-        let fault = team.fault();
+        let fault = threads.fault();
 
         // Line `n` is the operand row under the top of the kernel for row `n` of the target.
         let lines = self.rows + side - 1;
         for phase in 0..lines + EARLY_ROWS + RESULT_ROWS - 1 {
+            // The first two stages count lines. The others count rows, once the window is full.
             let at = |stage: usize, len: usize| phase.checked_sub(stage).filter(|&n| n < len);
             let line = |stage| self.work.operand_row(at(stage, lines)?, 0);
             let row = |stage: usize| at(EARLY_ROWS + side - 1 + stage, self.rows);
@@ -120,7 +131,7 @@ impl<'a> Sweep<'a> {
                 .map(|_| self.edge_jobs(arrived));
             let epilogue = row(1).map(|_| epilogue_jobs(raw, added, self.work.relu, fault));
             let leaving = row(2).map(|row| target.reborrow().row_range(self.strip_of(row)));
-            team.phase((epilogue, edges), |lead| {
+            threads.phase((epilogue, edges), |lead| {
                 if let Some(line) = line(0) {
                     self.fetch(lead, line, arriving);
                 }
@@ -158,17 +169,11 @@ impl<'a> Sweep<'a> {
     {
         let (columns, edge) = (self.columns, self.work.kernel.side / 2);
         let left = self.strip.start.checked_sub(1).unwrap_or(columns - 1);
-        let right = if self.strip.end < columns {
-            self.strip.end
-        } else {
-            0
-        };
+        let is_inner = self.strip.end < columns;
+        let right = if is_inner { self.strip.end } else { 0 };
         let runs = [left..left + edge, self.strip.clone(), right..right + edge];
-        for (operand, mut rest) in self
-            .operands
-            .iter()
-            .zip(slot.chunks_mut(self.frame_tiles()))
-        {
+        let frames = slot.chunks_mut(self.frame_tiles());
+        for (operand, mut rest) in self.operands.iter().zip(frames) {
             let Some(operand) = operand else { continue };
             for run in runs.iter().filter(|run| run.start < run.end) {
                 let to;
@@ -204,6 +209,7 @@ impl<'a> Sweep<'a> {
         results: &'p mut [Tile],
     ) {
         let Kernel { time, side, .. } = self.work.kernel;
+        // For each kernel row that lies on the picture: its operand's tiles, and its first weight.
         let span = side * self.depth;
         let (mut runs, mut count): ([(&[Tile], usize); 3 * MAX_SIDE], _) = (Default::default(), 0);
         for frame in (0..time).filter(|&frame| self.operands[frame].is_some()) {
@@ -218,10 +224,8 @@ impl<'a> Sweep<'a> {
             lead.bias(&constants.bias);
             for (column, results) in results.chunks_mut(self.panel.columns().len()).enumerate() {
                 for &(tiles, first) in &runs[..count] {
-                    lead.accumulate(
-                        &tiles[column * self.depth..][..span],
-                        &weights[first..][..span],
-                    );
+                    let taps = &tiles[column * self.depth..][..span];
+                    lead.accumulate(taps, &weights[first..][..span]);
                 }
                 lead.store(&mut results[output]);
             }
@@ -235,23 +239,19 @@ fn epilogue_jobs(
     relu: bool,
     fault: &Fault,
 ) -> impl Jobs {
-    jobs(
-        results.chunks_mut(TILES_PER_JOB).enumerate(),
-        move |(job, tiles)| {
-            // Before the sum too, since a residual could hide that HMX saturated.
+    let pieces = results.chunks_mut(TILES_PER_JOB).enumerate();
+    jobs(pieces, move |(job, tiles)| {
+        // Before the sum too, since a residual could hide that HMX saturated.
+        fault.check_tiles(tiles);
+        if let Some(added) = added {
+            let added = cast_slice(&added[job * TILES_PER_JOB..]);
+            add_residual(cast_slice_mut(tiles), added);
             fault.check_tiles(tiles);
-            if let Some(added) = added {
-                add_residual(
-                    cast_slice_mut(tiles),
-                    cast_slice(&added[job * TILES_PER_JOB..]),
-                );
-                fault.check_tiles(tiles);
-            }
-            if relu {
-                clamp_negatives(cast_slice_mut(tiles));
-            }
-        },
-    )
+        }
+        if relu {
+            clamp_negatives(cast_slice_mut(tiles));
+        }
+    })
 }
 
 #[inline(never)]
@@ -260,10 +260,8 @@ fn add_residual(results: &mut [[Vector; 4]], added: &[[Vector; 4]]) {
         for (pair, &added) in results.iter_mut().zip(added) {
             // Through qf32, so that the sum is rounded once.
             let one = Vector::splat_h(lanes::HALF_ONE);
-            let [own, added] = [
-                hvx::wqf32_vmpy_vhfvhf(*pair, one),
-                hvx::wqf32_vmpy_vhfvhf(added, one),
-            ];
+            let own = hvx::wqf32_vmpy_vhfvhf(*pair, one);
+            let added = hvx::wqf32_vmpy_vhfvhf(added, one);
             *pair = hvx::vhf_equals_wqf32(Qf32Pair::new(
                 hvx::vqf32_vadd_vqf32vqf32(own.lo(), added.lo()),
                 hvx::vqf32_vadd_vqf32vqf32(own.hi(), added.hi()),

@@ -19,9 +19,8 @@ use heterovdiff_layout::LayoutError;
 use heterovdiff_layout::decoder::{Buffer, Format, Record, Sources, Step, Work};
 use hvx_hmx_sys::Tile;
 
-use crate::map::Map;
 use crate::tiled::SIDE;
-use crate::{Error, Grid, GridMut, Npu, Operation};
+use crate::{Error, Npu, Operation};
 
 const MISALIGNED: LayoutError = LayoutError::Misaligned("a decoder buffer");
 
@@ -56,7 +55,7 @@ pub fn run_step(
     step.check(Format::HalfTiles, weights.len())?;
     let (target, sources) = step.target.split(banks)?;
     let target = bytemuck::try_cast_slice_mut(target).map_err(|_| MISALIGNED)?;
-    let call = Call {
+    let call = StepInputs {
         rows: step.rows,
         width: step.width,
         weights,
@@ -76,14 +75,14 @@ pub fn run_step(
 }
 
 /// What a checked step reads.
-struct Call<'a, 'b> {
+struct StepInputs<'a, 'b> {
     rows: usize,
     width: usize,
     weights: &'a [u8],
     sources: Sources<'a, 'b>,
 }
 
-impl<'a> Call<'a, '_> {
+impl<'a> StepInputs<'a, '_> {
     /// Columns of tiles in a row.
     fn columns(&self) -> usize {
         self.width.div_ceil(SIDE)
@@ -91,15 +90,6 @@ impl<'a> Call<'a, '_> {
 
     fn tiles(&self, buffer: Buffer) -> Result<&'a [Tile], Error> {
         cast(self.sources.get(buffer)?)
-    }
-}
-
-/// One job for each row.
-fn rows_map<'a>(from: Grid<'a, Tile>, to: GridMut<'a, Tile>) -> Map<'a> {
-    Map {
-        from: from.cast(),
-        to: to.cast(),
-        heights: [1; 2],
     }
 }
 

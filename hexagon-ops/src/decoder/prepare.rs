@@ -6,28 +6,29 @@ use hvx_hmx_sys::Tile;
 
 use super::gather::{Pairs, Place, copy_lanes, gather};
 use super::norm::Norm;
-use super::{Call, cast, rows_map};
+use super::{StepInputs, cast};
 use crate::activation::silu;
+use crate::map::Map;
 use crate::parameter::Parameter;
 use crate::tiled::SIDE;
 use crate::{Error, Grid, GridMut, Npu};
 
 pub(super) fn run(
     npu: &mut Npu<'_>,
-    call: &Call<'_, '_>,
+    call: &StepInputs<'_, '_>,
     work: &Prepare,
     target: &mut [Tile],
 ) -> Result<(), Error> {
-    let (team, mut vtcm) = npu.parts();
+    let (threads, mut vtcm) = npu.parts();
     let (columns, depth) = (call.columns(), work.channels.div_ceil(SIDE));
     let gain = match work.activation {
         Activation::None => &[],
         _ => cast(&call.weights[work.gain_bytes()])?,
     };
     let norm = Norm {
-        gain: Parameter::Plain(gain).stage(&team, &mut vtcm)?,
+        gain: Parameter::Plain(gain).stage(&threads, &mut vtcm)?,
         share: 1.0 / work.channels as f32,
-        fault: team.fault(),
+        fault: threads.fault(),
     };
     let finish = |column: &mut [Pairs]| {
         if work.activation != Activation::None {
@@ -43,7 +44,7 @@ pub(super) fn run(
     let source = call.tiles(work.source)?;
     if !work.upsample {
         let (from, to) = (Grid::dense(source, depth), GridMut::dense(target, depth));
-        return rows_map(from, to).run(&team, vtcm, |unit, from, to| {
+        return Map::new(from, to, [1; 2]).run(&threads, vtcm, |unit, from, to| {
             let column = cast_slice_mut(to.into_row(0));
             copy_lanes(cast_slice(from.row(0)), column, lanes(unit % columns));
             finish(column);
@@ -57,7 +58,7 @@ pub(super) fn run(
         let (first, count) = (work.source_row(start), (call.rows - start).div_ceil(2));
         let from = source.row_range(first..first + count);
         let to = GridMut::new(&mut target[start * row..], count, row, 2 * row)?;
-        rows_map(from, to).run(&team, vtcm.lend(), |_, from, to| {
+        Map::new(from, to, [1; 2]).run(&threads, vtcm.lend(), |_, from, to| {
             let (from, row): (&[Pairs], _) =
                 (cast_slice(from.row(0)), cast_slice_mut(to.into_row(0)));
             for (index, column) in row.chunks_mut(depth).enumerate() {

@@ -57,7 +57,7 @@ impl Tiling {
         let depth = kernel.taps() * kernel.inputs.div_ceil(SIDE);
         let operands = (kernel.side + EARLY_ROWS) * kernel.time * self.operand_tiles(kernel);
         let results = (RESULT_ROWS + RESIDUAL_ROWS) * self.columns * self.outputs;
-        // A column's constants take under a tile. The INT8 levels pass through the rows' place.
+        // A column's constants take under a tile. The INT8 weights are staged where the rows go.
         self.outputs * (depth + 1) + (operands + results).max(depth + self.outputs) + 1
     }
 }

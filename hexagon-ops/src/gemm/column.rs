@@ -13,10 +13,11 @@ use crate::dequant::Multiplier;
 use crate::fault::Fault;
 use crate::jobs::jobs;
 use crate::lanes::{self, mul};
-use crate::npu::Team;
+use crate::npu::Threads;
 use crate::parameter;
 
-/// A sum of levels times inputs of unit size is about this large, and may be 65,504 times larger.
+/// INT8 values times inputs of unit size add up to about this. With deferred scaling HMX divides by
+/// it before it stores FP16, so a sum may be 65,504 times larger.
 pub(super) const HEADROOM: f32 = 4096.0;
 /// Scales below this count as this, in choosing a power of two.
 pub(super) const LEAST_POWER: f32 = 1.0 / (1_u64 << 60) as f32;
@@ -47,14 +48,14 @@ pub(crate) struct Column {
 
 /// Fills `columns` for `linear`.
 pub(super) fn prepare(
-    team: &Team<'_>,
+    threads: &Threads<'_>,
     mut vtcm: Arena<'_>,
     linear: &Linear<'_>,
     scaling: Scaling<'_>,
     columns: &mut [Column],
 ) -> Result<(), Error> {
     let mut fetch = |values: &[f32]| {
-        parameter::fetch(team, &mut vtcm, values, linear.outputs()).map(|vectors| &*vectors)
+        parameter::fetch(threads, &mut vtcm, values, linear.outputs()).map(|vectors| &*vectors)
     };
     // What is missing is the base scales times zero.
     let base = (fetch(linear.base.scales)?, linear.base.gain);
@@ -65,7 +66,7 @@ pub(super) fn prepare(
     };
     let adapter = optional(linear.up().map(|up| (up.scales, up.gain)))?;
     let bias = optional(linear.bias.map(|bias| (bias, 1.0)))?;
-    let fault = team.fault();
+    let fault = threads.fault();
     let work = |(job, columns): (usize, &mut [Column])| {
         let first = job * COLUMNS_PER_JOB;
         let sources = Sources([base, adapter, bias].map(|(values, gain)| (&values[first..], gain)));
@@ -79,7 +80,7 @@ pub(super) fn prepare(
             }
         }
     };
-    team.phase(
+    threads.phase(
         jobs(columns.chunks_mut(COLUMNS_PER_JOB).enumerate(), work),
         |_| (),
     );
@@ -146,11 +147,13 @@ impl Column {
     /// Divides both scales by the larger one's power of two, kept in `range`, and returns it.
     #[inline(always)]
     fn set_multipliers(&mut self, [base, adapter]: [Vector; 2], range: [f32; 2]) -> Vector {
+        // Infinity's bits are the exponent's mask. Positive floats order as integers.
         let power = hvx::v_vand_vv(largest(base, adapter), Vector::splat_sf(f32::INFINITY));
         let power = hvx::vw_vmin_vwvw(
             hvx::vw_vmax_vwvw(power, Vector::splat_sf(range[0])),
             Vector::splat_sf(range[1]),
         );
+        // Mirroring the exponent about that of 1 inverts a power of two.
         let inverse = hvx::vw_vsub_vwvw(Vector::splat_w(2 * 1_f32.to_bits()), power);
         self.base = Multiplier::new(mul(base, inverse));
         self.adapter = Multiplier::new(mul(adapter, inverse));
@@ -160,6 +163,7 @@ impl Column {
     /// `power` is a normal FP16 power of two, as FP32. `bias` is FP16, in each word's high half.
     #[inline(always)]
     fn set_hmx(&mut self, power: Vector, bias: Vector) {
+        // To FP16 in the low half: from an exponent bias of 127 to 15, and from 23 fraction bits to 10.
         let scale = hvx::vuw_vlsr_vuwr(
             hvx::vw_vsub_vwvw(power, Vector::splat_w((127 - 15) << 23)),
             13,

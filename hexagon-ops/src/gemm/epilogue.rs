@@ -13,10 +13,10 @@ use crate::arena::{ALIGN, Arena};
 use crate::fault::{Fault, Peaks};
 use crate::jobs::{Jobs, jobs};
 use crate::lanes::{self, WORDS};
-use crate::norm::{LayerNorm, RmsNorm, Staged};
-use crate::npu::Team;
-use crate::parameter::Parameter;
-use crate::pipeline::{Pair, Rows, clear_rows, grid_mut};
+use crate::norm::{Norm, Staged};
+use crate::npu::Threads;
+use crate::parameter;
+use crate::pipeline::{RowPair, StagedRows, clear_rows, grid_mut};
 use crate::tiled::{SIDE, Tiled, TiledMut, transpose};
 use crate::{Error, Grid, GridMut, Npu};
 
@@ -30,9 +30,10 @@ pub(crate) enum Finish<'a> {
     Transpose,
     Activate(Activation),
     Gated(Gated<'a>),
-    RmsNorm(RmsNorm<'a>),
+    /// With the RoPE table, if RoPE follows.
+    RmsNorm(Norm<'a>, Option<Grid<'a, f32>>),
     /// The residual's norm replaces the products.
-    LayerNorm(LayerNorm<'a>),
+    LayerNorm(Norm<'a>),
 }
 
 /// A gated activation, of which the products are one operand.
@@ -65,21 +66,12 @@ pub(super) struct Products<'a> {
     pub(super) valid: usize,
 }
 
-impl<'a> Finish<'a> {
-    pub(super) fn turns(&self) -> Option<Grid<'a, f32>> {
-        match self {
-            Self::RmsNorm(norm) => norm.turns,
-            _ => None,
-        }
-    }
-}
-
 /// Where products go.
 pub(crate) struct Output<'a> {
     pub(super) tiles: Option<TiledMut<'a>>,
     pub(super) residual: Option<GridMut<'a, f32>>,
     pub(super) addend: Addend<'a>,
-    gate: Option<Parameter<'a>>,
+    gate: Option<&'a [f32]>,
     pub(super) finish: Finish<'a>,
 }
 
@@ -94,28 +86,21 @@ impl<'a> Output<'a> {
         }
     }
 
-    /// Adds the products, times `gate`, to `rows`.
-    pub(crate) fn residual(rows: GridMut<'a, f32>, gate: Option<Parameter<'a>>) -> Self {
+    /// Writes `addend` plus the products, times `gate`, to `rows`. With a `norm`, also writes that
+    /// of the sum to its tiles.
+    pub(crate) fn residual(
+        rows: GridMut<'a, f32>,
+        addend: Addend<'a>,
+        gate: Option<&'a [f32]>,
+        norm: Option<(Norm<'a>, TiledMut<'a>)>,
+    ) -> Self {
+        let (norm, tiles) = norm.unzip();
         Self {
-            tiles: None,
+            tiles,
             residual: Some(rows),
-            addend: Addend::Output,
+            addend,
             gate,
-            finish: Finish::Check,
-        }
-    }
-
-    /// Adds the products to `addend` instead, on their way to the rows.
-    pub(crate) fn added_to(self, addend: Addend<'a>) -> Self {
-        Self { addend, ..self }
-    }
-
-    /// Also writes the norm of the new residual to `tiles`.
-    pub(crate) fn then_normalise(self, norm: LayerNorm<'a>, tiles: TiledMut<'a>) -> Self {
-        Self {
-            tiles: Some(tiles),
-            finish: Finish::LayerNorm(norm),
-            ..self
+            finish: norm.map_or(Finish::Check, Finish::LayerNorm),
         }
     }
 
@@ -130,21 +115,19 @@ impl<'a> Output<'a> {
     }
 
     pub(super) fn side(&self) -> Side {
-        match self.residual {
-            Some(_) => Side::Residual,
-            None if matches!(self.finish, Finish::Gated(_)) => Side::Tiles,
-            None => Side::Fixed(
-                self.finish
-                    .turns()
-                    .map_or(0, |turns| turns.columns() / WORDS),
-            ),
+        match self.finish {
+            _ if self.residual.is_some() => Side::Residual,
+            Finish::Gated(_) => Side::Tiles,
+            Finish::RmsNorm(_, Some(rope)) => Side::Fixed(rope.columns() / WORDS),
+            _ => Side::Fixed(0),
         }
     }
 
     /// The VTCM that the parameters take, if there is a norm.
     pub(super) fn norm_bytes(&self) -> Option<usize> {
         match self.finish {
-            Finish::RmsNorm(norm) => Some(norm.gain.bytes() + ALIGN),
+            Finish::RmsNorm(norm, _) => Some(norm.gain.bytes() + ALIGN),
+            // The gate, the gain and the bias.
             Finish::LayerNorm(norm) => Some(3 * norm.gain.bytes() + ALIGN),
             _ => None,
         }
@@ -152,7 +135,7 @@ impl<'a> Output<'a> {
 
     /// The VTCM that the gate takes.
     pub(super) fn gate_bytes(&self) -> usize {
-        self.gate.map_or(0, |gate| gate.bytes() + ALIGN)
+        self.gate.map_or(0, |gate| size_of_val(gate) + ALIGN)
     }
 
     pub(super) fn without_norm(self) -> Self {
@@ -170,9 +153,11 @@ impl<'a> Output<'a> {
     /// Runs the norm that [`Output::without_norm`] left out. It gives the same bits.
     pub(super) fn normalise(self, npu: &mut Npu<'_>, rows: usize) -> Result<(), Error> {
         match (self.finish, self.residual, self.tiles) {
-            (Finish::RmsNorm(norm), _, Some(tiles)) => norm.run(npu, tiles, rows),
+            (Finish::RmsNorm(norm, rope), _, Some(tiles)) => {
+                norm.run_on_tiles(npu, tiles, rows, rope)
+            }
             (Finish::LayerNorm(norm), Some(rows), Some(tiles)) => {
-                norm.run(npu, rows.into(), tiles.into_plain())
+                norm.run_on_rows(npu, rows.into(), tiles.into_plain())
             }
             _ => Ok(()),
         }
@@ -181,25 +166,30 @@ impl<'a> Output<'a> {
     /// Brings the parameters into VTCM.
     pub(super) fn stage<'v>(
         &self,
-        team: &Team<'_>,
+        threads: &Threads<'_>,
         vtcm: &mut Arena<'v>,
-    ) -> Result<Epilogue<'v>, Error> {
-        let gate = self.gate.map(|gate| gate.stage(team, vtcm)).transpose()?;
+    ) -> Result<StagedFinish<'v>, Error> {
+        let gate = self
+            .gate
+            .map(|gate| parameter::fetch(threads, vtcm, gate, gate.len()));
+        let gate = gate.transpose()?.map(|gate| &*gate);
         Ok(match self.finish {
-            Finish::LayerNorm(norm) => Epilogue::Residual(gate, Some(norm.stage(team, vtcm)?)),
-            _ if self.residual.is_some() => Epilogue::Residual(gate, None),
-            Finish::RmsNorm(norm) => Epilogue::RmsNorm(norm.stage(team, vtcm)?),
-            Finish::Check => Epilogue::Check,
-            Finish::Transpose => Epilogue::Transpose,
-            Finish::Activate(function) => Epilogue::Activate(function),
-            Finish::Gated(op) => Epilogue::Gated(op.function, op.activates_other),
+            Finish::LayerNorm(norm) => {
+                StagedFinish::Residual(gate, Some(norm.stage(threads, vtcm)?))
+            }
+            _ if self.residual.is_some() => StagedFinish::Residual(gate, None),
+            Finish::RmsNorm(norm, _) => StagedFinish::RmsNorm(norm.stage(threads, vtcm)?),
+            Finish::Check => StagedFinish::Check,
+            Finish::Transpose => StagedFinish::Transpose,
+            Finish::Activate(function) => StagedFinish::Activate(function),
+            Finish::Gated(op) => StagedFinish::Gated(op.function, op.activates_other),
         })
     }
 }
 
 /// A [`Finish`] whose parameters are in VTCM.
 #[derive(Clone, Copy)]
-pub(super) enum Epilogue<'v> {
+pub(super) enum StagedFinish<'v> {
     Check,
     Transpose,
     Activate(Activation),
@@ -210,7 +200,7 @@ pub(super) enum Epilogue<'v> {
     Residual(Option<&'v [Vector]>, Option<Staged<'v>>),
 }
 
-impl<'v> Epilogue<'v> {
+impl<'v> StagedFinish<'v> {
     pub(super) fn scaling(&self, columns: Range<usize>) -> Scaling<'v> {
         match self {
             Self::Residual(gate, _) => Scaling::Deferred(gate.map(|gate| &gate[columns])),
@@ -221,7 +211,7 @@ impl<'v> Epilogue<'v> {
     pub(super) fn jobs(&self, fault: &Fault, columns: &[Column], stage: Products<'_>) -> impl Jobs {
         if let Self::RmsNorm(_) | Self::Residual(..) = self {
             let height = stage.tiles.len() / columns.len() * SIDE;
-            let rows = Rows {
+            let rows = StagedRows {
                 plain: grid_mut(cast_slice_mut(stage.side), height, stage.side_width),
                 valid: stage.valid,
                 tiles: stage.tiles,
@@ -259,7 +249,7 @@ impl<'v> Epilogue<'v> {
         }
     }
 
-    fn finish_pair(&self, mut pair: Pair<'_>, columns: &[Column], peaks: &mut Peaks) {
+    fn finish_pair(&self, mut pair: RowPair<'_>, columns: &[Column], peaks: &mut Peaks) {
         match self {
             Self::RmsNorm(norm) => norm.rms(pair, peaks),
             Self::Residual(_, norm) => {
@@ -275,8 +265,9 @@ impl<'v> Epilogue<'v> {
     }
 }
 
+/// Finishes the scaling that HMX deferred, and adds the result to the FP32 rows.
 #[inline(never)]
-fn add_to_residual(pair: &mut Pair<'_>, columns: &[Column], peaks: &mut Peaks) {
+fn add_to_residual(pair: &mut RowPair<'_>, columns: &[Column], peaks: &mut Peaks) {
     let [even, odd] = pair.plain.reborrow().into_pair();
     let (mut stored, mut sums) = (peaks.halves, peaks.floats);
     let inputs = columns.iter().zip(pair.vectors.reborrow().into_iter());

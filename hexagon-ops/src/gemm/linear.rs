@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use heterovdiff_layout::{BlockVector, BlockWeights, Expert, Projection, QuantMatrix};
+use heterovdiff_layout::QuantMatrix;
 
 use crate::tiled::SIDE;
 use crate::{Error, Grid};
@@ -11,7 +11,7 @@ use crate::{Error, Grid};
 #[derive(Clone, Copy)]
 pub(crate) struct Factor<'a> {
     /// A row for each column tile.
-    pub(crate) levels: Grid<'a, i8>,
+    pub(crate) int8: Grid<'a, i8>,
     pub(crate) scales: &'a [f32],
     /// A power of two that multiplies every scale.
     pub(crate) gain: f32,
@@ -24,34 +24,30 @@ impl<'a> Factor<'a> {
             whole(matrix.inputs) && whole(matrix.outputs),
             "a matrix's inputs and outputs must be positive multiples of 32",
         )?;
-        let levels = matrix.inputs.saturating_mul(matrix.outputs);
-        Error::check_len("weight tiles", levels, matrix.tiles.len())?;
+        let count = matrix.inputs.saturating_mul(matrix.outputs);
+        Error::check_len("weight tiles", count, matrix.tiles.len())?;
         Error::check_len("weight scales", matrix.outputs, matrix.scales.len())?;
-        Ok(Self::new(matrix))
-    }
-
-    fn new(matrix: QuantMatrix<'a>) -> Self {
-        Self {
-            levels: Grid::dense(matrix.tiles, matrix.inputs * SIDE),
+        Ok(Self {
+            int8: Grid::dense(matrix.tiles, matrix.inputs * SIDE),
             scales: matrix.scales,
             gain: 1.0,
-        }
+        })
     }
 
     pub(crate) fn input_tiles(&self) -> usize {
-        self.levels.columns() / (SIDE * SIDE)
+        self.int8.columns() / (SIDE * SIDE)
     }
 
     pub(crate) fn inputs_in(mut self, inputs: &Range<usize>) -> Self {
-        self.levels = self
-            .levels
+        self.int8 = self
+            .int8
             .column_range(inputs.start * SIDE..inputs.end * SIDE);
         self
     }
 
     fn outputs_in(mut self, outputs: &Range<usize>) -> Self {
-        self.levels = self
-            .levels
+        self.int8 = self
+            .int8
             .row_range(outputs.start / SIDE..outputs.end / SIDE);
         self.scales = &self.scales[outputs.clone()];
         self
@@ -101,21 +97,6 @@ impl<'a> Linear<'a> {
         )?;
         self.adapter = Some([Factor::checked(down)?, Factor::checked(up)?]);
         Ok(self)
-    }
-
-    /// One projection of a block, with its bias and `expert`'s adapter.
-    pub(crate) fn of_block(
-        weights: &BlockWeights<'a>,
-        expert: Expert,
-        projection: Projection,
-    ) -> Self {
-        Self {
-            base: Factor::new(weights.matrix(projection)),
-            bias: Some(weights.vector(BlockVector::Bias(projection))),
-            adapter: weights
-                .adapter(expert, projection)
-                .map(|both| both.map(Factor::new)),
-        }
     }
 
     /// Columns of the input.

@@ -2,7 +2,12 @@
 //!
 //! Each weight is read and dequantised once. If the rows fit VTCM the weights stream past them, and
 //! otherwise the rows stream past panels of weights, with DMA, HMX and the HVX epilogue overlapped.
-//! No FP16 weight reaches ordinary memory.
+//! No FP16 weight reaches ordinary memory. A block of the result passes through these stages, while
+//! the blocks before and after it are in the others:
+//!
+//! ```text
+//! DMA in -> HVX dequantises -> HMX multiplies -> HVX epilogue -> DMA out
+//! ```
 //!
 //! | | |
 //! |---|---|
@@ -56,7 +61,7 @@ pub use self::linear::Linear;
 pub(crate) use self::panel::Panel;
 use self::plan::{Extent, Side};
 pub(crate) use self::product::Product;
-use self::stream::Operand;
+use self::stream::LeftOperand;
 use crate::arena::{ALIGN, Arena};
 use crate::convert::{self, Element};
 use crate::tiled::{SIDE, Tiled, TiledMut};
@@ -165,14 +170,9 @@ pub fn accumulate(
     scratch: &mut [u8],
 ) -> Result<(), Error> {
     Error::check_len("output row", linear.outputs(), output.columns())?;
-    run(
-        npu,
-        output.rows(),
-        input,
-        linear,
-        Output::residual(output, None),
-        scratch,
-    )
+    let rows = output.rows();
+    let output = Output::residual(output, Addend::Output, None, None);
+    run(npu, rows, input, linear, output, scratch)
 }
 
 /// The least VTCM that [`half_weights`] needs for rows of `inputs` values.
@@ -203,16 +203,20 @@ pub fn half_weights(
         return Ok(());
     }
     let extent = Extent::new(weights.columns(), weights.rows(), Side::Fixed(0));
-    let operand = Operand {
+    let operand = LeftOperand {
         rows: input.rows() * SIDE,
         input: Tiled::new(input, 1),
         low_rank: None,
     };
     let output = Output::tiles(TiledMut::new(output, 1), Finish::Check);
     npu.scope(Operation::Gemm, |npu| {
-        product::sweep(npu, extent, operand, output, &|team, vtcm, columns, _| {
-            Panel::copy(team, vtcm, weights.row_range(columns))
-        })
+        product::sweep(
+            npu,
+            extent,
+            operand,
+            output,
+            &|threads, vtcm, columns, _| Panel::copy(threads, vtcm, weights.row_range(columns)),
+        )
     })
 }
 

@@ -8,7 +8,7 @@ use crate::tiled::{PAIRS, SIDE};
 
 /// HMX steps that a phase aims at: 70 microseconds on a V79. Longer phases would spend less on
 /// barriers, but more on filling and draining the pipeline.
-const STEPS_PER_PHASE: usize = 16384;
+const HMX_STEPS_PER_PHASE: usize = 16384;
 
 /// Column tiles whose constants are in VTCM at once while the weights stream.
 pub(super) const STREAMED_COLUMNS: usize = 256;
@@ -56,7 +56,7 @@ impl Side {
 
 /// The tiles that VTCM holds at once.
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
+pub(super) struct PanelPlan {
     /// Of the weight panel.
     pub(super) columns: usize,
     /// Of one stage of the stream.
@@ -89,14 +89,14 @@ impl Extent {
 
     /// The fewest panels, since each reads all the input again, then the longest stages that fit.
     /// `vtcm` is at least [`Extent::least_bytes`].
-    pub(super) fn plan(&self, vtcm: usize) -> Plan {
+    pub(super) fn plan(&self, vtcm: usize) -> PanelPlan {
         let per_column = self.panel_bytes(2) + self.row_bytes(2) - self.least_bytes();
         let widest = 1 + (vtcm - self.least_bytes()) / per_column;
         let columns = self.columns.div_ceil(self.columns.div_ceil(widest));
         let room = (vtcm - self.panel_bytes(columns)) / self.row_bytes(columns);
-        Plan {
+        PanelPlan {
             columns,
-            rows: room.min(STEPS_PER_PHASE.div_ceil(columns * self.depth)),
+            rows: room.min(HMX_STEPS_PER_PHASE.div_ceil(columns * self.depth)),
         }
     }
 
@@ -107,6 +107,7 @@ impl Extent {
         // Making the constants borrows less than as much again.
         let constants = 2 * columns * size_of::<Column>() + size_of::<Tile>();
         let room = vtcm.checked_sub(resident)?.checked_sub(constants)?;
+        // For each column: its weights twice in FP16 and twice in INT8, and three stages of results.
         let tiles = 3 * (self.depth + height * (1 + self.side.tiles(1)));
         let fitting = room / (tiles * size_of::<Tile>());
         // Longer stages save barriers, but take longer to fill and drain. This balances the two.
@@ -115,7 +116,7 @@ impl Extent {
             .isqrt()
             / self.depth;
         let wanted = balanced
-            .min(STEPS_PER_PHASE / (height * self.depth))
+            .min(HMX_STEPS_PER_PHASE / (height * self.depth))
             .clamp(1, columns);
         // Stages of one column would store a residual in runs too short for DMA.
         (fitting >= wanted.min(2)).then_some(wanted.min(fitting))
@@ -127,6 +128,7 @@ impl Extent {
         columns * (self.depth * size_of::<Tile>() + size_of::<Column>()) + size_of::<Tile>()
     }
 
+    /// For one row of tiles: two stages of input, and three of products with what is beside them.
     fn row_bytes(&self, columns: usize) -> usize {
         (2 * self.depth + 3 * columns + 3 * self.side.tiles(columns)) * size_of::<Tile>()
     }

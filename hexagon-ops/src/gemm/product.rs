@@ -9,9 +9,9 @@ use super::epilogue::{Finish, Output};
 use super::linear::Linear;
 use super::panel::Panel;
 use super::plan::Extent;
-use super::stream::{Operand, Stream};
+use super::stream::{GemmStream, LeftOperand};
 use crate::arena::Arena;
-use crate::npu::Team;
+use crate::npu::Threads;
 use crate::pipeline::{grid_mut, pieces};
 use crate::tiled::{SIDE, Tiled, TiledMut};
 use crate::{Error, Npu, Operation};
@@ -37,7 +37,7 @@ impl Product<'_> {
             input,
             mut linear,
         } = self;
-        let operand = Operand {
+        let operand = LeftOperand {
             rows,
             input,
             low_rank: None,
@@ -56,7 +56,7 @@ impl Product<'_> {
             let low_rank = Some(tiles.as_tiled());
             multiply(
                 npu,
-                Operand {
+                LeftOperand {
                     low_rank,
                     ..operand
                 },
@@ -81,15 +81,15 @@ fn balance(scales: &[f32]) -> f32 {
 /// Multiplies by `linear`, of whose adapter only `up` is read.
 fn multiply(
     npu: &mut Npu<'_>,
-    operand: Operand<'_>,
+    operand: LeftOperand<'_>,
     linear: &Linear<'_>,
     mut output: Output<'_>,
 ) -> Result<(), Error> {
     let extent = Extent::of(linear, output.side());
     let room = npu.parts().1.remaining();
-    let load: &Loader<'_> = &|team, vtcm, columns, scaling| {
+    let load: &Loader<'_> = &|threads, vtcm, columns, scaling| {
         let part = linear.outputs_in(columns.start * SIDE..columns.end * SIDE);
-        Panel::load(team, vtcm, &part, scaling)
+        Panel::load(threads, vtcm, &part, scaling)
     };
     // A norm needs whole rows. If VTCM cannot hold the whole matrix, it runs afterwards.
     if output
@@ -106,55 +106,55 @@ fn multiply(
 /// Streams the weights if the rows fit VTCM, and otherwise the rows.
 fn stream_either(
     npu: &mut Npu<'_>,
-    operand: Operand<'_>,
+    operand: LeftOperand<'_>,
     linear: &Linear<'_>,
     mut output: Output<'_>,
     load: &Loader<'_>,
 ) -> Result<(), Error> {
     let extent = Extent::of(linear, output.side());
-    let (team, mut vtcm) = npu.parts();
+    let (threads, mut vtcm) = npu.parts();
     let room = vtcm.remaining().saturating_sub(output.gate_bytes());
-    let Some(step) = extent.streamed_columns(operand.input.row_tiles(), room) else {
+    let Some(per_stage) = extent.streamed_columns(operand.input.row_tiles(), room) else {
         return sweep(npu, extent, operand, output, load);
     };
-    let stream = Stream {
-        team: &team,
+    let stream = GemmStream {
+        threads: &threads,
         operand,
-        epilogue: output.stage(&team, &mut vtcm)?,
-        step,
+        epilogue: output.stage(&threads, &mut vtcm)?,
+        per_stage,
     };
     stream.weights(vtcm, linear, &mut output)
 }
 
 /// Brings some column tiles of the weights into VTCM.
-type Loader<'a> = dyn for<'v> Fn(&Team<'_>, &mut Arena<'v>, Range<usize>, Scaling<'_>) -> Result<Panel<'v>, Error>
+type Loader<'a> = dyn for<'v> Fn(&Threads<'_>, &mut Arena<'v>, Range<usize>, Scaling<'_>) -> Result<Panel<'v>, Error>
     + 'a;
 
 /// Streams the operand past each panel.
 pub(super) fn sweep(
     npu: &mut Npu<'_>,
     extent: Extent,
-    operand: Operand<'_>,
+    operand: LeftOperand<'_>,
     mut output: Output<'_>,
     load: &Loader<'_>,
 ) -> Result<(), Error> {
-    let (team, mut vtcm) = npu.parts();
-    let epilogue = output.stage(&team, &mut vtcm)?;
+    let (threads, mut vtcm) = npu.parts();
+    let epilogue = output.stage(&threads, &mut vtcm)?;
     vtcm.require(extent.least_bytes())?;
     let plan = extent.plan(vtcm.remaining());
     for columns in pieces(extent.columns, plan.columns) {
         let mut vtcm = vtcm.lend();
         let panel = &load(
-            &team,
+            &threads,
             &mut vtcm,
             columns.clone(),
             epilogue.scaling(columns.clone()),
         )?;
-        let stream = Stream {
-            team: &team,
+        let stream = GemmStream {
+            threads: &threads,
             operand,
             epilogue,
-            step: plan.rows.min(operand.input.row_tiles()),
+            per_stage: plan.rows.min(operand.input.row_tiles()),
         };
         stream.rows(vtcm, panel, columns, &mut output)?;
     }

@@ -12,22 +12,22 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use hvx_hmx_sys::{Tile, Vector};
 
 use super::column::Column;
-use super::epilogue::{Addend, Epilogue, Finish, Gated, Output, Products};
+use super::epilogue::{Addend, Finish, Gated, Output, Products, StagedFinish};
 use crate::arena::Arena;
 use crate::jobs::Jobs;
 use crate::lead::Lead;
-use crate::npu::Team;
+use crate::npu::Threads;
 use crate::pipeline::{grid, grid_mut, rows_of};
 use crate::tiled::SIDE;
 use crate::{Error, Grid, GridMut};
 
 /// Tiles of the result. It is empty while the pipeline fills or drains.
-pub(super) struct Block {
+pub(super) struct ResultBlock {
     pub(super) rows: Range<usize>,
     pub(super) columns: Range<usize>,
 }
 
-impl Block {
+impl ResultBlock {
     fn len(&self) -> usize {
         self.rows.len() * self.columns.len()
     }
@@ -35,18 +35,18 @@ impl Block {
 
 /// What one phase does. Blocks follow one another down the rows or along the columns.
 pub(super) struct Stages<'a> {
-    pub(super) multiply: Block,
-    pub(super) finish: Block,
-    /// Those of the block that is finished.
+    pub(super) multiply: ResultBlock,
+    pub(super) finish: ResultBlock,
+    /// The column constants of the `finish` block.
     pub(super) constants: &'a [Column],
-    pub(super) store: Block,
+    pub(super) store: ResultBlock,
 }
 
 /// The buffers of these stages in VTCM, the newest first.
 pub(super) struct Results<'v> {
     products: [&'v mut [Tile]; 3],
     sides: [&'v mut [Tile]; 3],
-    epilogue: Epilogue<'v>,
+    epilogue: StagedFinish<'v>,
     /// Rows of the whole result.
     rows: usize,
 }
@@ -55,7 +55,7 @@ impl<'v> Results<'v> {
     /// For blocks of up to `height` by `width` tiles.
     pub(super) fn new(
         vtcm: &mut Arena<'v>,
-        epilogue: Epilogue<'v>,
+        epilogue: StagedFinish<'v>,
         to: &Output<'_>,
         rows: usize,
         [height, width]: [usize; 2],
@@ -72,7 +72,7 @@ impl<'v> Results<'v> {
     /// `multiply` is given the tiles that HMX is to fill.
     pub(super) fn phase<'p>(
         &'p mut self,
-        team: &Team<'_>,
+        threads: &Threads<'_>,
         stages: Stages<'_>,
         to: Output<'p>,
         jobs: impl Jobs,
@@ -93,17 +93,19 @@ impl<'v> Results<'v> {
                 _ => rows_of(&finish.rows, rows).len(),
             },
         };
-        let finishing = (finish.len() > 0)
-            .then(|| self.epilogue.jobs(team.fault(), stages.constants, products));
+        let finishing = (finish.len() > 0).then(|| {
+            self.epilogue
+                .jobs(threads.fault(), stages.constants, products)
+        });
 
-        team.phase(jobs.and(finishing), |lead| {
+        threads.phase(jobs.and(finishing), |lead| {
             fetch(lead);
             let (next, done) = (&stages.multiply, &stages.store);
             if let Finish::Gated(Gated { other, .. }) = to.finish {
                 let tiles = grid_mut(fresh_side, next.rows.len(), next.columns.len());
                 other.load(lead, next.rows.start, next.columns.start, tiles);
             } else {
-                let [loaded, stored] = [next, done].map(|block| Block {
+                let [loaded, stored] = [next, done].map(|block| ResultBlock {
                     rows: rows_of(&block.rows, rows),
                     columns: block.columns.start * SIDE..block.columns.end * SIDE,
                 });
@@ -113,8 +115,8 @@ impl<'v> Results<'v> {
                 let side_out = grid(cast_slice(finished_side), stored.rows.len(), wide_out);
                 if let Some(sums) = to.residual {
                     exchange(lead, to.addend, sums, (loaded, side_in), (stored, side_out));
-                } else if let Some(turns) = to.finish.turns() {
-                    lead.copy(turns.row_range(loaded.rows), side_in);
+                } else if let Finish::RmsNorm(_, Some(rope)) = to.finish {
+                    lead.copy(rope.row_range(loaded.rows), side_in);
                 }
             }
             if let Some(tiles) = to.tiles {
@@ -132,12 +134,13 @@ fn exchange<'p>(
     lead: &mut Lead<'_, 'p>,
     addend: Addend<'p>,
     sums: GridMut<'p, f32>,
-    (loaded, side_in): (Block, GridMut<'p, Vector>),
-    (stored, side_out): (Block, Grid<'p, Vector>),
+    (loaded, side_in): (ResultBlock, GridMut<'p, Vector>),
+    (stored, side_out): (ResultBlock, Grid<'p, Vector>),
 ) {
     let width = sums.columns();
     let within = |columns: &Range<usize>| width.min(columns.start)..width.min(columns.end);
     let columns = within(&loaded.columns);
+    // The two blocks lie side by side or one above the other, so the rows can be split between them.
     let (before, after) = if stored.columns.end <= loaded.columns.start {
         let (before, after) = sums.split_columns(columns.start);
         (before, after.part(loaded.rows.clone(), 0..columns.len()))

@@ -10,28 +10,28 @@ use core::ops::Range;
 use hvx_hmx_sys::{Tile, Vector};
 
 use super::column::{self, Column};
-use super::epilogue::{Epilogue, Output};
+use super::epilogue::{Output, StagedFinish};
 use super::linear::Linear;
 use super::panel::{self, Panel};
 use super::plan::STREAMED_COLUMNS;
-use super::results::{Block, Results, Stages};
+use super::results::{ResultBlock, Results, Stages};
 use crate::arena::Arena;
-use crate::dequant::LEVELS;
+use crate::dequant::INT8_VECTORS;
 use crate::lead::Lead;
-use crate::npu::Team;
+use crate::npu::Threads;
 use crate::pipeline::{grid, grid_mut, pieces, stages};
 use crate::tiled::{SIDE, Tiled};
 use crate::{Error, GridMut};
 
 /// The left operand: the rows, and beside them their product with an adapter's first factor.
 #[derive(Clone, Copy)]
-pub(super) struct Operand<'a> {
+pub(super) struct LeftOperand<'a> {
     pub(super) rows: usize,
     pub(super) input: Tiled<'a>,
     pub(super) low_rank: Option<Tiled<'a>>,
 }
 
-impl<'a> Operand<'a> {
+impl<'a> LeftOperand<'a> {
     /// Starts to copy the row tiles from `first` on into `to`.
     fn load<'p>(self, lead: &mut Lead<'_, 'p>, first: usize, to: GridMut<'p, Tile>)
     where
@@ -45,15 +45,15 @@ impl<'a> Operand<'a> {
     }
 }
 
-pub(super) struct Stream<'a> {
-    pub(super) team: &'a Team<'a>,
-    pub(super) operand: Operand<'a>,
-    pub(super) epilogue: Epilogue<'a>,
+pub(super) struct GemmStream<'a> {
+    pub(super) threads: &'a Threads<'a>,
+    pub(super) operand: LeftOperand<'a>,
+    pub(super) epilogue: StagedFinish<'a>,
     /// Tiles of the streamed rows, or of the streamed columns, in a stage.
-    pub(super) step: usize,
+    pub(super) per_stage: usize,
 }
 
-impl Stream<'_> {
+impl GemmStream<'_> {
     /// Streams all rows past `panel`, which makes `columns` of the result.
     pub(super) fn rows(
         &self,
@@ -63,14 +63,14 @@ impl Stream<'_> {
         to: &mut Output<'_>,
     ) -> Result<(), Error> {
         let (operand, depth) = (self.operand, panel.depth());
-        let (mut vtcm, extent) = (vtcm.lend(), [self.step, columns.len()]);
-        let mut inputs = vtcm.take_each::<Tile, 2>(self.step * depth)?;
+        let (mut vtcm, extent) = (vtcm.lend(), [self.per_stage, columns.len()]);
+        let mut inputs = vtcm.take_each::<Tile, 2>(self.per_stage * depth)?;
         let mut results = Results::new(&mut vtcm, self.epilogue, to, operand.rows, extent)?;
 
-        for [load, multiply, finish, store] in stages(operand.input.row_tiles(), self.step) {
+        for [load, multiply, finish, store] in stages(operand.input.row_tiles(), self.per_stage) {
             let [arriving, arrived] = &mut inputs;
             let arrived = grid(arrived, multiply.len(), depth);
-            let [multiply, finish, store] = [multiply, finish, store].map(|rows| Block {
+            let [multiply, finish, store] = [multiply, finish, store].map(|rows| ResultBlock {
                 rows,
                 columns: columns.clone(),
             });
@@ -81,7 +81,7 @@ impl Stream<'_> {
                 store,
             };
             results.phase(
-                self.team,
+                self.threads,
                 stages,
                 to.reborrow(),
                 (),
@@ -100,10 +100,10 @@ impl Stream<'_> {
         linear: &Linear<'_>,
         to: &mut Output<'_>,
     ) -> Result<(), Error> {
-        let (team, operand, step) = (self.team, self.operand, self.step);
+        let (threads, operand, per_stage) = (self.threads, self.operand, self.per_stage);
         let (height, depth) = (operand.input.row_tiles(), linear.depth());
         let rows = vtcm.take::<Tile>(height * depth)?;
-        team.phase((), |lead| {
+        threads.phase((), |lead| {
             operand.load(lead, 0, GridMut::dense(rows, depth))
         });
         let rows = grid(rows, height, depth);
@@ -113,26 +113,31 @@ impl Stream<'_> {
             let linear = &linear.outputs_in(first * SIDE..part.end * SIDE);
             let constants = vtcm.take::<Column>(part.len())?;
             column::prepare(
-                team,
+                threads,
                 vtcm.lend(),
                 linear,
                 self.epilogue.scaling(part),
                 constants,
             )?;
-            let mut weights = vtcm.take_each::<Tile, 2>(step * depth)?;
-            let mut levels = vtcm.take_each::<Vector, 2>(step * depth * LEVELS)?;
-            let mut results =
-                Results::new(&mut vtcm, self.epilogue, to, operand.rows, [height, step])?;
+            let mut weights = vtcm.take_each::<Tile, 2>(per_stage * depth)?;
+            let mut int8 = vtcm.take_each::<Vector, 2>(per_stage * depth * INT8_VECTORS)?;
+            let mut results = Results::new(
+                &mut vtcm,
+                self.epilogue,
+                to,
+                operand.rows,
+                [height, per_stage],
+            )?;
 
-            for [load, convert, multiply, finish, store] in stages(constants.len(), step) {
-                let ([arriving, arrived], [fresh, ready]) = (&mut levels, &mut weights);
+            for [load, convert, multiply, finish, store] in stages(constants.len(), per_stage) {
+                let ([arriving, arrived], [fresh, ready]) = (&mut int8, &mut weights);
                 let fresh = grid_mut(fresh, convert.len(), depth);
                 let jobs = panel::dequantise_jobs(linear, arrived, &constants[convert], fresh);
                 let panel = Panel::new(
                     grid(ready, multiply.len(), depth),
                     &constants[multiply.clone()],
                 );
-                let block = |columns: &Range<usize>| Block {
+                let block = |columns: &Range<usize>| ResultBlock {
                     rows: 0..height,
                     columns: first + columns.start..first + columns.end,
                 };
@@ -143,14 +148,14 @@ impl Stream<'_> {
                     store: block(&store),
                 };
                 results.phase(
-                    team,
+                    threads,
                     stages,
                     to.reborrow(),
                     jobs,
-                    |lead| panel::fetch_levels(lead, linear, load, arriving),
+                    |lead| panel::fetch_int8(lead, linear, load, arriving),
                     |lead, products| panel.multiply(lead, rows, products),
                 );
-                levels.rotate_right(1);
+                int8.rotate_right(1);
                 weights.rotate_right(1);
             }
         }

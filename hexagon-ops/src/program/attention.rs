@@ -8,10 +8,10 @@ use super::locals::Locals;
 use super::memory::Span;
 use super::scratch::Room;
 use super::stored::Stored;
+use crate::Grid;
 use crate::attention::{self, Append, Heads, MaskTiles};
 use crate::rows::{Function, Order};
 use crate::tiled::SIDE;
-use crate::{Grid, Operation as Stage};
 
 /// For the queries and then the result, the keys, the values and the mask.
 pub(super) fn room_tiles(locals: Locals<'_>, op: &Attention, output: &Tensor) -> [usize; 4] {
@@ -55,10 +55,9 @@ impl Run<'_, '_> {
         output: &Tensor,
         room: Room,
     ) -> Result<(), Cause> {
-        let stage = Stage::Attention;
         let [for_result, for_keys, for_values, for_mask] = room;
         let [queries, keys, values, output] =
-            [&op.queries, &op.keys, &op.values, output].map(|tensor| self.stored(tensor));
+            [&op.queries, &op.keys, &op.values, output].map(|tensor| self.places.of(tensor));
         let [batches, tokens, count, channels] = queries.sizes;
         // Padding channels do not count in the scale.
         let scale = op
@@ -73,7 +72,7 @@ impl Run<'_, '_> {
         .with_kv_heads(keys.sizes[2])
         .with_causal(op.causal)
         .with_scale(scale)
-        .with_last_key_count(op.last_key_count.at(self.lengths) as u32);
+        .with_last_key_count(op.last_key_count.at(self.places.lengths) as u32);
 
         for batch in 0..batches {
             let (queries, output) = (queries.batch(batch), output.batch(batch));
@@ -82,11 +81,10 @@ impl Run<'_, '_> {
                 _ => Stored::tiled(for_result, Order::Tiled, output.sizes),
             };
             if queries.view.area != result.view.area {
-                self.copy(stage, queries, result)?;
+                self.copy(queries, result)?;
             }
-            let keys = self.in_order(stage, keys.batch(batch), Order::Tiled, for_keys)?;
-            let values =
-                self.in_order(stage, values.batch(batch), Order::Transposed, for_values)?;
+            let keys = self.in_order(keys.batch(batch), Order::Tiled, for_keys)?;
+            let values = self.in_order(values.batch(batch), Order::Transposed, for_values)?;
             let mask = op
                 .mask
                 .map(|mask| self.tile_mask(&mask, batch, for_mask))
@@ -103,11 +101,11 @@ impl Run<'_, '_> {
                 }),
                 None => None,
             };
-            self.npu.scope(stage, |npu| {
-                attention::masked(npu, &heads, tiles, keys_values, mask)
+            self.npu.scope(self.scope, |npu| {
+                attention::tiled(npu, &heads, tiles, keys_values, mask)
             })?;
             if output.view.order != Order::Tiled {
-                self.copy(stage, result, output)?;
+                self.copy(result, output)?;
             }
         }
         Ok(())
@@ -120,10 +118,10 @@ impl Run<'_, '_> {
         [for_new, ..]: Room,
     ) -> Result<(), Cause> {
         let capacity = cache.shape.tokens.most();
-        let (input, cache) = (self.stored(input), self.stored(cache));
+        let (input, cache) = (self.places.of(input), self.places.of(cache));
         let [batches, tokens, heads, channels] = input.sizes;
         for batch in 0..batches {
-            let new = self.in_order(Stage::Append, input.batch(batch), Order::Tiled, for_new)?;
+            let new = self.in_order(input.batch(batch), Order::Tiled, for_new)?;
             let areas = self
                 .memory
                 .areas([Some(new)], cache.batch(batch).batch_span())?;
@@ -140,24 +138,18 @@ impl Run<'_, '_> {
                 width: channels.div_ceil(SIDE),
                 transposed: cache.view.order == Order::Transposed,
             };
-            self.npu.scope(Stage::Append, |npu| append.run(npu))?;
+            self.npu.scope(self.scope, |npu| append.run(npu))?;
         }
         Ok(())
     }
 
     /// The tiles of one batch in `order`: its own if it is so already, or else a copy in `room`.
-    fn in_order(
-        &mut self,
-        stage: Stage,
-        batch: Stored,
-        order: Order,
-        room: Span,
-    ) -> Result<Span, Cause> {
+    fn in_order(&mut self, batch: Stored, order: Order, room: Span) -> Result<Span, Cause> {
         if batch.view.order == order {
             return Ok(batch.batch_span());
         }
         let copy = Stored::tiled(room, order, batch.sizes);
-        self.copy(stage, batch, copy).map(|()| copy.view.area)
+        self.copy(batch, copy).map(|()| copy.view.area)
     }
 
     /// One batch of a mask in `room`, and whether its queries differ.
@@ -167,14 +159,9 @@ impl Run<'_, '_> {
         batch: usize,
         room: Span,
     ) -> Result<(Stored, bool), Cause> {
-        let mask = distinct(self.stored(mask).batch(batch));
+        let mask = distinct(self.places.of(mask).batch(batch));
         let tiles = Stored::tiled(room, Order::Transposed, mask.sizes);
-        self.pass(
-            Stage::Attention,
-            Function::Mask,
-            [Some(mask), None, None],
-            tiles,
-        )?;
+        self.pass(Function::Mask, [Some(mask), None, None], tiles)?;
         Ok((tiles, mask.view.strides[1] != 0))
     }
 }

@@ -10,8 +10,7 @@
 //! program alone, so a run makes the one that the plan was made for.
 
 use heterovdiff_layout::program::{
-    Activate, Activation, Attention, Element, Gemm, Norm, NormKind, Op, Operation, Pairing, Place,
-    Tensor,
+    Activate, Activation, Attention, Element, Gemm, Norm, NormKind, Op, Operation, Pairing, Tensor,
 };
 
 use super::gemm::{is_borrowed_whole, is_one_product};
@@ -190,13 +189,15 @@ impl Chain<'_> {
         })?;
         // The sum is written while the epilogue still reads all of these.
         let sum = self.result;
-        let is_safe = |read: Option<Tensor>| {
-            read.is_none_or(|read| !overlap(&read, &sum) && !overlap(&read, &addend))
+        let is_apart = |read: Tensor| {
+            [sum, addend]
+                .iter()
+                .all(|x| *x != read && !x.overlaps(&read))
         };
-        let keeps_weights = Op::Gemm(*gemm).matrices().all(|(_, matrix)| {
-            let bytes = sum.bytes(&[]);
-            sum.place.slot() != Some(matrix.slot) || apart(&matrix.bytes(), &bytes)
-        });
+        let is_safe = |read: Option<Tensor>| read.is_none_or(is_apart);
+        let keeps_weights = Op::Gemm(*gemm)
+            .matrices()
+            .all(|(_, matrix)| !sum.overlaps_matrix(&matrix));
         let suits = gemm.weights.outputs.is_multiple_of(32) && is_borrowed_whole(gemm);
         if !(suits && keeps_weights && is_safe(gemm.bias) && is_safe(gate)) {
             return None;
@@ -247,17 +248,4 @@ impl Locals<'_> {
 /// The operand that is not `known`.
 fn other_of([a, b]: [Tensor; 2], known: &Tensor) -> Tensor {
     if a == *known { b } else { a }
-}
-
-fn overlap(a: &Tensor, b: &Tensor) -> bool {
-    match (a.place, b.place) {
-        (Place::Buffer(one), Place::Buffer(other)) => {
-            one == other && !apart(&a.bytes(&[]), &b.bytes(&[]))
-        }
-        (one, other) => one == other,
-    }
-}
-
-fn apart(a: &core::ops::Range<usize>, b: &core::ops::Range<usize>) -> bool {
-    a.end <= b.start || b.end <= a.start
 }

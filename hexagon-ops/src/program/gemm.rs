@@ -13,17 +13,15 @@ use hvx_hmx_sys::Tile;
 use super::Run;
 use super::fuse::{Epilogue, FusedGemm};
 use super::locals::Locals;
-use super::memory::{Loans, Span};
-use super::rows::NormParameters;
+use super::memory::{KernelLoans, Span};
 use super::scratch::Room;
-use super::stored::Stored;
+use super::stored::{Places, Stored};
 use crate::gemm::{Addend, Finish, Gated, Linear, Output, Product, SLAB};
-use crate::norm::RmsNorm;
 use crate::parameter::Parameter;
 use crate::pipeline::pieces;
 use crate::rows::Order;
 use crate::tiled::{SIDE, Tiled, TiledMut};
-use crate::{Grid, GridMut, Operation as Stage};
+use crate::{Grid, GridMut, convert};
 
 /// A larger matrix is taken some outputs at a time, so that it can be mapped in pieces of 256 MiB.
 const MOST_WEIGHT_BYTES: usize = 255 << 20;
@@ -76,21 +74,20 @@ fn most_outputs(gemm: &Gemm) -> usize {
 
 impl Run<'_, '_> {
     pub(super) fn gemm(&mut self, fused: &FusedGemm, room: Room) -> Result<(), Cause> {
-        let (gemm, output) = (&fused.gemm, self.stored(&fused.output));
+        let (gemm, output) = (&fused.gemm, self.places.of(&fused.output));
         let [joined, tiled, low_rank, sums] = room;
-        let (input, batch_rows) = self.tile_input(self.stored(&gemm.input), joined, tiled)?;
+        let (input, batch_rows) = self.tile_input(self.places.of(&gemm.input), joined, tiled)?;
         let rows = (output.sizes[0] - 1) * batch_rows + output.sizes[1];
         // Whatever the lengths, so that the room was planned for this choice.
-        let direct = is_direct(gemm, &Stored::of(self.locals, &fused.output, &[]));
+        let direct = is_direct(gemm, &Stored::of(self.places.locals, &fused.output, &[]));
         let width = padded(output.width());
         let in_room = Stored::dense(sums, Element::F32, [1, rows, 1, width]);
-        let operands = self.epilogue_operands(&fused.epilogue);
 
         let inputs = padded(gemm.weights.inputs);
         let parts = pieces(width, most_outputs(gemm))
             .flat_map(|outputs| pieces(inputs, SLAB).map(move |slab| (outputs.clone(), slab)));
         for (outputs, slab) in parts {
-            let bias = gemm.bias.map(|bias| self.stored(&bias));
+            let bias = gemm.bias.map(|bias| self.places.of(&bias));
             let mut loans = self.memory.lend()?;
             let product = Product {
                 rows,
@@ -104,8 +101,8 @@ impl Run<'_, '_> {
             } else {
                 in_room.channels(outputs)
             };
-            let to = loans.output(&fused.epilogue, &operands, &to, &slab, inputs)?;
-            product.run(self.npu, Stage::Gemm, to, loans.write(low_rank)?)?;
+            let to = loans.output(&self.places, &fused.epilogue, &to, &slab, inputs)?;
+            product.run(self.npu, self.scope, to, loans.write(low_rank)?)?;
         }
         if direct {
             return Ok(());
@@ -114,7 +111,7 @@ impl Run<'_, '_> {
         let mut results = in_room;
         results.sizes = output.sizes;
         results.view.strides = [batch_rows * width, width, output.sizes[3], 1];
-        self.copy(Stage::Gemm, results, output)
+        self.copy(results, output)
     }
 
     /// All batches of `input` as one tiled sequence, and the rows from one batch to the next in it.
@@ -131,7 +128,7 @@ impl Run<'_, '_> {
         if splits_tiles(&input) {
             if input.as_one_head().is_none() {
                 let dense = Stored::dense(joined, Element::F16, input.sizes);
-                self.copy(Stage::Gemm, input, dense)?;
+                self.copy(input, dense)?;
                 input = dense;
             }
             input = input.as_one_head().unwrap_or(input);
@@ -145,6 +142,18 @@ impl Run<'_, '_> {
         };
         let rows = (batches - 1) * batch_rows + tokens;
         let tiles = Stored::tiled(tiled, Order::Tiled, [1, rows, 1, input.width()]);
+        if input.is_float_matrix() {
+            let mut loans = self.memory.lend()?;
+            let (from, to) = (loans.rows(&input)?, loans.tiles_mut(&tiles)?.into_plain());
+            // After a fault, the slower copy below tells an infinity from an overflow.
+            if self
+                .npu
+                .scope(self.scope, |npu| convert::tile(npu, from, to))
+                .is_ok()
+            {
+                return Ok((tiles, batch_rows));
+            }
+        }
         // The same tiles, in the input's batches and heads.
         let (mut to, width) = (tiles, tiles.view.strides[1]);
         to.sizes = input.sizes;
@@ -154,40 +163,11 @@ impl Run<'_, '_> {
             input.sizes[3].div_ceil(SIDE),
             1,
         ];
-        self.copy(Stage::Gemm, input, to)
-            .map(|()| (tiles, batch_rows))
-    }
-
-    fn epilogue_operands(&self, epilogue: &Epilogue) -> Operands {
-        let (norm, [gate, other, normalised]) = match *epilogue {
-            Epilogue::None | Epilogue::Activate(_) => (None, [None; 3]),
-            Epilogue::Gated { other, .. } => (None, [None, Some(other), None]),
-            Epilogue::RmsNorm(norm, table) => (Some(norm), [None, table, None]),
-            Epilogue::Residual { gate, addend, norm } => {
-                let (norm, normalised) = norm.unzip();
-                (norm, [gate, Some(addend), normalised])
-            }
-        };
-        let [gate, other, normalised] = [gate, other, normalised].map(|x| Some(self.stored(&x?)));
-        Operands {
-            norm: norm.map(|norm| self.norm_parameters(&norm)),
-            gate,
-            other,
-            normalised,
-        }
+        self.copy(input, to).map(|()| (tiles, batch_rows))
     }
 }
 
-/// Where the tensors of an [`Epilogue`] lie.
-struct Operands {
-    norm: Option<NormParameters>,
-    gate: Option<Stored>,
-    /// A gated activation's other operand, RoPE's table, or what the products are added to.
-    other: Option<Stored>,
-    normalised: Option<Stored>,
-}
-
-impl<'m> Loans<'m, '_> {
+impl<'m> KernelLoans<'m, '_> {
     /// The layer that gives `outputs`, which are whole tiles.
     fn linear(
         &mut self,
@@ -224,59 +204,62 @@ impl<'m> Loans<'m, '_> {
     /// Where the products of `slab`, which is some of `inputs`, go.
     fn output(
         &mut self,
+        places: &Places<'_>,
         epilogue: &Epilogue,
-        operands: &Operands,
         to: &Stored,
         slab: &Range<usize>,
         inputs: usize,
     ) -> Result<Output<'m>, Cause> {
-        let norm = operands.norm.as_ref().filter(|_| slab.end == inputs);
-        let norm = norm.map(|norm| norm.lend(self)).transpose()?;
-        if to.view.order == Order::Plain {
-            let addend = match operands.other {
-                _ if slab.start > 0 => Addend::Output,
-                Some(addend) if addend.view.area == to.view.area => Addend::Output,
-                Some(addend) => Addend::Rows(self.rows(&addend)?),
-                None => Addend::Zero,
-            };
-            let gate = operands
-                .gate
-                .map(|gate| self.read(gate.view.area))
-                .transpose()?;
-            let output = Output::residual(self.rows_mut(to)?, gate.map(Parameter::Plain));
-            let output = output.added_to(addend);
-            return Ok(match norm.zip(operands.normalised) {
-                Some((norm, tiles)) => output.then_normalise(norm, self.tiles_mut(&tiles)?),
-                None => output,
-            });
-        }
-        let finish = match (epilogue, operands.other, norm) {
-            (&Epilogue::Activate(function), ..) => Finish::Activate(function),
-            (
-                &Epilogue::Gated {
-                    function,
-                    activates_other,
-                    ..
-                },
-                Some(other),
-                _,
-            ) => Finish::Gated(Gated {
+        // Later slabs add to what the first one wrote, and a norm waits for the last.
+        let (is_first, is_last) = (slab.start == 0, slab.end == inputs);
+        let finish = match *epilogue {
+            Epilogue::Residual { gate, addend, norm } => {
+                let addend = match places.of(&addend) {
+                    rows if is_first && rows.view.area != to.view.area => {
+                        Addend::Rows(self.rows(&rows)?)
+                    }
+                    _ => Addend::Output,
+                };
+                let norm = match norm.filter(|_| is_last) {
+                    Some((op, tiles)) => {
+                        Some((self.norm(places, &op)?, self.tiles_mut(&places.of(&tiles))?))
+                    }
+                    None => None,
+                };
+                let gate = self.vector(places, gate)?;
+                return Ok(Output::residual(self.rows_mut(to)?, addend, gate, norm));
+            }
+            Epilogue::None if to.view.order == Order::Plain => {
+                let addend = if is_first {
+                    Addend::Zero
+                } else {
+                    Addend::Output
+                };
+                return Ok(Output::residual(self.rows_mut(to)?, addend, None, None));
+            }
+            Epilogue::None if to.view.order == Order::Transposed => Finish::Transpose,
+            Epilogue::None => Finish::Check,
+            Epilogue::Activate(function) => Finish::Activate(function),
+            Epilogue::Gated {
                 function,
-                other: self.tiles(&other)?,
+                other,
+                activates_other,
+            } => Finish::Gated(Gated {
+                function,
+                other: self.tiles(&places.of(&other))?,
                 activates_other,
             }),
-            (_, table, Some(norm)) => Finish::RmsNorm(RmsNorm {
-                gain: norm.gain,
-                turns: table.map(|table| self.table(table)).transpose()?,
-                eps: norm.eps,
-            }),
-            _ if to.view.order == Order::Transposed => Finish::Transpose,
-            _ => Finish::Check,
+            Epilogue::RmsNorm(op, table) => {
+                let mut norm = self.norm(places, &op)?;
+                norm.bias = Parameter::Plain(&[]);
+                let table = table.map(|table| self.table(places.of(&table)));
+                Finish::RmsNorm(norm, table.transpose()?)
+            }
         };
         Ok(Output::tiles(self.tiles_mut(to)?, finish))
     }
 
-    /// One head of a table that all heads share.
+    /// One head of a RoPE table that all heads share.
     fn table(&mut self, mut table: Stored) -> Result<Grid<'m, f32>, Cause> {
         table.sizes[2] = 1;
         self.rows(&table)
@@ -287,7 +270,7 @@ impl<'m> Loans<'m, '_> {
         Ok(Tiled::new(tiles, tiled.sizes[2]))
     }
 
-    fn tiles_mut(&mut self, tiled: &Stored) -> Result<TiledMut<'m>, Cause> {
+    pub(super) fn tiles_mut(&mut self, tiled: &Stored) -> Result<TiledMut<'m>, Cause> {
         let tiles = GridMut::dense(self.write::<Tile>(tiled.view.area)?, tiled.view.strides[1]);
         Ok(TiledMut::new(tiles, tiled.sizes[2]))
     }

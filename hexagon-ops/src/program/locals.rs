@@ -8,9 +8,9 @@ use crate::rows::{Function, Order};
 use crate::tiled::SIDE;
 
 /// What the plan knows of one operation, and of its result if that is a local.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Note {
+pub(crate) struct Note {
     /// How often the result is an operand.
     pub(super) reads: u32,
     /// The last operation that reads it, or else its own.
@@ -35,10 +35,10 @@ pub(super) fn trace(program: Program<'_>, notes: &mut [Note]) {
         notes[number] = Note {
             last_reader: number as u32,
             orders: written_orders(&operation),
-            ..Note::zeroed()
+            ..Note::default()
         };
         for (_, input) in operation.op.inputs() {
-            if let Place::Local(maker) = input.place {
+            if let Some(maker) = input.maker() {
                 let note = &mut notes[maker];
                 (note.reads, note.last_reader) = (note.reads + 1, number as u32);
                 note.orders &= read_orders(&operation, &input);
@@ -76,14 +76,6 @@ fn splits_tiles(operation: &Operation) -> bool {
     matches!(operation.op, Op::Rope(op) if parts(op.pairing) > 1)
 }
 
-/// The operation that makes `tensor`, if it is a local.
-pub(super) fn maker(tensor: &Tensor) -> Option<usize> {
-    match tensor.place {
-        Place::Local(maker) => Some(maker),
-        _ => None,
-    }
-}
-
 /// A program, with a note on each operation.
 #[derive(Clone, Copy)]
 pub(super) struct Locals<'a> {
@@ -94,7 +86,7 @@ pub(super) struct Locals<'a> {
 impl Locals<'_> {
     /// The note on `tensor`, if it is a local.
     pub(super) fn note(&self, tensor: &Tensor) -> Option<&Note> {
-        self.notes.get(maker(tensor)?)
+        self.notes.get(tensor.maker()?)
     }
 
     pub(super) fn order(&self, tensor: &Tensor) -> Order {

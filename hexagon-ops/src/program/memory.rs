@@ -10,10 +10,12 @@ use bytemuck::Pod;
 use heterovdiff_layout::program::{Binding, Cause};
 use hvx_hmx_sys::Tile;
 
+use crate::Ledger;
 use crate::area::Area;
 
 /// No kernel borrows more slices at once.
 const MOST_LOANS: usize = 20;
+const APART: &str = "a valid program's kernels write nothing that they also read";
 
 /// The buffers of a run, by slot. Arrays and slices of [`Buffer`]s implement it. Implement it
 /// yourself to map memory only while it is in use, or to cancel a run.
@@ -160,11 +162,11 @@ impl<'a> Memory<'a> {
     }
 
     /// Starts a kernel that uses slices.
-    pub(super) fn lend(&mut self) -> Result<Loans<'_, 'a>, Cause> {
+    pub(super) fn lend(&mut self) -> Result<KernelLoans<'_, 'a>, Cause> {
         self.buffers.release()?;
-        Ok(Loans {
+        Ok(KernelLoans {
             memory: self,
-            taken: [None; MOST_LOANS],
+            ledger: Ledger::default(),
         })
     }
 
@@ -204,36 +206,34 @@ impl<'a> Memory<'a> {
 }
 
 /// Turns spans into slices, of which none overlaps one that is written.
-pub(super) struct Loans<'m, 'a> {
+pub(super) struct KernelLoans<'m, 'a> {
     memory: &'m mut Memory<'a>,
-    /// Each with its address, and whether it is written.
-    taken: [Option<(Span, usize, bool)>; MOST_LOANS],
+    /// Each span is entered twice: by its address, and by its place in its slot, of which a window
+    /// may map one byte at several addresses.
+    ledger: Ledger<{ 2 * MOST_LOANS }>,
 }
 
-impl<'m> Loans<'m, '_> {
+impl<'m> KernelLoans<'m, '_> {
     pub(super) fn read<T: Pod>(&mut self, span: Span) -> Result<&'m [T], Cause> {
-        // SAFETY: `take` found the bytes valid, and not lent for writing.
-        let bytes = unsafe { self.take(span, false)?.as_ref() };
-        Ok(bytemuck::cast_slice(bytes))
+        let bytes = self.locate(span, false)?;
+        // SAFETY: the bytes stay valid, and reachable only here, while the memory is borrowed.
+        let bytes = unsafe { self.ledger.read("", bytes) };
+        Ok(bytemuck::cast_slice(bytes.expect(APART)))
     }
 
     pub(super) fn write<T: Pod>(&mut self, span: Span) -> Result<&'m mut [T], Cause> {
-        // SAFETY: `take` found the bytes valid and writable, and not lent at all.
-        let bytes = unsafe { self.take(span, true)?.as_mut() };
-        Ok(bytemuck::cast_slice_mut(bytes))
+        let bytes = self.locate(span, true)?;
+        // SAFETY: as above, and `locate` found them writable.
+        let bytes = unsafe { self.ledger.write("", bytes) };
+        Ok(bytemuck::cast_slice_mut(bytes.expect(APART)))
     }
 
-    fn take(&mut self, span: Span, written: bool) -> Result<NonNull<[u8]>, Cause> {
-        let bytes = self.memory.locate(span, written)?;
-        let address = bytes.addr().get();
-        let clashes = |&(other, other_address, other_written): &(Span, usize, bool)| {
-            let overlap = |a: usize, b: usize| a.max(b) < (a + span.len).min(b + other.len);
-            let same_bytes = other.slot == span.slot && overlap(span.start, other.start);
-            (written || other_written) && (same_bytes || overlap(address, other_address))
-        };
-        assert!(!self.taken.iter().flatten().any(clashes));
-        let free = self.taken.iter_mut().find(|loan| loan.is_none());
-        *free.expect("no kernel borrows more") = Some((span, address, written));
-        Ok(bytes)
+    fn locate(&mut self, span: Span, written: bool) -> Result<NonNull<[u8]>, Cause> {
+        if let Some(slot) = span.slot {
+            self.ledger
+                .enter("", 1 + slot, span.bytes(), written)
+                .expect(APART);
+        }
+        self.memory.locate(span, written)
     }
 }

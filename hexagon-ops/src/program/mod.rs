@@ -1,8 +1,9 @@
 //! Runs [programs](heterovdiff_layout::program) on the caller's memory, VTCM and threads.
 //!
 //! [`Prepared::new`] decides which locals stay in tiles, fuses row operations into the GEMM before
-//! them, and lets locals that are never alive together share scratch. No bit of a result depends on
-//! the workers, on the size of VTCM or on what the scratch held.
+//! them, cuts long feed-forward layers into bands of rows, and lets locals that are never alive
+//! together share scratch. No bit of a result depends on the workers, on the size of VTCM or on what
+//! the scratch held.
 //!
 //! ```
 //! use hexagon_ops::hvx_hmx_sys::model::Vtcm;
@@ -28,6 +29,7 @@
 //! ```
 
 mod attention;
+mod bands;
 mod fuse;
 mod gemm;
 mod locals;
@@ -39,12 +41,16 @@ mod stored;
 use heterovdiff_layout::program::{Cause, Error, Program};
 use hvx_hmx_sys::Tile;
 
+use self::bands::Bands;
 use self::fuse::Kernel;
-use self::locals::{Locals, Note};
+use self::locals::Locals;
+pub(crate) use self::locals::Note;
 use self::memory::Memory;
 pub use self::memory::{Buffer, Buffers};
-use crate::Npu;
+use self::stored::Places;
 use crate::arena::{ALIGN, Arena};
+use crate::pipeline::pieces;
+use crate::{Npu, Operation};
 
 /// VTCM that is enough for any program. More makes it faster.
 pub const VTCM_BYTES: usize = 4 << 20;
@@ -60,6 +66,7 @@ pub const fn plan_bytes(program: Program<'_>) -> usize {
 pub struct Prepared<'a> {
     locals: Locals<'a>,
     scratch_tiles: usize,
+    labels: &'a [u8],
 }
 
 impl<'a> Prepared<'a> {
@@ -75,12 +82,25 @@ impl<'a> Prepared<'a> {
         };
         let notes = Arena::new(plan).take(program.len());
         let notes = notes.map_err(|_| program.error(0, short))?;
+        Ok(Self::with_notes(program, notes))
+    }
+
+    /// There is a note for each operation at the least.
+    pub(crate) fn with_notes(program: Program<'a>, notes: &'a mut [Note]) -> Self {
         locals::trace(program, notes);
-        let scratch_tiles = scratch::place(program, notes);
-        Ok(Self {
+        Self {
+            scratch_tiles: scratch::place(program, notes),
             locals: Locals { program, notes },
-            scratch_tiles,
-        })
+            labels: &[],
+        }
+    }
+
+    /// Gives each operation the code of the [`Operation`] that [`Workers::mark`](crate::Workers::mark)
+    /// is told for a kernel that starts with it. With 0 or no label, the kernel's kind names it.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn with_labels(self, labels: &'a [u8]) -> Self {
+        Self { labels, ..self }
     }
 
     /// Bytes of scratch for a run at any lengths, with any alignment and contents.
@@ -114,14 +134,20 @@ impl<'a> Prepared<'a> {
         let mut run = Run {
             npu,
             memory: Memory::new(buffers, scratch.rest()),
-            locals,
-            lengths,
+            places: Places {
+                locals,
+                lengths,
+                band: None,
+            },
+            labels: self.labels,
+            scope: Operation::Rows,
         };
         let mut first = 0;
         while let Some((kernel, count)) = Kernel::at(locals, first) {
-            run.kernel(&kernel, first)
-                .map_err(|cause| program.error(first, cause))?;
-            first += count;
+            first = match Bands::at(locals, &kernel, first) {
+                Some(bands) => run.bands(&bands).map(|()| bands.operations.end)?,
+                None => run.kernel(&kernel, first).map(|()| first + count)?,
+            };
         }
         Ok(())
     }
@@ -131,21 +157,50 @@ impl<'a> Prepared<'a> {
 struct Run<'a, 'v> {
     npu: &'a mut Npu<'v>,
     memory: Memory<'a>,
-    locals: Locals<'a>,
-    lengths: &'a [usize],
+    places: Places<'a>,
+    labels: &'a [u8],
+    /// What the current kernel is timed as.
+    scope: Operation,
 }
 
 impl Run<'_, '_> {
     /// `first` is the number of its first operation.
-    fn kernel(&mut self, kernel: &Kernel, first: usize) -> Result<(), Cause> {
-        let room = scratch::room(self.locals, kernel, first);
-        match kernel {
+    fn kernel(&mut self, kernel: &Kernel, first: usize) -> Result<(), Error> {
+        self.scope = Operation::labelled(self.labels, first).unwrap_or(match kernel {
+            Kernel::Gemm(_) => Operation::Gemm,
+            Kernel::Attention(..) => Operation::Attention,
+            Kernel::Append(..) => Operation::Append,
+            Kernel::Norm(..) | Kernel::Rows(_) => Operation::Rows,
+        });
+        let owner = self
+            .places
+            .band
+            .as_ref()
+            .map_or(first, |(bands, _)| bands.operations.start);
+        let room = scratch::room(self.places.locals, kernel, owner);
+        let outcome = match kernel {
             Kernel::Gemm(fused) => self.gemm(fused, room),
             Kernel::Attention(op, output) => self.attention(op, output, room),
             Kernel::Append(input, cache) => self.append(input, cache, room),
             Kernel::Norm(op, output) => self.norm(op, output),
             Kernel::Rows(operation) => self.row_operation(operation),
+        };
+        outcome.map_err(|cause| self.places.locals.program.error(first, cause))
+    }
+
+    fn bands(&mut self, bands: &Bands) -> Result<(), Error> {
+        for rows in pieces(bands.tokens.at(self.places.lengths), bands.rows) {
+            self.places.band = Some((bands.clone(), rows));
+            let mut first = bands.operations.start;
+            while first < bands.operations.end
+                && let Some((kernel, count)) = Kernel::at(self.places.locals, first)
+            {
+                self.kernel(&kernel, first)?;
+                first += count;
+            }
         }
+        self.places.band = None;
+        Ok(())
     }
 }
 

@@ -3,19 +3,13 @@
 use heterovdiff_layout::program::{Cause, Norm, NormKind, Op, Operation, Tensor};
 
 use super::Run;
-use super::memory::Loans;
-use super::stored::Stored;
-use crate::norm::LayerNorm;
+use super::memory::KernelLoans;
+use super::stored::{Places, Stored};
 use crate::parameter::Parameter;
 use crate::rows::{self, Function, Pass};
-use crate::tiled::SIDE;
-use crate::{Grid, GridMut, Operation as Stage};
+use crate::{Grid, GridMut, norm};
 
 impl Run<'_, '_> {
-    pub(super) fn stored(&self, tensor: &Tensor) -> Stored {
-        Stored::of(self.locals, tensor, self.lengths)
-    }
-
     pub(super) fn row_operation(&mut self, operation: &Operation) -> Result<(), Cause> {
         let (function, inputs) = match operation.op {
             Op::Norm(op) => {
@@ -41,23 +35,16 @@ impl Run<'_, '_> {
             Op::Copy(x) => (Function::Copy, [Some(x), None, None]),
             _ => return Err(Cause::Invalid("operation", "has no kernel on the NPU")),
         };
-        let inputs = inputs.map(|input| Some(self.stored(&input?)));
-        self.pass(
-            Stage::Rows,
-            function,
-            inputs,
-            self.stored(&operation.output),
-        )
+        let inputs = inputs.map(|input| Some(self.places.of(&input?)));
+        self.pass(function, inputs, self.places.of(&operation.output))
     }
 
-    /// Copies `from` to `to`, as a part of `stage`.
-    pub(super) fn copy(&mut self, stage: Stage, from: Stored, to: Stored) -> Result<(), Cause> {
-        self.pass(stage, Function::Copy, [Some(from), None, None], to)
+    pub(super) fn copy(&mut self, from: Stored, to: Stored) -> Result<(), Cause> {
+        self.pass(Function::Copy, [Some(from), None, None], to)
     }
 
     pub(super) fn pass(
         &mut self,
-        stage: Stage,
         function: Function,
         inputs: [Option<Stored>; 3],
         output: Stored,
@@ -70,73 +57,56 @@ impl Run<'_, '_> {
             inputs: [0, 1, 2].map(|at| Some(inputs[at]?.view.within(areas[at]?))),
             output: output.view.within(written),
         };
-        Ok(self.npu.scope(stage, |npu| pass.run(npu))?)
+        Ok(self.npu.scope(self.scope, |npu| pass.run(npu))?)
     }
 
     pub(super) fn norm(&mut self, op: &Norm, output: &Tensor) -> Result<(), Cause> {
-        let (input, output) = (self.stored(&op.input), self.stored(output));
-        let parameters = self.norm_parameters(op);
-        let mut loans = self.memory.lend()?;
-        let (norm, rows) = (parameters.lend(&mut loans)?, loans.rows(&input)?);
-        let tiles = GridMut::dense(loans.write(output.view.area)?, output.width() / SIDE);
+        let (places, mut loans) = (&self.places, self.memory.lend()?);
+        let (norm, rows) = (loans.norm(places, op)?, loans.rows(&places.of(&op.input))?);
+        let tiles = loans.tiles_mut(&places.of(output))?.into_plain();
         Ok(self
             .npu
-            .scope(Stage::Rows, |npu| norm.run(npu, rows, tiles))?)
-    }
-
-    pub(super) fn norm_parameters(&self, op: &Norm) -> NormParameters {
-        NormParameters {
-            op: *op,
-            vectors: [op.gain, op.bias].map(|vector| Some(self.stored(&vector?))),
-        }
+            .scope(self.scope, |npu| norm.run_on_rows(npu, rows, tiles))?)
     }
 }
 
-/// A norm whose gain and bias are FP32 vectors.
-pub(super) struct NormParameters {
-    op: Norm,
-    vectors: [Option<Stored>; 2],
-}
-
-impl NormParameters {
-    pub(super) fn lend<'m>(&self, loans: &mut Loans<'m, '_>) -> Result<LayerNorm<'m>, Cause> {
-        let mut parameter = |vector: Option<Stored>, constant: f32| {
-            let values = vector
-                .map(|vector| loans.read(vector.view.area))
-                .transpose();
-            values.map(|values| Parameter::offset(self.op.input.shape.width(), values, constant))
+impl<'m> KernelLoans<'m, '_> {
+    /// A norm whose gain and bias are FP32 vectors.
+    pub(super) fn norm(&mut self, places: &Places<'_>, op: &Norm) -> Result<norm::Norm<'m>, Cause> {
+        let mut parameter = |vector: Option<Tensor>, constant: f32| {
+            let values = self.vector(places, vector)?.unwrap_or_default();
+            Ok::<_, Cause>(Parameter::Offset(op.input.shape.width(), values, constant))
         };
-        let [gain, bias] = self.vectors;
-        Ok(LayerNorm {
-            gain: parameter(gain, (gain.is_none() || self.op.modulated).into())?,
-            bias: parameter(bias, 0.0)?,
-            centred: self.op.kind == NormKind::Layer,
-            eps: self.op.eps,
+        Ok(norm::Norm {
+            gain: parameter(op.gain, (op.gain.is_none() || op.modulated).into())?,
+            bias: parameter(op.bias, 0.0)?,
+            centred: op.kind == NormKind::Layer,
+            eps: op.eps,
         })
     }
-}
 
-impl<'m> Loans<'m, '_> {
+    /// A tensor that [is a float vector](Stored::is_float_vector), if there is one.
+    pub(super) fn vector(
+        &mut self,
+        places: &Places<'_>,
+        vector: Option<Tensor>,
+    ) -> Result<Option<&'m [f32]>, Cause> {
+        let span = vector.map(|vector| places.of(&vector).view.area);
+        span.map(|span| self.read(span)).transpose()
+    }
+
     /// A tensor that [is a float matrix](Stored::is_float_matrix).
     pub(super) fn rows(&mut self, matrix: &Stored) -> Result<Grid<'m, f32>, Cause> {
         let [rows, columns, stride] = extent(matrix);
-        Ok(Grid::new(
-            self.read(matrix.view.area)?,
-            rows,
-            columns,
-            stride,
-        )?)
+        let values = self.read(matrix.view.area)?;
+        Ok(Grid::new(values, rows, columns, stride)?)
     }
 
-    /// As [`Loans::rows`], to write.
+    /// As [`KernelLoans::rows`], to write.
     pub(super) fn rows_mut(&mut self, matrix: &Stored) -> Result<GridMut<'m, f32>, Cause> {
         let [rows, columns, stride] = extent(matrix);
-        Ok(GridMut::new(
-            self.write(matrix.view.area)?,
-            rows,
-            columns,
-            stride,
-        )?)
+        let values = self.write(matrix.view.area)?;
+        Ok(GridMut::new(values, rows, columns, stride)?)
     }
 }
 

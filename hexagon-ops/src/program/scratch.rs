@@ -1,12 +1,14 @@
 //! Places the locals in the scratch.
 //!
 //! Kernel by kernel, each result takes the first gap between the locals that are still to be read.
-//! Attention and a residual add write over an operand that nothing reads afterwards.
+//! Attention and a residual add write over an operand that nothing reads afterwards. Kernels that
+//! run in [`Bands`] count as one here: all that they use is alive together, and they share one room.
 
 use heterovdiff_layout::program::{Program, Tensor};
 
+use super::bands::Bands;
 use super::fuse::{Epilogue, FusedGemm, Kernel};
-use super::locals::{Locals, Note, maker};
+use super::locals::{Locals, Note};
 use super::memory::Span;
 use super::stored::Stored;
 use super::{attention, gemm};
@@ -24,7 +26,7 @@ pub(super) fn place(program: Program<'_>, notes: &mut [Note]) -> usize {
         first: END,
         tiles: 0,
     };
-    let mut first = 0;
+    let (mut first, mut bands, mut room) = (0, None::<Bands>, 0);
     loop {
         let locals = Locals {
             program,
@@ -33,25 +35,38 @@ pub(super) fn place(program: Program<'_>, notes: &mut [Note]) -> usize {
         let Some((kernel, count)) = Kernel::at(locals, first) else {
             return live.tiles as usize;
         };
-        let room: usize = room_tiles(locals, &kernel).into_iter().sum();
+        bands = bands.or_else(|| Bands::at(locals, &kernel, first));
+        let together = bands
+            .as_ref()
+            .map_or(first..first + count, |bands| bands.operations.clone());
+        room = room.max(room_tiles(locals, &kernel).into_iter().sum::<usize>());
         let reused = overwritten(locals, &kernel, first + count - 1);
-        let sized =
-            |tensor: &Tensor| Some((maker(tensor)?, Stored::of(locals, tensor, &[]).tiles()));
+        let sized = |tensor: &Tensor| {
+            let whole = Stored::of(locals, tensor, &[]);
+            let inner = bands.as_ref().filter(|bands| bands.is_inner(tensor));
+            let held = inner.map_or(whole, |bands| whole.rows(0..bands.rows));
+            Some((tensor.maker()?, held.tiles()))
+        };
         let results = results(&kernel).map(|result| result.and_then(sized));
 
-        live.retain(|number, note| note.last_reader as usize >= first && Some(number) != reused);
+        live.retain(|number, note| {
+            note.last_reader as usize >= together.start && Some(number) != reused
+        });
         // The operand's place stays the first result's, so it is inserted before any gap is sought.
         let mut place = reused.map(|operand| live.notes[operand].start);
         for (number, tiles) in results.into_iter().flatten() {
             let start = place.take().unwrap_or_else(|| live.gap(tiles as u32));
             live.insert(number, start, tiles as u32);
         }
-        live.notes[first].room = live.gap(room as u32);
         first += count;
+        if first == together.end {
+            live.notes[together.start].room = live.gap(room as u32);
+            (bands, room) = (None, 0);
+        }
     }
 }
 
-/// The room of the kernel whose first operation is `first`.
+/// The room of a kernel. `first` is its first operation, or that of the [`Bands`] that it is in.
 pub(super) fn room(locals: Locals<'_>, kernel: &Kernel, first: usize) -> Room {
     let mut end = locals.notes[first].room as usize;
     room_tiles(locals, kernel).map(|tiles| {
@@ -98,10 +113,12 @@ fn overwritten(locals: Locals<'_>, kernel: &Kernel, last: usize) -> Option<usize
             epilogue: Epilogue::Residual { addend, .. },
             output,
             ..
-        }) if maker(output).is_some() => addend,
+        }) if output.maker().is_some() => addend,
         _ => return None,
     };
-    maker(operand).filter(|&maker| locals.notes[maker].last_reader as usize <= last)
+    operand
+        .maker()
+        .filter(|&maker| locals.notes[maker].last_reader as usize <= last)
 }
 
 /// The locals that hold a place, as a list through their notes, in the order of their places.

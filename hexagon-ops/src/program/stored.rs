@@ -5,11 +5,33 @@ use core::ops::Range;
 use heterovdiff_layout::program::{Element, Place, Tensor};
 use hvx_hmx_sys::Tile;
 
+use super::bands::Bands;
 use super::locals::Locals;
 use super::memory::Span;
 use crate::rows::{Order, View};
 use crate::tiled::SIDE;
 
+/// What decides where tensors lie.
+pub(super) struct Places<'a> {
+    pub(super) locals: Locals<'a>,
+    pub(super) lengths: &'a [usize],
+    /// The rows that kernels are limited to, inside a layer that has bands.
+    pub(super) band: Option<(Bands, Range<usize>)>,
+}
+
+impl Places<'_> {
+    /// The values of `tensor` that the current kernel uses.
+    pub(super) fn of(&self, tensor: &Tensor) -> Stored {
+        let whole = Stored::of(self.locals, tensor, self.lengths);
+        match &self.band {
+            Some((bands, rows)) if bands.is_inner(tensor) => whole.rows(0..rows.len()),
+            Some((bands, rows)) if tensor.shape.tokens == bands.tokens => whole.rows(rows.clone()),
+            _ => whole,
+        }
+    }
+}
+
+/// A tensor in the scratch or in a slot's buffer.
 #[derive(Clone, Copy)]
 pub(super) struct Stored {
     pub(super) view: View<Span>,
@@ -94,6 +116,20 @@ impl Stored {
     /// One batch of it.
     pub(super) fn batch(mut self, batch: usize) -> Self {
         (self.view, self.sizes[0]) = (self.view.batch(batch), 1);
+        self
+    }
+
+    /// Some tokens of a [float matrix](Self::is_float_matrix), or of tiles with one head. They
+    /// start on a tile.
+    pub(super) fn rows(mut self, rows: Range<usize>) -> Self {
+        let (area, stride) = (self.view.area, self.view.strides[1]);
+        let dropped = core::mem::replace(&mut self.sizes[1], rows.len()) - rows.len();
+        if self.view.order != Order::Plain {
+            let before = rows.start / SIDE * stride * size_of::<Tile>();
+            return Self::tiled(area.skip(before), self.view.order, self.sizes);
+        }
+        let [before, dropped] = [rows.start, dropped].map(|rows| rows * stride * size_of::<f32>());
+        self.view.area = area.skip(before).with_len(area.len() - dropped);
         self
     }
 

@@ -22,7 +22,7 @@ use crate::area::Area;
 use crate::arena::{ALIGN, Arena};
 use crate::jobs::jobs;
 use crate::lanes::WORDS;
-use crate::npu::Team;
+use crate::npu::Threads;
 use crate::pipeline::{clear, grid_mut, pieces, stages};
 use crate::tiled::{PAIRS, SIDE, transpose};
 use crate::{Error, Npu};
@@ -47,7 +47,7 @@ pub(crate) struct Pass<'a> {
 impl<'a> Pass<'a> {
     /// Runs inside the caller's scope.
     pub(crate) fn run(mut self, npu: &mut Npu<'_>) -> Result<(), Error> {
-        let (team, mut vtcm) = npu.parts();
+        let (threads, mut vtcm) = npu.parts();
         self.join_batches();
         let [batches, tokens, heads, channels] = self.sizes;
         let parts = self.function.parts(channels);
@@ -74,7 +74,7 @@ impl<'a> Pass<'a> {
                         vectors: parts * vectors(channels.len() / parts),
                         channels,
                     };
-                    self.stream(&team, vtcm.lend(), &piece)?;
+                    self.stream(&threads, vtcm.lend(), &piece)?;
                 }
             }
         }
@@ -97,7 +97,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Rows in a stage: whole tiles, or else a power of two, which divides a tile.
-    fn step(&self, vtcm: &Arena<'_>, piece: &Piece, height: usize) -> Result<usize, Error> {
+    fn stage_rows(&self, vtcm: &Arena<'_>, piece: &Piece, height: usize) -> Result<usize, Error> {
         let stored: usize = self.views().map(|view| view.pair_vectors(piece)).sum();
         let pair_bytes = (2 * stored + self.work_vectors(piece)) * size_of::<Vector>();
         let least = match self.output.order {
@@ -122,32 +122,40 @@ impl<'a> Pass<'a> {
         (self.views().count() * 2) * piece.width().next_multiple_of(4)
     }
 
-    fn stream(&self, team: &Team<'_>, mut vtcm: Arena<'_>, piece: &Piece) -> Result<(), Error> {
-        let (output, fault, function) = (self.output, team.fault(), self.function);
+    fn stream(
+        &self,
+        threads: &Threads<'_>,
+        mut vtcm: Arena<'_>,
+        piece: &Piece,
+    ) -> Result<(), Error> {
+        let (output, fault, function) = (self.output, threads.fault(), self.function);
         let height = match output.order {
             Order::Plain => piece.tokens,
             _ => piece.tokens.next_multiple_of(SIDE),
         };
-        let step = self.step(&vtcm, piece, height)?;
+        let per_stage = self.stage_rows(&vtcm, piece, height)?;
         // The outputs may be tiles.
         vtcm.align();
-        let mut outputs = vtcm.take_each::<Vector, 2>(step / 2 * output.pair_vectors(piece))?;
+        let mut outputs =
+            vtcm.take_each::<Vector, 2>(per_stage / 2 * output.pair_vectors(piece))?;
         let mut inputs: [[&mut [Vector]; 2]; 3] = Default::default();
         for (buffers, view) in inputs.iter_mut().zip(&self.inputs) {
             *buffers =
-                vtcm.take_each(view.map_or(0, |view| step / 2 * view.pair_vectors(piece)))?;
+                vtcm.take_each(view.map_or(0, |view| per_stage / 2 * view.pair_vectors(piece)))?;
         }
-        let work = vtcm.take::<Vector>(step / 2 * self.work_vectors(piece))?;
+        let work = vtcm.take::<Vector>(per_stage / 2 * self.work_vectors(piece))?;
         if piece.is_padded() || self.views().any(|view| view.strides[3] == 0) {
             // DMA never writes the padding, so zeros stay there.
             for buffer in inputs.as_flattened_mut() {
-                team.phase(jobs(buffer.chunks_mut(VECTORS_PER_JOB), clear), |_| ());
+                threads.phase(jobs(buffer.chunks_mut(VECTORS_PER_JOB), clear), |_| ());
             }
         }
 
-        let forms = self.inputs.map(|view| view.map(|view| view.form(step)));
-        let form = output.form(step);
-        for [load, compute, store] in stages(height, step) {
+        let forms = self
+            .inputs
+            .map(|view| view.map(|view| view.form(per_stage)));
+        let form = output.form(per_stage);
+        for [load, compute, store] in stages(height, per_stage) {
             let [fresh, finished] = &mut outputs;
             let [[a, arrived_a], [b, arrived_b], [c, arrived_c]] = &mut inputs;
             let arrived = [&**arrived_a, &**arrived_b, &**arrived_c];
@@ -173,21 +181,21 @@ impl<'a> Pass<'a> {
                     first.store(form, result, fault);
                 }
             });
-            team.phase(work, |lead| {
+            threads.phase(work, |lead| {
                 let loaded = load.start.min(piece.tokens)..load.end.min(piece.tokens);
                 for (view, to) in self.inputs.iter().zip([a, b, c]) {
                     if let Some(view) = view {
-                        let pattern = view.pattern(piece, &loaded, step);
+                        let pattern = view.pattern(piece, &loaded, per_stage);
                         lead.gather(view.area, &pattern, cast_slice_mut(to));
                     }
                 }
-                let pattern = output.pattern(piece, &store, step);
+                let pattern = output.pattern(piece, &store, per_stage);
                 lead.scatter(cast_slice(finished), &pattern, output.area);
             });
             if output.order == Order::Transposed && !compute.is_empty() {
                 let tiles: &mut [Tile] = cast_slice_mut(fresh);
                 let tiles = &mut tiles[..compute.len() / SIDE * piece.width()];
-                team.phase(jobs(tiles.chunks_mut(16), transpose), |_| ());
+                threads.phase(jobs(tiles.chunks_mut(16), transpose), |_| ());
             }
             outputs.rotate_right(1);
             inputs.iter_mut().for_each(|both| both.rotate_right(1));

@@ -132,18 +132,18 @@ impl<A> View<A> {
         piece.width() * self.element.bytes() / 2
     }
 
-    /// Its form in stages of `step` rows.
-    pub(super) fn form(&self, step: usize) -> Form {
+    /// Its form in stages of `per_stage` rows.
+    pub(super) fn form(&self, per_stage: usize) -> Form {
         let [_, tokens, heads, channels] = self.strides;
         Form {
             element: self.element,
-            tile_pairs: (self.order != Order::Plain).then_some(PAIRS.min(step / 2)),
+            tile_pairs: (self.order != Order::Plain).then_some(PAIRS.min(per_stage / 2)),
             broadcasts: [tokens == 0, heads == 0, channels == 0],
         }
     }
 
-    /// Where `rows` of `piece` lie, and their places in a stage of `step` rows.
-    pub(super) fn pattern(&self, piece: &Piece, rows: &Range<usize>, step: usize) -> Pattern {
+    /// Where `rows` of `piece` lie, and their places in a stage of `per_stage` rows.
+    pub(super) fn pattern(&self, piece: &Piece, rows: &Range<usize>, per_stage: usize) -> Pattern {
         let [batch, token, head, channel] = self.strides.map(|stride| stride * self.unit());
         let axis = |count: usize, memory: usize, vtcm: usize| {
             Axis::new(if memory == 0 { count.min(1) } else { count }, memory, vtcm)
@@ -157,7 +157,7 @@ impl<A> View<A> {
                 axes,
             };
         }
-        if let Some(pairs) = self.form(step).tile_pairs {
+        if let Some(pairs) = self.form(per_stage).tile_pairs {
             let tile = pairs * VECTOR;
             return Pattern {
                 offset: offset

@@ -4,14 +4,14 @@ use heterovdiff_layout::{BlockLayout, BlockShape, BlockVector, BlockWeights, Exp
 use heterovdiff_reference::block::FloatBlock;
 use heterovdiff_reference::metrics::update_error;
 use heterovdiff_reference::{SyntheticPass, bounds};
-use hexagon_ops::{Error, Npu, Operation, block};
+use hexagon_ops::{Error, Operation, block};
 use hvx_hmx_sys::count::{self, Mode};
 
-use crate::rig::{Rig, dirty};
+use crate::fixture::{Fixture, dirty, scale};
 
 /// The kernels' own share of an update's error: against FP64 on the quantised weights.
 const ARITHMETIC: f64 = 0.003;
-const WAN: BlockShape = BlockShape::new(12, 128, 8960);
+const WAN: BlockShape = BlockShape::WAN;
 
 struct Case {
     layout: BlockLayout,
@@ -37,49 +37,43 @@ impl Case {
 
     fn with_weights<T>(&self, read: impl FnOnce(BlockWeights<'_>) -> T) -> T {
         let mut words = vec![0_u32; self.layout.bytes() / 4];
-        self.float
-            .write(bytemuck::cast_slice_mut(&mut words))
-            .unwrap();
-        read(BlockWeights::new(&self.layout, bytemuck::cast_slice(&words)).unwrap())
+        let region = bytemuck::cast_slice_mut(&mut words);
+        self.float.write(region).unwrap();
+        read(BlockWeights::new(&self.layout, region).unwrap())
     }
 
     fn scratch_bytes(&self) -> usize {
-        let shape = self.layout.shape();
-        block::range_scratch_bytes(
-            shape,
-            self.pass.tokens,
-            self.pass.context.len() / shape.dim(),
-        )
+        let (shape, pass) = (self.layout.shape(), &self.pass);
+        block::range_scratch_bytes(shape, pass.tokens, pass.context.len() / shape.dim())
     }
 
     fn run_with(
         &self,
-        rig: &Rig,
+        fixture: &Fixture,
         blocks: usize,
         hidden: &mut [f32],
         scratch: &mut [u8],
     ) -> Result<(), Error> {
         let inputs = self.pass.inputs(self.expert);
         self.with_weights(|weights| {
-            rig.run(|npu| block::run_blocks(npu, vec![weights; blocks], &inputs, hidden, scratch))
+            let stack = vec![weights; blocks];
+            fixture.run(|npu| block::run_blocks(npu, stack, &inputs, hidden, scratch))
         })
     }
 
-    fn run(&self, rig: &Rig) -> Result<Vec<f32>, Error> {
+    fn run(&self, fixture: &Fixture) -> Result<Vec<f32>, Error> {
         let mut hidden = self.pass.hidden.clone();
-        self.run_with(rig, 1, &mut hidden, &mut dirty(self.scratch_bytes()))?;
+        self.run_with(fixture, 1, &mut hidden, &mut dirty(self.scratch_bytes()))?;
         Ok(hidden)
     }
 
-    /// The update's error on every `step`th row, against the quantised and the original weights.
-    fn errors(&self, found: &[f32], step: usize) -> [f64; 2] {
-        let rows: Vec<usize> = (0..self.pass.tokens).rev().step_by(step).collect();
+    /// The update's error on every `stride`th row, against the quantised and the original weights.
+    fn errors(&self, found: &[f32], stride: usize) -> [f64; 2] {
+        let rows: Vec<usize> = (0..self.pass.tokens).rev().step_by(stride).collect();
         let dim = self.layout.shape().dim();
         let pick = |all: &[f32]| -> Vec<f32> {
-            rows.iter()
-                .flat_map(|row| &all[row * dim..][..dim])
-                .copied()
-                .collect()
+            let values = rows.iter().flat_map(|row| &all[row * dim..][..dim]);
+            values.copied().collect()
         };
         let quantised = self.with_weights(|weights| FloatBlock::dequantised(&weights));
         [&quantised, &self.float].map(|weights| {
@@ -89,10 +83,10 @@ impl Case {
         })
     }
 
-    fn check(&self, rig: &Rig, step: usize) -> Vec<f32> {
-        let found = self.run(rig).unwrap();
-        let [arithmetic, whole] = self.errors(&found, step);
-        println!("{rig:?}: {arithmetic:.5} from arithmetic, {whole:.5} with quantisation");
+    fn check(&self, fixture: &Fixture, stride: usize) -> Vec<f32> {
+        let found = self.run(fixture).unwrap();
+        let [arithmetic, whole] = self.errors(&found, stride);
+        println!("{fixture:?}: {arithmetic:.5} from arithmetic, {whole:.5} with quantisation");
         assert!(arithmetic <= ARITHMETIC && whole <= bounds::BLOCK_UPDATE_NPU);
         found
     }
@@ -101,8 +95,8 @@ impl Case {
 #[test]
 fn each_rounding_keeps_the_bound() {
     let case = Case::small();
-    for rig in Rig::each_rounding() {
-        case.check(&rig, 1);
+    for fixture in Fixture::each_rounding() {
+        case.check(&fixture, 1);
     }
 }
 
@@ -111,8 +105,13 @@ fn token_counts_around_a_tile_keep_the_bound() {
     for (tokens, context_rows) in [(1, 1), (2, 70), (31, 32), (32, 33), (33, 31), (97, 512)] {
         let mut case = Case::new(BlockShape::new(1, 64, 224), tokens, context_rows);
         case.expert = Expert::Semantic;
-        case.check(&Rig::default(), 1);
+        case.check(&Fixture::default(), 1);
     }
+}
+
+#[test]
+fn a_feed_forward_layer_in_two_bands_keeps_the_bound() {
+    Case::new(BlockShape::new(1, 64, 224), 2100, 3).check(&Fixture::default(), 25);
 }
 
 #[test]
@@ -120,7 +119,7 @@ fn any_matrix_may_have_an_adapter_at_any_head_size() {
     for head_dim in [128, 256] {
         let mut shape = BlockShape::new(1, head_dim, 96);
         shape.ranks[Expert::Detail as usize] = [32, 64, 0, 32, 0, 32, 64, 32, 64, 32];
-        Case::new(shape, 35, 5).check(&Rig::default(), 1);
+        Case::new(shape, 35, 5).check(&Fixture::default(), 1);
     }
 }
 
@@ -128,16 +127,14 @@ fn any_matrix_may_have_an_adapter_at_any_head_size() {
 fn a_feed_forward_layer_wider_than_one_slab_fits_4_mib() {
     let mut shape = BlockShape::new(1, 64, 16384 + 64);
     shape.ranks[Expert::Detail as usize][Projection::FfnUp as usize..].fill(32);
-    Case::new(shape, 3, 2).check(&Rig::with_vtcm(4 << 20), 1);
+    Case::new(shape, 3, 2).check(&Fixture::with_vtcm(4 << 20), 1);
 }
 
 /// A dry run takes every buffer, and skips the arithmetic.
 #[test]
 fn the_largest_shapes_fit_4_mib() {
-    for mut shape in [
-        BlockShape::new(30, 256, 64),
-        BlockShape::new(8, 64, BlockShape::MAX_FFN),
-    ] {
+    for (heads, head_dim, ffn) in [(30, 256, 64), (8, 64, BlockShape::MAX_FFN)] {
+        let mut shape = BlockShape::new(heads, head_dim, ffn);
         let ranks = &mut shape.ranks[Expert::Detail as usize];
         for projection in [Projection::SelfQ, Projection::SelfOut, Projection::FfnDown] {
             ranks[projection as usize] = BlockShape::MAX_RANK;
@@ -148,42 +145,33 @@ fn the_largest_shapes_fit_4_mib() {
         let pass = SyntheticPass::new(&shape, 70, 40, 1);
         let (inputs, mut hidden) = (pass.inputs(Expert::Detail), pass.hidden.clone());
         let mut scratch = vec![0; block::range_scratch_bytes(&shape, 70, 40)];
-        let run = |npu: &mut Npu<'_>| {
-            block::run_blocks(npu, [weights], &inputs, &mut hidden, &mut scratch)
-        };
-        assert_eq!(
-            count::record(Mode::Dry, || Rig::with_vtcm(4 << 20).run(run)),
-            Ok(())
-        );
+        count::record(Mode::Dry, || {
+            Fixture::with_vtcm(4 << 20).succeeds(|npu| {
+                block::run_blocks(npu, [weights], &inputs, &mut hidden, &mut scratch)
+            });
+        });
     }
 }
 
 #[test]
 fn a_residual_past_the_range_of_fp16_is_kept() {
     let mut case = Case::small();
-    case.pass
-        .hidden
-        .iter_mut()
-        .for_each(|value| *value = *value * 1e5 + 3e5);
-    for projection in [
-        Projection::SelfOut,
-        Projection::CrossOut,
-        Projection::FfnDown,
-    ] {
-        case.float
-            .matrix_mut(projection)
-            .iter_mut()
-            .for_each(|weight| *weight *= 1e5);
+    for value in &mut case.pass.hidden {
+        *value = *value * 1e5 + 3e5;
     }
-    case.check(&Rig::default(), 1);
+    use Projection::{CrossOut, FfnDown, SelfOut};
+    for projection in [SelfOut, CrossOut, FfnDown] {
+        scale(case.float.matrix_mut(projection), 1e5);
+    }
+    case.check(&Fixture::default(), 1);
 }
 
 #[test]
 fn workers_vtcm_and_completion_order_change_no_bit() {
     let case = Case::new(BlockShape::new(2, 128, 512).with_detail_rank(32), 100, 40);
-    let expected = case.check(&Rig::default(), 7);
-    for rig in Rig::each_machine() {
-        assert!(case.run(&rig).unwrap() == expected, "{rig:?}");
+    let expected = case.check(&Fixture::default(), 7);
+    for fixture in Fixture::each_machine() {
+        assert!(case.run(&fixture).unwrap() == expected, "{fixture:?}");
     }
 }
 
@@ -191,82 +179,60 @@ fn workers_vtcm_and_completion_order_change_no_bit() {
 #[test]
 fn unfused_norms_change_no_bit() {
     let case = Case::new(BlockShape::new(6, 128, 64), 70, 3);
-    assert!(case.check(&Rig::with_vtcm(1 << 20), 9) == case.run(&Rig::default()).unwrap());
+    assert!(case.check(&Fixture::with_vtcm(1 << 20), 9) == case.run(&Fixture::default()).unwrap());
 }
 
 #[test]
 fn splitting_a_range_changes_no_bit() {
-    let (case, rig) = (Case::small(), Rig::default());
-    let mut whole = case.pass.hidden.clone();
-    case.run_with(&rig, 3, &mut whole, &mut dirty(case.scratch_bytes()))
-        .unwrap();
-    let mut split = case.run(&rig).unwrap();
-    case.run_with(
-        &rig,
-        2,
-        &mut split,
-        &mut vec![0; case.scratch_bytes() + 1][1..],
-    )
-    .unwrap();
+    let (case, fixture) = (Case::small(), Fixture::default());
+    let (mut whole, mut split) = (case.pass.hidden.clone(), case.run(&fixture).unwrap());
+    let bytes = case.scratch_bytes();
+    let run = |blocks, hidden, scratch: &mut [u8]| case.run_with(&fixture, blocks, hidden, scratch);
+    run(3, &mut whole, &mut dirty(bytes)).unwrap();
+    run(2, &mut split, &mut vec![0; bytes + 1][1..]).unwrap();
     assert!(whole == split);
 }
 
 #[test]
 fn a_fault_names_its_stage() {
+    use Error::{NotFinite, Overflow};
+    use Operation::{Context, CrossOut, FfnDown, FfnUp, SelfK, SelfNorm, SelfOut, SelfQ, SelfV};
     let fault = |plant: &dyn Fn(&mut Case)| {
         let mut case = Case::small();
         plant(&mut case);
-        case.run(&Rig::default()).err()
+        case.run(&Fixture::default()).unwrap_err()
     };
-    assert_eq!(
-        fault(&|case| case.pass.hidden[5000] = f32::NAN),
-        Some(Error::NotFinite(Operation::SelfNorm))
-    );
-    assert_eq!(
-        fault(&|case| case.pass.context[9] = f32::NAN),
-        Some(Error::NotFinite(Operation::Context))
-    );
-    assert_eq!(
-        fault(&|case| case.pass.modulation[3] = f32::NAN),
-        Some(Error::NotFinite(Operation::SelfNorm))
-    );
-    assert_eq!(
-        fault(&|case| case.pass.rope[77] = f32::NAN),
-        Some(Error::NotFinite(Operation::SelfQ))
-    );
-    assert_eq!(
-        fault(&|case| case.float.vector_mut(BlockVector::CrossNormGain)[3] = 1e6),
-        Some(Error::Overflow(Operation::SelfOut))
-    );
+    let nan = |place: &dyn Fn(&mut SyntheticPass) -> &mut f32| {
+        fault(&|case| *place(&mut case.pass) = f32::NAN)
+    };
+    assert_eq!(nan(&|pass| &mut pass.hidden[5000]), NotFinite(SelfNorm));
+    assert_eq!(nan(&|pass| &mut pass.context[9]), NotFinite(Context));
+    assert_eq!(nan(&|pass| &mut pass.rope[77]), NotFinite(SelfQ));
+    for (row, stage) in [(0, SelfNorm), (2, SelfOut), (4, CrossOut), (5, FfnDown)] {
+        let found = nan(&|pass| &mut pass.modulation[row * 128 + 3]);
+        assert_eq!(found, NotFinite(stage));
+    }
+    let found = fault(&|case| case.float.vector_mut(BlockVector::CrossNormGain)[3] = 1e6);
+    assert_eq!(found, Overflow(SelfOut));
     for (projection, stage) in [
-        (Projection::SelfK, Operation::SelfK),
-        (Projection::SelfV, Operation::SelfV),
-        (Projection::FfnUp, Operation::FfnUp),
+        (Projection::SelfK, SelfK),
+        (Projection::SelfV, SelfV),
+        (Projection::FfnUp, FfnUp),
     ] {
-        let enlarge = |case: &mut Case| {
-            case.float.matrix_mut(projection)[..128]
-                .iter_mut()
-                .for_each(|weight| *weight *= 1e5)
-        };
-        assert_eq!(fault(&enlarge), Some(Error::Overflow(stage)));
+        let found = fault(&|case| scale(&mut case.float.matrix_mut(projection)[..128], 1e5));
+        assert_eq!(found, Overflow(stage));
     }
 }
 
 #[test]
 fn short_buffers_are_refused_before_anything_is_written() {
-    let (case, rig) = (Case::small(), Rig::default());
+    let (case, fixture) = (Case::small(), Fixture::default());
     let (needed, mut hidden) = (case.scratch_bytes(), case.pass.hidden.clone());
-    assert_eq!(
-        case.run_with(&rig, 1, &mut hidden, &mut dirty(needed - 1)),
-        Err(Error::Scratch {
-            needed,
-            found: needed - 1
-        })
-    );
-    assert!(matches!(
-        case.run_with(&rig, 1, &mut hidden[1..], &mut dirty(needed)),
-        Err(Error::Layout(_))
-    ));
+    let found = needed - 1;
+    let outcome = case.run_with(&fixture, 1, &mut hidden, &mut dirty(found));
+    assert_eq!(outcome, Err(Error::Scratch { needed, found }));
+    let outcome = case.run_with(&fixture, 1, &mut hidden[1..], &mut dirty(needed));
+    assert!(matches!(outcome, Err(Error::Layout(_))));
     assert!(hidden == case.pass.hidden);
 }
 
@@ -276,11 +242,24 @@ fn scratch_is_linear_in_the_tokens() {
     for tokens in [8192, 32768, 131_072] {
         assert_eq!(bytes(2 * tokens) - bytes(tokens), tokens * 12544);
     }
+    assert_eq!(bytes(20_280) >> 20, 245);
+}
+
+#[test]
+fn scratch_for_a_pass_serves_every_shorter_one() {
+    let narrow = BlockShape::new(1, 64, BlockShape::MAX_FFN);
+    for shape in [WAN, *Case::small().layout.shape(), narrow] {
+        let tokens = (0..=100)
+            .chain((7..19).map(|power| 1 << power))
+            .chain([usize::MAX]);
+        let bytes = tokens.map(|tokens| block::scratch_bytes(&shape, tokens, 40));
+        assert!(bytes.is_sorted(), "{shape:?}");
+    }
 }
 
 #[test]
 #[ignore = "takes a minute: 0.2 TFLOP on the instruction model, twice"]
 fn a_detail_block_of_the_real_width_keeps_the_bound() {
     let case = Case::new(WAN.with_detail_rank(128), 2010, 77);
-    assert!(case.check(&Rig::default(), 16) == case.run(&Rig::with_vtcm(4 << 20)).unwrap());
+    assert!(case.check(&Fixture::default(), 16) == case.run(&Fixture::with_vtcm(4 << 20)).unwrap());
 }

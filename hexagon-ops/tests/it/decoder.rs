@@ -8,7 +8,7 @@ use hexagon_ops::{Error, Npu, decoder};
 use hvx_hmx_sys::Tile;
 use hvx_hmx_sys::count::{self, Mode};
 
-use crate::rig::{Rig, tiles};
+use crate::fixture::{Fixture, scale, tiles};
 
 const WHOLE: usize = usize::MAX;
 /// What FP16 arithmetic alone leaves, in decibels.
@@ -28,17 +28,9 @@ impl Engine for Kernels<'_, '_> {
 
     fn run(&mut self, steps: &[Step]) -> Result<(), EngineError> {
         let records: Vec<_> = steps.iter().map(Step::to_record).collect();
-        let mut banks: Vec<&mut [u8]> = self
-            .banks
-            .iter_mut()
-            .map(|bank| cast_slice_mut(bank))
-            .collect();
-        Ok(decoder::run(
-            self.npu,
-            cast_slice(&records),
-            cast_slice(&self.weights),
-            &mut banks,
-        )?)
+        let mut banks = Vec::from_iter(self.banks.iter_mut().map(|bank| cast_slice_mut(bank)));
+        let (records, weights) = (cast_slice(&records), cast_slice(&self.weights));
+        Ok(decoder::run(self.npu, records, weights, &mut banks)?)
     }
 
     fn read(&mut self, source: Buffer) -> Result<&[u8], EngineError> {
@@ -47,46 +39,38 @@ impl Engine for Kernels<'_, '_> {
 }
 
 /// Decodes in an arena that is full of NaN.
-fn decode(rig: Rig, case: &Case, band_rows: usize) -> Result<Vec<f32>, DecodeError> {
+fn decode(fixture: Fixture, case: &Case, band_rows: usize) -> Result<Vec<f32>, DecodeError> {
     let plan = case.plan(Format::HalfTiles, band_rows);
-    let banks = plan
-        .banks()
-        .iter()
-        .map(|bytes| tiles(bytes / Tile::BYTES))
-        .collect();
-    let weights = case.region();
-    rig.run(|npu| {
-        case.decode(
-            &plan,
-            &mut Kernels {
-                npu,
-                weights,
-                banks,
-            },
-        )
+    let banks = plan.banks().iter().map(|bytes| tiles(bytes / Tile::BYTES));
+    fixture.run(|npu| {
+        let mut kernels = Kernels {
+            npu,
+            weights: case.region(),
+            banks: banks.collect(),
+        };
+        case.decode(&plan, &mut kernels)
     })
 }
 
 #[track_caller]
-fn check(rig: Rig, case: &Case) -> Vec<f32> {
-    let video = decode(rig, case, WHOLE).unwrap();
+fn check(fixture: Fixture, case: &Case) -> Vec<f32> {
+    let video = decode(fixture, case, WHOLE).unwrap();
     let quality = psnr(&video, &case.expected());
+    let (shape, ops) = (case.shape, case.program.ops());
     assert!(
         quality >= ARITHMETIC_DB,
-        "{quality} dB on {:?} {:?}",
-        case.shape,
-        case.program.ops()
+        "{quality} dB on {shape:?} {ops:?}"
     );
     video
 }
 
 #[test]
 fn matches_the_oracle_whole_and_in_bands() {
-    for (seed, rig) in (0..12).zip(Rig::each_rounding().collect::<Vec<_>>().into_iter().cycle()) {
+    for (seed, fixture) in (0..12).zip(Fixture::each_rounding().cycle()) {
         let case = Case::random(seed).rounded();
-        let whole = check(rig, &case);
+        let whole = check(fixture, &case);
         // Rows that wait for the last band are kept in 16 bits.
-        let seams = psnr(&decode(rig, &case, 3).unwrap(), &whole);
+        let seams = psnr(&decode(fixture, &case, 3).unwrap(), &whole);
         assert!(seams >= 100.0, "seed {seed}: {seams} dB");
     }
 }
@@ -94,17 +78,18 @@ fn matches_the_oracle_whole_and_in_bands() {
 #[test]
 fn workers_strips_and_panels_change_no_bit() {
     let case = Case::chain(&[([1, 1], 40), ([3, 3], 70), ([1, 1], 3)], [3, 2, 100]).rounded();
-    let usual = check(Rig::default(), &case);
-    let cramped = [330, 400, 520].map(|kib| Rig::with_vtcm(kib << 10));
-    for rig in Rig::each_machine().step_by(3).chain(cramped) {
-        assert!(decode(rig, &case, WHOLE).unwrap() == usual, "{rig:?}");
+    let usual = check(Fixture::default(), &case);
+    let cramped = [330, 400, 520].map(|kib| Fixture::with_vtcm(kib << 10));
+    for fixture in Fixture::each_machine().step_by(3).chain(cramped) {
+        let found = decode(fixture, &case, WHOLE).unwrap();
+        assert!(found == usual, "{fixture:?}");
     }
 }
 
 #[test]
 fn the_widest_convolution_fits_4_mib() {
     let case = Case::chain(&[([1, 1], 512), ([3, 3], 96), ([1, 1], 3)], [3, 1, 2]).rounded();
-    check(Rig::with_vtcm(4 << 20), &case);
+    check(Fixture::with_vtcm(4 << 20), &case);
 }
 
 #[test]
@@ -117,7 +102,7 @@ fn the_documented_widths_fit_vtcm() {
         let mut pages = vec![0; plan.banks()[0] + Tile::BYTES];
         let padding = pages.as_ptr().align_offset(Tile::BYTES);
         let banks = &mut [&mut pages[padding..]];
-        Rig::with_vtcm(vtcm).run(|npu| {
+        Fixture::with_vtcm(vtcm).run(|npu| {
             for step in plan.steps() {
                 let run = || decoder::run_step(npu, step, cast_slice(&weights), banks);
                 count::record(Mode::Dry, run).unwrap();
@@ -134,27 +119,18 @@ fn the_norm_takes_tiny_huge_and_empty_pixels() {
     }
     // Far into both tails of SiLU.
     case.weights[0].gain[..2].copy_from_slice(&[12.0, -6.0]);
-    case.weights[0]
-        .matrix
-        .iter_mut()
-        .for_each(|weight| *weight /= 4.0);
-    check(Rig::default(), &case.rounded());
+    scale(&mut case.weights[0].matrix, 0.25);
+    check(Fixture::default(), &case.rounded());
 }
 
 #[test]
 fn an_overflow_is_named() {
     let mut case = Case::chain(&[([1, 3], 8), ([1, 1], 3)], [2, 2, 5]).rounded();
-    case.weights[0]
-        .matrix
-        .iter_mut()
-        .for_each(|weight| *weight *= 1e6);
-    let message = decode(Rig::default(), &case, WHOLE)
-        .unwrap_err()
-        .to_string();
-    assert!(
-        message.contains("latent frame 0") && message.contains("convolution: a value overflowed"),
-        "{message}"
-    );
+    scale(&mut case.weights[0].matrix, 1e6);
+    let error = decode(Fixture::default(), &case, WHOLE).unwrap_err();
+    for words in ["latent frame 0", "convolution: a value overflowed"] {
+        assert!(error.to_string().contains(words), "{error}");
+    }
 }
 
 #[test]
@@ -162,26 +138,20 @@ fn a_damaged_record_is_refused() {
     let case = Case::random(1);
     let (plan, weights) = (case.plan(Format::HalfTiles, WHOLE), case.region());
     let mut bank = tiles(plan.banks()[0] / Tile::BYTES);
-    Rig::default().run(|npu| {
-        let mut run = |record: &[u8]| {
-            decoder::run(
-                npu,
-                record,
-                cast_slice(&weights),
-                &mut [cast_slice_mut(&mut bank)],
-            )
+    Fixture::default().run(|npu| {
+        let mut is_refused = |record: &[u8]| {
+            let banks = &mut [cast_slice_mut(&mut bank)];
+            let outcome = decoder::run(npu, record, cast_slice(&weights), banks);
+            matches!(outcome, Err(Error::Layout(_)))
         };
         for step in plan.steps().take(5) {
             // Rows, width, the target's place and the kind.
             for word in 1..7 {
                 let mut record = step.to_record();
                 record[word] = u32::MAX - 127;
-                assert!(
-                    matches!(run(cast_slice(&record)), Err(Error::Layout(_))),
-                    "word {word} of {step:?}"
-                );
+                assert!(is_refused(cast_slice(&record)), "word {word} of {step:?}");
             }
         }
-        assert!(matches!(run(&[0; 100]), Err(Error::Layout(_))));
+        assert!(is_refused(&[0; 100]));
     });
 }

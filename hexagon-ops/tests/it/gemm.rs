@@ -8,7 +8,7 @@ use hexagon_ops::gemm::{self, Linear};
 use hexagon_ops::{Error, Grid, GridMut, Operation, convert, dequant};
 use quickcheck::{Gen, QuickCheck};
 
-use crate::rig::{Rig, dirty, tiles};
+use crate::fixture::{Fixture, dirty, tiles};
 
 struct Matrix {
     layout: MatrixLayout,
@@ -24,9 +24,8 @@ impl Matrix {
         };
         let mut words = vec![0; layout.scales().end / 4];
         let weights = rng.gaussians(inputs * outputs, 0.0, gain / (inputs as f32).sqrt());
-        layout
-            .quantise(bytemuck::cast_slice_mut(&mut words), &weights, inputs)
-            .unwrap();
+        let region = bytemuck::cast_slice_mut(&mut words);
+        layout.quantise(region, &weights, inputs).unwrap();
         Self { layout, words }
     }
 
@@ -58,19 +57,15 @@ impl Problem {
             bias: rng.gaussians(outputs, 0.0, gain),
             // Factors of very different sizes, as training may leave them.
             adapter: (rank > 0).then(|| {
-                [
-                    Matrix::new(rng, inputs, rank, 1e-6),
-                    Matrix::new(rng, rank, outputs, 1e6 * gain),
-                ]
+                let down = Matrix::new(rng, inputs, rank, 1e-6);
+                [down, Matrix::new(rng, rank, outputs, 1e6 * gain)]
             }),
         }
     }
 
     fn linear(&self) -> Linear<'_> {
-        let linear = Linear::new(self.base.view())
-            .unwrap()
-            .with_bias(&self.bias)
-            .unwrap();
+        let linear = Linear::new(self.base.view()).unwrap();
+        let linear = linear.with_bias(&self.bias).unwrap();
         match &self.adapter {
             Some([down, up]) => linear.with_adapter(down.view(), up.view()).unwrap(),
             None => linear,
@@ -79,61 +74,49 @@ impl Problem {
 
     fn expected(&self) -> Vec<f64> {
         let mut sums = self.base.apply(&self.input);
-        sums.iter_mut()
-            .zip(self.bias.iter().cycle())
-            .for_each(|(sum, &bias)| *sum += f64::from(bias));
+        for (sum, &bias) in sums.iter_mut().zip(self.bias.iter().cycle()) {
+            *sum += f64::from(bias);
+        }
         if let Some([down, up]) = &self.adapter {
-            sums.iter_mut()
-                .zip(up.apply(&down.apply(&self.input)))
-                .for_each(|(sum, term)| *sum += term);
+            let terms = up.apply(&down.apply(&self.input));
+            sums.iter_mut().zip(terms).for_each(|(sum, x)| *sum += x);
         }
         sums
     }
 
-    fn row_major(&self, rig: &Rig) -> Result<Vec<f16>, Error> {
+    fn row_major(&self, fixture: &Fixture) -> Result<Vec<f16>, Error> {
         let linear = self.linear();
         let mut output = vec![f16::NAN; self.rows * linear.outputs()];
         let mut scratch = dirty(gemm::row_major_scratch_bytes(&linear, self.rows));
-        let (from, to) = (
-            Grid::dense(&self.input, linear.inputs()),
-            GridMut::dense(&mut output, linear.outputs()),
-        );
-        rig.run(|npu| gemm::row_major(npu, from, &linear, to, &mut scratch))?;
+        let from = Grid::dense(&self.input, linear.inputs());
+        let to = GridMut::dense(&mut output, linear.outputs());
+        fixture.run(|npu| gemm::row_major(npu, from, &linear, to, &mut scratch))?;
         Ok(output)
     }
 
     /// What is added to rows that hold `start`.
-    fn accumulate(&self, rig: &Rig, start: f32) -> Result<Vec<f32>, Error> {
+    fn accumulate(&self, fixture: &Fixture, start: f32) -> Result<Vec<f32>, Error> {
         let linear = self.linear();
         let mut sums = vec![start; self.rows * linear.outputs()];
         let mut tiles = tiles(convert::tile_count(self.rows, linear.inputs()));
         let mut tiles = GridMut::dense(&mut tiles, linear.inputs() / 32);
         let mut scratch = dirty(gemm::scratch_bytes(&linear, self.rows));
-        rig.run(|npu| {
-            convert::to_tiles(
-                npu,
-                Grid::dense(&self.input, linear.inputs()),
-                tiles.reborrow(),
-            )?;
-            gemm::accumulate(
-                npu,
-                tiles.as_grid(),
-                &linear,
-                GridMut::dense(&mut sums, linear.outputs()),
-                &mut scratch,
-            )
+        let from = Grid::dense(&self.input, linear.inputs());
+        let to = GridMut::dense(&mut sums, linear.outputs());
+        fixture.run(|npu| {
+            convert::to_tiles(npu, from, tiles.reborrow())?;
+            gemm::accumulate(npu, tiles.as_grid(), &linear, to, &mut scratch)
         })?;
         Ok(sums.into_iter().map(|sum| sum - start).collect())
     }
 
-    fn check(&self, rig: &Rig) {
+    fn check(&self, fixture: &Fixture) {
         let expected = self.expected();
-        let plain = relative_l2(&self.row_major(rig).unwrap(), &expected);
-        let added = relative_l2(&self.accumulate(rig, self.bias[0]).unwrap(), &expected);
-        assert!(
-            plain.max(added) <= gemm::MAX_ERROR,
-            "{rig:?}: {plain:e} and {added:e}"
-        );
+        let plain = relative_l2(&self.row_major(fixture).unwrap(), &expected);
+        let added = relative_l2(&self.accumulate(fixture, self.bias[0]).unwrap(), &expected);
+        for error in [plain, added] {
+            assert!(error <= gemm::MAX_ERROR, "{fixture:?}: {error:e}");
+        }
     }
 }
 
@@ -141,14 +124,10 @@ impl Problem {
 fn any_shape_is_within_the_bound_in_the_least_vtcm() {
     fn holds(rows: u8, inputs: u8, outputs: u8, rank: u8) {
         let side = |tiles: u8, most: u8| usize::from(tiles % most) * 32;
-        let sizes = [
-            usize::from(rows % 100) + 1,
-            side(inputs, 6) + 32,
-            side(outputs, 6) + 32,
-            side(rank, 3),
-        ];
-        let problem = Problem::new(sizes, 1.0);
-        problem.check(&Rig::with_vtcm(gemm::vtcm_bytes(&problem.linear())));
+        let (inputs, outputs) = (side(inputs, 6) + 32, side(outputs, 6) + 32);
+        let rows = usize::from(rows % 100) + 1;
+        let problem = Problem::new([rows, inputs, outputs, side(rank, 3)], 1.0);
+        problem.check(&Fixture::with_vtcm(gemm::vtcm_bytes(&problem.linear())));
     }
     QuickCheck::new()
         .rng(Gen::from_size_and_seed(256, 1))
@@ -159,109 +138,81 @@ fn any_shape_is_within_the_bound_in_the_least_vtcm() {
 #[test]
 fn each_rounding_keeps_the_bound_past_the_depth_of_one_hmx_load() {
     let problem = Problem::new([33, 2080, 64, 64], 1.0);
-    Rig::each_rounding().for_each(|rig| problem.check(&rig));
+    Fixture::each_rounding().for_each(|fixture| problem.check(&fixture));
 }
 
 #[test]
 fn panels_and_stages_change_no_bit() {
     let problem = Problem::new([130, 1056, 480, 32], 1.0);
-    let (least, all) = (
-        Rig::with_vtcm(gemm::vtcm_bytes(&problem.linear())),
-        Rig::default(),
-    );
+    let least = Fixture::with_vtcm(gemm::vtcm_bytes(&problem.linear()));
+    let all = Fixture::default();
     problem.check(&least);
     assert!(problem.row_major(&least) == problem.row_major(&all));
     assert!(problem.accumulate(&least, 0.5) == problem.accumulate(&all, 0.5));
 }
 
 #[test]
-fn dequantised_weights_multiply_as_the_levels_do() {
+fn dequantised_weights_multiply_as_the_int8_ones_do() {
     let problem = Problem::new([70, 1056, 96, 0], 1.0);
     let (mut left, mut weights, mut products) = (tiles(3 * 33), tiles(3 * 33), tiles(3 * 3));
-    let (rig, mut found) = (Rig::default(), vec![0_f32; 70 * 96]);
-    rig.run(|npu| {
-        convert::to_tiles(
-            npu,
-            Grid::dense(&problem.input, 1056),
-            GridMut::dense(&mut left, 33),
-        )?;
+    let (fixture, mut found) = (Fixture::default(), vec![0_f32; 70 * 96]);
+    let input = Grid::dense(&problem.input, 1056);
+    fixture.succeeds(|npu| {
+        convert::to_tiles(npu, input, GridMut::dense(&mut left, 33))?;
         dequant::to_tiles(npu, problem.base.view(), GridMut::dense(&mut weights, 33))
-    })
-    .unwrap();
+    });
     let (left, weights) = (Grid::dense(&left, 33), Grid::dense(&weights, 33));
-    Rig::with_vtcm(gemm::half_weights_vtcm_bytes(1056))
-        .run(|npu| gemm::half_weights(npu, left, weights, GridMut::dense(&mut products, 3)))
-        .unwrap();
-    rig.run(|npu| {
-        convert::from_tiles(
-            npu,
-            Grid::dense(&products, 3),
-            GridMut::dense(&mut found, 96),
-        )
-    })
-    .unwrap();
+    Fixture::with_vtcm(gemm::half_weights_vtcm_bytes(1056))
+        .succeeds(|npu| gemm::half_weights(npu, left, weights, GridMut::dense(&mut products, 3)));
+    let products = Grid::dense(&products, 3);
+    fixture.succeeds(|npu| convert::from_tiles(npu, products, GridMut::dense(&mut found, 96)));
     assert!(relative_l2(&found, &problem.base.apply(&problem.input)) <= gemm::MAX_ERROR);
 }
 
 #[test]
 fn scales_may_lie_outside_the_range_of_fp16() {
     for gain in [1e-3, 1e3] {
-        Problem::new([8, 512, 32, 32], gain).check(&Rig::default());
+        Problem::new([8, 512, 32, 32], gain).check(&Fixture::default());
     }
     for gain in [1e-9, 1e9] {
         let problem = Problem::new([8, 512, 32, 32], gain);
-        let sums = problem.accumulate(&Rig::default(), 0.0).unwrap();
+        let sums = problem.accumulate(&Fixture::default(), 0.0).unwrap();
         assert!(relative_l2(&sums, &problem.expected()) <= gemm::MAX_ERROR);
     }
 }
 
 #[test]
 fn saturation_and_non_finite_values_are_reported() {
-    let (rig, overflow) = (Rig::default(), Some(Error::Overflow(Operation::Gemm)));
+    let (fixture, overflow) = (Fixture::default(), Some(Error::Overflow(Operation::Gemm)));
     let not_finite = Some(Error::NotFinite(Operation::Gemm));
     let mut problem = Problem::new([40, 64, 64, 0], 100.0);
-    assert_eq!(problem.accumulate(&rig, f32::NAN).err(), not_finite);
+    assert_eq!(problem.accumulate(&fixture, f32::NAN).err(), not_finite);
     problem.input[39 * 64..].fill(3000.0);
-    assert_eq!(problem.row_major(&rig).err(), overflow);
-    assert!(problem.accumulate(&rig, 0.0).is_ok());
+    assert_eq!(problem.row_major(&fixture).err(), overflow);
+    assert!(problem.accumulate(&fixture, 0.0).is_ok());
     problem.input.fill(0.0);
     problem.bias[63] = 1e5;
-    assert_eq!(problem.row_major(&rig).err(), overflow);
+    assert_eq!(problem.row_major(&fixture).err(), overflow);
     problem.bias[63] = f32::INFINITY;
-    assert_eq!(problem.row_major(&rig).err(), not_finite);
+    assert_eq!(problem.row_major(&fixture).err(), not_finite);
 }
 
 #[test]
 fn wrong_sizes_and_short_buffers_are_refused() {
     let problem = Problem::new([4, 64, 32, 32], 1.0);
     let (linear, matrix) = (problem.linear(), problem.base.view());
-    assert!(
-        Linear::new(QuantMatrix {
-            inputs: 63,
-            ..matrix
-        })
-        .is_err()
-    );
-    assert!(
-        Linear::new(QuantMatrix {
-            inputs: 96,
-            ..matrix
-        })
-        .is_err()
-    );
+    for inputs in [63, 96] {
+        assert!(Linear::new(QuantMatrix { inputs, ..matrix }).is_err());
+    }
     assert!(linear.with_bias(&[0.0; 31]).is_err());
     assert!(linear.with_adapter(matrix, matrix).is_err());
-    assert!(matches!(
-        problem.row_major(&Rig::with_vtcm(8192)),
-        Err(Error::Vtcm { .. })
-    ));
+    let starved = problem.row_major(&Fixture::with_vtcm(8192));
+    assert!(matches!(starved, Err(Error::Vtcm { .. })));
     let run = |rows: usize, scratch| {
         let mut output = vec![0_f32; rows * 32];
-        let (from, to) = (
-            Grid::dense(&problem.input, 64),
-            GridMut::dense(&mut output, 32),
-        );
-        Rig::default().run(|npu| gemm::row_major(npu, from, &linear, to, &mut dirty(scratch)))
+        let from = Grid::dense(&problem.input, 64);
+        let to = GridMut::dense(&mut output, 32);
+        Fixture::default().run(|npu| gemm::row_major(npu, from, &linear, to, &mut dirty(scratch)))
     };
     assert!(matches!(run(4, 100), Err(Error::Scratch { .. })));
     assert!(matches!(run(5, 1 << 20), Err(Error::Layout(_))));

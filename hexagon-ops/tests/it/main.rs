@@ -6,6 +6,6 @@ mod cast;
 mod decoder;
 mod dequant;
 mod exp2;
+mod fixture;
 mod gemm;
 mod program;
-mod rig;

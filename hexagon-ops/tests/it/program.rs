@@ -12,7 +12,11 @@ use hexagon_ops::{Npu, Operation, Serial, Workers};
 use hvx_hmx_sys::count::{self, Mode, Queued};
 use hvx_hmx_sys::model::Vtcm;
 
-use crate::rig::{Rig, dirty};
+use crate::fixture::{Fixture, dirty};
+
+fn writable<'a>(buffers: &'a mut [&mut [u8]]) -> Vec<Buffer<'a>> {
+    Vec::from_iter(buffers.iter_mut().map(|all| Buffer::writable(all)))
+}
 
 fn run_on(
     npu: &mut Npu<'_>,
@@ -22,28 +26,25 @@ fn run_on(
 ) -> Result<(), Error> {
     let mut plan = dirty(program::plan_bytes(program) + 1);
     let prepared = Prepared::new(program, &mut plan[1..])?;
-    let mut buffers: Vec<_> = buffers
-        .iter_mut()
-        .map(|all| Buffer::writable(all))
-        .collect();
+    let mut buffers = writable(buffers);
     let mut scratch = dirty(prepared.scratch_bytes());
     prepared.run(npu, &mut &mut buffers[..], lengths, &mut scratch)
 }
 
 /// Holds `case` to its bound, and gives every byte after each run.
-fn check(rig: Rig, case: &Case) -> Result<Vec<Vec<u8>>, String> {
+fn check(fixture: Fixture, case: &Case) -> Result<Vec<Vec<u8>>, String> {
     let mut results = Vec::new();
     let outcome = case.check(Engine::Npu, |program, buffers, lengths| {
-        rig.run(|npu| run_on(npu, program, buffers, lengths))?;
+        fixture.run(|npu| run_on(npu, program, buffers, lengths))?;
         results.push(buffers.concat());
         Ok::<_, Error>(())
     });
-    outcome.map_err(|fault| format!("{}, {rig:?}: {fault}", case.name()))?;
+    outcome.map_err(|fault| format!("{}, {fixture:?}: {fault}", case.name()))?;
     Ok(results)
 }
 
-fn least_vtcm() -> Rig {
-    Rig::with_vtcm(program::VTCM_BYTES)
+fn least_vtcm() -> Fixture {
+    Fixture::with_vtcm(program::VTCM_BYTES)
 }
 
 fn assert_all(outcomes: impl Iterator<Item = Result<Vec<Vec<u8>>, String>>) {
@@ -54,11 +55,11 @@ fn assert_all(outcomes: impl Iterator<Item = Result<Vec<Vec<u8>>, String>>) {
 #[test]
 fn every_conformance_case_passes_under_each_rounding() {
     let cases: Vec<_> = conformance(Engine::Npu).collect();
-    let rigs = Rig::each_rounding().map(|rig| Rig {
-        settings: rig.settings,
+    let fixtures = Fixture::each_rounding().map(|fixture| Fixture {
+        settings: fixture.settings,
         ..least_vtcm()
     });
-    assert_all(rigs.flat_map(|rig| cases.iter().map(move |case| check(rig, case))));
+    assert_all(fixtures.flat_map(|fixture| cases.iter().map(move |case| check(fixture, case))));
 }
 
 #[test]
@@ -114,6 +115,26 @@ fn large_cases() -> Vec<Case> {
             let normalised = draft.local(Norm::rms(sum, 1e-6));
             draft.output(F32, Op::Copy(normalised));
         }),
+        case("feed-forward layers in bands of rows", |draft| {
+            let hidden = draft.input(F32, Shape::rows(Size::variable(0, 4200), 64));
+            let mut sum = hidden;
+            for is_gated in [false, true, false] {
+                let x = draft.local(Norm::rms(sum, 1e-6));
+                let gate = is_gated.then(|| draft.linear(x, 256));
+                let gate = gate.map(|op| draft.local(op));
+                let up = draft.linear(x, 256);
+                let up = draft.adapt(up, 8);
+                let mut activate = Activate::new(Activation::Silu, draft.local(up));
+                activate.factor = gate;
+                let inner = draft.local(activate);
+                let down = draft.linear(inner, 64);
+                let update = draft.local(down);
+                sum = draft.builder.local_as(F32, Op::Add(sum, update));
+            }
+            draft.output(F32, Op::Copy(sum));
+            draft.run(&[4200]);
+            draft.run(&[33]);
+        }),
         case("slabs, with rows that end inside a tile", |draft| {
             let x = draft.input(F16, Shape::rows(3, 16_400));
             let gemm = draft.linear(x, 40);
@@ -155,9 +176,9 @@ fn large_cases() -> Vec<Case> {
 
 #[test]
 fn large_cases_pass_with_the_same_bits_on_any_machine() {
-    let machine = Rig::each_machine().last().unwrap();
+    let machine = Fixture::each_machine().last().unwrap();
     for case in large_cases() {
-        let [least, most] = [least_vtcm(), machine].map(|rig| check(rig, &case).unwrap());
+        let [least, most] = [least_vtcm(), machine].map(|fixture| check(fixture, &case).unwrap());
         assert!(least == most, "{}", case.name());
     }
 }
@@ -169,8 +190,8 @@ const FFN: usize = 2048;
 const CAPACITY: usize = 4096;
 
 /// Llama's layers. The slots are the weights, the hidden state, RoPE's table and the caches.
-fn llama(layers: usize) -> Builder<'static> {
-    let (tokens, keys) = (Size::variable(0, 64), Size::variable(1, CAPACITY));
+fn llama(layers: usize, tokens: usize) -> Builder<'static> {
+    let (tokens, keys) = (Size::variable(0, tokens), Size::variable(1, CAPACITY));
     let hidden = Tensor::new(1, F32, Shape::rows(tokens, DIM));
     let table = Tensor::new(2, F32, Shape::rows(tokens, HEAD));
     let (mut builder, mut weights_end, mut cache_end) = (Builder::new(), 0, 0);
@@ -202,21 +223,20 @@ fn llama(layers: usize) -> Builder<'static> {
 }
 
 /// What one kernel asked of DMA and HMX.
-#[derive(Clone, Copy, Debug)]
+#[derive(Default)]
 struct Work {
-    operation: Operation,
     bytes: usize,
     steps: usize,
 }
 
 #[derive(Default)]
-struct Log(RefCell<Vec<Work>>);
+struct Log(RefCell<Vec<(Operation, Work)>>);
 
 impl Workers for Log {
     fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync), lead: &mut dyn FnMut()) {
         Serial.run(jobs, job, lead);
         let mut log = self.0.borrow_mut();
-        let work = log.last_mut().unwrap();
+        let (_, work) = log.last_mut().unwrap();
         for queued in count::take().queued {
             match queued {
                 Queued::Dma(bytes) => work.bytes += bytes as usize,
@@ -227,11 +247,8 @@ impl Workers for Log {
     }
 
     fn mark(&self, operation: Option<Operation>) {
-        self.0.borrow_mut().extend(operation.map(|operation| Work {
-            operation,
-            bytes: 0,
-            steps: 0,
-        }));
+        let begun = operation.map(|operation| (operation, Work::default()));
+        self.0.borrow_mut().extend(begun);
     }
 }
 
@@ -243,7 +260,7 @@ fn with_zeros<T>(program: Program<'_>, work: impl FnOnce(&mut [&mut [u8]]) -> T)
     work(&mut buffers.collect::<Vec<_>>())
 }
 
-fn kernels(program: Program<'_>, lengths: &[usize]) -> Vec<Work> {
+fn kernels(program: Program<'_>, lengths: &[usize]) -> Vec<(Operation, Work)> {
     let (log, mut vtcm) = (Log::default(), Vtcm::new(8 << 20));
     with_zeros(program, |buffers| {
         let mut vtcm = vtcm.lock();
@@ -256,8 +273,8 @@ fn kernels(program: Program<'_>, lengths: &[usize]) -> Vec<Work> {
 #[test]
 fn a_layer_is_fused() {
     use Operation::{Append, Attention, Gemm, Rows};
-    let kernels = kernels(llama(2).program().unwrap(), &[64, 64]);
-    let found: Vec<_> = kernels.iter().map(|work| work.operation).collect();
+    let kernels = kernels(llama(2, 64).program().unwrap(), &[64, 64]);
+    let found: Vec<_> = kernels.iter().map(|(operation, _)| *operation).collect();
     let layer = [
         Gemm, Gemm, Gemm, Rows, Rows, Append, Append, Attention, Gemm, Gemm, Gemm, Gemm,
     ];
@@ -282,46 +299,45 @@ fn a_product_with_a_vector_as_large_as_vtcm_runs() {
 
 #[test]
 fn a_decoded_token_reads_each_weight_and_key_once_and_its_heads_share_a_tile() {
-    let builder = llama(1);
+    use Operation::{Append, Attention, Gemm};
+    let builder = llama(1, 64);
     let program = builder.program().unwrap();
     let total = |operation, keys, of: fn(&Work) -> usize| -> usize {
-        let all = kernels(program, &[1, keys]);
-        all.iter()
-            .filter(|work| work.operation == operation)
-            .map(of)
-            .sum()
+        let all = kernels(program, &[1, keys]).into_iter();
+        let own = all.filter(|(other, _)| *other == operation);
+        own.map(|(_, work)| of(&work)).sum()
     };
     // The token itself moves as whole tiles.
     let token_bytes = 32 * 2 * (9 * DIM + 4 * FFN);
     let weights = program.buffer_bytes(0);
-    let moved = total(Operation::Gemm, 1, |work| work.bytes);
-    assert!(
-        (weights..weights + token_bytes).contains(&moved),
-        "{moved} for {weights}"
-    );
+    let moved = total(Gemm, 1, |work| work.bytes);
+    let allowed = weights..weights + token_bytes;
+    assert!(allowed.contains(&moved), "{moved} for {weights}");
 
     let growth = |operation, of| total(operation, CAPACITY, of) - total(operation, 32, of);
     let more_values = (CAPACITY - 32) * KV_HEADS * HEAD * 2;
-    assert_eq!(
-        growth(Operation::Attention, |work| work.bytes),
-        2 * more_values
-    );
-    assert_eq!(growth(Operation::Append, |work| work.bytes), 0);
+    assert_eq!(growth(Attention, |work| work.bytes), 2 * more_values);
+    assert_eq!(growth(Append, |work| work.bytes), 0);
     // One HMX step for each tile of keys or values, though four query heads read it.
-    assert_eq!(
-        growth(Operation::Attention, |work| work.steps),
-        more_values / 1024
-    );
+    assert_eq!(growth(Attention, |work| work.steps), more_values / 1024);
+}
+
+fn scratch_bytes(builder: &Builder<'_>) -> usize {
+    let program = builder.program().unwrap();
+    let mut plan = dirty(program::plan_bytes(program));
+    Prepared::new(program, &mut plan).unwrap().scratch_bytes()
+}
+
+#[test]
+fn a_long_prompt_holds_only_a_band_of_the_feed_forward_layer() {
+    let bytes = scratch_bytes(&llama(2, CAPACITY));
+    let most = 2 * (2048 * 2 * FFN + CAPACITY * 2 * DIM) + 2048;
+    assert!(bytes <= most, "{bytes}");
 }
 
 #[test]
 fn layers_share_their_scratch() {
-    let [few, many] = [2, 20].map(|layers| {
-        let builder = llama(layers);
-        let program = builder.program().unwrap();
-        let mut plan = dirty(program::plan_bytes(program));
-        Prepared::new(program, &mut plan).unwrap().scratch_bytes()
-    });
+    let [few, many] = [2, 20].map(|layers| scratch_bytes(&llama(layers, 64)));
     assert_eq!(few, many);
     assert!(few <= 64 * 2 * (2 * FFN + 2 * DIM) + 2048, "{few}");
 }
@@ -329,7 +345,7 @@ fn layers_share_their_scratch() {
 #[test]
 fn a_huge_matrix_is_borrowed_in_pieces() {
     // Only the last input is not zero.
-    let (matrix, level) = (Matrix::new(0, 4096, 65_600), |output| (output % 127) as i8);
+    let (matrix, int8) = (Matrix::new(0, 4096, 65_600), |output| (output % 127) as i8);
     let x = Tensor::new(1, F32, Shape::vector(matrix.inputs));
     let bias = Tensor::new(2, F32, Shape::vector(matrix.outputs));
     let y = Tensor::new(3, F32, Shape::vector(matrix.outputs));
@@ -345,23 +361,17 @@ fn a_huge_matrix_is_borrowed_in_pieces() {
         floats(&mut buffers[0][matrix.layout().scales()]).fill(1.0);
         floats(buffers[1])[4095] = 1.0;
         for output in 0..matrix.outputs {
-            buffers[0][tile::weight_offset(4095, output, 4096)] = level(output) as u8;
+            buffers[0][tile::weight_offset(4095, output, 4096)] = int8(output) as u8;
             floats(buffers[2])[output] = (output % 11) as f32;
         }
-        let mut lent: Vec<_> = buffers
-            .iter_mut()
-            .map(|all| Buffer::writable(all))
-            .collect();
         let lent = &mut Impatient {
-            buffers: &mut lent,
+            buffers: &mut writable(buffers),
             kernels: usize::MAX,
         };
         let scratch = &mut dirty(prepared.scratch_bytes());
-        least_vtcm()
-            .run(|npu| prepared.run(npu, lent, &[], scratch))
-            .unwrap();
+        least_vtcm().succeeds(|npu| prepared.run(npu, lent, &[], scratch));
         for (output, found) in floats(buffers[3])[..matrix.outputs].iter().enumerate() {
-            let expected = f32::from(level(output)) + 2.0 * (output % 11) as f32;
+            let expected = f32::from(int8(output)) + 2.0 * (output % 11) as f32;
             assert!((found - expected).abs() < 0.2, "{output}: {found}");
         }
     });
@@ -393,7 +403,7 @@ unsafe impl Buffers for Impatient<'_, '_> {
 
 #[test]
 fn what_stops_a_run_is_named_with_its_operation() {
-    let builder = llama(1);
+    let builder = llama(1, 64);
     let program = builder.program().unwrap();
     let short = Prepared::new(program, &mut [0; 8]).err().unwrap();
     assert!(short.to_string().contains("8 bytes of plan"), "{short}");
@@ -401,17 +411,11 @@ fn what_stops_a_run_is_named_with_its_operation() {
     let prepared = Prepared::new(program, &mut plan).unwrap();
     let stop = |vtcm, scratch_bytes, kernels| {
         with_zeros(program, |buffers| {
-            let mut buffers: Vec<_> = buffers
-                .iter_mut()
-                .map(|all| Buffer::writable(all))
-                .collect();
-            let buffers = &mut Impatient {
-                buffers: &mut buffers,
-                kernels,
-            };
+            let buffers = &mut writable(buffers);
+            let buffers = &mut Impatient { buffers, kernels };
             let run =
                 |npu: &mut Npu<'_>| prepared.run(npu, buffers, &[1, 1], &mut dirty(scratch_bytes));
-            Rig::with_vtcm(vtcm).run(run).unwrap_err().to_string()
+            Fixture::with_vtcm(vtcm).run(run).unwrap_err().to_string()
         })
     };
     let (vtcm, scratch) = (program::VTCM_BYTES, prepared.scratch_bytes());

@@ -2,6 +2,7 @@
 
 use std::{io, ops::Range, os::unix::net::UnixStream, sync::Arc, time::Duration};
 
+use heterovdiff_device::ipc;
 use heterovdiff_layout::{Expert, PassInputs};
 
 use super::wire::{self, Call, RegionInfo, Reply, Request};
@@ -57,7 +58,7 @@ impl RemoteExecutor {
         let fds = fds.ok_or_else(|| Error::Invalid(rule.into()))?;
         match wire::send(&self.socket, request, &fds) {
             // The reply that follows says why the process left.
-            Err(error) if !wire::is_hangup(&error) => Err(self.lost(&error)),
+            Err(error) if !ipc::is_hangup(&error) => Err(self.lost(&error)),
             _ => Ok(()),
         }
     }
@@ -65,7 +66,7 @@ impl RemoteExecutor {
     /// The next reply, with `meanwhile` called first and then every few milliseconds.
     fn reply(&self, mut meanwhile: impl FnMut() -> Result<()>) -> Result<Reply> {
         meanwhile()?;
-        while !wire::is_readable(&self.socket, Duration::from_millis(20)) {
+        while !ipc::is_readable(&self.socket, Duration::from_millis(20)) {
             meanwhile()?;
         }
         let (reply, _) = wire::receive(&self.socket).map_err(|error| self.lost(&error))?;
@@ -73,7 +74,7 @@ impl RemoteExecutor {
     }
 
     fn lost(&self, error: &io::Error) -> Error {
-        match wire::is_hangup(error) {
+        match ipc::is_hangup(error) {
             true => Error::engine(self.engine, "its process has ended"),
             false => Error::engine(self.engine, format!("its process is unreachable: {error}")),
         }

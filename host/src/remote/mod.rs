@@ -6,9 +6,20 @@
 
 mod client;
 mod server;
-mod socket;
 mod wire;
 
+use std::{os::unix::net::UnixStream, path::Path};
+
 pub use client::RemoteExecutor;
+#[doc(inline)]
+pub use heterovdiff_device::ipc::connect;
 pub use server::serve;
-pub use socket::{connect, listen};
+
+/// Creates a socket at `path` with mode 0600, waits for one process of the same user, and removes
+/// the name again. It replaces a socket that a killed owner has left.
+///
+/// # Errors
+/// If anything else is at `path`, it cannot be made, or `monitor` cancels.
+pub fn listen(path: &Path, monitor: &dyn crate::Monitor) -> crate::Result<UnixStream> {
+    heterovdiff_device::ipc::listen(path, &|| monitor.check())
+}

@@ -1,11 +1,8 @@
 //! The engine's end.
 
-use std::{
-    io,
-    os::{fd::OwnedFd, unix::net::UnixStream},
-    time::Duration,
-};
+use std::{io, os::fd::OwnedFd, os::unix::net::UnixStream, time::Duration};
 
+use heterovdiff_device::ipc;
 use heterovdiff_layout::{BlockLayout, Context, Expert, PassInputs};
 
 use super::wire::{self, Call, RegionInfo, Reply, Request};
@@ -39,7 +36,7 @@ pub fn serve<E: Executor>(
         }
     };
     match session() {
-        Err(error) if !wire::is_hangup(&error) => Err(Error::system("talk to the owner", error)),
+        Err(error) if !ipc::is_hangup(&error) => Err(Error::system("talk to the owner", error)),
         _ => Ok(()),
     }
 }
@@ -122,6 +119,6 @@ impl Monitor for Owner<'_> {
 
     /// During a call the owner has only two things to say: cancel, or nothing ever again.
     fn is_cancelled(&self) -> bool {
-        wire::is_readable(self.0, Duration::ZERO)
+        ipc::is_readable(self.0, Duration::ZERO)
     }
 }

@@ -61,10 +61,10 @@ fn bar(video: usize, span: &Span, scale: f64, top: f64) -> String {
 /// Round times from 0 to `end`, at most eleven.
 fn ticks(end: f64) -> impl Iterator<Item = f64> {
     let decade = 10_f64.powf((end / 10.0).log10().floor());
-    let steps = [1.0, 2.0, 5.0].map(|multiple| multiple * decade);
-    let step = steps.into_iter().find(|step| step * 10.0 >= end);
-    let step = step.unwrap_or(10.0 * decade);
+    let spacings = [1.0, 2.0, 5.0].map(|multiple| multiple * decade);
+    let spacing = spacings.into_iter().find(|spacing| spacing * 10.0 >= end);
+    let spacing = spacing.unwrap_or(10.0 * decade);
     (0..=10)
-        .map(move |index| f64::from(index) * step)
+        .map(move |index| f64::from(index) * spacing)
         .filter(move |&time| time <= end)
 }

@@ -1,20 +1,11 @@
 //! Measures both engines while both run: each changes the other's clocks and memory bandwidth.
 
-use std::{
-    panic,
-    sync::{
-        Mutex, TryLockError,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    thread,
-    time::Instant,
-};
+use std::sync::{Arc, Mutex, TryLockError};
+use std::{panic, thread, time::Instant};
 
 use super::{Carrier, Trajectory, Worker, tuner::median};
-use crate::{
-    Allocator, Error, Monitor, Result,
-    plan::{EngineRates, Rates},
-};
+use crate::plan::{EngineRates, Rates};
+use crate::{Allocator, Error, Monitor, Result};
 
 /// Blocks are repeated for this long, or this often, so that one slow call does not set the rate.
 const ENOUGH_SECONDS: f64 = 0.2;
@@ -34,29 +25,30 @@ pub fn measure_rates<T: Trajectory>(
     monitor: &dyn Monitor,
 ) -> Result<Rates> {
     let extent = trajectory.extent();
-    if extent.blocks() == 0 {
-        return Err(Error::Invalid("a video needs at least one block".into()));
-    }
-    let (measuring, decoding) = (AtomicUsize::new(2), Mutex::new(()));
-    let measure = |worker: &mut dyn Worker| {
-        let turn = Turn(&measuring);
+    Error::unless(extent.blocks() > 0, "a video needs at least one block")?;
+    // Each engine holds a token until its measuring ends, even by an error or a panic.
+    let (token, decoding) = (Arc::new(()), Mutex::new(()));
+    let measuring = Arc::downgrade(&token);
+    let measure = |worker: &mut dyn Worker, token: Arc<()>| {
         worker.enter_thread();
         let mut probe = Probe {
             trajectory,
-            carrier: Carrier::new(allocator, extent)?,
+            buffer: Carrier::new(allocator, extent)?,
             cache: T::Cache::default(),
             worker,
             monitor,
         };
         let rates = probe.rates(&decoding)?;
-        drop(turn);
-        while measuring.load(Relaxed) > 0 {
+        drop(token);
+        while measuring.strong_count() > 0 {
             probe.time_block(0)?;
         }
         Ok::<_, Error>(rates)
     };
+    let [first, second] = [token.clone(), token];
     let [gpu, npu] = thread::scope(|scope| {
-        [scope.spawn(|| measure(gpu)), scope.spawn(|| measure(npu))]
+        let on_gpu = scope.spawn(|| measure(gpu, first));
+        [on_gpu, scope.spawn(|| measure(npu, second))]
             .map(|thread| thread.join().unwrap_or_else(|e| panic::resume_unwind(e)))
     });
     Ok(Rates {
@@ -67,18 +59,9 @@ pub fn measure_rates<T: Trajectory>(
     })
 }
 
-/// Counts an engine out, however its measuring ends.
-struct Turn<'a>(&'a AtomicUsize);
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
 struct Probe<'a, T: Trajectory> {
     trajectory: &'a T,
-    carrier: Carrier,
+    buffer: Carrier,
     cache: T::Cache,
     worker: &'a mut dyn Worker,
     monitor: &'a dyn Monitor,
@@ -88,7 +71,7 @@ impl<T: Trajectory> Probe<'_, T> {
     fn rates(&mut self, decoding: &Mutex<()>) -> Result<EngineRates> {
         let extent = self.trajectory.extent();
         let start = |state: &mut [f32]| self.trajectory.start(0, state);
-        start(self.carrier.state.write()?.floats_mut())?;
+        start(self.buffer.state.write()?.floats_mut())?;
         let block = self.typical_block(0)?;
         let has_both = (1..extent.passes).contains(&extent.detail_from);
         Ok(EngineRates {
@@ -106,7 +89,7 @@ impl<T: Trajectory> Probe<'_, T> {
         loop {
             match decoding.try_lock() {
                 Err(TryLockError::WouldBlock) => self.time_block(0)?,
-                _turn => return self.worker.time_decode(self.monitor),
+                _alone => return self.worker.time_decode(self.monitor),
             };
         }
     }
@@ -123,7 +106,7 @@ impl<T: Trajectory> Probe<'_, T> {
 
     fn time_block(&mut self, pass: usize) -> Result<f64> {
         self.monitor.check()?;
-        let Carrier { hidden, state } = &self.carrier;
+        let Carrier { hidden, state } = &self.buffer;
         let embed = |state: &[f32], hidden: &mut [f32]| self.trajectory.embed(pass, state, hidden);
         embed(state.read()?.floats(), hidden.write()?.floats_mut())?;
         let inputs = self.trajectory.inputs(0, pass, &mut self.cache)?;

@@ -1,19 +1,13 @@
 //! The scheduler on the real clock, with a thread per engine.
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    },
-    thread,
-    time::{Duration, Instant},
-};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use super::{
-    Carrier, Failure, Record, Schedule, Stage, Trajectory, Worker,
-    scheduler::{CARRIERS, Next, Scheduler, Task},
-};
+use super::scheduler::{BUFFERS, Next, Scheduler, Task};
+use super::{Carrier, Failure, Record, Schedule, Stage, Trajectory, Worker};
 use crate::{Allocator, Engine, Error, Monitor, Result};
 
 /// Hears of a stream's progress, from every engine's thread, and can stop it.
@@ -79,15 +73,14 @@ pub fn run<T: Trajectory>(
 ) -> Result<Outcome> {
     let engines: Vec<_> = workers.iter_mut().map(|w| w.executor().engine()).collect();
     let blocks = trajectory.extent().blocks();
-    if blocks == 0 || (1..engines.len()).any(|n| engines[..n].contains(&engines[n])) {
-        let rule = "a stream needs at least one block, and at most one worker for each engine";
-        return Err(Error::Invalid(rule.into()));
-    }
-    let stream = Stream {
+    let is_repeated = (1..engines.len()).any(|n| engines[..n].contains(&engines[n]));
+    let rule = "a stream needs at least one block, and at most one worker for each engine";
+    Error::unless(blocks > 0 && !is_repeated, rule)?;
+    let stream = Running {
         trajectory,
         allocator,
         observer,
-        carriers: Default::default(),
+        buffers: Default::default(),
         started: Instant::now(),
         stopping: AtomicBool::new(false),
         changed: Condvar::new(),
@@ -114,23 +107,23 @@ pub fn run<T: Trajectory>(
 
 struct Shared {
     scheduler: Scheduler,
-    /// Final states leave their carrier, so that the next video can have it.
+    /// Final states leave their hand-off buffer, so that the next video can have it.
     denoised: BTreeMap<usize, Arc<[f32]>>,
     stop: Option<Stop>,
 }
 
-struct Stream<'a, T> {
+struct Running<'a, T> {
     trajectory: &'a T,
     allocator: &'a dyn Allocator,
     observer: &'a dyn Observer,
-    carriers: [OnceLock<Carrier>; CARRIERS],
+    buffers: [OnceLock<Carrier>; BUFFERS],
     started: Instant,
     stopping: AtomicBool,
     changed: Condvar,
     shared: Mutex<Shared>,
 }
 
-impl<T: Trajectory> Stream<'_, T> {
+impl<T: Trajectory> Running<'_, T> {
     fn lock(&self) -> MutexGuard<'_, Shared> {
         self.shared.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -188,22 +181,22 @@ impl<T: Trajectory> Stream<'_, T> {
             self.lock().denoised.remove(&task.video);
             return Ok(());
         };
-        let (carrier, executor) = (self.carrier(task.carrier)?, worker.executor());
-        carrier.advance(self.trajectory, executor, task.video, blocks.clone(), watch)?;
+        let (buffer, executor) = (self.buffer(task.buffer)?, worker.executor());
+        buffer.advance(self.trajectory, executor, task.video, blocks.clone(), watch)?;
         if blocks.end == self.trajectory.extent().blocks() {
-            let state = carrier.state.read()?.floats().into();
+            let state = buffer.state.read()?.floats().into();
             self.lock().denoised.insert(task.video, state);
         }
         Ok(())
     }
 
     /// Allocated on first use, since one engine alone needs only one.
-    fn carrier(&self, index: usize) -> Result<&Carrier> {
-        if let Some(carrier) = self.carriers[index].get() {
-            return Ok(carrier);
+    fn buffer(&self, index: usize) -> Result<&Carrier> {
+        if let Some(buffer) = self.buffers[index].get() {
+            return Ok(buffer);
         }
-        let carrier = Carrier::new(self.allocator, self.trajectory.extent())?;
-        Ok(self.carriers[index].get_or_init(|| carrier))
+        let buffer = Carrier::new(self.allocator, self.trajectory.extent())?;
+        Ok(self.buffers[index].get_or_init(|| buffer))
     }
 
     fn conclude(&self, task: &Task, watch: Watch<'_>, result: Result<()>) {
@@ -238,7 +231,7 @@ impl<T: Trajectory> Stream<'_, T> {
 }
 
 /// Keeps the other threads from waiting for one that has panicked.
-struct StopOnPanic<'a, 'b, T>(&'a Stream<'b, T>);
+struct StopOnPanic<'a, 'b, T>(&'a Running<'b, T>);
 
 impl<T> Drop for StopOnPanic<'_, '_, T> {
     fn drop(&mut self) {

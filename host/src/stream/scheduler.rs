@@ -6,7 +6,7 @@ use super::{Failure, Record, Span, Stage, VideoRecord, tuner::Tuner};
 use crate::{Engine, Error, Result, plan::Rates};
 
 /// Hand-off buffers: the GPU fills one while the NPU works in the other.
-pub(super) const CARRIERS: usize = 2;
+pub(super) const BUFFERS: usize = 2;
 
 /// How videos are spread over the engines.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,7 +47,7 @@ pub(super) struct Task {
     pub(super) video: usize,
     pub(super) stage: Stage,
     /// The hand-off buffer that holds the video until its last block.
-    pub(super) carrier: usize,
+    pub(super) buffer: usize,
 }
 
 pub(super) enum Next {
@@ -60,15 +60,15 @@ pub(super) enum Next {
 type Route = VecDeque<(Engine, Stage)>;
 
 /// A video that has been started.
-struct Flight {
+struct Job {
     record: VideoRecord,
     /// What is left; the first stage may be running.
     route: Route,
     running_since: Option<f64>,
-    carrier: usize,
+    buffer: usize,
 }
 
-impl Flight {
+impl Job {
     fn is_at(&self, engine: Engine) -> bool {
         self.route[0].0 == engine
     }
@@ -77,8 +77,8 @@ impl Flight {
         self.is_at(engine) && self.running_since.is_none()
     }
 
-    fn holds(&self, carrier: usize) -> bool {
-        self.carrier == carrier && self.route[0].1 != Stage::Decode
+    fn holds(&self, buffer: usize) -> bool {
+        self.buffer == buffer && self.route[0].1 != Stage::Decode
     }
 }
 
@@ -87,7 +87,7 @@ pub(super) struct Scheduler {
     tuner: Option<Tuner>,
     blocks: usize,
     unstarted: std::ops::Range<usize>,
-    flights: Vec<Flight>,
+    jobs: Vec<Job>,
     alive: Vec<Engine>,
     pub(super) record: Record,
 }
@@ -100,16 +100,17 @@ impl Scheduler {
         engines: &[Engine],
     ) -> Result<Self> {
         let tuner = match schedule {
-            Schedule::Pipeline { cut, .. } if cut > blocks => {
-                let rule = format!("the cut must be 0 to {blocks}, not {cut}");
-                return Err(Error::Invalid(rule));
+            Schedule::Pipeline { cut, .. } => {
+                let rule = format_args!("the cut must be 0 to {blocks}, not {cut}");
+                Error::unless(cut <= blocks, rule).map(|()| None)?
             }
-            Schedule::Adaptive { rates, .. } if rates.blocks != blocks => {
-                let rule = format!("the rates must be for a video of {blocks} blocks");
-                return Err(Error::Invalid(rule));
+            Schedule::Adaptive { rates, deadline } => {
+                let rule = format_args!("the rates must be for a video of {blocks} blocks");
+                Error::unless(rates.blocks == blocks, rule)?;
+                // No plan meets a deadline of 0, so the planner takes the shortest latency.
+                let deadline = if videos == 1 { Some(0.0) } else { deadline };
+                Some(Tuner::new(rates, deadline)?)
             }
-            Schedule::Adaptive { rates, .. } if videos == 1 => Some(Tuner::new(rates, Some(0.0))?),
-            Schedule::Adaptive { rates, deadline } => Some(Tuner::new(rates, deadline)?),
             _ => None,
         };
         let scheduler = Self {
@@ -117,7 +118,7 @@ impl Scheduler {
             tuner,
             blocks,
             unstarted: 0..videos,
-            flights: Vec::new(),
+            jobs: Vec::new(),
             alive: engines.to_vec(),
             record: Record::default(),
         };
@@ -130,29 +131,29 @@ impl Scheduler {
 
     /// What `engine`, which is idle, should do.
     pub(super) fn next(&mut self, engine: Engine, now: f64) -> Next {
-        if !self.alive.contains(&engine) || self.flights.is_empty() && self.unstarted.is_empty() {
+        if !self.alive.contains(&engine) || self.jobs.is_empty() && self.unstarted.is_empty() {
             return Next::Done;
         }
-        if !self.flights.iter().any(|flight| flight.waits_for(engine))
+        if !self.jobs.iter().any(|job| job.waits_for(engine))
             && let Err(until) = self.admit(engine, now)
         {
             return Next::Wait(until);
         }
-        let oldest = self.flights.iter_mut().find(|f| f.waits_for(engine));
-        let flight = oldest.expect("one was waiting or has been admitted");
-        flight.running_since = Some(now);
+        let oldest = self.jobs.iter_mut().find(|job| job.waits_for(engine));
+        let job = oldest.expect("one was waiting or has been admitted");
+        job.running_since = Some(now);
         Next::Run(Task {
-            video: flight.record.video,
-            stage: flight.route[0].1.clone(),
-            carrier: flight.carrier,
+            video: job.record.video,
+            stage: job.route[0].1.clone(),
+            buffer: job.buffer,
         })
     }
 
     /// Ends `engine`'s task. Returns the video if that was its last stage.
     pub(super) fn finish(&mut self, engine: Engine, now: f64) -> Option<&VideoRecord> {
         let (index, start) = self.stop_running(engine);
-        let flight = &mut self.flights[index];
-        let (_, stage) = flight.route.pop_front().expect("a flight has a stage");
+        let job = &mut self.jobs[index];
+        let (_, stage) = job.route.pop_front().expect("a job has a stage");
         let span = Span {
             engine,
             stage,
@@ -162,11 +163,11 @@ impl Scheduler {
         if let Some(tuner) = &mut self.tuner {
             tuner.observe(&span);
         }
-        flight.record.spans.push(span);
-        if !flight.route.is_empty() {
+        job.record.spans.push(span);
+        if !job.route.is_empty() {
             return None;
         }
-        self.record.videos.push(self.flights.remove(index).record);
+        self.record.videos.push(self.jobs.remove(index).record);
         self.record.videos.last()
     }
 
@@ -176,42 +177,40 @@ impl Scheduler {
         let (index, _) = self.stop_running(engine);
         self.record.failures.push(Failure {
             engine,
-            video: self.flights[index].record.video,
+            video: self.jobs[index].record.video,
             time: now,
             message,
         });
         self.alive.retain(|&alive| alive != engine);
-        let Some(&heir) = self.alive.iter().min().filter(|&&e| e != Engine::Cpu) else {
+        let Some(&survivor) = self.alive.iter().min().filter(|&&e| e != Engine::Cpu) else {
             return false;
         };
         self.tuner = None;
-        let flight = &mut self.flights[index];
-        if let Stage::Blocks(_) = flight.route[0].1 {
+        let job = &mut self.jobs[index];
+        if let Stage::Blocks(_) = job.route[0].1 {
             // The blocks work in place, so the hidden state is lost: start again.
-            flight.record.spans.clear();
-            flight.route.drain(..flight.route.len() - 1);
-            flight
-                .route
-                .push_front((heir, Stage::Blocks(0..self.blocks)));
+            job.record.spans.clear();
+            job.route.drain(..job.route.len() - 1);
+            job.route
+                .push_front((survivor, Stage::Blocks(0..self.blocks)));
         }
-        for (owner, _) in self.flights.iter_mut().flat_map(|flight| &mut flight.route) {
+        for (owner, _) in self.jobs.iter_mut().flat_map(|job| &mut job.route) {
             if *owner == engine {
-                *owner = heir;
+                *owner = survivor;
             }
         }
         let planned = self.decoder().filter(|&decoder| decoder != engine);
         self.schedule = Schedule::Only {
-            engine: heir,
-            decode_on: planned.unwrap_or(heir),
+            engine: survivor,
+            decode_on: planned.unwrap_or(survivor),
         };
         true
     }
 
     fn stop_running(&mut self, engine: Engine) -> (usize, f64) {
-        let flights = self.flights.iter_mut().enumerate();
-        flights
-            .filter(|(_, flight)| flight.is_at(engine))
-            .find_map(|(index, flight)| Some((index, flight.running_since.take()?)))
+        let jobs = self.jobs.iter_mut().enumerate();
+        jobs.filter(|(_, job)| job.is_at(engine))
+            .find_map(|(index, job)| Some((index, job.running_since.take()?)))
             .expect("the engine was given a task")
     }
 
@@ -252,8 +251,8 @@ impl Scheduler {
     /// Starts the next video on `engine`, or says until when it cannot.
     fn admit(&mut self, engine: Engine, now: f64) -> Result<(), Option<f64>> {
         let route = self.planned_route(engine);
-        let is_free = |&carrier: &usize| !self.flights.iter().any(|f| f.holds(carrier));
-        let carrier = (0..CARRIERS).find(is_free).ok_or(None)?;
+        let is_free = |&buffer: &usize| !self.jobs.iter().any(|job| job.holds(buffer));
+        let buffer = (0..BUFFERS).find(is_free).ok_or(None)?;
         if route[0].0 != engine || route.iter().any(|&(later, _)| self.has_backlog(later)) {
             return Err(None);
         }
@@ -262,11 +261,11 @@ impl Scheduler {
         }
         let video = self.unstarted.next().ok_or(None)?;
         let spans = Vec::new();
-        self.flights.push(Flight {
+        self.jobs.push(Job {
             record: VideoRecord { video, spans },
             route,
             running_since: None,
-            carrier,
+            buffer,
         });
         Ok(())
     }
@@ -275,10 +274,10 @@ impl Scheduler {
     fn has_backlog(&self, engine: Engine) -> bool {
         // A data-parallel GPU goes on while the NPU finishes its own video's blocks.
         let allowed = match self.schedule {
-            Schedule::DataParallel { .. } => CARRIERS,
+            Schedule::DataParallel { .. } => BUFFERS,
             _ => 0,
         };
-        self.flights.iter().filter(|f| f.waits_for(engine)).count() > allowed
+        self.jobs.iter().filter(|job| job.waits_for(engine)).count() > allowed
     }
 
     /// Under a deadline, the start at which `route` finds its second engine just free. Starting
@@ -288,7 +287,7 @@ impl Scheduler {
         let rates = tuner.rates();
         let seconds = |(engine, stage): &(Engine, Stage)| stage.seconds(&rates, *engine);
         let second = route[1].0;
-        let ahead = self.flights.iter().find(|flight| flight.is_at(second))?;
+        let ahead = self.jobs.iter().find(|job| job.is_at(second))?;
         let left = ahead.route.iter().filter(|(engine, _)| *engine == second);
         Some(ahead.running_since? + left.map(seconds).sum::<f64>() - seconds(&route[0]))
     }

@@ -1,9 +1,7 @@
 //! The real scheduler on a simulated clock.
 
-use super::{
-    Record, Schedule, Stage,
-    scheduler::{Next, Scheduler},
-};
+use super::scheduler::{Next, Scheduler};
+use super::{Record, Schedule, Stage};
 use crate::{Engine, Error, Result};
 
 const ENGINES: [Engine; 3] = [Engine::Npu, Engine::Gpu, Engine::Cpu];

@@ -9,7 +9,7 @@ use crate::{Allocator, Error, Executor, Monitor, Region, Result};
 /// The size of one video's work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
-    /// Passes over the block stack: the steps, or twice as many with guidance.
+    /// Passes over the block stack: the sampling steps, or twice as many with guidance.
     pub passes: usize,
     /// The first pass of the detail expert; `passes` if there is none.
     pub detail_from: usize,
@@ -130,10 +130,8 @@ impl Carrier {
         monitor: &dyn Monitor,
     ) -> Result<()> {
         let extent = trajectory.extent();
-        if blocks.end > extent.blocks() {
-            let rule = format!("a video has only {} blocks", extent.blocks());
-            return Err(Error::Invalid(rule));
-        }
+        let rule = format_args!("a video has only {} blocks", extent.blocks());
+        Error::unless(blocks.end <= extent.blocks(), rule)?;
         let mut cache = T::Cache::default();
         let mut next = blocks.start;
         while next < blocks.end {

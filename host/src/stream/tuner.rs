@@ -1,10 +1,8 @@
 //! Follows the engines' rates as they drift, and moves the cut when that pays.
 
 use super::{Span, Stage};
-use crate::{
-    Engine,
-    plan::{EngineRates, Plan, Rates},
-};
+use crate::Engine;
+use crate::plan::{EngineRates, Plan, Rates};
 
 /// The share of the period that a new cut must save. Below it, noise would move the cut to and fro.
 const WORTH_MOVING: f64 = 0.02;
@@ -18,21 +16,17 @@ struct Slowness {
 impl Slowness {
     const WINDOW: usize = 7;
     /// Two samples in a row this far to one side are a change of pace; one is a hiccup.
-    const STEP: f64 = 1.1;
+    const JUMP: f64 = 1.1;
 
     fn observe(&mut self, sample: f64) {
         if let [older @ .., previous] = &self.recent[..] {
             let before = median(older);
-            let is_step = previous.min(sample) > before * Self::STEP
-                || previous.max(sample) < before / Self::STEP;
-            let keep = if is_step { 1 } else { Self::WINDOW - 1 };
+            let has_jumped = previous.min(sample) > before * Self::JUMP
+                || previous.max(sample) < before / Self::JUMP;
+            let keep = if has_jumped { 1 } else { Self::WINDOW - 1 };
             self.recent.drain(..self.recent.len().saturating_sub(keep));
         }
         self.recent.push(sample);
-    }
-
-    fn factor(&self) -> f64 {
-        median(&self.recent)
     }
 }
 
@@ -52,10 +46,11 @@ struct Drift {
 
 impl Drift {
     fn apply(&self, initial: EngineRates) -> EngineRates {
+        let (blocks, decode) = (median(&self.blocks.recent), median(&self.decode.recent));
         EngineRates {
-            block: initial.block * self.blocks.factor(),
-            detail_block: initial.detail_block * self.blocks.factor(),
-            decode: initial.decode.map(|time| time * self.decode.factor()),
+            block: initial.block * blocks,
+            detail_block: initial.detail_block * blocks,
+            decode: initial.decode.map(|time| time * decode),
         }
     }
 }

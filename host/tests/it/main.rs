@@ -1,8 +1,10 @@
 //! The host's tests, as one binary.
 
+mod executors;
 mod gpu;
 mod memory;
-mod pages;
+mod npu;
 mod plan;
 mod simulate;
 mod stream;
+mod support;

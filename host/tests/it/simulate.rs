@@ -1,7 +1,7 @@
 //! The scheduler on a simulated clock.
 
 use heterovdiff_host::{
-    Engine,
+    Engine::{self, Gpu, Npu},
     plan::{Plan, Rates},
     stream::{Record, Schedule, Stage, VideoRecord, simulate},
 };
@@ -27,6 +27,10 @@ fn play(
     simulate(schedule, rates.blocks, videos, seconds).unwrap()
 }
 
+fn steady(_: Engine, _: usize) -> Option<f64> {
+    Some(1.0)
+}
+
 fn cuts(record: &Record) -> Vec<usize> {
     record.videos.iter().map(VideoRecord::cut).collect()
 }
@@ -35,17 +39,13 @@ fn cuts(record: &Record) -> Vec<usize> {
 fn every_cut_has_the_period_of_equation_4() {
     let mut rates = paper();
     rates.gpu.decode = Some(400.0);
-    for decode_on in [Engine::Npu, Engine::Gpu] {
+    for decode_on in [Npu, Gpu] {
         for cut in (0..=180).step_by(6) {
-            let record = play(Schedule::Pipeline { cut, decode_on }, &rates, 12, |_, _| {
-                Some(1.0)
-            });
+            let record = play(Schedule::Pipeline { cut, decode_on }, &rates, 12, steady);
             let found = (record.videos[8].end() - record.videos[4].end()) / 4.0;
             let expected = Plan::at(&rates, cut, decode_on).period;
-            assert!(
-                (found / expected - 1.0).abs() < 1e-9,
-                "{cut} {decode_on}: {found}"
-            );
+            let error = (found / expected - 1.0).abs();
+            assert!(error < 1e-9, "{cut} {decode_on}: {found}");
         }
     }
 }
@@ -55,24 +55,17 @@ fn a_slower_npu_is_followed_within_three_videos() {
     // 40% more time, and 40% less speed.
     for factor in [1.4, 1.0 / 0.6] {
         let pace = |engine, video| {
-            Some(if engine == Engine::Npu && video >= 5 {
-                factor
-            } else {
-                1.0
-            })
+            let is_slowed = engine == Npu && video >= 5;
+            Some(if is_slowed { factor } else { 1.0 })
         };
         let record = play(adaptive(paper(), None), &paper(), 16, pace);
         let slowed = Rates::new(180, 13.255, 3.163 * factor, 267.0 * factor);
         let best = Plan::best(&slowed, None).unwrap();
-        assert!(Plan::at(&slowed, 51, Engine::Npu).period > 1.05 * best.period);
+        assert!(Plan::at(&slowed, 51, Npu).period > 1.05 * best.period);
         assert_eq!(cuts(&record)[..5], [51; 5]);
         for pair in record.videos[7..].windows(2) {
-            let period = pair[1].end() - pair[0].end();
-            assert!(
-                period <= 1.03 * best.period,
-                "video {}: {period}",
-                pair[1].video
-            );
+            let (video, period) = (pair[1].video, pair[1].end() - pair[0].end());
+            assert!(period <= 1.03 * best.period, "video {video}: {period}");
         }
         assert_eq!(cuts(&record)[8..], [best.cut; 8]);
     }
@@ -83,12 +76,9 @@ fn noise_and_hiccups_do_not_move_the_cut_to_and_fro() {
     for seed in 0..10 {
         let mut rng = Rng::new(seed);
         let pace = |engine, video| {
-            let hiccup = engine == Engine::Npu && video % 20 == 19;
-            Some(if hiccup {
-                1.6
-            } else {
-                1.0 + 0.02 * f64::from(rng.gaussian())
-            })
+            let hiccup = engine == Npu && video % 20 == 19;
+            let mut noisy = || 1.0 + 0.02 * f64::from(rng.gaussian());
+            Some(if hiccup { 1.6 } else { noisy() })
         };
         let cuts = cuts(&play(adaptive(paper(), None), &paper(), 200, pace));
         let moves = cuts.windows(2).filter(|pair| pair[0] != pair[1]).count();
@@ -99,9 +89,7 @@ fn noise_and_hiccups_do_not_move_the_cut_to_and_fro() {
 #[test]
 fn no_video_of_a_stream_misses_a_deadline_that_can_be_met() {
     for deadline in [840.0, 1000.0, 1200.0, 1375.0] {
-        let record = play(adaptive(paper(), Some(deadline)), &paper(), 10, |_, _| {
-            Some(1.0)
-        });
+        let record = play(adaptive(paper(), Some(deadline)), &paper(), 10, steady);
         assert!(record.worst_latency() <= deadline, "{deadline}");
         let planned = Plan::best(&paper(), Some(deadline)).unwrap().period;
         assert!(record.period().unwrap() <= planned * 1.0001, "{deadline}");
@@ -112,19 +100,16 @@ fn no_video_of_a_stream_misses_a_deadline_that_can_be_met() {
 fn either_engine_finishes_the_stream_when_the_other_fails() {
     let mut rates = paper();
     rates.gpu.decode = Some(900.0);
-    let decode_on = Engine::Npu;
+    let decode_on = Npu;
     let schedules = [
         adaptive(rates, None),
         Schedule::Pipeline { cut: 51, decode_on },
         Schedule::DataParallel { decode_on },
     ];
-    for (schedule, failing) in schedules
-        .iter()
-        .flat_map(|s| [(s, Engine::Gpu), (s, Engine::Npu)])
-    {
-        for working_stages in 0..2 {
+    for schedule in schedules {
+        for (failing, working_stages) in [(Gpu, 0), (Gpu, 1), (Npu, 0), (Npu, 1)] {
             let mut stages = 0;
-            let record = play(*schedule, &rates, 8, |engine, _| {
+            let record = play(schedule, &rates, 8, |engine, _| {
                 stages += usize::from(engine == failing);
                 (engine != failing || stages <= working_stages).then_some(1.0)
             });

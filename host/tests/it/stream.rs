@@ -152,11 +152,8 @@ fn run(hook: Hook<'_>, observer: &dyn Observer) -> Outcome {
         observer,
     )
     .unwrap();
-    let made = outcome
-        .record
-        .videos
-        .iter()
-        .map(|v| (v.video, expected(v.video, v.cut())));
+    let videos = outcome.record.videos.iter();
+    let made = videos.map(|one| (one.video, expected(one.video, one.cut())));
     assert_eq!(results.into_inner().unwrap(), made.collect());
     outcome
 }
@@ -190,26 +187,15 @@ fn the_gpu_starts_the_next_video_while_the_npu_decodes() {
 
 #[test]
 fn a_failure_at_any_moment_is_made_good_by_the_other_engine() {
-    for (failing, moment) in [Engine::Gpu, Engine::Npu]
-        .into_iter()
-        .flat_map(|e| (0..20).map(move |m| (e, m)))
-    {
+    for (failing, moment) in (0..20).flat_map(|at| [(Engine::Gpu, at), (Engine::Npu, at)]) {
         let hook = |engine, operation| match (engine, operation) == (failing, moment) {
             true => Err(Error::engine(engine, "planted")),
             false => Ok(()),
         };
         let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
-        assert!(
-            stop.is_none() && record.videos.len() == 6,
-            "{failing} at {moment}"
-        );
-        assert!(
-            record
-                .failures
-                .iter()
-                .map(|failure| failure.engine)
-                .eq([failing])
-        );
+        assert!(stop.is_none(), "{failing} at {moment}");
+        let failed = Vec::from_iter(record.failures.iter().map(|failure| failure.engine));
+        assert_eq!((record.videos.len(), failed), (6, vec![failing]));
     }
 }
 
@@ -232,10 +218,8 @@ fn a_value_that_is_not_finite_stops_the_stream_and_is_placed() {
     };
     let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
     let stop = stop.unwrap();
-    assert_eq!(
-        (record.videos.len(), stop.video, stop.pass),
-        (1, 1, Some(2))
-    );
+    assert_eq!(record.videos.len(), 1);
+    assert_eq!((stop.video, stop.pass), (1, Some(2)));
 }
 
 #[test]

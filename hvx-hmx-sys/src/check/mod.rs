@@ -1,7 +1,7 @@
 //! Compares each modelled instruction with the one that this build really runs.
 //!
-//! Under QEMU that proves the integer instructions, and on a phone it shows where the model is
-//! wrong. On a host it compares the model's fast and portable forms.
+//! Under QEMU that proves the integer instructions, and on a phone it shows where the instruction
+//! model is wrong. On a host it compares that model's fast and portable forms.
 
 mod units;
 
@@ -29,7 +29,7 @@ impl Instruction {
         self.name
     }
 
-    /// Whether this build runs the instruction itself, so that a comparison tests the model.
+    /// Whether this build runs the instruction itself, so that a comparison tests its model.
     pub fn is_real(&self) -> bool {
         cfg!(target_feature = "hvx") && (self.emulated || !cfg!(feature = "qemu"))
     }
@@ -197,15 +197,11 @@ mod tests {
             ("vqf16_vadd_vhfvhf", "vqf16_vsub_vhfvhf"),
         ] {
             let modelled = find(modelled).modelled;
-            assert!(
-                super::Instruction {
-                    modelled,
-                    ..*find(real)
-                }
-                .mismatches(20)
-                    > 0,
-                "{real}"
-            );
+            let twins = super::Instruction {
+                modelled,
+                ..*find(real)
+            };
+            assert!(twins.mismatches(20) > 0, "{real}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! HMX and DMA against the model, one behaviour at a time.
+//! HMX and DMA against the instruction model, one behaviour at a time.
 
 use half::f16;
 
@@ -18,10 +18,11 @@ pub struct Behaviour {
 
 /// Every behaviour that can be probed.
 pub const BEHAVIOURS: &[Behaviour] = &[
-    Behaviour::exact("DMA of one run", |samples, vtcm| copy(samples, vtcm, 1)),
-    Behaviour::exact("DMA of rows", |samples, vtcm| copy(samples, vtcm, 5)),
+    Behaviour::exact("DMA of one run", |samples, vtcm| copy(samples, vtcm, 1, 1)),
+    Behaviour::exact("DMA of rows", |samples, vtcm| copy(samples, vtcm, 5, 5)),
+    Behaviour::exact("DMA of a chain", |samples, vtcm| copy(samples, vtcm, 4, 2)),
     Behaviour::exact("HMX product", |samples, vtcm| {
-        multiply(samples, vtcm, [small, small], Bias::IDENTITY)
+        product(samples, vtcm, [small, small])
     }),
     Behaviour::exact("HMX scale and output bias", |samples, vtcm| {
         let bias = Bias {
@@ -33,43 +34,21 @@ pub const BEHAVIOURS: &[Behaviour] = &[
     Behaviour::open("HMX input bias and shape", |samples, vtcm| {
         let words = vector(samples, small);
         let high = lanes::build(|i| lanes::at::<u32>(&words, i) & !0xFFFF | (i as u32 % 8) << 8);
-        multiply(
-            samples,
-            vtcm,
-            [small, small],
-            Bias {
-                high,
-                ..Bias::IDENTITY
-            },
-        )
+        let low = Bias::IDENTITY.low;
+        multiply(samples, vtcm, [small, small], Bias { low, high })
     }),
     Behaviour::open("HMX rounding of a store", |samples, vtcm| {
-        multiply(
-            samples,
-            vtcm,
-            [small, |word| 41.0 * small(word)],
-            Bias::IDENTITY,
-        )
+        product(samples, vtcm, [small, |word| 41.0 * small(word)])
     }),
     Behaviour::open("HMX rounding of sums", |samples, vtcm| {
         let fraction = |word: u32| word.cast_signed() as f32 / i32::MAX as f32;
-        multiply(samples, vtcm, [fraction, fraction], Bias::IDENTITY)
+        product(samples, vtcm, [fraction, fraction])
     }),
     Behaviour::open("HMX subnormals", |samples, vtcm| {
-        multiply(
-            samples,
-            vtcm,
-            [small, |word| small(word) / 16_777_216.0],
-            Bias::IDENTITY,
-        )
+        product(samples, vtcm, [small, |word| small(word) / 16_777_216.0])
     }),
     Behaviour::open("HMX saturation", |samples, vtcm| {
-        multiply(
-            samples,
-            vtcm,
-            [small, |word| 1024.0 * small(word)],
-            Bias::IDENTITY,
-        )
+        product(samples, vtcm, [small, |word| 1024.0 * small(word)])
     }),
 ];
 
@@ -98,18 +77,18 @@ impl Behaviour {
         self.name
     }
 
-    /// Whether this build runs the unit itself, so that a comparison tests the model.
+    /// Whether this build runs the unit itself, so that a comparison tests its model.
     pub fn is_real(&self) -> bool {
         cfg!(all(target_feature = "hvx", not(feature = "qemu")))
     }
 
     /// Whether a mismatch is a failure. Otherwise the sources leave the behaviour open, and a
-    /// mismatch tells how this chip differs from the model.
+    /// mismatch tells how this chip differs from the instruction model.
     pub fn must_match(&self) -> bool {
         self.exact
     }
 
-    /// Counts the seeded rounds in which the unit and the model differ. The calling thread must
+    /// Counts the seeded rounds in which the unit and its model differ. The calling thread must
     /// hold the HMX lock.
     pub fn mismatches(&self, vtcm: &mut [u8], rounds: u32) -> u32 {
         let (_, tiles, _) = bytemuck::pod_align_to_mut(&mut vtcm[..Self::VTCM_BYTES]);
@@ -131,6 +110,10 @@ fn vector(samples: &mut Samples, value: fn(u32) -> f32) -> Vector {
     Vector::from_lanes([(); 64].map(|()| f16::from_f32(value(samples.word()))))
 }
 
+fn product(samples: &mut Samples, vtcm: &mut [Tile], values: [fn(u32) -> f32; 2]) -> bool {
+    multiply(samples, vtcm, values, Bias::IDENTITY)
+}
+
 fn multiply(
     samples: &mut Samples,
     vtcm: &mut [Tile],
@@ -141,17 +124,18 @@ fn multiply(
         return false;
     };
     let (activations, weights) = operands[..2 * DEPTH].split_at_mut(DEPTH);
-    let mut sums = [[0.0; 32]; 32];
+    let mut accumulators = [[0.0; 32]; 32];
     for (activation, weight) in activations.iter_mut().zip(&mut *weights) {
         activation.0.fill_with(|| vector(samples, values[0]));
         weight.0.fill_with(|| vector(samples, values[1]));
-        product::accumulate(&mut sums, activation, weight, settings().hmx);
+        product::accumulate(&mut accumulators, activation, weight, settings().hmx);
     }
     let mut expected = [Vector::zero(); 16];
+    let (columns, least) = (Columns::new(&bias), -product::LARGEST);
     product::convert(
-        &sums,
-        &Columns::new(&bias),
-        -product::LARGEST,
+        &accumulators,
+        &columns,
+        least,
         settings().hmx,
         &mut expected,
     );
@@ -168,38 +152,35 @@ fn multiply(
         == bytemuck::cast_ref::<_, [f16; 1024]>(&expected)
 }
 
-/// Copies rows into VTCM and back out, to another stride each time.
-fn copy(samples: &mut Samples, vtcm: &mut [Tile], rows: usize) -> bool {
+/// Copies `rows` rows into VTCM and back out, to another stride each time, `each` to a descriptor.
+fn copy(samples: &mut Samples, vtcm: &mut [Tile], rows: usize, each: usize) -> bool {
     const STRIDES: [usize; 3] = [200, 256, 300];
     let row_bytes = 1 + samples.word() as usize % STRIDES[0];
     let (from, mut to) = ([(); 1024].map(|()| samples.word() as u8), [0u8; 1536]);
     let vtcm: &mut [u8] = bytemuck::cast_slice_mut(vtcm);
-    let (middle, mut descriptors) = (vtcm.as_mut_ptr(), [Descriptor::EMPTY]);
+    let (middle, mut descriptors) = (vtcm.as_mut_ptr(), [Descriptor::EMPTY; 2]);
     let mut dma = Dma::new(&mut descriptors, middle.addr()..middle.addr() + vtcm.len());
-    for (step, (from, to)) in [(from.as_ptr(), middle), (middle, to.as_mut_ptr())]
-        .into_iter()
-        .enumerate()
-    {
-        let (from_stride, to_stride) = (STRIDES[step], STRIDES[step + 1]);
-        // SAFETY: five rows fit each buffer, and the copy ends before the next statement.
-        unsafe {
-            dma.start(Transfer {
-                from,
-                to,
+    let legs = [(from.as_ptr(), middle), (middle, to.as_mut_ptr())];
+    for (leg, (from, to)) in legs.into_iter().enumerate() {
+        for row in (0..rows).step_by(each) {
+            let transfer = Transfer {
+                from: from.wrapping_add(row * STRIDES[leg]),
+                to: to.wrapping_add(row * STRIDES[leg + 1]),
                 row_bytes,
-                rows,
-                from_stride,
-                to_stride,
-            })
-        };
+                rows: each,
+                from_stride: STRIDES[leg],
+                to_stride: STRIDES[leg + 1],
+            };
+            // SAFETY: five rows fit each buffer, and nothing else uses them before the wait.
+            unsafe { dma.start(transfer) };
+        }
         dma.wait();
     }
     to.iter().enumerate().all(|(at, &byte)| {
         let (row, column) = (at / STRIDES[2], at % STRIDES[2]);
-        byte == if row < rows && column < row_bytes {
-            from[row * STRIDES[0] + column]
-        } else {
-            0
+        match row < rows && column < row_bytes {
+            true => byte == from[row * STRIDES[0] + column],
+            false => byte == 0,
         }
     })
 }

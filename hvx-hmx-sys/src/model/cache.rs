@@ -10,7 +10,7 @@ const ALIGN: usize = 4096;
 /// A shared region as the DSP sees it through the worst cache: one that already holds every line
 /// and never evicts any. Neither side sees the other's writes until the DSP asks.
 ///
-/// DMA goes through the same view. The model refuses a descriptor that bypasses it.
+/// DMA goes through the same view. The instruction model refuses a descriptor that bypasses it.
 pub struct CachedRegion {
     shared: NonNull<u8>,
     /// Owns the view.

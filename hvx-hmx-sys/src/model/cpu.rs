@@ -1,4 +1,4 @@
-//! Runs the model with the host's widest vectors.
+//! Runs the instruction model with the host's widest vectors.
 
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]

@@ -8,12 +8,12 @@ use super::{Completion, poison, settings};
 use crate::{Descriptor, Transfer, count};
 
 /// The chain of descriptors that have been started and not waited for.
-pub(super) struct Engine {
+pub(super) struct DmaState {
     head: *mut Descriptor,
     tail: *mut Descriptor,
 }
 
-impl Engine {
+impl DmaState {
     pub(super) const IDLE: Self = Self {
         head: null_mut(),
         tail: null_mut(),
@@ -178,7 +178,7 @@ pub unsafe fn dma_link(tail: *mut Descriptor, next: *mut Descriptor) {
 /// `dmwait`: returns the status, which is 0 for idle.
 pub fn dma_wait() -> u32 {
     count::dma_wait();
-    let engine = with_units(|units| core::mem::replace(&mut units.dma, Engine::IDLE));
+    let engine = with_units(|units| core::mem::replace(&mut units.dma, DmaState::IDLE));
     // SAFETY: whoever started these vouches for them until now.
     let finish = |descriptor| unsafe { finish(descriptor) };
     if settings().completion == Completion::Reordered {

@@ -5,7 +5,7 @@ use core::ops::Range;
 use bytemuck::zeroed;
 
 use super::poison::{self, Readable};
-use super::product::{self, Columns, Sums};
+use super::product::{self, Columns, Matrix};
 use super::state::{Units, with_units};
 use super::{Completion, settings};
 use crate::hmx::{DEEPEST, PAGE, SIGNED};
@@ -14,10 +14,10 @@ use crate::{Bias, Tile, Vector, count};
 /// Stores that can be in flight. One more makes the oldest finish.
 const QUEUE: usize = 8;
 
-pub(super) struct Unit {
+pub(super) struct HmxState {
     /// Empty unless the lock is held.
     vtcm: Range<usize>,
-    sums: Sums,
+    accumulator: Matrix,
     bias: Option<Columns>,
     converted: Option<usize>,
     /// A ring of results, with their destinations while they are in flight.
@@ -26,10 +26,10 @@ pub(super) struct Unit {
     next: usize,
 }
 
-impl Unit {
+impl HmxState {
     pub(super) const IDLE: Self = Self {
         vtcm: 0..0,
-        sums: zeroed(),
+        accumulator: zeroed(),
         bias: None,
         converted: None,
         results: zeroed(),
@@ -107,7 +107,7 @@ pub unsafe fn lock_hmx(start: *mut u8, bytes: usize) {
         assert!(hmx.vtcm.is_empty(), "HMX is already locked");
         hmx.vtcm = start.addr()..start.addr() + bytes;
         // The last owner may have left anything.
-        hmx.sums.as_flattened_mut().fill(f32::NAN);
+        hmx.accumulator.as_flattened_mut().fill(f32::NAN);
         (hmx.bias, hmx.converted) = (None, None);
     });
 }
@@ -119,7 +119,7 @@ pub fn unlock_hmx() {
 
 /// `mxclracc.hf`.
 pub fn hmx_clear() {
-    with_lock(|units| units.hmx.sums = zeroed());
+    with_lock(|units| units.hmx.accumulator = zeroed());
 }
 
 /// `bias = mxmem2(bias)`.
@@ -172,7 +172,7 @@ pub unsafe fn hmx_multiply(
             let (activation, weight) = unsafe { (&*activations.add(step), &*weights.add(step)) };
             activation.0[0].check();
             weight.0[0].check();
-            product::accumulate(&mut units.hmx.sums, activation, weight, rounding);
+            product::accumulate(&mut units.hmx.accumulator, activation, weight, rounding);
         }
     });
 }
@@ -201,12 +201,12 @@ pub fn hmx_convert(control: u32) {
             -product::LARGEST
         };
         let (result, settings) = (&mut hmx.results[slot], settings());
-        product::convert(&hmx.sums, bias, least, settings.hmx, result);
+        product::convert(&hmx.accumulator, bias, least, settings.hmx, result);
         if settings.zero_hmx {
             *result = zeroed();
         }
         if control & 1 == 0 {
-            hmx.sums = zeroed();
+            hmx.accumulator = zeroed();
         }
     });
 }
@@ -247,6 +247,7 @@ pub unsafe fn hmx_store(tile: *mut Tile, mask: u32) {
 /// # Safety
 ///
 /// Nothing else may be using their tiles.
+#[allow(dead_code, reason = "silicon waits with a load")]
 pub unsafe fn hmx_wait(_last: *const Tile) {
     with_units(|units| units.hmx.finish_within(&(0..usize::MAX)));
 }

@@ -1,6 +1,6 @@
 //! The instruction model, and the choices that public sources leave open.
 //!
-//! The model is strict. It panics on an HMX operand that is misaligned, outside VTCM or across a
+//! It is strict: it panics on an HMX operand that is misaligned, outside VTCM or across a
 //! 1 MiB line, on HMX without its lock, and on reading a DMA or HMX result early.
 //!
 //! On a host each thread is a DSP of its own, with its own HMX, DMA engine and [`Settings`]. On
@@ -28,13 +28,9 @@ pub use state::{set_settings, settings};
 #[cfg(not(target_arch = "hexagon"))]
 pub use vtcm::{Locked, Vtcm};
 
-/// HMX and DMA, an instruction a function.
+/// A function for each of [`crate::units`].
 pub(crate) mod units {
-    pub use super::dma::{dma_link, dma_start, dma_wait};
-    pub use super::hmx::{hmx_bias, hmx_clear, hmx_convert, hmx_multiply, hmx_store, hmx_wait};
-
-    #[allow(dead_code)]
-    pub(crate) fn l2_fetch(_: *const u8, _: u64) {}
+    pub(crate) use super::{dma::*, hmx::*};
 }
 
 /// How a qfloat sum or product is rounded.
@@ -71,7 +67,7 @@ pub enum Completion {
     Reordered,
 }
 
-/// The behaviour of the model.
+/// The behaviour of the instruction model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {

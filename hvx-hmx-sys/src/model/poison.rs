@@ -1,5 +1,5 @@
-//! Marks memory whose contents have not arrived. HVX loads are plain reads, which the model cannot
-//! see, so instructions look for the mark in their operands.
+//! Marks memory whose contents have not arrived. HVX loads are plain reads, which the instruction
+//! model cannot see, so instructions look for the mark in their operands.
 
 /// NaN as FP16 and as FP32.
 const MARK: u64 = 0x7FDE_7FAD_7FBE_7FEF;

@@ -6,23 +6,28 @@ use super::fp16::{from_f32, to_f32, widen};
 use super::lanes::{at, build};
 use crate::{Bias, Tile, Vector};
 
-/// The accumulator, by row and column.
-pub(crate) type Sums = [[f32; 32]; 32];
+/// The accumulator or a tile of weights, by row and column.
+pub(crate) type Matrix = [[f32; 32]; 32];
 
 /// Where a store saturates.
 pub(crate) const LARGEST: f32 = 65504.0;
 
-pub(crate) fn accumulate(sums: &mut Sums, activation: &Tile, weight: &Tile, mode: HmxRounding) {
-    fastest!(step, (sums: &mut Sums, activation: &Tile, weight: &Tile) -> ());
+pub(crate) fn accumulate(
+    accumulators: &mut Matrix,
+    activation: &Tile,
+    weight: &Tile,
+    mode: HmxRounding,
+) {
+    fastest!(step, (accumulators: &mut Matrix, activation: &Tile, weight: &Tile) -> ());
     if mode == HmxRounding::Truncating {
-        for sum in sums.as_flattened_mut() {
+        for sum in accumulators.as_flattened_mut() {
             *sum = f32::from_bits(sum.to_bits() & !1);
         }
     }
 }
 
 #[inline(always)]
-fn step(sums: &mut Sums, activation: &Tile, weight: &Tile) {
+fn step(accumulators: &mut Matrix, activation: &Tile, weight: &Tile) {
     let mut weights = [[0.0; 32]; 32];
     for (rows, pair) in weights.as_chunks_mut::<2>().0.iter_mut().zip(&weight.0) {
         let pair = to_f32(pair);
@@ -32,21 +37,31 @@ fn step(sums: &mut Sums, activation: &Tile, weight: &Tile) {
         }
     }
     if cfg!(target_arch = "hexagon") && is_finite(weight) && is_finite(activation) {
-        return step_past_zeros(sums, activation, &weights);
+        return step_past_zeros(accumulators, activation, &weights);
     }
-    for (rows, pair) in sums.as_chunks_mut::<2>().0.iter_mut().zip(&activation.0) {
+    for (rows, pair) in accumulators
+        .as_chunks_mut::<2>()
+        .0
+        .iter_mut()
+        .zip(&activation.0)
+    {
         two_rows(rows, &to_f32(pair), &weights);
     }
 }
 
 /// Padding is common and emulated arithmetic is slow. Among finite values, a zero changes no sum.
-fn step_past_zeros(sums: &mut Sums, activation: &Tile, weights: &Sums) {
+fn step_past_zeros(accumulators: &mut Matrix, activation: &Tile, weights: &Matrix) {
     let is_zero = |value: f32| value.to_bits() << 1 == 0;
     let widths = weights.each_ref().map(|row| {
         let last = row.iter().rposition(|&weight| !is_zero(weight));
         last.map_or(0, |last| last + 1)
     });
-    for (rows, pair) in sums.as_chunks_mut::<2>().0.iter_mut().zip(&activation.0) {
+    for (rows, pair) in accumulators
+        .as_chunks_mut::<2>()
+        .0
+        .iter_mut()
+        .zip(&activation.0)
+    {
         if *pair == Vector::zero() {
             continue;
         }
@@ -68,27 +83,27 @@ fn is_finite(tile: &Tile) -> bool {
 
 /// A product of two FP16 values is exact in FP32, so fusing it with the sum changes no bit.
 #[inline(always)]
-fn two_rows(rows: &mut [[f32; 32]; 2], pair: &[f32; 64], weights: &Sums) {
+fn two_rows(rows: &mut [[f32; 32]; 2], pair: &[f32; 64], weights: &Matrix) {
     #[cfg(target_arch = "x86_64")]
     if super::cpu::has_avx2() {
         use core::arch::x86_64::{__m256, _mm256_fmadd_ps, _mm256_set1_ps};
-        let mut sums: [[__m256; 4]; 2] = bytemuck::cast(*rows);
+        let mut accumulators: [[__m256; 4]; 2] = bytemuck::cast(*rows);
         for (k, weights) in weights.iter().enumerate() {
             let weights: [__m256; 4] = bytemuck::cast(*weights);
-            for (row, sums) in sums.iter_mut().enumerate() {
-                for (sum, weight) in sums.iter_mut().zip(weights) {
+            for (row, accumulators) in accumulators.iter_mut().enumerate() {
+                for (sum, weight) in accumulators.iter_mut().zip(weights) {
                     // SAFETY: the CPU has FMA.
                     *sum =
                         unsafe { _mm256_fmadd_ps(_mm256_set1_ps(pair[2 * k + row]), weight, *sum) };
                 }
             }
         }
-        *rows = bytemuck::cast(sums);
+        *rows = bytemuck::cast(accumulators);
         return;
     }
     for (k, weights) in weights.iter().enumerate() {
-        for (row, sums) in rows.iter_mut().enumerate() {
-            for (sum, weight) in sums.iter_mut().zip(weights) {
+        for (row, accumulators) in rows.iter_mut().enumerate() {
+            for (sum, weight) in accumulators.iter_mut().zip(weights) {
                 *sum += pair[2 * k + row] * weight;
             }
         }
@@ -100,11 +115,11 @@ fn two_rows(rows: &mut [[f32; 32]; 2], pair: &[f32; 64], weights: &Sums) {
 fn extended(half: u32, extra: u32, bits: u32) -> f32 {
     let (near, far) = (widen(half as u16), widen((half as u16).wrapping_add(1)));
     let extra = extra & ((1 << bits) - 1);
-    let step = (far.clamp(-65536.0, 65536.0) - near) / (1 << bits) as f32;
+    let unit = (far.clamp(-65536.0, 65536.0) - near) / (1 << bits) as f32;
     if extra == 0 {
         near
     } else {
-        near + step * extra as f32
+        near + unit * extra as f32
     }
 }
 
@@ -144,9 +159,9 @@ fn decode(bias: &Bias) -> Columns {
     }
 }
 
-/// Scales `sums` and rounds them into `out`, with results no lower than `least`.
+/// Scales `accumulators` and rounds them into `out`, with results no lower than `least`.
 pub(crate) fn convert(
-    sums: &Sums,
+    accumulators: &Matrix,
     columns: &Columns,
     least: f32,
     mode: HmxRounding,
@@ -156,13 +171,13 @@ pub(crate) fn convert(
     let sticky = u32::from(mode != HmxRounding::NearestEven);
     fastest!(
         scale_and_round,
-        (sums: &Sums, columns: &Columns, least: f32, sticky: u32, out: &mut [Vector; 16]) -> ()
+        (accumulators: &Matrix, columns: &Columns, least: f32, sticky: u32, out: &mut [Vector; 16]) -> ()
     );
 }
 
 #[inline(always)]
 fn scale_and_round(
-    sums: &Sums,
+    accumulators: &Matrix,
     columns: &Columns,
     least: f32,
     sticky: u32,
@@ -174,7 +189,7 @@ fn scale_and_round(
         negative,
         after,
     } = columns;
-    for (rows, out) in sums.as_chunks::<2>().0.iter().zip(out) {
+    for (rows, out) in accumulators.as_chunks::<2>().0.iter().zip(out) {
         let mut rows = *rows;
         for row in &mut rows {
             for (at, value) in row.iter_mut().enumerate() {

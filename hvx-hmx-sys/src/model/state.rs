@@ -1,19 +1,19 @@
-//! Where the model keeps its state.
+//! Where the instruction model keeps its state.
 
 use super::Settings;
-use super::dma::Engine;
-use super::hmx::Unit;
+use super::dma::DmaState;
+use super::hmx::HmxState;
 
-/// The units that work behind a thread's back.
+/// HMX and DMA, which work while the thread that issued to them goes on.
 pub(super) struct Units {
-    pub(super) hmx: Unit,
-    pub(super) dma: Engine,
+    pub(super) hmx: HmxState,
+    pub(super) dma: DmaState,
 }
 
 impl Units {
     const IDLE: Self = Self {
-        hmx: Unit::IDLE,
-        dma: Engine::IDLE,
+        hmx: HmxState::IDLE,
+        dma: DmaState::IDLE,
     };
 }
 

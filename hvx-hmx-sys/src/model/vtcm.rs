@@ -7,8 +7,8 @@ use std::vec::Vec;
 use super::{lock_hmx, unlock_hmx};
 use crate::hmx::PAGE;
 
-/// Memory that the model accepts as VTCM. Like the real one, it starts on a 1 MiB line and holds
-/// whatever its last user left, which here is NaN.
+/// Memory that the instruction model accepts as VTCM. Like the real one, it starts on a 1 MiB line
+/// and holds whatever its last user left, which here is NaN.
 pub struct Vtcm {
     memory: Vec<u8>,
     bytes: usize,

@@ -7,8 +7,6 @@ use crate::{Pair, Pred, Vector};
 mod predicates;
 #[cfg(not(feature = "qemu"))]
 pub(crate) mod qfloat;
-#[cfg(not(feature = "qemu"))]
-pub(crate) mod units;
 
 /// `core`'s intrinsics, and those that it lacks or gets wrong.
 pub(crate) mod intrinsics {

@@ -1,5 +1,5 @@
 use hvx_hmx_sys::count::{self, Mode};
-use hvx_hmx_sys::{Vector, hot, hvx};
+use hvx_hmx_sys::{Vector, hot, hvx, prefetch};
 
 fn increment(vectors: &mut [Vector]) {
     let one = Vector::splat_h(1);
@@ -23,5 +23,13 @@ fn a_dry_run_counts_trips_without_making_them() {
         );
         assert_eq!(counts.loose_instructions, 2);
         assert_eq!(vectors[4], Vector::splat_h(value));
+    }
+}
+
+#[test]
+fn a_prefetch_counts_all_its_bytes_as_read_without_dma() {
+    for words in [0, 33, 3 << 20] {
+        count::record(Mode::Real, || prefetch(&vec![0u32; words]));
+        assert_eq!(count::take().plain_bytes, 4 * words as u64);
     }
 }

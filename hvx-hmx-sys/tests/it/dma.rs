@@ -21,17 +21,16 @@ fn copies(row_bytes: usize, rows: usize, [from_gap, to_gap]: [usize; 2]) -> bool
         for row in (0..rows).step_by(step) {
             let from = from.as_ptr().wrapping_add(row * from_stride);
             let to = to.as_mut_ptr().wrapping_add(row * to_stride);
-            // SAFETY: the rows are in the vectors, which outlive `dma`.
-            unsafe {
-                dma.start(Transfer {
-                    from,
-                    to,
-                    row_bytes,
-                    rows: step,
-                    from_stride,
-                    to_stride,
-                })
+            let transfer = Transfer {
+                from,
+                to,
+                row_bytes,
+                rows: step,
+                from_stride,
+                to_stride,
             };
+            // SAFETY: the rows are in the vectors, which outlive `dma`.
+            unsafe { dma.start(transfer) };
         }
         drop(dma);
         to == expected
@@ -40,15 +39,12 @@ fn copies(row_bytes: usize, rows: usize, [from_gap, to_gap]: [usize; 2]) -> bool
 
 #[test]
 fn any_rectangle_is_copied_in_any_order() {
-    property(
-        (|bytes, rows, from_gap, to_gap| {
-            let gaps = [from_gap % 3, to_gap % 3].map(usize::from);
-            let copies = || copies(bytes.into(), usize::from(rows % 9), gaps);
-            Settings::completions()
-                .into_iter()
-                .all(|settings| settings.apply(copies))
-        }) as fn(u8, u8, u8, u8) -> bool,
-    );
+    fn holds(bytes: u8, rows: u8, from_gap: u8, to_gap: u8) -> bool {
+        let gaps = [from_gap % 3, to_gap % 3].map(usize::from);
+        let copies = || copies(bytes.into(), usize::from(rows % 9), gaps);
+        Settings::completions().map(|settings| settings.apply(copies)) == [true; 3]
+    }
+    property(holds as fn(_, _, _, _) -> _);
 }
 
 #[test]
@@ -59,14 +55,9 @@ fn what_one_descriptor_cannot_hold_is_split() {
 }
 
 fn start(dma: &mut Dma<'_>, from: &Vector, to: *mut Vector) {
+    let transfer = Transfer::contiguous((&raw const *from).cast(), to.cast(), 128);
     // SAFETY: every caller's vectors outlive its `dma`.
-    unsafe {
-        dma.start(Transfer::contiguous(
-            (&raw const *from).cast(),
-            to.cast(),
-            128,
-        ))
-    };
+    unsafe { dma.start(transfer) };
 }
 
 #[test]

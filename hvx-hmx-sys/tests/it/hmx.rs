@@ -26,9 +26,8 @@ fn with_hmx<R>(bias: Bias, work: impl FnOnce(&mut Hmx, &mut [Tile]) -> R) -> R {
     let mut vtcm = Vtcm::new(2 * MIB);
     let mut vtcm = vtcm.lock();
     vtcm.fill(0);
-    let (last, tiles) = bytemuck::cast_slice_mut::<u8, Tile>(&mut vtcm)
-        .split_last_mut()
-        .unwrap();
+    let tiles: &mut [Tile] = bytemuck::cast_slice_mut(&mut vtcm);
+    let (last, tiles) = tiles.split_last_mut().unwrap();
     let slot = &mut bytemuck::cast_mut::<Tile, [Bias; 8]>(last)[0];
     *slot = bias;
     let mut hmx = Hmx::new();
@@ -54,10 +53,7 @@ fn a_deep_product_across_a_page_line_is_exact() {
     let a = |row: usize, k: usize| ((row * 7 + k * 3) % 5) as f32 - 2.0;
     let w = |k: usize, column: usize| ((k + column * column) % 3) as f32 - 1.0;
     let expected = tile(|row, column| (0..32 * DEPTH).map(|k| a(row, k) * w(k, column)).sum());
-    for settings in Settings::roundings()
-        .into_iter()
-        .chain(Settings::completions())
-    {
+    for settings in [Settings::roundings(), Settings::completions()].concat() {
         let found = settings.apply(|| {
             with_hmx(Bias::IDENTITY, |hmx, tiles| {
                 let start = MIB / Tile::BYTES - 5;
@@ -87,30 +83,25 @@ fn a_run_of_products_is_exact_wherever_a_page_line_falls() {
         (3, 0, line - 2),
         (33, 0, 200),
     ] {
-        let level = |at: usize| (at % 7) as f32;
+        let value = |at: usize| (at % 7) as f32;
         let found = with_hmx(Bias::IDENTITY, |hmx, tiles| {
             let (operands, results) = tiles.split_at_mut(line + 100);
             for at in 0..RESULTS * depth {
-                operands[activations + at] = tile(|_, k| if k == 0 { level(at) } else { 0.0 });
+                operands[activations + at] = tile(|_, k| if k == 0 { value(at) } else { 0.0 });
             }
             for step in 0..depth {
-                operands[weights + step] = tile(|_, _| level(step + 1));
+                operands[weights + step] = tile(|_, _| value(step + 1));
             }
-            hmx.products(
-                &operands[activations..][..RESULTS * depth],
-                &operands[weights..][..depth],
-                &mut results[..RESULTS],
-            );
+            let left = &operands[activations..][..RESULTS * depth];
+            hmx.products(left, &operands[weights..][..depth], &mut results[..RESULTS]);
             hmx.wait();
             results[..=RESULTS].to_vec()
         });
         for (at, found) in found.into_iter().enumerate() {
-            let terms = (0..depth).map(|step| level(at * depth + step) * level(step + 1));
+            let terms = (0..depth).map(|step| value(at * depth + step) * value(step + 1));
             let sum = if at < RESULTS { terms.sum() } else { 0.0 };
-            assert!(
-                found == tile(|_, _| sum),
-                "{at} of {activations}, {weights}"
-            );
+            let expected = tile(|_, _| sum);
+            assert!(found == expected, "{at} of {activations}, {weights}");
         }
     }
 }
@@ -195,18 +186,12 @@ fn raw_operands_are_checked() {
 fn hmx_and_dma_may_not_race() {
     type Use = fn(&mut Hmx, &mut [Tile]);
     let nothing: Use = |_, _| ();
-    let cases: [(&str, Use, Use); 3] = [
-        ("HMX touches a DMA result", nothing, |hmx, t| {
-            hmx.accumulate(&t[1..2], &t[2..3])
-        }),
-        ("DMA is still reading", nothing, |hmx, t| {
-            hmx.store(&mut t[0])
-        }),
-        (
-            "DMA touches an HMX result",
-            |hmx, t| hmx.store(&mut t[0]),
-            nothing,
-        ),
+    let multiply: Use = |hmx, tiles| hmx.accumulate(&tiles[1..2], &tiles[2..3]);
+    let store: Use = |hmx, tiles| hmx.store(&mut tiles[0]);
+    let cases = [
+        ("HMX touches a DMA result", nothing, multiply),
+        ("DMA is still reading", nothing, store),
+        ("DMA touches an HMX result", store, nothing),
     ];
     for (reason, before, during) in cases {
         assert_refused(reason, || {
@@ -233,10 +218,7 @@ fn the_probes_pass_on_the_model_and_notice_a_dead_hmx() {
         let name = behaviour.name();
         assert_eq!(behaviour.mismatches(vtcm, 4), 0, "{name}");
         let noticed = broken.apply(|| behaviour.mismatches(vtcm, 4));
-        assert_eq!(
-            noticed,
-            if name.starts_with("HMX") { 4 } else { 0 },
-            "{name}"
-        );
+        let expected = if name.starts_with("HMX") { 4 } else { 0 };
+        assert_eq!(noticed, expected, "{name}");
     }
 }

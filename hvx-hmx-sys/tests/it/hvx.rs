@@ -54,11 +54,8 @@ fn one_qf32_operation_is_within_a_unit_of_its_operands() {
                     [hvx::vqf32_vadd_vsfvsf(u, v), hvx::vqf32_vmpy_vsfvsf(u, v)]
                         .map(|qfloat| sf(hvx::vsf_equals_vqf32(qfloat)))
                 });
-                let unit = if settings.qfloat == Qfloat::Odd {
-                    f32::EPSILON
-                } else {
-                    0.0
-                };
+                let is_odd = settings.qfloat == Qfloat::Odd;
+                let unit = if is_odd { f32::EPSILON } else { 0.0 };
                 (sum - (a + b)).abs() <= unit * (a.abs() + b.abs())
                     && (product - a * b).abs() <= unit * (a * b).abs()
             })
@@ -68,21 +65,15 @@ fn one_qf32_operation_is_within_a_unit_of_its_operands() {
 
 #[test]
 fn a_product_of_a_cancelled_difference_loses_bits() {
-    let (close, one, third) = [1.0 + 4.0 / 1024.0, 1.0, 4.0 / 3.0]
-        .map(Vector::splat_hf)
-        .into();
+    let [close, one, third] = [1.0 + 4.0 / 1024.0, 1.0, 4.0 / 3.0].map(Vector::splat_hf);
     let difference = hvx::vqf16_vsub_vhfvhf(close, one);
     let direct = hvx::vqf16_vmpy_vqf16vhf(difference, third);
     let normalised = hvx::vqf16_vmpy_vhfvhf(hvx::vhf_equals_vqf16(difference), third);
     assert_eq!(hf(hvx::vhf_equals_vqf16(direct)).to_f32(), 5.0 / 1024.0);
-    assert_eq!(
-        hf(hvx::vhf_equals_vqf16(normalised)),
-        f16::from_f32(16.0 / 3.0 / 1024.0)
-    );
+    let exact = f16::from_f32(16.0 / 3.0 / 1024.0);
+    assert_eq!(hf(hvx::vhf_equals_vqf16(normalised)), exact);
 
-    let (close, one, third) = [1.0 + 4.0 * f32::EPSILON, 1.0, 4.0 / 3.0]
-        .map(Vector::splat_sf)
-        .into();
+    let [close, one, third] = [1.0 + 4.0 * f32::EPSILON, 1.0, 4.0 / 3.0].map(Vector::splat_sf);
     let third = hvx::vqf32_vadd_vsfvsf(third, Vector::zero());
     let direct = hvx::vqf32_vmpy_vqf32vqf32(hvx::vqf32_vsub_vsfvsf(close, one), third);
     assert_eq!(sf(hvx::vsf_equals_vqf32(direct)), 5.0 * f32::EPSILON);
@@ -110,37 +101,20 @@ fn before_v79_even_an_exact_result_ends_in_an_odd_bit() {
 fn widening_separates_even_and_odd_lanes_and_narrowing_interleaves_them() {
     let numbers = Vector::from_lanes::<f16, 64>(std::array::from_fn(|i| f16::from(i as u8)));
     let wide = hvx::wqf32_vmpy_vhfvhf(numbers, Vector::splat_hf(1.0));
-    assert_eq!(
-        hvx::vsf_equals_vqf32(wide.lo()).lanes::<f32>()[..3],
-        [0.0, 2.0, 4.0]
-    );
-    assert_eq!(
-        hvx::vsf_equals_vqf32(wide.hi()).lanes::<f32>()[..3],
-        [1.0, 3.0, 5.0]
-    );
-    assert_eq!(
-        hvx::vhf_equals_wqf32(Qf32Pair::new(wide.lo(), wide.hi())),
-        numbers
-    );
+    let [even, odd] = [wide.lo(), wide.hi()].map(hvx::vsf_equals_vqf32);
+    assert_eq!(even.lanes::<f32>()[..3], [0.0, 2.0, 4.0]);
+    assert_eq!(odd.lanes::<f32>()[..3], [1.0, 3.0, 5.0]);
+    let narrow = hvx::vhf_equals_wqf32(Qf32Pair::new(wide.lo(), wide.hi()));
+    assert_eq!(narrow, numbers);
 }
 
 #[test]
 fn conversion_to_an_integer_truncates_and_saturates() {
-    for (value, whole) in [
-        (2.75, 2),
-        (-2.75, -2),
-        (6e4, i16::MAX),
-        (f32::NEG_INFINITY, i16::MIN),
-    ] {
-        assert_eq!(
-            hvx::vh_equals_vhf(Vector::splat_hf(value)).lanes::<i16>()[0],
-            whole
-        );
-    }
-    assert_eq!(
-        hvx::vw_equals_vsf(Vector::splat_sf(-3e9)).lanes::<i32>()[0],
-        i32::MIN
-    );
+    let whole = |value| hvx::vh_equals_vhf(Vector::splat_hf(value)).lanes::<i16>()[0];
+    assert_eq!([2.75, -2.75].map(whole), [2, -2]);
+    assert_eq!([6e4, f32::NEG_INFINITY].map(whole), [i16::MAX, i16::MIN]);
+    let wide = hvx::vw_equals_vsf(Vector::splat_sf(-3e9));
+    assert_eq!(wide.lanes::<i32>()[0], i32::MIN);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The model against plain arithmetic, and each of its rules against a planted fault.
+//! The instruction model against plain arithmetic, and each of its rules against a planted fault.
 
 mod cache;
 mod count;
@@ -21,7 +21,7 @@ fn property(property: impl Testable) {
 fn assert_refused<R>(reason: &str, work: impl FnOnce() -> R) {
     let panic = catch_unwind(AssertUnwindSafe(work))
         .err()
-        .expect("the model accepted it");
+        .expect("the instruction model accepted it");
     let formatted = panic.downcast_ref::<String>().map(String::as_str);
     let message = formatted.or(panic.downcast_ref().copied()).unwrap();
     assert!(message.contains(reason), "{message}");

@@ -22,7 +22,7 @@ pub enum Format {
     HalfTiles,
     /// Values are FP16 `[pixel][channel]`, the channels padded to a multiple of 4. An operand's row
     /// is INT8 `[channel / 16][pixel][channel % 16]`, the channels padded to a multiple of 32, and
-    /// then each pixel's FP32 step with the `i32` sum of its levels.
+    /// then each pixel's FP32 scale with the `i32` sum of its INT8 values.
     Quantised,
 }
 
@@ -53,7 +53,7 @@ impl Format {
     #[must_use]
     pub const fn bank_bytes(self) -> usize {
         match self {
-            Self::Float | Self::HalfTiles => 511 << 20,
+            Self::Float | Self::HalfTiles => crate::block::MAX_REGION as usize,
             Self::Quantised => 256 << 20,
         }
     }

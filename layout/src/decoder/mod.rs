@@ -18,30 +18,15 @@ pub use record::{MAX_BATCH, Record};
 pub use step::{Activation, Attend, Convolve, Kernel, MAX_CHANNELS, MAX_SIDE, Prepare, Step, Work};
 
 #[cfg(feature = "alloc")]
-mod arena;
-#[cfg(feature = "alloc")]
-mod driver;
-#[cfg(feature = "alloc")]
 mod error;
 #[cfg(feature = "alloc")]
-mod pass;
+mod graph;
 #[cfg(feature = "alloc")]
-mod plan;
-#[cfg(feature = "alloc")]
-mod program;
-#[cfg(feature = "alloc")]
-mod stored;
-#[cfg(feature = "alloc")]
-mod vae;
-#[cfg(feature = "alloc")]
-mod weights;
+mod planner;
 
 #[cfg(feature = "alloc")]
 pub use {
-    driver::{Decoding, Engine, Progress},
     error::{DecodeError, EngineError},
-    plan::Plan,
-    program::{Conv, Frames, Input, Op, Program},
-    vae::{ResidualPart, VaeLayer, VaeShape},
-    weights::ConvWeights,
+    graph::*,
+    planner::*,
 };

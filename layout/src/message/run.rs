@@ -13,8 +13,11 @@ use crate::program::{Cause, Error, limits};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Run {
-    /// The program's records, then room for its plan and its scratch, each from a multiple of
-    /// [`REGION_ALIGN`](crate::REGION_ALIGN).
+    /// Three parts, each from a multiple of [`REGION_ALIGN`](crate::REGION_ALIGN): the program's
+    /// records, followed at once by a label for each; room for its plan; and its scratch.
+    ///
+    /// A label is one byte: the entry of [`Reply::operations`](super::Reply::operations) that times
+    /// the operation. With 0, the kind of its kernel chooses the entry.
     pub work: Span,
     /// The length of the records.
     pub program_bytes: u32,

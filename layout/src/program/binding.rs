@@ -1,6 +1,6 @@
 //! The rules for one run's buffers and lengths. They are the same for every device.
 
-use super::{Cause, Error, Op, Operation, Program, Size, limits};
+use super::{Access, Cause, Error, Op, Operation, Program, Size, limits};
 
 /// What [`Program::check_run`] needs to know of a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,14 +61,38 @@ impl Program<'_> {
         let number = self.operations().position(writes).unwrap_or(0);
         Err(self.error(number, Cause::SharedBuffer { slot, other }))
     }
+
+    /// What the program does with each slot, up to the last that it uses.
+    #[doc(hidden)]
+    pub fn slot_uses(&self) -> impl Iterator<Item = Use> + use<> {
+        let mut uses = [Use::Never; limits::SLOTS];
+        for access in self.operations().flat_map(|one| one.accesses(&[])) {
+            uses[access.slot].note(&access);
+        }
+        let last = uses.iter().rposition(|one| *one != Use::Never);
+        uses.into_iter()
+            .take(last.map_or(0, |last| last.saturating_add(1)))
+    }
 }
 
 /// The most that a program does with a slot.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Use {
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Use {
     Never,
     Read,
     Written,
+}
+
+impl Use {
+    fn note(&mut self, access: &Access) {
+        let now = if access.written {
+            Self::Written
+        } else {
+            Self::Read
+        };
+        *self = now.max(*self);
+    }
 }
 
 /// A written slot, and another that shares its bytes.
@@ -142,11 +166,7 @@ fn check_buffers(
         )?;
         let is_allowed = buffer.writable || !access.written;
         Cause::unless(is_allowed, name, "must be in a writable buffer")?;
-        uses[slot] = uses[slot].max(if access.written {
-            Use::Written
-        } else {
-            Use::Read
-        });
+        uses[slot].note(&access);
     }
     Ok(())
 }

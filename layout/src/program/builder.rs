@@ -82,6 +82,10 @@ impl<'a> Builder<'a> {
         self.count = self.count.saturating_add(1);
     }
 
+    pub(crate) const fn count(&self) -> usize {
+        self.count
+    }
+
     /// The operations so far, checked.
     ///
     /// # Errors
@@ -92,5 +96,15 @@ impl<'a> Builder<'a> {
         let used = records.get(..self.count);
         let used = used.ok_or(Error::new(records.len(), None, full))?;
         Program::parse(bytemuck::cast_slice(used))
+    }
+
+    /// The operations so far, for a caller who knows them to be valid but for their size, and has
+    /// limits of its own.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn unchecked(&self) -> Program<'_> {
+        let records = self.records.as_slice();
+        let bytes = bytemuck::cast_slice(records.get(..self.count).unwrap_or(records));
+        Program { bytes }
     }
 }

@@ -16,7 +16,7 @@ pub mod limits {
     pub const END: usize = i32::MAX as usize;
     /// Values in a tensor, with its tokens and channels rounded up to 32.
     pub const VALUES: usize = 1 << 29;
-    /// Tokens of a sequence, and keys that a last key stands for.
+    /// Tokens of a sequence.
     pub const TOKENS: usize = 1 << 20;
     /// Heads of a token.
     pub const HEADS: usize = 1 << 10;
@@ -41,7 +41,7 @@ pub(super) fn operation(
     Cause::unless(within, "program", "must have at most 65536 operations")?;
     for (name, input) in op.inputs() {
         tensor(name, &input)?;
-        if let Place::Local(maker) = input.place {
+        if let Some(maker) = input.maker() {
             let made = (maker < number).then(|| program.get(maker)).flatten();
             let rule = "must be the unchanged result of an earlier operation, if local";
             Cause::unless(made.is_some_and(|made| made.output == input), name, rule)?;
@@ -232,8 +232,8 @@ fn attention(op: &Attention, output: &Tensor) -> Result<(), Cause> {
         "must be from 2^-12 to 2^8",
     )?;
     size("last key's count", op.last_key_count)?;
-    let within = op.last_key_count.most() <= limits::TOKENS;
-    Cause::unless(within, "last key's count", "must be from 1 to 1048576")
+    let within = op.last_key_count.most() < u32::MAX as usize;
+    Cause::unless(within, "last key's count", "must be from 1 to 4294967294")
 }
 
 fn append(input: &Tensor, cache: &Tensor) -> Result<(), Cause> {

@@ -32,7 +32,7 @@ mod operation;
 mod record;
 mod tensor;
 
-pub use binding::Binding;
+pub use binding::{Binding, Use};
 pub use builder::Builder;
 pub use check::limits;
 pub use error::{Cause, Error};

@@ -286,6 +286,36 @@ impl Tensor {
         let bytes = values.saturating_mul(self.element.bytes());
         self.offset..self.offset.saturating_add(bytes)
     }
+
+    /// The number of the operation that makes it, if it is a local.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn maker(&self) -> Option<usize> {
+        match self.place {
+            Place::Local(maker) => Some(maker),
+            _ => None,
+        }
+    }
+
+    /// Whether the two can share a byte of one of the caller's buffers. A local shares none.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let slot = other.place.slot();
+        slot.is_some_and(|slot| self.reaches(slot, &other.bytes(&[])))
+    }
+
+    /// Whether it can share a byte with `matrix`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn overlaps_matrix(&self, matrix: &Matrix) -> bool {
+        self.reaches(matrix.slot, &matrix.bytes())
+    }
+
+    fn reaches(&self, slot: usize, bytes: &Range<usize>) -> bool {
+        let own = self.bytes(&[]);
+        self.place.slot() == Some(slot) && own.start < bytes.end && bytes.start < own.end
+    }
 }
 
 /// INT8 weights in a buffer: the tiles and scales of a [`MatrixLayout`], padded to 32 both ways.

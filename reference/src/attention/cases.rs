@@ -1,5 +1,7 @@
 //! Inputs that are known to break low-precision attention.
 
+use core::iter::zip;
+
 use super::{Problem, Shape};
 use crate::bounds;
 use crate::rng::{Rng, round_to_half};
@@ -15,7 +17,7 @@ pub enum Case {
     /// One key holds half the mass and a nearly flat tail the other half, which small probabilities
     /// must not lose.
     DominantKey,
-    /// Scores up to about 130, where one FP16 step is 13% of a probability.
+    /// Scores up to about 130, where FP16's last bit is 13% of a probability.
     LargeScores,
     /// Equal scores over values of 100, whose unnormalised sum overflows FP16.
     EqualScores,
@@ -55,21 +57,14 @@ impl Case {
             Self::Gaussian => {}
             Self::KeyOffset => {
                 let offset = signs(&mut rng, shape.kv_heads * shape.head_dim, 8.0);
-                problem
-                    .k
-                    .iter_mut()
-                    .zip(offset.iter().cycle())
-                    .for_each(|(k, offset)| *k += offset);
+                zip(&mut problem.k, offset.iter().cycle()).for_each(|(k, offset)| *k += offset);
             }
             Self::DominantKey => plant_dominant_key(&mut problem, &mut rng),
             Self::LargeScores => {
                 // The largest of 20,000 normal scores is about 4.3 deviations.
                 let gain = libm::sqrtf(130.0 / 4.3);
-                problem
-                    .q
-                    .iter_mut()
-                    .chain(&mut problem.k)
-                    .for_each(|value| *value *= gain);
+                let both = problem.q.iter_mut().chain(&mut problem.k);
+                both.for_each(|value| *value *= gain);
             }
             Self::EqualScores => {
                 let row = shape.kv_heads * shape.head_dim;
@@ -94,22 +89,13 @@ fn signs(rng: &mut Rng, len: usize, size: f32) -> alloc::vec::Vec<f32> {
 /// length. The tail's values share a mean: losing the tail then shows in the output.
 fn plant_dominant_key(problem: &mut Problem, rng: &mut Rng) {
     const NOISE: f32 = 0.1;
-    let Shape {
-        keys,
-        kv_heads,
-        head_dim,
-        ..
-    } = problem.shape;
+    let Shape { keys, head_dim, .. } = problem.shape;
     let direction = signs(rng, head_dim, 1.0);
-    problem
-        .q
-        .iter_mut()
-        .zip(direction.iter().cycle())
-        .for_each(|(q, sign)| *q = sign + NOISE * *q);
+    zip(&mut problem.q, direction.iter().cycle()).for_each(|(q, sign)| *q = sign + NOISE * *q);
     problem.k.iter_mut().for_each(|k| *k *= NOISE);
     problem.v.iter_mut().for_each(|v| *v += 1.0);
 
-    let row = kv_heads * head_dim;
+    let row = problem.shape.kv_heads * head_dim;
     let dominant = rng.below(keys) * row;
     let gain = libm::logf((keys - 1).max(1) as f32) / libm::sqrtf(head_dim as f32);
     for (channel, sign) in direction.iter().cycle().take(row).enumerate() {

@@ -4,6 +4,7 @@ mod cases;
 
 use alloc::vec;
 use alloc::vec::Vec;
+use core::iter::zip;
 
 pub use cases::Case;
 
@@ -89,24 +90,12 @@ impl<T: Copy + Into<f64>> Problem<T> {
     /// The output, `[queries][heads][head_dim]`. A query that sees no key gives zeros.
     #[must_use]
     pub fn expected(&self) -> Vec<f64> {
-        let Shape {
-            queries,
-            heads,
-            head_dim,
-            ..
-        } = self.shape;
-        let mut output = vec![0.0; queries * heads * head_dim];
-        for (index, mixed) in output.chunks_exact_mut(head_dim).enumerate() {
+        let (heads, head_dim) = (self.shape.heads, self.shape.head_dim);
+        let mut output = vec![0.0; self.shape.queries * heads * head_dim];
+        for (index, row) in output.chunks_exact_mut(head_dim).enumerate() {
             let (query, head) = (index / heads, index % heads);
-            for (weight, value) in self
-                .probabilities(query, head)
-                .into_iter()
-                .zip(self.rows(&self.v, head))
-            {
-                mixed
-                    .iter_mut()
-                    .zip(value)
-                    .for_each(|(sum, &value)| *sum += weight * value.into());
+            for (weight, value) in zip(self.probabilities(query, head), self.rows(&self.v, head)) {
+                zip(&mut *row, value).for_each(|(sum, &value)| *sum += weight * value.into());
             }
         }
         output
@@ -115,14 +104,8 @@ impl<T: Copy + Into<f64>> Problem<T> {
     /// One query's scaled and masked score for each key.
     #[must_use]
     pub fn scores(&self, query: usize, head: usize) -> Vec<f64> {
-        let Shape {
-            queries,
-            keys,
-            heads,
-            head_dim,
-            ..
-        } = self.shape;
-        let q = &self.q[(query * heads + head) * head_dim..][..head_dim];
+        let (Shape { queries, keys, .. }, head_dim) = (self.shape, self.shape.head_dim);
+        let q = &self.q[(query * self.shape.heads + head) * head_dim..][..head_dim];
         let score = |(key, k): (usize, &[T])| {
             if self.causal && key + queries > query + keys {
                 return f64::NEG_INFINITY;
@@ -131,11 +114,8 @@ impl<T: Copy + Into<f64>> Problem<T> {
                 .mask
                 .as_ref()
                 .map_or(0.0, |mask| mask[query * keys + key]);
-            let count = if key + 1 == keys {
-                self.last_key_count
-            } else {
-                1
-            };
+            let is_last = key + 1 == keys;
+            let count = if is_last { self.last_key_count } else { 1 };
             dot(q, k) / libm::sqrt(head_dim as f64) + f64::from(mask) + libm::log(count.into())
         };
         self.rows(&self.k, head).enumerate().map(score).collect()
@@ -153,15 +133,8 @@ impl<T: Copy + Into<f64>> Problem<T> {
 
     /// The rows of a key or value tensor that query head `head` reads.
     fn rows<'a>(&self, tensor: &'a [T], head: usize) -> impl Iterator<Item = &'a [T]> + use<'a, T> {
-        let Shape {
-            heads,
-            kv_heads,
-            head_dim,
-            ..
-        } = self.shape;
-        tensor
-            .chunks_exact(head_dim)
-            .skip(head / (heads / kv_heads))
-            .step_by(kv_heads)
+        let group = self.shape.heads / self.shape.kv_heads;
+        let rows = tensor.chunks_exact(self.shape.head_dim);
+        rows.skip(head / group).step_by(self.shape.kv_heads)
     }
 }

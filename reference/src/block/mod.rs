@@ -76,8 +76,8 @@ impl Pass<'_> {
         for (row, token) in queries.chain(k.chunks_mut(self.dim).zip(0..)) {
             rotate(row, &self.inputs.rope[token * head_dim..][..head_dim]);
         }
-        let mixed = self.attend(q, k, self.project(Projection::SelfV, &h), 1);
-        self.project(Projection::SelfOut, &mixed)
+        let attended = self.attend(q, k, self.project(Projection::SelfV, &h), 1);
+        self.project(Projection::SelfOut, &attended)
     }
 
     fn cross_attention(&self, x: &[f64]) -> Vec<f64> {

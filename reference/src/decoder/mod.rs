@@ -8,6 +8,7 @@ use alloc::vec::Vec;
 use heterovdiff_layout::decoder::{Activation, Conv, ConvWeights, Frames, Op, Program};
 
 pub use self::case::Case;
+use crate::ops::{dot, silu};
 
 /// `[y][x][channel]`.
 #[derive(Clone)]
@@ -99,7 +100,7 @@ fn prepare(conv: &Conv, weights: &ConvWeights, source: &Frame) -> Frame {
         let gain = f64::from(weights.gain[channel]) * libm::sqrt(pixel.len() as f64);
         let normed = pixel[channel] / length * gain;
         match conv.activation {
-            Activation::NormSilu => normed / (1.0 + libm::exp(-normed)),
+            Activation::NormSilu => silu(normed),
             _ => normed,
         }
     })
@@ -122,10 +123,6 @@ fn taps_sum(
         (y < frame.height && x < frame.width).then(|| dot(frame.pixel(y, x), row))
     };
     (0..kernel.taps()).filter_map(tap_sum).sum()
-}
-
-fn dot<T: Copy + Into<f64>>(left: &[f64], right: &[T]) -> f64 {
-    left.iter().zip(right).map(|(l, &r)| l * r.into()).sum()
 }
 
 fn attend([query, key, value]: [&Frame; 3]) -> Frame {

@@ -69,8 +69,8 @@ pub fn address(tensor: &Tensor, index: Index) -> usize {
     } else {
         tensor.strides
     };
-    let steps = index.into_iter().zip(strides).map(|(at, step)| at * step);
-    tensor.offset + steps.sum::<usize>() * tensor.element.bytes()
+    let offsets = index.into_iter().zip(strides).map(|(at, by)| at * by);
+    tensor.offset + offsets.sum::<usize>() * tensor.element.bytes()
 }
 
 /// The value at the start of `bytes`.

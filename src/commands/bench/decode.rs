@@ -5,7 +5,7 @@ use std::time::Instant;
 use adreno_kernels::decoder::Tiling;
 use anyhow::{Result, ensure};
 use heterovdiff::host::decoder::{Backend, GpuDecoder};
-use heterovdiff::host::gpu::{Gpu, Options};
+use heterovdiff::host::gpu::Gpu;
 use heterovdiff::host::{Memfd, Region};
 use heterovdiff::wan::Clip;
 use heterovdiff::wan::decoder::CpuEngine;
@@ -16,12 +16,12 @@ use heterovdiff_reference::{Rng, metrics::psnr};
 use serde::Serialize;
 
 use super::gpu::ceiling;
+use crate::cli::engines::GpuFlag;
 
 /// The latent on which each tiling's answer is checked.
 const CHECKED: [usize; 3] = [2, 2, 4];
 const WHOLE: usize = usize::MAX;
 
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
     /// Frames, 4n+1
@@ -51,7 +51,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct DecodeReport {
     device: String,
     ceiling_ops_per_second: f64,
     /// Of a decode in one band. Rates are counted on these, so recomputed halos earn nothing.
@@ -59,11 +59,11 @@ struct Report {
     bands: usize,
     memory_bytes: u64,
     /// The usual tiling first.
-    tilings: Vec<Measured>,
+    tilings: Vec<TilingResult>,
 }
 
 #[derive(Serialize)]
-struct Measured {
+struct TilingResult {
     tiling: String,
     /// By the wall clock, from the latent to the last frame in FP32 on the CPU.
     seconds: f64,
@@ -72,13 +72,10 @@ struct Measured {
     psnr_db: f64,
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     let clip = Clip::new(args.frames, args.width, args.height)?;
     let [_, shape @ ..] = clip.latent_shape();
-    let mut options = Options::default();
-    options.device = args.device.or(options.device);
-    let gpu = Gpu::open(&options)?;
+    let gpu = Gpu::open(&GpuFlag { gpu: args.device }.options())?;
     if !gpu.is_hardware() && clip.tokens() > 100 {
         eprintln!("note: this device is the CPU, so this size may take hours; see --frames");
     }
@@ -87,13 +84,11 @@ pub fn run(args: Args) -> Result<()> {
     case.store(&mut weights.write()?)?;
     let exact = case.plan(Format::Float, WHOLE);
     let expected = case.decode(&exact, &mut CpuEngine::new(&exact, case.weights.clone())?)?;
-    let (small, plan) = (
-        case.plan(Format::Quantised, WHOLE),
-        Plan::new(&case.program, shape, Format::Quantised)?,
-    );
+    let small = case.plan(Format::Quantised, WHOLE);
+    let plan = Plan::new(&case.program, shape, Format::Quantised)?;
     let latent = Rng::new(0).gaussians(clip.latent_len(), 0.0, 1.0);
 
-    let mut report = Report {
+    let mut report = DecodeReport {
         device: gpu.describe(),
         ceiling_ops_per_second: ceiling(&gpu, args.repeats.into())?,
         operations: plan.useful_operations(),
@@ -117,7 +112,7 @@ pub fn run(args: Args) -> Result<()> {
         let mut times: Vec<f64> = times.collect::<Result<_>>()?;
         times.sort_by(f64::total_cmp);
         let seconds = times[times.len() / 2];
-        report.tilings.push(Measured {
+        report.tilings.push(TilingResult {
             tiling: tiling.to_string(),
             seconds,
             share_of_ceiling: report.operations as f64 / seconds / report.ceiling_ops_per_second,
@@ -139,7 +134,7 @@ fn time(backend: &mut dyn Backend, weights: &Region, plan: &Plan, latent: &[f32]
     Ok(started.elapsed().as_secs_f64())
 }
 
-fn print(report: &Report, clip: Clip) {
+fn print(report: &DecodeReport, clip: Clip) {
     let tera = report.operations as f64 / 1e12;
     println!("{}", report.device);
     println!(
@@ -155,14 +150,9 @@ fn print(report: &Report, clip: Clip) {
         "{:<24} {:>9} {:>8} {:>10} {:>9}",
         "tiling", "seconds", "TOP/s", "of ceiling", "PSNR"
     );
-    for Measured {
-        tiling,
-        seconds,
-        share_of_ceiling,
-        psnr_db,
-    } in &report.tilings
-    {
-        let (rate, percent) = (tera / seconds, 100.0 * share_of_ceiling);
+    for row in &report.tilings {
+        let (tiling, seconds, psnr_db) = (&row.tiling, row.seconds, row.psnr_db);
+        let (rate, percent) = (tera / seconds, 100.0 * row.share_of_ceiling);
         println!("{tiling:<24} {seconds:>9.3} {rate:>8.3} {percent:>9.1}% {psnr_db:>6.1} dB");
     }
 }

@@ -5,7 +5,6 @@ mod gpu;
 mod npu;
 mod stream;
 
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -25,7 +24,6 @@ enum Target {
     Decode(decode::Args),
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> anyhow::Result<()> {
     match args.target {
         Target::Gpu(args) => gpu::run(args),

@@ -1,6 +1,5 @@
 //! `heterovdiff bench npu`.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -10,19 +9,15 @@ use heterovdiff_layout::message::Counters;
 use heterovdiff_layout::{BlockLayout, BlockShape, Context, Expert};
 use heterovdiff_reference::{SyntheticPass, block::FloatBlock};
 use hexagon_ops::Operation;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::commands::engines::backends;
+use crate::cli::costs::NpuCosts;
+use crate::cli::engines::NpuFlag;
 
-/// `cargo xtask cost` writes it.
-const COST: &str = include_str!("../plan/npu-cost.json");
-
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The NPU, or what stands in for it; auto is FastRPC on a phone and the model elsewhere
-    #[arg(long, default_value = "auto", value_parser = backends())]
-    npu: Backend,
+    #[command(flatten)]
+    npu: NpuFlag,
     /// Tokens of a Wan2.1 1.3B block; 7800, 20280 and 32760 have modelled times
     #[arg(long, default_value_t = 20_280, value_parser = clap::value_parser!(u32).range(1..=1 << 17))]
     tokens: u32,
@@ -37,35 +32,22 @@ pub struct Args {
     json: bool,
 }
 
-#[derive(Deserialize)]
-struct Cost {
-    clips: Vec<Modelled>,
-    small: Option<Modelled>,
-}
-
-#[derive(Deserialize)]
-struct Modelled {
-    tokens: usize,
-    block: f64,
-    kernels: BTreeMap<String, f64>,
-}
-
 #[derive(Serialize)]
-struct Report {
+struct NpuReport {
     device: String,
     /// Otherwise the measured times are an emulator's, and say nothing of a phone.
     is_hardware: bool,
     tokens: usize,
     operations: u64,
-    kernels: Vec<Row>,
+    kernels: Vec<KernelTime>,
     /// With its cache upkeep.
-    block: Row,
+    block: KernelTime,
     /// The block as the host sees it, with the copy of its inputs and the call.
     wall_seconds: f64,
 }
 
 #[derive(Serialize)]
-struct Row {
+struct KernelTime {
     name: &'static str,
     seconds: f64,
     /// Where the DSP has a cycle counter.
@@ -74,7 +56,7 @@ struct Row {
     modelled_seconds: Option<f64>,
 }
 
-impl Row {
+impl KernelTime {
     fn new(name: &'static str, counters: Counters, modelled_seconds: Option<f64>) -> Self {
         let cycles = Some(counters.cycles).filter(|&cycles| cycles > 0);
         Self {
@@ -86,20 +68,17 @@ impl Row {
     }
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
-    let cost: Cost = serde_json::from_str(COST)?;
+    let costs = NpuCosts::read()?;
     let (shape, tokens, modelled) = if args.small {
-        (BlockShape::new(2, 64, 160), 70, cost.small)
+        (BlockShape::new(2, 64, 160), 70, Some(costs.small))
     } else {
+        let mut blocks = costs.clips.into_iter().map(|clip| clip.semantic);
         let tokens = args.tokens as usize;
-        (
-            BlockShape::new(12, 128, 8960),
-            tokens,
-            cost.clips.into_iter().find(|clip| clip.tokens == tokens),
-        )
+        let modelled = blocks.find(|block| block.tokens == tokens);
+        (BlockShape::WAN, tokens, modelled)
     };
-    let npu = Npu::open(args.npu)?;
+    let npu = args.npu.open()?;
     let is_hardware = npu.backend() == Backend::FastRpc;
     if !is_hardware && !args.small {
         eprintln!(
@@ -115,9 +94,9 @@ pub fn run(args: Args) -> Result<()> {
         let modelled = modelled
             .as_ref()
             .and_then(|clip| clip.kernels.get(operation.name()));
-        Row::new(operation.name(), timings.of(operation), modelled.copied())
+        KernelTime::new(operation.name(), timings.of(operation), modelled.copied())
     };
-    let report = Report {
+    let report = NpuReport {
         device: npu.describe(),
         is_hardware,
         tokens,
@@ -127,7 +106,7 @@ pub fn run(args: Args) -> Result<()> {
             .map(row)
             .filter(|row| row.seconds > 0.0)
             .collect(),
-        block: Row::new(
+        block: KernelTime::new(
             "block",
             timings.total(),
             modelled.as_ref().map(|clip| clip.block),
@@ -142,7 +121,7 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// The median run of a semantic block with a full prompt, as the model has it.
+/// The median run of a semantic block with a full prompt, as the cost model has it.
 fn measure(npu: &Npu, shape: BlockShape, tokens: usize, repeats: usize) -> Result<(Timings, f64)> {
     let (allocator, layout) = (npu.allocator(), BlockLayout::new(shape)?);
     let floats = FloatBlock::synthetic(&layout, 1);
@@ -165,7 +144,7 @@ fn measure(npu: &Npu, shape: BlockShape, tokens: usize, repeats: usize) -> Resul
     Ok(runs.swap_remove(repeats / 2))
 }
 
-fn print(report: &Report) {
+fn print(report: &NpuReport) {
     println!("{}", report.device);
     if !report.is_hardware {
         println!("the measured times are an emulator's, and say nothing of a phone");

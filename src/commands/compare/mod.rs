@@ -17,17 +17,16 @@ use heterovdiff::{Job, Pipeline, Placement};
 use heterovdiff_reference::metrics::{psnr, relative_l2, update_error};
 
 use self::picture::Picture;
-use self::report::{BlockError, Report, Score, VideoScores};
+use self::report::{BlockError, Score, Scoreboard, VideoScores};
 use self::vbench::VBench;
-use super::engines::Engines;
-use super::model::{Named, progress_bar};
-use super::study::{Execution, Sample, Samples};
+use crate::cli::engines::EngineFlags;
+use crate::cli::model::{Named, progress_bar};
+use crate::cli::study::{Execution, Sample, Samples};
 
 /// The paper gives the GPU 51 of 180 block executions.
 const PAPER_SHARE: f64 = 51.0 / 180.0;
 const REFERENCE: &str = "fp32";
 
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -50,10 +49,9 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    engines: Engines,
+    engines: EngineFlags,
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     let study = args.samples.check()?;
     let picture = Picture::new(args.output)?;
@@ -100,7 +98,7 @@ pub fn run(args: Args) -> Result<()> {
     let bar = progress_bar("comparing", study.videos() * (paths.len() + 1));
     let mut comparison = Comparison {
         model: &model,
-        report: Report::new(setup.engines, cut, blocks),
+        report: Scoreboard::new(setup.engines, cut, blocks),
         finished: &|| bar.inc(1),
         job,
         pipeline,
@@ -128,7 +126,7 @@ struct Comparison<'a> {
     decoder: VideoDecoder,
     picture: Picture,
     vbench: Option<VBench>,
-    report: Report,
+    report: Scoreboard,
     /// Hears of each video of each path.
     finished: &'a dyn Fn(),
 }

@@ -7,6 +7,8 @@ use anyhow::{Result, ensure};
 use heterovdiff::wan::Clip;
 use heterovdiff_video::{check_writable, write_png};
 
+use crate::cli::output::ends_in;
+
 const MAX_COLUMNS: usize = 5;
 
 pub struct Picture {
@@ -22,10 +24,7 @@ fn columns(clip: Clip) -> usize {
 
 impl Picture {
     pub fn new(file: PathBuf) -> Result<Self> {
-        let is_png = file
-            .extension()
-            .is_some_and(|ending| ending.eq_ignore_ascii_case("png"));
-        ensure!(is_png, "{} must end in .png", file.display());
+        ensure!(ends_in(&file, "png"), "{} must end in .png", file.display());
         check_writable(&file)?;
         Ok(Self {
             file,
@@ -49,10 +48,8 @@ impl Picture {
     }
 
     pub fn write(&self, clip: Clip) -> Result<()> {
-        let (width, height) = (
-            columns(clip) * clip.width(),
-            self.paths.len() * clip.height(),
-        );
+        let width = columns(clip) * clip.width();
+        let height = self.paths.len() * clip.height();
         Ok(write_png(&self.file, width, height, &self.planes.concat())?)
     }
 }

@@ -6,13 +6,13 @@ use std::fmt;
 use heterovdiff::host::Engine;
 use serde::Serialize;
 
-use crate::commands::study::Sample;
+use crate::cli::study::Sample;
 
 /// Rises when a key changes its meaning or goes.
 const VERSION: u32 = 1;
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct Scoreboard {
     version: u32,
     pub engines: BTreeMap<Engine, String>,
     cut: usize,
@@ -59,7 +59,7 @@ impl VideoScores {
     }
 }
 
-impl Report {
+impl Scoreboard {
     pub fn new(engines: BTreeMap<Engine, String>, cut: usize, blocks: usize) -> Self {
         Self {
             version: VERSION,
@@ -121,7 +121,7 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for Scoreboard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (engine, device) in &self.engines {
             writeln!(f, "{engine}: {device}")?;

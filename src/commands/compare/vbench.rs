@@ -1,15 +1,14 @@
 //! Videos under the names that VBench looks for. It is the one place where a prompt names a file.
 
 use std::collections::HashSet;
-use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use heterovdiff::decoding::FPS;
+use anyhow::{Result, ensure};
+use heterovdiff::decoding::{FPS, spec};
 use heterovdiff::wan::Clip;
-use heterovdiff_video::{Spec, VideoWriter};
+use heterovdiff_video::VideoWriter;
 
-use crate::commands::study::{Sample, Study};
+use crate::cli::study::{Sample, Study};
 
 const MAX_NAME_BYTES: usize = 255;
 
@@ -47,16 +46,8 @@ impl VBench {
 
     /// `video` is `[frame][3][height][width]`.
     pub fn write(&self, path: &str, sample: &Sample<'_>, clip: Clip, video: &[f32]) -> Result<()> {
-        let folder = self.0.join(path);
-        fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        let spec = Spec {
-            width: clip.width(),
-            height: clip.height(),
-            frames: clip.frames(),
-            fps: FPS,
-        };
-        let mut writer =
-            VideoWriter::create(&folder.join(file_name(sample.text, sample.index)), spec)?;
+        let file = self.0.join(path).join(file_name(sample.text, sample.index));
+        let mut writer = VideoWriter::create(&file, spec(clip, FPS))?;
         video
             .chunks(video.len() / clip.frames())
             .try_for_each(|frame| writer.push(frame))?;

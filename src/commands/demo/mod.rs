@@ -2,28 +2,26 @@
 
 pub(super) mod model;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
-use heterovdiff::decoding::{FPS, VideoDecoder};
+use heterovdiff::decoding::{FPS, VideoDecoder, spec};
 use heterovdiff::host::stream::Observer;
 use heterovdiff::host::{self, Engine, Weights};
 use heterovdiff::wan::{Clip, Embeddings, Model};
 use heterovdiff::{Denoised, Job, Pipeline, Videos};
-use heterovdiff_video::{Spec, VideoWriter};
+use heterovdiff_video::VideoWriter;
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::engines::Engines;
-use super::model::progress_bar;
+use crate::cli::{engines::EngineFlags, model::progress_bar, output::numbered};
 
 /// All frames are in memory until the last is made.
 const MAX_PROMPTS: usize = 100;
 const HOW_TO_GET_OPENCL: &str = "To see the pipeline, install your GPU's OpenCL driver, or PoCL, which \
     runs on any CPU (on Debian and Ubuntu: apt install pocl-opencl-icd).";
 
-/// The command's arguments.
 #[derive(clap::Args)]
 #[command(after_help = known_words())]
 pub struct Args {
@@ -44,7 +42,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    engines: Engines,
+    engines: EngineFlags,
 }
 
 fn known_words() -> String {
@@ -55,22 +53,23 @@ fn known_words() -> String {
     )
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     ensure!(
         args.prompt.len() <= MAX_PROMPTS,
         "the demo takes up to {MAX_PROMPTS} prompts"
     );
     let (model, clip) = model::open()?;
-    let mut whole = VideoWriter::create(&args.output, spec(clip, args.prompt.len()))?;
-    let stream = Stream::new(&model, clip, &args)?;
+    let mut joined = spec(clip, FPS);
+    joined.frames *= args.prompt.len();
+    let mut whole = VideoWriter::create(&args.output, joined)?;
+    let stream = DemoVideos::new(&model, clip, &args)?;
     let decoder = VideoDecoder::of(model.decoder()?, clip, None);
     let mut job = Job::new(clip, model.schedule(&Default::default())?);
     (job.decoder, job.cut) = (Some(&decoder), args.cut);
     let blocks = job.blocks(&model);
 
     let mut pipeline = Pipeline::new(Arc::new(model), &args.engines.options());
-    let progress = Progress(progress_bar("generating", blocks * args.prompt.len()));
+    let progress = BlockCounter(progress_bar("generating", blocks * args.prompt.len()));
     let setup = pipeline.prepare(&job, &progress)?;
     let mut report = pipeline.run(&job, &stream, &progress)?;
     drop(progress);
@@ -89,7 +88,7 @@ pub fn run(args: Args) -> Result<()> {
             .expect("no worker panicked");
         frames.iter().try_for_each(|frame| whole.push(frame))?;
         if output != args.output {
-            let mut alone = VideoWriter::create(&output, spec(clip, 1))?;
+            let mut alone = VideoWriter::create(&output, spec(clip, FPS))?;
             frames.iter().try_for_each(|frame| alone.push(frame))?;
             alone.finish()?;
         }
@@ -143,36 +142,23 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn spec(clip: Clip, videos: usize) -> Spec {
-    Spec {
-        width: clip.width(),
-        height: clip.height(),
-        frames: videos * clip.frames(),
-        fps: FPS,
-    }
-}
-
 fn output_of(args: &Args, video: usize) -> PathBuf {
-    if args.prompt.len() == 1 {
-        return args.output.clone();
+    match (args.prompt.len(), args.output.extension()) {
+        (1, _) => args.output.clone(),
+        // A folder of PNGs keeps its final slash.
+        (_, None) => numbered(&args.output, video).join(""),
+        _ => numbered(&args.output, video),
     }
-    let mut name = args.output.file_stem().unwrap_or_default().to_owned();
-    name.push(format!("-{:04}", video + 1));
-    match args.output.extension() {
-        Some(ending) => name.extend([Path::new(".").as_os_str(), ending]),
-        None => name.push("/"),
-    }
-    args.output.with_file_name(name)
 }
 
-struct Stream {
+struct DemoVideos {
     clip: Clip,
     seed: u64,
     prompts: Vec<Embeddings>,
     frames: Vec<Mutex<Vec<Vec<f32>>>>,
 }
 
-impl Stream {
+impl DemoVideos {
     fn new(model: &Model, clip: Clip, args: &Args) -> Result<Self> {
         let encoder = model.text_encoder()?;
         for prompt in &args.prompt {
@@ -193,7 +179,7 @@ impl Stream {
     }
 }
 
-impl Videos for Stream {
+impl Videos for DemoVideos {
     fn count(&self) -> usize {
         self.prompts.len()
     }
@@ -217,9 +203,9 @@ impl Videos for Stream {
     }
 }
 
-struct Progress(ProgressBar);
+struct BlockCounter(ProgressBar);
 
-impl Observer for Progress {
+impl Observer for BlockCounter {
     fn block_done(&self, _: Engine, _: usize, _: usize) {
         self.0.inc(1);
     }

@@ -9,7 +9,7 @@ use heterovdiff::host::npu::{Backend, Driver, Npu};
 use heterovdiff::host::{Error, gpu};
 use serde::Serialize;
 
-use super::engines::backends;
+use crate::cli::engines::backends;
 
 /// Variables that decide which libraries load, on either side.
 const VARIABLES: [&str; 8] = [
@@ -23,7 +23,6 @@ const VARIABLES: [&str; 8] = [
     "HETEROVDIFF_GPU",
 ];
 
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
     /// The NPU to examine; with auto, a machine that has none is not at fault
@@ -50,11 +49,11 @@ enum State {
 }
 
 #[derive(Default, Serialize)]
-struct Report {
+struct Diagnosis {
     findings: Vec<Finding>,
 }
 
-impl Report {
+impl Diagnosis {
     fn add(&mut self, step: &'static str, state: State, detail: impl ToString) {
         self.findings.push(Finding {
             step,
@@ -83,24 +82,16 @@ impl Report {
     }
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
-    let mut report = Report::default();
-    let (build, os, arch) = (
-        env!("HETEROVDIFF_BUILD_ID"),
-        env::consts::OS,
-        env::consts::ARCH,
-    );
+    let mut report = Diagnosis::default();
+    let build = env!("HETEROVDIFF_BUILD_ID");
+    let (os, arch) = (env::consts::OS, env::consts::ARCH);
     report.add("program", State::Ok, format!("{build} for {arch} {os}"));
-    for (name, value) in VARIABLES
-        .iter()
-        .filter_map(|name| Some((name, env::var_os(name)?)))
-    {
-        report.add(
-            "environment",
-            State::Ok,
-            format!("{name}={}", value.display()),
-        );
+    for name in VARIABLES {
+        if let Some(value) = env::var_os(name) {
+            let setting = format!("{name}={}", value.display());
+            report.add("environment", State::Ok, setting);
+        }
     }
     match gpu::devices() {
         Ok(devices) => devices
@@ -114,23 +105,13 @@ pub fn run(args: Args) -> Result<()> {
     if args.json {
         println!("{}", serde_json::to_string_pretty(&report)?);
     } else {
-        for Finding {
-            step,
-            state,
-            detail,
-        } in &report.findings
-        {
-            println!(
-                "{:<7}{step:<13}{detail}",
-                ["ok", "absent", "FAULT"][*state as usize]
-            );
+        for found in &report.findings {
+            let state = ["ok", "absent", "FAULT"][found.state as usize];
+            println!("{state:<7}{:<13}{}", found.step, found.detail);
         }
     }
-    match report
-        .findings
-        .iter()
-        .find(|found| found.state == State::Fault)
-    {
+    let is_fault = |found: &&Finding| found.state == State::Fault;
+    match report.findings.iter().find(is_fault) {
         Some(Finding { step, detail, .. }) => bail!("{step}: {detail}"),
         None => Ok(()),
     }
@@ -138,14 +119,14 @@ pub fn run(args: Args) -> Result<()> {
 
 /// A phone gives one code for a missing file, a bad layout and a missing import, so each is ruled
 /// out here before the DSP is asked. Stops at the first fault.
-fn examine_npu(mut backend: Backend, report: &mut Report) -> Option<Npu> {
+fn examine_npu(mut backend: Backend, report: &mut Diagnosis) -> Option<Npu> {
     match (backend, Driver::load(backend.first_choice())) {
         (Backend::Model, _) => {}
         (Backend::Auto, Err(error)) => {
             report.add(
                 "FastRPC",
                 State::Absent,
-                format!("{error}; the model stands in"),
+                format!("{error}; the instruction model stands in"),
             );
             backend = Backend::Model;
         }

@@ -2,9 +2,12 @@
 
 use std::{path::PathBuf, str::FromStr};
 
-use heterovdiff::{Placement, decoding, host::Engine};
+use heterovdiff::{Placement, decoding};
 
-use crate::commands::{engines::Engines, model};
+use crate::cli::{
+    engines::{DecodeOn, EngineFlags},
+    model,
+};
 
 /// Everything but the model.
 #[derive(clap::Args)]
@@ -33,7 +36,7 @@ pub struct Request {
     pub(super) quiet: bool,
 
     #[command(flatten, next_help_heading = "Prompts")]
-    pub(super) prompts: model::Prompts,
+    pub(super) prompts: model::PromptFlags,
     /// Prompts that are encoded already: the tensor `prompt_embeds`, and `negative_prompt_embeds`
     /// for guidance
     #[arg(long, value_name = "FILE.safetensors", conflicts_with_all = ["prompt", "prompts"])]
@@ -105,7 +108,7 @@ pub struct Request {
     )]
     pub(super) gpu_socket: Option<PathBuf>,
     #[command(flatten)]
-    pub(super) engines: Engines,
+    pub(super) engines: EngineFlags,
 }
 
 /// `--cut`.
@@ -120,28 +123,6 @@ impl FromStr for Cut {
             ("auto", _) => Ok(Self(None)),
             (_, Ok(cut)) => Ok(Self(Some(cut))),
             _ => Err("it must be auto or a number of blocks"),
-        }
-    }
-}
-
-/// `--decode-on`.
-#[derive(Clone, Copy, Default, clap::ValueEnum)]
-pub enum DecodeOn {
-    #[default]
-    Auto,
-    Npu,
-    Gpu,
-    Cpu,
-}
-
-impl DecodeOn {
-    /// The engine, unless it is left to choose.
-    pub fn engine(self) -> Option<Engine> {
-        match self {
-            Self::Auto => None,
-            Self::Npu => Some(Engine::Npu),
-            Self::Gpu => Some(Engine::Gpu),
-            Self::Cpu => Some(Engine::Cpu),
         }
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use heterovdiff::wan::{self, Clip, Embeddings, EmbeddingsFile, Model};
 
 use super::Request;
-use crate::commands::model;
+use crate::cli::model;
 
 /// The paper's workload: frames, width and height.
 const DEFAULT_SIZE: [usize; 3] = [49, 832, 480];

@@ -1,6 +1,7 @@
 //! `heterovdiff generate`.
 
 mod args;
+mod child;
 mod inputs;
 mod outputs;
 mod progress;
@@ -19,23 +20,20 @@ use heterovdiff::{
 use heterovdiff_layout::Expert;
 use heterovdiff_video::VideoWriter;
 
-pub use self::{
-    args::{DecodeOn, Request},
-    report::write_trace,
-};
 use self::{
+    args::Request,
+    child::GpuProcess,
     inputs::{Encoded, Noise, Prompts},
     outputs::Outputs,
     progress::Progress,
     report::Reporter,
 };
-use super::{
-    gpu_process::GpuProcess,
+use crate::cli::{
     interrupt::{self, Interruptible},
     model,
+    output::write_trace,
 };
 
-/// The command's arguments.
 #[derive(clap::Args)]
 #[command(mut_arg("taehv", |taehv| taehv.conflicts_with("vae")))]
 pub struct Args {
@@ -45,7 +43,7 @@ pub struct Args {
     request: Request,
 }
 
-/// Runs the command. Whatever can be refused is refused before the slower step that follows it.
+/// Whatever can be refused is refused before the slower work that follows it.
 pub fn run(args: Args) -> Result<()> {
     let request = &args.request;
     let files = Files::open(request, &args.model.files())?;
@@ -87,17 +85,15 @@ pub fn run(args: Args) -> Result<()> {
     )?;
 
     interrupt::catch();
-    let (blocks, weight_bytes) = (
-        job.blocks(&model),
-        pipeline.weights().map_or(0, Weights::bytes),
-    );
+    let blocks = job.blocks(&model);
+    let weight_bytes = pipeline.weights().map_or(0, Weights::bytes);
     let reporter = Reporter::new(&files, &job, blocks, &setup, weight_bytes);
-    let stream = Stream {
+    let videos = RequestedVideos {
         files: &files,
         encoded,
         preview,
     };
-    let outcome = pipeline.run(&job, &stream, &Progress::new(&files, &reporter, blocks))?;
+    let outcome = pipeline.run(&job, &videos, &Progress::new(&files, &reporter, blocks))?;
     conclude(&files, &reporter, outcome)
 }
 
@@ -130,13 +126,13 @@ impl<'a> Files<'a> {
     }
 }
 
-struct Stream<'a> {
+struct RequestedVideos<'a> {
     files: &'a Files<'a>,
     encoded: Encoded<'a>,
     preview: Option<Preview>,
 }
 
-impl Videos for Stream<'_> {
+impl Videos for RequestedVideos<'_> {
     fn count(&self) -> usize {
         self.files.videos.len()
     }
@@ -239,41 +235,23 @@ fn warn_if_slow(model: &Model, job: &Job<'_>) {
 
 /// Keeps what there is, whether or not the stream came to its end.
 fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Result<()> {
-    let Report {
-        record,
-        rates,
-        stop,
-        undecoded,
-        ..
-    } = outcome;
-    let request = files.request;
-    let mut error = stop.map(|stop| explain(files, record.videos.len(), stop));
-    for (place, latent) in undecoded {
+    let (request, record) = (files.request, &outcome.record);
+    let mut error = outcome
+        .stop
+        .map(|stop| explain(files, record.videos.len(), stop));
+    for (place, latent) in outcome.undecoded {
         let video = files.videos[place];
         let kept = rescue::keep_latent(&files.outputs, video, files.clip, &latent);
         error = error.map(|error| anyhow!("{error:#}; {kept}"));
     }
-    let report = reporter.report(
-        &record,
-        rates,
-        error.as_ref().map(|error| format!("{error:#}")),
-    );
-    let reported = request
-        .report
-        .as_ref()
-        .map(|path| report::write_report(path, &report));
-    let traced = request
-        .trace
-        .as_ref()
-        .map(|path| write_trace(path, &record, &files.clip.to_string()));
-    if request
-        .deadline
-        .is_some_and(|seconds| record.worst_latency() > seconds)
-    {
-        eprintln!(
-            "warning: the slowest video took {:.1} s, over the deadline",
-            record.worst_latency()
-        );
+    let message = error.as_ref().map(|error| format!("{error:#}"));
+    let report = reporter.report(record, outcome.rates, message);
+    let reported = (request.report.as_ref()).map(|path| report::write_report(path, &report));
+    let title = files.clip.to_string();
+    let traced = (request.trace.as_ref()).map(|path| write_trace(path, record, &title));
+    let slowest = record.worst_latency();
+    if request.deadline.is_some_and(|seconds| slowest > seconds) {
+        eprintln!("warning: the slowest video took {slowest:.1} s, over the deadline");
     }
     if request.json {
         println!("{report:#}");

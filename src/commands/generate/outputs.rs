@@ -7,11 +7,11 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use heterovdiff::wan::Clip;
+use heterovdiff::{decoding, wan::Clip};
 use heterovdiff_video::{Format, Spec, VideoWriter, check_writable};
 
 use super::Request;
-use crate::commands::overwrite;
+use crate::cli::{output, overwrite};
 
 pub struct Outputs<'a> {
     request: &'a Request,
@@ -26,12 +26,7 @@ impl<'a> Outputs<'a> {
             request,
             format: Format::of(&request.output)?,
             count,
-            spec: Spec {
-                width: clip.width(),
-                height: clip.height(),
-                frames: clip.frames(),
-                fps: request.fps,
-            },
+            spec: decoding::spec(clip, request.fps),
         })
     }
 
@@ -53,16 +48,10 @@ impl<'a> Outputs<'a> {
     }
 
     fn numbered(&self, path: &Path, video: usize) -> PathBuf {
-        if self.count == 1 {
-            return path.into();
+        match self.count {
+            1 => path.into(),
+            _ => output::numbered(path, video),
         }
-        let mut name = path.file_stem().unwrap_or_default().to_owned();
-        name.push(format!("-{:04}", video + 1));
-        if let Some(ending) = path.extension() {
-            name.push(".");
-            name.push(ending);
-        }
-        path.with_file_name(name)
     }
 
     /// The videos to make. One that exists is whole, since it got its name last.

@@ -16,7 +16,7 @@ use super::{
     Files,
     report::{self, Reporter},
 };
-use crate::commands::is_interrupted;
+use crate::cli::interrupt::is_interrupted;
 
 /// The decoder has about a quarter of the blocks' operations.
 const BLOCKS_PER_DECODE: u64 = 4;

@@ -132,15 +132,3 @@ fn earlier_videos(files: &Files<'_>) -> BTreeMap<usize, Value> {
 pub fn write_report(path: &Path, report: &Value) -> Result<()> {
     Ok(write_atomically(path, format!("{report:#}\n").as_bytes())?)
 }
-
-/// A picture under `title` if `path` ends in `.svg`, else Perfetto's format.
-pub fn write_trace(path: &Path, record: &Record, title: &str) -> Result<()> {
-    let text = match path
-        .extension()
-        .is_some_and(|ending| ending.eq_ignore_ascii_case("svg"))
-    {
-        true => record.to_svg(title),
-        false => record.to_trace(),
-    };
-    Ok(write_atomically(path, text.as_bytes())?)
-}

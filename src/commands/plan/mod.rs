@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use self::modelled::Modelled;
 
-/// The command's arguments. Times are seconds, measured while both engines run.
+/// Times are seconds, measured while both engines run.
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
@@ -56,7 +56,6 @@ impl Args {
     }
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     ensure!(
         args.deadline != Some(0.0),

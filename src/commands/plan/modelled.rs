@@ -1,33 +1,18 @@
 //! The rates that this project's cost figures give a Snapdragon 8 Elite. None was measured on one.
 
+use adreno_kernels::Traffic;
 use anyhow::{Context, Result};
 use heterovdiff::host::plan::Rates;
-use heterovdiff_layout::{BlockShape, Expert};
-use serde::Deserialize;
+use heterovdiff_layout::Expert;
 
-/// The Adreno 830's dp4a operations a second.
-const ADRENO_PEAK: f64 = 8.78e12;
+use crate::cli::costs::{NpuCosts, dcm_block};
+
+const ADRENO_PEAK: f64 = Traffic::ADRENO_OPERATIONS_PER_SECOND;
 /// What the Adreno profile's blocks reach of an H100's dp4a ceiling, by `bench gpu`.
 const SHARE_OF_PEAK: f64 = 0.77;
 /// The paper's own kernels, measured on a phone.
 const PAPER_GPU_BLOCK: f64 = 13.255;
 const FRAMES: usize = 49;
-
-/// What `cargo xtask cost` writes.
-#[derive(Deserialize)]
-struct NpuCosts {
-    assumptions: Vec<String>,
-    clips: Vec<ClipCosts>,
-}
-
-#[derive(Deserialize)]
-struct ClipCosts {
-    frames: usize,
-    tokens: usize,
-    block: f64,
-    detail_block: f64,
-    decode: f64,
-}
 
 pub struct Modelled {
     pub rates: Rates,
@@ -40,22 +25,20 @@ impl Modelled {
     pub const HEADING: &str = "Snapdragon 8 Elite, DCM-Wan2.1, 49 frames of 832x480";
 
     pub fn new() -> Result<Self> {
-        let NpuCosts {
-            mut assumptions,
-            clips,
-        } = serde_json::from_str(include_str!("npu-cost.json"))?;
-        let npu = clips.iter().find(|clip| clip.frames == FRAMES);
+        let costs = NpuCosts::read()?;
+        let npu = costs.clips.iter().find(|clip| clip.frames == FRAMES);
         let npu = npu.context("the cost figures lack the paper's clip")?;
         let with_gpu = |[block, detail_block]: [f64; 2]| {
-            let mut rates = Rates::new(180, block, npu.block, npu.decode);
+            let mut rates = Rates::new(180, block, npu.semantic.block, npu.decode);
             rates.detail_from = 90;
             (rates.gpu.detail_block, rates.npu.detail_block) = (detail_block, npu.detail_block);
             rates
         };
-        let shape = BlockShape::new(12, 128, 8960).with_detail_rank(128);
         let seconds = |expert| {
-            shape.operations(expert, npu.tokens, 512) as f64 / (SHARE_OF_PEAK * ADRENO_PEAK)
+            let operations = dcm_block().operations(expert, npu.semantic.tokens, 512);
+            operations as f64 / (SHARE_OF_PEAK * ADRENO_PEAK)
         };
+        let mut assumptions = costs.assumptions;
         assumptions.extend([
             format!(
                 "a GPU block reaches {:.0}% of Adreno's {} TOP/s, as it does of an H100's dp4a ceiling",

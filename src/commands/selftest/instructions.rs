@@ -1,12 +1,12 @@
-//! The DSP's instructions against their models, to show where a model is wrong.
+//! The DSP's instructions against the instruction model, to show where that is wrong.
 
 use anyhow::Result;
 use heterovdiff::host::npu::{Backend, Npu, Probed};
 use hexagon_ops::hvx_hmx_sys::check::{self, BEHAVIOURS};
 
-use super::report::{Outcome, Report, Verdict};
+use super::report::{Checklist, Outcome, Verdict};
 
-pub fn check(npu: &Npu, report: &mut Report) {
+pub fn check(npu: &Npu, report: &mut Checklist) {
     if npu.backend() == Backend::Model {
         return;
     }

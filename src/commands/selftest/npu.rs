@@ -12,9 +12,9 @@ use heterovdiff_reference::block::FloatBlock;
 use heterovdiff_reference::metrics::{psnr, update_error};
 use heterovdiff_reference::{SyntheticPass, bounds, decoder, ops};
 
-use super::report::{Outcome, Report};
+use super::report::{Checklist, Outcome};
 
-pub fn check(npu: &Npu, report: &mut Report) {
+pub fn check(npu: &Npu, report: &mut Checklist) {
     report.run("exp2", || exp2(npu));
     report.run("cast", || cast(npu));
     report.run("dequantisation", || dequantisation(npu));
@@ -68,7 +68,7 @@ fn cast(npu: &Npu) -> Result<Outcome> {
     ))
 }
 
-/// Every level, at scales from 2^-13 to 2^8.
+/// Every INT8 value, at scales from 2^-13 to 2^8.
 fn dequantisation(npu: &Npu) -> Result<Outcome> {
     let (inputs, outputs) = (8 * tile::SIDE, tile::SIDE);
     let mut tiles = vec![0; inputs * outputs];
@@ -105,10 +105,8 @@ fn dequantisation(npu: &Npu) -> Result<Outcome> {
 /// A block with adapters, through the executor that `generate` uses.
 fn block(npu: &Npu) -> Result<Outcome> {
     let layout = BlockLayout::new(BlockShape::new(2, 64, 160).with_detail_rank(32))?;
-    let (floats, pass) = (
-        FloatBlock::synthetic(&layout, 1),
-        SyntheticPass::new(layout.shape(), 70, 5, 2),
-    );
+    let floats = FloatBlock::synthetic(&layout, 1);
+    let pass = SyntheticPass::new(layout.shape(), 70, 5, 2);
     let (allocator, inputs) = (npu.allocator(), pass.inputs(Expert::Detail));
     let weights = Weights::load(&*allocator, layout, 1, |_, region| {
         anyhow::Ok(floats.write(region)?)

@@ -6,7 +6,7 @@ use heterovdiff::host::Engine;
 use serde::Serialize;
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct Checklist {
     build: &'static str,
     passed: bool,
     engines: Vec<Tested>,
@@ -35,7 +35,7 @@ struct Check {
 pub enum Verdict {
     Passed,
     Failed,
-    /// The hardware and its model disagree, which by itself harms no result.
+    /// The hardware and the instruction model disagree, which by itself harms no result.
     Differs,
 }
 
@@ -90,7 +90,7 @@ impl From<&heterovdiff_device::Check> for Outcome {
     }
 }
 
-impl Report {
+impl Checklist {
     pub fn new(only: Vec<String>, prints: bool) -> Self {
         Self {
             build: env!("HETEROVDIFF_BUILD_ID"),
@@ -118,17 +118,11 @@ impl Report {
         self.add("start-up", Outcome::new(Verdict::Failed, error));
     }
 
-    pub fn wants(&self, name: &str) -> bool {
-        self.only.is_empty() || self.only.iter().any(|part| name.contains(part))
-    }
-
     /// Runs `check` if it is wanted. An error fails it.
     pub fn run(&mut self, name: &str, check: impl FnOnce() -> anyhow::Result<Outcome>) {
-        if self.wants(name) {
-            self.add(
-                name,
-                check().unwrap_or_else(|error| Outcome::new(Verdict::Failed, error)),
-            );
+        if self.only.is_empty() || self.only.iter().any(|part| name.contains(part)) {
+            let failed = |error| Outcome::new(Verdict::Failed, error);
+            self.add(name, check().unwrap_or_else(failed));
         }
     }
 
@@ -153,14 +147,14 @@ impl Report {
     pub fn failures(&self) -> Vec<String> {
         let mut failures = Vec::new();
         for Tested { engine, checks, .. } in &self.engines {
-            for Check { name, outcome } in checks
-                .iter()
-                .filter(|check| check.outcome.verdict == Verdict::Failed)
-            {
-                let cause = failures
-                    .is_empty()
-                    .then(|| format!(" ({})", outcome.detail));
-                failures.push(format!("{engine} {name}{}", cause.unwrap_or_default()));
+            for Check { name, outcome } in checks {
+                match (outcome.verdict, failures.is_empty()) {
+                    (Verdict::Failed, true) => {
+                        failures.push(format!("{engine} {name} ({})", outcome.detail))
+                    }
+                    (Verdict::Failed, false) => failures.push(format!("{engine} {name}")),
+                    _ => {}
+                }
             }
         }
         failures

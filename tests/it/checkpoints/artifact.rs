@@ -2,23 +2,20 @@
 
 use std::io::Read;
 use std::ops::ControlFlow;
-use std::path::Path;
 
-use heterovdiff_layout::{BlockVector, BlockWeights};
+use heterovdiff::wan::{ConvertOptions, Model};
 use heterovdiff_reference::metrics::{psnr, relative_l2};
 use heterovdiff_reference::{Rng, bounds};
-use heterovdiff_wan::{ConvertOptions, Model, Sampling};
 use serde_json::{Value, json};
 
-use super::files::Folder;
 use super::sampling::generate;
 use super::synthetic::MICRO;
-use super::{assert_refused, command, converted};
-use crate::support::{Golden, Run, read, tensor};
+use super::{assert_refused, block, command, converted, static_scales};
+use crate::support::*;
 
 /// Written by release 0.1.0. It is never regenerated: every later release must open it.
 fn version_1() -> Vec<u8> {
-    let packed = read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden/version-1.hvd.gz"));
+    let packed = read(&in_repository("tests/golden/version-1.hvd.gz"));
     let mut bytes = Vec::new();
     flate2::read::GzDecoder::new(&packed[..])
         .read_to_end(&mut bytes)
@@ -26,10 +23,8 @@ fn version_1() -> Vec<u8> {
     bytes
 }
 
-fn block(model: &Model, index: usize) -> Vec<u8> {
-    let mut region = vec![0; model.layout().bytes()];
-    model.fill_block(index, &mut region).unwrap();
-    region
+fn version_1_model() -> Model {
+    Model::from_artifact_bytes(version_1()).unwrap()
 }
 
 /// Edits the manifest and restates the header, by `docs/artifact.md` alone.
@@ -51,34 +46,19 @@ fn a_version_1_artifact_still_gives_its_checkpoints_video() {
     let (checkpoint, _) = MICRO.write();
     let artifact = checkpoint.write("old.hvd", version_1());
     let report = command(&[&"inspect", &artifact, &"--json"]).prints_json();
-    assert_eq!(
-        (&report["format_version"], &report["verified"]),
-        (&json!(1), &json!(true))
-    );
+    assert_eq!(report["format_version"], 1);
+    assert_eq!(report["verified"], true);
     assert_eq!(
         report["timesteps"],
         json!([1000.0, 992.0, 982.0, 949.0, 905.0, 810.0])
     );
 
-    let [expected, actual] = [checkpoint.path(), &artifact].map(|model| {
-        let [latent, video] =
-            ["latent", "video"].map(|name| checkpoint.join(&format!("{name}.safetensors")));
-        let mut generate = generate(&model, &[]);
-        generate
-            .arg("--embeds")
-            .arg(Golden::small().expected_file());
-        generate
-            .arg("--save-latent")
-            .arg(&latent)
-            .arg("-o")
-            .arg(&video)
-            .succeeds();
-        (tensor(&latent, "latent").1, tensor(&video, "video").1)
+    let [expected, actual] = [&*checkpoint, &artifact].map(|model| {
+        let embeds = Golden::small().expected_file();
+        generate(&model, &[]).flag("--embeds", embeds).generates()
     });
-    let (error, decibels) = (
-        relative_l2(&actual.0, &expected.0),
-        psnr(&actual.1, &expected.1),
-    );
+    let error = relative_l2(&actual[0], &expected[0]);
+    let decibels = psnr(&actual[1], &expected[1]);
     assert!(
         error < bounds::LATENT_NPU && decibels > bounds::DECODER_GPU_DB,
         "{error}, {decibels} dB"
@@ -94,31 +74,20 @@ fn an_artifact_holds_what_its_checkpoint_gives() {
     assert!(
         (0..checkpoint.blocks()).all(|index| block(&artifact, index) == block(&checkpoint, index))
     );
-    let own_steps = |model: &Model| model.schedule(&Sampling::default()).unwrap();
-    assert_eq!(own_steps(&artifact), own_steps(&checkpoint));
+    assert_eq!(own_schedule(&artifact), own_schedule(&checkpoint));
     assert!(converted(&[&file]) == bytes);
 
     let report = command(&[&"inspect", &file, &"--json"]).prints_json();
-    let sections = report["sections"].as_array().unwrap();
-    assert!(
-        sections
-            .iter()
-            .all(|section| section["offset"].as_u64().unwrap() % 16384 == 0)
-    );
-    assert!(
-        command(&[&"inspect", &file])
-            .succeeds()
-            .contains("all 7 sections verified")
-    );
+    for section in report["sections"].items() {
+        assert_eq!(section["offset"].number() % 16384.0, 0.0);
+    }
+    command(&[&"inspect", &file]).prints(&["all 7 sections verified"]);
 }
 
 #[test]
 fn static_scales_are_stored_and_kept() {
     let folder = Folder::new();
-    let (model, file) = (
-        Model::from_artifact_bytes(version_1()).unwrap(),
-        folder.join("model.hvd"),
-    );
+    let (model, file) = (version_1_model(), folder.join("model.hvd"));
     let (mut options, go_on) = (ConvertOptions::default(), |_| ControlFlow::Continue(()));
     options.static_scales = Some(vec![[0.5; 10], [0.0; 10]]);
     assert!(model.write_artifact(&file, &options, go_on).is_err());
@@ -127,25 +96,31 @@ fn static_scales_are_stored_and_kept() {
 
     let copy = Model::from_artifact_bytes(converted(&[&file])).unwrap();
     assert!(copy.is_calibrated() && !model.is_calibrated());
-    let region = block(&copy, 1);
-    assert_eq!(
-        BlockWeights::new(copy.layout(), &region)
-            .unwrap()
-            .vector(BlockVector::StaticScales),
-        [0.25; 10]
-    );
+    assert_eq!(static_scales(&copy, 1), [0.25; 10]);
 }
 
 #[test]
 fn a_cancelled_conversion_leaves_nothing() {
-    let (folder, model) = (
-        Folder::new(),
-        Model::from_artifact_bytes(version_1()).unwrap(),
-    );
+    let folder = Folder::new();
+    let model = version_1_model();
     let stop = |_| ControlFlow::Break(());
     let outcome = model.write_artifact(folder.join("model.hvd"), &ConvertOptions::default(), stop);
-    assert!(matches!(outcome, Err(heterovdiff_wan::Error::Cancelled)));
-    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    assert!(matches!(outcome, Err(heterovdiff::wan::Error::Cancelled)));
+    assert_eq!(names(&folder).len(), 0);
+}
+
+#[test]
+fn an_artifact_needs_its_folder_and_never_replaces_one() {
+    let (folder, model) = (Folder::new(), Golden::small().model());
+    for (name, reason) in [
+        ("absent/model.hvd", "no folder"),
+        (".", "not a regular file"),
+    ] {
+        let go_on = |_| ControlFlow::Continue(());
+        let outcome = model.write_artifact(folder.join(name), &Default::default(), go_on);
+        assert_mentions(&outcome.unwrap_err().to_string(), &[reason]);
+    }
+    assert!(names(&folder).is_empty());
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::files::{Folder, WEIGHTS, single_expert, small_part};
-use super::{assert_not_converted, assert_refused, command, limited};
-use crate::support::{Golden, Run, read};
+use super::files::{WEIGHTS, single_expert, small_part};
+use super::{assert_not_converted, assert_refused, command};
+use crate::support::*;
 
 #[test]
 fn a_damaged_checkpoint_is_refused() {
@@ -53,7 +53,7 @@ fn a_missing_or_misplaced_shard_is_named() {
         folder.write(&name, read(&small_part("transformer").join(&name)));
     }
     assert_not_converted(&[&folder], &[&shard(2), "No such file"]);
-    folder.write(&shard(2), read(&folder.join(&shard(1))));
+    folder.write(&shard(2), read(&folder.join(shard(1))));
     assert_not_converted(&[&folder], &["twice"]);
     folder.write(
         &format!("{WEIGHTS}.index.json"),
@@ -72,7 +72,7 @@ fn a_full_disk_leaves_the_earlier_output_and_nothing_else() {
         // A limit on the size of files makes a write fail part of the way, as a full disk does.
         limited("trap '' XFSZ; ulimit -f 64", &command).refuses(&["output", "too large"]);
         assert_eq!(read(&output), b"made earlier");
-        assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+        assert_eq!(names(&folder).len(), 1);
     }
 }
 
@@ -87,13 +87,13 @@ fn an_output_that_cannot_be_used_is_refused() {
     ] {
         assert_refused(&command(&[&"convert", &file, &"-o", &output]), &[reason]);
     }
-    let (model, input) = (checkpoint.path(), checkpoint.write("input", "a fox"));
+    let (model, input) = (&checkpoint, checkpoint.write("input", "a fox"));
     for mut command in [
         command(&[&"convert", &model, &"--lora"]),
         command(&[&"convert", &model, &"--vae"]),
         command(&[&"encode", &"--model", &model, &"--prompts"]),
         command(&[&"calibrate", &"--model", &model, &"--prompts"]),
     ] {
-        assert_refused(command.arg(&input).arg("-o").arg(&input), &["is the input"]);
+        assert_refused(command.arg(&input).flag("-o", &input), &["is the input"]);
     }
 }

@@ -2,15 +2,13 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use half::{bf16, f16};
 use safetensors::{Dtype, SafeTensors, View};
 use serde_json::Value;
-use tempfile::TempDir;
 
-use crate::support::{Golden, json, read};
+use crate::support::*;
 
 pub const WEIGHTS: &str = "diffusion_pytorch_model.safetensors";
 
@@ -79,25 +77,11 @@ pub fn load(path: &Path) -> Tensors {
         return files.flat_map(|file| load(&file)).collect();
     }
     let bytes = read(path);
-    let tensors = SafeTensors::deserialize(&bytes)
-        .unwrap()
-        .tensors()
-        .into_iter();
-    let tensors = tensors.filter_map(|(name, view)| {
-        let data = view.data();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let tensors = tensors.into_iter().filter_map(|(name, view)| {
         let values = match view.dtype() {
-            Dtype::F32 => data
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&v| f32::from_le_bytes(v))
-                .collect(),
-            Dtype::BF16 => data
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&v| bf16::from_le_bytes(v).to_f32())
-                .collect(),
+            Dtype::F32 => elements(view.data()).collect(),
+            Dtype::BF16 => elements(view.data()).map(bf16::to_f32).collect(),
             _ => return None,
         };
         Some((name, Tensor::new(view.shape(), values)))
@@ -123,14 +107,7 @@ pub fn single_expert() -> Tensors {
     renamed(&load(&small_part("transformer")), plain)
 }
 
-/// A temporary folder.
-pub struct Folder(TempDir);
-
 impl Folder {
-    pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
-    }
-
     /// The checkpoint `small` with another denoiser.
     pub fn checkpoint(denoiser: &Tensors) -> Self {
         let folder = Self::new();
@@ -149,28 +126,7 @@ impl Folder {
         self.write("transformer/config.json", config.to_string());
     }
 
-    pub fn path(&self) -> &Path {
-        self.0.path()
-    }
-
-    pub fn join(&self, name: &str) -> PathBuf {
-        self.path().join(name)
-    }
-
-    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {
-        let path = self.join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(&path, bytes).unwrap();
-        path
-    }
-
     pub fn save(&self, name: &str, tensors: &Tensors) -> PathBuf {
         self.write(name, safetensors::serialize(tensors, None).unwrap())
-    }
-}
-
-impl AsRef<std::ffi::OsStr> for Folder {
-    fn as_ref(&self) -> &std::ffi::OsStr {
-        self.path().as_os_str()
     }
 }

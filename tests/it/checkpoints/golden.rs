@@ -1,18 +1,18 @@
 //! The FP32 path against upstream's tensors, from the prompt and the seed alone.
 
+use heterovdiff::wan::{Clip, Embeddings, clean_prompt};
 use heterovdiff_layout::Expert;
-use heterovdiff_wan::{Clip, Embeddings, Model, Sampling, clean_prompt};
 use safetensors::SafeTensors;
 use serde_json::json;
 
-use super::{assert_close, hidden_states};
-use crate::support::{Golden, read};
+use super::hidden_states;
+use crate::support::*;
 
 fn integers(golden: &Golden, name: &str) -> Vec<u32> {
     let bytes = read(&golden.expected_file());
     let file = SafeTensors::deserialize(&bytes).unwrap();
-    let words = file.tensor(name).unwrap().data().as_chunks().0.iter();
-    words.map(|&word| i64::from_le_bytes(word) as u32).collect()
+    let values = elements::<i64>(file.tensor(name).unwrap().data());
+    values.map(|value| value as u32).collect()
 }
 
 fn padded<T: Clone + Default>(values: &[T], len: usize) -> Vec<T> {
@@ -27,12 +27,9 @@ fn rows(prompt: &Embeddings) -> Vec<f32> {
 #[test]
 fn the_tokenizer_cases_pass() {
     for golden in Golden::all() {
-        let encoder = Model::open(golden.checkpoint())
-            .unwrap()
-            .text_encoder()
-            .unwrap();
-        for case in golden.case["tokenizer_cases"].as_array().unwrap() {
-            let text = case["text"].as_str().unwrap();
+        let encoder = golden.model().text_encoder().unwrap();
+        for case in golden.case["tokenizer_cases"].items() {
+            let text = case["text"].text();
             assert_eq!(clean_prompt(text), case["cleaned"]);
             assert_eq!(json!(encoder.tokens(text).unwrap()), case["ids"], "{text}");
         }
@@ -42,7 +39,7 @@ fn the_tokenizer_cases_pass() {
             padded(&vec![1; tokens.len()], 512),
             integers(&golden, "attention_mask")
         );
-        let long = golden.case["long_prompt"].as_str().unwrap();
+        let long = golden.case["long_prompt"].text();
         assert_eq!(
             encoder.tokens(long).unwrap(),
             integers(&golden, "long_prompt.input_ids")
@@ -53,13 +50,10 @@ fn the_tokenizer_cases_pass() {
 #[test]
 fn prompts_are_encoded_as_upstream_does_in_any_batch() {
     for golden in Golden::all() {
-        let long = golden.case["long_prompt"].as_str().unwrap();
+        let long = golden.case["long_prompt"].text();
         // More tokens than one batch takes.
         let prompts = [&[long; 8][..], &[golden.prompt(), long, golden.prompt()]].concat();
-        let encoded = Model::open(golden.checkpoint())
-            .unwrap()
-            .encode(&prompts)
-            .unwrap();
+        let encoded = golden.model().encode(&prompts).unwrap();
         assert_eq!(encoded.len(), prompts.len());
         for (prompt, encoded) in prompts.iter().zip(&encoded) {
             let name = if *prompt == long {
@@ -75,9 +69,9 @@ fn prompts_are_encoded_as_upstream_does_in_any_batch() {
 #[test]
 fn a_prompts_neighbours_change_no_bit_of_it() {
     let golden = Golden::small();
-    let model = Model::open(golden.checkpoint()).unwrap();
+    let model = golden.model();
     let prompts = ["", "a cat", golden.prompt(), &"fox ".repeat(300)];
-    let alone = prompts.map(|prompt| model.encode(&[prompt]).unwrap().remove(0));
+    let alone = prompts.map(|prompt| encoded(&model, prompt));
     assert!(model.encode(&prompts).unwrap() == alone);
 }
 
@@ -85,14 +79,13 @@ fn a_prompts_neighbours_change_no_bit_of_it() {
 fn every_tensor_of_the_sampler_matches() {
     for golden in Golden::all() {
         let check = |name: &str, actual: &[f32]| assert_close(name, actual, &golden.expected(name));
-        let model = Model::open(golden.checkpoint()).unwrap();
-        let [frames, width, height] = ["frames", "width", "height"].map(|key| golden.number(key));
-        let clip = Clip::new(frames, width, height).unwrap();
-        let prompt = model.encode(&[golden.prompt()]).unwrap().remove(0);
+        let model = golden.model();
+        let clip = golden.clip();
+        let prompt = encoded(&model, golden.prompt());
         let mut latent = clip.noise(golden.number("noise_seed") as u64);
         check("noise", &latent);
 
-        let steps = model.schedule(&Sampling::default()).unwrap().steps;
+        let steps = own_schedule(&model).steps;
         let is_detail = steps
             .iter()
             .map(|step| u32::from(step.expert == Expert::Detail));
@@ -102,10 +95,10 @@ fn every_tensor_of_the_sampler_matches() {
         );
         let timesteps: Vec<f32> = steps.iter().map(|step| step.timestep).collect();
         check("timesteps", &timesteps);
-        let next_levels = steps.iter().map(|step| step.timestep / 1000.0 + step.delta);
+        let next_sigmas = steps.iter().map(|step| step.timestep / 1000.0 + step.delta);
         check(
             "sigmas",
-            &[1.0].into_iter().chain(next_levels).collect::<Vec<_>>(),
+            &[1.0].into_iter().chain(next_sigmas).collect::<Vec<_>>(),
         );
 
         for (index, step) in steps.iter().enumerate() {
@@ -139,12 +132,8 @@ fn every_tensor_of_the_sampler_matches() {
 /// The golden clips fit one band of the head. Both layers treat each frame alike.
 #[test]
 fn a_long_clips_patches_and_head_equal_those_of_each_frame() {
-    let model = Model::open(Golden::small().checkpoint()).unwrap();
-    let step = model
-        .schedule(&Sampling::default())
-        .unwrap()
-        .steps
-        .remove(5);
+    let model = Golden::small().model();
+    let step = own_schedule(&model).steps.remove(5);
     let velocity = |clip: Clip, latent: &[f32]| {
         let mut hidden = vec![0.0; clip.tokens() * model.layout().shape().dim()];
         let mut velocity = vec![0.0; latent.len()];

@@ -11,9 +11,8 @@ use std::thread;
 
 use serde_json::json;
 
-use super::files::Folder;
 use super::{assert_refused, command, converted};
-use crate::support::{Golden, Run, read};
+use crate::support::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const SHARD: &str = "DCM_WAN/transformer/diffusion_pytorch_model-00002-of-00003.safetensors";
@@ -70,10 +69,8 @@ impl Repository {
             .iter()
             .find_map(|line| line.strip_prefix("range: bytes="));
         let (first, last) = range.unwrap().split_once('-').unwrap();
-        let (first, end) = (
-            first.parse().unwrap(),
-            last.parse().map_or(file.len(), |last: usize| last + 1),
-        );
+        let first = first.parse().unwrap();
+        let end = last.parse().map_or(file.len(), |last: usize| last + 1);
         let stop = self
             .breaks_at
             .filter(|_| name == SHARD)
@@ -135,7 +132,7 @@ impl Hub {
             .env("HF_HUB_CACHE", self.home.join("hub"))
             .env("NO_PROXY", "*")
             .env("no_proxy", "*");
-        command.arg("-o").arg(self.home.join("output"));
+        command.flag("-o", self.home.join("output"));
         command
     }
 

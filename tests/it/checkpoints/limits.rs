@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use heterovdiff::host::Unwatched;
-use heterovdiff::{Job, Options, Pipeline};
-use heterovdiff_wan::{Clip, Model, Sampling, read_latent};
+use heterovdiff::wan::{Clip, Sampling, read_latent};
+use heterovdiff::{Job, Pipeline};
 
-use super::files::{Folder, Tensor, Tensors, load, small_part};
+use super::assert_refused;
+use super::files::{Tensor, Tensors, load, small_part};
 use super::sampling::generate;
-use super::{assert_refused, command};
-use crate::support::{Golden, Run, gpu_cache, tensor};
+use crate::support::*;
 
 #[test]
-fn pitfall_3_sizes_are_refused_before_loading_with_the_nearest() {
+fn sizes_are_refused_before_loading_with_the_nearest() {
     let folder = Folder::new();
     let cases = [
         ("--frames=0", "the nearest is 1"),
@@ -27,49 +27,31 @@ fn pitfall_3_sizes_are_refused_before_loading_with_the_nearest() {
         ("--height=100000", "the nearest is 4096"),
     ];
     for (flag, nearest) in cases {
-        let (absent, output) = (folder.join("absent"), folder.join("video.y4m"));
-        assert_refused(
-            &command(&[
-                &"generate",
-                &"--model",
-                &absent,
-                &"--prompt=a",
-                &flag,
-                &"-o",
-                &output,
-            ]),
-            &[nearest],
-        );
+        let mut generate = heterovdiff("generate --model absent --prompt=a -o video.y4m");
+        assert_refused(generate.arg(flag).current_dir(&folder), &[nearest]);
     }
 }
 
 #[test]
-fn pitfall_3_valid_counts_give_exactly_that_many_frames() {
+fn valid_counts_give_exactly_that_many_frames() {
     let output = Folder::new();
     let video = output.join("video.safetensors");
     for frames in [1, 5, 17] {
-        let mut generate = command(&[
-            &"generate",
-            &"--model",
-            &Golden::small().checkpoint(),
-            &"-o",
-            &video,
-        ]);
-        generate.args(["--prompt=a", "--schedule=fp32", "--width=16", "--height=32"]);
+        let mut generate = Golden::small().command("generate");
+        generate.flag("-o", &video);
+        generate.flags("--prompt=a --schedule=fp32 --width=16 --height=32");
         generate.arg(format!("--frames={frames}")).succeeds();
         assert_eq!(tensor(&video, "video").0, [1, 3, frames, 32, 16]);
     }
 }
 
 #[test]
-fn pitfall_4_each_size_in_one_process_equals_a_fresh_run() {
-    let model = Arc::new(Model::open(Golden::small().checkpoint()).unwrap());
-    let prompt = model.encode(&["A cat"]).unwrap().remove(0);
+fn each_size_in_one_process_equals_a_fresh_run() {
+    let model = Arc::new(Golden::small().model());
+    let prompt = encoded(&model, "A cat");
     let mut sampling = Sampling::default();
     sampling.steps = Some(2);
-    let mut options = Options::default();
-    options.gpu.cache = Some(gpu_cache());
-    let fresh = || Pipeline::new(Arc::clone(&model), &options);
+    let fresh = || pipeline(Arc::clone(&model));
     let run = |pipeline: &mut Pipeline, clip: Clip| {
         let mut job = Job::new(clip, model.schedule(&sampling).unwrap());
         job.cut = Some(5);
@@ -127,17 +109,17 @@ fn an_overflow_on_the_fp32_path_names_its_place() {
     let video = model.join("video.y4m");
     let mut generate = generate(&model, &["prompt"]);
     generate
-        .arg("-o")
-        .arg(&video)
+        .flag("-o", &video)
         .refuses(&["block 2", "not finite"]);
 
     let encoder = overflowing(
         "text_encoder",
         "encoder.block.1.layer.1.DenseReluDense.wo.weight",
     );
-    generate
-        .arg("--text-encoder")
-        .arg(model.save("encoder.safetensors", &encoder));
+    generate.flag(
+        "--text-encoder",
+        model.save("encoder.safetensors", &encoder),
+    );
     generate.refuses(&["text encoder layer 1", "not finite"]);
     assert!(!video.exists());
 }

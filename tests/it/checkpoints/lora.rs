@@ -1,14 +1,12 @@
 //! Community LoRAs.
 
-use heterovdiff_wan::{Clip, Embeddings, Lora, Model, Sampling, Sources};
+use heterovdiff::wan::{Clip, Embeddings, Lora, Model, Sources};
 use safetensors::Dtype;
 
-use super::files::{Folder, Tensor, Tensors, load, renamed, single_expert, small_part};
+use super::files::{Tensor, Tensors, load, renamed, single_expert, small_part};
 use super::sampling::{assert_matches_diffusers, generate};
-use super::{
-    assert_close, assert_not_converted, community, community_case, converted, hidden_states,
-};
-use crate::support::Golden;
+use super::{assert_not_converted, community, community_case, converted, hidden_states};
+use crate::support::*;
 
 const PREFIX: &str = "diffusion_model.";
 const ALPHA_OVER_RANK: f32 = 1.5;
@@ -60,11 +58,9 @@ fn merged(scale: f32) -> Folder {
 
 /// The last hidden state of a pass of each expert.
 fn response(model: &Model) -> Vec<f32> {
-    let (clip, prompt) = (
-        Clip::new(1, 32, 32).unwrap(),
-        Embeddings::new(48, vec![0.5; 48]).unwrap(),
-    );
-    let steps = model.schedule(&Sampling::default()).unwrap().steps;
+    let clip = Clip::new(1, 32, 32).unwrap();
+    let prompt = Embeddings::new(48, vec![0.5; 48]).unwrap();
+    let steps = own_schedule(model).steps;
     let last = |step| {
         hidden_states(model, clip, step, &prompt, &clip.noise(1))
             .pop()
@@ -94,9 +90,9 @@ fn a_lora_matches_diffusers() {
 }
 
 #[test]
-fn pitfall_6_every_spelling_of_a_partial_lora_equals_the_merged_weights() {
+fn every_spelling_of_a_partial_lora_equals_the_merged_weights() {
     let folder = Folder::new();
-    let expected = response(&Model::open(merged(ALPHA_OVER_RANK).path()).unwrap());
+    let expected = response(&Model::open(merged(ALPHA_OVER_RANK)).unwrap());
     let layers: [&dyn Fn(&str) -> String; 4] = [
         &|layer| format!("{PREFIX}{layer}"),
         &|layer| format!("lora_unet_{}", layer.replace('.', "_")),
@@ -148,7 +144,7 @@ fn convert_merges_a_lora_before_quantising() {
     let (checkpoint, file) = (Golden::small().checkpoint(), community("lora.safetensors"));
     let open = |bytes| response(&Model::from_artifact_bytes(bytes).unwrap());
     let artifact = converted(&[&checkpoint, &"--lora", &file]);
-    // A weight that rounds the other way differs by a whole level.
+    // A weight that rounds the other way differs by one INT8 value.
     let error = heterovdiff_reference::metrics::relative_l2(
         &open(artifact.clone()),
         &open(converted(&[&merged(ALPHA_OVER_RANK)])),
@@ -162,7 +158,7 @@ fn convert_merges_a_lora_before_quantising() {
 }
 
 #[test]
-fn pitfall_7_keys_that_match_nothing_are_counted() {
+fn keys_that_match_nothing_are_counted() {
     let folder = Folder::new();
     let refused = |lora: &Tensors, words: &[&str]| {
         let file = folder.save("lora.safetensors", lora);

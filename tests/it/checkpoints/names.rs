@@ -5,11 +5,9 @@ use std::ffi::OsStr;
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::files::{Folder, Tensor, Tensors, WEIGHTS, load, renamed, single_expert, small_part};
-use super::{
-    assert_close, assert_not_converted, assert_refused, command, community_case, converted,
-};
-use crate::support::{Golden, Run, json, read, tensor};
+use super::files::{Tensor, Tensors, WEIGHTS, load, renamed, single_expert, small_part};
+use super::{assert_not_converted, assert_refused, command, community_case, converted};
+use crate::support::*;
 
 /// Drops what has no original name, which is the VAE's encoder.
 fn original(tensors: &Tensors, prefix: &str) -> Tensors {
@@ -53,16 +51,8 @@ fn original_encoder() -> Tensors {
 fn sentencepiece() -> Tensor {
     let tokenizer = json(&small_part("tokenizer/tokenizer.json"));
     let mut model = Vec::new();
-    for (id, entry) in tokenizer["model"]["vocab"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .enumerate()
-    {
-        let (text, score) = (
-            entry[0].as_str().unwrap(),
-            entry[1].as_f64().unwrap() as f32,
-        );
+    for (id, entry) in tokenizer["model"]["vocab"].items().iter().enumerate() {
+        let (text, score) = (entry[0].text(), entry[1].number() as f32);
         let kind = [3, 3, 3, 2].get(id).unwrap_or(&1);
         let piece = [
             &[0x0a, text.len() as u8],
@@ -83,16 +73,17 @@ fn sentencepiece() -> Tensor {
 }
 
 #[test]
-fn pitfall_5_every_naming_scheme_converts_to_the_same_bytes() {
+fn every_naming_scheme_converts_to_the_same_bytes() {
     let (denoiser, vae) = (single_expert(), load(&small_part("vae")));
     let expected = converted(&[&Folder::checkpoint(&denoiser)]);
+    let check = |what, args: &[&dyn AsRef<OsStr>]| assert!(converted(args) == expected, "{what}");
 
     let release = Folder::new();
     release.save(WEIGHTS, &original(&denoiser, ""));
     let vae_file = release.save("Wan2.1_VAE.safetensors", &original(&vae, ""));
     let config = json!({"dim": 128, "ffn_dim": 224, "num_heads": 1, "num_layers": 4, "in_dim": 16, "model_type": "t2v"});
     release.write("config.json", config.to_string());
-    assert!(converted(&[&release]) == expected, "the original release");
+    check("the original release", &[&release]);
 
     let comfy = Folder::new();
     let mut prefixed = original(&denoiser, "model.diffusion_model.");
@@ -104,33 +95,22 @@ fn pitfall_5_every_naming_scheme_converts_to_the_same_bytes() {
         &prefixed,
     );
     comfy.write("split_files/vae/wan_2.1_vae.safetensors", read(&vae_file));
-    assert!(converted(&[&comfy]) == expected, "ComfyUI's folders");
-    assert!(
-        converted(&[&file, &"--vae", &vae_file]) == expected,
-        "single files"
-    );
+    check("ComfyUI's folders", &[&comfy]);
+    check("single files", &[&file, &"--vae", &vae_file]);
     assert_not_converted(&[&file], &["no VAE", "--vae"]);
 
     prefixed.extend(original(&vae, "vae."));
-    assert!(
-        converted(&[&comfy.save("bundle.safetensors", &prefixed)]) == expected,
-        "a bundle"
-    );
+    check("a bundle", &[&comfy.save("bundle.safetensors", &prefixed)]);
 }
 
 #[test]
 fn shards_and_types_do_not_change_the_artifact() {
     let expected = converted(&[&Golden::small().checkpoint()]);
+    let check = |what, args: &[&dyn AsRef<OsStr>]| assert!(converted(args) == expected, "{what}");
     let mut denoiser = load(&small_part("transformer"));
-    assert!(
-        converted(&[&Folder::checkpoint(&denoiser)]) == expected,
-        "one F32 file"
-    );
+    check("one F32 file", &[&Folder::checkpoint(&denoiser)]);
     let shard = small_part("transformer/diffusion_pytorch_model-00002-of-00003.safetensors");
-    assert!(
-        converted(&[&shard, &"--vae", &small_part("vae")]) == expected,
-        "named by a shard"
-    );
+    check("named by a shard", &[&shard, &"--vae", &small_part("vae")]);
 
     for tensor in denoiser.values_mut() {
         tensor
@@ -186,13 +166,14 @@ fn a_text_encoder_may_be_kept_elsewhere_under_any_names() {
 }
 
 #[test]
-fn pitfall_5_a_model_that_does_not_fit_gives_one_short_error() {
+fn a_model_that_does_not_fit_gives_one_short_error() {
     let refused = |edit: &dyn Fn(&mut Tensors), words: &[&str]| {
         let mut denoiser = single_expert();
         edit(&mut denoiser);
         assert_not_converted(&[&Folder::checkpoint(&denoiser)], words);
     };
-    let with = |name: &str, tensor: Tensor, words: &[&str]| {
+    let with = |name: &str, shape: &[usize], value, words: &[&str]| {
+        let tensor = Tensor::filled(shape, value);
         refused(&|all| drop(all.insert(name.into(), tensor.clone())), words);
     };
     let key = "blocks.2.attn1.to_k.weight";
@@ -203,45 +184,23 @@ fn pitfall_5_a_model_that_does_not_fit_gives_one_short_error() {
     );
     with(
         &format!("{key}_scale"),
-        Tensor::filled(&[1], 1.0),
+        &[1],
+        1.0,
         &["1 unknown tensor", "quantised"],
     );
-    with(
-        key,
-        Tensor::filled(&[128, 64], 1.0),
-        &[key, "[128, 64]", "[128, 128]"],
-    );
-    with(
-        key,
-        Tensor::filled(&[128, 128], f32::NAN),
-        &[key, "not finite"],
-    );
-    with(
-        "img_emb.proj.0.weight",
-        Tensor::filled(&[4], 1.0),
-        &["image-to-video"],
-    );
-    with(
-        "vace_patch_embedding.weight",
-        Tensor::filled(&[4], 1.0),
-        &["VACE"],
-    );
+    with(key, &[128, 64], 1.0, &[key, "[128, 64]", "[128, 128]"]);
+    with(key, &[128, 128], f32::NAN, &[key, "not finite"]);
+    with("img_emb.proj.0.weight", &[4], 1.0, &["image-to-video"]);
+    with("vace_patch_embedding.weight", &[4], 1.0, &["VACE"]);
 
     let folder = Folder::new();
     let mut encoder = load(&small_part("text_encoder"));
     encoder.insert("shared.weight".into(), Tensor::filled(&[512, 512], 1.0));
     let encoder = folder.save("umt5-small.safetensors", &encoder);
-    let mut encode = command(&[
-        &"encode",
-        &"--model",
-        &Golden::small().checkpoint(),
-        &"--prompt=a",
-    ]);
+    let mut encode = Golden::small().command("encode --prompt=a");
     encode
-        .arg("--text-encoder")
-        .arg(encoder)
-        .arg("-o")
-        .arg(folder.join("out.safetensors"));
+        .flag("--text-encoder", encoder)
+        .flag("-o", folder.join("out.safetensors"));
     assert_refused(&encode, &["512 wide", "needs 48"]);
 }
 

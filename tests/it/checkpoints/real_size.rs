@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::files::{WEIGHTS, load, small_part};
 use super::synthetic::{MICRO, REAL, Sizes};
-use super::{assert_refused, command, limited};
-use crate::support::{Run, json, tensor};
+use super::{assert_refused, command};
+use crate::support::*;
 
 #[test]
 #[ignore = "writes 8 GB to the temporary folder"]
@@ -22,7 +22,7 @@ fn the_real_size_converts_within_1_gib() {
     let artifact = checkpoint.join("model.hvd");
     let convert = command(&[&"convert", &checkpoint, &"-o", &artifact, &"--json"]);
     let report = limited("ulimit -d 1048576", &convert).prints_json();
-    let mebibytes = |key: &str| report[key].as_f64().unwrap() / f64::from(1 << 20);
+    let mebibytes = |key: &str| report[key].number() / f64::from(1 << 20);
     println!(
         "blocks {:.1} MiB, file {:.1} MiB",
         mebibytes("all_block_bytes"),
@@ -31,7 +31,7 @@ fn the_real_size_converts_within_1_gib() {
     assert!(mebibytes("all_block_bytes") <= 1430.0);
 
     // The slowest refusal there is: a fault in the last bytes that are verified.
-    let last = report["sections"].as_array().unwrap().last().unwrap();
+    let last = report["sections"].items().last().unwrap();
     let file = OpenOptions::new().write(true).open(&artifact).unwrap();
     file.write_all_at(b"damage", last["offset"].as_u64().unwrap())
         .unwrap();
@@ -107,14 +107,8 @@ fn the_real_text_encoder_streams_within_1_gib() {
     model.write("tokenizer/tokenizer.json", tokenizer.to_string());
 
     let output = model.join("prompt.safetensors");
-    let encode = command(&[
-        &"encode",
-        &"--model",
-        &model,
-        &"--prompt=A red fox.",
-        &"-o",
-        &output,
-    ]);
+    let mut encode = command(&[&"encode", &"--model", &model, &"-o", &output]);
+    encode.arg("--prompt=A red fox.");
     limited("ulimit -d 1048576", &encode).succeeds();
     assert_eq!(tensor(&output, "prompt_embeds").0, [1, 512, 4096]);
 }

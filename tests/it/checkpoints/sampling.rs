@@ -3,16 +3,13 @@
 use std::ffi::OsStr;
 use std::process::Command;
 
+use heterovdiff::wan::{Model, Sampling};
 use heterovdiff_layout::Expert;
-use heterovdiff_wan::{Model, Sampling};
 use serde_json::json;
 
-use super::files::{Folder, single_expert};
-use super::{
-    assert_close, assert_not_converted, assert_refused, command, community, community_case,
-    converted,
-};
-use crate::support::{Golden, Run, tensor};
+use super::files::single_expert;
+use super::{assert_not_converted, assert_refused, command, community, community_case, converted};
+use crate::support::*;
 
 /// The flags for these keys of the case.
 pub fn flags(keys: &[&str]) -> Vec<String> {
@@ -37,25 +34,9 @@ pub fn generate(model: &dyn AsRef<OsStr>, keys: &[&str]) -> Command {
 }
 
 #[track_caller]
-pub fn final_latent(generate: &mut Command) -> Vec<f32> {
-    let folder = Folder::new();
-    let latent = folder.join("latent.safetensors");
-    generate
-        .arg("--save-latent")
-        .arg(&latent)
-        .arg("-o")
-        .arg(folder.join("video.y4m"))
-        .succeeds();
-    tensor(&latent, "latent").1
-}
-
-#[track_caller]
 pub fn assert_matches_diffusers(name: &str, generate: &mut Command) {
-    assert_close(
-        name,
-        &final_latent(generate),
-        &tensor(&community("expected.safetensors"), name).1,
-    );
+    let expected = tensor(&community("expected.safetensors"), name).1;
+    assert_close(name, &generate.generates()[0], &expected);
 }
 
 #[test]
@@ -71,7 +52,7 @@ fn a_single_expert_matches_diffusers_with_and_without_guidance() {
         .succeeds();
     assert_matches_diffusers(
         "guided",
-        generate(&model, &guided[2..]).arg("--embeds").arg(embeds),
+        generate(&model, &guided[2..]).flag("--embeds", embeds),
     );
 }
 
@@ -79,10 +60,10 @@ fn a_single_expert_matches_diffusers_with_and_without_guidance() {
 fn an_undistilled_model_never_gets_the_six_steps() {
     let model = Folder::checkpoint(&single_expert());
     let artifact = model.write("model.hvd", converted(&[&model]));
-    for source in [model.path(), &artifact] {
+    for source in [&*model, &artifact] {
         let mut generate = generate(&source, &["prompt"]);
         assert_refused(
-            generate.arg("-o").arg(model.join("video.y4m")),
+            generate.flag("-o", model.join("video.y4m")),
             &["--steps", "distilled"],
         );
     }
@@ -99,7 +80,7 @@ fn an_artifact_keeps_the_steps_it_was_given_and_takes_others() {
 
     let mut sampling = Sampling::default();
     (sampling.steps, sampling.guidance) = (Some(7), Some(3.0));
-    let expected = Model::open(checkpoint.path())
+    let expected = Model::open(&checkpoint)
         .unwrap()
         .schedule(&sampling)
         .unwrap();
@@ -110,17 +91,9 @@ fn an_artifact_keeps_the_steps_it_was_given_and_takes_others() {
 fn the_detail_expert_starts_below_timestep_979() {
     let mut sampling = Sampling::default();
     sampling.sigmas = Some(vec![0.9791, 0.9789]);
-    let schedule = Model::open(Golden::small().checkpoint())
-        .unwrap()
-        .schedule(&sampling)
-        .unwrap();
-    assert!(
-        schedule
-            .steps
-            .iter()
-            .map(|step| step.expert)
-            .eq(Expert::ALL)
-    );
+    let schedule = Golden::small().model().schedule(&sampling).unwrap();
+    let experts = schedule.steps.iter().map(|step| step.expert);
+    assert!(experts.eq(Expert::ALL));
 }
 
 #[test]

@@ -6,7 +6,8 @@ use heterovdiff_reference::Rng;
 use safetensors::{Dtype, View};
 use serde_json::json;
 
-use super::files::{Folder, WEIGHTS};
+use super::files::WEIGHTS;
+use crate::support::Folder;
 
 pub struct Sizes {
     pub blocks: usize,
@@ -45,7 +46,7 @@ pub const REAL: Sizes = Sizes {
     vae_resnets: 3,
 };
 
-/// A tensor whose values are made when it is written. They take 8 levels, so that they compress.
+/// A tensor whose values are made when it is written. They take only 8 values, so that they compress.
 struct Seeded {
     seed: u64,
     shape: Vec<usize>,

@@ -2,13 +2,13 @@
 
 use std::ops::ControlFlow;
 
-use heterovdiff_wan::{Embeddings, EmbeddingsFile, Model, clean_prompt, read_prompts};
+use heterovdiff::wan::{Embeddings, EmbeddingsFile, Model, clean_prompt, read_prompts};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use super::files::{Folder, Tensor, Tensors, load, small_part};
-use super::{assert_not_converted, assert_refused, command, community_case, converted};
-use crate::support::{Golden, Run, read, tensor};
+use super::files::{Tensor, Tensors, load, small_part};
+use super::{assert_not_converted, assert_refused, community_case, converted};
+use crate::support::*;
 
 const PROMPTS: [&str; 4] = [
     "A cat, \"Tom\"; #1",
@@ -67,7 +67,7 @@ fn every_saving_of_a_config_gives_the_same_artifact() {
     for bytes in savings(&clean).into_iter().chain([respelled.into()]) {
         checkpoint.write("transformer/config.json", &bytes);
         let artifact = checkpoint.join("model.hvd");
-        let model = Model::open(checkpoint.path()).unwrap();
+        let model = Model::open(&checkpoint).unwrap();
         model
             .write_artifact(
                 &artifact,
@@ -108,30 +108,19 @@ fn prompts_are_cleaned_as_diffusers_does() {
 
 #[test]
 fn encode_takes_a_file_and_writes_only_its_output() {
-    let (folder, checkpoint) = (Folder::new(), Golden::small().checkpoint());
+    let (folder, golden) = (Folder::new(), Golden::small());
     let prompts = [&PROMPTS[..], &[&"fox ".repeat(600)]].concat().join("\n");
-    let file = folder.write("prompts.txt", &prompts);
-    let mut encode = command(&[
-        &"encode",
-        &"--model",
-        &checkpoint,
-        &"--prompts",
-        &file,
-        &"-o",
-        &"out",
-    ]);
-    let output = encode.current_dir(folder.path()).output().unwrap();
-    let warning = String::from_utf8(output.stderr).unwrap();
-    assert!(
-        output.status.success() && warning.contains("prompt 5 loses its last 89"),
-        "{warning}"
-    );
-    assert_eq!(folder.path().read_dir().unwrap().count(), 2);
+    folder.write("prompts.txt", &prompts);
+    let mut encode = golden.command("encode --prompts prompts.txt -o out");
+    encode
+        .current_dir(&folder)
+        .warns(&["prompt 5 loses its last 89"]);
+    assert_eq!(names(&folder).len(), 2);
 
     assert_eq!(tensor(&folder.join("out"), "prompt_embeds").0, [5, 512, 48]);
     let saved = EmbeddingsFile::open(folder.join("out")).unwrap();
-    let expected = Model::open(checkpoint)
-        .unwrap()
+    let expected = golden
+        .model()
         .encode(&prompts.lines().collect::<Vec<_>>())
         .unwrap();
     assert!(
@@ -154,23 +143,9 @@ fn a_prompts_file_that_is_not_usable_is_refused() {
         (many.as_bytes(), &["100000 prompts"]),
     ];
     for (bytes, words) in cases {
-        let (file, output) = (
-            folder.write("prompts.txt", bytes),
-            folder.join("out.safetensors"),
-        );
-        let model = Golden::small().checkpoint();
-        assert_refused(
-            &command(&[
-                &"encode",
-                &"--model",
-                &model,
-                &"--prompts",
-                &file,
-                &"-o",
-                &output,
-            ]),
-            words,
-        );
+        folder.write("prompts.txt", bytes);
+        let mut encode = Golden::small().command("encode --prompts prompts.txt -o out.safetensors");
+        assert_refused(encode.current_dir(&folder), words);
     }
 }
 
@@ -208,7 +183,7 @@ fn embeddings_may_have_any_length_type_and_batch_axis() {
 }
 
 #[test]
-fn pitfall_5_embeddings_that_do_not_fit_are_refused() {
+fn embeddings_that_do_not_fit_are_refused() {
     let folder = Folder::new();
     let cases: [(Tensor, &[&str]); 5] = [
         (Tensor::filled(&[7, 512], 1.0), &["512 wide", "48"]),
@@ -225,7 +200,7 @@ fn pitfall_5_embeddings_that_do_not_fit_are_refused() {
     ];
     for (tensor, words) in cases {
         let mut generate = super::sampling::generate(&Golden::small().checkpoint(), &[]);
-        generate.arg("--embeds").arg(save_embeds(&folder, tensor));
-        assert_refused(generate.arg("-o").arg(folder.join("video.y4m")), words);
+        generate.flag("--embeds", save_embeds(&folder, tensor));
+        assert_refused(generate.flag("-o", folder.join("video.y4m")), words);
     }
 }

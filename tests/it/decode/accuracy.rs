@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 use heterovdiff::host::decoder::{Backend, GpuDecoder, NpuDecoder};
 use heterovdiff::host::gpu::Gpu;
 use heterovdiff::host::{Arena, npu::Npu};
-use heterovdiff::wan::Model;
 use heterovdiff::wan::decoder::CpuEngine;
 use heterovdiff_layout::decoder::{Engine, Format};
 use heterovdiff_reference::bounds::{DECODER_GPU_DB, DECODER_NPU_DB, DECODER_TILED_DB, FP32};
@@ -14,7 +13,7 @@ use heterovdiff_reference::metrics::relative_l2;
 
 use super::{CPU, GPU, MODEL, QEMU, WHOLE, at_least, decode, on, video_of};
 use crate::npu::BUILT;
-use crate::support::{Golden, tensor};
+use crate::support::*;
 
 fn on_cpu(case: &Case, band_rows: usize) -> Vec<f32> {
     let plan = case.plan(Format::Float, band_rows);
@@ -40,35 +39,40 @@ fn gpu() -> GpuDecoder {
     GpuDecoder::new(&Gpu::open(&Default::default()).unwrap())
 }
 
+/// An engine's decoder, and the least PSNR that it must reach.
+type Bounded = (Box<dyn Backend>, f64);
+
+fn both_engines() -> Vec<Bounded> {
+    let npu = Box::new(npu("model"));
+    vec![(npu, DECODER_NPU_DB), (Box::new(gpu()), DECODER_GPU_DB)]
+}
+
 #[test]
 fn the_cpu_matches_upstream() {
     for golden in Golden::all() {
-        let (video, report) = video_of(decode(&golden).args(CPU));
+        let (video, report) = video_of(decode(&golden).flags(CPU));
         assert!(relative_l2(&video, &golden.expected("video")) <= FP32);
-        assert_eq!(
-            (&report["decode_on"], &report["bands"]),
-            (&"cpu".into(), &1.into())
-        );
+        assert_eq!(report["decode_on"], "cpu");
+        assert_eq!(report["bands"], 1);
+    }
+}
+
+fn check_upstream(flags: &str, bound: f64) {
+    for golden in Golden::all() {
+        let (video, _) = video_of(decode(&golden).flags(flags));
+        let expected = golden.expected("video");
+        at_least(bound, (&golden.folder, flags), &video, &expected);
     }
 }
 
 #[test]
 fn both_engines_match_upstream() {
-    for golden in Golden::all() {
-        for (flags, bound) in [(MODEL, DECODER_NPU_DB), (GPU, DECODER_GPU_DB)] {
-            let (video, _) = video_of(decode(&golden).args(flags));
-            at_least(
-                bound,
-                (&golden.folder, flags),
-                &video,
-                &golden.expected("video"),
-            );
-        }
-    }
+    check_upstream(MODEL, DECODER_NPU_DB);
+    check_upstream(GPU, DECODER_GPU_DB);
 }
 
 #[test]
-fn qemu_gives_the_model_s_bits() {
+fn qemu_gives_the_instruction_model_s_bits() {
     let case = Case::random(5);
     assert!(on(&mut npu("qemu"), &case, 3) == on(&mut npu("model"), &case, 3));
 }
@@ -77,15 +81,7 @@ fn qemu_gives_the_model_s_bits() {
 #[ignore = "takes minutes under QEMU"]
 fn qemu_matches_upstream() {
     LazyLock::force(&BUILT);
-    for golden in Golden::all() {
-        let (video, _) = video_of(decode(&golden).args(QEMU));
-        at_least(
-            DECODER_NPU_DB,
-            &golden.folder,
-            &video,
-            &golden.expected("video"),
-        );
-    }
+    check_upstream(QEMU, DECODER_NPU_DB);
 }
 
 #[test]
@@ -101,26 +97,21 @@ fn the_cpu_matches_the_oracle() {
 
 /// The CPU's arena starts full of NaN, and the NPU's holds the decode before.
 #[test]
-fn pitfall_8_bands_leave_no_seam() {
+fn bands_leave_no_seam() {
     let case = Case::new(Case::wan_program(4), [2, 9, 13]);
     let whole = on_cpu(&case, WHOLE);
     for band_rows in [7, 31, 71] {
         at_least(100.0, band_rows, &on_cpu(&case, band_rows), &whole);
     }
     let case = Case::new(Case::wan_program(4), [2, 5, 3]);
-    for backend in [&mut npu("model") as &mut dyn Backend, &mut gpu()] {
-        let whole = on(backend, &case, WHOLE);
-        at_least(
-            DECODER_TILED_DB,
-            backend.engine(),
-            &on(backend, &case, 17),
-            &whole,
-        );
+    for (mut backend, _) in both_engines() {
+        let [whole, banded] = [WHOLE, 17].map(|rows| on(&mut *backend, &case, rows));
+        at_least(DECODER_TILED_DB, backend.engine(), &banded, &whole);
     }
 }
 
 #[test]
-fn pitfall_9_streaming_equals_one_pass_and_no_cache_leaks() {
+fn streaming_equals_one_pass_and_no_cache_leaks() {
     let case = Case::new(Case::wan_program(4), [3, 2, 2]);
     let streamed = on_cpu(&case, WHOLE);
     assert_eq!(streamed.len(), 3 * 9 * 16 * 16);
@@ -131,21 +122,16 @@ fn pitfall_9_streaming_equals_one_pass_and_no_cache_leaks() {
 fn check_second_clip(case: &Case) {
     let mut other = case.clone();
     other.latent.reverse();
-    let (mut used_npu, mut used_gpu) = (npu("model"), gpu());
-    let pairs: [[&mut dyn Backend; 2]; 2] = [
-        [&mut used_npu, &mut npu("model")],
-        [&mut used_gpu, &mut gpu()],
-    ];
-    for [used, fresh] in pairs {
-        let first = on(used, &other, WHOLE);
-        let second = on(used, case, WHOLE);
-        assert!(second == on(fresh, case, WHOLE) && second != first);
+    for ((mut used, _), (mut fresh, _)) in both_engines().into_iter().zip(both_engines()) {
+        let first = on(&mut *used, &other, WHOLE);
+        let second = on(&mut *used, case, WHOLE);
+        assert!(second == on(&mut *fresh, case, WHOLE) && second != first);
     }
 }
 
 /// The golden set's decoder on its final latent.
 fn golden_case(golden: &Golden) -> Case {
-    let vae = Model::open(golden.checkpoint()).unwrap().decoder().unwrap();
+    let vae = golden.model().decoder().unwrap();
     let (shape, latent) = tensor(&golden.expected_file(), "step5.latent");
     let mut case = Case::new(vae.program().clone(), *shape.last_chunk().unwrap());
     case.weights = vae.fp32_weights().unwrap();
@@ -157,34 +143,25 @@ fn golden_case(golden: &Golden) -> Case {
 fn the_golden_sets_show_no_seam_and_no_leak() {
     for golden in Golden::all() {
         let case = golden_case(&golden);
-        let backends: &mut [(&mut dyn Backend, _)] = &mut [
-            (&mut npu("model"), DECODER_NPU_DB),
-            (&mut gpu(), DECODER_GPU_DB),
-        ];
-        check_whole_and_bands(&case, &golden.expected("video"), 37, backends);
+        check_whole_and_bands(&case, &golden.expected("video"), 37, both_engines());
         check_second_clip(&case);
     }
 }
 
-fn check_whole_and_bands(
-    case: &Case,
-    expected: &[f32],
-    band_rows: usize,
-    backends: &mut [(&mut dyn Backend, f64)],
-) {
-    for (backend, bound) in backends {
-        let (engine, whole) = (backend.engine(), on(*backend, case, WHOLE));
-        at_least(*bound, (engine, "whole"), &whole, expected);
+fn check_whole_and_bands(case: &Case, expected: &[f32], band_rows: usize, backends: Vec<Bounded>) {
+    for (mut backend, bound) in backends {
+        let (engine, whole) = (backend.engine(), on(&mut *backend, case, WHOLE));
+        at_least(bound, (engine, "whole"), &whole, expected);
         at_least(
             DECODER_TILED_DB,
             (engine, "bands"),
-            &on(*backend, case, band_rows),
+            &on(&mut *backend, case, band_rows),
             &whole,
         );
     }
 }
 
-fn check_real_width(shape: [usize; 3], backends: &mut [(&mut dyn Backend, f64)]) {
+fn check_real_width(shape: [usize; 3], backends: Vec<Bounded>) {
     let case = Case::new(Case::wan_program(96), shape);
     check_whole_and_bands(&case, &on_cpu(&case, WHOLE), 13, backends);
 }
@@ -192,16 +169,12 @@ fn check_real_width(shape: [usize; 3], backends: &mut [(&mut dyn Backend, f64)])
 #[test]
 #[ignore = "takes a minute or two"]
 fn the_real_width_matches_fp32() {
-    let backends: &mut [(&mut dyn Backend, _)] = &mut [
-        (&mut npu("model"), DECODER_NPU_DB),
-        (&mut gpu(), DECODER_GPU_DB),
-    ];
-    check_real_width([3, 3, 5], backends);
+    check_real_width([3, 3, 5], both_engines());
     check_second_clip(&Case::new(Case::wan_program(96), [3, 3, 5]));
 }
 
 #[test]
 #[ignore = "takes many minutes under QEMU"]
 fn the_real_width_matches_fp32_under_qemu() {
-    check_real_width([2, 2, 2], &mut [(&mut npu("qemu"), DECODER_NPU_DB)]);
+    check_real_width([2, 2, 2], vec![(Box::new(npu("qemu")), DECODER_NPU_DB)]);
 }

@@ -3,17 +3,15 @@
 use heterovdiff::host::decoder;
 use heterovdiff::host::npu::Npu;
 use heterovdiff::host::{self, Arena, Executor, Memfd, Weights};
-use heterovdiff::wan::Model;
 use heterovdiff_layout::decoder::{DecodeError, Format, Plan};
 use heterovdiff_layout::{BlockLayout, BlockShape};
 use heterovdiff_reference::bounds::DECODER_TILED_DB;
 use heterovdiff_reference::decoder::Case;
 use hexagon_ops::block;
-use tempfile::tempdir;
 
 use super::{CPU, MIB, REAL, WHOLE, at_least, decode, on, video_of};
 use crate::npu::on_qemu;
-use crate::support::{Golden, Run, heterovdiff, names};
+use crate::support::*;
 
 #[test]
 fn the_real_size_keeps_to_its_memory() {
@@ -35,7 +33,7 @@ fn the_real_size_keeps_to_its_memory() {
 
 #[test]
 fn the_dsp_maps_under_3000_mib_at_the_real_size() {
-    let shape = BlockShape::new(12, 128, 8960).with_detail_rank(128);
+    let shape = BlockShape::WAN.with_detail_rank(128);
     let (tokens, context_rows, blocks) = (20_280, 512, 30);
     let program = Case::wan_program(96);
     for limit in [None, Some(u64::MAX)] {
@@ -45,7 +43,7 @@ fn the_dsp_maps_under_3000_mib_at_the_real_size() {
         assert!(scratch <= plan.banks()[0]);
         let per_block =
             BlockLayout::new(shape).unwrap().bytes() + block::context_bytes(&shape, context_rows);
-        // Two hidden states, the rotary table and the context.
+        // Two hidden states, the RoPE table and the context.
         let floats = (2 * tokens + context_rows) * shape.dim() + tokens * 128;
         let decoder = program.weights_len() + plan.banks().iter().sum::<usize>();
         let mapped = (blocks * per_block + 4 * floats + decoder) >> 20;
@@ -88,9 +86,9 @@ fn the_amount_that_a_refusal_names_is_enough() {
 #[test]
 fn a_memory_limit_makes_bands() {
     let golden = Golden::small();
-    let (whole, report) = video_of(decode(&golden).args(CPU));
+    let (whole, report) = video_of(decode(&golden).flags(CPU));
     let limit = report["memory_bytes"].as_u64().unwrap() * 9 / 10;
-    let (banded, report) = video_of(decode(&golden).args(CPU).arg(format!("--memory={limit}B")));
+    let (banded, report) = video_of(decode(&golden).flags(CPU).arg(format!("--memory={limit}B")));
     assert!(
         report["bands"].as_u64().unwrap() > 1 && report["memory_bytes"].as_u64().unwrap() <= limit
     );
@@ -99,19 +97,18 @@ fn a_memory_limit_makes_bands() {
 
 #[test]
 fn a_dsp_with_room_for_the_decoder_but_not_beside_the_blocks_refuses_before_the_first_step() {
-    let (golden, folder) = (Golden::small(), tempdir().unwrap());
-    let model = Model::open(golden.checkpoint()).unwrap();
+    let (golden, folder) = (Golden::small(), Folder::new());
+    let model = golden.model();
     let vae = model.decoder().unwrap();
     let plan = decoder::plan(vae.program(), [3, 64, 64], host::Engine::Npu, None).unwrap();
     let weights = model.blocks() * model.layout().bytes() + vae.program().weights_len();
     let room = (weights + plan.banks().iter().sum::<usize>()) / MIB as usize + 2;
 
-    let mut command = heterovdiff(["generate", "--model"]);
-    command.arg(golden.checkpoint()).current_dir(&folder);
-    command.args("--prompt a --schedule npu --decode-on npu -o clip.y4m".split(' '));
-    command.args(["--frames", "9", "--width", "512", "--height", "512"]);
+    let mut command = golden.command("generate --prompt a --schedule npu --decode-on npu");
+    command.flags("-o clip.y4m").current_dir(&folder);
+    command.flags("--frames 9 --width 512 --height 512");
     on_qemu(command, &format!("map={room}")).refuses(&["MiB do not fit", "lower memory limit"]);
-    assert_eq!(names(folder.path()), [""; 0]);
+    assert_eq!(names(&folder), [""; 0]);
 }
 
 #[test]
@@ -123,8 +120,8 @@ fn decode_moves_to_the_gpu_if_the_dsp_has_no_room() {
     };
     let (_, report) = video_of(&mut on_small_dsp(["--gpu", ""]));
     assert_eq!(report["decode_on"], "gpu");
-    let folder = tempdir().unwrap();
+    let folder = Folder::new();
     let mut without_gpu = on_small_dsp(["--gpu", "none"]);
-    without_gpu.arg("-o").arg(folder.path().join("v.y4m"));
+    without_gpu.flag("-o", folder.join("v.y4m"));
     without_gpu.refuses(&["MiB do not fit", "address space"]);
 }

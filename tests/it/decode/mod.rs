@@ -14,35 +14,33 @@ use heterovdiff::host::decoder::{Backend, format};
 use heterovdiff_reference::decoder::Case;
 use heterovdiff_reference::metrics::psnr;
 use serde_json::Value;
-use tempfile::tempdir;
 
-use crate::support::{Golden, Run, heterovdiff, tensor};
+use crate::support::*;
 
 const WHOLE: usize = usize::MAX;
 const MIB: u64 = 1 << 20;
 /// 49 frames of 832x480.
 const REAL: [usize; 3] = [13, 60, 104];
 
-const CPU: &[&str] = &["--decode-on", "cpu"];
-const GPU: &[&str] = &["--decode-on", "gpu"];
-const MODEL: &[&str] = &["--decode-on", "npu", "--npu", "model"];
-const QEMU: &[&str] = &["--decode-on", "npu", "--npu", "qemu"];
+const VAE: &str = "vae/diffusion_pytorch_model.safetensors";
+
+const CPU: &str = "--decode-on cpu";
+const GPU: &str = "--decode-on gpu";
+const MODEL: &str = "--decode-on npu --npu model";
+const QEMU: &str = "--decode-on npu --npu qemu";
 
 /// `decode` of the golden set's final latent.
 fn decode(golden: &Golden) -> Command {
-    let mut command = heterovdiff(["decode", "--tensor", "step5.latent", "--latent"]);
-    command
-        .arg(golden.expected_file())
-        .arg("--model")
-        .arg(golden.checkpoint());
+    let mut command = golden.command("decode --tensor step5.latent");
+    command.flag("--latent", golden.expected_file());
     command
 }
 
 /// The video and the report.
 fn video_of(command: &mut Command) -> (Vec<f32>, Value) {
-    let folder = tempdir().unwrap();
-    let output = folder.path().join("video.safetensors");
-    let report = command.args(["--json", "-o"]).arg(&output).prints_json();
+    let folder = Folder::new();
+    let output = folder.join("video.safetensors");
+    let report = command.arg("--json").flag("-o", &output).prints_json();
     (tensor(&output, "video").1, report)
 }
 

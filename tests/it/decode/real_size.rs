@@ -6,11 +6,10 @@ use serde_json::Value;
 
 use super::{CPU, GPU, MIB, MODEL, REAL, at_least};
 use crate::checkpoints::synthetic::{self, MICRO, Sizes};
-use crate::checkpoints::with_peak_bytes;
-use crate::support::{heterovdiff, tensor, write_tensor};
+use crate::support::*;
 
 /// The video of the first `frames` latent frames, from a process that kept to the default limit.
-fn decode(engine: &[&str], frames: usize) -> Vec<f32> {
+fn decode(engine: &str, frames: usize) -> Vec<f32> {
     let (checkpoint, _) = Sizes {
         vae_dim: synthetic::REAL.vae_dim,
         vae_resnets: synthetic::REAL.vae_resnets,
@@ -23,9 +22,9 @@ fn decode(engine: &[&str], frames: usize) -> Vec<f32> {
     let values: Vec<f32> = (0..16).flat_map(channel).collect();
     write_tensor(&latent, "latent", &shape, &values);
 
-    let mut command = heterovdiff(["decode", "--json", "--model"]);
-    command.arg(&checkpoint).args(engine);
-    command.arg("--latent").arg(&latent).arg("-o").arg(&video);
+    let mut command = heterovdiff("decode --json");
+    command.flag("--model", &checkpoint).flags(engine);
+    command.flag("--latent", &latent).flag("-o", &video);
     let (report, peak) = with_peak_bytes(&command);
     let report: Value = serde_json::from_str(&report).unwrap();
     println!("{} MiB resident: {report}", peak / MIB);
@@ -34,7 +33,7 @@ fn decode(engine: &[&str], frames: usize) -> Vec<f32> {
 }
 
 /// The decoder is causal, so a shorter clip is the start of the whole one.
-fn check(engine: &[&str], bound: f64, compared_frames: usize) {
+fn check(engine: &str, bound: f64, compared_frames: usize) {
     let (video, expected) = (decode(engine, REAL[0]), decode(CPU, compared_frames));
     let planes = video.chunks(video.len() / 3);
     let start = planes.flat_map(|plane| &plane[..expected.len() / 3]);

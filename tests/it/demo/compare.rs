@@ -4,36 +4,28 @@ use std::path::Path;
 use std::process::Command;
 
 use heterovdiff::wan::Model;
-use heterovdiff_layout::{BlockVector, BlockWeights};
 use heterovdiff_reference::{bounds, metrics};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{PROMPT, SEED, on_checkpoint};
-use crate::support::{Golden, Run, heterovdiff, read, tensor};
+use crate::checkpoints::static_scales;
+use crate::support::*;
 
 const LEAST_NPU_DB: f64 = 35.0;
 const LEAST_GPU_DB: f64 = 30.0;
 
 /// `subcommand` on the golden set `small`, at a size that is quick.
 fn on_small(subcommand: &str, folder: &Path) -> Command {
-    let mut command = heterovdiff([subcommand, "--frames=5", "--width=32", "--height=16"]);
+    let mut command = Golden::small().command(subcommand);
     command
-        .arg("--model")
-        .arg(Golden::small().checkpoint())
+        .flags("--frames=5 --width=32 --height=16")
         .current_dir(folder);
     command
 }
 
-fn number(report: &Value, pointer: &str) -> f64 {
-    report
-        .pointer(pointer)
-        .and_then(Value::as_f64)
-        .unwrap_or_else(|| panic!("no {pointer} in {report}"))
-}
-
 #[test]
 fn each_path_keeps_the_trained_picture() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = Folder::new();
     let mut compare = on_checkpoint("compare");
     let report = compare
         .args(["--prompt", PROMPT, SEED, "--json"])
@@ -44,33 +36,25 @@ fn each_path_keeps_the_trained_picture() {
         ("gpu", LEAST_GPU_DB),
         ("cut", LEAST_GPU_DB),
     ] {
-        assert!(
-            number(&report, &format!("/paths/{path}/psnr")) >= least,
-            "{}",
-            report["paths"]
-        );
-        assert!((0.9..1.0).contains(&number(&report, &format!("/paths/{path}/ssim"))));
+        let scores = &report["paths"][path];
+        assert!(scores["psnr"].number() >= least, "{path}: {scores}");
+        assert!((0.9..1.0).contains(&scores["ssim"].number()));
     }
-    assert_eq!(
-        (
-            &report["cut"],
-            report["block_errors"].as_array().unwrap().len()
-        ),
-        (&json!(5), 18)
-    );
+    assert_eq!(report["cut"], 5);
+    assert_eq!(report["block_errors"].items().len(), 18);
     for execution in 0..18 {
         for (engine, most) in [
             ("npu", bounds::BLOCK_UPDATE_NPU),
             ("gpu", bounds::BLOCK_UPDATE_GPU),
         ] {
-            let error = number(&report, &format!("/block_errors/{execution}/{engine}"));
+            let error = report["block_errors"][execution][engine].number();
             assert!(
                 0.0 < error && error <= most,
                 "{execution} on the {engine}: {error}"
             );
         }
     }
-    let size = &read(&folder.path().join("compare.png"))[16..24];
+    let size = &read(&folder.join("compare.png"))[16..24];
     assert_eq!(
         size,
         [5 * 128_u32, 4 * 128].map(u32::to_be_bytes).as_flattened()
@@ -79,58 +63,51 @@ fn each_path_keeps_the_trained_picture() {
 
 #[test]
 fn compare_reports_the_videos_that_generate_makes() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = Folder::new();
     let flags = [
         "--prompt=a cat",
         "--steps=2",
         "--guidance=3",
         "--negative-prompt=rain",
     ];
-    let mut compare = on_small("compare", folder.path());
+    let mut compare = on_small("compare", &folder);
     let report = compare
         .args(flags)
-        .args(["--samples=2", "--vbench=scored", "--json"])
+        .flags("--samples=2 --vbench=scored --json")
         .prints_json();
     let [fp32, npu] = ["fp32", "npu"].map(|schedule| {
-        let mut generate = on_small("generate", folder.path());
-        generate
-            .args(flags)
-            .args(["--seed=1", "-o=video.safetensors", "--schedule", schedule])
-            .succeeds();
-        tensor(&folder.path().join("video.safetensors"), "video").1
+        let mut generate = on_small("generate", &folder);
+        generate.args(flags).flag("--schedule", schedule);
+        let [_, video] = generate.arg("--seed=1").generates();
+        video
     });
-    assert!(
-        (number(&report, "/videos/1/paths/npu/psnr") - metrics::psnr(&npu, &fp32)).abs() < 0.01
-    );
+    let reported = report["videos"][1]["paths"]["npu"]["psnr"].number();
+    assert!((reported - metrics::psnr(&npu, &fp32)).abs() < 0.01);
     for path in ["fp32", "npu", "gpu", "cut"] {
         for sample in 0..2 {
-            assert!(
-                folder
-                    .path()
-                    .join(format!("scored/{path}/a cat-{sample}.mp4"))
-                    .is_file()
-            );
+            let video = folder.join(format!("scored/{path}/a cat-{sample}.mp4"));
+            assert!(video.is_file());
         }
     }
 }
 
 #[test]
 fn a_prompt_that_is_not_a_file_name_is_refused_for_vbench() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = Folder::new();
     for prompt in ["../up", "two\nlines", &"a".repeat(250)] {
-        let mut compare = on_small("compare", folder.path());
+        let mut compare = on_small("compare", &folder);
         compare
             .args(["--vbench=scored", "--prompt=fine", "--prompt", prompt])
             .refuses(&["prompt 2", "file name"]);
     }
-    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    assert_eq!(names(&folder).len(), 0);
 }
 
 #[test]
 fn calibrated_scales_are_stored_and_can_be_selected() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = Folder::new();
     let run = |subcommand, flags: &[&str]| {
-        on_small(subcommand, folder.path())
+        on_small(subcommand, &folder)
             .args(["--prompt=a cat", "--json"])
             .args(flags)
             .prints_json()
@@ -147,21 +124,10 @@ fn calibrated_scales_are_stored_and_can_be_selected() {
         .map(|(a, b)| a.max(*b));
     assert!(first != second && larger.eq(both.as_flattened().iter().copied()));
 
-    let model = Model::open(folder.path().join("model.hvd")).unwrap();
-    let mut region = vec![0; model.layout().bytes()];
-    model.fill_block(3, &mut region).unwrap();
-    assert_eq!(
-        BlockWeights::new(model.layout(), &region)
-            .unwrap()
-            .vector(BlockVector::StaticScales),
-        both[3]
-    );
+    let model = Model::open(folder.join("model.hvd")).unwrap();
+    assert_eq!(static_scales(&model, 3), both[3]);
     // Cross-attention's keys read the projected prompt, whose largest value can be had directly.
-    let prompt = Model::open(Golden::small().checkpoint())
-        .unwrap()
-        .encode(&["a cat"])
-        .unwrap()
-        .remove(0);
+    let prompt = encoded(&Golden::small().model(), "a cat");
     let contexts = model
         .experts()
         .iter()
@@ -171,16 +137,14 @@ fn calibrated_scales_are_stored_and_can_be_selected() {
         contexts.map(f32::abs).fold(0.0, f32::max) / 127.0
     );
 
-    let error = |flags| number(&run("compare", flags), "/paths/gpu/latent");
-    let (per_token, fixed) = (
-        error(&[]),
-        error(&["--artifact=model.hvd", "--static-scales"]),
-    );
+    let error = |flags| run("compare", flags)["paths"]["gpu"]["latent"].number();
+    let per_token = error(&[]);
+    let fixed = error(&["--artifact=model.hvd", "--static-scales"]);
     assert!(
         per_token < fixed && fixed < 2.0 * bounds::LATENT_GPU,
         "{per_token}, {fixed}"
     );
-    on_small("compare", folder.path())
-        .args(["--prompt=a", "--static-scales"])
+    on_small("compare", &folder)
+        .flags("--prompt=a --static-scales")
         .refuses(&["calibrate"]);
 }

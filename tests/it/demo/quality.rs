@@ -1,10 +1,8 @@
 //! Whether the videos show what their prompts say.
 
-use std::fs;
-
 use super::pixels::{COLOURS, DIRECTIONS, Sighting};
 use super::{on_checkpoint, sighting_in};
-use crate::support::Run;
+use crate::support::*;
 
 const PAIRS: usize = 40;
 const SHAPES: [&str; 3] = ["ball", "square", "triangle"];
@@ -29,30 +27,18 @@ fn prompt(index: usize) -> String {
 }
 
 fn percent_right(flags: &[&str]) -> f64 {
-    let folder = tempfile::tempdir().unwrap();
-    let prompts = folder.path().join("prompts.txt");
-    fs::write(&prompts, Vec::from_iter((0..PAIRS).map(prompt)).join("\n")).unwrap();
+    let folder = Folder::new();
+    let prompts = Vec::from_iter((0..PAIRS).map(prompt)).join("\n");
     let mut generate = on_checkpoint("generate");
-    generate
-        .args(["--seed=1000", "--seed-step=1"])
-        .args(flags)
-        .arg("--prompts")
-        .arg(prompts);
-    let report = generate
-        .arg("--json")
-        .arg("-o")
-        .arg(folder.path().join("video.safetensors"))
-        .prints_json();
+    generate.flag("--prompts", folder.write("prompts.txt", prompts));
+    generate.flags("--seed=1000 --seed-step=1 -o video.safetensors --json");
+    let report = generate.args(flags).current_dir(&folder).prints_json();
     assert!(
         report["no_gpu"].is_null() && report["failures"][0].is_null(),
         "{report}"
     );
     let is_right = |&index: &usize| {
-        let seen = sighting_in(
-            &folder
-                .path()
-                .join(format!("video-{:04}.safetensors", index + 1)),
-        );
+        let seen = sighting_in(&folder.join(format!("video-{:04}.safetensors", index + 1)));
         println!("{}: {seen:?}", prompt(index));
         seen == Some(scene(index).0)
     };

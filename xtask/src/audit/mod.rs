@@ -1,6 +1,9 @@
 //! `cargo xtask audit`: static checks on the library that ships.
 
 mod file;
+#[allow(dead_code, reason = "two of its functions are `doctor`'s")]
+#[path = "../../../src/commands/doctor/library.rs"]
+mod loader;
 mod opcodes;
 mod qfloat;
 mod stack;
@@ -13,11 +16,9 @@ use std::fmt::Display;
 use anyhow::ensure;
 use heterovdiff_layout::message::{RPC_STACK_BYTES, WORKER_STACK_BYTES};
 
+pub use self::loader::ENTRY;
 use crate::disassembly::{Function, Library, Packet};
 use crate::dsp::{self, Arch};
-
-/// The one function that the library exports.
-pub const ENTRY: &str = "heterovdiff_skel_handle_invoke";
 
 const THREADS: [Thread; 2] = [
     Thread {
@@ -100,10 +101,8 @@ pub fn embedded(library: &Library, entry: &'static str, stack_bytes: u32) -> any
         println!("{arch}: {rule:?}: {message}");
     }
     ensure!(faults.is_empty(), "the audit found {} faults", faults.len());
-    println!(
-        "{arch}: audit passed; stack at most {} KiB",
-        bounds[0].div_ceil(1024)
-    );
+    let kibibytes = bounds[0].div_ceil(1024);
+    println!("{arch}: audit passed; stack at most {kibibytes} KiB");
     Ok(())
 }
 

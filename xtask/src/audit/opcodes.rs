@@ -1,7 +1,7 @@
 //! Only instructions that the hardware has, and HMX words in legal packets.
 
 use super::{Findings, Rule};
-use crate::disassembly::{Function, Instruction, Library, Packet, UNKNOWN, hmx};
+use crate::disassembly::{Function, Instruction, Library, Packet, UNKNOWN, hmx, unit_packet};
 
 /// The float HVX without a qfloat result that every version has. V79 dropped the rest, which then
 /// returns zeros without a fault.
@@ -52,7 +52,8 @@ fn is_on_every_version(instruction: &Instruction) -> bool {
     yields_qfloat && is_arithmetic || is_comparison || FLOAT_FORMS.contains(&form.as_str())
 }
 
-/// An activation must be followed by its weight in one packet. We put nothing else beside HMX.
+/// An activation must be followed by its weight in one packet. We put nothing else beside HMX, and
+/// issue only the packets that `hvx-hmx-sys` declares.
 fn check_hmx_packet(function: &Function, packet: &Packet, findings: &mut Findings) {
     if !packet.instructions.iter().any(Instruction::is_hmx) {
         return;
@@ -64,13 +65,7 @@ fn check_hmx_packet(function: &Function, packet: &Packet, findings: &mut Finding
         [first, second] => is_activation(first) && is_weight(second),
         _ => false,
     };
-    if !is_legal {
-        let texts: Vec<_> = packet
-            .instructions
-            .iter()
-            .map(ToString::to_string)
-            .collect();
-        let message = format!("{{ {} }}", texts.join("; "));
-        findings.add_at(Rule::HmxPairs, function, packet, message);
+    if !is_legal || unit_packet(&packet.instructions).is_err() {
+        findings.add_at(Rule::HmxPairs, function, packet, packet);
     }
 }

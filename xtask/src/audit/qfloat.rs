@@ -54,10 +54,7 @@ impl Contents {
 
 pub fn check(library: &Library, findings: &mut Findings) {
     for function in &library.functions {
-        if function
-            .instructions()
-            .any(|(_, found)| found.is_float_hvx())
-        {
+        if function.has_float_hvx() {
             for (packet, before) in function.packets.iter().zip(contents(function)) {
                 check_reads(function, packet, before, findings);
             }
@@ -92,16 +89,11 @@ fn contents(function: &Function) -> Vec<Contents> {
 fn check_reads(function: &Function, packet: &Packet, before: Contents, findings: &mut Findings) {
     let forwarded = before.after(packet, |suffix| matches!(suffix, "cur" | "tmp"));
     let written = before.after(packet, |_| true);
-    for instruction in packet
-        .instructions
-        .iter()
-        .filter(|found| !is_zeroing(found))
-    {
+    for instruction in packet.instructions.iter().filter(|one| !is_zeroing(one)) {
         for vector in instruction.vector_reads() {
-            let seen = if vector.suffix == "new" {
-                written
-            } else {
-                forwarded
+            let seen = match vector.suffix {
+                "new" => written,
+                _ => forwarded,
             };
             let (wrong, fault) = if vector.is_qfloat() {
                 (seen.plain, "reads a qfloat that was loaded or copied")
@@ -109,12 +101,8 @@ fn check_reads(function: &Function, packet: &Packet, before: Contents, findings:
                 (seen.qfloat, "stores, copies or alters a qfloat")
             };
             if wrong & mask(vector.registers()) != 0 {
-                findings.add_at(
-                    Rule::Qfloat,
-                    function,
-                    packet,
-                    format!("`{instruction}` {fault}"),
-                );
+                let message = format!("`{instruction}` {fault}");
+                findings.add_at(Rule::Qfloat, function, packet, message);
             }
         }
     }

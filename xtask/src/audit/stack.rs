@@ -27,10 +27,7 @@ pub fn check(
     findings: &mut Findings,
 ) -> anyhow::Result<Vec<u32>> {
     let functions = &library.functions;
-    let mut frames: Vec<u32> = functions
-        .iter()
-        .map(|found| frame(found, findings))
-        .collect();
+    let mut frames = Vec::from_iter(functions.iter().map(|found| frame(found, findings)));
     let mut calls = direct_calls(library);
     for cycle in tarjan_scc(&calls) {
         if cycle.len() > 1 || calls.contains_edge(cycle[0], cycle[0]) {
@@ -44,12 +41,8 @@ pub fn check(
         }
     }
 
-    let entry_of = |thread: &Thread| {
-        functions
-            .iter()
-            .position(|f| f.name.ends_with(thread.entry))
-    };
-    let entries: Vec<_> = threads.iter().map(entry_of).collect();
+    let entry_of = |name| functions.iter().position(|f| f.name.ends_with(name));
+    let entries: Vec<_> = threads.iter().map(|one| entry_of(one.entry)).collect();
     let mut targets = addresses_taken(library)?;
     targets.retain(|&target| !entries.contains(&Some(target)));
     for (caller, function) in functions.iter().enumerate() {
@@ -76,10 +69,8 @@ pub fn check(
             return 0;
         };
         if bound > limit {
-            findings.add(
-                Rule::Stack,
-                format!("{name} may use {bound} of {limit} bytes"),
-            );
+            let message = format!("{name} may use {bound} of {limit} bytes");
+            findings.add(Rule::Stack, message);
         }
         bound
     });
@@ -134,19 +125,17 @@ fn addresses_taken(library: &Library) -> anyhow::Result<BTreeSet<usize>> {
     let packets = library.functions.iter().flat_map(|found| &found.packets);
     let in_code = packets.flat_map(|packet| packet.pc_relative_addresses());
     let addresses = in_data.chain(in_code);
-    Ok(addresses
-        .filter_map(|address| library.function_at(address))
-        .collect())
+    let functions = addresses.filter_map(|address| library.function_at(address));
+    Ok(functions.collect())
 }
 
 fn calls_indirectly(function: &Function) -> bool {
-    function
-        .transfers()
-        .any(|(index, transfer)| match transfer {
-            Transfer::IndirectCall(_) => true,
-            Transfer::IndirectJump(register) => !is_switch(function, index, register),
-            _ => false,
-        })
+    let mut transfers = function.transfers();
+    transfers.any(|(index, transfer)| match transfer {
+        Transfer::IndirectCall(_) => true,
+        Transfer::IndirectJump(register) => !is_switch(function, index, register),
+        _ => false,
+    })
 }
 
 /// A switch adds its table's address to an entry; a tail call jumps to what it loaded.

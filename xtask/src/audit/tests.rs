@@ -83,6 +83,32 @@ fn the_default_link_fails() {
 }
 
 #[test]
+fn thread_local_storage_and_a_relocation_in_code_fail_for_doctor_too() {
+    use object::{Object, ObjectSection};
+    for (rule, reason) in [
+        (Rule::Segments, "thread-local"),
+        (Rule::Relocations, "read-only"),
+    ] {
+        let rules = broken_rules_with(CLEAN, Arch::V79, |object, library| {
+            dsp::link_library(object, library)?;
+            let mut bytes = std::fs::read(library)?;
+            let file = object::File::parse(&*bytes)?;
+            let relocations = file.section_by_name(".rela.plt").unwrap().address() as usize;
+            // The type of the third segment, or the address that the first relocation fills in.
+            let (at, word) = match rule {
+                Rule::Segments => (52 + 2 * 32, object::elf::PT_TLS.0),
+                _ => (relocations, 0),
+            };
+            bytes[at..][..4].copy_from_slice(&word.to_le_bytes());
+            let error = loader::check_layout(&bytes, None).unwrap_err();
+            assert!(error.to_string().contains(reason), "{error}");
+            Ok(std::fs::write(library, bytes)?)
+        });
+        assert_eq!(rules, [rule]);
+    }
+}
+
+#[test]
 fn unlisted_and_strong_imports_fail() {
     let bodies = [
         ".weak qurt_hmx_lock\ncall qurt_hmx_lock",
@@ -114,11 +140,13 @@ fn a_malformed_hmx_word_fails() {
 }
 
 #[test]
-fn unpaired_hmx_words_fail() {
+fn unpaired_or_undeclared_hmx_words_fail() {
     let bodies = [
         ".word 0x9200C1E2, 0x9202E3EF",
         ".word 0x920263EF, 0x9200C1E2",
         ".word 0x920041E2, 0x7F00C000",
+        // An FP16 activation with an integer weight.
+        ".word 0x920041E2, 0x9202E3E0",
     ];
     assert_breaks(Rule::HmxPairs, &bodies);
 }

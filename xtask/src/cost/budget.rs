@@ -37,10 +37,9 @@ pub fn of(report: &Report) -> anyhow::Result<Budget> {
         ("token", &report.token),
     ] {
         let work: Budget = serde_json::from_value(serde_json::to_value(run.total.work)?)?;
-        budget.extend(
-            work.into_iter()
-                .map(|(key, count)| (format!("{name} {key}"), count)),
-        );
+        for (key, count) in work {
+            budget.insert(format!("{name} {key}"), count);
+        }
         let microseconds = (run.total.seconds.overlapped * 1e6) as u64;
         budget.insert(format!("{name} microseconds"), microseconds);
     }

@@ -16,15 +16,10 @@ const SERIES: [(&str, &str); 4] = [
 ];
 
 pub fn draw(title: &str, run: &Run) -> String {
-    let times = run
-        .kernels
-        .iter()
-        .map(|kernel| kernel.cost.seconds.overlapped);
+    let times = run.kernels.iter().map(|one| one.cost.seconds.overlapped);
     let scale = BARS / times.fold(0.0, f64::max);
-    let (width, height) = (
-        LABELS + BARS + 130.0,
-        TOP + ROW * run.kernels.len() as f64 + 8.0,
-    );
+    let width = LABELS + BARS + 130.0;
+    let height = TOP + ROW * run.kernels.len() as f64 + 8.0;
     let text = |x: f64, y: f64, style: &str, text: &str| {
         format!("<text x=\"{x:.1}\" y=\"{y:.1}\"{style}>{text}</text>\n")
     };
@@ -52,12 +47,8 @@ pub fn draw(title: &str, run: &Run) -> String {
             svg += &bar(LABELS, y + BAR * f64::from(at), seconds * scale, colour);
         }
         let note = format!("{:.1} ms, {}", seconds.overlapped * 1e3, kernel.bound);
-        svg += &text(
-            LABELS + seconds.overlapped * scale + 8.0,
-            y + 18.0,
-            "",
-            &note,
-        );
+        let x = LABELS + seconds.overlapped * scale + 8.0;
+        svg += &text(x, y + 18.0, "", &note);
     }
     svg + "</svg>\n"
 }

@@ -19,13 +19,10 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(program: &Program, plan: &Plan) -> Self {
+        let bank = |bytes| vec![0; bytes + Tile::BYTES];
         Self {
             weights: vec![0; program.weights_len().div_ceil(4)],
-            banks: plan
-                .banks()
-                .iter()
-                .map(|bytes| vec![0; bytes + Tile::BYTES])
-                .collect(),
+            banks: plan.banks().iter().map(bank).collect(),
         }
     }
 
@@ -40,9 +37,8 @@ impl Memory {
 }
 
 pub fn program(base_dim: usize) -> anyhow::Result<Program> {
-    Ok(VaeShape::wan(base_dim)
-        .program(Input::SoftClamp { limit: 1.0 })?
-        .0)
+    let (program, _) = VaeShape::wan(base_dim).program(Input::SoftClamp { limit: 1.0 })?;
+    Ok(program)
 }
 
 /// What tells two steps of a program apart, other than where their buffers lie.
@@ -52,14 +48,10 @@ pub fn kind(step: &Step) -> Kind {
     let work = match step.work {
         Work::Prepare(work) => format!("prepare {}", work.odd_start),
         Work::Convolve(work) => {
-            let present = (
-                work.operands.map(|operand| operand.is_some()),
-                work.residual.is_some(),
-            );
-            format!(
-                "{:?}",
-                (present, work.kernel, work.operand_rows, work.row_above)
-            )
+            let operands = work.operands.map(|operand| operand.is_some());
+            let present = (operands, work.residual.is_some());
+            let traits = (present, work.kernel, work.operand_rows, work.row_above);
+            format!("{traits:?}")
         }
         Work::Attend(_) => String::new(),
     };
@@ -75,11 +67,8 @@ pub struct Decoder {
 impl Decoder {
     pub fn cost(&mut self, meter: &Meter, frames: usize) -> anyhow::Result<Run> {
         let program = program(96)?;
-        let plan = Plan::new(
-            &program,
-            [latent_frames(frames), 60, 104],
-            Format::HalfTiles,
-        )?;
+        let latent = [latent_frames(frames), 60, 104];
+        let plan = Plan::new(&program, latent, Format::HalfTiles)?;
         let mut memory = Memory::new(&program, &plan);
         let mut operations: BTreeMap<u32, Cost> = BTreeMap::new();
         counted(Mode::Dry, meter, |npu| {

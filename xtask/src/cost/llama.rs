@@ -6,7 +6,8 @@ use heterovdiff_layout::program::{
     Size, Tensor,
 };
 use hexagon_ops::Npu;
-use hexagon_ops::program::{self, Buffer, Prepared};
+
+use super::workloads;
 
 /// Tokens of the prompt that is modelled.
 pub const PROMPT: usize = 1024;
@@ -46,19 +47,7 @@ impl Llama {
 
     /// All layers and the last norm, on `tokens` new tokens that make `keys` in all.
     pub fn run(&self, npu: &mut Npu<'_>, tokens: usize, keys: usize) -> Result<(), Error> {
-        let builder = self.build();
-        let program = builder.program()?;
-        let mut plan = vec![0; program::plan_bytes(program)];
-        let prepared = Prepared::new(program, &mut plan)?;
-        // Zero pages, which a dry run never touches.
-        let pages = |slot| vec![0_u8; program.buffer_bytes(slot) + Tensor::CACHE_ALIGN];
-        let mut pages = [WEIGHTS, HIDDEN, TABLE, CACHES].map(pages);
-        let mut buffers = pages.each_mut().map(|bytes| {
-            let start = bytes.as_ptr().align_offset(Tensor::CACHE_ALIGN);
-            Buffer::writable(&mut bytes[start..])
-        });
-        let scratch = &mut vec![0; prepared.scratch_bytes()];
-        prepared.run(npu, &mut buffers, &[tokens, keys], scratch)
+        workloads::run(npu, self.build().program()?, &[], &[tokens, keys])
     }
 
     fn build(&self) -> Builder<'static> {

@@ -1,6 +1,6 @@
 //! Turns the counts of each phase into time.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::collections::{BTreeMap, HashMap};
 
 use hexagon_ops::hvx_hmx_sys::count::{self, Counts, Queued};
@@ -75,18 +75,11 @@ impl Cost {
 
     /// The busiest unit.
     pub fn bound(&self) -> &'static str {
-        let Seconds {
-            hvx,
-            hmx,
-            memory,
-            barriers,
-            ..
-        } = self.seconds;
         let units = [
-            (hvx, "HVX"),
-            (hmx, "HMX"),
-            (memory, "memory"),
-            (barriers, "barriers"),
+            (self.seconds.hvx, "HVX"),
+            (self.seconds.hmx, "HMX"),
+            (self.seconds.memory, "memory"),
+            (self.seconds.barriers, "barriers"),
         ];
         let busiest = units.into_iter().max_by(|a, b| a.0.total_cmp(&b.0));
         busiest.map_or("", |(_, unit)| unit)
@@ -134,8 +127,8 @@ impl<'a> Meter<'a> {
         std::mem::take(&mut self.state.borrow_mut().operations)
     }
 
-    pub fn with_loops<R>(&self, work: impl FnOnce(&mut HashMap<&'static str, HotLoop>) -> R) -> R {
-        work(&mut self.state.borrow_mut().loops)
+    pub fn loops(&self) -> RefMut<'_, HashMap<&'static str, HotLoop>> {
+        RefMut::map(self.state.borrow_mut(), |state| &mut state.loops)
     }
 
     /// Adds the thread's own work to `cost`, and returns its seconds.
@@ -146,7 +139,7 @@ impl<'a> Meter<'a> {
             plain_bytes: counts.plain_bytes,
             ..Work::default()
         };
-        let loops = &mut self.state.borrow_mut().loops;
+        let mut loops = self.loops();
         for used in &counts.loops {
             let known = loops.entry(used.function).or_insert_with(|| HotLoop {
                 cost: packets::find(self.library, used.function),

@@ -13,6 +13,9 @@ mod stalls;
 mod tables;
 #[cfg(test)]
 mod tests;
+#[allow(dead_code, reason = "only `heterovdiff` reads the times")]
+#[path = "../../../src/cli/costs.rs"]
+mod times;
 mod workloads;
 
 use std::path::PathBuf;
@@ -20,7 +23,7 @@ use std::path::PathBuf;
 use anyhow::ensure;
 
 use self::report::Report;
-use crate::disassembly::Library;
+use crate::disassembly::{Function, Library};
 use crate::dsp::{self, Arch};
 
 #[derive(clap::Args)]
@@ -31,7 +34,7 @@ pub struct Args {
     /// Only list the packets of the functions whose names contain this, with their stalls
     #[arg(long, value_name = "NAME")]
     show: Option<String>,
-    /// Fail if a target is missed or a count exceeds the checked-in budget
+    /// Fail if a target is missed, or a checked-in count, table or time differs from this run's
     #[arg(long)]
     check: bool,
     /// Rewrite the budget, the docs' tables and chart, and the times that `heterovdiff` prints
@@ -82,25 +85,20 @@ fn check(library: &Library, report: &Report) -> anyhow::Result<()> {
         filling.join("\n  ")
     );
     let missed: Vec<_> = budget::missed_targets(report).collect();
-    ensure!(
-        missed.is_empty(),
-        "targets are missed:\n  {}",
-        missed.join("\n  ")
-    );
+    let list = missed.join("\n  ");
+    ensure!(missed.is_empty(), "targets are missed:\n  {list}");
     let breaches = budget::breaches(&publish::budget()?, &budget::of(report)?);
     ensure!(
         breaches.is_empty(),
         "the counts left their budget:\n  {}\nIf that is meant, run `cargo xtask cost --update`.",
         breaches.join("\n  ")
     );
-    Ok(())
+    publish::check(report)
 }
 
 fn show(library: &Library, name: &str) -> anyhow::Result<()> {
-    let functions = library.functions.iter();
-    let found: Vec<_> = functions
-        .filter(|function| function.name.contains(name))
-        .collect();
+    let is_meant = |function: &&Function| function.name.contains(name);
+    let found: Vec<_> = library.functions.iter().filter(is_meant).collect();
     ensure!(
         !found.is_empty(),
         "no function of the library has `{name}` in its name"

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Add;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use serde::Serialize;
 
 use super::stalls::stalls;
-use crate::disassembly::{Function, Library, Transfer};
+use crate::disassembly::{Function, Library, Packet, Transfer};
 
 /// Issue slots of one thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -17,6 +17,10 @@ pub struct Slots {
 }
 
 impl Slots {
+    const fn new(packets: u64, stalls: u64) -> Self {
+        Self { packets, stalls }
+    }
+
     pub fn total(self) -> u64 {
         self.packets + self.stalls
     }
@@ -30,10 +34,7 @@ impl Add for Slots {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self {
-            packets: self.packets + other.packets,
-            stalls: self.stalls + other.stalls,
-        }
+        Self::new(self.packets + other.packets, self.stalls + other.stalls)
     }
 }
 
@@ -89,10 +90,8 @@ pub fn scalar_fills(functions: &[Function]) -> impl Iterator<Item = &str> {
             && function.instructions().any(|(_, found)| found.is_hvx())
             && function.transfers().any(|(_, found)| Some(found) == call)
     };
-    functions
-        .iter()
-        .filter(fills)
-        .map(|function| &*function.name)
+    let filling = functions.iter().filter(fills);
+    filling.map(|function| &*function.name)
 }
 
 /// A function's packets in an order in which only the edges that close loops go backward.
@@ -127,12 +126,8 @@ impl<'a> Flow<'a> {
     }
 
     fn edges(&self) -> impl Iterator<Item = (usize, usize)> {
-        let from = |&at: &usize| {
-            self.function.packets[at]
-                .successors
-                .iter()
-                .map(move |&to| (at, to))
-        };
+        let successors = |at: usize| &self.function.packets[at].successors;
+        let from = move |&at: &usize| successors(at).iter().map(move |&to| (at, to));
         self.order.iter().flat_map(from)
     }
 
@@ -144,10 +139,7 @@ impl<'a> Flow<'a> {
     fn step(&self, from: usize, to: usize) -> Slots {
         let (before, after) = (&self.function.packets[from], &self.function.packets[to]);
         let jumps = to != from + 1 && before.ends_loop == [false; 2];
-        Slots {
-            packets: 1,
-            stalls: u64::from(jumps || stalls(before, after)),
-        }
+        Slots::new(1, u64::from(jumps || stalls(before, after)))
     }
 
     /// The dearest forward path from `start` to each packet that it reaches.
@@ -189,20 +181,16 @@ pub fn measure(function: &Function) -> anyhow::Result<LoopCost> {
     let mut inside = Vec::new();
     for &(tail, head) in &closing {
         let body = flow.between(head, tail);
-        let instructions = || {
-            body.iter()
-                .flat_map(|&at| &function.packets[at].instructions)
-        };
+        let packets = || body.iter().map(|&at| &function.packets[at]);
+        let instructions = || packets().flat_map(|packet| &packet.instructions);
         if !instructions().any(|instruction| instruction.is_hvx()) {
             continue;
         }
         let nested = |&(_, other): &(usize, usize)| other != head && body.contains(&other);
         ensure!(!closing.iter().any(nested), "its loop holds another loop");
-        for transfer in instructions().filter_map(|instruction| instruction.transfer()) {
-            if let Transfer::Call(_) | Transfer::IndirectCall(_) = transfer {
-                bail!("its loop holds a call");
-            }
-        }
+        let is_call = |transfer| matches!(transfer, Transfer::Call(_) | Transfer::IndirectCall(_));
+        let calls = packets().flat_map(Packet::transfers).any(is_call);
+        ensure!(!calls, "its loop holds a call");
         let paths = flow.longest(head, |from, to| flow.step(from, to));
         let path = paths.get(&tail).context("its loop has two entries")?;
         let known = trips.entry(head).or_default();
@@ -219,19 +207,13 @@ pub fn measure(function: &Function) -> anyhow::Result<LoopCost> {
         paths.fold(Slots::default(), Slots::longer)
     };
     let trip = |at| trips.get(&at).copied().unwrap_or_default();
-    let outside = |from, to| {
-        if inside.contains(&to) {
-            Slots::default()
-        } else {
-            flow.step(from, to)
-        }
+    let outside = |from, to| match inside.contains(&to) {
+        true => Slots::default(),
+        false => flow.step(from, to),
     };
     Ok(LoopCost {
         trip: trip(0) + dearest(&|_, to| trip(to)),
-        entry: Slots {
-            packets: 1,
-            stalls: 0,
-        } + dearest(&outside),
+        entry: Slots::new(1, 0) + dearest(&outside),
     })
 }
 
@@ -239,28 +221,13 @@ pub fn measure(function: &Function) -> anyhow::Result<LoopCost> {
 pub fn listing(function: &Function) -> String {
     let mut text = format!("{}:\n", function.name);
     for (at, packet) in function.packets.iter().enumerate() {
-        let leads_here = |before: &&crate::disassembly::Packet| before.successors.contains(&at);
+        let leads_here = |before: &&Packet| before.successors.contains(&at);
         let mut before = function.packets.iter().filter(leads_here);
-        let mark = if before.any(|before| stalls(before, packet)) {
-            "stall"
-        } else {
-            ""
-        };
-        let instructions: Vec<_> = packet
-            .instructions
-            .iter()
-            .map(|i| i.text.as_str())
-            .collect();
-        let end = if packet.ends_loop == [false; 2] {
-            ""
-        } else {
-            " :endloop"
-        };
-        text += &format!(
-            "{:6x} {mark:5} {{ {} }}{end}\n",
-            packet.address,
-            instructions.join("; ")
-        );
+        let waits = before.any(|before| stalls(before, packet));
+        let mark = if waits { "stall" } else { "" };
+        let ends_loop = packet.ends_loop.contains(&true);
+        let end = if ends_loop { " :endloop" } else { "" };
+        text += &format!("{:6x} {mark:5} {packet}{end}\n", packet.address);
     }
     text
 }
@@ -268,7 +235,7 @@ pub fn listing(function: &Function) -> String {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::disassembly::{Instruction, Packet};
+    use crate::disassembly::Instruction;
 
     pub fn packet(text: &str) -> Packet {
         let instruction = |text: &str| Instruction {
@@ -310,32 +277,14 @@ pub(super) mod tests {
     #[test]
     fn a_stall_across_the_end_of_a_loop_is_charged() {
         let cost = measure(&function(&TEXTS, &[(2, 4)])).unwrap();
-        assert_eq!(
-            cost.trip,
-            Slots {
-                packets: 3,
-                stalls: 1
-            }
-        );
-        assert_eq!(
-            cost.entry,
-            Slots {
-                packets: 3,
-                stalls: 0
-            }
-        );
+        assert_eq!(cost.trip, Slots::new(3, 1));
+        assert_eq!(cost.entry, Slots::new(3, 0));
     }
 
     #[test]
     fn loops_in_a_row_add_up() {
         let cost = measure(&function(&TEXTS, &[(2, 2), (3, 4)])).unwrap();
-        assert_eq!(
-            cost.trip,
-            Slots {
-                packets: 3,
-                stalls: 0
-            }
-        );
+        assert_eq!(cost.trip, Slots::new(3, 0));
     }
 
     #[test]

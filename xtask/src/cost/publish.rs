@@ -1,22 +1,22 @@
-//! The checked-in files that hold the model's figures.
+//! The checked-in files that hold the cost model's figures.
 
-use std::collections::BTreeMap;
 use std::fs;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use serde_json::json;
 
 use super::budget::{self, Budget};
 use super::report::{Report, Run};
+use super::times::{BlockCosts, ClipCosts, NpuCosts};
 use super::workloads::SMALL_TOKENS;
 use super::{chart, tables};
 use crate::root;
 
 const BUDGET: &str = "xtask/src/cost/budget.json";
 const CHART: &str = "docs/npu-cost.svg";
-const PAGE: &str = "docs/npu-cost.md";
+const PAGE: &str = "docs/evidence.md";
 /// What `heterovdiff plan` and `heterovdiff bench npu` print.
-const TIMES: &str = "src/commands/plan/npu-cost.json";
+const TIMES: &str = "src/cli/npu-cost.json";
 
 const ASSUMPTIONS: [&str; 3] = [
     "NPU times are modelled from the V79 library's packets and a dry run, never checked on silicon",
@@ -37,6 +37,25 @@ pub fn budget() -> anyhow::Result<Budget> {
 }
 
 pub fn update(report: &Report) -> anyhow::Result<()> {
+    write(BUDGET, &format!("{:#}\n", json!(budget::of(report)?)))?;
+    published(report)?
+        .iter()
+        .try_for_each(|(path, text)| write(path, text))
+}
+
+/// Fails if a published figure is not that of `report`.
+pub fn check(report: &Report) -> anyhow::Result<()> {
+    for (path, text) in published(report)? {
+        ensure!(
+            read(path)? == text,
+            "{path} is out of date: run `cargo xtask cost --update`"
+        );
+    }
+    Ok(())
+}
+
+/// The path and the text of each file that shows figures.
+fn published(report: &Report) -> anyhow::Result<[(&'static str, String); 3]> {
     let clip = report.headline();
     let mut page = read(PAGE)?;
     for (name, table) in [
@@ -48,14 +67,11 @@ pub fn update(report: &Report) -> anyhow::Result<()> {
     ] {
         page = fill(&page, name, &table).with_context(|| format!("{PAGE} has no `{name}` mark"))?;
     }
-    write(PAGE, &page)?;
-    let title = format!(
-        "A semantic block at {} tokens on V79, modelled",
-        clip.tokens
-    );
-    write(CHART, &chart::draw(&title, &clip.block))?;
-    write(BUDGET, &format!("{:#}\n", json!(budget::of(report)?)))?;
-    write(TIMES, &format!("{:#}\n", times(report)))
+    let tokens = clip.tokens;
+    let title = format!("A semantic block at {tokens} tokens on V79, modelled");
+    let chart = chart::draw(&title, &clip.block);
+    let times = format!("{:#}\n", json!(times(report)));
+    Ok([(PAGE, page), (CHART, chart), (TIMES, times)])
 }
 
 /// Replaces what lies between two `<!-- name -->` marks.
@@ -66,28 +82,26 @@ fn fill(page: &str, name: &str, text: &str) -> Option<String> {
     Some([before, &mark, text, &mark, after].concat())
 }
 
-fn times(report: &Report) -> serde_json::Value {
+fn times(report: &Report) -> NpuCosts {
     let rounded = |seconds: f64| (seconds * 1e7).round() / 1e7;
-    let kernels = |run: &Run| -> BTreeMap<_, _> {
+    let block = |tokens, run: &Run| {
         let kernels = run.kernels.iter();
-        kernels
-            .map(|kernel| (kernel.name, rounded(kernel.cost.seconds.overlapped)))
-            .collect()
+        let kernels = kernels.map(|one| (one.name.into(), rounded(one.cost.seconds.overlapped)));
+        BlockCosts {
+            tokens,
+            block: rounded(run.total.seconds.overlapped),
+            kernels: kernels.collect(),
+        }
     };
-    let clips = report.clips.iter().map(|clip| {
-        json!({
-            "frames": clip.frames,
-            "tokens": clip.tokens,
-            "block": rounded(clip.block.total.seconds.overlapped),
-            "detail_block": rounded(clip.detail_block.total.seconds.overlapped),
-            "decode": rounded(clip.decode_seconds),
-            "kernels": kernels(&clip.block),
-        })
+    let clips = report.clips.iter().map(|clip| ClipCosts {
+        frames: clip.frames,
+        semantic: block(clip.tokens, &clip.block),
+        detail_block: rounded(clip.detail_block.total.seconds.overlapped),
+        decode: rounded(clip.decode_seconds),
     });
-    let small = json!({
-        "tokens": SMALL_TOKENS,
-        "block": rounded(report.small_block.total.seconds.overlapped),
-        "kernels": kernels(&report.small_block),
-    });
-    json!({ "assumptions": ASSUMPTIONS, "clips": clips.collect::<Vec<_>>(), "small": small })
+    NpuCosts {
+        assumptions: ASSUMPTIONS.map(String::from).into(),
+        clips: clips.collect(),
+        small: block(SMALL_TOKENS, &report.small_block),
+    }
 }

@@ -1,4 +1,4 @@
-//! The rates of a V79. `docs/npu-cost.md` says which are published and which are assumed.
+//! The rates of a V79. `docs/evidence.md` says which are published and which are assumed.
 
 /// Seconds of one core cycle.
 pub const CYCLE: f64 = 1.0 / 2.1e9;
@@ -26,7 +26,7 @@ pub const BARRIER: f64 = 1e-6;
 /// Operations a second.
 pub const HMX_PEAK: f64 = 14.8e12;
 pub const HMX_STEP: f64 = 2.0 * 32.0 * 32.0 * 32.0 / HMX_PEAK;
-/// One step and a store take 27 cycles.
+/// One HMX step and a store take 27 cycles.
 pub const HMX_STORE: f64 = 27.0 * CYCLE - HMX_STEP;
 pub const HMX_BIAS: f64 = HMX_STEP;
 

@@ -12,7 +12,10 @@ use super::llama::{LLAMA_3_2_1B, PROMPT};
 use super::meter::{Cost, Meter};
 use super::packets::{LoopCost, plain_name};
 use super::rates::{DMA_BANDWIDTH, HMX_PEAK};
-use super::workloads::{self, SMALL, SMALL_TOKENS, VALUES, tokens, wan};
+use super::times::dcm_block;
+use super::workloads::{
+    self, SMALL, SMALL_TOKENS, VALUES, cast, dequant, exact_cast, exp2, tokens,
+};
 use crate::disassembly::Library;
 
 /// The lengths of the clips that are modelled, at 832x480.
@@ -102,22 +105,21 @@ impl Run {
         }
     }
 
-    fn of(
+    fn of<E: Into<anyhow::Error>>(
         meter: &Meter,
-        kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), Error>,
+        kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), E>,
     ) -> anyhow::Result<Self> {
         workloads::counted(Mode::Dry, meter, kernel)?;
         Ok(Self::new(meter.take()))
     }
 
     fn llama(meter: &Meter, tokens: usize, keys: usize) -> anyhow::Result<Self> {
-        workloads::counted(Mode::Dry, meter, |npu| LLAMA_3_2_1B.run(npu, tokens, keys))?;
-        Ok(Self::new(meter.take()))
+        Self::of(meter, |npu| LLAMA_3_2_1B.run(npu, tokens, keys))
     }
 
     fn block(meter: &Meter, expert: Expert, frames: usize) -> anyhow::Result<Self> {
         Self::of(meter, |npu| {
-            workloads::block(npu, wan(), expert, tokens(frames), CONTEXT_ROWS)
+            workloads::block(npu, dcm_block(), expert, tokens(frames), CONTEXT_ROWS)
         })
     }
 }
@@ -130,11 +132,11 @@ impl Clip {
         block: Run,
     ) -> anyhow::Result<Self> {
         let tokens = tokens(frames);
-        let operations = wan().operations(Expert::Semantic, tokens, CONTEXT_ROWS) as f64;
+        let operations = dcm_block().operations(Expert::Semantic, tokens, CONTEXT_ROWS) as f64;
         Ok(Self {
             frames,
             tokens,
-            scratch_bytes: block::range_scratch_bytes(&wan(), tokens, CONTEXT_ROWS),
+            scratch_bytes: block::range_scratch_bytes(&dcm_block(), tokens, CONTEXT_ROWS),
             share_of_hmx_peak: operations / HMX_PEAK / block.total.seconds.overlapped,
             block,
             detail_block: Run::block(meter, Expert::Detail, frames)?,
@@ -147,12 +149,9 @@ impl Report {
     pub fn new(library: &Library) -> anyhow::Result<Self> {
         let mut meter = Meter::new(library);
         let mut headline = Some(Run::block(&meter, Expert::Semantic, HEADLINE_FRAMES)?);
-        let uses: BTreeMap<_, _> = meter.with_loops(|loops| {
-            loops
-                .iter()
-                .map(|(&name, found)| (name, (found.entries, found.trips)))
-                .collect()
-        });
+        let uses: BTreeMap<_, _> = (meter.loops().iter())
+            .map(|(&name, found)| (name, (found.entries, found.trips)))
+            .collect();
         let mut decoder = Decoder::default();
         let mut report = Self {
             source: "modelled from the V79 library's packets and a dry run; never checked on silicon",
@@ -172,69 +171,56 @@ impl Report {
                 Some(block) => block,
                 None => Run::block(&meter, Expert::Semantic, frames)?,
             };
-            report
-                .clips
-                .push(Clip::new(&meter, &mut decoder, frames, block)?);
+            let clip = Clip::new(&meter, &mut decoder, frames, block)?;
+            report.clips.push(clip);
         }
         report.add_block_figures();
         report.add_llama_figures();
-
-        type Elementwise = fn(&mut Npu<'_>) -> Result<(), Error>;
-        for (keys, kernel) in [
-            (
-                ["exp2_packets_per_64", "exp2_stalls_per_64"],
-                workloads::exp2 as Elementwise,
-            ),
-            (
-                ["cast_packets_per_64", "cast_stalls_per_64"],
-                workloads::cast,
-            ),
-            (
-                ["exact_cast_packets_per_64", "exact_cast_stalls_per_64"],
-                workloads::exact_cast,
-            ),
-            (
-                ["dequant_packets_per_64", "dequant_stalls_per_64"],
-                workloads::dequant,
-            ),
-        ] {
-            let work = Run::of(&meter, kernel)?.total.work;
-            let per_64 =
-                [work.loop_packets, work.stalls].map(|count| count as f64 * 64.0 / VALUES as f64);
-            report.figures.extend(keys.into_iter().zip(per_64));
-        }
+        report.add_elementwise_figures(&meter)?;
         report.add_pessimistic_figures(&mut meter)?;
 
-        meter.with_loops(|loops| {
-            for (function, found) in loops.drain() {
-                let name = plain_name(function)
-                    .trim_start_matches("hexagon_ops::")
-                    .to_owned();
-                let (block_entries, block_trips) = uses.get(function).copied().unwrap_or_default();
-                match found.cost {
-                    Err(error) => report.problems.push(format!("{name}: {error}")),
-                    Ok(cost) => {
-                        let known = report.loops.entry(name).or_insert(Loop {
-                            cost,
-                            values_per_trip: found.values_per_trip,
-                            block_entries: 0,
-                            block_trips: 0,
-                        });
-                        known.block_entries += block_entries;
-                        known.block_trips += block_trips;
-                    }
+        for (function, found) in meter.loops().drain() {
+            let name = plain_name(function);
+            let name = name.trim_start_matches("hexagon_ops::");
+            let (block_entries, block_trips) = uses.get(function).copied().unwrap_or_default();
+            match found.cost {
+                Err(error) => report.problems.push(format!("{name}: {error}")),
+                Ok(cost) => {
+                    let known = report.loops.entry(name.into()).or_insert(Loop {
+                        cost,
+                        values_per_trip: found.values_per_trip,
+                        block_entries: 0,
+                        block_trips: 0,
+                    });
+                    known.block_entries += block_entries;
+                    known.block_trips += block_trips;
                 }
             }
-        });
+        }
         report.problems.sort();
         Ok(report)
     }
 
+    fn add_elementwise_figures(&mut self, meter: &Meter) -> anyhow::Result<()> {
+        let mut add = |keys: [&'static str; 2], kernel: fn(&mut Npu<'_>) -> Result<(), Error>| {
+            let work = Run::of(meter, kernel)?.total.work;
+            let per_64 =
+                [work.loop_packets, work.stalls].map(|count| count as f64 * 64.0 / VALUES as f64);
+            self.figures.extend(keys.into_iter().zip(per_64));
+            anyhow::Ok(())
+        };
+        add(["exp2_packets_per_64", "exp2_stalls_per_64"], exp2)?;
+        add(["cast_packets_per_64", "cast_stalls_per_64"], cast)?;
+        add(
+            ["exact_cast_packets_per_64", "exact_cast_stalls_per_64"],
+            exact_cast,
+        )?;
+        add(["dequant_packets_per_64", "dequant_stalls_per_64"], dequant)
+    }
+
     pub fn headline(&self) -> &Clip {
-        let found = self
-            .clips
-            .iter()
-            .find(|clip| clip.frames == HEADLINE_FRAMES);
+        let mut clips = self.clips.iter();
+        let found = clips.find(|clip| clip.frames == HEADLINE_FRAMES);
         found.expect("it is one of `FRAMES`")
     }
 
@@ -262,33 +248,20 @@ impl Report {
     }
 
     fn add_block_figures(&mut self) {
-        let Clip {
-            tokens,
-            block,
-            detail_block,
-            ..
-        } = self.headline();
-        let mut attention = Cost::default();
-        for kernel in &block.kernels {
-            if kernel.operation == Operation::SelfAttention {
-                attention.add(&kernel.cost);
-            }
-        }
-        let vectors = (tokens * tokens) as f64 * f64::from(wan().heads) / 64.0;
-        let packets = (attention.work.loop_packets + attention.work.other_packets) as f64;
+        let clip = self.headline();
+        let [block, detail] = [&clip.block, &clip.detail_block].map(|run| run.total.seconds);
+        let mut kernels = clip.block.kernels.iter();
+        let attention = kernels.find(|kernel| kernel.operation == Operation::SelfAttention);
+        let work = attention.expect("a block has self-attention").cost.work;
+        let vectors = clip.tokens.pow(2) as f64 * f64::from(dcm_block().heads) / 64.0;
+        let packets = (work.loop_packets + work.other_packets) as f64;
         let shares = self.clips.iter().map(|clip| clip.share_of_hmx_peak);
         let figures = [
             ("softmax_packets_per_64", packets / vectors),
-            (
-                "softmax_stalls_per_64",
-                attention.work.stalls as f64 / vectors,
-            ),
-            ("block_seconds", block.total.seconds.overlapped),
-            ("block_seconds_serial", block.total.seconds.serial),
-            (
-                "detail_block_seconds",
-                detail_block.total.seconds.overlapped,
-            ),
+            ("softmax_stalls_per_64", work.stalls as f64 / vectors),
+            ("block_seconds", block.overlapped),
+            ("block_seconds_serial", block.serial),
+            ("detail_block_seconds", detail.overlapped),
             ("decode_seconds", self.decode.total.seconds.overlapped),
             ("least_share_of_hmx_peak", shares.fold(1.0, f64::min)),
         ];

@@ -12,14 +12,9 @@ const ALU: [&str; 20] = [
 /// Whether `after` waits for `before`.
 pub fn stalls(before: &Packet, after: &Packet) -> bool {
     let written = |packet: &Packet, wanted: &dyn Fn(&str) -> bool| -> Vec<u8> {
-        let vectors = packet
-            .instructions
-            .iter()
-            .flat_map(Instruction::vector_writes);
-        vectors
-            .filter(|v| wanted(v.suffix))
-            .flat_map(|v| v.registers())
-            .collect()
+        let vectors = packet.instructions.iter().flat_map(|i| i.vector_writes());
+        let vectors = vectors.filter(|v| wanted(v.suffix));
+        vectors.flat_map(|v| v.registers()).collect()
     };
     let late = written(before, &|suffix| suffix != "tmp");
     let forwarded = written(after, &|suffix| matches!(suffix, "cur" | "tmp"));

@@ -1,7 +1,7 @@
 //! The report as Markdown tables, which also read well in a terminal.
 
 use super::budget::TARGETS;
-use super::meter::{Cost, Seconds};
+use super::meter::Cost;
 use super::rates::{CALL_PACKETS, PACKET, THREADS};
 use super::report::{Report, Run};
 
@@ -51,59 +51,44 @@ pub fn clips(report: &Report) -> String {
             (clip.scratch_bytes >> 20).to_string(),
         ]
     });
-    table(
-        [
-            "Frames",
-            "Tokens",
-            "Semantic s",
-            "Detail s",
-            "Decode s",
-            "Of HMX's peak",
-            "Scratch MiB",
-        ],
-        rows,
-    )
+    let head = [
+        "Frames",
+        "Tokens",
+        "Semantic s",
+        "Detail s",
+        "Decode s",
+        "Of HMX's peak",
+        "Scratch MiB",
+    ];
+    table(head, rows)
 }
 
 pub fn kernels(run: &Run) -> String {
     let row = |name: &str, cost: &Cost| {
-        let Seconds {
-            overlapped,
-            serial,
-            hvx,
-            hmx,
-            memory,
-            ..
-        } = cost.seconds;
         let ms = |seconds: f64| format!("{:.1}", seconds * 1e3);
         [
             name.to_owned(),
-            ms(overlapped),
-            ms(serial),
-            ms(hmx),
-            ms(hvx),
-            ms(memory),
+            ms(cost.seconds.overlapped),
+            ms(cost.seconds.serial),
+            ms(cost.seconds.hmx),
+            ms(cost.seconds.hvx),
+            ms(cost.seconds.memory),
             cost.work.barriers.to_string(),
             cost.bound().to_owned(),
         ]
     };
-    let rows = run
-        .kernels
-        .iter()
-        .map(|kernel| row(kernel.name, &kernel.cost));
-    table(
-        [
-            "Modelled ms",
-            "Time",
-            "No overlap",
-            "HMX",
-            "HVX",
-            "Memory",
-            "Barriers",
-            "Bound",
-        ],
-        rows.chain([row("all", &run.total)]),
-    )
+    let rows = run.kernels.iter().map(|one| row(one.name, &one.cost));
+    let head = [
+        "Modelled ms",
+        "Time",
+        "No overlap",
+        "HMX",
+        "HVX",
+        "Memory",
+        "Barriers",
+        "Bound",
+    ];
+    table(head, rows.chain([row("all", &run.total)]))
 }
 
 pub fn loops(report: &Report) -> String {

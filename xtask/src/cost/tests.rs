@@ -26,10 +26,9 @@ impl Workers for Log {
     }
 }
 
-fn assert_dry_equals_real<E>(mut kernel: impl FnMut(&mut Npu<'_>) -> Result<(), E>)
-where
-    E: std::error::Error + Send + Sync + 'static,
-{
+fn assert_dry_equals_real<E: Into<anyhow::Error>>(
+    mut kernel: impl FnMut(&mut Npu<'_>) -> Result<(), E>,
+) {
     let [dry, real] = [Mode::Dry, Mode::Real].map(|mode| {
         let log = Log::default();
         workloads::counted(mode, &log, &mut kernel).unwrap();
@@ -83,12 +82,8 @@ fn decoder_steps_of_one_kind_count_the_same() {
         plan.steps().try_for_each(|step| {
             memory.run(npu, step)?;
             let counts = log.0.take();
-            assert_eq!(
-                *known
-                    .entry(decode::kind(step))
-                    .or_insert_with(|| counts.clone()),
-                counts
-            );
+            let first = known.entry(decode::kind(step)).or_insert(counts.clone());
+            assert_eq!(*first, counts);
             Ok::<_, Error>(())
         })
     })

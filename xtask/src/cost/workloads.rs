@@ -1,12 +1,13 @@
 //! The kernels that are modelled, called as their users call them.
 
-use heterovdiff_layout::{
-    BlockLayout, BlockShape, BlockWeights, Context, Expert, PassInputs, Projection,
-};
+use heterovdiff_layout::program::{self, Builder, Element, Program, Tensor};
+use heterovdiff_layout::wan::{BlockProgram, Part};
+use heterovdiff_layout::{BlockLayout, BlockShape, Expert, QuantMatrix};
 use hexagon_ops::half::f16;
 use hexagon_ops::hvx_hmx_sys::Tile;
 use hexagon_ops::hvx_hmx_sys::count::{self, Mode};
 use hexagon_ops::hvx_hmx_sys::model::Vtcm;
+use hexagon_ops::program::{Buffer, Prepared, plan_bytes};
 use hexagon_ops::{Error, Grid, GridMut, Npu, Workers, block, cast, convert, dequant, exp2};
 
 use super::rates::VTCM_BYTES;
@@ -17,11 +18,6 @@ const FRAME_TOKENS: usize = 1560;
 const SIDE: usize = 1536;
 /// Values in that matrix.
 pub const VALUES: usize = SIDE * SIDE;
-
-/// Wan2.1 1.3B with DCM's adapter.
-pub fn wan() -> BlockShape {
-    BlockShape::new(12, 128, 8960).with_detail_rank(128)
-}
 
 /// The block of `heterovdiff bench npu --small`.
 pub const SMALL: BlockShape = BlockShape::new(2, 64, 160);
@@ -36,52 +32,58 @@ pub fn tokens(frames: usize) -> usize {
 }
 
 /// Runs `kernel` on a V79's VTCM while counting.
-pub fn counted<E: std::error::Error + Send + Sync + 'static>(
+pub fn counted<E: Into<anyhow::Error>>(
     mode: Mode,
     workers: &dyn Workers,
     kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), E>,
 ) -> anyhow::Result<()> {
     let mut vtcm = Vtcm::new(VTCM_BYTES);
     let mut vtcm = vtcm.lock();
-    Ok(count::record(mode, || {
-        kernel(&mut Npu::new(&mut vtcm, workers))
-    })?)
+    count::record(mode, || kernel(&mut Npu::new(&mut vtcm, workers))).map_err(Into::into)
 }
 
-/// Buffers are zero pages, which a dry run never touches.
-fn with_weights<R>(
-    shape: BlockShape,
-    work: impl FnOnce(BlockWeights<'_>) -> Result<R, Error>,
-) -> Result<R, Error> {
-    let layout = BlockLayout::new(shape)?;
-    let region = vec![0u32; layout.bytes() / 4];
-    work(BlockWeights::new(&layout, bytemuck::cast_slice(&region))?)
+/// Runs `program` on pages of zeros, which a dry run never touches.
+pub fn run(
+    npu: &mut Npu<'_>,
+    program: Program<'_>,
+    labels: &[u8],
+    lengths: &[usize],
+) -> Result<(), program::Error> {
+    let mut plan = vec![0; plan_bytes(program)];
+    let prepared = Prepared::new(program, &mut plan)?.with_labels(labels);
+    let pages = |slot| vec![0_u8; program.buffer_bytes(slot) + Tensor::CACHE_ALIGN];
+    let mut pages: Vec<_> = (0..program.slot_uses().count()).map(pages).collect();
+    let buffers = pages.iter_mut().map(|bytes| {
+        let start = bytes.as_ptr().align_offset(Tensor::CACHE_ALIGN);
+        Buffer::writable(&mut bytes[start..])
+    });
+    let mut buffers: Vec<_> = buffers.collect();
+    let scratch = &mut vec![0; prepared.scratch_bytes()];
+    prepared.run(npu, &mut &mut buffers[..], lengths, scratch)
 }
 
-/// One block, with the projection of its context.
+/// One block as the host runs it first: the program for its context, then that for the rest.
 pub fn block(
     npu: &mut Npu<'_>,
     shape: BlockShape,
     expert: Expert,
     tokens: usize,
     context_rows: usize,
-) -> Result<(), Error> {
-    let zeros = |count: usize| vec![0.0; count];
-    let pass = PassInputs {
-        tokens,
+) -> anyhow::Result<()> {
+    let block = BlockProgram {
+        layout: &BlockLayout::new(shape)?,
         expert,
-        modulation: &zeros(6 * shape.dim()),
-        rope: &zeros(tokens * shape.head_dim as usize),
-        context: Context {
-            rows: &zeros(context_rows * shape.dim()),
-            last_row_count: 1,
-        },
+        tokens,
+        context_rows,
+        last_row_count: 1,
+        hidden: Element::F32,
     };
-    let scratch = &mut vec![0; block::range_scratch_bytes(&shape, tokens, context_rows)];
-    let hidden = &mut zeros(tokens * shape.dim());
-    with_weights(shape, |weights| {
-        block::run_blocks(npu, [weights], &pass, hidden, scratch)
-    })
+    for part in [Part::Context, Part::Forward] {
+        let mut builder = Builder::new();
+        let labels = block::labels(&block.describe(part, &mut builder));
+        run(npu, builder.program()?, &labels, &[])?;
+    }
+    Ok(())
 }
 
 fn tiles() -> Vec<Tile> {
@@ -93,14 +95,11 @@ pub fn exp2(npu: &mut Npu<'_>) -> Result<(), Error> {
     exp2::exp2(npu, Grid::dense(&from, SIDE), GridMut::dense(&mut to, SIDE))
 }
 
-/// The cast that a block uses.
+/// The cast to tiles.
 pub fn cast(npu: &mut Npu<'_>) -> Result<(), Error> {
     let (from, mut to) = (vec![0f32; VALUES], tiles());
-    convert::to_tiles(
-        npu,
-        Grid::dense(&from, SIDE),
-        GridMut::dense(&mut to, SIDE / 32),
-    )
+    let to = GridMut::dense(&mut to, SIDE / 32);
+    convert::to_tiles(npu, Grid::dense(&from, SIDE), to)
 }
 
 pub fn exact_cast(npu: &mut Npu<'_>) -> Result<(), Error> {
@@ -109,8 +108,11 @@ pub fn exact_cast(npu: &mut Npu<'_>) -> Result<(), Error> {
 }
 
 pub fn dequant(npu: &mut Npu<'_>) -> Result<(), Error> {
-    with_weights(wan(), |weights| {
-        let matrix = weights.matrix(Projection::SelfQ);
-        dequant::to_tiles(npu, matrix, GridMut::dense(&mut tiles(), SIDE / 32))
-    })
+    let matrix = QuantMatrix {
+        inputs: SIDE,
+        outputs: SIDE,
+        tiles: &vec![0; VALUES],
+        scales: &[0.0; SIDE],
+    };
+    dequant::to_tiles(npu, matrix, GridMut::dense(&mut tiles(), SIDE / 32))
 }

@@ -24,7 +24,7 @@ const PROPERTIES: [&str; 3] = [
     "ro.soc.model",
     "ro.build.version.release",
 ];
-/// A phone that has no FastRPC must fail these, not fall back on the model.
+/// A phone that has no FastRPC must fail these, not fall back on the instruction model.
 const COMMANDS: [&str; 3] = ["doctor", "selftest", "bench npu"];
 
 #[derive(clap::Args)]

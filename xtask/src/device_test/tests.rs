@@ -16,18 +16,11 @@ struct Phone(TempDir);
 impl Phone {
     fn new(failing: &str) -> Self {
         let phone = Self(TempDir::new().unwrap());
-        symlink(
-            crate::root().join("xtask/src/device_test/fake-adb.sh"),
-            phone.path("adb"),
-        )
-        .unwrap();
-        for (name, contents) in [
-            ("program", PROGRAM),
-            ("library", "new"),
-            ("failing", failing),
-        ] {
-            fs::write(phone.path(name), contents).unwrap();
-        }
+        let adb = crate::root().join("xtask/src/device_test/fake-adb.sh");
+        symlink(adb, phone.path("adb")).unwrap();
+        fs::write(phone.path("program"), PROGRAM).unwrap();
+        fs::write(phone.path("library"), "new").unwrap();
+        fs::write(phone.path("failing"), failing).unwrap();
         phone
     }
 
@@ -39,10 +32,8 @@ impl Phone {
         let adb = Adb::connect(self.path("adb"), Some("ABC".into())).unwrap();
         let manifest = sign::manifest(&[(arch, self.path("library"))], None).unwrap();
         let outcome = test(&adb, &self.path("program"), manifest, &self.path("report"));
-        (
-            outcome,
-            serde_json::from_slice(&fs::read(self.path("report")).unwrap()).unwrap(),
-        )
+        let report = fs::read(self.path("report")).unwrap();
+        (outcome, serde_json::from_slice(&report).unwrap())
     }
 }
 
@@ -65,12 +56,8 @@ fn pushes_runs_and_collects_one_report() {
 #[test]
 fn a_failed_check_fails_the_task_and_is_in_the_report() {
     let (outcome, report) = Phone::new("selftest").test(Arch::V79);
-    assert!(
-        outcome
-            .unwrap_err()
-            .to_string()
-            .starts_with("selftest failed")
-    );
+    let error = outcome.unwrap_err().to_string();
+    assert!(error.starts_with("selftest failed"), "{error}");
     assert_eq!(report["runs"][1]["messages"], "error: planted\n");
     assert_eq!(report["runs"][2]["passed"], true);
 }
@@ -93,19 +80,12 @@ fn a_missing_phone_or_adb_is_named() {
 fn the_ndk_s_compiler_links() {
     let ndk = TempDir::new().unwrap();
     assert!(android::command(ndk.path()).is_err());
-    let clang = ndk
-        .path()
-        .join("toolchains/llvm/prebuilt/any-host/bin/aarch64-linux-android33-clang");
+    let compiler = "toolchains/llvm/prebuilt/any-host/bin/aarch64-linux-android33-clang";
+    let clang = ndk.path().join(compiler);
     fs::create_dir_all(clang.parent().unwrap()).unwrap();
     fs::write(&clang, "").unwrap();
-    let linker = (
-        "CARGO_TARGET_AARCH64_LINUX_ANDROID_LINKER".as_ref(),
-        Some(clang.as_os_str()),
-    );
-    assert!(
-        android::command(ndk.path())
-            .unwrap()
-            .get_envs()
-            .any(|set| set == linker)
-    );
+    let linker = "CARGO_TARGET_AARCH64_LINUX_ANDROID_LINKER".as_ref();
+    let command = android::command(ndk.path()).unwrap();
+    let mut variables = command.get_envs();
+    assert!(variables.any(|set| set == (linker, Some(clang.as_os_str()))));
 }

@@ -24,10 +24,8 @@ impl Library {
 
     /// The packets that the function's jump tables name. An entry is relative to its table.
     fn switch_targets(&self, function: &Function) -> Vec<usize> {
-        let tables = function
-            .packets
-            .iter()
-            .flat_map(|p| p.pc_relative_addresses());
+        let packets = function.packets.iter();
+        let tables = packets.flat_map(|packet| packet.pc_relative_addresses());
         let entries = tables.flat_map(|table| {
             (table..)
                 .step_by(4)

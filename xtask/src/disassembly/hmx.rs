@@ -1,11 +1,14 @@
 //! The HMX encodings, which LLVM 22 does not know.
+//!
+//! This list describes the hardware, whether or not a kernel uses the instruction. It is kept apart
+//! from the words that `hvx-hmx-sys` issues, so that each is a check of the other.
 
 const PARSE_BITS: u32 = 0b11 << 14;
 const RS: u32 = 31 << 16;
 const RT: u32 = 31 << 8;
 
 /// Each instruction's word with its register fields and parse bits clear.
-const ENCODINGS: [(u32, &str); 11] = [
+const ENCODINGS: &[(u32, &str)] = &[
     (0xA6E0_0013, "mxclracc.hf"),
     (0xA6E0_0015, "mxswapacc.hf"),
     (0x9200_03FE, "bias = mxmem2(Rs)"),
@@ -17,6 +20,18 @@ const ENCODINGS: [(u32, &str); 11] = [
     (0xA6E0_1A10, "cvt.hf = acc(Rs)"),
     (0xA6E0_0018, "mxmem(Rs,Rt) = cvt"),
     (0xA6E0_2004, "mxmem(Rs,Rt):after.hf = acc"),
+    // The integer forms. Their bits are those of Qualcomm's emulator, and their names follow FP16's.
+    (0xA6E0_0011, "mxclracc"),
+    (0xA6E0_0014, "mxswapacc"),
+    (0x9200_00EC, "activation.ub = mxmem(Rs,Rt)"),
+    (0x9200_00ED, "activation.ub = mxmem(Rs,Rt):cm"),
+    (0x9200_00E0, "activation.ub = mxmem(Rs,Rt):deep"),
+    (0x9200_00E1, "activation.ub = mxmem(Rs,Rt):deep:cm"),
+    (0x9200_20E0, "weight.b = mxmem(Rs,Rt)"),
+    (0x9200_20E8, "weight.b = mxmem(Rs,Rt):deep"),
+    (0xA6E0_1710, "cvt.ub = acc(Rs)"),
+    (0xA6E0_1810, "cvt.uh = acc(Rs):2x1"),
+    (0xA6E0_0019, "mxmem(Rs,Rt):cm = cvt"),
 ];
 
 /// The text of `word`, if it is a well-formed HMX instruction.

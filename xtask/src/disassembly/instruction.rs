@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use anyhow::Context;
+use hvx_hmx_sys::raw::PACKETS;
+
 use super::hmx;
 
 /// The text of a word that neither LLVM nor the HMX table knows.
@@ -174,6 +177,14 @@ impl fmt::Display for Instruction {
     }
 }
 
+/// Which of [`PACKETS`] these HMX or DMA instructions are.
+pub fn unit_packet(instructions: &[Instruction]) -> anyhow::Result<usize> {
+    let forms: Vec<_> = instructions.iter().map(Instruction::form).collect();
+    let form = forms.join("; ");
+    let index = PACKETS.iter().position(|packet| packet.form == form);
+    index.with_context(|| format!("hvx-hmx-sys declares no `{form}`"))
+}
+
 /// An immediate such as `##-0x80` or an address, modulo 2^32.
 pub fn number(text: &str) -> Option<u32> {
     let text = text.trim_start_matches('#');
@@ -252,6 +263,22 @@ mod tests {
         assert_eq!(form("v3.hf = v5:4.qf32"), "V.hf = W.qf32");
         assert_eq!(form("q1 = vcmp.gt(v1.sf,v2.sf)"), "Q = vcmp.gt(V.sf,V.sf)");
         assert_eq!(form("weight.hf = mxmem(r2,r13)"), "weight.hf = mxmem(R,R)");
+    }
+
+    #[test]
+    fn declared_hmx_words_have_their_declared_form_and_registers() {
+        for (index, packet) in PACKETS.iter().enumerate() {
+            let Some(words) = packet.assembly.strip_prefix(".word ") else {
+                continue;
+            };
+            let decode = |word| number(word).and_then(hmx::decode).expect(word);
+            let texts: Vec<_> = words.split(", ").map(decode).collect();
+            let instructions: Vec<_> = texts.iter().map(|text| parse(text)).collect();
+            assert_eq!(unit_packet(&instructions).unwrap(), index, "{texts:?}");
+            let named = registers(&texts.join(";"), 'r');
+            let named: Vec<_> = named.iter().map(|n| format!("\"r{n}\"")).collect();
+            assert_eq!(named, packet.registers, "{texts:?}");
+        }
     }
 
     #[test]

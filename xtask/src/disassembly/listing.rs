@@ -43,15 +43,12 @@ pub fn packets(elf: &Elf, arch: Arch) -> anyhow::Result<Vec<Packet>> {
         packet.words += 1;
         let line = hmx::decode(word)
             .unwrap_or_else(|| texts.get(&address).copied().unwrap_or(UNKNOWN).into());
-        let halves = line.split(';').map(str::trim);
-        packet.instructions.extend(
-            halves
-                .filter(|text| !text.starts_with("immext"))
-                .map(|text| Instruction {
-                    word,
-                    text: text.into(),
-                }),
-        );
+        for text in line.split(';').map(str::trim) {
+            if !text.starts_with("immext") {
+                let text = text.into();
+                packet.instructions.push(Instruction { word, text });
+            }
+        }
         if matches!(parse_bits, 0b00 | 0b11) {
             packets.push(std::mem::take(&mut packet));
         }

@@ -5,6 +5,7 @@ pub mod hmx;
 mod instruction;
 mod listing;
 
+use std::fmt;
 use std::ops::Range;
 use std::path::Path;
 
@@ -12,7 +13,7 @@ use anyhow::Context;
 use object::read::elf::ElfFile32;
 use object::{LittleEndian, Object, ObjectSegment, ObjectSymbol, SymbolKind};
 
-pub use self::instruction::{Instruction, Transfer, UNKNOWN, Vector, number};
+pub use self::instruction::{Instruction, Transfer, UNKNOWN, Vector, number, unit_packet};
 use crate::dsp::Arch;
 
 pub type Elf<'a> = ElfFile32<'a, LittleEndian>;
@@ -47,7 +48,6 @@ pub struct Packet {
 /// A word that the loader fills in.
 pub struct Relocation {
     pub address: u32,
-    pub kind: u32,
     pub symbol: Option<String>,
     pub addend: u32,
 }
@@ -91,24 +91,16 @@ impl Library {
         let elf = self.elf();
         let all = elf.dynamic_relocations().into_iter().flatten();
         all.map(|(address, relocation)| {
-            let object::RelocationFlags::Elf { r_type } = relocation.flags() else {
-                unreachable!("the file is ELF")
-            };
             let symbol = match relocation.target() {
                 object::RelocationTarget::Symbol(index) => {
                     let symbol = elf.dynamic_symbols().find(|symbol| symbol.index() == index);
-                    Some(
-                        symbol
-                            .context("a relocation names no symbol")?
-                            .name()?
-                            .into(),
-                    )
+                    let symbol = symbol.context("a relocation names no symbol")?;
+                    Some(symbol.name()?.into())
                 }
                 _ => None,
             };
             Ok(Relocation {
                 address: address as u32,
-                kind: r_type.0,
                 symbol,
                 addend: relocation.addend() as u32,
             })
@@ -135,6 +127,10 @@ impl Function {
         let packets = self.packets.iter();
         packets.flat_map(|packet| packet.instructions.iter().map(move |found| (packet, found)))
     }
+
+    pub fn has_float_hvx(&self) -> bool {
+        self.instructions().any(|(_, found)| found.is_float_hvx())
+    }
 }
 
 impl Packet {
@@ -153,6 +149,13 @@ impl Packet {
     }
 }
 
+impl fmt::Display for Packet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let texts: Vec<_> = self.instructions.iter().map(|one| &*one.text).collect();
+        write!(f, "{{ {} }}", texts.join("; "))
+    }
+}
+
 fn group(elf: &Elf, packets: Vec<Packet>) -> anyhow::Result<Vec<Function>> {
     let mut functions = Vec::new();
     for symbol in elf.symbols() {
@@ -168,10 +171,9 @@ fn group(elf: &Elf, packets: Vec<Packet>) -> anyhow::Result<Vec<Function>> {
     functions.dedup_by_key(|function| function.address);
     for packet in packets {
         let after = functions.partition_point(|function| function.address <= packet.address);
-        let owner = after.checked_sub(1);
-        functions[owner.context("the library has no symbol table")?]
-            .packets
-            .push(packet);
+        let owner = functions[..after].last_mut();
+        let owner = owner.context("the library has no symbol table")?;
+        owner.packets.push(packet);
     }
     Ok(functions)
 }

@@ -7,7 +7,7 @@ use super::toolchain::{self, Build};
 use super::{Arch, LIBRARY, link_library, output_folder, target_folder};
 use crate::{cargo, execute};
 
-/// The DSP library, with the model in place of the instructions that QEMU lacks.
+/// The DSP library, with the instruction model in place of what QEMU lacks.
 pub fn library() -> Build<'static> {
     let mut build = Build::new("heterovdiff-skel", Arch::V73.rustflags());
     build.cargo_args = vec!["--features=qemu".into()];

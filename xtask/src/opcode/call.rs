@@ -1,11 +1,11 @@
-//! From an instruction's text to what the model needs to carry it out.
+//! From an instruction's text to what the instruction model needs to carry it out.
 
 use anyhow::{Context, ensure};
 use bytemuck::Zeroable;
-use heterovdiff_opcode::{Call, Operand, UNIT_FORMS};
+use heterovdiff_opcode::{Call, Operand};
 use hvx_hmx_sys::raw::OPERATIONS;
 
-use crate::disassembly::{Instruction, Vector, number};
+use crate::disassembly::{Instruction, Vector, number, unit_packet};
 
 /// Whether Debian's QEMU lacks `instruction`.
 pub fn is_modelled(instruction: &Instruction) -> bool {
@@ -17,19 +17,14 @@ pub fn is_modelled(instruction: &Instruction) -> bool {
 /// The calls for a packet's `modelled` instructions, beside its `native` ones.
 pub fn calls(modelled: &[Instruction], native: &[Instruction]) -> anyhow::Result<Vec<Call>> {
     // QEMU's memory is coherent, so a release has nothing to do.
-    if modelled
-        .iter()
-        .all(|found| found.text.starts_with("release("))
-    {
+    if modelled.iter().all(|one| one.text.starts_with("release(")) {
         return Ok(Vec::new());
     }
     if modelled.iter().any(is_for_a_unit) {
         return Ok(vec![unit_call(modelled)?]);
     }
-    modelled
-        .iter()
-        .map(|found| vector_call(found, native))
-        .collect()
+    let calls = modelled.iter().map(|found| vector_call(found, native));
+    calls.collect()
 }
 
 fn is_for_a_unit(instruction: &Instruction) -> bool {
@@ -41,11 +36,9 @@ fn is_for_a_unit(instruction: &Instruction) -> bool {
 }
 
 fn unit_call(instructions: &[Instruction]) -> anyhow::Result<Call> {
-    let forms: Vec<_> = instructions.iter().map(Instruction::form).collect();
-    let form = forms.join("; ");
-    let unit = UNIT_FORMS.iter().position(|&known| known == form);
-    let unit = unit.with_context(|| format!("the model has no `{form}`"))?;
-    let registers = instructions.iter().flat_map(|found| found.named('r'));
+    let unit = unit_packet(instructions)?;
+    let reads = |found: &Instruction| found.named('r').split_off(found.scalar_writes().len());
+    let registers = instructions.iter().flat_map(reads);
     let sources = registers.map(|register| operand(Operand::SCALAR, register));
     Ok(Call {
         operation: Call::FIRST_UNIT + unit as u32,
@@ -55,16 +48,15 @@ fn unit_call(instructions: &[Instruction]) -> anyhow::Result<Call> {
 }
 
 fn vector_call(instruction: &Instruction, native: &[Instruction]) -> anyhow::Result<Call> {
-    let operation = operation(instruction);
+    let unknown = || format!("the instruction model has no `{instruction}`");
     let mut sources = Vec::new();
     for vector in instruction.vector_reads() {
         for register in vector.registers() {
-            sources.push(
-                match native.iter().find(|found| forwards(found, register)) {
-                    Some(load) => loaded(load, vector)?,
-                    None => operand(kind(vector), register),
-                },
-            );
+            let load = native.iter().find(|found| forwards(found, register));
+            sources.push(match load {
+                Some(load) => loaded(load, vector)?,
+                None => operand(kind(vector), register),
+            });
         }
     }
     let predicates = instruction.named('q').into_iter();
@@ -73,13 +65,13 @@ fn vector_call(instruction: &Instruction, native: &[Instruction]) -> anyhow::Res
         results.extend(vector.registers().map(|v| operand(kind(vector), v)));
     }
     Ok(Call {
-        operation: operation.with_context(|| format!("the model has no `{instruction}`"))? as u32,
+        operation: operation(instruction).with_context(unknown)? as u32,
         sources: padded(sources)?,
         results: padded(results)?,
     })
 }
 
-/// Finds the model's operation by the rule that names intrinsics after their syntax:
+/// Finds the modelled operation by the rule that names intrinsics after their syntax:
 /// `V.qf16 = vadd(V.hf,V.hf)` is `vqf16_vadd_vhfvhf`.
 fn operation(instruction: &Instruction) -> Option<usize> {
     let form = instruction.form().to_lowercase();
@@ -107,12 +99,11 @@ fn loaded(load: &Instruction, read: Vector) -> anyhow::Result<Operand> {
         Some((base, rest)) if !base.ends_with('+') => rest.split(')').next().and_then(number),
         _ => Some(0),
     };
+    let offset = offset.context("an unreadable offset")? as i16;
+    let base = *load.named('r').first().context("not a load")?;
     Ok(Operand {
-        offset: offset.context("an unreadable offset")? as i16,
-        ..operand(
-            Operand::LOADED,
-            *load.named('r').first().context("not a load")?,
-        )
+        offset,
+        ..operand(Operand::LOADED, base)
     })
 }
 

@@ -30,10 +30,7 @@ impl Fault {
                 vec![packet]
             }
             Self::QfloatSpill => {
-                let reads = packet
-                    .instructions
-                    .iter()
-                    .flat_map(Instruction::vector_reads);
+                let reads = packet.instructions.iter().flat_map(|i| i.vector_reads());
                 let spilled = reads.filter(|vector| vector.is_qfloat()).take(1);
                 let spills = spilled.flat_map(|vector| {
                     let (register, slot) = (vector.low, "vmem(r29+#-8)");

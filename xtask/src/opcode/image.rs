@@ -20,15 +20,10 @@ pub fn assembly(library: &Library, fault: Option<Fault>) -> anyhow::Result<Strin
     let mut words = BTreeMap::new();
     for relocation in library.relocations()? {
         let base = relocation.symbol.as_deref().unwrap_or("image");
-        let prefix = if WRAPPED_IMPORTS.contains(&base) {
-            "opcode_"
-        } else {
-            ""
-        };
-        words.insert(
-            relocation.address,
-            format!(".word {prefix}{base}+{}", relocation.addend),
-        );
+        let is_wrapped = WRAPPED_IMPORTS.contains(&base);
+        let prefix = if is_wrapped { "opcode_" } else { "" };
+        let word = format!(".word {prefix}{base}+{}", relocation.addend);
+        words.insert(relocation.address, word);
     }
 
     let mut source = String::from(include_str!("trap.s"));
@@ -55,9 +50,7 @@ pub fn assembly(library: &Library, fault: Option<Fault>) -> anyhow::Result<Strin
 
 /// Those with a modelled instruction, and those that could overwrite a qfloat.
 fn moved_packets(function: &Function) -> impl Iterator<Item = &Packet> {
-    let has_float = function
-        .instructions()
-        .any(|(_, found)| found.is_float_hvx());
+    let has_float = function.has_float_hvx();
     function.packets.iter().filter(move |packet| {
         let mut instructions = packet.instructions.iter();
         instructions
@@ -71,16 +64,11 @@ fn write_segments(
     source: &mut String,
 ) -> anyhow::Result<()> {
     let elf = library.elf();
-    let data = elf
-        .segments()
-        .last()
-        .context("the library has no segment")?;
+    let data = elf.segments().last();
+    let data = data.context("the library has no segment")?;
+    let padding = data.address().wrapping_neg() % QEMU_PAGE;
     writeln!(source, ".section .image,\"awx\"\n.balign {QEMU_PAGE}")?;
-    writeln!(
-        source,
-        ".space {}\nimage:",
-        data.address().wrapping_neg() % QEMU_PAGE
-    )?;
+    writeln!(source, ".space {padding}\nimage:")?;
     for segment in elf.segments() {
         writeln!(source, ".org image+{}", segment.address())?;
         let addresses = (segment.address() as u32..).step_by(4);
@@ -95,10 +83,6 @@ fn write_segments(
             }
         }
     }
-    writeln!(
-        source,
-        ".org image+{}",
-        data.address() + data.size().next_multiple_of(4)
-    )?;
-    Ok(())
+    let end = data.address() + data.size().next_multiple_of(4);
+    Ok(writeln!(source, ".org image+{end}")?)
 }

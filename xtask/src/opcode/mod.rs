@@ -1,7 +1,7 @@
 //! `cargo xtask opcode`: runs the V79 library that ships under QEMU.
 //!
 //! Each packet with an instruction that QEMU lacks is replaced by a jump to a trampoline, where the
-//! model carries that instruction out on the registers that the compiler chose.
+//! instruction model carries that instruction out on the registers that the compiler chose.
 
 mod call;
 mod fault;

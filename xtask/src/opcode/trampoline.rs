@@ -1,4 +1,4 @@
-//! One packet, moved out of line so that the model can carry out what QEMU cannot.
+//! One packet, moved out of line so that the instruction model can carry out what QEMU cannot.
 //!
 //! A packet reads all its operands before it writes any, and the trampoline keeps that order:
 //!
@@ -27,15 +27,9 @@ const RESTORE_SCRATCH: &str = "r31 = memw(r29+#-4)";
 pub fn expand(packet: &Packet) -> anyhow::Result<Vec<String>> {
     let (modelled, mut native): (Vec<_>, Vec<_>) =
         packet.instructions.iter().cloned().partition(is_modelled);
-    let spare = (0..32)
-        .rev()
-        .find(|number| {
-            !packet
-                .instructions
-                .iter()
-                .any(|i| i.named('v').contains(number))
-        })
-        .context("the packet names every vector register")?;
+    let named = Vec::from_iter(packet.instructions.iter().flat_map(|one| one.named('v')));
+    let spare = (0..32).rfind(|number| !named.contains(number));
+    let spare = spare.context("the packet names every vector register")?;
 
     let mut lines = vec![SAVE_SCRATCH.to_owned()];
     let calls = calls(&modelled, &native)?;
@@ -47,9 +41,8 @@ pub fn expand(packet: &Packet) -> anyhow::Result<Vec<String>> {
     // Any other write to a register ends the life of the qfloat in it.
     for vector in native.iter().flat_map(Instruction::vector_writes) {
         for register in vector.registers().filter(|_| vector.suffix != "tmp") {
-            lines.extend(point_at(
-                offset_of!(Frame, holds_qfloat) + usize::from(register),
-            ));
+            let flag = offset_of!(Frame, holds_qfloat) + usize::from(register);
+            lines.extend(point_at(flag));
             lines.push("memb(r31+#0) = #0".into());
         }
     }
@@ -69,11 +62,8 @@ pub fn expand(packet: &Packet) -> anyhow::Result<Vec<String>> {
         }
     }
     if !rest.is_empty() {
-        lines.push(format!(
-            "{{ {} }}{}",
-            rest.join("; "),
-            memory_order(&native)
-        ));
+        let order = memory_order(&native);
+        lines.push(format!("{{ {} }}{order}", rest.join("; ")));
     }
     lines.extend(commit);
     match packet.ends_loop {
@@ -92,12 +82,9 @@ pub fn expand(packet: &Packet) -> anyhow::Result<Vec<String>> {
 
 /// A load that follows a store in its packet sees it, and the assembler must keep it so.
 fn memory_order(native: &[Instruction]) -> &'static str {
-    let store = native
-        .iter()
-        .position(|found| found.action().starts_with("mem"));
-    let load = native
-        .iter()
-        .rposition(|found| found.action().contains("= mem"));
+    let actions = || native.iter().map(Instruction::action);
+    let store = actions().position(|action| action.starts_with("mem"));
+    let load = actions().rposition(|action| action.contains("= mem"));
     match store.zip(load) {
         Some((store, load)) if store < load => ":mem_noshuf",
         _ => "",
@@ -113,10 +100,7 @@ fn feed_new_value_store(
     let results = modelled.iter().flat_map(Instruction::vector_writes);
     for register in results.flat_map(|vector| vector.registers()) {
         let operand = format!("= v{register}.new");
-        if let Some(store) = native
-            .iter_mut()
-            .find(|found| found.text.ends_with(&operand))
-        {
+        if let Some(store) = native.iter_mut().find(|one| one.text.ends_with(&operand)) {
             store.text = store.text.replace(&operand, &format!("= v{spare}"));
             return load(spare, RESULTS, register);
         }
@@ -128,11 +112,8 @@ fn feed_new_value_store(
 fn commit(modelled: &[Instruction], spare: u8) -> Vec<String> {
     let mut lines = Vec::new();
     for instruction in modelled {
-        for register in instruction
-            .vector_writes()
-            .iter()
-            .flat_map(|v| v.registers())
-        {
+        let written = instruction.vector_writes();
+        for register in written.iter().flat_map(|vector| vector.registers()) {
             lines.extend(load(register, RESULTS, register));
         }
         for predicate in instruction.named('q') {
@@ -162,10 +143,8 @@ fn relocate(
 ) -> anyhow::Result<(String, Vec<String>)> {
     let text = &instruction.text;
     if let Some(offset) = instruction.pc_offset() {
-        let (register, address) = (
-            instruction.named('r')[0],
-            packet.address.wrapping_add(offset),
-        );
+        let register = instruction.named('r')[0];
+        let address = packet.address.wrapping_add(offset);
         return Ok((format!("r{register} = ##image+{address}"), Vec::new()));
     }
     let action = instruction.action();
@@ -197,10 +176,8 @@ fn relocate(
     };
     let condition = text.strip_suffix(action).unwrap_or("");
     let hint = if condition.is_empty() { "" } else { ":nt" };
-    Ok((
-        format!("{condition}jump{hint} {label}"),
-        [commit, &leave].concat(),
-    ))
+    let text = format!("{condition}jump{hint} {label}");
+    Ok((text, [commit, &leave].concat()))
 }
 
 fn point_at(offset: usize) -> [String; 2] {

@@ -44,11 +44,9 @@ pub fn check(launcher: &mut Launcher, kernels: &Kernels, cases: impl Iterator<It
         let outcome = case.check(Engine::Gpu, |program, buffers, lengths| {
             run(launcher, kernels, program, buffers, lengths)
         });
-        faults.extend(
-            outcome
-                .err()
-                .map(|fault| format!("{}: {fault}", case.name())),
-        );
+        if let Err(fault) = outcome {
+            faults.push(format!("{}: {fault}", case.name()));
+        }
         count += 1;
     }
     println!("{} of {count} cases pass: {kernels}", count - faults.len());
@@ -133,13 +131,8 @@ fn strips_change_no_bit() {
                 ];
                 run(&mut launcher, &kernels, program, buffers, &[length]).unwrap();
                 let plan = Lowered::new(program, &kernels).plan(&[length]).unwrap();
-                (
-                    hidden,
-                    plan.dispatches()
-                        .iter()
-                        .filter(|one| one.kernel == "gemm")
-                        .count(),
-                )
+                let gemms = plan.dispatches().iter().filter(|one| one.kernel == "gemm");
+                (hidden, gemms.count())
             });
         assert_eq!((gemms, whole_gemms), (6, 3));
         assert!(stripped == whole && whole != start);
@@ -153,16 +146,24 @@ fn a_cancelled_run_names_the_operation_that_did_not_finish() {
     (0..3).for_each(|_| builder.write(Op::Add(values, values), values));
     let mut launcher = launcher();
     let lowered = Lowered::new(builder.program().unwrap(), &launcher.likely_kernels());
-    let (buffer, asked) = (
-        launcher.upload(&[1.0_f32; 16]).unwrap(),
-        std::cell::Cell::new(0),
-    );
-    let outcome = launcher.run_program(&lowered, &[Some(&buffer)], &[], &|| {
-        asked.replace(asked.get() + 1) == 2
-    });
-    assert_eq!(
-        outcome.unwrap_err(),
-        lowered.program().error(2, Cause::Cancelled).into()
-    );
+    let buffer = launcher.upload(&[1.0_f32; 16]).unwrap();
+    let asked = std::cell::Cell::new(0);
+    let third_time = || asked.replace(asked.get() + 1) == 2;
+    let outcome = launcher.run_program(&lowered, &[Some(&buffer)], &[], &third_time);
+    let cancelled = lowered.program().error(2, Cause::Cancelled);
+    assert_eq!(outcome.unwrap_err(), cancelled.into());
     assert_eq!(launcher.download::<f32>(&buffer).unwrap(), [4.0; 16]);
+}
+
+#[test]
+fn a_buffer_that_the_device_holds_only_in_part_is_too_short() {
+    let values = Tensor::new(0, F32, Shape::rows(Size::variable(0, 2), 8));
+    let (mut launcher, mut builder) = (launcher(), Builder::new());
+    builder.write(Op::Add(values, values), values);
+    let lowered = Lowered::new(builder.program().unwrap(), &launcher.likely_kernels());
+    let part = launcher.upload(&[1.0_f32; 8]).unwrap();
+    let mut run = |rows| launcher.run_checked_program(&lowered, &[Some(&part)], &[rows], &|| false);
+    run(1).unwrap();
+    let refusal = run(2).unwrap_err().to_string();
+    assert!(refusal.contains("room in one GPU buffer"), "{refusal}");
 }

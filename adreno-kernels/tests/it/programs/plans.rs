@@ -2,20 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use adreno_kernels::{Argument, AttentionVariant, DotProduct, Kernels, Lowered, Plan, Profile};
+use adreno_kernels::{Argument, AttentionVariant, Lowered, Plan};
 use heterovdiff_layout::program::Element::{F16, F32};
 use heterovdiff_layout::program::{
     Activate, Activation, Attention, Builder, Cause, Gemm, Matrix, Norm, Op, Pairing, Rope, Shape,
     Size, Tensor,
 };
 
+use crate::support::adreno;
+
 const CAPACITY: usize = 8192;
 /// Bytes of one token's keys and values in one layer.
 const TOKEN_BYTES: usize = 2 * 8 * 64 * 2;
 
 fn lower(builder: &Builder<'_>) -> Lowered {
-    let kernels = Kernels::new(Profile::Adreno, DotProduct::Khronos);
-    Lowered::new(builder.program().unwrap(), &kernels)
+    Lowered::new(builder.program().unwrap(), &adreno())
 }
 
 fn kernels(plan: &Plan) -> Vec<&str> {
@@ -35,19 +36,15 @@ pub fn llama(layers: usize) -> Lowered {
         b.local(Gemm::new(input, matrix).with_heads(heads))
     };
     for layer in 0..layers {
-        let cache = Tensor::cache(
-            3,
-            layer * CAPACITY * TOKEN_BYTES,
-            F16,
-            Shape::rows(keys, 64).with_heads(8),
-        );
+        let cached = Shape::rows(keys, 64).with_heads(8);
+        let cache = Tensor::cache(3, layer * CAPACITY * TOKEN_BYTES, F16, cached);
         let input = b.local(Norm::rms(hidden, 1e-5));
         let [q, k, v] = [32, 8, 8].map(|heads| project(b, input, heads, 64));
         let [q, k] = [q, k].map(|it| b.local(Rope::new(it, table, Pairing::SplitHalf)));
         b.write(Op::Append(k), cache[0]);
         b.write(Op::Append(v), cache[1]);
-        let mixed = b.local(Attention::new(q, cache[0], cache[1]).with_causal(true));
-        let update = project(b, mixed, 1, 2048);
+        let attended = b.local(Attention::new(q, cache[0], cache[1]).with_causal(true));
+        let update = project(b, attended, 1, 2048);
         b.write(Op::Add(hidden, update), hidden);
         let input = b.local(Norm::rms(hidden, 1e-5));
         let [gate, up] = [(); 2].map(|()| project(b, input, 1, 8192));
@@ -63,16 +60,13 @@ fn a_decoded_token_reads_weights_and_cache_once_and_copies_neither() {
     let lowered = llama(1);
     let plan = lowered.plan(&[1, CAPACITY]).unwrap();
     let once = lowered.program().buffer_bytes(0) + CAPACITY * TOKEN_BYTES;
+    let (traffic, scratch) = (plan.traffic(), plan.scratch_bytes());
     assert!(
-        plan.traffic().shared as f64 <= 1.06 * once as f64,
-        "{:?}, {once}",
-        plan.traffic()
+        traffic.shared as f64 <= 1.06 * once as f64,
+        "{traffic:?}, {once}"
     );
-    assert!(plan.scratch_bytes() < 2 << 20, "{}", plan.scratch_bytes());
-    assert_eq!(
-        plan.scratch_bytes(),
-        lowered.plan(&[1, 1]).unwrap().scratch_bytes()
-    );
+    assert!(scratch < 2 << 20, "{scratch}");
+    assert_eq!(scratch, lowered.plan(&[1, 1]).unwrap().scratch_bytes());
 
     let users = |slot| {
         let is_slot = |argument: &Argument| matches!(*argument, Argument::Buffer(index) if (plan.buffers()[index].name, plan.buffers()[index].number) == (Lowered::SLOT, slot));
@@ -86,21 +80,14 @@ fn a_decoded_token_reads_weights_and_cache_once_and_copies_neither() {
     assert_eq!(users(3), ["combine", "combine", "attend_few"]);
     let writes = lowered.writes(&[1, 100]);
     let cached = writes.iter().filter(|(slot, _)| *slot == 3);
-    assert_eq!(
-        cached.map(|(_, bytes)| bytes.len()).sum::<usize>(),
-        TOKEN_BYTES
-    );
+    let bytes: usize = cached.map(|(_, bytes)| bytes.len()).sum();
+    assert_eq!(bytes, TOKEN_BYTES);
 }
 
 #[test]
 fn the_extremes_have_the_programs_of_every_run() {
     let lowered = llama(1);
-    let names = |plan: &Plan| {
-        plan.programs()
-            .iter()
-            .map(|program| program.name.clone())
-            .collect::<Vec<_>>()
-    };
+    let names = |plan: &Plan| Vec::from_iter(plan.programs().iter().map(|one| one.name.clone()));
     let built: BTreeSet<_> = lowered.extremes().unwrap().iter().flat_map(names).collect();
     let runs = [
         [1, 1],
@@ -158,14 +145,10 @@ fn what_cannot_fit_names_its_operation() {
     builder.local(Attention::new(q, x, x));
     let lowered = lower(&builder);
     let error = lowered.extremes().unwrap_err();
-    assert!(
-        error.operation == 1
-            && matches!(error.cause, Cause::Short { needed, found, .. } if needed == 2 * found)
-    );
-    assert!(matches!(
-        lowered.plan(&[0]).unwrap_err().cause,
-        Cause::Length { .. }
-    ));
+    assert_eq!(error.operation, 1);
+    assert!(matches!(error.cause, Cause::Short { needed, found, .. } if needed == 2 * found));
+    let error = lowered.plan(&[0]).unwrap_err();
+    assert!(matches!(error.cause, Cause::Length { .. }));
     assert!(lowered.plan(&[1000]).is_ok());
 }
 
@@ -176,7 +159,7 @@ fn a_long_cache_fits_whichever_variant_was_chosen() {
     let mut builder = Builder::new();
     builder.local(Attention::new(queries, keys, values));
     for &variant in AttentionVariant::ALL {
-        let mut kernels = Kernels::new(Profile::Adreno, DotProduct::Khronos);
+        let mut kernels = adreno();
         kernels.attention = variant;
         let lowered = Lowered::new(builder.program().unwrap(), &kernels);
         assert_eq!(lowered.extremes().err(), None, "{variant}");

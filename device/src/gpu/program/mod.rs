@@ -2,24 +2,24 @@
 
 #[cfg(test)]
 mod tests;
-mod views;
 
 use std::sync::{MutexGuard, TryLockError};
 use std::thread;
 use std::time::Duration;
 
-use adreno_kernels::{Lowered, launcher};
+use adreno_kernels::{Kernels, Lowered, launcher};
 
-pub(super) use self::views::Views;
 use super::{Gpu, Session};
+use crate::buffer::Memory;
 use crate::engine::{Execute, Prepare, Run};
-use crate::program::{self, Cause, Program};
-use crate::{Error, Result};
+use crate::program::{Cause, OwnedProgram, Program};
+use crate::{Backend, Buffer, Device, Error, Prepared, Result};
 
 /// How often a run that waits for the device asks whether it is cancelled.
 const POLL: Duration = Duration::from_millis(1);
 
-struct Prepared {
+/// A lowered program whose kernels are built.
+struct Built {
     gpu: Gpu,
     lowered: Lowered,
 }
@@ -29,26 +29,52 @@ impl Prepare for Gpu {
         self.describe()
     }
 
+    /// The GPU's own memory, since an Adreno would copy a memfd anyway.
+    fn store(&self, bytes: &[u8], old: Option<Buffer>) -> Result<Buffer> {
+        drop(old);
+        Buffer::new(Memory::OpenCl(self.session().launcher.upload(bytes)?))
+    }
+
     fn prepare(&self, program: Program<'_>) -> Result<Box<dyn Execute>> {
-        let mut session = self.session();
-        let lowered = Lowered::new(program, &session.kernels);
-        session.launcher.prepare_program(&lowered)?;
-        let gpu = self.clone();
-        Ok(Box::new(Prepared { gpu, lowered }))
+        self.build(Lowered::new(program, &self.kernels))
     }
 }
 
-impl Execute for Prepared {
+#[doc(hidden)]
+impl From<Gpu> for Device {
+    fn from(gpu: Gpu) -> Self {
+        Self::new(Backend::Gpu, gpu)
+    }
+}
+
+impl Gpu {
+    /// [`Device::prepare`], for a program that `lower` gives with hints of its own.
+    #[doc(hidden)]
+    pub fn prepare_lowered(&self, lower: impl FnOnce(&Kernels) -> Lowered) -> Result<Prepared> {
+        let lowered = lower(&self.kernels);
+        let program = OwnedProgram::from(lowered.program());
+        Ok(Prepared::new(program.program(), self.build(lowered)?))
+    }
+
+    fn build(&self, lowered: Lowered) -> Result<Box<dyn Execute>> {
+        self.session().launcher.prepare_program(&lowered)?;
+        let gpu = self.clone();
+        Ok(Box::new(Built { gpu, lowered }))
+    }
+}
+
+impl Execute for Built {
     fn run(&mut self, mut run: Run<'_>) -> Result<()> {
         let Session {
             launcher,
-            program_views: views,
+            views,
             notify,
             ..
-        } = &mut *self.turn(&run)?;
+        } = &mut *self.wait_for_device(&run)?;
         let buffers = views.show(launcher, &mut run.slots, &**notify)?;
         let buffers: Vec<_> = buffers.iter().map(Option::as_ref).collect();
-        let outcome = launcher.run_program(&self.lowered, &buffers, run.lengths, run.is_cancelled);
+        let outcome =
+            launcher.run_checked_program(&self.lowered, &buffers, run.lengths, run.is_cancelled);
 
         // A run that failed has written too, and the CPU's bytes must stay the same as the GPU's.
         let writes = self.lowered.writes(run.lengths);
@@ -65,33 +91,14 @@ impl Execute for Prepared {
         match outcome {
             Ok(_) => taken,
             Err(launcher::Error::Invalid(reason)) => Err(Error::Invalid(reason)),
-            // The buffers were long enough, so the device has shown only a part of one.
-            Err(launcher::Error::Program(program::Error {
-                operation,
-                cause:
-                    Cause::Outside {
-                        needed,
-                        found: Some(found),
-                        ..
-                    },
-                ..
-            })) => {
-                let what = "room in one GPU buffer";
-                let cause = Cause::Short {
-                    what,
-                    needed,
-                    found,
-                };
-                Err(run.program.error(operation, cause).into())
-            }
             Err(error) => Err(error.into()),
         }
     }
 }
 
-impl Prepared {
+impl Built {
     /// Waits for the device, unless the run is cancelled first.
-    fn turn(&self, run: &Run<'_>) -> Result<MutexGuard<'_, Session>> {
+    fn wait_for_device(&self, run: &Run<'_>) -> Result<MutexGuard<'_, Session>> {
         loop {
             match self.gpu.session.try_lock() {
                 Ok(session) => return Ok(session),

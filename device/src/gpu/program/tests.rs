@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use adreno_kernels::launcher::Launcher;
-use heterovdiff_reference::program::{Engine, conformance};
+use heterovdiff_reference::program::{Engine, FEW_KEYS, conformance_where};
 
 use crate::buffer::Memory;
 use crate::engine::Slot;
 use crate::gpu::{Gpu, Options};
 use crate::memory::{Access, Kind, Memfd, Region};
 use crate::program::{Builder, Cause, Element, Op, Shape, Size, Tensor};
-use crate::{Backend, Buffer, Device, Error, Prepared};
+use crate::{Buffer, Device, Error, Prepared};
 
 /// A device and what it has said. One that `copies` does so for what [`dma_buf`] makes.
 fn open(copies: bool) -> (Device, Gpu, Arc<Mutex<Vec<String>>>) {
@@ -18,9 +18,9 @@ fn open(copies: bool) -> (Device, Gpu, Arc<Mutex<Vec<String>>>) {
     let heard = Arc::clone(&notices);
     options.notify = Arc::new(move |notice| heard.lock().unwrap().push(notice.to_owned()));
     let gpu = Gpu::open(&options).unwrap();
-    gpu.session().program_views.distrusts_dma_bufs = copies;
+    gpu.session().views.distrusts_dma_bufs = copies;
     notices.lock().unwrap().clear();
-    (Device::new(Backend::Gpu, gpu.clone()), gpu, notices)
+    (gpu.clone().into(), gpu, notices)
 }
 
 /// A memfd that poses as a DMA-BUF, and a way to its pages that no guard sees.
@@ -28,17 +28,15 @@ fn dma_buf(bytes: usize) -> (Buffer, Region) {
     let pages = Region::new(&Memfd, "test", bytes).unwrap();
     let fd = pages.fd().unwrap().try_clone_to_owned().unwrap();
     let region = Region::from_fd(fd, Kind::DmaBuf, bytes).unwrap();
-    (Buffer::new(Memory::Allocated(region)).unwrap(), pages)
+    (Buffer::of_guarded(&region).unwrap(), pages)
 }
 
 /// Adds the vector of slot 0 to the first of four rows in slot 1.
 fn adder(device: &Device) -> Prepared {
     let rows = Tensor::new(1, Element::F32, Shape::rows(Size::variable(0, 4), 1));
     let mut builder = Builder::new();
-    builder.write(
-        Op::Add(rows, Tensor::new(0, Element::F32, Shape::vector(1))),
-        rows,
-    );
+    let term = Tensor::new(0, Element::F32, Shape::vector(1));
+    builder.write(Op::Add(rows, term), rows);
     device.prepare(builder.program().unwrap()).unwrap()
 }
 
@@ -75,21 +73,20 @@ fn each_side_sees_the_others_writes_and_unchanged_bytes_are_not_sent_again() {
 }
 
 #[test]
-fn an_imported_buffer_may_change_between_runs() {
-    let (device, ..) = open(false);
-    let (pages, rows) = (
-        Region::new(&Memfd, "test", 4).unwrap(),
-        device.allocate(16).unwrap(),
-    );
-    let term = device
-        .import(pages.fd().unwrap().try_clone_to_owned().unwrap(), 4)
-        .unwrap();
-    let mut adder = adder(&device);
-    for value in [1.0, 10.0] {
-        pages.write().unwrap().floats_mut()[0] = value;
-        adder.run(&[&term, &rows], &[4]).unwrap();
+fn narrowed_rows_are_sent_once_for_each_narrowing_and_not_kept() {
+    let (device, gpu, _) = open(true);
+    let ((rows, behind), term) = (dma_buf(16), device.allocate(4).unwrap());
+    let region = rows.memory.region().unwrap();
+    for value in [1.0, 2.0] {
+        behind.write().unwrap().floats_mut().fill(value);
+        let narrowed = gpu.narrow(region, Shape::vector(1)).unwrap();
+        behind.write().unwrap().fill(0);
+        // Adding zero brings back all of the GPU's copy.
+        adder(&device).run(&[&term, &rows], &[4]).unwrap();
+        assert_eq!(rows.read().unwrap().floats(), [value; 4]);
+        narrowed.write_back().unwrap();
+        assert!(gpu.session().views.all.get(region).is_none());
     }
-    assert_eq!(rows.read().unwrap().floats(), [11.0; 4]);
 }
 
 #[test]
@@ -105,7 +102,7 @@ fn an_imported_buffer_in_two_slots_is_one_buffer_for_the_driver() {
         })
     });
     let session = &mut *gpu.session();
-    let views = &mut session.program_views;
+    let views = &mut session.views;
     let shown = views.show(&mut session.launcher, &mut slots, &|_| ());
     let handles = Vec::from_iter(shown.iter().flatten().flatten().map(|one| one.raw()));
     assert_eq!(handles[0], handles[1]);
@@ -119,7 +116,7 @@ fn a_dma_buf_is_checked_until_it_has_held_more_than_zeros() {
     let proven = [0.0, 0.0, 1.0, 0.0].map(|value| {
         term.write().unwrap().floats_mut()[0] = value;
         adder.run(&[&term, &rows], &[4]).unwrap();
-        let views = &mut gpu.session().program_views;
+        let views = &mut gpu.session().views;
         views.of(term.memory.region().unwrap()).unwrap().is_proven
     });
     let in_place = gpu.device.unified_memory;
@@ -141,22 +138,16 @@ fn a_buffer_may_be_longer_than_the_device_allows() {
 fn copies_bring_back_all_that_a_run_wrote() {
     let (device, ..) = open(true);
     let is_chosen = |name: &str| name.starts_with("append") || name.starts_with("copy");
-    let cases: Vec<_> = conformance(Engine::Gpu)
-        .filter(|case| is_chosen(case.name()))
-        .collect();
+    let cases = Vec::from_iter(conformance_where(FEW_KEYS, is_chosen));
     assert!(cases.len() > 10);
     for case in cases {
         let outcome = case.check(Engine::Gpu, |program, images, lengths| {
-            let buffers: Vec<_> = images
-                .iter()
-                .map(|image| dma_buf(image.len().max(1)).0)
-                .collect();
+            let buffers = Vec::from_iter(images.iter().map(|one| dma_buf(one.len().max(1)).0));
             for (buffer, image) in buffers.iter().zip(&*images) {
                 buffer.write()?[..image.len()].copy_from_slice(image);
             }
-            device
-                .prepare(program)?
-                .run(&Vec::from_iter(&buffers), lengths)?;
+            let slots = Vec::from_iter(&buffers);
+            device.prepare(program)?.run(&slots, lengths)?;
             for (buffer, image) in buffers.iter().zip(images) {
                 image.copy_from_slice(&buffer.read()?[..image.len()]);
             }
@@ -182,22 +173,17 @@ fn a_cl_mem_is_used_on_its_own_queue_and_refused_on_another() {
     adder.run(&[&term, &rows], &[3]).unwrap();
     assert_eq!(ours.download::<f32>(&memory).unwrap(), [3.0, 3.0, 3.0, 1.0]);
     let refusal = adder.run(&[&term, &foreign], &[3]).unwrap_err();
-    assert_eq!(
-        refusal.to_string(),
-        "the buffer of slot 1 belongs to another context"
-    );
+    let expected = "the buffer of slot 1 belongs to another context";
+    assert_eq!(refusal.to_string(), expected);
 }
 
 #[test]
 fn a_run_that_waits_for_the_device_can_be_cancelled() {
     let (device, gpu, _) = open(false);
-    let ([term, rows], mut adder) = (
-        [4, 16].map(|bytes| device.allocate(bytes).unwrap()),
-        adder(&device),
-    );
+    let [term, rows] = [4, 16].map(|bytes| device.allocate(bytes).unwrap());
+    let mut adder = adder(&device);
     let (_busy, asked) = (gpu.session(), std::cell::Cell::new(0));
-    let outcome = adder.run_until(&[&term, &rows], &[4], &|| {
-        asked.replace(asked.get() + 1) == 3
-    });
+    let is_cancelled = || asked.replace(asked.get() + 1) == 3;
+    let outcome = adder.run_until(&[&term, &rows], &[4], &is_cancelled);
     assert!(matches!(outcome, Err(Error::Program(error)) if error.cause == Cause::Cancelled));
 }

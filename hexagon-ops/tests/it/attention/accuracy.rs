@@ -2,20 +2,19 @@
 
 use heterovdiff_reference::attention::{Case, Problem, Shape};
 use heterovdiff_reference::metrics::relative_l1;
-use hexagon_ops::attention::vtcm_bytes;
 
-use super::{attend, check, heads};
-use crate::rig::Rig;
+use super::{attend, check, least_vtcm};
+use crate::fixture::Fixture;
 
 #[test]
 fn every_case_keeps_its_bound_at_20280_keys_under_each_rounding() {
     for &case in Case::ALL {
         let problem = case.problem(Shape::new(32, 20_280, 1, 128), 1);
         let expected = problem.expected();
-        for rig in Rig::each_rounding() {
-            let error = relative_l1(&attend(&rig, &problem).unwrap(), &expected);
-            println!("{case:?} {error:.5} {rig:?}");
-            assert!(error <= case.npu_bound(), "{case:?} {rig:?}: {error}");
+        for fixture in Fixture::each_rounding() {
+            let error = relative_l1(&attend(&fixture, &problem).unwrap(), &expected);
+            println!("{case:?} {error:.5} {fixture:?}");
+            assert!(error <= case.npu_bound(), "{case:?} {fixture:?}: {error}");
         }
     }
 }
@@ -24,13 +23,11 @@ fn every_case_keeps_its_bound_at_20280_keys_under_each_rounding() {
 #[test]
 fn equal_scores_over_values_of_100_give_100() {
     let problem = Case::EqualScores.problem(Shape::new(32, 4096, 1, 128), 2);
-    for rig in Rig::each_rounding() {
+    for fixture in Fixture::each_rounding() {
         // A chunk's mean is rounded to FP16 once, and one step is 1/16 here.
-        let found = attend(&rig, &problem).unwrap();
-        assert!(
-            found.iter().all(|value| (value - 100.0).abs() <= 0.0625),
-            "{rig:?}: {found:?}"
-        );
+        let found = attend(&fixture, &problem).unwrap();
+        let is_near = |value: &f32| (value - 100.0).abs() <= 0.0625;
+        assert!(found.iter().all(is_near), "{fixture:?}: {found:?}");
     }
 }
 
@@ -68,15 +65,11 @@ fn staircase(first: f32, step: f32) -> Problem {
 
 #[test]
 fn scores_keep_their_bits_however_far_the_peak_moves() {
-    for (first, step) in [
-        (0.0, 7.0),
-        (0.0, -7.0),
-        (0.0, 300.0),
-        (900.0, -40.0),
-        (-9000.0, 6000.0),
-    ] {
-        check(&staircase(first, step));
-    }
+    check(&staircase(0.0, 7.0));
+    check(&staircase(0.0, -7.0));
+    check(&staircase(0.0, 300.0));
+    check(&staircase(900.0, -40.0));
+    check(&staircase(-9000.0, 6000.0));
 }
 
 #[test]
@@ -86,10 +79,10 @@ fn no_bit_depends_on_workers_vtcm_or_completion() {
     masked.causal = true;
     masked.mask = Some(super::forms::random_mask(masked.shape, 9));
     for problem in [plain, masked] {
-        let expected = attend(&Rig::default(), &problem).unwrap();
-        let least = vtcm_bytes(&heads(&problem), problem.mask.is_some()).unwrap();
-        for rig in Rig::each_machine().chain([Rig::with_vtcm(least)]) {
-            assert!(attend(&rig, &problem).unwrap() == expected, "{rig:?}");
+        let expected = attend(&Fixture::default(), &problem).unwrap();
+        for fixture in Fixture::each_machine().chain([least_vtcm(&problem)]) {
+            let found = attend(&fixture, &problem).unwrap();
+            assert!(found == expected, "{fixture:?}");
         }
     }
 }

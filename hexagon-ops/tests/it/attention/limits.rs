@@ -6,9 +6,10 @@ use hexagon_ops::attention::{Heads, Inputs, forward, scratch_bytes, vtcm_bytes};
 use hexagon_ops::{Error, Grid, GridMut, Operation};
 
 use super::{attend, heads};
-use crate::rig::Rig;
+use crate::fixture::Fixture;
 
 const OVERFLOW: Result<Vec<f32>, Error> = Err(Error::Overflow(Operation::Attention));
+const NOT_FINITE: Result<Vec<f32>, Error> = Err(Error::NotFinite(Operation::Attention));
 
 fn small() -> Problem {
     Problem::gaussian(Shape::new(5, 40, 1, 64), 1)
@@ -21,7 +22,7 @@ fn scores_beyond_fp16_are_reported() {
         let mut problem = small();
         problem.q[64..128].fill(size);
         problem.k.fill(f32::abs(size));
-        assert_eq!(attend(&Rig::default(), &problem), OVERFLOW, "{size}");
+        assert_eq!(attend(&Fixture::default(), &problem), OVERFLOW, "{size}");
     }
 }
 
@@ -31,18 +32,13 @@ fn inputs_that_are_not_finite_are_reported() {
         for tensor in 0..3 {
             let mut problem = small();
             [&mut problem.q, &mut problem.k, &mut problem.v][tensor][70] = value;
-            assert_eq!(attend(&Rig::default(), &problem), OVERFLOW, "{value}");
+            assert_eq!(attend(&Fixture::default(), &problem), OVERFLOW, "{value}");
         }
     }
     for value in [f32::NAN, -f32::NAN, f32::INFINITY] {
         let mut problem = small();
         problem.mask.insert(vec![0.0; 5 * 40])[77] = value;
-        let found = attend(&Rig::default(), &problem);
-        assert_eq!(
-            found,
-            Err(Error::NotFinite(Operation::Attention)),
-            "{value}"
-        );
+        assert_eq!(attend(&Fixture::default(), &problem), NOT_FINITE, "{value}");
     }
 }
 
@@ -63,14 +59,9 @@ fn unsupported_sizes_are_refused() {
         good.with_scale(0.0),
         good.with_scale(f32::NAN),
     ] {
-        assert!(
-            matches!(scratch_bytes(&heads, false), Err(Error::Layout(_))),
-            "{heads:?}"
-        );
-        assert!(
-            matches!(vtcm_bytes(&heads, true), Err(Error::Layout(_))),
-            "{heads:?}"
-        );
+        for outcome in [scratch_bytes(&heads, false), vtcm_bytes(&heads, true)] {
+            assert!(matches!(outcome, Err(Error::Layout(_))), "{heads:?}");
+        }
     }
 }
 
@@ -78,30 +69,21 @@ fn unsupported_sizes_are_refused() {
 fn short_buffers_are_refused() {
     let problem = small();
     let heads = heads(&problem);
-    let starved = attend(
-        &Rig::with_vtcm(vtcm_bytes(&heads, false).unwrap() - 4096),
-        &problem,
-    );
+    let vtcm = vtcm_bytes(&heads, false).unwrap() - 4096;
+    let starved = attend(&Fixture::with_vtcm(vtcm), &problem);
     assert!(matches!(starved, Err(Error::Vtcm { .. })));
 
     let zeros = [f16::ZERO; 40 * 64];
     let rows = |rows: usize| Grid::dense(&zeros[..rows * 64], 64);
     let needed = scratch_bytes(&heads, false).unwrap();
     let run = |values, scratch| {
-        let (inputs, mut output) = (
-            Inputs::new(rows(5), rows(40), rows(values)),
-            [f16::ZERO; 5 * 64],
-        );
+        let inputs = Inputs::new(rows(5), rows(40), rows(values));
+        let mut output = [f16::ZERO; 5 * 64];
         let output = GridMut::dense(&mut output, 64);
-        Rig::default().run(|npu| forward(npu, &heads, inputs, output, &mut vec![0; scratch]))
+        Fixture::default().run(|npu| forward(npu, &heads, inputs, output, &mut vec![0; scratch]))
     };
     assert_eq!(run(40, needed), Ok(()));
-    assert_eq!(
-        run(40, needed - 1),
-        Err(Error::Scratch {
-            needed,
-            found: needed - 1
-        })
-    );
+    let found = needed - 1;
+    assert_eq!(run(40, found), Err(Error::Scratch { needed, found }));
     assert!(run(39, needed).unwrap_err().to_string().contains("value"));
 }

@@ -3,20 +3,21 @@
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 use std::sync::{Arc, OnceLock};
 use std::{env, fs, thread};
 
+use adreno_kernels::DotProduct::{Khronos, KhronosUnsaturated, Qualcomm};
 use adreno_kernels::launcher::{Device, Launcher};
-use adreno_kernels::{Attention, DotProduct, Element, Kernels, Profile};
+use adreno_kernels::{Attention, Element, Kernels, Profile};
 use heterovdiff_host::gpu::{Gpu, GpuExecutor, Options};
 use heterovdiff_host::memory::Kind;
-use heterovdiff_host::{Engine, Error, Executor, Memfd, Region, Unwatched, Weights};
+use heterovdiff_host::{Engine, Error, Executor, Region, Unwatched, Weights};
 use heterovdiff_layout::Expert;
 use heterovdiff_reference::attention::{Problem, Shape};
-use heterovdiff_reference::{bounds, metrics::update_error};
+use heterovdiff_reference::bounds;
 
-use super::Stack;
+use crate::support::{Stack, assert_has, region_of, twin};
 
 const DOTS: &str = "cl_khr_integer_dot_product cl_qcom_dot_product8";
 
@@ -24,23 +25,19 @@ fn library() -> &'static Path {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT.get_or_init(|| {
         let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join("libfake_adreno.so");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/gpu/fake_adreno.c");
         let mut compiler = Command::new("cc");
-        compiler
-            .args(["-shared", "-fPIC", "-Wall", "-Werror", "-o"])
-            .arg(&library);
-        compiler.arg(concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/tests/it/gpu/fake_adreno.c"
-        ));
-        assert!(
-            compiler
-                .args(["-Wl,--no-as-needed", "-l:libOpenCL.so.1"])
-                .status()
-                .unwrap()
-                .success()
-        );
+        compiler.args(["-shared", "-fPIC", "-Wall", "-Werror", source, "-o"]);
+        compiler.arg(&library);
+        compiler.args(["-Wl,--no-as-needed", "-l:libOpenCL.so.1"]);
+        assert!(compiler.status().unwrap().success());
         library
     })
+}
+
+fn append(path: &Path, text: &str) {
+    let file = fs::File::options().append(true).create(true).open(path);
+    file.unwrap().write_all(text.as_bytes()).unwrap();
 }
 
 /// The fake, seen from the process that has loaded it.
@@ -52,27 +49,18 @@ impl Fake {
     /// A process can load one OpenCL library. So the calling test runs again in a child, and only there
     /// is this `Some`.
     fn start(extensions: &str, faults: &str) -> Option<Self> {
-        if let Some(folder) = env::var_os("FAKE_FOLDER") {
-            return Some(Self {
-                folder: folder.into(),
-            });
+        if let Some(folder) = env::var_os("FAKE_FOLDER").map(PathBuf::from) {
+            return Some(Self { folder });
         }
         let folder = tempfile::tempdir().unwrap();
         let mut child = Command::new(env::current_exe().unwrap());
         child.args(["--exact", thread::current().name().unwrap()]);
-        child
-            .env("OPENCL_DYLIB_PATH", library())
-            .env("FAKE_FOLDER", folder.path());
-        let output = child
-            .envs([("FAKE_EXTENSIONS", extensions), ("FAKE_FAULTS", faults)])
-            .output()
-            .unwrap();
-        let printed = String::from_utf8_lossy(&output.stdout);
-        assert!(
-            output.status.success() && printed.contains("1 passed"),
-            "{}\n{printed}",
-            output.status
-        );
+        child.env("OPENCL_DYLIB_PATH", library());
+        child.env("FAKE_FOLDER", folder.path());
+        child.envs([("FAKE_EXTENSIONS", extensions), ("FAKE_FAULTS", faults)]);
+        let Output { status, stdout, .. } = child.output().unwrap();
+        assert_has(&String::from_utf8_lossy(&stdout), &["1 passed"]);
+        assert!(status.success(), "{status}");
         None
     }
 
@@ -80,14 +68,7 @@ impl Fake {
     fn options(&self) -> Options {
         let (mut options, log) = (Options::default(), self.folder.join("log"));
         (options.device, options.cache) = (None, Some(self.folder.join("cache")));
-        options.notify = Arc::new(move |notice| {
-            let mut log = fs::File::options()
-                .append(true)
-                .create(true)
-                .open(&log)
-                .unwrap();
-            writeln!(log, "notice {notice}").unwrap();
-        });
+        options.notify = Arc::new(move |notice| append(&log, &format!("notice {notice}\n")));
         options
     }
 
@@ -105,12 +86,7 @@ impl Fake {
 
 /// The same pages, as if they were a DMA-BUF.
 fn as_dma_buf(region: &Region) -> Region {
-    Region::from_fd(
-        region.fd().unwrap().try_clone_to_owned().unwrap(),
-        Kind::DmaBuf,
-        region.bytes(),
-    )
-    .unwrap()
+    twin(region, Kind::DmaBuf)
 }
 
 /// Runs a block whose weights are `wrap`ped, and checks the result. Returns the weights' region.
@@ -122,40 +98,23 @@ fn run_block(
     let stack = Stack::small(1);
     let (plain, inputs) = (stack.weights(), stack.pass.inputs(Expert::Detail));
     let weights = Weights::from_regions(*plain.layout(), vec![wrap(&plain.blocks()[0])])?;
-    let hidden = hidden(&Region::new(
-        &Memfd,
-        "hidden",
-        size_of_val(&*stack.pass.hidden),
-    )?);
-    hidden
-        .write()?
-        .floats_mut()
-        .copy_from_slice(&stack.pass.hidden);
+    let hidden = hidden(&region_of(&stack.pass.hidden));
     GpuExecutor::new(gpu, weights.clone()).run_blocks(0..1, &inputs, &hidden, &Unwatched)?;
-    let expected = stack.floats[0].forward(&inputs, &stack.pass.hidden);
-    assert!(
-        update_error(&stack.pass.hidden, hidden.read()?.floats(), &expected)
-            <= bounds::BLOCK_UPDATE_GPU
-    );
+    assert!(stack.error(hidden.read()?.floats(), Expert::Detail) <= bounds::BLOCK_UPDATE_GPU);
     Ok(weights.blocks()[0].clone())
 }
 
 fn import_line(region: &Region, kind_and_policy: &str) -> String {
     // CL_MEM_EXT_HOST_PTR_QCOM | CL_MEM_USE_HOST_PTR | CL_MEM_READ_ONLY
-    let (fd, address, bytes) = (
-        region.fd().unwrap().as_raw_fd(),
-        region.as_ptr(),
-        region.bytes(),
-    );
+    let fd = region.fd().unwrap().as_raw_fd();
+    let (address, bytes) = (region.as_ptr(), region.bytes());
     format!("import flags=2000000C {kind_and_policy} fd={fd} address={address:p} bytes={bytes}\n")
 }
 
 /// Demands that `region` was copied, after a notice with `reason`.
 fn assert_copied(gpu: &Gpu, log: &str, region: &Region, reason: &str) {
-    let (notice, copy) = (
-        log.find(reason),
-        log.find(&format!("buffer bytes={}\n", region.bytes())),
-    );
+    let notice = log.find(reason);
+    let copy = log.find(&format!("buffer bytes={}\n", region.bytes()));
     assert!(notice.is_some() && notice < copy, "{log}");
     assert_eq!(gpu.copied_bytes(), region.bytes());
 }
@@ -172,14 +131,9 @@ fn dma_bufs_are_imported_and_any_copy_is_announced_first() {
 
     let region = run_block(&gpu, as_dma_buf, as_dma_buf).unwrap();
     let log = fake.log();
-    assert!(
-        log.contains(&import_line(&region, "type=411D policy=40A9")),
-        "{log}"
-    );
-    assert!(
-        log.contains("import flags=20000009 "),
-        "the hidden state is writable in place: {log}"
-    );
+    assert_has(&log, &[&import_line(&region, "type=411D policy=40A9")]);
+    // The hidden state is writable in place.
+    assert_has(&log, &["import flags=20000009 "]);
     assert!(!log.contains("notice") && gpu.copied_bytes() == 0, "{log}");
 
     let region = run_block(&gpu, Region::clone, Region::clone).unwrap();
@@ -199,17 +153,16 @@ fn an_import_that_shows_other_bytes_is_replaced_by_a_copy() {
         return;
     };
     let gpu = fake.open();
-    let region = run_block(&gpu, as_dma_buf, as_dma_buf).unwrap();
+    let region = run_block(&gpu, as_dma_buf, Region::clone).unwrap();
     let log = fake.log();
-    assert!(
-        log.contains(&import_line(&region, "type=40A8 policy=40A5")),
-        "{log}"
-    );
+    assert_has(&log, &[&import_line(&region, "type=40A8 policy=40A5")]);
     assert_copied(&gpu, &log, &region, "sees other bytes");
+    run_block(&fake.open(), Region::clone, as_dma_buf).unwrap();
+    assert!(fake.log().contains("sees other bytes"), "the hidden state");
 }
 
 #[test]
-fn pitfall_12_a_driver_with_no_name_and_no_extensions_is_still_used() {
+fn a_driver_with_no_name_and_no_extensions_is_still_used() {
     let Some(fake) = Fake::start("", "only-direct nameless") else {
         return;
     };
@@ -220,20 +173,13 @@ fn pitfall_12_a_driver_with_no_name_and_no_extensions_is_still_used() {
 }
 
 #[test]
-fn pitfall_12_a_build_that_fails_with_an_empty_log_names_kernel_and_driver() {
+fn a_build_that_fails_with_an_empty_log_names_kernel_and_driver() {
     let Some(fake) = Fake::start(DOTS, "silent-compiler") else {
         return;
     };
     let message = Gpu::open(&fake.options()).err().unwrap().to_string();
-    for part in [
-        "gemm-",
-        "does not build",
-        "gives no reason",
-        "Adreno",
-        "driver",
-    ] {
-        assert!(message.contains(part), "{message}");
-    }
+    assert_has(&message, &["gemm-", "does not build", "gives no reason"]);
+    assert_has(&message, &["Adreno", "driver"]);
 }
 
 #[test]
@@ -243,20 +189,12 @@ fn failing_variants_are_dropped_and_the_choice_is_cached() {
         return;
     };
     let chosen = fake.open().describe();
-    assert!(
-        chosen.contains("adreno profile, plain dot product") && !chosen.contains("staged"),
-        "{chosen}"
-    );
+    assert_has(&chosen, &["adreno profile, plain dot product"]);
+    assert!(!chosen.contains("staged"), "{chosen}");
     let log = fake.log();
-    assert!(
-        log.contains("dot product khronos is dropped: wrong answer"),
-        "{log}"
-    );
-    assert!(
-        log.contains("does not build: ") && log.contains("the fake refuses"),
-        "{log}"
-    );
-    assert!(log.contains("-cl-std=CL3.0"), "{log}");
+    assert_has(&log, &["dot product khronos is dropped: wrong answer"]);
+    assert_has(&log, &["does not build: ", "the fake refuses"]);
+    assert_has(&log, &["-cl-std=CL3.0"]);
 
     let restart = || {
         let gpu = fake.open();
@@ -267,20 +205,13 @@ fn failing_variants_are_dropped_and_the_choice_is_cached() {
         fake.log()
     };
     let log = restart();
-    assert!(
-        log.contains("load\n") && !log.contains("compile") && !log.contains("notice"),
-        "{log}"
-    );
+    assert_has(&log, &["load\n"]);
+    assert!(!log.contains("compile") && !log.contains("notice"), "{log}");
 
     for entry in fs::read_dir(fake.folder.join("cache")).unwrap() {
         let path = entry.unwrap().path();
         if path.extension().is_some_and(|kind| kind == "binary") {
-            fs::File::options()
-                .append(true)
-                .open(path)
-                .unwrap()
-                .write_all(b"damage")
-                .unwrap();
+            append(&path, "damage");
         }
     }
     let log = restart();
@@ -298,24 +229,15 @@ fn the_khronos_and_qualcomm_forms_give_the_bits_of_the_plain_form() {
         // This demands exact sums.
         launcher.check_gemm(kernels).unwrap();
         let attention = Attention::new(9, 70, 1, 128, Element::F32);
-        launcher
-            .attend(
-                kernels,
-                &attention,
-                [&problem.q, &problem.k, &problem.v, &[]],
-            )
-            .unwrap()
+        let inputs = [&*problem.q, &problem.k, &problem.v, &[]];
+        launcher.attend(kernels, &attention, inputs).unwrap()
     };
     let mut direct = Kernels::for_cpu();
     let expected = attend(&direct);
-    for dot in [
-        DotProduct::Khronos,
-        DotProduct::KhronosUnsaturated,
-        DotProduct::Qualcomm,
-    ] {
+    for dot in [Khronos, KhronosUnsaturated, Qualcomm] {
         direct.dot = dot;
         assert!(attend(&direct) == expected, "{dot}");
     }
     // Only Qualcomm's form changes what is staged.
-    assert!(attend(&Kernels::new(Profile::Adreno, DotProduct::Qualcomm)) == expected);
+    assert!(attend(&Kernels::new(Profile::Adreno, Qualcomm)) == expected);
 }

@@ -25,8 +25,8 @@ pub(super) fn add(list: &mut List) {
             let op = d.linear(input, heads * 40).with_heads(heads);
             d.local(op)
         });
-        let mixed = d.local(Attention::new(q, k, v));
-        let op = d.linear(mixed, 48);
+        let attended = d.local(Attention::new(q, k, v));
+        let op = d.linear(attended, 48);
         d.output(F32, op);
         d.run(&[35]);
     });
@@ -224,8 +224,8 @@ fn llama_layer(d: &mut Draft) {
     let [q, k] = [q, k].map(|x| d.local(Rope::new(x, table, Pairing::SplitHalf)));
     d.builder.write(Op::Append(k), keys);
     d.builder.write(Op::Append(v), values);
-    let mixed = d.local(Attention::new(q, keys, values).with_causal(true));
-    let op = d.gemm(mixed, WIDTH);
+    let attended = d.local(Attention::new(q, keys, values).with_causal(true));
+    let op = d.gemm(attended, WIDTH);
     update(d, hidden, op, false);
 
     let input = rms_norm(d, hidden);
@@ -247,8 +247,8 @@ fn wan_layer(d: &mut Draft) {
         d.local(Rope::new(normalised, table, Pairing::Adjacent))
     });
     let v = project(d, input, 2);
-    let mixed = d.local(Attention::new(q, k, v));
-    let op = d.linear(mixed, WIDTH);
+    let attended = d.local(Attention::new(q, k, v));
+    let op = d.linear(attended, WIDTH);
     let op = d.adapt(op, 32);
     update(d, hidden, op, true);
 
@@ -260,8 +260,8 @@ fn wan_layer(d: &mut Draft) {
         rms_norm(d, projected)
     });
     let v = project(d, context, 2);
-    let mixed = d.local(Attention::new(q, k, v).with_last_key_count(Size::variable(2, 512)));
-    let op = d.linear(mixed, WIDTH);
+    let attended = d.local(Attention::new(q, k, v).with_last_key_count(Size::variable(2, 512)));
+    let op = d.linear(attended, WIDTH);
     update(d, hidden, op, false);
 
     let op = modulated_norm(d, hidden);

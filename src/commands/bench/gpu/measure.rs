@@ -1,17 +1,20 @@
-//! Times the kernels where they work: each row is a stage of a whole block.
+//! Times the kernels where they work: each row is a stage of a whole block, which runs as a program.
 
 use std::time::{Duration, Instant};
 
-use adreno_kernels::{Block, Dispatch, Kernels, Mixing, Plan, Traffic};
+use adreno_kernels::{
+    Attention, Block, Dispatch, Element, Kernels, Lowered, Mixing, Plan, Scales, Traffic,
+};
 use anyhow::Result;
-use heterovdiff_host::gpu::{Gpu, GpuExecutor};
-use heterovdiff_host::{Executor, Memfd, Region, Unwatched};
-use heterovdiff_layout::{Expert, Projection};
+use heterovdiff::host::gpu::{Gpu, GpuExecutor};
+use heterovdiff::host::{Executor, Memfd, Region, Unwatched, Weights};
+use heterovdiff_layout::wan::{BlockProgram, Part};
+use heterovdiff_layout::{Expert, Projection, program};
 use heterovdiff_reference::{Rng, SyntheticPass};
 
 use super::clblast::Clblast;
 use super::report::{Row, Size, Trajectory};
-use super::workload::{Model, Resident};
+use super::workload::{self, Resident};
 
 /// The three shapes of GEMM, each with its costliest epilogue.
 const GEMMS: [(Projection, &str); 3] = [
@@ -22,7 +25,7 @@ const GEMMS: [(Projection, &str); 3] = [
 
 pub struct Bench<'a> {
     gpu: &'a Gpu,
-    model: Model,
+    weights: Weights,
     repeats: usize,
     /// Operations a second.
     pub ceiling: f64,
@@ -69,10 +72,10 @@ impl Runs {
     }
 
     /// All of it, with the gaps between dispatches.
-    fn whole(&self, name: &str, operations: u64) -> Row {
+    fn whole(&self, name: &str) -> Row {
         Row::new(
             name.into(),
-            operations,
+            self.plan.operations(),
             median(self.spans.clone()),
             self.ceiling,
             Some(self.plan.traffic()),
@@ -81,7 +84,7 @@ impl Runs {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(gpu: &'a Gpu, model: Model, repeats: usize) -> Result<Self> {
+    pub fn new(gpu: &'a Gpu, weights: Weights, repeats: usize) -> Result<Self> {
         // The choice may have come from the cache, and a wrong kernel's time means nothing.
         let mut session = gpu.session();
         let kernels = session.kernels;
@@ -89,7 +92,7 @@ impl<'a> Bench<'a> {
         drop(session);
         Ok(Self {
             gpu,
-            model,
+            weights,
             repeats,
             ceiling: ceiling(gpu, repeats)?,
         })
@@ -97,20 +100,16 @@ impl<'a> Bench<'a> {
 
     /// Everything at one token count.
     pub fn size(&self, tokens: usize, steps: usize, variants: bool) -> Result<Size> {
-        let pass = self.model.pass(tokens);
-        let (kernels, layout) = (self.gpu.session().kernels, self.model.weights.layout());
-        let resident = Resident::new(&mut self.gpu.session(), &self.model, &pass)?;
-        let block = |expert| Block::new(layout, &pass.inputs(expert));
-        let (plain, mut float) = (block(Expert::Semantic), block(Expert::Semantic));
-        float.mixing = Mixing::Float;
-        let operations = |expert| {
-            layout
-                .shape()
-                .operations(expert, tokens, plain.context_rows)
-        };
+        let pass = workload::pass(&self.weights, tokens);
+        let (kernels, layout) = (self.gpu.session().kernels, self.weights.layout());
+        let resident = Resident::new(&mut self.gpu.session(), &self.weights, &pass)?;
+        let [plain, adapted] = Expert::ALL.map(|expert| BlockProgram {
+            hidden: program::Element::F16,
+            ..BlockProgram::new(layout, &pass.inputs(expert))
+        });
 
-        let semantic = self.runs(&plain, &kernels, &resident)?;
-        let detail = self.runs(&block(Expert::Detail), &kernels, &resident)?;
+        let semantic = self.runs(&plain, Mixing::Int8, &kernels, &resident)?;
+        let detail = self.runs(&adapted, Mixing::Int8, &kernels, &resident)?;
         let mut rows = self.gemm_rows(&semantic, "GEMM");
         rows.extend([
             detail.stage(
@@ -118,12 +117,12 @@ impl<'a> Bench<'a> {
                 Block::stage_of(Projection::SelfOut),
             ),
             semantic.stage("self-attention", Block::SELF_ATTENTION),
-            self.runs(&float, &kernels, &resident)?
+            self.runs(&plain, Mixing::Float, &kernels, &resident)?
                 .stage("self-attention, float route", Block::SELF_ATTENTION),
             semantic.stage("cross-attention", Block::CROSS_ATTENTION),
             semantic.stage("norms and quantisation", Block::ROWS),
-            semantic.whole("block", operations(Expert::Semantic)),
-            detail.whole("block with adapters", operations(Expert::Detail)),
+            semantic.whole("block"),
+            detail.whole("block with adapters"),
         ]);
         rows.extend(self.peer_rows(tokens)?);
         let variants = if variants {
@@ -131,16 +130,13 @@ impl<'a> Bench<'a> {
         } else {
             Vec::new()
         };
+        let operations = [&semantic, &detail].map(|runs| runs.plan.operations());
         let trajectory = (steps > 0)
             .then(|| self.trajectory(&pass, steps, operations))
             .transpose()?;
-        let attention = adreno_kernels::Attention::new(
-            tokens,
-            tokens,
-            layout.shape().heads as usize,
-            128,
-            adreno_kernels::Element::F16,
-        );
+        let [heads, head_dim] = [layout.shape().heads, layout.shape().head_dim].map(|n| n as usize);
+        let attention = Attention::new(tokens, tokens, heads, head_dim, Element::F16);
+        let longest = self.gpu.session().launcher.usage().longest_slice;
         Ok(Size {
             tokens,
             rows,
@@ -148,28 +144,29 @@ impl<'a> Bench<'a> {
             trajectory,
             attention_scratch_bytes: attention.plan(&kernels)?.scratch_bytes(),
             block_scratch_bytes: detail.plan.scratch_bytes(),
-            longest_dispatch_seconds: self
-                .gpu
-                .session()
-                .launcher
-                .usage()
-                .longest_slice
-                .as_secs_f64(),
+            longest_dispatch_seconds: longest.as_secs_f64(),
         })
     }
 
-    fn runs(&self, block: &Block, kernels: &Kernels, resident: &Resident) -> Result<Runs> {
-        let mut session = self.gpu.session();
+    fn runs(
+        &self,
+        block: &BlockProgram<'_>,
+        mixing: Mixing,
+        kernels: &Kernels,
+        resident: &Resident,
+    ) -> Result<Runs> {
+        let launcher = &mut self.gpu.session().launcher;
+        let lowered = Lowered::block(block, Part::Whole, Scales::PerToken, mixing, kernels);
         let mut runs = Runs {
-            plan: block.plan(kernels)?,
+            plan: lowered.plan(&[])?,
             dispatches: Vec::new(),
             spans: Vec::new(),
             ceiling: self.ceiling,
         };
         // The first run builds the programs and finds the dispatches' pace.
         for counted in (0..=self.repeats).map(|run| run > 0) {
-            let buffers = resident.reset(&session)?;
-            let timing = session.launcher.run(&runs.plan, &buffers)?;
+            let buffers = resident.reset(launcher)?;
+            let timing = launcher.run_program(&lowered, &buffers, &[], &|| false)?;
             if counted {
                 runs.dispatches.push(timing.dispatches);
                 runs.spans.push(timing.span);
@@ -180,7 +177,7 @@ impl<'a> Bench<'a> {
 
     fn gemm_rows(&self, runs: &Runs, label: &str) -> Vec<Row> {
         let row = |(projection, epilogue)| {
-            let (inputs, outputs) = self.model.weights.layout().shape().extent(projection);
+            let (inputs, outputs) = self.weights.layout().shape().extent(projection);
             runs.stage(
                 format!("{label} {inputs} to {outputs}, {epilogue}"),
                 Block::stage_of(projection),
@@ -194,7 +191,7 @@ impl<'a> Bench<'a> {
             return Ok(Vec::new());
         };
         let row = |(projection, _)| {
-            let (inputs, outputs) = self.model.weights.layout().shape().extent(projection);
+            let (inputs, outputs) = self.weights.layout().shape().extent(projection);
             let time = clblast.time(
                 &self.gpu.session().launcher,
                 [tokens, inputs, outputs],
@@ -218,12 +215,17 @@ impl<'a> Bench<'a> {
     }
 
     /// A variant that fails here is reported and left out, as at start-up.
-    fn variant_rows(&self, block: &Block, chosen: Kernels, resident: &Resident) -> Vec<Row> {
+    fn variant_rows(
+        &self,
+        block: &BlockProgram<'_>,
+        chosen: Kernels,
+        resident: &Resident,
+    ) -> Vec<Row> {
         let runs = |kernels: Kernels| {
             let checked = self.gpu.session().launcher.check_block(&kernels);
             let runs = checked
                 .map_err(Into::into)
-                .and_then(|_| self.runs(block, &kernels, resident));
+                .and_then(|_| self.runs(block, Mixing::Int8, &kernels, resident));
             runs.map_err(|error| eprintln!("note: {kernels} is left out: {error}"))
                 .ok()
         };
@@ -249,14 +251,15 @@ impl<'a> Bench<'a> {
         rows
     }
 
-    /// Every block of every step, through the executor that `generate` uses.
+    /// Every block of every sampling step, through the executor that `generate` uses.
+    /// `operations` are those of one block, by expert.
     fn trajectory(
         &self,
         pass: &SyntheticPass,
         steps: usize,
-        operations: impl Fn(Expert) -> u64,
+        operations: [u64; 2],
     ) -> Result<Trajectory> {
-        let weights = &self.model.weights;
+        let weights = &self.weights;
         for region in weights.blocks() {
             self.gpu.session().share(region)?;
         }
@@ -277,7 +280,7 @@ impl<'a> Bench<'a> {
             let started = Instant::now();
             executor.run_blocks(0..blocks, &pass.inputs(expert), &hidden, &Unwatched)?;
             wall += started.elapsed();
-            total += blocks as u64 * operations(expert);
+            total += blocks as u64 * operations[expert as usize];
         }
         let blocks = steps * blocks;
         let row = Row::new(

@@ -6,13 +6,12 @@ mod report;
 mod workload;
 
 use adreno_kernels::Profile;
-use heterovdiff_host::gpu::{Gpu, Options};
+use heterovdiff::host::gpu::{Gpu, Options};
 use heterovdiff_layout::BlockShape;
 
 use measure::Bench;
 pub(super) use measure::ceiling;
 use report::{Report, Size};
-use workload::Model;
 
 /// The command's arguments.
 #[derive(clap::Args)]
@@ -35,17 +34,17 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Steps of the trajectory, the later half with adapters; 0 leaves it out
+    /// Sampling steps of the trajectory, the later half with adapters; 0 leaves it out
     #[arg(long, default_value_t = 6, help_heading = "Model")]
     steps: u16,
-    /// Blocks of a step
+    /// Blocks of a sampling step
     #[arg(long, default_value_t = 30, help_heading = "Model", value_parser = clap::value_parser!(u8).range(1..))]
     blocks: u8,
     /// Heads of 128 channels
-    #[arg(long, default_value_t = 12, help_heading = "Model")]
+    #[arg(long, default_value_t = BlockShape::WAN.heads, help_heading = "Model")]
     heads: u32,
     /// Feed-forward width
-    #[arg(long, default_value_t = 8960, help_heading = "Model")]
+    #[arg(long, default_value_t = BlockShape::WAN.ffn, help_heading = "Model")]
     ffn: u32,
     /// Rank of the detail expert's adapters
     #[arg(long, default_value_t = 128, help_heading = "Model")]
@@ -62,7 +61,8 @@ enum Limits {
 
 /// Runs the command.
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let shape = BlockShape::new(args.heads, 128, args.ffn).with_detail_rank(args.rank);
+    let shape =
+        BlockShape::new(args.heads, BlockShape::WAN.head_dim, args.ffn).with_detail_rank(args.rank);
     let layout = workload::layout(shape, &args.tokens)?;
     let mut options = Options::default();
     options.device = args.device.or(options.device);
@@ -81,7 +81,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     } else {
         args.blocks.into()
     };
-    let bench = Bench::new(&gpu, Model::new(layout, blocks)?, args.repeats.into())?;
+    let bench = Bench::new(
+        &gpu,
+        workload::weights(layout, blocks)?,
+        args.repeats.into(),
+    )?;
     let mut report = Report::new(&gpu, bench.ceiling);
     if !args.json {
         print!("{report}");

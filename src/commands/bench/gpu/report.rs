@@ -3,7 +3,7 @@
 use std::{fmt, time::Duration};
 
 use adreno_kernels::Traffic;
-use heterovdiff_host::gpu::Gpu;
+use heterovdiff::host::gpu::Gpu;
 use serde::Serialize;
 
 #[derive(Serialize)]

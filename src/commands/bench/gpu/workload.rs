@@ -1,10 +1,11 @@
 //! Seeded weights and inputs of the size being measured.
 
-use adreno_kernels::launcher::Buffer;
+use adreno_kernels::launcher::{Buffer, Launcher};
 use anyhow::{Result, ensure};
 use half::{f16, slice::HalfFloatSliceExt};
-use heterovdiff_host::gpu::Session;
-use heterovdiff_host::{Memfd, Weights};
+use heterovdiff::host::gpu::Session;
+use heterovdiff::host::{Memfd, Weights};
+use heterovdiff_layout::wan::slot;
 use heterovdiff_layout::{BlockLayout, BlockShape, PassInputs};
 use heterovdiff_reference::SyntheticPass;
 use heterovdiff_reference::block::FloatBlock;
@@ -23,56 +24,47 @@ pub fn layout(shape: BlockShape, tokens: &[usize]) -> Result<BlockLayout> {
 }
 
 /// One seeded block, stored anew for each block of the stack.
-pub struct Model {
-    pub weights: Weights,
+pub fn weights(layout: BlockLayout, blocks: usize) -> Result<Weights> {
+    let mut first = Vec::new();
+    Weights::load(&Memfd, layout, blocks, |block, region| {
+        if block == 0 {
+            FloatBlock::synthetic(&layout, 1).write(region)?;
+            first = region.to_vec();
+        }
+        region.copy_from_slice(&first);
+        Ok(())
+    })
 }
 
-impl Model {
-    pub fn new(layout: BlockLayout, blocks: usize) -> Result<Self> {
-        let mut first = Vec::new();
-        let weights = Weights::load(&Memfd, layout, blocks, |block, region| -> Result<()> {
-            if block == 0 {
-                FloatBlock::synthetic(&layout, 1).write(region)?;
-                first = region.to_vec();
-            }
-            region.copy_from_slice(&first);
-            Ok(())
-        })?;
-        Ok(Self { weights })
-    }
-
-    pub fn pass(&self, tokens: usize) -> SyntheticPass {
-        SyntheticPass::new(self.weights.layout().shape(), tokens, CONTEXT_ROWS, 2)
-    }
+pub fn pass(weights: &Weights, tokens: usize) -> SyntheticPass {
+    SyntheticPass::new(weights.layout().shape(), tokens, CONTEXT_ROWS, 2)
 }
 
 /// A block's buffers on the device.
 pub struct Resident {
     /// The hidden state that each run starts from.
     start: Vec<f16>,
-    buffers: [(&'static str, Buffer); 5],
+    /// By [`slot`].
+    buffers: [Buffer; 5],
 }
 
 impl Resident {
-    pub fn new(session: &mut Session, model: &Model, pass: &SyntheticPass) -> Result<Self> {
+    pub fn new(session: &mut Session, weights: &Weights, pass: &SyntheticPass) -> Result<Self> {
         let mut start = vec![f16::ZERO; pass.hidden.len()];
         start.convert_from_f32_slice(&pass.hidden);
         let buffers = [
-            ("hidden", session.launcher.upload(&start)?),
-            ("weights", session.share(&model.weights.blocks()[0])?),
-            ("modulation", session.launcher.upload(&pass.modulation)?),
-            ("rope", session.launcher.upload(&pass.rope)?),
-            ("context", session.launcher.upload(&pass.context)?),
+            session.share(&weights.blocks()[0])?,
+            session.launcher.upload(&start)?,
+            session.launcher.upload(&pass.modulation)?,
+            session.launcher.upload(&pass.rope)?,
+            session.launcher.upload(&pass.context)?,
         ];
         Ok(Self { start, buffers })
     }
 
     /// The buffers, with the hidden state as it was at first.
-    pub fn reset(&self, session: &Session) -> Result<[(&str, &Buffer); 5]> {
-        session.launcher.write(&self.buffers[0].1, &self.start)?;
-        Ok(self
-            .buffers
-            .each_ref()
-            .map(|(name, buffer)| (*name, buffer)))
+    pub fn reset(&self, launcher: &Launcher) -> Result<[Option<&Buffer>; 5]> {
+        launcher.write(&self.buffers[slot::HIDDEN], &self.start)?;
+        Ok(self.buffers.each_ref().map(Some))
     }
 }

@@ -8,7 +8,7 @@ use heterovdiff::host::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Configuration, Rig};
+use super::{Configuration, Testbed};
 
 /// The deadlines of Figure 7, as multiples of the NPU-only latency.
 pub const DEADLINE_FACTORS: [f64; 5] = [1.25, 1.5, 1.75, 2.0, 3.0];
@@ -18,7 +18,7 @@ pub const DEADLINE_FACTORS: [f64; 5] = [1.25, 1.5, 1.75, 2.0, 3.0];
 pub struct Workload {
     /// Block executions in a video.
     pub blocks: usize,
-    /// Blocks in a step.
+    /// Blocks in one pass.
     pub stack: usize,
     /// One copy of the blocks: base, scales and adapters.
     pub weight_bytes: usize,
@@ -87,7 +87,7 @@ pub struct Evaluation {
     /// Shortest first.
     pub clips: Vec<ClipResults>,
     /// At the longest clip.
-    pub ablation: Vec<Cut>,
+    pub ablation: Vec<CutResult>,
 }
 
 #[derive(Serialize)]
@@ -104,11 +104,11 @@ pub struct ClipResults {
     pub period_at_own_rates: f64,
     pub slo: f64,
     /// The pipeline is last.
-    pub configurations: Vec<Row>,
+    pub configurations: Vec<StreamResult>,
 }
 
 #[derive(Serialize)]
-pub struct Row {
+pub struct StreamResult {
     pub name: &'static str,
     pub period: f64,
     pub gain: f64,
@@ -123,7 +123,7 @@ pub struct Row {
 }
 
 #[derive(Serialize)]
-pub struct Cut {
+pub struct CutResult {
     pub selected_by: &'static str,
     pub cut: usize,
     pub gpu_seconds: f64,
@@ -134,19 +134,24 @@ pub struct Cut {
 
 impl Evaluation {
     /// `lengths` rise, and there is at least one.
-    pub fn run(rig: &mut dyn Rig, lengths: &[usize], slo: f64, is_quick: bool) -> Result<Self> {
+    pub fn run(
+        testbed: &mut dyn Testbed,
+        lengths: &[usize],
+        slo: f64,
+        is_quick: bool,
+    ) -> Result<Self> {
         let clips = lengths
             .iter()
-            .map(|&frames| ClipResults::run(rig, frames, slo, is_quick));
+            .map(|&frames| ClipResults::run(testbed, frames, slo, is_quick));
         let mut evaluation = Self {
             clips: clips.collect::<Result<_>>()?,
-            source: rig.source(),
-            workload: rig.workload(),
+            source: testbed.source(),
+            workload: testbed.workload(),
             deadline_factors: DEADLINE_FACTORS,
             ablation: Vec::new(),
         };
         if !is_quick {
-            evaluation.ablation = evaluation.longest().ablate(rig)?;
+            evaluation.ablation = evaluation.longest().ablate(testbed)?;
         }
         Ok(evaluation)
     }
@@ -157,16 +162,17 @@ impl Evaluation {
 }
 
 impl ClipResults {
-    fn run(rig: &mut dyn Rig, frames: usize, slo: f64, is_quick: bool) -> Result<Self> {
+    fn run(testbed: &mut dyn Testbed, frames: usize, slo: f64, is_quick: bool) -> Result<Self> {
         use Configuration::{DataParallel, GpuOnly, HeteroTensor, NpuOnly, Pipeline};
         let Workload {
             blocks,
             weight_bytes,
             ..
-        } = rig.workload();
-        let (npu, gpu) = (rig.stream(frames, NpuOnly)?, rig.stream(frames, GpuOnly)?);
+        } = testbed.workload();
+        let npu = testbed.stream(frames, NpuOnly)?;
+        let gpu = testbed.stream(frames, GpuOnly)?;
         let solo = Times::of(&gpu, &npu).context("an engine ran no blocks")?;
-        let corun = rig.corun_rates(frames, solo)?;
+        let corun = testbed.corun_rates(frames, solo)?;
         let plan = Plan::best(&corun.rates(blocks), None)?;
         let npu_period = period(&npu);
         let npu_latency =
@@ -178,14 +184,14 @@ impl ClipResults {
             .into_iter()
             .filter(|_| !is_quick);
         for configuration in others.chain([Pipeline { cut: plan.cut }]) {
-            records.push((configuration, rig.stream(frames, configuration)?));
+            records.push((configuration, testbed.stream(frames, configuration)?));
         }
-        let own = Cut::of("co-run rates", plan.cut, &records[records.len() - 1].1);
+        let own = CutResult::of("co-run rates", plan.cut, &records[records.len() - 1].1);
         let tensor = records
             .iter()
             .find(|(configuration, _)| matches!(configuration, HeteroTensor { .. }));
         let tensor_block = tensor.and_then(|(_, record)| block_seconds(record, Engine::Npu));
-        let row = |(configuration, record): (Configuration, Record)| Row {
+        let row = |(configuration, record): (Configuration, Record)| StreamResult {
             name: configuration.name(),
             period: period(&record),
             gain: npu_period / period(&record),
@@ -193,8 +199,8 @@ impl ClipResults {
             videos_per_hour_within_slo: record.videos_per_hour_within(slo * npu_latency),
             sweep: DEADLINE_FACTORS
                 .map(|factor| record.videos_per_hour_within(factor * npu_latency)),
-            weight_copies: rig.copies(configuration),
-            weight_bytes: weight_bytes.saturating_mul(rig.copies(configuration)),
+            weight_copies: testbed.copies(configuration),
+            weight_bytes: weight_bytes.saturating_mul(testbed.copies(configuration)),
             record,
         };
         Ok(Self {
@@ -210,12 +216,12 @@ impl ClipResults {
         })
     }
 
-    pub fn pipeline(&self) -> &Row {
+    pub fn pipeline(&self) -> &StreamResult {
         &self.configurations[self.configurations.len() - 1]
     }
 
-    fn ablate(&self, rig: &mut dyn Rig) -> Result<Vec<Cut>> {
-        let Workload { blocks, stack, .. } = rig.workload();
+    fn ablate(&self, testbed: &mut dyn Testbed) -> Result<Vec<CutResult>> {
+        let Workload { blocks, stack, .. } = testbed.workload();
         let step_before = self.cut - self.cut % stack;
 
         let mut cuts = Vec::new();
@@ -228,15 +234,19 @@ impl ClipResults {
             ),
             ("solo rates", self.solo.best_cut(blocks)?),
         ] {
-            let record = rig.stream(self.frames, Configuration::Pipeline { cut })?;
-            cuts.push(Cut::of(selected_by, cut, &record));
+            let record = testbed.stream(self.frames, Configuration::Pipeline { cut })?;
+            cuts.push(CutResult::of(selected_by, cut, &record));
         }
-        cuts.push(Cut::of("co-run rates", self.cut, &self.pipeline().record));
+        cuts.push(CutResult::of(
+            "co-run rates",
+            self.cut,
+            &self.pipeline().record,
+        ));
         Ok(cuts)
     }
 }
 
-impl Cut {
+impl CutResult {
     fn of(selected_by: &'static str, cut: usize, record: &Record) -> Self {
         let stage = |engine| record.busy_seconds(engine) / record.videos.len() as f64;
         let (gpu_seconds, npu_seconds) = (stage(Engine::Gpu), stage(Engine::Npu));

@@ -13,8 +13,9 @@ use heterovdiff_reference::Rng;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::{
-    Args, Configuration, Rig,
+    Args, Configuration, Testbed,
     evaluation::{Times, Workload},
+    hetero_tensor::split_gemms,
 };
 use crate::commands::demo;
 
@@ -57,10 +58,8 @@ impl Measured {
         if let Some(reason) = setup.no_gpu {
             bail!("{reason}; --simulate needs no engine");
         }
-        let (videos, decodes) = (
-            args.videos.unwrap_or(10).into(),
-            !args.no_decode && args.model.is_some(),
-        );
+        let videos = args.videos.unwrap_or(10).into();
+        let decodes = !args.no_decode && args.model.is_some();
         Ok(Self {
             pipeline,
             schedule,
@@ -86,11 +85,15 @@ impl Measured {
         let mut job = Job::new(clip, self.schedule.clone());
         job.negative = Some(videos.prompt(count)?);
         (job.decoder, job.decode_on) = (decoder.as_ref(), Some(Engine::Npu));
+        self.pipeline.wrap_executors(None);
         (job.placement, job.cut) = match configuration {
             Configuration::NpuOnly => (Placement::Npu, None),
             Configuration::GpuOnly => (Placement::Gpu, None),
             Configuration::DataParallel => (Placement::DataParallel, None),
-            Configuration::HeteroTensor { cut } => (Placement::HeteroTensor, Some(cut)),
+            Configuration::HeteroTensor { cut } => {
+                split_gemms(&mut self.pipeline, cut as f64 / self.workload.blocks as f64)?;
+                (Placement::Npu, None)
+            }
             Configuration::Pipeline { cut } => (Placement::Pipeline, Some(cut)),
         };
         let report = self.pipeline.run(&job, &videos, &Unwatched)?;
@@ -110,7 +113,7 @@ fn two_cores() -> Result<[usize; 2]> {
         .context("--one-core-each needs two cores")
 }
 
-impl Rig for Measured {
+impl Testbed for Measured {
     fn source(&self) -> String {
         let engines = self
             .setup

@@ -1,6 +1,7 @@
 //! `heterovdiff bench stream`: the paper's evaluation, on the engines present or from rates.
 
 mod evaluation;
+mod hetero_tensor;
 mod measured;
 mod print;
 mod simulated;
@@ -16,12 +17,11 @@ use self::{
     measured::Measured,
     simulated::Simulated,
 };
-use crate::commands::{engines::Engines, generate::write_trace, model::Steps};
+use crate::cli::{engines::EngineFlags, model::Steps, output::write_trace};
 
 /// More would make a picture unreadable.
 const TRACED_VIDEOS: usize = 10;
 
-/// The command's arguments.
 #[derive(clap::Args)]
 pub struct Args {
     /// Run nothing: play the rates in this file, or the paper's, through the scheduler
@@ -53,7 +53,7 @@ pub struct Args {
     /// Leave the decoder out
     #[arg(long, conflicts_with = "simulate")]
     no_decode: bool,
-    /// Keep the GPU on one CPU core and the NPU on another, where the CPU plays both
+    /// Keep the GPU on one CPU core and the NPU on another, where the CPU emulates both
     #[arg(long, conflicts_with = "simulate")]
     one_core_each: bool,
     /// Write the longest clip's pipeline: FILE.json for ui.perfetto.dev, or FILE.svg
@@ -65,7 +65,7 @@ pub struct Args {
     #[command(flatten)]
     steps: Steps,
     #[command(flatten)]
-    engines: Engines,
+    engines: EngineFlags,
 }
 
 /// A way to spread a stream over the engines. The NPU decodes in all of them.
@@ -84,7 +84,7 @@ enum Configuration {
 }
 
 /// Where streams run.
-trait Rig {
+trait Testbed {
     /// What the times come from, for the heading.
     fn source(&self) -> String;
     fn workload(&self) -> Workload;
@@ -95,7 +95,6 @@ trait Rig {
     fn corun_rates(&mut self, frames: usize, solo: evaluation::Times) -> Result<evaluation::Times>;
 }
 
-/// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     ensure!(
         args.slo > 0.0 && args.slo.is_finite(),
@@ -104,11 +103,11 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(path) = &args.trace {
         heterovdiff_video::check_writable(path)?;
     }
-    let (mut rig, mut lengths): (Box<dyn Rig>, _) = match &args.simulate {
+    let (mut testbed, mut lengths): (Box<dyn Testbed>, _) = match &args.simulate {
         Some(rates) => {
-            let rig = Simulated::open(rates.as_deref(), args.videos.unwrap_or(1000).into())?;
-            let lengths = rig.lengths();
-            (Box::new(rig), lengths)
+            let testbed = Simulated::open(rates.as_deref(), args.videos.unwrap_or(1000).into())?;
+            let lengths = testbed.lengths();
+            (Box::new(testbed), lengths)
         }
         None => (Box::new(Measured::open(&args)?), measured::LENGTHS.to_vec()),
     };
@@ -117,7 +116,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     lengths.sort_unstable();
     lengths.dedup();
-    let evaluation = Evaluation::run(&mut *rig, &lengths, args.slo, args.quick)?;
+    let evaluation = Evaluation::run(&mut *testbed, &lengths, args.slo, args.quick)?;
     if let Some(path) = &args.trace {
         let longest = evaluation.longest();
         let title = format!(

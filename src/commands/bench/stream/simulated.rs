@@ -11,13 +11,14 @@ use heterovdiff::host::{
     Engine,
     stream::{self, Record, Schedule, Stage},
 };
-use heterovdiff_layout::{BlockLayout, BlockShape};
+use heterovdiff_layout::BlockLayout;
 use serde::Deserialize;
 
 use super::{
-    Configuration, Rig,
+    Configuration, Testbed,
     evaluation::{Times, Workload},
 };
+use crate::cli::costs::dcm_block;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -99,7 +100,7 @@ impl Simulated {
             scaled(frames, Times { gpu, npu, decode })
         };
         let shorter = [(17, 329.3, 0.48), (25, 472.0, 0.44), (33, 616.0, 0.40)].map(derived);
-        let layout = BlockLayout::new(BlockShape::new(12, 128, 8960).with_detail_rank(128))?;
+        let layout = BlockLayout::new(dcm_block())?;
         Ok(Self {
             workload: Workload {
                 blocks: BLOCKS,
@@ -131,7 +132,7 @@ impl Simulated {
     }
 }
 
-impl Rig for Simulated {
+impl Testbed for Simulated {
     fn source(&self) -> String {
         self.source.clone()
     }

@@ -1,0 +1,34 @@
+//! What the model's and the video's writers share. It is no part of the released interface.
+#![doc(hidden)]
+
+mod staging;
+
+use std::io;
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+pub use staging::{StagedFile, resolve};
+
+/// An error for which the request is at fault, not the disk.
+pub fn refuse<T>(reason: impl Into<String>) -> io::Result<T> {
+    Err(io::Error::new(io::ErrorKind::InvalidInput, reason.into()))
+}
+
+/// The start of a safetensors file whose F32 tensors then follow in this order.
+pub fn tensor_header(tensors: &[(String, Vec<usize>)]) -> Vec<u8> {
+    let mut end = 0;
+    let entries = tensors.iter().map(|(name, shape)| {
+        let start = end;
+        end += shape.iter().product::<usize>() * size_of::<f32>();
+        let info = TensorInfo {
+            dtype: Dtype::F32,
+            shape: shape.clone(),
+            data_offsets: (start, end),
+        };
+        (name.clone(), info)
+    });
+    let metadata = Metadata::new(None, entries.collect()).expect("the offsets are consecutive");
+    let mut json = serde_json::to_vec(&metadata).expect("names and numbers are valid JSON");
+    json.resize(json.len().next_multiple_of(8), b' ');
+    [&(json.len() as u64).to_le_bytes(), &json[..]].concat()
+}

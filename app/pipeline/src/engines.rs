@@ -1,0 +1,188 @@
+//! Opens each engine when it is first needed, on the one copy of the weights.
+
+use std::{os::unix::net::UnixStream, sync::Arc, thread};
+
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use crate::{Result, fp32::Fp32Executor};
+use crate::{
+    host::{
+        self, Allocator, Arena, Engine, Executor, Memfd, Monitor, Weights,
+        gpu::{self, Gpu, GpuExecutor, Scales},
+        npu::{Backend, Npu},
+        remote::{self, RemoteExecutor},
+    },
+    wan::Model,
+};
+
+/// How the engines are opened.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The NPU, or what stands in for it.
+    pub npu: Backend,
+    /// The OpenCL device.
+    pub gpu: gpu::Options,
+    /// Whether the GPU quantises with the scales that `calibrate` stored, not each token's own.
+    pub static_scales: bool,
+    /// Blocks of the stack in which the GPU keeps attention probabilities in floating point.
+    pub float_blocks: Vec<usize>,
+    /// Regions that the caller has filled with [`Model::fill_block`], to use in place.
+    pub weights: Option<Weights>,
+    /// A CPU core for the GPU and one for the NPU, for timing engines that the CPU emulates.
+    pub cores: Option<[usize; 2]>,
+}
+
+impl Options {
+    /// Runs the GPU for the owner at the other end of `socket`, until that hangs up. See
+    /// [`Pipeline::use_gpu_process`](crate::Pipeline::use_gpu_process).
+    ///
+    /// # Errors
+    /// If the socket fails.
+    pub fn serve_gpu(&self, socket: &UnixStream) -> Result<()> {
+        let open = |weights: &Weights| self.gpu_executor(&Gpu::open(&self.gpu)?, weights);
+        Ok(remote::serve(socket, open)?)
+    }
+
+    fn gpu_executor(&self, gpu: &Gpu, weights: &Weights) -> host::Result<GpuExecutor> {
+        let executor = GpuExecutor::new(gpu, weights.clone());
+        let executor = executor.with_float_blocks(self.float_blocks.iter().copied())?;
+        match self.static_scales {
+            true => executor.with_scales(Scales::Static),
+            false => Ok(executor),
+        }
+    }
+
+    pub(crate) fn core(&self, engine: Engine) -> Option<usize> {
+        self.cores?.get(engine as usize).copied()
+    }
+}
+
+pub(crate) struct Opened {
+    pub(crate) executor: Box<dyn Executor>,
+    /// False if the CPU emulates the engine. The decoder is then faster on the CPU directly.
+    pub(crate) is_hardware: bool,
+}
+
+pub(crate) struct Engines {
+    model: Arc<Model>,
+    pub(crate) options: Options,
+    pub(crate) npu: Option<Npu>,
+    pub(crate) gpu: Option<Gpu>,
+    pub(crate) gpu_socket: Option<UnixStream>,
+    pub(crate) opened: Vec<Opened>,
+}
+
+impl Engines {
+    pub(crate) fn new(model: Arc<Model>, options: Options) -> Self {
+        Self {
+            model,
+            options,
+            npu: None,
+            gpu: None,
+            gpu_socket: None,
+            opened: Vec::new(),
+        }
+    }
+
+    pub(crate) fn get(&self, engine: Engine) -> Option<&Opened> {
+        self.opened
+            .iter()
+            .find(|opened| opened.executor.engine() == engine)
+    }
+
+    /// The NPU's heap if there is an NPU: the GPU can import its pages, but not the reverse.
+    pub(crate) fn allocator(&self) -> Arc<dyn Allocator> {
+        self.npu.as_ref().map_or(Arc::new(Memfd), Npu::allocator)
+    }
+
+    pub(crate) fn open(&mut self, engine: Engine, monitor: &dyn Monitor) -> Result<&mut Opened> {
+        if self.get(engine).is_none() {
+            let opened = match engine {
+                Engine::Gpu => self.open_gpu(monitor)?,
+                Engine::Npu => self.open_npu(monitor)?,
+                Engine::Cpu => Opened {
+                    executor: Box::new(Fp32Executor(Arc::clone(&self.model))),
+                    is_hardware: true,
+                },
+            };
+            self.opened.push(opened);
+        }
+        let opened = self
+            .opened
+            .iter_mut()
+            .find(|opened| opened.executor.engine() == engine);
+        Ok(opened.expect("it has been opened"))
+    }
+
+    fn open_npu(&mut self, monitor: &dyn Monitor) -> Result<Opened> {
+        let npu = self.session()?;
+        let executor = npu.executor(self.weights(monitor)?, Arena::new(npu.allocator()))?;
+        Ok(Opened {
+            executor: Box::new(executor),
+            is_hardware: npu.backend() == Backend::FastRpc,
+        })
+    }
+
+    fn open_gpu(&mut self, monitor: &dyn Monitor) -> Result<Opened> {
+        if let Some(socket) = self.gpu_socket.take() {
+            let remote = RemoteExecutor::new(socket, Engine::Gpu, &self.weights(monitor)?, monitor);
+            return Ok(Opened {
+                executor: Box::new(remote?),
+                is_hardware: false,
+            });
+        }
+        let options = &self.options.gpu;
+        let gpu = on_core(self.options.core(Engine::Gpu), || Gpu::open(options))?;
+        let weights = self.weights(monitor)?;
+        Ok(Opened {
+            executor: Box::new(self.options.gpu_executor(&gpu, &weights)?),
+            is_hardware: self.gpu.insert(gpu).is_hardware(),
+        })
+    }
+
+    pub(crate) fn session(&mut self) -> Result<Npu> {
+        if let Some(npu) = &self.npu {
+            return Ok(npu.clone());
+        }
+        let backend = self.options.npu;
+        let npu = on_core(self.options.core(Engine::Npu), || Npu::open(backend))?;
+        Ok(self.npu.insert(npu).clone())
+    }
+
+    fn weights(&mut self, monitor: &dyn Monitor) -> Result<Weights> {
+        if let Some(weights) = &self.options.weights {
+            return Ok(weights.clone());
+        }
+        // A job that needs the NPU reports its absence when it opens it.
+        let _ = self.session();
+        let model = &self.model;
+        let fill = |block, region: &mut [u8]| -> Result<()> {
+            monitor.check()?;
+            Ok(model.fill_block(block, region)?)
+        };
+        let weights = Weights::load(&*self.allocator(), *model.layout(), model.blocks(), fill)?;
+        Ok(self.options.weights.insert(weights).clone())
+    }
+}
+
+/// Keeps the calling thread, and those that it starts, on `core`.
+pub(crate) fn pin(core: Option<usize>) -> host::Result<()> {
+    let Some(core) = core else { return Ok(()) };
+    let mut cores = CpuSet::new();
+    if core < CpuSet::MAX_CPU {
+        cores.set(core);
+    }
+    sched_setaffinity(None, &cores).map_err(|e| host::Error::system(format!("use core {core}"), e))
+}
+
+fn on_core<T: Send>(
+    core: Option<usize>,
+    open: impl FnOnce() -> host::Result<T> + Send,
+) -> host::Result<T> {
+    if core.is_none() {
+        return open();
+    }
+    let opened = thread::scope(|scope| scope.spawn(|| pin(core).and_then(|()| open())).join());
+    opened.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

@@ -1,0 +1,188 @@
+//! What to make, and where its inputs come from and its results go.
+
+use heterovdiff_layout::Expert;
+
+use crate::{Result, decoders, error::invalid};
+use crate::{
+    decoding::VideoDecoder,
+    host::{
+        self, Engine, Executor, Monitor,
+        stream::{Extent, Observer},
+    },
+    wan::{Clip, Embeddings, Model, Schedule, sampler::Euler},
+};
+
+/// Which engines run the transformer blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Placement {
+    /// The GPU runs each video's first blocks and the NPU the rest.
+    #[default]
+    Pipeline,
+    /// The NPU runs every block.
+    Npu,
+    /// The GPU runs every block.
+    Gpu,
+    /// Each engine takes whole videos.
+    #[serde(rename = "dp")]
+    DataParallel,
+    /// The CPU runs every block in FP32.
+    Fp32,
+}
+
+/// What the videos of a stream have in common.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Job<'a> {
+    /// Their size.
+    pub clip: Clip,
+    /// Their sampling steps.
+    pub schedule: Schedule,
+    /// The negative prompt, which guidance needs.
+    pub negative: Option<Embeddings>,
+    /// Which engines run the blocks. Without a GPU, the NPU takes the GPU's share.
+    pub placement: Placement,
+    /// The block executions that the pipeline gives to the GPU; `None` follows measured rates.
+    pub cut: Option<usize>,
+    /// The longest that a measured cut may let one video take, in seconds.
+    pub deadline: Option<f64>,
+    /// The decoder, unless only latents are wanted.
+    pub decoder: Option<&'a VideoDecoder>,
+    /// Where it runs. `None` is a real NPU or GPU that the job uses, or else the CPU.
+    pub decode_on: Option<Engine>,
+}
+
+impl Job<'_> {
+    /// A pipeline at a measured cut, with no decoder.
+    #[must_use]
+    pub fn new(clip: Clip, schedule: Schedule) -> Self {
+        Self {
+            clip,
+            schedule,
+            negative: None,
+            placement: Placement::default(),
+            cut: None,
+            deadline: None,
+            decoder: None,
+            decode_on: None,
+        }
+    }
+
+    /// Whether each sampling step also runs the negative prompt.
+    #[must_use]
+    pub fn is_guided(&self) -> bool {
+        self.schedule.passes_per_step() > 1
+    }
+
+    /// Block executions in one video.
+    #[must_use]
+    pub fn blocks(&self, model: &Model) -> usize {
+        self.extent(model).blocks()
+    }
+
+    /// Checks all that can be checked without prompts or engines.
+    ///
+    /// # Errors
+    /// Names the setting that does not fit.
+    pub fn check(&self, model: &Model) -> Result<()> {
+        let blocks = self.blocks(model);
+        let is_pipeline = self.placement == Placement::Pipeline;
+        match (self.cut, self.deadline) {
+            (Some(_), _) | (_, Some(_)) if !is_pipeline => Err(invalid(
+                "only the pipeline schedule takes a cut or a deadline",
+            )),
+            (Some(_), Some(_)) => Err(invalid("a deadline moves the cut, so the cut must be auto")),
+            (Some(cut), _) if cut > blocks => Err(invalid(format!(
+                "the cut must be 0 to {blocks}, the block executions of one video, not {cut}"
+            ))),
+            (_, Some(seconds)) if !(seconds > 0.0 && seconds.is_finite()) => {
+                Err(invalid("a deadline must be a positive number of seconds"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The job's sampler.
+    #[doc(hidden)]
+    pub fn sampler<'a>(&'a self, model: &'a Model) -> Result<Euler<'a>> {
+        let negative = self.negative.as_ref();
+        if self.is_guided() && negative.is_none() {
+            return Err(invalid("guidance needs a negative prompt"));
+        }
+        Ok(Euler::new(model, self.clip, &self.schedule, negative)?)
+    }
+
+    pub(crate) fn extent(&self, model: &Model) -> Extent {
+        let (steps, per_step) = (&self.schedule.steps, self.schedule.passes_per_step());
+        let semantic = steps
+            .iter()
+            .take_while(|step| step.expert == Expert::Semantic);
+        Extent {
+            passes: steps.len() * per_step,
+            detail_from: semantic.count() * per_step,
+            stack: model.blocks(),
+            hidden: self.clip.tokens() * model.layout().shape().dim(),
+            state: self.clip.latent_len() * per_step,
+        }
+    }
+}
+
+/// The videos of a stream. Each engine's thread calls these methods, for different videos at
+/// once; inputs may be asked for more than once. Any error stops the stream.
+pub trait Videos: Sync {
+    /// How many there are.
+    fn count(&self) -> usize;
+
+    /// The encoded prompt of `video`.
+    ///
+    /// # Errors
+    /// The implementation's own, as [`host::Error::caller`].
+    fn prompt(&self, video: usize) -> host::Result<Embeddings>;
+
+    /// Its first latent, such as [`Clip::noise`].
+    ///
+    /// # Errors
+    /// As for [`prompt`](Self::prompt).
+    fn noise(&self, video: usize) -> host::Result<Vec<f32>>;
+
+    /// Takes its result.
+    ///
+    /// # Errors
+    /// Pass on those of [`Denoised::decode`] unchanged: if the engine failed, this is called again
+    /// on the other one.
+    fn finish(&self, video: usize, denoised: Denoised<'_>) -> host::Result<()>;
+}
+
+/// A final latent, on the engine that is to decode it.
+pub struct Denoised<'a> {
+    pub(crate) video: usize,
+    pub(crate) latent: &'a [f32],
+    pub(crate) decoder: Option<&'a VideoDecoder>,
+    pub(crate) executor: &'a mut dyn Executor,
+    pub(crate) monitor: &'a dyn Monitor,
+    pub(crate) observer: &'a dyn Observer,
+}
+
+impl Denoised<'_> {
+    /// The latent, in the shape of [`Clip::latent_shape`].
+    #[must_use]
+    pub fn latent(&self) -> &[f32] {
+        self.latent
+    }
+
+    /// Gives each frame to `on_frame`, in order: RGB as `[3][height][width]`, from -1 to 1.
+    ///
+    /// # Errors
+    /// If the job has no decoder, or the first error of the engine or of `on_frame`.
+    pub fn decode(self, mut on_frame: impl FnMut(&[f32]) -> host::Result<()>) -> host::Result<()> {
+        let missing = || host::Error::Invalid("the job has no decoder".into());
+        self.decoder.ok_or_else(missing)?.decode(
+            decoders::backend(self.executor)?,
+            self.latent,
+            self.monitor,
+            &mut on_frame,
+            &mut |share| self.observer.decode_progress(self.video, share),
+        )
+    }
+}

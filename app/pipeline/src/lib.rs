@@ -1,0 +1,27 @@
+//! Joins the Wan model ([`wan`]) to the engines ([`host`]): embeddings in, latents or frames out.
+//!
+//! Start at [`Pipeline`]. This library neither prints nor writes videos. The `heterovdiff` command
+//! and the C interface are thin layers over it.
+
+mod decoders;
+pub mod decoding;
+mod engines;
+mod error;
+#[cfg(feature = "clap")]
+mod flags;
+mod fp32;
+mod job;
+mod memory;
+mod pipeline;
+mod setup;
+mod trajectory;
+mod worker;
+
+pub use decoders::Decoders;
+pub use engines::Options;
+pub use error::{Error, Result};
+pub use heterovdiff_host as host;
+pub use heterovdiff_wan as wan;
+pub use job::{Denoised, Job, Placement, Videos};
+pub use pipeline::{ExecutorWrapper, Pipeline, Report};
+pub use setup::Setup;

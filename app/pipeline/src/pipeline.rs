@@ -1,0 +1,283 @@
+//! A model on the engines: embeddings in, latents or frames out.
+
+use std::{
+    ops::Range,
+    os::unix::net::UnixStream,
+    sync::{Arc, OnceLock},
+};
+
+use heterovdiff_layout::PassInputs;
+
+use crate::{
+    Denoised, Error, Job, Options, Result, Setup, Videos,
+    engines::Engines,
+    host::{
+        self, Engine, Executor, Monitor, Region, Unwatched, Weights,
+        plan::Rates,
+        stream::{self, Observer, Record, Schedule, Worker},
+    },
+    trajectory::JobTrajectory,
+    wan::{Embeddings, Model},
+    worker::EngineWorker,
+};
+
+/// A model with its engines. Each is opened, and the weights are loaded, when a job first needs it.
+pub struct Pipeline {
+    model: Arc<Model>,
+    engines: Engines,
+    wrapper: Option<Box<dyn ExecutorWrapper>>,
+}
+
+/// Puts an executor of the caller's in front of one of the pipeline's, for the length of a run.
+#[doc(hidden)]
+pub trait ExecutorWrapper: Send {
+    /// What runs in place of `inner`, as the same engine.
+    fn wrap<'a>(&'a self, inner: &'a mut dyn Executor) -> Box<dyn Executor + 'a>;
+}
+
+/// How a stream went.
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use = "the stream may have stopped early"]
+pub struct Report {
+    /// The finished videos, with their cuts and times, and the engines that failed.
+    pub record: Record,
+    /// The rates from which a measured cut started.
+    pub rates: Option<Rates>,
+    /// Why the stream ended early, if it did.
+    pub stop: Option<Error>,
+    /// The latent of each video that was denoised but not finished.
+    pub undecoded: Vec<(usize, Vec<f32>)>,
+}
+
+impl Pipeline {
+    /// Opens nothing yet.
+    #[must_use]
+    pub fn new(model: Arc<Model>, options: &Options) -> Self {
+        let engines = Engines::new(Arc::clone(&model), options.clone());
+        Self {
+            model,
+            engines,
+            wrapper: None,
+        }
+    }
+
+    /// The model.
+    #[must_use]
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The regions that both engines read, once a job has loaded them.
+    #[must_use]
+    pub fn weights(&self) -> Option<&Weights> {
+        self.engines.options.weights.as_ref()
+    }
+
+    /// Bytes that a GPU in this process could not read in place, and so holds a copy of.
+    #[must_use]
+    pub fn copied_bytes(&self) -> usize {
+        self.engines
+            .gpu
+            .as_ref()
+            .map_or(0, host::gpu::Gpu::copied_bytes)
+    }
+
+    /// Leaves the GPU's blocks to the process that calls [`Options::serve_gpu`] at the other end of
+    /// `socket`. That process does not decode.
+    pub fn use_gpu_process(&mut self, socket: UnixStream) {
+        self.engines
+            .opened
+            .retain(|opened| opened.executor.engine() != Engine::Gpu);
+        self.engines.gpu_socket = Some(socket);
+    }
+
+    /// Opens what `job` needs, and says what that is. [`run`](Self::run) does this too.
+    ///
+    /// # Errors
+    /// If the job does not fit the model or the memory, or an engine other than the GPU is missing.
+    pub fn prepare(&mut self, job: &Job<'_>, observer: &dyn Observer) -> Result<Setup> {
+        job.check(&self.model)?;
+        Setup::new(&self.model, &mut self.engines, job, &Cancel(observer))
+    }
+
+    /// Makes `videos`, overlapping them across the engines.
+    ///
+    /// # Errors
+    /// As for [`prepare`](Self::prepare). What goes wrong during the work is in the [`Report`].
+    pub fn run(
+        &mut self,
+        job: &Job<'_>,
+        videos: &dyn Videos,
+        observer: &dyn Observer,
+    ) -> Result<Report> {
+        let setup = self.prepare(job, observer)?;
+        let trajectory = JobTrajectory {
+            sampler: job.sampler(&self.model)?,
+            extent: job.extent(&self.model),
+            job,
+            videos,
+        };
+        let allocator = self.engines.allocator();
+        let Engines {
+            opened, options, ..
+        } = &mut self.engines;
+        opened.sort_by_key(|opened| opened.executor.engine());
+        let mut executors: Vec<&mut dyn Executor> = opened
+            .iter_mut()
+            .map(|opened| &mut *opened.executor as _)
+            .collect();
+        executors.retain(|executor| setup.uses(executor.engine()));
+        // With a wrapper, every executor moves from the first list to the second.
+        let mut wrapped: Vec<_> = match &self.wrapper {
+            Some(wrapper) => executors.drain(..).map(|e| wrapper.wrap(e)).collect(),
+            None => Vec::new(),
+        };
+        let mut workers: Vec<_> = (executors.into_iter().map(|e| e as &mut dyn Executor))
+            .chain(wrapped.iter_mut().map(|e| &mut **e as _))
+            .map(|executor| EngineWorker {
+                may_decode: setup.decoders.contains(&executor.engine()),
+                core: options.core(executor.engine()),
+                executor,
+                job,
+                videos,
+                observer,
+            })
+            .collect();
+        let (schedule, rates) = match (setup.schedule(), &mut workers[..]) {
+            (None, [gpu, npu, ..]) if videos.count() > 0 => {
+                let monitor = Cancel(observer);
+                let measured = stream::measure_rates(&trajectory, gpu, npu, &*allocator, &monitor);
+                let measured = match measured {
+                    // The stream will meet the same fault, and name its place or use the other engine.
+                    Err(host::Error::Engine { .. } | host::Error::NotFinite { .. }) => None,
+                    measured => Some(measured?),
+                };
+                let rates = measured.unwrap_or_else(|| setup.even_rates(job.blocks(&self.model)));
+                let deadline = job.deadline;
+                (Schedule::Adaptive { rates, deadline }, measured)
+            }
+            (fixed, _) => (fixed.unwrap_or(setup.only(Engine::Npu)), None),
+        };
+        let mut workers: Vec<_> = workers.iter_mut().map(|w| w as &mut dyn Worker).collect();
+        let count = videos.count();
+        let outcome = stream::run(
+            &trajectory,
+            count,
+            schedule,
+            &mut workers,
+            &*allocator,
+            observer,
+        )?;
+        let mut undecoded = outcome.undecoded;
+        for (_, state) in &mut undecoded {
+            state.truncate(job.clip.latent_len());
+        }
+        Ok(Report {
+            record: outcome.record,
+            rates,
+            stop: outcome.stop.map(|stop| Error::Stopped {
+                video: stop.video,
+                step: stop.pass.map(|pass| pass / job.schedule.passes_per_step()),
+                cause: stop.error,
+            }),
+            undecoded,
+        })
+    }
+
+    /// The GPU and the NPU, if jobs have opened both in this process.
+    #[doc(hidden)]
+    pub fn engines(&self) -> Option<(host::gpu::Gpu, host::npu::Npu)> {
+        self.engines.gpu.clone().zip(self.engines.npu.clone())
+    }
+
+    /// Passes each executor of later runs through `wrapper`.
+    #[doc(hidden)]
+    pub fn wrap_executors(&mut self, wrapper: Option<Box<dyn ExecutorWrapper>>) {
+        self.wrapper = wrapper;
+    }
+
+    /// Runs `blocks` of the stack on `engine`, in place on `hidden`.
+    #[doc(hidden)]
+    pub fn run_blocks(
+        &mut self,
+        engine: Engine,
+        blocks: Range<usize>,
+        pass: &PassInputs<'_>,
+        hidden: &mut [f32],
+    ) -> Result<()> {
+        self.engines.open(engine, &Unwatched)?;
+        let region = Region::new(&*self.engines.allocator(), "hidden", size_of_val(hidden))?;
+        region.write()?.floats_mut().copy_from_slice(hidden);
+        let executor = &mut self.engines.open(engine, &Unwatched)?.executor;
+        executor.run_blocks(blocks, pass, &region, &Unwatched)?;
+        hidden.copy_from_slice(region.read()?.floats());
+        Ok(())
+    }
+
+    /// The final latent of one video.
+    ///
+    /// # Errors
+    /// As for [`prepare`](Self::prepare), or [`Error::Stopped`].
+    pub fn denoise(
+        &mut self,
+        job: &Job<'_>,
+        prompt: &Embeddings,
+        noise: &[f32],
+        observer: &dyn Observer,
+    ) -> Result<Vec<f32>> {
+        let latent = OnceLock::new();
+        let one = OneVideo {
+            prompt,
+            noise,
+            latent,
+        };
+        let job = Job {
+            decoder: None,
+            decode_on: None,
+            ..job.clone()
+        };
+        match self.run(&job, &one, observer)?.stop {
+            Some(error) => Err(error),
+            None => Ok(one
+                .latent
+                .into_inner()
+                .expect("the stream finished its video")),
+        }
+    }
+}
+
+/// Passes on only the observer's request to stop.
+struct Cancel<'a>(&'a dyn Observer);
+
+impl Monitor for Cancel<'_> {
+    fn is_cancelled(&self) -> bool {
+        self.0.is_cancelled()
+    }
+}
+
+/// The one video of [`Pipeline::denoise`].
+struct OneVideo<'a> {
+    prompt: &'a Embeddings,
+    noise: &'a [f32],
+    latent: OnceLock<Vec<f32>>,
+}
+
+impl Videos for OneVideo<'_> {
+    fn count(&self) -> usize {
+        1
+    }
+
+    fn prompt(&self, _: usize) -> host::Result<Embeddings> {
+        Ok(self.prompt.clone())
+    }
+
+    fn noise(&self, _: usize) -> host::Result<Vec<f32>> {
+        Ok(self.noise.to_vec())
+    }
+
+    fn finish(&self, _: usize, denoised: Denoised<'_>) -> host::Result<()> {
+        self.latent.get_or_init(|| denoised.latent().to_vec());
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! Settles which engines a job uses, and for what.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    Error, Job, Placement, Result,
+    decoders::{self, Decoders},
+    engines::Engines,
+};
+use crate::{
+    host::{self, Engine, Monitor, plan::Rates, stream::Schedule},
+    memory,
+    wan::Model,
+};
+
+/// The engines that a job will use.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setup {
+    /// The job's placement, or [`Placement::Npu`] in place of one that needs a missing or broken GPU.
+    pub placement: Placement,
+    /// Each engine's device and kernels.
+    pub engines: BTreeMap<Engine, String>,
+    /// Why the job runs without the GPU that it asked for.
+    pub no_gpu: Option<String>,
+    /// Why the decoder keeps off an engine that it could have used, and which it uses.
+    pub decoder_moved: Option<String>,
+    /// Whether the NPU's blocks run on the instruction model or QEMU.
+    pub emulates_npu: bool,
+    /// Where the decoder may go, the default first.
+    pub(crate) decoders: Vec<Engine>,
+    cut: Option<usize>,
+}
+
+impl Setup {
+    pub(crate) fn new(
+        model: &Model,
+        engines: &mut Engines,
+        job: &Job<'_>,
+        monitor: &dyn Monitor,
+    ) -> Result<Self> {
+        let is_loaded = engines.options.weights.is_some();
+        check_memory(model, job, is_loaded)?;
+        let mut setup = Self {
+            placement: job.placement,
+            engines: BTreeMap::new(),
+            no_gpu: None,
+            decoder_moved: None,
+            emulates_npu: false,
+            decoders: Vec::new(),
+            cut: job.cut,
+        };
+        decoders::check(job, setup.block_engines())?;
+        if setup.block_engines().contains(&Engine::Npu) {
+            // Before the weights are loaded, so that a missing NPU is refused at once.
+            engines.session()?;
+        }
+        if setup.block_engines().contains(&Engine::Gpu) {
+            match engines.open(Engine::Gpu, monitor) {
+                Err(Error::Host(
+                    error @ (host::Error::Unavailable { .. } | host::Error::Engine { .. }),
+                )) => {
+                    (setup.placement, setup.no_gpu) = (Placement::Npu, Some(error.to_string()));
+                }
+                opened => opened.map(drop)?,
+            }
+        }
+        for &engine in setup.block_engines() {
+            let is_hardware = engines.open(engine, monitor)?.is_hardware;
+            setup.emulates_npu |= engine == Engine::Npu && !is_hardware;
+        }
+        let most = if setup.is_fixed() { 1 } else { usize::MAX };
+        let decoders = Decoders::new(engines, job, setup.block_engines(), most, monitor)?;
+        (setup.decoders, setup.decoder_moved) = (decoders.ready, decoders.moved);
+        for &engine in setup.block_engines().iter().chain(&setup.decoders) {
+            let description = engines.open(engine, monitor)?.executor.describe();
+            setup.engines.insert(engine, description);
+        }
+        Ok(setup)
+    }
+
+    fn block_engines(&self) -> &'static [Engine] {
+        match self.placement {
+            Placement::Pipeline | Placement::DataParallel => &[Engine::Npu, Engine::Gpu],
+            Placement::Npu => &[Engine::Npu],
+            Placement::Gpu => &[Engine::Gpu],
+            Placement::Fp32 => &[Engine::Cpu],
+        }
+    }
+
+    pub(crate) fn uses(&self, engine: Engine) -> bool {
+        self.engines.contains_key(&engine)
+    }
+
+    fn is_fixed(&self) -> bool {
+        self.placement != Placement::Pipeline || self.cut.is_some()
+    }
+
+    pub(crate) fn only(&self, engine: Engine) -> Schedule {
+        let decode_on = self.decoders[0];
+        Schedule::Only { engine, decode_on }
+    }
+
+    /// Equal rates, which only say where the decoder may go. The stream corrects them as it runs.
+    pub(crate) fn even_rates(&self, blocks: usize) -> Rates {
+        let mut rates = Rates::new(blocks, 1.0, 1.0, 1.0);
+        [rates.gpu.decode, rates.npu.decode] =
+            [Engine::Gpu, Engine::Npu].map(|engine| self.decoders.contains(&engine).then_some(1.0));
+        rates
+    }
+
+    /// The stream's schedule, or none if the cut must follow measured rates.
+    pub(crate) fn schedule(&self) -> Option<Schedule> {
+        let decode_on = self.decoders[0];
+        match self.placement {
+            Placement::Pipeline => self.cut.map(|cut| Schedule::Pipeline { cut, decode_on }),
+            Placement::DataParallel => Some(Schedule::DataParallel { decode_on }),
+            _ => Some(self.only(self.block_engines()[0])),
+        }
+    }
+}
+
+fn check_memory(model: &Model, job: &Job<'_>, is_loaded: bool) -> Result<()> {
+    /// The hidden state, and self-attention's keys and values.
+    const LEAST_HIDDEN_STATES: usize = 2;
+    // An engine that only decodes is opened on the weights too.
+    let is_all_fp32 = job.placement == Placement::Fp32
+        && job.decode_on.is_none_or(|engine| engine == Engine::Cpu);
+    let weights = match is_loaded || is_all_fp32 {
+        true => 0,
+        false => model.layout().bytes() * model.blocks(),
+    };
+    let needed = weights + LEAST_HIDDEN_STATES * job.extent(model).hidden * size_of::<f32>();
+    let remedy = "ask for fewer frames or a smaller size";
+    Ok(memory::require(job.clip, needed as u64, remedy)?)
+}

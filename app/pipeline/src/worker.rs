@@ -1,0 +1,48 @@
+//! One engine's side of a stream: its blocks, and the videos that end on it.
+
+use crate::host::{
+    Executor, Monitor, Result,
+    stream::{Observer, Worker},
+};
+use crate::{Denoised, Job, Videos, engines};
+
+pub(crate) struct EngineWorker<'a> {
+    pub(crate) executor: &'a mut dyn Executor,
+    pub(crate) job: &'a Job<'a>,
+    pub(crate) videos: &'a dyn Videos,
+    pub(crate) observer: &'a dyn Observer,
+    /// Whether the planner may put the decoder here.
+    pub(crate) may_decode: bool,
+    pub(crate) core: Option<usize>,
+}
+
+impl Worker for EngineWorker<'_> {
+    fn executor(&mut self) -> &mut dyn Executor {
+        self.executor
+    }
+
+    fn decode(&mut self, video: usize, state: &[f32], monitor: &dyn Monitor) -> Result<()> {
+        let denoised = Denoised {
+            video,
+            latent: &state[..self.job.clip.latent_len()],
+            decoder: self.job.decoder,
+            executor: self.executor,
+            monitor,
+            observer: self.observer,
+        };
+        self.videos.finish(video, denoised)
+    }
+
+    fn time_decode(&mut self, monitor: &dyn Monitor) -> Result<Option<f64>> {
+        match self.job.decoder {
+            _ if !self.may_decode => Ok(None),
+            Some(decoder) => decoder.time(self.executor.decoder(), monitor).map(Some),
+            None => Ok(Some(0.0)),
+        }
+    }
+
+    fn enter_thread(&mut self) {
+        // The engine was opened on this core, which proved that it may be used.
+        let _ = engines::pin(self.core);
+    }
+}

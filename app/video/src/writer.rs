@@ -1,0 +1,78 @@
+//! The checks that every format shares.
+
+use std::path::{Path, PathBuf};
+
+use crate::{
+    Format, Result, Sink, Spec, StagedFile, h264::Mp4, pictures::PngFolder, refuse, tensor::Tensor,
+    writing, y4m::Y4m,
+};
+
+/// A video being written. Dropping it before [`finish`](Self::finish) leaves nothing behind.
+pub struct VideoWriter {
+    path: PathBuf,
+    spec: Spec,
+    written: usize,
+    sink: Box<dyn Sink>,
+}
+
+impl VideoWriter {
+    /// Starts a video in the [`Format`] that `path` picks, creating its folder if need be.
+    /// Creating a writer and dropping it is a cheap way to check an output before long work.
+    ///
+    /// # Errors
+    /// If the format cannot hold `spec`, or `path` cannot be written.
+    pub fn create(path: &Path, spec: Spec) -> Result<Self> {
+        let format = Format::of(path)?;
+        let sink = writing(path, || {
+            format.check(spec)?;
+            Ok::<Box<dyn Sink>, _>(match format {
+                Format::Mp4 => Box::new(Mp4::new(StagedFile::create(path)?, spec)?),
+                Format::Y4m => Box::new(Y4m::new(StagedFile::create(path)?, spec)?),
+                Format::Safetensors => Box::new(Tensor::new(StagedFile::create(path)?, spec)?),
+                Format::PngFolder => Box::new(PngFolder::new(path, spec)?),
+            })
+        })?;
+        Ok(Self {
+            path: path.into(),
+            spec,
+            written: 0,
+            sink,
+        })
+    }
+
+    /// Appends a frame: planar RGB, `[3][height][width]`. Values are clamped to `[-1, 1]`.
+    ///
+    /// # Errors
+    /// If the frame has the wrong size, is one too many or is not finite, or the disk refuses.
+    pub fn push(&mut self, frame: &[f32]) -> Result<()> {
+        let (index, expected) = (self.written, 3 * self.spec.pixels());
+        writing(&self.path, || {
+            if index == self.spec.frames {
+                refuse(format!("more than {index} frames were given"))
+            } else if frame.len() != expected {
+                let found = frame.len();
+                refuse(format!("frame {index} has {found} values, not {expected}"))
+            } else if !frame.iter().all(|value| value.is_finite()) {
+                refuse(format!("a value in frame {index} is not finite"))
+            } else {
+                self.sink.push(index, frame)
+            }
+        })?;
+        self.written += 1;
+        Ok(())
+    }
+
+    /// Puts the video under its name, in place of what was there.
+    ///
+    /// # Errors
+    /// If frames are missing, or the disk refuses.
+    pub fn finish(self) -> Result<()> {
+        let (written, frames) = (self.written, self.spec.frames);
+        writing(&self.path, || {
+            if written < frames {
+                return refuse(format!("only {written} of {frames} frames were given"));
+            }
+            self.sink.finish()
+        })
+    }
+}

@@ -1,0 +1,196 @@
+//! Writes an artifact in one pass, with one block in memory at a time.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use heterovdiff_layout::BlockVector;
+
+use super::format::{self, Header, Manifest, PAGE, Section, StoredSchedule, StoredStep};
+use crate::error::check_len;
+use crate::files::{Blob, Output, tensor_header};
+use crate::model::DecoderSource;
+use crate::{Error, Model, Result, Sampling, Schedule, decoder};
+
+/// What an artifact holds besides the model's weights.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct ConvertOptions {
+    /// The schedule to store. A model with none of its own may go without.
+    pub sampling: Sampling,
+    /// For each block, the quantisation scale of each projection's input. `None` keeps an artifact's.
+    pub static_scales: Option<Vec<[f32; 10]>>,
+}
+
+impl Model {
+    /// Writes the model as an artifact, by rename. `progress` hears how many blocks are done, and
+    /// may stop the work.
+    ///
+    /// # Errors
+    /// If the model has no decoder, a weight is not finite, or the file cannot be written; or
+    /// [`Error::Cancelled`].
+    pub fn write_artifact(
+        &self,
+        path: impl AsRef<Path>,
+        options: &ConvertOptions,
+        mut progress: impl FnMut(usize) -> ControlFlow<()>,
+    ) -> Result<()> {
+        if let Some(scales) = &options.static_scales {
+            self.check_static_scales(scales)?;
+        }
+        let wanted = self.has_own_schedule() || options.sampling != Sampling::default();
+        let schedule = wanted
+            .then(|| self.schedule(&options.sampling))
+            .transpose()?;
+        let mut writer = SectionWriter::create(path.as_ref())?;
+        // The decoder goes first, so that a fault in it shows before the long part.
+        self.write_decoder(&mut writer)?;
+        self.write_tensors(&mut writer, schedule.as_ref())?;
+        let mut region = self.empty_region();
+        for index in 0..self.blocks() {
+            let region: &mut [u8] = bytemuck::cast_slice_mut(&mut region);
+            self.fill_block(index, region)?;
+            if let Some(scales) = &options.static_scales {
+                let stored = &mut region[self.layout().vector(BlockVector::StaticScales)];
+                stored.copy_from_slice(bytemuck::bytes_of(&scales[index]));
+            }
+            writer.write(region)?;
+            writer.end_section(&format::block_section(index))?;
+            if progress(index + 1).is_break() {
+                return Err(Error::Cancelled);
+            }
+        }
+        writer.finish(Manifest {
+            generator: concat!("heterovdiff ", env!("CARGO_PKG_VERSION")).into(),
+            denoiser: self.config.clone(),
+            calibrated: options.static_scales.is_some() || self.is_calibrated(),
+            schedule: schedule.as_ref().map(stored),
+            sections: Vec::new(),
+        })
+    }
+
+    /// Whether its blocks hold [`BlockVector::StaticScales`].
+    #[must_use]
+    pub fn is_calibrated(&self) -> bool {
+        self.artifact
+            .as_ref()
+            .is_some_and(|artifact| artifact.manifest.calibrated)
+    }
+
+    fn check_static_scales(&self, scales: &[[f32; 10]]) -> Result<()> {
+        check_len("static scales", self.blocks(), scales.len())?;
+        let is_usable = |scale: &f32| scale.is_normal() && *scale > 0.0;
+        match scales.iter().position(|block| !block.iter().all(is_usable)) {
+            None => Ok(()),
+            Some(block) => bail!("the static scales of block {block} must be finite and above 0"),
+        }
+    }
+
+    fn write_decoder(&self, writer: &mut SectionWriter) -> Result<()> {
+        let (program, weights) = match self.decoder_source()? {
+            DecoderSource::Stored { program, weights } => (program, weights),
+            DecoderSource::Checkpoint(part) => {
+                let (program, weights) = decoder::compile(&part)?;
+                (program, Blob::in_memory(part.tensors.label(), weights))
+            }
+        };
+        writer.write(&program)?;
+        writer.end_section(format::DECODER_PROGRAM)?;
+        weights.stream(|chunk| writer.write(chunk))?;
+        writer.end_section(format::DECODER_WEIGHTS)
+    }
+
+    fn write_tensors(&self, writer: &mut SectionWriter, schedule: Option<&Schedule>) -> Result<()> {
+        const ROW_BAND: usize = 1024;
+        let outer = self.config.outer_tensors();
+        let steps = schedule.map_or(&[][..], |schedule| &schedule.steps);
+        let mut all = outer.clone();
+        if schedule.is_some() {
+            all.extend(format::schedule_tensors(steps.len(), self.config.dim()));
+        }
+        writer.write(&tensor_header(&all))?;
+        for (name, shape) in &outer {
+            for first in (0..shape[0]).step_by(ROW_BAND) {
+                let rows = first..shape[0].min(first + ROW_BAND);
+                let rows = self.tensors.read_rows(name, rows)?;
+                writer.write(bytemuck::cast_slice(&rows))?;
+            }
+        }
+        let embeddings = steps.iter().map(|step| &step.embedding);
+        for values in embeddings.chain(steps.iter().map(|step| &step.modulation)) {
+            writer.write(bytemuck::cast_slice(values))?;
+        }
+        writer.end_section(format::TENSORS)
+    }
+}
+
+fn stored(schedule: &Schedule) -> StoredSchedule {
+    let steps = schedule.steps.iter().map(|step| StoredStep {
+        timestep: step.timestep,
+        delta: step.delta,
+        expert: step.expert as usize,
+    });
+    StoredSchedule {
+        guidance: schedule.guidance,
+        steps: steps.collect(),
+    }
+}
+
+/// Keeps the table of sections as their bytes go by.
+struct SectionWriter {
+    output: Output,
+    sections: Vec<Section>,
+    section_start: u64,
+    position: u64,
+    hasher: crc32fast::Hasher,
+}
+
+impl SectionWriter {
+    fn create(path: &Path) -> Result<Self> {
+        let mut output = Output::create(path)?;
+        output.write(&[0; PAGE as usize])?;
+        Ok(Self {
+            output,
+            sections: Vec::new(),
+            section_start: PAGE,
+            position: PAGE,
+            hasher: crc32fast::Hasher::new(),
+        })
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.hasher.update(bytes);
+        self.position += bytes.len() as u64;
+        self.output.write(bytes)
+    }
+
+    /// Names what was written since the last section, and pads it.
+    fn end_section(&mut self, name: &str) -> Result<()> {
+        let bytes = self.position - self.section_start;
+        self.write(&vec![0; (bytes.next_multiple_of(PAGE) - bytes) as usize])?;
+        self.sections.push(Section {
+            name: name.to_owned(),
+            offset: std::mem::replace(&mut self.section_start, self.position),
+            bytes,
+            crc32: std::mem::take(&mut self.hasher).finalize(),
+        });
+        Ok(())
+    }
+
+    fn finish(mut self, mut manifest: Manifest) -> Result<()> {
+        manifest.sections = self.sections;
+        let json = serde_json::to_vec(&manifest).expect("names and numbers are valid JSON");
+        let mut header = Header {
+            magic: format::MAGIC,
+            version: format::VERSION,
+            manifest_crc32: crc32fast::hash(&json),
+            manifest_offset: self.position,
+            manifest_bytes: json.len() as u32,
+            crc32: 0,
+        };
+        header.crc32 = header.checksum();
+        self.output.write(&json)?;
+        self.output.rewind()?;
+        self.output.write(bytemuck::bytes_of(&header))?;
+        self.output.finish()
+    }
+}

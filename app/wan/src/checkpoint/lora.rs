@@ -1,0 +1,193 @@
+//! Community LoRAs. They are merged as the weights are read, so they cost an engine nothing.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use super::names::original_layer;
+use crate::config::embedder;
+use crate::error::excerpt;
+use crate::files::{Location, Settings, Tensors};
+use crate::{Error, Result, Sources};
+use heterovdiff_layout::Expert;
+
+/// What trainers put before a layer's name. Several may be stacked.
+const PREFIXES: [&str; 7] = [
+    "base_model.",
+    "model.",
+    "diffusion_model.",
+    "transformer.",
+    "pipe.dit.",
+    "lora_unet__",
+    "lora_unet_",
+];
+const DOWN: usize = 0;
+const UP: usize = 1;
+const ALPHA: usize = 2;
+const ENDINGS: [(&str, usize); 9] = [
+    (".lora_A.weight", DOWN),
+    (".lora_B.weight", UP),
+    (".lora_A.default.weight", DOWN),
+    (".lora_B.default.weight", UP),
+    (".lora_down.weight", DOWN),
+    (".lora_up.weight", UP),
+    (".lora.down.weight", DOWN),
+    (".lora.up.weight", UP),
+    (".alpha", ALPHA),
+];
+
+/// A LoRA file and how strongly to apply it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lora {
+    path: PathBuf,
+    strength: f32,
+}
+
+impl Lora {
+    /// Each layer in the file gains `strength * alpha / rank * up * down`. Without an alpha, it is
+    /// the rank.
+    pub fn new(path: impl Into<PathBuf>, strength: f32) -> Self {
+        Self {
+            path: path.into(),
+            strength,
+        }
+    }
+
+    pub(super) fn merge_into(&self, model: &mut Tensors, sources: &Sources) -> Result<()> {
+        if !self.strength.is_finite() {
+            return Err(Error::not_finite("a LoRA's strength"));
+        }
+        let mut file = sources.locate(&self.path)?;
+        if file.is_folder() {
+            let usual = [
+                "adapter_model.safetensors",
+                "pytorch_lora_weights.safetensors",
+            ];
+            file = file.find(&usual).unwrap_or(file);
+        }
+        let lora = Tensors::parse(&file.open()?)?;
+        lora.refuse_fp8()?;
+        let recipe = Recipe::find(&file, &lora)?;
+        for (layer, keys) in group_by_layer(&lora, model)? {
+            let [Some(down), Some(up), alpha] = keys else {
+                let label = lora.label();
+                bail!("{label} lacks a factor for {layer}");
+            };
+            let rank = lora.extent(down)?[0] as f32;
+            let scale = match alpha {
+                Some(alpha) => lora.scalar(alpha)? / rank,
+                None => recipe.scale(&layer, rank)?,
+            };
+            for weight in weights_of(&layer, model) {
+                model.add_low_rank(&weight, &lora, [down, up], self.strength * scale)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The layer's matrix, and the detail expert's copy if it has one.
+fn weights_of(layer: &str, model: &Tensors) -> Vec<String> {
+    let copy = match layer.strip_prefix(&embedder(Expert::Semantic, "")) {
+        Some(inner) => embedder(Expert::Detail, inner),
+        None => format!("{layer}_lora"),
+    };
+    let weights = [layer, &copy].map(|layer| format!("{layer}.weight"));
+    weights
+        .into_iter()
+        .filter(|name| model.contains(name))
+        .collect()
+}
+
+/// Some trainers write underscores for dots, so names are compared that way.
+fn flattened(name: &str) -> String {
+    name.replace('.', "_")
+}
+
+/// The model's linear layers, under both naming schemes.
+fn layers_by_spelling(model: &Tensors) -> HashMap<String, &str> {
+    let matrices = model.names().filter(|name| model.extent(name).is_ok());
+    let layers = matrices.filter_map(|name| name.strip_suffix(".weight"));
+    let spellings =
+        |layer| [flattened(layer), flattened(&original_layer(layer))].map(|s| (s, layer));
+    layers.flat_map(spellings).collect()
+}
+
+fn without_prefixes(mut name: &str) -> &str {
+    while let Some(rest) = PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)) {
+        name = rest;
+    }
+    name
+}
+
+/// For each layer of `model` that `lora` changes, its keys at [`DOWN`], [`UP`] and [`ALPHA`].
+fn group_by_layer<'a>(
+    lora: &'a Tensors,
+    model: &Tensors,
+) -> Result<BTreeMap<String, [Option<&'a str>; 3]>> {
+    let layers = layers_by_spelling(model);
+    let mut groups = BTreeMap::<String, [Option<&str>; 3]>::new();
+    let mut unmatched = Vec::new();
+    for key in lora.names() {
+        let matched = ENDINGS.iter().find_map(|&(ending, role)| {
+            let spelling = flattened(without_prefixes(key.strip_suffix(ending)?));
+            Some((*layers.get(&spelling)?, role))
+        });
+        let Some((layer, role)) = matched else {
+            unmatched.push(key);
+            continue;
+        };
+        let keys = groups.entry(layer.to_owned()).or_default();
+        if keys[role].replace(key).is_some() {
+            let reason = format!("it holds {key} under two names");
+            return Err(Error::damaged(lora.label(), reason));
+        }
+    }
+    let (label, total) = (lora.label(), lora.names().count());
+    match unmatched.first() {
+        None if total == 0 => bail!("{label} holds no tensors"),
+        None => Ok(groups),
+        Some(first) => bail!(
+            "{label}: {} of its {total} keys match nothing in this model (first: {}); a LoRA must \
+             be for a model of this size and hold only low-rank factors and alphas",
+            unmatched.len(),
+            excerpt(first, 120)
+        ),
+    }
+}
+
+/// PEFT's settings, which hold the alpha of files that have no alpha tensors.
+struct Recipe(Settings);
+
+impl Recipe {
+    fn find(file: &Location, lora: &Tensors) -> Result<Self> {
+        let beside = file.parent().find(&["adapter_config.json"]);
+        let mut settings = match (lora.note("lora_adapter_metadata"), beside) {
+            (Some(note), _) => Settings::parse(lora.label(), note)?,
+            (None, Some(config)) if file.name().starts_with("adapter_model") => {
+                Settings::read(&config.open()?)?
+            }
+            _ => return Ok(Self(Settings::default())),
+        };
+        let entries = settings.value.as_object().into_iter().flatten();
+        let entries = entries.map(|(key, value)| (without_prefixes(key).to_owned(), value.clone()));
+        settings.value = Value::Object(entries.collect());
+        settings.require("use_dora", &json!(false), "DoRA is not supported")?;
+        Ok(Self(settings))
+    }
+
+    fn scale(&self, layer: &str, rank: f32) -> Result<f32> {
+        let patterns = self.0.get("alpha_pattern").and_then(Value::as_object);
+        let own = patterns.into_iter().flatten().find_map(|(pattern, alpha)| {
+            let pattern = without_prefixes(pattern.trim_start_matches('^'));
+            let matches = |name: &str| format!(".{name}").ends_with(&format!(".{pattern}"));
+            (matches(layer) || matches(&original_layer(layer))).then(|| alpha.as_f64())?
+        });
+        let Some(alpha) = own.or(self.0.number(&["lora_alpha"])?) else {
+            return Ok(1.0);
+        };
+        let stabilised = self.0.get("use_rslora") == Some(&Value::Bool(true));
+        Ok(alpha as f32 / if stabilised { rank.sqrt() } else { rank })
+    }
+}

@@ -1,0 +1,155 @@
+//! Latent to video: Wan's VAE or TAEHV as a [`Program`], and the engine that runs one in FP32.
+
+mod cpu;
+mod layer;
+mod taehv;
+mod vae;
+
+use std::fmt;
+use std::path::Path;
+
+use heterovdiff_layout::decoder::{ConvWeights, DecodeError, Plan, Program};
+
+pub use self::cpu::CpuEngine;
+use self::layer::Layer;
+use crate::checkpoint::Part;
+use crate::clip::LATENT_CHANNELS;
+use crate::error::check_len;
+use crate::files::{Blob, Tensors};
+use crate::model::DecoderSource;
+use crate::{Error, Model, Result};
+
+/// An open decoder whose tensors are known to fit. Weights are read when asked for.
+pub struct Decoder {
+    program: Program,
+    weights: WeightSource,
+}
+
+enum WeightSource {
+    /// With the layer of each operation; an attention has none.
+    Checkpoint(Tensors, Vec<Option<Layer>>),
+    /// The weight region.
+    Stored(Blob),
+}
+
+impl Model {
+    /// The model's decoder, or the one named in its [`Sources`](crate::Sources).
+    ///
+    /// # Errors
+    /// If there is none, or its tensors are not those of a decoder for Wan2.1's latents.
+    pub fn decoder(&self) -> Result<Decoder> {
+        match self.decoder_source()? {
+            DecoderSource::Checkpoint(part) => Decoder::of_part(&part),
+            DecoderSource::Stored { program, weights } => {
+                let label = weights.label().to_owned();
+                let program = Program::from_bytes(&program).map_err(unusable(&label))?;
+                if weights.len() != program.weights_len() as u64 {
+                    return Err(Error::damaged(label, "its decoder's weights are misstated"));
+                }
+                Decoder::new(&label, program, WeightSource::Stored(weights))
+            }
+        }
+    }
+}
+
+impl Decoder {
+    /// Opens Wan's VAE or TAEHV: a file, a folder, or the one in a checkpoint.
+    ///
+    /// # Errors
+    /// If its tensors are not those of a decoder for Wan2.1's latents.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::of_part(&Part::open_vae(path.as_ref())?)
+    }
+
+    fn of_part(part: &Part) -> Result<Self> {
+        let tensors = &part.tensors;
+        let (program, layers) = if taehv::is_meant(tensors) {
+            taehv::read(tensors)?
+        } else {
+            vae::read(part)?
+        };
+        for layer in layers.iter().flatten() {
+            layer.check(tensors)?;
+        }
+        let weights = WeightSource::Checkpoint(tensors.clone(), layers);
+        Self::new(tensors.label(), program, weights)
+    }
+
+    fn new(label: &str, program: Program, weights: WeightSource) -> Result<Self> {
+        let shapes = [1, 2].map(|frames| program.video_shape([frames, 1, 1]));
+        if program.channels() != LATENT_CHANNELS || shapes != [[1, 8, 8], [5, 8, 8]] {
+            return Err(Error::unsupported(format!(
+                "{label} is not a decoder for Wan2.1, which has {LATENT_CHANNELS} latent channels \
+                 and enlarges space 8 times and time 4 times"
+            )));
+        }
+        Ok(Self { program, weights })
+    }
+
+    /// The operations.
+    #[must_use]
+    pub const fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// Writes the INT8 weights that the NPU and the GPU read to `region`, of
+    /// [`Program::weights_len`] bytes.
+    ///
+    /// # Errors
+    /// If the file is damaged, a weight is not finite, or `region` does not fit.
+    pub fn fill_weights(&self, region: &mut [u8]) -> Result<()> {
+        check_len("decoder region", self.program.weights_len(), region.len())?;
+        match &self.weights {
+            WeightSource::Stored(blob) => blob.read_at(0, region),
+            WeightSource::Checkpoint(tensors, layers) => {
+                (self.program).store_weights(region, |op| read(tensors, &layers[op]))
+            }
+        }
+    }
+
+    /// Each operation's weights in FP32: exact from a checkpoint, dequantised from an artifact.
+    ///
+    /// # Errors
+    /// If the file is damaged or a weight is not finite.
+    pub fn fp32_weights(&self) -> Result<Vec<ConvWeights>> {
+        if let WeightSource::Checkpoint(tensors, layers) = &self.weights {
+            return layers.iter().map(|layer| read(tensors, layer)).collect();
+        }
+        let mut words = vec![0_u32; self.program.weights_len() / size_of::<u32>()];
+        let region = bytemuck::cast_slice_mut(&mut words);
+        self.fill_weights(region)?;
+        Ok(self.program.load_weights(region)?)
+    }
+
+    /// An engine for `plan`, which is of this decoder's program.
+    ///
+    /// # Errors
+    /// As for [`Decoder::fp32_weights`] and [`CpuEngine::new`].
+    pub fn cpu_engine(&self, plan: &Plan) -> Result<CpuEngine> {
+        CpuEngine::new(plan, self.fp32_weights()?)
+    }
+}
+
+impl fmt::Debug for Decoder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Decoder");
+        fields.field("ops", &self.program.ops().len());
+        fields.finish_non_exhaustive()
+    }
+}
+
+fn read(tensors: &Tensors, layer: &Option<Layer>) -> Result<ConvWeights> {
+    (layer.as_ref()).map_or_else(|| Ok(ConvWeights::default()), |layer| layer.read(tensors))
+}
+
+fn unusable(label: &str) -> impl Fn(DecodeError) -> Error {
+    move |cause| Error::unsupported(format!("{label}: {cause}"))
+}
+
+/// The stored program and the weight region, as an artifact holds them.
+pub(crate) fn compile(part: &Part) -> Result<(Vec<u8>, Vec<u8>)> {
+    let decoder = Decoder::of_part(part)?;
+    let mut region = vec![0; decoder.program.weights_len()];
+    decoder.fill_weights(&mut region)?;
+    Ok((decoder.program.to_bytes(), region))
+}

@@ -1,0 +1,128 @@
+//! A range of bytes in a file or in memory.
+//!
+//! Files are read by offset and never mapped: nothing stays resident, a 22 GB encoder needs no
+//! address space, and a file that shrinks gives an error instead of a signal.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::{Error, Result};
+
+#[derive(Clone)]
+enum Store {
+    File(Arc<File>),
+    Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
+}
+
+/// Cheap to clone and to slice.
+#[derive(Clone)]
+pub(crate) struct Blob {
+    store: Store,
+    label: Arc<str>,
+    start: u64,
+    len: u64,
+}
+
+impl Blob {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let label = path.display().to_string();
+        // Checked first, since opening a pipe would wait for a writer.
+        let metadata = fs::metadata(path).map_err(|cause| Error::io(&label, cause))?;
+        if !metadata.is_file() {
+            bail!("{label} is not a regular file");
+        }
+        let file = File::open(path).map_err(|cause| Error::io(&label, cause))?;
+        Ok(Self {
+            store: Store::File(Arc::new(file)),
+            label: label.into(),
+            start: 0,
+            len: metadata.len(),
+        })
+    }
+
+    pub(crate) fn in_memory(label: &str, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self {
+            len: bytes.as_ref().len() as u64,
+            store: Store::Memory(Arc::new(bytes)),
+            label: label.into(),
+            start: 0,
+        }
+    }
+
+    /// What messages call the file.
+    pub(crate) fn label(&self) -> &str {
+        &self.label
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub(crate) fn slice(&self, offset: u64, len: u64) -> Result<Self> {
+        self.check_range(offset, len)?;
+        Ok(Self {
+            start: self.start + offset,
+            len,
+            ..self.clone()
+        })
+    }
+
+    pub(crate) fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.check_range(offset, out.len() as u64)?;
+        let start = self.start + offset;
+        match &self.store {
+            Store::File(file) => file
+                .read_exact_at(out, start)
+                .map_err(|cause| Error::io(&self.label, cause)),
+            Store::Memory(bytes) => {
+                out.copy_from_slice(&(**bytes).as_ref()[start as usize..][..out.len()]);
+                Ok(())
+            }
+        }
+    }
+
+    pub(crate) fn to_vec(&self) -> Result<Vec<u8>> {
+        self.prefix(self.len)
+    }
+
+    /// The whole of a file that has no business being longer than `limit` bytes.
+    pub(crate) fn to_vec_within(&self, limit: u64) -> Result<Vec<u8>> {
+        if self.len > limit {
+            let reason = format!("it has {} bytes, and the limit is {limit}", self.len);
+            return Err(Error::damaged(&self.label, reason));
+        }
+        self.to_vec()
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    pub(crate) fn prefix(&self, len: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; len.min(self.len) as usize];
+        self.read_at(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Passes the bytes to `take` in order, through a small buffer.
+    pub(crate) fn stream(&self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        const CHUNK: u64 = 256 << 10;
+        let mut buffer = vec![0; CHUNK.min(self.len) as usize];
+        for offset in (0..self.len).step_by(CHUNK as usize) {
+            let chunk = &mut buffer[..CHUNK.min(self.len - offset) as usize];
+            self.read_at(offset, chunk)?;
+            take(chunk)?;
+        }
+        Ok(())
+    }
+
+    fn check_range(&self, offset: u64, len: u64) -> Result<()> {
+        if offset.checked_add(len).is_some_and(|end| end <= self.len) {
+            return Ok(());
+        }
+        let reason = format!(
+            "it is truncated: {len} bytes at offset {offset} pass its end at {}",
+            self.len
+        );
+        Err(Error::damaged(&self.label, reason))
+    }
+}

@@ -1,0 +1,21 @@
+//! Reading and writing files, with no knowledge of the model in them.
+
+mod blob;
+mod foreign;
+mod hub;
+mod json;
+mod location;
+mod output;
+mod tensors;
+mod text;
+
+pub(crate) use blob::Blob;
+#[cfg(feature = "hub")]
+use foreign::refuse_by_name;
+pub(crate) use foreign::{FOREIGN_ENDINGS, refuse_foreign};
+pub(crate) use heterovdiff_files::tensor_header;
+pub(crate) use json::Settings;
+pub(crate) use location::Location;
+pub(crate) use output::Output;
+pub(crate) use tensors::Tensors;
+pub(crate) use text::decode_text;

@@ -1,0 +1,67 @@
+//! Wan2.1 checkpoints, the HeteroVDiff artifact, prompt encoding and the FP32 path.
+//!
+//! A [`Model`] is opened from a checkpoint or an artifact. It supplies everything around the
+//! transformer blocks, and each block as INT8 bytes for an engine or as an [`Fp32Block`]:
+//!
+//! ```no_run
+//! use heterovdiff_layout::PassInputs;
+//! use heterovdiff_wan::{Clip, Model, Sampling};
+//!
+//! let clip = Clip::new(49, 832, 480)?;
+//! let model = Model::open("DCM_WAN")?;
+//! let prompt = model.encode(&["A red fox runs through the snow."])?.remove(0);
+//! let rope = model.rope(clip);
+//! let mut latent = clip.noise(40);
+//! let mut hidden = vec![0.0; clip.tokens() * model.layout().shape().dim()];
+//! for step in model.schedule(&Sampling::default())?.steps {
+//!     let context = model.context(step.expert, &prompt)?;
+//!     let pass = PassInputs {
+//!         tokens: clip.tokens(),
+//!         expert: step.expert,
+//!         modulation: &step.modulation,
+//!         rope: &rope,
+//!         context: context.as_context(),
+//!     };
+//!     model.embed_patches(clip, &latent, &mut hidden)?;
+//!     for index in 0..model.blocks() {
+//!         model.fp32_block(index)?.run(&pass, &mut hidden)?;
+//!     }
+//!     model.add_velocity(clip, &step, &hidden, step.delta, &mut latent)?;
+//! }
+//! # Ok::<(), heterovdiff_wan::Error>(())
+//! ```
+
+#[macro_use]
+mod error;
+
+mod artifact;
+mod checkpoint;
+mod clip;
+mod config;
+pub mod decoder;
+mod embeddings;
+mod files;
+mod fp32;
+mod latent;
+mod math;
+mod model;
+mod noise;
+mod patches;
+#[doc(hidden)]
+pub mod sampler;
+mod schedule;
+mod text;
+
+pub use artifact::{ConvertOptions, Description};
+pub use checkpoint::{Lora, Sources};
+pub use clip::Clip;
+pub use embeddings::{Embeddings, EmbeddingsFile, ProjectedContext};
+pub use error::{Error, Result};
+pub use fp32::{Fp32Block, Offload};
+pub use latent::{read_latent, write_latent};
+pub use model::Model;
+pub use schedule::{Sampling, Schedule, Step};
+pub use text::{MAX_PROMPT_BYTES, MAX_PROMPTS, TextEncoder, clean_prompt, read_prompts};
+
+#[cfg(target_endian = "big")]
+compile_error!("weights are read in place, which needs a little-endian machine");

@@ -1,0 +1,210 @@
+//! A denoiser, from a checkpoint or from an artifact.
+
+use std::fmt;
+use std::path::Path;
+
+use heterovdiff_layout::{BlockLayout, BlockWeights, BlockWriter, Expert};
+
+use crate::artifact::Artifact;
+use crate::checkpoint::{self, Companions, Part};
+use crate::config::Config;
+use crate::error::check_len;
+use crate::files::{Blob, Location, Tensors};
+use crate::patches::PatchLayers;
+use crate::{Fp32Block, Result, Schedule, Sources};
+
+/// An open model. It holds an index and a few small layers: weights are read when asked for.
+pub struct Model {
+    pub(crate) config: Config,
+    layout: BlockLayout,
+    /// Under Diffusers names. An artifact has only those outside the blocks.
+    pub(crate) tensors: Tensors,
+    pub(crate) artifact: Option<Artifact>,
+    pub(crate) companions: Companions,
+    pub(crate) patches: PatchLayers,
+}
+
+/// Where a model's decoder comes from.
+pub(crate) enum DecoderSource {
+    Checkpoint(Part),
+    Stored { program: Vec<u8>, weights: Blob },
+}
+
+impl Model {
+    /// Opens a checkpoint folder, a single safetensors file or an artifact.
+    ///
+    /// # Errors
+    /// If a checkpoint's tensors are not those of a Wan2.1 text-to-video model, or any byte of an
+    /// artifact is damaged.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, &Sources::default())
+    }
+
+    /// Like [`Model::open`], with LoRAs and parts that are kept elsewhere.
+    ///
+    /// # Errors
+    /// As for [`Model::open`], and if a LoRA does not fit.
+    pub fn open_with(path: impl AsRef<Path>, sources: &Sources) -> Result<Self> {
+        let location = sources.locate(path.as_ref())?;
+        if !location.is_folder() {
+            let file = location.open()?;
+            if Artifact::is_meant(&file)? {
+                return Self::from_artifact(&file, sources);
+            }
+        }
+        Self::from_checkpoint(&location, sources)
+    }
+
+    /// Opens a checkpoint folder given as relative paths with their contents.
+    ///
+    /// # Errors
+    /// As for [`Model::open`].
+    pub fn from_files<'a>(
+        files: impl IntoIterator<Item = (&'a str, &'static [u8])>,
+    ) -> Result<Self> {
+        Self::from_checkpoint(&Location::in_memory(files.into_iter()), &Sources::default())
+    }
+
+    /// Opens an artifact in memory.
+    ///
+    /// # Errors
+    /// If it is damaged or of a newer version.
+    pub fn from_artifact_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        Self::from_artifact(&Blob::in_memory("the artifact", bytes), &Sources::default())
+    }
+
+    fn from_checkpoint(location: &Location, sources: &Sources) -> Result<Self> {
+        let (config, tensors) = checkpoint::open_denoiser(location, sources)?;
+        let companions = Companions::new(Some(location), sources)?;
+        Self::assemble(config, tensors, None, companions)
+    }
+
+    fn from_artifact(file: &Blob, sources: &Sources) -> Result<Self> {
+        if !sources.loras.is_empty() {
+            bail!(
+                "a LoRA is merged before quantising, so it cannot be added to an artifact: give \
+                 --lora to `convert`, with the checkpoint"
+            );
+        }
+        let companions = Companions::new(None, sources)?;
+        let (artifact, config, tensors) = Artifact::open(file)?;
+        Self::assemble(config, tensors, Some(artifact), companions)
+    }
+
+    fn assemble(
+        config: Config,
+        tensors: Tensors,
+        artifact: Option<Artifact>,
+        companions: Companions,
+    ) -> Result<Self> {
+        Ok(Self {
+            layout: config.layout()?,
+            patches: PatchLayers::read(&config, &tensors)?,
+            config,
+            tensors,
+            artifact,
+            companions,
+        })
+    }
+
+    /// The layout of every block's region.
+    #[must_use]
+    pub fn layout(&self) -> &BlockLayout {
+        &self.layout
+    }
+
+    /// Transformer blocks in a pass.
+    #[must_use]
+    pub fn blocks(&self) -> usize {
+        self.config.blocks
+    }
+
+    /// Both experts for DCM, else the first.
+    #[must_use]
+    pub fn experts(&self) -> &'static [Expert] {
+        self.config.experts()
+    }
+
+    /// The width of the embeddings that it takes.
+    #[must_use]
+    pub fn text_dim(&self) -> usize {
+        self.config.text_dim
+    }
+
+    /// Whether it came from an artifact, whose blocks are INT8 already.
+    #[must_use]
+    pub fn is_artifact(&self) -> bool {
+        self.artifact.is_some()
+    }
+
+    /// Writes block `index` to `region`, of [`BlockLayout::bytes`] bytes. An artifact is read
+    /// straight into it and verified there; a checkpoint is quantised a matrix at a time.
+    ///
+    /// # Errors
+    /// If the file is damaged, a weight is not finite, or `region` does not fit.
+    pub fn fill_block(&self, index: usize, region: &mut [u8]) -> Result<()> {
+        self.check_block(index)?;
+        check_len("block region", self.layout.bytes(), region.len())?;
+        match &self.artifact {
+            Some(artifact) => artifact.read_block(index, region),
+            None => {
+                let mut writer = BlockWriter::new(&self.layout, region)?;
+                checkpoint::read_block(&self.tensors, self.layout.shape(), index, &mut writer)
+            }
+        }
+    }
+
+    /// Reads block `index` as FP32: exact from a checkpoint, dequantised from an artifact.
+    ///
+    /// # Errors
+    /// If the file is damaged or a weight is not finite.
+    pub fn fp32_block(&self, index: usize) -> Result<Fp32Block> {
+        self.check_block(index)?;
+        if self.is_artifact() {
+            let mut words = self.empty_region();
+            let region = bytemuck::cast_slice_mut(&mut words);
+            self.fill_block(index, region)?;
+            return Fp32Block::dequantised(BlockWeights::new(&self.layout, region)?);
+        }
+        let mut block = Fp32Block::new(*self.layout.shape())?;
+        checkpoint::read_block(&self.tensors, self.layout.shape(), index, &mut block)?;
+        Ok(block)
+    }
+
+    /// As words, so that it is aligned.
+    pub(crate) fn empty_region(&self) -> Vec<f32> {
+        vec![0.0; self.layout.bytes() / size_of::<f32>()]
+    }
+
+    /// A decoder named in [`Sources`] comes before the model's own.
+    pub(crate) fn decoder_source(&self) -> Result<DecoderSource> {
+        match &self.artifact {
+            Some(artifact) if !self.companions.has_other_vae() => artifact.decoder(),
+            _ => self.companions.vae().map(DecoderSource::Checkpoint),
+        }
+    }
+
+    pub(crate) fn stored_schedule(&self) -> Option<&Schedule> {
+        self.artifact.as_ref()?.schedule.as_ref()
+    }
+
+    pub(crate) fn check_expert(&self, expert: Expert) -> Result<()> {
+        let is_known = self.experts().contains(&expert);
+        ensure!(is_known, "this model has no detail expert");
+        Ok(())
+    }
+
+    fn check_block(&self, index: usize) -> Result<()> {
+        let blocks = self.blocks();
+        ensure!(index < blocks, "there is no block {index} among {blocks}");
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Model");
+        fields.field("source", &self.tensors.label());
+        fields.field("config", &self.config).finish_non_exhaustive()
+    }
+}

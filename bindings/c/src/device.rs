@@ -1,0 +1,101 @@
+//! A device that runs programs.
+
+use std::ffi::{CString, c_char, c_void};
+
+use heterovdiff_device::{self as device, Backend};
+use hexagon_ops_c::{Failure, Growing, Message, Status, element_code};
+use static_assertions::assert_eq_size;
+
+use crate::GpuOptions;
+use crate::edge::{Call, Result, close, export, invalid};
+
+/// An open engine. The runs of its programs take turns.
+pub struct Device {
+    pub(crate) device: device::Device,
+    description: CString,
+}
+
+/// How a device is opened.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct DeviceOptions {
+    /// `sizeof(hvd_device_options)`.
+    pub size: usize,
+    /// For "gpu". Null for the defaults.
+    pub gpu: *const GpuOptions,
+    /// For "gpu": null, or your in-order `cl_command_queue`, which then chooses the context and the
+    /// device. The library retains it. A run follows what is queued already.
+    pub cl_queue: *mut c_void,
+}
+
+assert_eq_size!(DeviceOptions, [usize; 3]);
+
+impl Growing for DeviceOptions {}
+
+fn open(call: Call, name: *const c_char, given: *const DeviceOptions) -> Result<device::Device> {
+    let backend: Backend = call.text(name).ok_or(Failure::Null("name"))?.parse()?;
+    if given.is_null() {
+        return Ok(device::Device::open(backend)?);
+    }
+    let given = call.loans().growing("options", given)?;
+    let mut options = device::Options::default();
+    options.gpu = GpuOptions::read(call, given.gpu)?;
+    if given.cl_queue.is_null() {
+        Ok(device::Device::open_with(backend, &options)?)
+    } else if backend == Backend::Gpu {
+        // SAFETY: a queue that is not null is valid, by the contract.
+        Ok(unsafe { device::Device::on_cl_queue(given.cl_queue, &options) }?)
+    } else {
+        Err(invalid("only the device `gpu` takes a `cl_queue`"))
+    }
+}
+
+/// Opens the device of this `name`, and never another in its place. `options` may be null.
+///
+/// "fastrpc" is the real NPU. "qemu" and "model" emulate it. "gpu" is an OpenCL device, and "cpu"
+/// works in FP32. Gives `HVD_UNAVAILABLE` if the machine lacks it.
+///
+/// The first two put the DSP library's folder first in `DSP_LIBRARY_PATH` and `ADSP_LIBRARY_PATH`. If
+/// another thread may be using the environment, do that yourself beforehand.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_device_open(
+    name: *const c_char,
+    options: *const DeviceOptions,
+    device: *mut *mut Device,
+    message: *mut Message,
+) -> Status {
+    let make = |call| {
+        let device = open(call, name, options)?;
+        Ok(Device {
+            description: CString::new(device.describe()).unwrap_or_default(),
+            device,
+        })
+    };
+    // SAFETY: the crate's contract.
+    unsafe { export(message, |call| call.open("device", device, || make(call))) }
+}
+
+/// The device in one line, which says so if it is an emulator. The text lasts until the device is
+/// closed. Null gives an empty one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_device_describe(device: *const Device) -> *const c_char {
+    // SAFETY: the crate's contract.
+    let device = unsafe { device.as_ref() };
+    device.map_or(c"", |device| &device.description).as_ptr()
+}
+
+/// The type in which a key-value cache loses nothing here: `HVD_F32` on "cpu", else `HVD_F16`. Null
+/// gives zero.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_device_cache_element(device: *const Device) -> u32 {
+    // SAFETY: the crate's contract.
+    let device = unsafe { device.as_ref() };
+    device.map_or(0, |device| element_code(device.device.cache_element()))
+}
+
+/// Null is ignored. Its buffers and prepared programs stay usable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_device_close(device: *mut Device) {
+    // SAFETY: the crate's contract.
+    unsafe { close(device) }
+}

@@ -1,0 +1,299 @@
+//! A stream of videos.
+
+use std::{
+    ffi::c_void,
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use heterovdiff_pipeline::{
+    Denoised, Job, Placement, Videos,
+    decoding::{self, VideoDecoder},
+    host::{self, Engine, stream::Observer},
+    wan::{Clip, Embeddings, MAX_PROMPTS, Sampling},
+};
+use hexagon_ops_c::{Buffer, Failure, Growing, HVD_INTERNAL, Matrix, Message, Status};
+use static_assertions::const_assert_eq;
+
+use crate::{
+    Pipeline,
+    edge::{Call, Fault, Result, export, invalid},
+};
+
+/// A schedule: the pipeline, at a cut that follows measured rates.
+pub const HVD_SCHEDULE_AUTO: u32 = 0;
+/// A schedule: the pipeline, at the given `cut`.
+pub const HVD_SCHEDULE_CUT: u32 = 1;
+/// A schedule: the NPU alone. So is any other that needs a GPU where there is none.
+pub const HVD_SCHEDULE_NPU: u32 = 2;
+/// A schedule: the GPU alone.
+pub const HVD_SCHEDULE_GPU: u32 = 3;
+/// A schedule: FP32 on the CPU.
+pub const HVD_SCHEDULE_FP32: u32 = 4;
+
+/// Videos of one size, and the functions that take them.
+///
+/// The callbacks run on the library's threads, one at a time, and must not call `hvd_generate`.
+/// Any may be null. One that returns non-zero ends the call with `HVD_CANCELLED`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Generate {
+    /// `sizeof(hvd_generate_args)`.
+    pub size: usize,
+    /// The embeddings of each video: `HVD_F32`, up to 512 rows of the model's `text_dim`.
+    pub prompts: *const Matrix,
+    /// How many videos there are.
+    pub count: usize,
+    /// Each video's seed, which gives the noise of `torch.randn`. Null is 0 for all.
+    pub seeds: *const u64,
+    /// In place of `seeds`, each video's first latent.
+    pub noise: *const Buffer,
+    /// The negative prompt, which guidance needs. All zero for none.
+    pub negative: Matrix,
+    /// 4n+1.
+    pub frames: u32,
+    /// A multiple of 16.
+    pub width: u32,
+    /// A multiple of 16.
+    pub height: u32,
+    /// Euler steps. Zero means the model's own.
+    pub steps: u32,
+    /// Shifts the noise levels of `steps`. Zero means 3.
+    pub shift: f32,
+    /// The weight of the prompt against the negative prompt. Zero means the model's own.
+    pub guidance: f32,
+    /// An `HVD_SCHEDULE_` value.
+    pub schedule: u32,
+    /// With `HVD_SCHEDULE_CUT`, the block executions that the GPU runs.
+    pub cut: u32,
+    /// Passed to the callbacks.
+    pub user: *mut c_void,
+    /// Takes a final latent: `count` values, as `[16][(frames + 3) / 4][height / 8][width / 8]`.
+    /// If an engine fails, a video's latent and frames may come again.
+    pub on_latent: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            video: usize,
+            latent: *const f32,
+            count: usize,
+        ) -> i32,
+    >,
+    /// Takes a frame: RGB as `[3][height][width]`, from -1 to 1. With null, nothing is decoded.
+    pub on_frame: Option<
+        unsafe extern "C" fn(user: *mut c_void, video: usize, frame: usize, rgb: *const f32) -> i32,
+    >,
+    /// Hears how many of all videos' block executions are `done`.
+    pub on_progress: Option<unsafe extern "C" fn(user: *mut c_void, done: usize, total: usize)>,
+    /// Asked before each block and between dispatches.
+    pub should_cancel: Option<unsafe extern "C" fn(user: *mut c_void) -> i32>,
+}
+
+const_assert_eq!(size_of::<Generate>(), 16 * size_of::<usize>() + 32);
+
+impl Growing for Generate {}
+
+impl Generate {
+    fn sampling(&self) -> Sampling {
+        let mut sampling = Sampling::default();
+        sampling.steps = Some(self.steps as usize).filter(|&steps| steps != 0);
+        sampling.shift = Some(self.shift).filter(|&shift| shift != 0.0);
+        sampling.guidance = Some(self.guidance).filter(|&guidance| guidance != 0.0);
+        sampling
+    }
+
+    fn placement(&self) -> Result<(Placement, Option<usize>)> {
+        Ok(match (self.schedule, self.cut) {
+            (HVD_SCHEDULE_CUT, cut) => (Placement::Pipeline, Some(cut as usize)),
+            (_, 1..) => return Err(invalid("cut needs HVD_SCHEDULE_CUT")),
+            (HVD_SCHEDULE_AUTO, _) => (Placement::Pipeline, None),
+            (HVD_SCHEDULE_NPU, _) => (Placement::Npu, None),
+            (HVD_SCHEDULE_GPU, _) => (Placement::Gpu, None),
+            (HVD_SCHEDULE_FP32, _) => (Placement::Fp32, None),
+            _ => return Err(invalid("schedule is unknown")),
+        })
+    }
+}
+
+fn embeddings(
+    call: Call,
+    name: &'static str,
+    matrix: Matrix,
+    text_dim: usize,
+) -> Result<Embeddings> {
+    if matrix.columns != text_dim || matrix.rows == 0 {
+        let rule = format!("{name} must have rows of {text_dim} values");
+        return Err(invalid(rule));
+    }
+    let (buffer, count, stride) = matrix.span::<f32>(name)?;
+    let values = call.loans().read::<f32>(name, buffer, count)?;
+    let values = values.chunks(stride).flat_map(|row| &row[..text_dim]);
+    Ok(Embeddings::new(text_dim, values.copied().collect())?)
+}
+
+struct CallerVideos {
+    call: Call,
+    args: Generate,
+    clip: Clip,
+    text_dim: usize,
+    /// Held during a callback.
+    callback_lock: Mutex<()>,
+    done: AtomicUsize,
+    total: usize,
+}
+
+// SAFETY: what `args` points to is only read, and the callbacks take turns.
+unsafe impl Sync for CallerVideos {}
+
+impl CallerVideos {
+    fn read_prompt(&self, video: usize) -> Result<Embeddings> {
+        let matrix = self.call.element("prompts", self.args.prompts, video)?;
+        embeddings(self.call, "prompts", matrix, self.text_dim)
+    }
+
+    fn read_noise(&self, video: usize) -> Result<Vec<f32>> {
+        let (call, args, clip) = (self.call, self.args, self.clip);
+        match (args.seeds.is_null(), args.noise.is_null()) {
+            (true, true) => Ok(clip.noise(0)),
+            (false, true) => Ok(clip.noise(call.element("seeds", args.seeds, video)?)),
+            (true, false) => {
+                let buffer = call.element("noise", args.noise, video)?;
+                let noise = call.loans().read("noise", buffer, clip.latent_len())?;
+                Ok(noise.to_vec())
+            }
+            (false, false) => Err(invalid("give seeds or noise, not both")),
+        }
+    }
+
+    fn call_back<F>(
+        &self,
+        callback: Option<F>,
+        with: impl FnOnce(F, *mut c_void) -> i32,
+    ) -> host::Result<()> {
+        let lock = self.callback_lock.lock();
+        let _held = lock.unwrap_or_else(PoisonError::into_inner);
+        match callback.map_or(0, |callback| with(callback, self.args.user)) {
+            0 => Ok(()),
+            _ => Err(host::Error::Cancelled),
+        }
+    }
+}
+
+fn refused(Fault(_, text): Fault) -> host::Error {
+    host::Error::Invalid(text)
+}
+
+impl Videos for CallerVideos {
+    fn count(&self) -> usize {
+        self.args.count
+    }
+
+    fn prompt(&self, video: usize) -> host::Result<Embeddings> {
+        self.read_prompt(video).map_err(refused)
+    }
+
+    fn noise(&self, video: usize) -> host::Result<Vec<f32>> {
+        self.read_noise(video).map_err(refused)
+    }
+
+    fn finish(&self, video: usize, denoised: Denoised<'_>) -> host::Result<()> {
+        let latent = denoised.latent();
+        // SAFETY: the caller's own function, with the arguments that its type describes.
+        self.call_back(self.args.on_latent, |take, user| unsafe {
+            take(user, video, latent.as_ptr(), latent.len())
+        })?;
+        if self.args.on_frame.is_none() {
+            return Ok(());
+        }
+        let mut frames = 0;
+        denoised.decode(|rgb| {
+            frames += 1;
+            // SAFETY: as above.
+            self.call_back(self.args.on_frame, |take, user| unsafe {
+                take(user, video, frames - 1, rgb.as_ptr())
+            })
+        })
+    }
+}
+
+impl Observer for CallerVideos {
+    fn block_done(&self, _: Engine, _: usize, _: usize) {
+        let _ = self.call_back(self.args.on_progress, |tell, user| {
+            // Blocks that a failed engine ran are run again.
+            let done = self.total.min(self.done.fetch_add(1, Relaxed) + 1);
+            // SAFETY: the caller's own function.
+            unsafe { tell(user, done, self.total) };
+            0
+        });
+    }
+
+    fn is_cancelled(&self) -> bool {
+        // SAFETY: the caller's own function.
+        self.call_back(self.args.should_cancel, |ask, user| unsafe { ask(user) })
+            .is_err()
+    }
+}
+
+fn generate(
+    call: Call,
+    pipeline: &mut heterovdiff_pipeline::Pipeline,
+    args: Generate,
+) -> Result<()> {
+    if !(1..=MAX_PROMPTS).contains(&args.count) {
+        return Err(invalid(format!("count must be 1 to {MAX_PROMPTS}")));
+    } else if args.on_latent.is_none() && args.on_frame.is_none() {
+        return Err(Failure::Null("each of on_latent and on_frame").into());
+    }
+    let (model, text_dim) = (pipeline.model(), pipeline.model().text_dim());
+    let [frames, width, height] = [args.frames, args.width, args.height].map(|size| size as usize);
+    let clip = Clip::new(frames, width, height)?;
+    let mut job = Job::new(clip, model.schedule(&args.sampling())?);
+    (job.placement, job.cut) = args.placement()?;
+    if args.negative.rows != 0 || !args.negative.data.is_null() {
+        job.negative = Some(embeddings(call, "negative", args.negative, text_dim)?);
+    }
+    let stream = CallerVideos {
+        call,
+        args,
+        clip,
+        text_dim,
+        callback_lock: Mutex::default(),
+        done: AtomicUsize::new(0),
+        total: args.count * job.blocks(model),
+    };
+    stream.read_noise(0)?;
+    for video in 0..args.count {
+        stream.read_prompt(video)?;
+        if !args.noise.is_null() {
+            stream.read_noise(video)?;
+        }
+    }
+    let decoder = args
+        .on_frame
+        .map(|_| VideoDecoder::new(model, clip, &decoding::Options::default()));
+    let decoder = decoder.transpose()?;
+    job.decoder = decoder.as_ref();
+    let outcome = pipeline.run(&job, &stream, &stream)?;
+    Ok(outcome.stop.map_or(Ok(()), Err)?)
+}
+
+/// Makes the videos, overlapping them across the engines, and returns after the last. Every input
+/// is checked before the first block. A pipeline stays usable after any code but `HVD_INTERNAL`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_generate(
+    pipeline: *mut Pipeline,
+    args: *const Generate,
+    message: *mut Message,
+) -> Status {
+    let work = |call: Call| {
+        let Pipeline(pipeline) = call.handle("pipeline", pipeline)?;
+        let Ok(mut pipeline) = pipeline.lock() else {
+            let text = "an earlier call on this pipeline panicked";
+            return Err(Fault(HVD_INTERNAL, text.into()));
+        };
+        generate(call, &mut pipeline, call.loans().growing("args", args)?)
+    };
+    // SAFETY: the crate's contract.
+    unsafe { export(message, work) }
+}

@@ -1,0 +1,99 @@
+//! A checkpoint or an artifact.
+
+use std::{ffi::c_char, sync::Arc};
+
+use heterovdiff_pipeline::{host::Region, wan};
+use hexagon_ops_c::{Buffer, Failure, Growing, Message, Status};
+use static_assertions::assert_eq_size;
+
+use crate::edge::{Call, close, export};
+
+/// An open model. It reads its weights only when asked.
+pub struct Model(pub(crate) Arc<wan::Model>);
+
+/// What a caller needs to make a model's inputs and buffers.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ModelSizes {
+    /// `sizeof(hvd_model_sizes)`, set by the caller.
+    pub size: usize,
+    /// Blocks in the stack.
+    pub blocks: usize,
+    /// The bytes of a region for one block, with the padding that Adreno may read.
+    pub region_bytes: usize,
+    /// The columns of a prompt's embeddings.
+    pub text_dim: usize,
+}
+
+assert_eq_size!(ModelSizes, [usize; 4]);
+
+impl Growing for ModelSizes {}
+
+impl Model {
+    pub(crate) fn region_bytes(&self) -> usize {
+        self.0.layout().bytes() + Region::PADDING
+    }
+}
+
+/// Opens a checkpoint folder or `MODEL.hvd`. Nothing is downloaded.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_model_open(
+    path: *const c_char,
+    model: *mut *mut Model,
+    message: *mut Message,
+) -> Status {
+    let work = |call: Call| {
+        call.open("model", model, || {
+            let path = call.path(path).ok_or(Failure::Null("path"))?;
+            Ok(Model(Arc::new(wan::Model::open(path)?)))
+        })
+    };
+    // SAFETY: the crate's contract.
+    unsafe { export(message, work) }
+}
+
+/// Fills in `sizes`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_model_get_sizes(
+    model: *const Model,
+    sizes: *mut ModelSizes,
+    message: *mut Message,
+) -> Status {
+    let work = |call: Call| {
+        let model = call.handle("model", model)?;
+        let answer = ModelSizes {
+            blocks: model.0.blocks(),
+            region_bytes: model.region_bytes(),
+            text_dim: model.0.text_dim(),
+            ..call.loans().growing("sizes", sizes.cast_const())?
+        };
+        call.answer("sizes", sizes, answer)
+    };
+    // SAFETY: the crate's contract.
+    unsafe { export(message, work) }
+}
+
+/// Writes the INT8 weights of `block` to `region`, which is aligned to 4 bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_model_fill_block(
+    model: *const Model,
+    block: usize,
+    region: *const Buffer,
+    message: *mut Message,
+) -> Status {
+    let work = |call: Call| {
+        let (Model(model), mut loans) = (call.handle("model", model)?, call.loans());
+        let words = model.layout().bytes() / size_of::<u32>();
+        let region = loans.write::<u32>("region", loans.fixed("region", region)?, words)?;
+        Ok(model.fill_block(block, bytemuck::cast_slice_mut(region))?)
+    };
+    // SAFETY: the crate's contract.
+    unsafe { export(message, work) }
+}
+
+/// Null is ignored. Pipelines that were opened on the model stay usable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_model_close(model: *mut Model) {
+    // SAFETY: the crate's contract.
+    unsafe { close(model) }
+}

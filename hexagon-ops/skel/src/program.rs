@@ -1,0 +1,202 @@
+//! Runs a program from shared memory, through the window, until it ends or the host cancels it.
+
+#![allow(unsafe_code)]
+
+use core::cell::{Cell, RefCell};
+use core::mem::offset_of;
+use core::ops::Range;
+use core::ptr::NonNull;
+
+use heapless::Vec;
+use heterovdiff_layout::REGION_ALIGN;
+use heterovdiff_layout::message::{Mailbox, Run, Span};
+use heterovdiff_layout::program::{Binding, Cause, Program, Record, limits};
+use hexagon_ops::program::{Buffers, Prepared, plan_bytes};
+use hexagon_ops::{Npu, Operation, Workers};
+
+use crate::Failure;
+use crate::window::{Mapper, Window};
+
+/// A phase lasts tens of microseconds, so a long kernel still beats many times a second.
+const PHASES_PER_HEARTBEAT: u32 = 1024;
+
+/// The length of [`Run::work`] for a program, with a plan of [`plan_bytes`].
+#[must_use]
+pub fn work_bytes(program: Program<'_>, scratch_bytes: usize) -> usize {
+    let parts = [
+        program.as_bytes().len() + program.len(),
+        plan_bytes(program),
+    ];
+    let before_scratch: usize = parts.map(whole_pages).iter().sum();
+    before_scratch.saturating_add(scratch_bytes).max(1)
+}
+
+fn whole_pages(bytes: usize) -> usize {
+    bytes.next_multiple_of(REGION_ALIGN)
+}
+
+/// `run` has passed [`Request::parse`](heterovdiff_layout::message::Request::parse).
+pub(crate) fn run(
+    run: &Run,
+    lengths: &[u32],
+    (window, mapper): (&mut Window, &mut dyn Mapper),
+    vtcm: &mut [u8],
+    workers: &dyn Workers,
+) -> Result<(), Failure> {
+    window.begin(mapper, run);
+    let mut whole = |name, span: Span| {
+        let bytes = span.bytes as usize;
+        let start = window.locate(mapper, span, 0..bytes);
+        let start = start.map_err(|_| Failure::Buffer(name, "cannot be mapped"))?;
+        Ok::<_, Failure>(NonNull::slice_from_raw_parts(start, bytes))
+    };
+    let mailbox = whole("mailbox", run.mailbox)?.cast::<Mailbox>();
+    let mut work = whole("work", run.work)?;
+    window.keep();
+    // SAFETY: the window keeps both, and `parse` found them whole, aligned and in different regions.
+    // The host writes neither the slots nor the work during a run.
+    let (slots, work) = unsafe { (&(*mailbox.as_ptr()).slots, work.as_mut()) };
+    let slots = &slots[..run.slots as usize];
+    let is_sound = |span: &Span| {
+        let is_own = span.region == run.mailbox.region || span.region == run.work.region;
+        span.bytes == 0 || (span.is_mappable() && !is_own)
+    };
+    if !slots.iter().all(is_sound) {
+        return Err(Failure::Refused(
+            "a slot's buffer ends past 2 GiB, or is the run's own",
+        ));
+    }
+
+    let host = Host {
+        mailbox,
+        mapper: RefCell::new(mapper),
+    };
+    let workers = Beating {
+        workers,
+        host: &host,
+        phases: Cell::new(0),
+    };
+    let mut buffers = Slots {
+        slots,
+        window,
+        host: &host,
+    };
+    let lengths: Vec<_, { limits::LENGTHS }> = lengths.iter().map(|&one| one as usize).collect();
+    let npu = &mut Npu::new(vtcm, &workers);
+    let outcome = execute(
+        npu,
+        work,
+        run.program_bytes as usize,
+        &mut buffers,
+        &lengths,
+    );
+    // SAFETY: the mailbox is still mapped, and the report is the DSP's to write.
+    let report = unsafe { &mut (*mailbox.as_ptr()).report };
+    report.mappings = buffers.window.mappings;
+    if let Err(Failure::Program(error)) = outcome {
+        report.set_stop(error);
+    }
+    outcome
+}
+
+fn execute(
+    npu: &mut Npu<'_>,
+    work: &mut [u8],
+    program_bytes: usize,
+    buffers: &mut dyn Buffers,
+    lengths: &[usize],
+) -> Result<(), Failure> {
+    let count = program_bytes / size_of::<Record>();
+    let (head, rest) = split(work, program_bytes.saturating_add(count))?;
+    let (records, labels) = head.split_at(program_bytes);
+    let program = Program::parse(records)?;
+    let (plan, scratch) = split(rest, plan_bytes(program))?;
+    let prepared = Prepared::new(program, plan)?.with_labels(labels);
+    Ok(prepared.run(npu, buffers, lengths, scratch)?)
+}
+
+/// The first `bytes`, and what follows from the next page on.
+fn split(work: &mut [u8], bytes: usize) -> Result<(&mut [u8], &mut [u8]), Failure> {
+    let short = Failure::Buffer("work", "is too short");
+    let (head, rest) = work.split_at_mut_checked(bytes).ok_or(short)?;
+    let padding = (whole_pages(bytes) - bytes).min(rest.len());
+    Ok((head, &mut rest[padding..]))
+}
+
+/// The way to the host while it waits for the reply.
+struct Host<'a> {
+    mailbox: NonNull<Mailbox>,
+    mapper: RefCell<&'a mut dyn Mapper>,
+}
+
+impl Host<'_> {
+    /// Shows that the run is alive. Returns whether the host wants it stopped.
+    fn beat(&self) -> bool {
+        let mailbox = self.mailbox.as_ptr();
+        let signals =
+            NonNull::slice_from_raw_parts(self.mailbox.cast(), offset_of!(Mailbox, slots));
+        // SAFETY: the mailbox is mapped throughout the run, and no reference to either word exists.
+        unsafe {
+            let heartbeat = &raw mut (*mailbox).report.heartbeat;
+            heartbeat.write_volatile(heartbeat.read_volatile().wrapping_add(1));
+            // The cache would hide each side's word from the other. If this fails, the run merely
+            // cannot be cancelled.
+            let _ = self.mapper.borrow_mut().clean(Some(signals));
+            (&raw const (*mailbox).cancel).read_volatile() != 0
+        }
+    }
+}
+
+struct Slots<'a, 'host> {
+    slots: &'a [Span],
+    window: &'a mut Window,
+    host: &'a Host<'host>,
+}
+
+// SAFETY: the window's addresses last until its `release`. Slots of different regions share no
+// byte, with each other or with the work.
+unsafe impl Buffers for Slots<'_, '_> {
+    fn binding(&self, slot: usize) -> Option<Binding> {
+        let span = self.slots.get(slot)?;
+        let (start, bytes) = (span.offset as usize, span.bytes as usize);
+        Some(Binding::new(span.region as u64, start, bytes, true))
+    }
+
+    fn locate(&mut self, slot: usize, bytes: Range<usize>) -> Result<NonNull<u8>, Cause> {
+        let is_inside = |span: &&Span| bytes.start <= bytes.end && bytes.end <= span.bytes as usize;
+        let span = self.slots.get(slot).filter(is_inside);
+        let span = span.ok_or(Cause::Invalid("operand", "must lie inside its buffer"))?;
+        let mapper = &mut **self.host.mapper.borrow_mut();
+        self.window.locate(mapper, *span, bytes)
+    }
+
+    fn release(&mut self) -> Result<(), Cause> {
+        self.window.release();
+        if self.host.beat() {
+            return Err(Cause::Cancelled);
+        }
+        Ok(())
+    }
+}
+
+/// Workers that keep the heartbeat going inside a kernel.
+struct Beating<'a, 'host> {
+    workers: &'a dyn Workers,
+    host: &'a Host<'host>,
+    phases: Cell<u32>,
+}
+
+impl Workers for Beating<'_, '_> {
+    fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync), lead: &mut dyn FnMut()) {
+        self.phases
+            .update(|phases| (phases + 1) % PHASES_PER_HEARTBEAT);
+        if self.phases.get() == 0 {
+            self.host.beat();
+        }
+        self.workers.run(jobs, job, lead);
+    }
+
+    fn mark(&self, operation: Option<Operation>) {
+        self.workers.mark(operation);
+    }
+}

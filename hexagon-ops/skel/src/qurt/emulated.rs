@@ -1,0 +1,30 @@
+//! What differs under QEMU: the instruction model must know VTCM, and the guest can plant faults.
+
+use core::ptr::NonNull;
+
+use hvx_hmx_sys::model::{self, Settings};
+
+type Question = Option<extern "C" fn() -> bool>;
+
+#[allow(non_upper_case_globals)]
+unsafe extern "C" {
+    #[linkage = "extern_weak"]
+    safe static emulator_zeroes_hmx: Question;
+    #[linkage = "extern_weak"]
+    safe static emulator_plants_panic: Question;
+}
+
+pub(super) fn lock_hmx(vtcm: NonNull<[u8]>) {
+    let mut settings = Settings::DEFAULT;
+    settings.zero_hmx = emulator_zeroes_hmx.is_some_and(|ask| ask());
+    model::set_settings(settings);
+    // SAFETY: VTCM stays mapped while the thread pool exists.
+    unsafe { model::lock_hmx(vtcm.as_ptr().cast(), vtcm.len()) };
+}
+
+pub(super) fn panic_if_planted() {
+    assert!(
+        !emulator_plants_panic.is_some_and(|ask| ask()),
+        "a planted fault"
+    );
+}

@@ -1,0 +1,122 @@
+//! The GPU, through OpenCL.
+//!
+//! [`Gpu::open`] finds a device and picks its kernels. A [`GpuExecutor`] then runs one model's blocks on
+//! it, reading the shared weight pages in place wherever the device can.
+
+use std::ops::Range;
+
+#[doc(hidden)]
+pub use heterovdiff_device::gpu::Session;
+#[doc(inline)]
+pub use heterovdiff_device::gpu::{Gpu, Options, Scales, devices};
+use heterovdiff_device::gpu::{Lowered, Mixing};
+use heterovdiff_layout::program::{Element, Shape};
+use heterovdiff_layout::wan::{BlockProgram, Part};
+use heterovdiff_layout::{BlockVector, BlockWeights, PassInputs};
+
+use crate::decoder::{Backend, GpuDecoder};
+use crate::{Engine, Error, Executor, Monitor, Region, Result, Weights, runner::Runner};
+
+/// A [`Gpu`] bound to one model's weights. The hidden state is FP16 while it runs.
+pub struct GpuExecutor {
+    gpu: Gpu,
+    runner: Runner,
+    scales: Scales,
+    /// The type of self-attention's PV product in each block.
+    pv_products: Vec<Mixing>,
+    decoder: GpuDecoder,
+}
+
+impl GpuExecutor {
+    /// Uses per-token scales and INT8 attention. A block is shown to the device when it first runs.
+    #[must_use]
+    pub fn new(gpu: &Gpu, weights: Weights) -> Self {
+        Self {
+            gpu: gpu.clone(),
+            scales: Scales::PerToken,
+            pv_products: vec![Mixing::Int8; weights.blocks().len()],
+            runner: Runner::new(gpu.clone().into(), weights),
+            decoder: GpuDecoder::new(gpu),
+        }
+    }
+
+    /// Chooses where the quantisation scales of activations come from.
+    ///
+    /// # Errors
+    /// If `scales` are static and a block has none stored.
+    pub fn with_scales(mut self, scales: Scales) -> Result<Self> {
+        let weights = &self.runner.weights;
+        let regions = weights.blocks().iter().filter(|_| scales == Scales::Static);
+        for (block, region) in regions.enumerate() {
+            let bytes = region.read()?;
+            let stored = BlockWeights::new(weights.layout(), &bytes)?;
+            let mut stored = stored.vector(BlockVector::StaticScales).iter();
+            let rule = format!("block {block} has no static scales: calibrate the model first");
+            Error::unless(stored.all(|scale| scale.is_normal() && *scale > 0.0), rule)?;
+        }
+        self.scales = scales;
+        Ok(self)
+    }
+
+    /// Has self-attention in `blocks` multiply probabilities by values in floating point.
+    ///
+    /// # Errors
+    /// If one is not in the stack.
+    pub fn with_float_blocks(mut self, blocks: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let count = self.pv_products.len();
+        for block in blocks {
+            let missing = || Error::Invalid(format!("block {block} is not in a stack of {count}"));
+            *self.pv_products.get_mut(block).ok_or_else(missing)? = Mixing::Float;
+        }
+        Ok(self)
+    }
+
+    /// Whether the device has read everything in place so far, with no copy.
+    #[must_use]
+    pub fn shares_weights(&self) -> bool {
+        self.gpu.copied_bytes() == 0
+    }
+}
+
+impl Executor for GpuExecutor {
+    fn engine(&self) -> Engine {
+        Engine::Gpu
+    }
+
+    fn describe(&self) -> String {
+        match self.scales {
+            Scales::Static => format!("{}, static scales", self.gpu.describe()),
+            _ => format!("{}, per-token scales", self.gpu.describe()),
+        }
+    }
+
+    fn decoder(&mut self) -> Option<&mut dyn Backend> {
+        Some(&mut self.decoder)
+    }
+
+    fn run_blocks(
+        &mut self,
+        blocks: Range<usize>,
+        pass: &PassInputs<'_>,
+        hidden: &Region,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
+        self.runner.weights.check_call(&blocks, pass, hidden)?;
+        if blocks.is_empty() {
+            return Ok(());
+        }
+        let (layout, gpu, scales) = (*self.runner.weights.layout(), &self.gpu, self.scales);
+        let mut block = BlockProgram::new(&layout, pass);
+        block.hidden = Element::F16;
+        let (first, last) = (blocks.start, blocks.end - 1);
+        let narrowed = gpu.narrow(hidden, Shape::rows(pass.tokens, layout.shape().dim()));
+        let narrowed = narrowed.map_err(|error| error.in_block(Engine::Gpu, first))?;
+        let choose = |index, _| self.pv_products[index];
+        let prepare =
+            |pv| gpu.prepare_lowered(|k| Lowered::block(&block, Part::Whole, scales, pv, k));
+        let runner = &mut self.runner;
+        runner.run(blocks, pass, &narrowed.buffer, monitor, choose, prepare)?;
+        let outcome = narrowed.write_back();
+        outcome.map_err(|error| error.in_block(Engine::Gpu, last))
+    }
+}

@@ -1,0 +1,85 @@
+//! What holds for both executors, on one copy of the weights.
+
+use heterovdiff_host::npu::{Backend, Npu};
+use heterovdiff_host::{Arena, Engine, Error, Executor, Weights, gpu::GpuExecutor, memory::Kind};
+use heterovdiff_layout::{BlockShape, Expert, Projection};
+use heterovdiff_reference::bounds;
+
+use crate::support::{GPU, Stack, run, twin};
+
+fn stack(blocks: u64) -> Stack {
+    let shape = BlockShape::new(1, 128, 224).with_detail_rank(32);
+    Stack::new(shape, blocks, 42)
+}
+
+fn both(weights: &Weights) -> [Box<dyn Executor>; 2] {
+    let npu = Npu::open(Backend::Model).unwrap();
+    let npu = npu.executor(weights.clone(), Arena::new(npu.allocator()));
+    let gpu = GpuExecutor::new(&GPU, weights.clone());
+    [Box::new(gpu), Box::new(npu.unwrap())]
+}
+
+#[test]
+fn one_write_to_the_weights_reaches_each_engine_that_shares_memory() {
+    let mut stack = stack(1);
+    let (weights, expert) = (stack.weights(), Expert::Semantic);
+    let mut executors = both(&weights);
+    let before = executors
+        .each_mut()
+        .map(|one| stack.all(&mut **one, expert).unwrap());
+    stack.floats[0].matrix_mut(Projection::FfnDown).reverse();
+    let pages = twin(&weights.blocks()[0], Kind::Host);
+    stack.floats[0].write(&mut pages.write().unwrap()).unwrap();
+
+    let is_unified = GPU.session().launcher.device().unified_memory;
+    assert_eq!(GpuExecutor::new(&GPU, weights).shares_weights(), is_unified);
+    for (mut executor, before) in executors.into_iter().zip(before) {
+        let after = stack.all(&mut *executor, expert).unwrap();
+        let engine = executor.engine();
+        assert!(stack.error(&before, expert) > 5.0 * bounds::BLOCK_UPDATE_GPU);
+        let is_in_place = stack.error(&after, expert) < bounds::BLOCK_UPDATE_GPU;
+        assert_eq!(is_in_place, is_unified || engine == Engine::Npu, "{engine}");
+    }
+}
+
+#[test]
+fn splitting_a_range_changes_no_bit() {
+    let stack = stack(3);
+    for mut executor in both(&stack.weights()) {
+        let engine = executor.engine();
+        let mut run =
+            |expert, edges: &[usize]| run(&mut *executor, &stack.pass, expert, edges).unwrap();
+        for expert in Expert::ALL {
+            let whole = run(expert, &[0, 3]);
+            for cut in 0..=3 {
+                assert!(run(expert, &[0, cut, 3]) == whole, "{engine} at {cut}");
+                assert!(run(expert, &[cut, cut]) == stack.pass.hidden);
+            }
+        }
+    }
+}
+
+#[test]
+fn an_input_that_is_not_finite_names_its_block_and_leaves_the_executor_usable() {
+    let clean = stack(2);
+    for mut executor in both(&clean.weights()) {
+        let expected = clean.all(&mut *executor, Expert::Detail).unwrap();
+        let mut cases = Vec::from_iter((0..).zip([f32::NAN, f32::NAN, f32::NAN, f32::INFINITY]));
+        // The GPU's hidden state is FP16.
+        cases.extend((executor.engine() == Engine::Gpu).then_some((0, 70_000.0)));
+        for (input, bad) in cases {
+            let mut pass = stack(0).pass;
+            let inputs = [
+                &mut pass.hidden,
+                &mut pass.modulation,
+                &mut pass.rope,
+                &mut pass.context,
+            ];
+            inputs[input][5] = bad;
+            let outcome = run(&mut *executor, &pass, Expert::Detail, &[1, 2]);
+            let is_named = matches!(outcome, Err(Error::NotFinite { engine, block: 1 }) if engine == executor.engine());
+            assert!(is_named, "{bad} in input {input}: {:?}", outcome.err());
+        }
+        assert!(clean.all(&mut *executor, Expert::Detail).unwrap() == expected);
+    }
+}

@@ -1,0 +1,139 @@
+//! The HMX and DMA instructions, one table line for each packet.
+//!
+//! To add one, write its line, and a function of the same name in `model/hmx.rs` or `model/dma.rs`.
+//! The audit and the opcode level read [`PACKETS`]. A test fails until one of
+//! [`BEHAVIOURS`](crate::check::BEHAVIOURS) issues it, so the self-test covers it on a phone.
+
+use crate::model::units as modelled;
+use crate::{Bias, Descriptor, Tile};
+
+/// An HMX or DMA packet.
+pub struct Packet {
+    /// Its text, with `R` for each scalar register and `; ` between instructions.
+    pub form: &'static str,
+    /// What the assembler is given. LLVM 22 does not know HMX, so that is given as words.
+    pub assembly: &'static str,
+    /// Each operand's register, such as `"r0"` with its quotes, or `reg` if the compiler chooses.
+    pub registers: &'static [&'static str],
+    /// Runs its model on the operands' values, in the order of the text, and writes any result.
+    pub run: unsafe fn([usize; 4], &mut u32),
+}
+
+/// Runs the assembly on silicon, and the statement before it everywhere else.
+macro_rules! issue {
+    ($modelled:stmt; $($assembly:tt)*) => {
+        cfg_select! {
+            all(target_feature = "hvx", not(feature = "qemu")) => {
+                core::arch::asm!($($assembly)* options(nostack, preserves_flags));
+            }
+            _ => { $modelled }
+        }
+    };
+}
+
+/// Each line gives the function, its call of the instruction model, and its entry in [`PACKETS`].
+macro_rules! packets {
+    ($(
+        $name:ident($($arg:ident: $type:ty = $register:tt),*) $(-> $result:ident: $out:ty)?
+            = $form:literal as $assembly:literal;
+    )*) => {
+        $(
+            #[doc = concat!("`", $form, "`.\n\n# Safety\n\nAs for its model.")]
+            #[inline(always)]
+            pub unsafe fn $name($($arg: $type),*) $(-> $out)? {
+                #[cfg(test)]
+                ISSUED.with_borrow_mut(|forms| forms.push($form));
+                $(let $result;)?
+                #[allow(unused_unsafe)]
+                // SAFETY: the caller vouches for the operands, and nothing else is touched.
+                unsafe {
+                    issue! {
+                        $($result =)? modelled::$name($($arg),*);
+                        $assembly, $($result = out(reg) $result,)? $(in($register) $arg,)*
+                    }
+                }
+                $($result)?
+            }
+        )*
+
+        /// Every HMX and DMA packet that this crate issues.
+        pub const PACKETS: &[Packet] = &[$(Packet {
+            form: $form,
+            assembly: $assembly,
+            registers: &[$(stringify!($register)),*],
+            run: |[$($arg,)* ..], _register| {
+                #[allow(unused_unsafe)]
+                // SAFETY: the caller vouches for the operands.
+                $(let $result =)? unsafe { modelled::$name($($arg as $type),*) };
+                $(*_register = $result;)?
+            },
+        }),*];
+    };
+}
+
+// An HMX word is its opcode, with Rs in bits 20:16 and Rt in bits 12:8. Bits 15:14 are 11 in a
+// packet's last word, and 01 before it. An activation and its weight must share a packet.
+packets! {
+    hmx_clear() = "mxclracc.hf" as ".word 0xA6E0C013";
+    hmx_bias(bias: *const Bias = "r0") = "bias = mxmem2(R)" as ".word 0x9200C3FE";
+    hmx_multiply(a: *const Tile = "r0", a_range: u32 = "r1", w: *const Tile = "r2", w_range: u32 = "r3")
+        = "activation.hf = mxmem(R,R):deep; weight.hf = mxmem(R,R)" as ".word 0x920041E2, 0x9202E3EF";
+    hmx_convert(control: u32 = "r4") = "cvt.hf = acc(R)" as ".word 0xA6E4DA10";
+    hmx_store(tile: *mut Tile = "r0", mask: u32 = "r5") = "mxmem(R,R) = cvt" as ".word 0xA6E0C518";
+
+    // The release makes the descriptor visible to the DMA engine.
+    dma_start(first: *mut Descriptor = reg) = "dmstart(R)" as "release({0}):at\ndmstart({0})";
+    dma_link(tail: *mut Descriptor = reg, next: *mut Descriptor = reg)
+        = "dmlink(R,R)" as "release({1}):at\ndmlink({0},{1})";
+    dma_wait() -> status: u32 = "R = dmwait" as "{status} = dmwait";
+}
+
+// The last two are ordinary scalar instructions, which every tool knows.
+
+/// A load from the last tile stored returns only once that store, and so every one, is done.
+///
+/// # Safety
+///
+/// The tile must be mapped, and nothing else may be using the tiles of the stores.
+#[inline(always)]
+pub(crate) unsafe fn hmx_wait(last: *const Tile) {
+    // SAFETY: the caller vouches for the address. Using the value makes the thread wait for it.
+    unsafe {
+        issue! {
+            modelled::hmx_wait(last);
+            "{1} = memw({0}+#2044)", "{1} = add({1},#1)", in(reg) last, out(reg) _,
+        }
+    }
+}
+
+/// Starts to fetch `lines` cache lines of 128 bytes.
+#[inline(always)]
+pub(crate) fn l2_fetch(address: *const u8, lines: u16) {
+    let (size, stride) = (128 << 16 | u32::from(lines), 128u32);
+    #[allow(unused_unsafe)]
+    // SAFETY: a prefetch changes no memory and cannot fault.
+    unsafe {
+        issue! {
+            _ = (address, size, stride);
+            "l2fetch({0},r1:0)", in(reg) address, in("r0") size, in("r1") stride,
+        }
+    }
+}
+
+#[cfg(test)]
+std::thread_local! {
+    static ISSUED: core::cell::RefCell<std::vec::Vec<&'static str>> = Default::default();
+}
+
+#[test]
+fn the_self_test_issues_every_packet() {
+    use crate::check::{BEHAVIOURS, Behaviour};
+    let mut vtcm = crate::model::Vtcm::new(Behaviour::VTCM_BYTES);
+    for behaviour in BEHAVIOURS {
+        behaviour.mismatches(&mut vtcm.lock(), 1);
+    }
+    let issued = ISSUED.take();
+    for Packet { form, .. } in PACKETS {
+        assert!(issued.contains(form), "no behaviour issues `{form}`");
+    }
+}

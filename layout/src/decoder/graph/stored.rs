@@ -1,0 +1,125 @@
+//! A program as bytes: little-endian 32-bit words, laid out in `docs/decoder.md`.
+
+use alloc::vec;
+use alloc::vec::Vec;
+
+use super::program::require;
+use crate::decoder::{
+    Activation, Conv, DecodeError, Frames, Input, Kernel, MAX_CHANNELS, Op, Program,
+};
+
+const MAGIC: u32 = u32::from_le_bytes(*b"HVDD");
+/// Covers the order of the weight region too.
+const VERSION: u32 = 1;
+const DAMAGED: &str = "its stored form is damaged";
+
+impl Program {
+    /// The stored form.
+    #[must_use]
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut words = vec![MAGIC, VERSION];
+        words.extend([self.channels(), self.skipped_frames(), self.ops().len()].map(|n| n as u32));
+        match self.input() {
+            Input::Affine { matrix, bias } => {
+                words.push(0);
+                words.extend(matrix.iter().chain(bias).map(|value| value.to_bits()));
+            }
+            Input::SoftClamp { limit } => words.extend([1, limit.to_bits()]),
+        }
+        for op in self.ops() {
+            let fields = match *op {
+                Op::Conv(conv) => vec![
+                    0,
+                    conv.source,
+                    conv.activation as usize,
+                    conv.upsample.into(),
+                    conv.kernel.time,
+                    conv.kernel.side,
+                    conv.kernel.inputs,
+                    conv.kernel.outputs,
+                    conv.frames as usize,
+                    conv.residual.map_or(0, |value| value + 1),
+                    conv.relu.into(),
+                ],
+                Op::Attention([query, key, value]) => vec![1, query, key, value],
+            };
+            words.extend(fields.into_iter().map(|field| field as u32));
+        }
+        words.into_iter().flat_map(u32::to_le_bytes).collect()
+    }
+
+    /// Reads and checks the stored form.
+    ///
+    /// # Errors
+    /// If the bytes are damaged, of another version, or not a well-formed program.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let mut reader = Reader(bytes);
+        require(reader.word()? == MAGIC, DAMAGED)?;
+        let version = reader.word()?;
+        if version != VERSION {
+            return Err(DecodeError::Version(version));
+        }
+        let (channels, skipped_frames, count) = (reader.size()?, reader.size()?, reader.size()?);
+        require(channels <= MAX_CHANNELS, DAMAGED)?;
+        let input = if reader.flag()? {
+            let limit = f32::from_bits(reader.word()?);
+            Input::SoftClamp { limit }
+        } else {
+            Input::Affine {
+                matrix: reader.floats(channels * channels)?,
+                bias: reader.floats(channels)?,
+            }
+        };
+        let ops = (0..count).map(|_| reader.op()).collect::<Result<_, _>>()?;
+        require(reader.0.is_empty(), DAMAGED)?;
+        Self::new(channels, input, ops, skipped_frames)
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl Reader<'_> {
+    fn word(&mut self) -> Result<u32, DecodeError> {
+        let (word, rest) = (self.0.split_first_chunk()).ok_or(DecodeError::Program(DAMAGED))?;
+        self.0 = rest;
+        Ok(u32::from_le_bytes(*word))
+    }
+
+    fn size(&mut self) -> Result<usize, DecodeError> {
+        Ok(self.word()? as usize)
+    }
+
+    fn choice<T: Copy>(&mut self, choices: &[T]) -> Result<T, DecodeError> {
+        (choices.get(self.size()?).copied()).ok_or(DecodeError::Program(DAMAGED))
+    }
+
+    fn flag(&mut self) -> Result<bool, DecodeError> {
+        self.choice(&[false, true])
+    }
+
+    fn floats(&mut self, count: usize) -> Result<Vec<f32>, DecodeError> {
+        (0..count)
+            .map(|_| self.word().map(f32::from_bits))
+            .collect()
+    }
+
+    fn op(&mut self) -> Result<Op, DecodeError> {
+        if self.flag()? {
+            return Ok(Op::Attention([self.size()?, self.size()?, self.size()?]));
+        }
+        Ok(Op::Conv(Conv {
+            source: self.size()?,
+            activation: Activation::from_word(self.size()?).ok_or(DecodeError::Program(DAMAGED))?,
+            upsample: self.flag()?,
+            kernel: Kernel {
+                time: self.size()?,
+                side: self.size()?,
+                inputs: self.size()?,
+                outputs: self.size()?,
+            },
+            frames: self.choice(&[Frames::Same, Frames::Doubled, Frames::DoubledAfterFirst])?,
+            residual: self.size()?.checked_sub(1),
+            relu: self.flag()?,
+        }))
+    }
+}

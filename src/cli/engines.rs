@@ -1,0 +1,123 @@
+//! The flags that choose the engines.
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use heterovdiff::Options;
+use heterovdiff::host::npu::{Backend, Npu};
+use heterovdiff::host::{self, Engine, gpu};
+
+/// Which NPU and which GPU.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Engines")]
+pub struct EngineFlags {
+    #[command(flatten)]
+    npu: NpuFlag,
+    #[command(flatten)]
+    pub gpu: GpuSettings,
+}
+
+/// The GPU and its arithmetic.
+#[derive(clap::Args)]
+pub struct GpuSettings {
+    #[command(flatten)]
+    device: GpuFlag,
+    /// Quantise the GPU's activations with the scales that `calibrate` stored
+    #[arg(long)]
+    static_scales: bool,
+    /// Blocks of the stack in which the GPU keeps attention probabilities in floating point
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    float_blocks: Vec<usize>,
+}
+
+/// `--npu`.
+#[derive(clap::Args)]
+pub struct NpuFlag {
+    /// The NPU, or what stands in for it; auto is FastRPC on a phone and the instruction model elsewhere
+    #[arg(id = "npu", long, value_name = "NPU", default_value = "auto", value_parser = backends())]
+    pub backend: Backend,
+}
+
+impl NpuFlag {
+    pub fn open(&self) -> host::Result<Npu> {
+        Npu::open(self.backend)
+    }
+}
+
+/// `--gpu`.
+#[derive(clap::Args)]
+pub struct GpuFlag {
+    /// A part of the OpenCL device's name, as `doctor` lists it, or none [env: HETEROVDIFF_GPU]
+    #[arg(long, value_name = "DEVICE")]
+    pub gpu: Option<String>,
+}
+
+impl GpuFlag {
+    /// Whether it asks for a device.
+    pub fn is_named(&self) -> bool {
+        self.gpu.as_ref().is_some_and(|name| name != "none")
+    }
+
+    /// The library's form.
+    pub fn options(&self) -> gpu::Options {
+        let mut options = gpu::Options::default();
+        options.device = self.gpu.clone().or(options.device);
+        options
+    }
+}
+
+/// `--decode-on`.
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum DecodeOn {
+    #[default]
+    Auto,
+    Npu,
+    Gpu,
+    Cpu,
+}
+
+impl DecodeOn {
+    /// The engine, unless it is left to choose.
+    pub fn engine(self) -> Option<Engine> {
+        match self {
+            Self::Auto => None,
+            Self::Npu => Some(Engine::Npu),
+            Self::Gpu => Some(Engine::Gpu),
+            Self::Cpu => Some(Engine::Cpu),
+        }
+    }
+}
+
+/// The values of `--npu`.
+pub fn backends() -> impl TypedValueParser<Value = Backend> {
+    PossibleValuesParser::new(Backend::NAMES).try_map(|name| name.parse::<Backend>())
+}
+
+impl EngineFlags {
+    /// The library's form.
+    pub fn options(&self) -> Options {
+        let mut options = self.gpu.options();
+        options.npu = self.npu.backend;
+        options
+    }
+}
+
+impl GpuSettings {
+    /// The library's form.
+    pub fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.gpu = self.device.options();
+        options.static_scales = self.static_scales;
+        options.float_blocks.clone_from(&self.float_blocks);
+        options
+    }
+
+    /// The same flags, for another process.
+    pub fn to_args(&self) -> Vec<String> {
+        let device = self.device.gpu.iter().map(|name| format!("--gpu={name}"));
+        let scales = self.static_scales.then(|| "--static-scales".into());
+        let blocks = self
+            .float_blocks
+            .iter()
+            .map(|n| format!("--float-blocks={n}"));
+        device.chain(scales).chain(blocks).collect()
+    }
+}

@@ -1,0 +1,169 @@
+//! The flags that name a model, its steps and its prompts, shared by the commands.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use heterovdiff::wan::{Embeddings, Lora, Model, Sampling, Sources, read_prompts};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// `--model`, and the files that go with it.
+#[derive(clap::Args)]
+pub struct Named {
+    /// A checkpoint (folder, safetensors file or Hub repository such as cszy98/DCM), or MODEL.hvd
+    #[arg(long, value_name = "MODEL")]
+    pub model: PathBuf,
+    #[command(flatten)]
+    pub parts: Parts,
+}
+
+impl Named {
+    /// Opens the model. Its decoder and text encoder are opened, or downloaded, when first used.
+    pub fn open(&self) -> Result<Model> {
+        self.parts.open(&self.model)
+    }
+
+    /// Every path that the flags name, none of which an output may replace.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.parts.files(&self.model)
+    }
+}
+
+/// Parts of a model that are kept elsewhere.
+#[derive(clap::Args)]
+pub struct Parts {
+    /// The VAE, in place of the model's own: a file, a folder or a repository
+    #[arg(long, value_name = "PATH")]
+    vae: Option<PathBuf>,
+    /// The umT5 encoder, in place of the model's own: a file, a folder or a repository
+    #[arg(long, value_name = "PATH")]
+    text_encoder: Option<PathBuf>,
+    /// tokenizer.json or spiece.model, if it is not with the encoder
+    #[arg(long, value_name = "PATH")]
+    tokenizer: Option<PathBuf>,
+    /// Merge a LoRA, at strength 1 unless one is given; may be repeated
+    #[arg(long, value_name = "FILE[:STRENGTH]")]
+    lora: Vec<PathBuf>,
+}
+
+impl Parts {
+    /// Opens `model` with these parts.
+    pub fn open(&self, model: &Path) -> Result<Model> {
+        let mut sources = Sources::default();
+        sources.vae.clone_from(&self.vae);
+        sources.text_encoder.clone_from(&self.text_encoder);
+        sources.tokenizer.clone_from(&self.tokenizer);
+        let loras = self.lora.iter().map(|name| split_strength(name));
+        sources.loras = loras.map(|(file, by)| Lora::new(file, by)).collect();
+        sources.download = true;
+        Ok(Model::open_with(model, &sources)?)
+    }
+
+    /// `model`, and the path of each part.
+    pub fn files(&self, model: &Path) -> Vec<PathBuf> {
+        let parts = [&self.vae, &self.text_encoder, &self.tokenizer];
+        let loras = self.lora.iter().map(|name| split_strength(name).0);
+        let named = [model].into_iter().chain(loras).map(PathBuf::from);
+        named.chain(parts.into_iter().flatten().cloned()).collect()
+    }
+}
+
+fn split_strength(lora: &Path) -> (&Path, f32) {
+    let with_strength = || {
+        let (file, strength) = lora.to_str().filter(|_| !lora.exists())?.rsplit_once(':')?;
+        Some((Path::new(file), strength.parse().ok()?))
+    };
+    with_strength().unwrap_or((lora, 1.0))
+}
+
+/// The sampler's steps.
+#[derive(clap::Args)]
+pub struct Steps {
+    /// Take this many Euler steps [default: the artifact's, or DCM's six for a DCM model]
+    #[arg(long, value_name = "N")]
+    steps: Option<usize>,
+    /// Shift the noise levels toward 1 [default: 3 with --steps, 1 with --sigmas]
+    #[arg(long, value_name = "S", allow_negative_numbers = true)]
+    shift: Option<f32>,
+    /// The noise level of each step, falling from at most 1
+    #[arg(long, value_name = "A,B,...", value_delimiter = ',', value_parser = trimmed_number)]
+    sigmas: Option<Vec<f32>>,
+    /// Weight of the prompt against the negative prompt; above 1, a step takes two passes
+    /// [default: the artifact's, or 1]
+    #[arg(long, value_name = "G", allow_negative_numbers = true)]
+    guidance: Option<f32>,
+}
+
+impl Steps {
+    /// The choice, checked as far as it can be without a model.
+    pub fn sampling(&self) -> Result<Sampling> {
+        let mut sampling = Sampling::default();
+        sampling.steps = self.steps;
+        sampling.shift = self.shift;
+        sampling.sigmas.clone_from(&self.sigmas);
+        sampling.guidance = self.guidance;
+        sampling.validate()?;
+        Ok(sampling)
+    }
+}
+
+fn trimmed_number(text: &str) -> Result<f32> {
+    Ok(text.trim().parse()?)
+}
+
+/// Prompts as text.
+#[derive(clap::Args)]
+pub struct PromptFlags {
+    /// What the video shows; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Vec<String>,
+    /// A text file with one prompt on each line
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    pub prompts: Option<PathBuf>,
+    /// What guidance steers away from [default: an empty prompt]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub negative_prompt: Option<String>,
+}
+
+impl PromptFlags {
+    /// The prompts of either flag, or none.
+    pub fn read(&self) -> Result<Vec<String>> {
+        match &self.prompts {
+            Some(file) => Ok(read_prompts(file)?),
+            None => Ok(self.prompt.clone()),
+        }
+    }
+}
+
+/// Encodes `prompts` with a progress bar, and warns of any that the model cannot read to its end.
+pub fn encode(model: &Model, prompts: &[String]) -> Result<Vec<Embeddings>> {
+    encode_named(model, prompts, |place| format!("prompt {}", place + 1))
+}
+
+/// Like [`encode`], for a part of a list: `name` says what a warning calls the prompt at a place.
+pub fn encode_named(
+    model: &Model,
+    prompts: &[String],
+    name: impl Fn(usize) -> String,
+) -> Result<Vec<Embeddings>> {
+    const TICKS: usize = 1000;
+    let encoder = model.text_encoder()?;
+    for (place, prompt) in prompts.iter().enumerate() {
+        if let dropped @ 1.. = encoder.dropped_tokens(prompt)? {
+            let name = name(place);
+            eprintln!("warning: the model reads 511 tokens, so {name} loses its last {dropped}");
+        }
+    }
+    let bar = progress_bar("encoding", TICKS);
+    Ok(encoder.encode(prompts, |share| {
+        bar.set_position((share * TICKS as f32) as u64)
+    })?)
+}
+
+/// A bar that shows only on a terminal, and goes when it is dropped.
+pub fn progress_bar(activity: &'static str, len: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta} left");
+    ProgressBar::new(len as u64)
+        .with_style(style.expect("the template is valid"))
+        .with_message(activity)
+        .with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,155 @@
+//! What `calibrate` and `compare` share: sample videos, run in FP32 a block at a time.
+
+use anyhow::{Context, Result, ensure};
+use heterovdiff::Job;
+use heterovdiff::wan::{Clip, Embeddings, Fp32Block, Model, Sampling};
+use heterovdiff_layout::PassInputs;
+
+use super::model::{self, PromptFlags, Steps};
+
+/// The videos to study.
+#[derive(clap::Args)]
+pub struct Samples {
+    #[command(flatten)]
+    pub prompts: PromptFlags,
+    /// Videos of each prompt, from successive seeds
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    samples: u16,
+    /// The seed of the first video; each further video takes the next
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    seed: u64,
+    /// Frames, 4n+1
+    #[arg(long, value_name = "N", default_value_t = 49)]
+    frames: usize,
+    /// Pixels, a multiple of 16
+    #[arg(long, value_name = "W", default_value_t = 832)]
+    width: usize,
+    /// Pixels, a multiple of 16
+    #[arg(long, value_name = "H", default_value_t = 480)]
+    height: usize,
+    #[command(flatten)]
+    steps: Steps,
+}
+
+/// [`Samples`], checked without a model.
+pub struct Study {
+    pub prompts: Vec<String>,
+    pub samples: usize,
+    pub sampling: Sampling,
+    negative: Option<String>,
+    seed: u64,
+    clip: Clip,
+}
+
+/// One video of a study.
+pub struct Sample<'a> {
+    pub text: &'a str,
+    /// Its place among the videos of its prompt.
+    pub index: usize,
+    pub seed: u64,
+    pub prompt: &'a Embeddings,
+}
+
+/// One block execution that [`Sample::denoise`] asks for.
+pub struct Execution<'a> {
+    pub step: usize,
+    pub block: usize,
+    pub weights: Fp32Block,
+    pub pass: &'a PassInputs<'a>,
+}
+
+impl Samples {
+    pub fn check(self) -> Result<Study> {
+        let prompts = self.prompts.read()?;
+        ensure!(!prompts.is_empty(), "give --prompt TEXT or --prompts FILE");
+        Ok(Study {
+            prompts,
+            samples: self.samples.into(),
+            sampling: self.steps.sampling()?,
+            negative: self.prompts.negative_prompt,
+            seed: self.seed,
+            clip: Clip::new(self.frames, self.width, self.height)?,
+        })
+    }
+}
+
+impl Study {
+    pub fn videos(&self) -> usize {
+        self.prompts.len() * self.samples
+    }
+
+    /// The size, steps and negative prompt.
+    pub fn job(&self, model: &Model) -> Result<Job<'static>> {
+        let mut job = Job::new(self.clip, model.schedule(&self.sampling)?);
+        if job.is_guided() {
+            job.negative = model
+                .encode(&[self.negative.as_deref().unwrap_or_default()])?
+                .pop();
+        } else {
+            ensure!(
+                self.negative.is_none(),
+                "a negative prompt has no effect without --guidance"
+            );
+        }
+        Ok(job)
+    }
+
+    /// Visits each video in turn.
+    pub fn for_each(
+        &self,
+        model: &Model,
+        mut visit: impl FnMut(Sample<'_>) -> Result<()>,
+    ) -> Result<()> {
+        // Few enough that their embeddings are small, and enough to share the encoder's reading.
+        const BATCH: usize = 32;
+        let mut seed = self.seed;
+        for (batch, texts) in self.prompts.chunks(BATCH).enumerate() {
+            let name = |place| format!("prompt {}", batch * BATCH + place + 1);
+            for (text, prompt) in texts.iter().zip(&model::encode_named(model, texts, name)?) {
+                for index in 0..self.samples {
+                    visit(Sample {
+                        text,
+                        index,
+                        seed,
+                        prompt,
+                    })?;
+                    seed = seed.wrapping_add(1);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Sample<'_> {
+    /// The final latent, where `run` applies each block to the hidden state.
+    pub fn denoise(
+        &self,
+        model: &Model,
+        job: &Job<'_>,
+        mut run: impl FnMut(Execution<'_>, &mut [f32]) -> Result<()>,
+    ) -> Result<Vec<f32>> {
+        let (sampler, per_step) = (job.sampler(model)?, job.schedule.passes_per_step());
+        let mut state = job.clip.noise(self.seed).repeat(per_step);
+        let mut hidden = vec![0.0; job.clip.tokens() * model.layout().shape().dim()];
+        let mut prompt = self.prompt.clone().into();
+        for index in 0..job.schedule.steps.len() * per_step {
+            let (step, pass) = (index / per_step, &sampler.inputs(index, &mut prompt)?);
+            sampler.embed(&state, &mut hidden)?;
+            for block in 0..model.blocks() {
+                let weights = model.fp32_block(block)?;
+                let execution = Execution {
+                    step,
+                    block,
+                    weights,
+                    pass,
+                };
+                run(execution, &mut hidden)
+                    .with_context(|| format!("step {step}, block {block}"))?;
+            }
+            sampler.update(index, &hidden, &mut state)?;
+        }
+        state.truncate(job.clip.latent_len());
+        Ok(state)
+    }
+}
