@@ -36,7 +36,7 @@ pub fn spare_weights(output: &Path, inputs: &[PathBuf]) -> Result<()> {
         folder.is_some_and(|folder| place(output).is_some_and(|place| place.starts_with(folder)))
     };
     ensure!(
-        !(has_weights(output) && inputs.iter().any(holds_it)),
+        !(inputs.iter().any(holds_it) && has_weights(output)),
         "{} is a part of the model: name another output",
         output.display()
     );
@@ -60,7 +60,7 @@ fn has_weights(path: &Path) -> bool {
     };
     // The header's length comes first, but JSON shows its own end.
     let start = file.seek_relative(8).and_then(|()| file.fill_buf());
-    let has_header = start.map_or(true, |bytes| bytes.starts_with(b"{"));
+    let has_header = start.map_or(true, |bytes| bytes.trim_ascii_start().starts_with(b"{"));
     let is_output = |header: Metadata| OUTPUT_TENSORS.iter().any(|n| header.info(n).is_some());
     let json = &mut serde_json::Deserializer::from_reader(file);
     has_header && !Metadata::deserialize(json).is_ok_and(is_output)

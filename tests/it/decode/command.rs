@@ -73,11 +73,13 @@ fn no_output_replaces_the_weights_in_a_named_folder() {
         command.refuses(&["a part of the model"]);
     }
     assert!(read(&own) == weights);
-    // So are weights that a download has left incomplete.
-    for len in [100, weights.len() / 2] {
-        let partial = folder.write("more/partial.safetensors", &weights[..len]);
+    // So are weights that a download has left incomplete, or whose header starts with a space.
+    let header_bytes = u64::from_le_bytes(*weights.first_chunk().unwrap());
+    let padded = [&(header_bytes + 1).to_le_bytes(), &b" "[..], &weights[8..]].concat();
+    for bytes in [&weights[..100], &weights[..weights.len() / 2], &padded] {
+        let unusual = folder.write("more/unusual.safetensors", bytes);
         let mut command = decode(&golden);
-        command.flag("--vae", &folder).flag("-o", &partial);
+        command.flag("--vae", &folder).flag("-o", &unusual);
         command.refuses(&["a part of the model"]);
     }
     // The second run replaces the first one's video.
