@@ -23,7 +23,7 @@ const PANELS: PanelSlots = PanelSlots::new(LOCAL, "local scales");
 pub(super) struct Emitter<'a> {
     lowered: &'a Lowered,
     lengths: &'a [usize],
-    /// Whether dispatches name their operation, and so keep a program's rules for faults.
+    /// Whether dispatches name their operation.
     has_operations: bool,
     /// The rows in hand, if not all.
     strip: Option<(&'a Stripped, Strip)>,
@@ -136,7 +136,8 @@ impl<'a> Emitter<'a> {
                 let scale = hint.and_then(|hint| hint.scale);
                 let scale = scale.map(|scale| self.tensor(scale).rows(1));
                 // Every engine refuses a program whose GEMM has an input that FP16 cannot hold.
-                let range = builder.operation.map_or(Element::F32, |_| Element::F16);
+                // A block, which is what has hints, takes any finite input.
+                let range = hint.map_or(Element::F16, |_| Element::F32);
                 builder.quantise_transformed(source, transform, scale, range, panels);
             }
             Work::Gemm(linear) => builder.gemm(&self.product(&linear, task.output)),

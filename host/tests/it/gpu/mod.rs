@@ -85,6 +85,14 @@ fn an_overflow_names_its_block() {
 }
 
 #[test]
+fn a_context_may_exceed_fp16_since_it_is_quantised_from_fp32() {
+    let mut stack = Stack::small(1);
+    stack.pass.context[5] = 70_000.0;
+    let error = stack.error_on(stack.executor(), Expert::Semantic);
+    assert!(error <= BLOCK_UPDATE_GPU, "{error}");
+}
+
+#[test]
 fn a_cancellation_stops_inside_a_block() {
     #[derive(Default)]
     struct Impatient {
