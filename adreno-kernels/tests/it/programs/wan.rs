@@ -1,7 +1,9 @@
 //! Wan's block: what [`Block`] promises of its plan, and the same program with no hints.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
+use adreno_kernels::launcher::Launcher;
 use adreno_kernels::{Block, DotProduct, Kernels, Lowered, Mixing, Plan, Profile, Role};
 use heterovdiff_layout::program::{Builder, Element};
 use heterovdiff_layout::wan::{BlockProgram, Part};
@@ -107,6 +109,25 @@ fn a_block_may_be_larger_than_a_programs_tensors() {
     assert!(refusal.contains("allows 2047"), "{refusal}");
 }
 
+/// Demands the same bits of `block` with hints and without. Returns the device's time for each.
+fn run_both(
+    launcher: &mut Launcher,
+    kernels: &Kernels,
+    block: &Block,
+    pass: &SyntheticPass,
+) -> [Duration; 2] {
+    let [start, named, slots] = [(); 3].map(|()| block_buffers(launcher, &block.layout, pass));
+    let buffers = named.each_ref().map(|(name, buffer)| (*name, buffer));
+    let hinted = launcher.run(&block.plan(kernels).unwrap(), &buffers);
+    let buffers = slots.each_ref().map(|(_, buffer)| Some(buffer));
+    let plain = launcher.run_program(&unhinted(block, kernels), &buffers, &[], &|| false);
+    let times = [hinted, plain].map(|timing| timing.unwrap().span);
+    let [start, named, slots] =
+        [start, named, slots].map(|all| launcher.download::<u16>(&all[1].1).unwrap());
+    assert!(named == slots && named != start);
+    times
+}
+
 #[test]
 fn the_program_gives_the_blocks_own_bits() {
     let layout = BlockLayout::new(BlockShape::new(2, 128, 160).with_detail_rank(32)).unwrap();
@@ -114,16 +135,28 @@ fn the_program_gives_the_blocks_own_bits() {
     let block = Block::new(&layout, &pass.inputs(Expert::Detail));
     let mut launcher = launcher();
     let kernels = launcher.likely_kernels();
-    let [start, named, slots] = [(); 3].map(|()| block_buffers(&launcher, &layout, &pass));
+    run_both(&mut launcher, &kernels, &block, &pass);
+}
 
-    let buffers = named.each_ref().map(|(name, buffer)| (*name, buffer));
-    let plan = block.plan(&kernels).unwrap();
-    launcher.run(&plan, &buffers).unwrap();
-    let buffers = slots.each_ref().map(|(_, buffer)| Some(buffer));
-    launcher
-        .run_program(&unhinted(&block, &kernels), &buffers, &[], &|| false)
-        .unwrap();
-    let [start, named, slots] =
-        [start, named, slots].map(|all| launcher.download::<u16>(&all[1].1).unwrap());
-    assert!(named == slots && named != start);
+/// Only at such sizes does the feed-forward layer run in strips.
+#[test]
+#[ignore = "needs a real GPU"]
+fn the_program_gives_the_blocks_own_bits_at_the_real_size() {
+    let (mut launcher, layout) = (launcher(), real_block(1).layout);
+    for &profile in Profile::ALL {
+        let kernels = launcher.tune(profile).unwrap().kernels;
+        println!("{}: {kernels}", launcher.device());
+        for (tokens, expert) in [
+            (7_800, Expert::Semantic),
+            (20_280, Expert::Semantic),
+            (20_280, Expert::Detail),
+        ] {
+            let pass = SyntheticPass::new(layout.shape(), tokens, 64, 2);
+            let block = Block::new(&layout, &pass.inputs(expert));
+            // The first run builds the kernels.
+            let [_, [hinted, plain]] =
+                [(); 2].map(|()| run_both(&mut launcher, &kernels, &block, &pass));
+            println!("{tokens} tokens, {expert:?}: {hinted:.2?} with hints, {plain:.2?} without");
+        }
+    }
 }
