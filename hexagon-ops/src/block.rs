@@ -86,11 +86,15 @@ pub fn run_blocks<'w>(
     hidden: &mut [f32],
     scratch: &mut [u8],
 ) -> Result<(), Error> {
+    let mut checked = None;
     blocks.into_iter().try_for_each(|weights| {
         let (shape, rows) = (weights.layout().shape(), context_rows(&weights, pass)?);
-        let (needed, found) = (range_scratch_bytes(shape, pass.tokens, rows), scratch.len());
-        if found < needed {
-            return Err(Error::Scratch { needed, found });
+        // Sizing the scratch plans four programs, so neighbours of one shape share the check.
+        if checked.replace(*shape) != Some(*shape) {
+            let (needed, found) = (range_scratch_bytes(shape, pass.tokens, rows), scratch.len());
+            if found < needed {
+                return Err(Error::Scratch { needed, found });
+            }
         }
         let (keys_values, scratch) = scratch.split_at_mut(context_bytes(shape, rows));
         project_context(npu, &weights, pass, keys_values, scratch)?;
@@ -224,9 +228,7 @@ pub fn labels(stages: &Stages) -> [u8; BlockProgram::MAX_OPERATIONS] {
 }
 
 /// Why a block's program stopped, with the stage's name in place of the operation's number.
-#[doc(hidden)]
-#[must_use]
-pub fn error(labels: &[u8], stop: program::Error) -> Error {
+fn error(labels: &[u8], stop: program::Error) -> Error {
     let stage = Operation::labelled(labels, stop.operation).unwrap_or(Operation::Rows);
     match stop.cause {
         Cause::Overflow => Error::Overflow(stage),

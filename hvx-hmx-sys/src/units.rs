@@ -115,7 +115,7 @@ pub(crate) fn l2_fetch(address: *const u8, lines: u16) {
     unsafe {
         issue! {
             _ = (address, size, stride);
-            "l2fetch({0},r1:0)", in(reg) address, in("r0") size, in("r1") stride,
+            "l2fetch({0},r1:0)", in(reg) address, in("r0") size, in("r1") stride, options(readonly),
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::jobs::{Jobs, jobs};
 use crate::lanes::{self, WORDS};
 use crate::norm::{Norm, Staged};
 use crate::npu::Threads;
-use crate::parameter;
+use crate::parameter::Parameter;
 use crate::pipeline::{RowPair, StagedRows, clear_rows, grid_mut};
 use crate::tiled::{SIDE, Tiled, TiledMut, transpose};
 use crate::{Error, Grid, GridMut, Npu};
@@ -171,8 +171,8 @@ impl<'a> Output<'a> {
     ) -> Result<StagedFinish<'v>, Error> {
         let gate = self
             .gate
-            .map(|gate| parameter::fetch(threads, vtcm, gate, gate.len()));
-        let gate = gate.transpose()?.map(|gate| &*gate);
+            .map(|gate| Parameter::Plain(gate).stage(threads, vtcm))
+            .transpose()?;
         Ok(match self.finish {
             Finish::LayerNorm(norm) => {
                 StagedFinish::Residual(gate, Some(norm.stage(threads, vtcm)?))
