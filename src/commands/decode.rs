@@ -144,14 +144,16 @@ impl Args {
         let candidates = [Engine::Npu, Engine::Gpu].into_iter().filter(is_candidate);
         let (mut backend, mut device) = (None::<Box<dyn Backend>>, "FP32".to_owned());
         let chosen = Decoders::choose(named, candidates, 1, |engine| {
-            decoder.check(engine)?;
             if let (Engine::Npu, Some(npu)) = (engine, &npu) {
                 // A refusal drops it, so that its memory does not count against the GPU's decode.
                 let mut trial = NpuDecoder::new(npu, Arena::new(npu.allocator()));
                 decoder.rehearse(Some(&mut trial))?;
                 backend = Some(Box::new(trial));
                 device = npu.describe();
-            } else if engine == Engine::Gpu {
+                return Ok(());
+            }
+            decoder.check(engine)?;
+            if engine == Engine::Gpu {
                 let gpu = Gpu::open(&options)?;
                 // An Adreno reads in place only the pages of FastRPC's heap.
                 if let Some(npu) = npu.clone().or_else(|| Npu::open(FastRpc).ok()) {

@@ -25,8 +25,7 @@ fn fp32_matches_upstream_from_the_prompt_and_the_seed() {
             let (shape, found) = tensor(&folder.join(format!("{file}.safetensors")), name);
             let (expected_shape, expected) = tensor(&golden.expected_file(), expected);
             assert_eq!(shape, expected_shape);
-            let error = relative_l2(&found, &expected);
-            assert!(error < bounds::FP32, "{name}: {error}");
+            assert_close(name, &found, &expected);
         }
     }
 }

@@ -44,18 +44,19 @@ fn weight_pages(process: &Running) -> BTreeMap<String, [usize; 2]> {
     let (mut regions, mut inode) = (BTreeMap::<_, [usize; 2]>::new(), None);
     for line in fs::read_to_string(process.proc("smaps")).unwrap().lines() {
         let words: Vec<_> = line.split_whitespace().collect();
-        let counted = ["Rss:", "Pss:"].iter().position(|&key| key == words[0]);
         if !words[0].ends_with(':') {
             inode = line
                 .contains("heterovdiff-weights")
                 .then(|| words[4].to_owned());
-        } else if let (Some(inode), Some(key)) = (&inode, counted) {
-            let (sizes, kib) = (
-                regions.entry(inode.clone()).or_default(),
-                words[1].parse::<usize>().unwrap(),
-            );
-            // The instruction model maps the same pages again, and each mapping counts them as resident.
-            sizes[key] = [sizes[0].max(kib), sizes[1] + kib][key];
+        } else if let Some(inode) = &inode {
+            let [resident, proportional] = regions.entry(inode.clone()).or_default();
+            let kib = || words[1].parse::<usize>().unwrap();
+            match words[0] {
+                // The instruction model maps the same pages again, and each mapping counts them as resident.
+                "Rss:" => *resident = kib().max(*resident),
+                "Pss:" => *proportional += kib(),
+                _ => {}
+            }
         }
     }
     regions

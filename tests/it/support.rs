@@ -33,7 +33,9 @@ impl Golden {
 
     /// [`small`](Self::small), then the set that `HETEROVDIFF_GOLDEN` names, if it is set.
     pub fn all() -> Vec<Self> {
-        let named = env::var_os("HETEROVDIFF_GOLDEN").map(|folder| Self::open(folder.into()));
+        // Absolute, since some tests run the command in another folder.
+        let open = |folder| Self::open(std::path::absolute(folder).unwrap());
+        let named = env::var_os("HETEROVDIFF_GOLDEN").map(open);
         [Self::small()].into_iter().chain(named).collect()
     }
 
@@ -380,7 +382,7 @@ pub fn assert_mentions(text: &str, words: &[&str]) {
 pub fn assert_close(what: &str, actual: &[f32], expected: &[f32]) {
     let error = relative_l2(actual, expected);
     println!("{what}: {error:.2e}");
-    assert!(error <= bounds::FP32, "{what} is off by {error:e}");
+    assert!(error < bounds::FP32, "{what} is off by {error:e}");
 }
 
 /// A part of a report, which must be of the type asked for.

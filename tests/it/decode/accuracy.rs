@@ -51,7 +51,7 @@ fn both_engines() -> Vec<Bounded> {
 fn the_cpu_matches_upstream() {
     for golden in Golden::all() {
         let (video, report) = video_of(decode(&golden).flags(CPU));
-        assert!(relative_l2(&video, &golden.expected("video")) <= FP32);
+        assert_close("the video", &video, &golden.expected("video"));
         assert_eq!(report["decode_on"], "cpu");
         assert_eq!(report["bands"], 1);
     }

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use heterovdiff_reference::{bounds::FP32, metrics::relative_l2};
 use rustix::process::Signal;
 
 use super::{CPU, MODEL, VAE, video_of};
@@ -50,7 +49,7 @@ fn a_job_is_refused_early_and_a_failure_keeps_the_latent() {
     assert!(!output.exists());
 
     let (video, _) = video_of(golden.command("decode").flags(CPU).flag("--latent", &kept));
-    assert!(relative_l2(&video, &golden.expected("video")) <= FP32);
+    assert_close("the video", &video, &golden.expected("video"));
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! The fast decoder, and previews.
 
-use heterovdiff_reference::bounds::{DECODER_GPU_DB, DECODER_NPU_DB, FP32};
-use heterovdiff_reference::metrics::relative_l2;
+use heterovdiff_reference::bounds::{DECODER_GPU_DB, DECODER_NPU_DB};
 
 use super::{CPU, GPU, MODEL, at_least, video_of};
 use crate::support::*;
@@ -14,7 +13,7 @@ fn taehv_matches_pytorch() {
         command.flag("--taehv", taehv()).flag("--latent", taehv());
         video_of(command.flags(flags)).0
     };
-    assert!(relative_l2(&video(CPU), &expected) <= FP32);
+    assert_close("CPU", &video(CPU), &expected);
     at_least(DECODER_NPU_DB, "NPU", &video(MODEL), &expected);
     at_least(DECODER_GPU_DB, "GPU", &video(GPU), &expected);
 }

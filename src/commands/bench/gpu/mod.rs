@@ -6,9 +6,10 @@ mod report;
 mod workload;
 
 use adreno_kernels::Profile;
-use heterovdiff::host::gpu::{Gpu, Options};
+use heterovdiff::host::gpu::Gpu;
 use heterovdiff_layout::BlockShape;
 
+use crate::cli::engines::GpuFlag;
 use measure::Bench;
 pub(super) use measure::ceiling;
 use report::{Report, Size};
@@ -64,8 +65,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let shape =
         BlockShape::new(args.heads, BlockShape::WAN.head_dim, args.ffn).with_detail_rank(args.rank);
     let layout = workload::layout(shape, &args.tokens)?;
-    let mut options = Options::default();
-    options.device = args.device.or(options.device);
+    let mut options = GpuFlag { gpu: args.device }.options();
     options.profile = args.profile.map(|limits| match limits {
         Limits::Adreno => Profile::Adreno,
         Limits::Desktop => Profile::Desktop,
