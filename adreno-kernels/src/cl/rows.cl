@@ -75,7 +75,7 @@ INLINE float16 transformed(float16 v, uint word, Transform t, VECTOR_PARAMETERS)
 }
 
 // Transforms each row and stores it as INT8 panels with one scale: its peak over 127, or
-// `calibrated[step_at]`. The peak must fit the element type `range`. A row is `segments` heads,
+// `calibrated[scale_at]`. The peak must fit the element type `range`. A row is `segments` heads,
 // each of which becomes a matrix of `padded_rows` rows. Padding is zero.
 KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uint words,
                        __global const void *restrict source, uint element, uint source_at, uint stride,

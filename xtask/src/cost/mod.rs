@@ -34,7 +34,7 @@ pub struct Args {
     /// Only list the packets of the functions whose names contain this, with their stalls
     #[arg(long, value_name = "NAME")]
     show: Option<String>,
-    /// Fail if a target is missed, or a checked-in count, table or time differs from this run's
+    /// Fail if a target is missed, a count grew or fell by a tenth, or a checked-in table or time is stale
     #[arg(long)]
     check: bool,
     /// Rewrite the budget, the docs' tables and chart, and the times that `heterovdiff` prints
