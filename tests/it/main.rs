@@ -5,6 +5,7 @@ mod checkpoints;
 mod cli;
 mod decode;
 mod demo;
+mod faults;
 mod golden;
 mod gpu;
 mod npu;

@@ -247,9 +247,11 @@ impl Drop for Running {
     }
 }
 
-/// The command under test, with the words of `line` as its first arguments.
+/// The command under test, with the words of `line` as its first arguments. `HETEROVDIFF_COMMAND`
+/// names another build, to show that a test of a fault fails on a release that has it.
 pub fn heterovdiff(line: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_heterovdiff"));
+    let other = env::var_os("HETEROVDIFF_COMMAND");
+    let mut command = Command::new(other.unwrap_or(env!("CARGO_BIN_EXE_heterovdiff").into()));
     // A mistyped path such as a/b must not be looked for on the network.
     command.flags(line).env("HF_HUB_OFFLINE", "1");
     command.env("HETEROVDIFF_CACHE", env!("CARGO_TARGET_TMPDIR"));

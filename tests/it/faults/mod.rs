@@ -1,0 +1,1 @@
+//! Faults of disks, engines and limits, none of which may give a wrong video, a hang or lost work.
