@@ -157,6 +157,7 @@ pub trait Videos: Sync {
 /// A final latent, on the engine that is to decode it.
 pub struct Denoised<'a> {
     pub(crate) video: usize,
+    pub(crate) cut: usize,
     pub(crate) latent: &'a [f32],
     pub(crate) decoder: Option<&'a VideoDecoder>,
     pub(crate) executor: &'a mut dyn Executor,
@@ -169,6 +170,19 @@ impl Denoised<'_> {
     #[must_use]
     pub fn latent(&self) -> &[f32] {
         self.latent
+    }
+
+    /// The block executions that the GPU ran for this video, after any hand-over. Running at this
+    /// cut makes the same latent. It is 0 under [`Placement::Fp32`] too.
+    #[must_use]
+    pub fn cut(&self) -> usize {
+        self.cut
+    }
+
+    /// The engine on which [`decode`](Self::decode) runs.
+    #[must_use]
+    pub fn engine(&self) -> Engine {
+        self.executor.engine()
     }
 
     /// Gives each frame to `on_frame`, in order: RGB as `[3][height][width]`, from -1 to 1.

@@ -48,6 +48,8 @@ pub struct Report {
     pub stop: Option<Error>,
     /// The latent of each video that was denoised but not finished.
     pub undecoded: Vec<(usize, Vec<f32>)>,
+    /// The [cut](Denoised::cut) that made each of `undecoded`, in the same order.
+    pub undecoded_cuts: Vec<usize>,
 }
 
 impl Pipeline {
@@ -182,6 +184,7 @@ impl Pipeline {
                 cause: stop.error,
             }),
             undecoded,
+            undecoded_cuts: outcome.undecoded_cuts,
         })
     }
 

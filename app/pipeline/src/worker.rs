@@ -21,9 +21,20 @@ impl Worker for EngineWorker<'_> {
         self.executor
     }
 
-    fn decode(&mut self, video: usize, state: &[f32], monitor: &dyn Monitor) -> Result<()> {
+    fn decode(&mut self, _: usize, _: &[f32], _: &dyn Monitor) -> Result<()> {
+        unreachable!("a stream calls `decode_of_cut`")
+    }
+
+    fn decode_of_cut(
+        &mut self,
+        video: usize,
+        cut: usize,
+        state: &[f32],
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
         let denoised = Denoised {
             video,
+            cut,
             latent: &state[..self.job.clip.latent_len()],
             decoder: self.job.decoder,
             executor: self.executor,

@@ -55,6 +55,8 @@ pub struct Outcome {
     pub stop: Option<Stop>,
     /// The final state of each video that was denoised but not decoded.
     pub undecoded: Vec<(usize, Vec<f32>)>,
+    /// The cut that made each of `undecoded`, in the same order.
+    pub undecoded_cuts: Vec<usize>,
 }
 
 /// Makes videos `0..videos` on `workers`, one for each engine. Memory is two [`Carrier`]s from
@@ -97,8 +99,10 @@ pub fn run<T: Trajectory>(
     });
     let shared = stream.shared.into_inner();
     let shared = shared.unwrap_or_else(PoisonError::into_inner);
-    let denoised = shared.denoised.into_iter();
+    let cuts = shared.denoised.keys().map(|&v| shared.scheduler.cut(v));
+    let (undecoded_cuts, denoised) = (cuts.collect(), shared.denoised.into_iter());
     Ok(Outcome {
+        undecoded_cuts,
         record: shared.scheduler.record,
         stop: shared.stop,
         undecoded: denoised.map(|(v, state)| (v, state.to_vec())).collect(),
@@ -176,8 +180,9 @@ impl<T: Trajectory> Running<'_, T> {
     fn perform(&self, worker: &mut dyn Worker, task: &Task, watch: &Watch<'_>) -> Result<()> {
         let Stage::Blocks(blocks) = &task.stage else {
             let state = Arc::clone(&self.lock().denoised[&task.video]);
+            let cut = self.lock().scheduler.cut(task.video);
             watch.check()?;
-            worker.decode(task.video, &state, watch)?;
+            worker.decode_of_cut(task.video, cut, &state, watch)?;
             self.lock().denoised.remove(&task.video);
             return Ok(());
         };

@@ -149,6 +149,12 @@ impl Scheduler {
         })
     }
 
+    /// The block executions that the GPU has run for `video`, which is in hand.
+    pub(super) fn cut(&self, video: usize) -> usize {
+        let job = self.jobs.iter().find(|job| job.record.video == video);
+        job.map_or(0, |job| job.record.cut())
+    }
+
     /// Ends `engine`'s task. Returns the video if that was its last stage.
     pub(super) fn finish(&mut self, engine: Engine, now: f64) -> Option<&VideoRecord> {
         let (index, start) = self.stop_running(engine);

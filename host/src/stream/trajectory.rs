@@ -78,6 +78,18 @@ pub trait Worker: Send {
     /// After [`Error::Engine`] the other engine is asked; any other error stops the stream.
     fn decode(&mut self, video: usize, state: &[f32], monitor: &dyn Monitor) -> Result<()>;
 
+    /// What a stream calls: [`decode`](Self::decode), with the block executions that the GPU ran.
+    #[doc(hidden)]
+    fn decode_of_cut(
+        &mut self,
+        video: usize,
+        _cut: usize,
+        state: &[f32],
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
+        self.decode(video, state, monitor)
+    }
+
     /// Estimates the seconds of [`decode`](Self::decode), for [`measure_rates`](super::measure_rates).
     /// `None` keeps the planner from putting the decoder on this engine.
     ///

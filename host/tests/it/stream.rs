@@ -128,6 +128,11 @@ impl Worker for Adder<'_> {
         assert_eq!(self.results.lock().unwrap().insert(video, state[0]), None);
         Ok(())
     }
+
+    fn decode_of_cut(&mut self, v: usize, cut: usize, s: &[f32], m: &dyn Monitor) -> Result<()> {
+        assert_eq!(s[0], expected(v, cut));
+        self.decode(v, s, m)
+    }
 }
 
 /// Runs six videos at cut 5, and holds each finished one to its recorded cut.
@@ -208,6 +213,7 @@ fn when_both_engines_fail_the_latent_in_hand_is_returned() {
     let outcome = run(&hook, &heterovdiff_host::Unwatched);
     assert!(matches!(outcome.stop.unwrap().error, Error::Engine { .. }));
     assert_eq!(outcome.undecoded, [(0, vec![expected(0, 5)])]);
+    assert_eq!(outcome.undecoded_cuts, [5]);
 }
 
 #[test]
