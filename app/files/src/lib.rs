@@ -3,8 +3,9 @@
 
 mod staging;
 
-use std::io;
+use std::{fs::File, io, path::Path};
 
+use rustix::fs::{Mode, OFlags};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 pub use staging::{StagedFile, resolve};
@@ -14,8 +15,19 @@ pub fn refuse<T>(reason: impl Into<String>) -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::InvalidInput, reason.into()))
 }
 
-/// The start of a safetensors file whose F32 tensors then follow in this order.
-pub fn tensor_header(tensors: &[(String, Vec<usize>)]) -> Vec<u8> {
+/// Opens a file to read. A pipe, which would wait for a writer, is refused, and so is a device.
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    if !file.metadata()?.is_file() {
+        return refuse("it is not a regular file");
+    }
+    Ok(file)
+}
+
+/// The start of a safetensors file whose F32 tensors then follow in this order. `note` is a key of
+/// its metadata, and that key's text.
+pub fn tensor_header(tensors: &[(String, Vec<usize>)], note: Option<(&str, &str)>) -> Vec<u8> {
     let mut end = 0;
     let entries = tensors.iter().map(|(name, shape)| {
         let start = end;
@@ -27,7 +39,8 @@ pub fn tensor_header(tensors: &[(String, Vec<usize>)]) -> Vec<u8> {
         };
         (name.clone(), info)
     });
-    let metadata = Metadata::new(None, entries.collect()).expect("the offsets are consecutive");
+    let notes = note.map(|(key, text)| [(key.into(), text.into())].into());
+    let metadata = Metadata::new(notes, entries.collect()).expect("the offsets are consecutive");
     let mut json = serde_json::to_vec(&metadata).expect("names and numbers are valid JSON");
     json.resize(json.len().next_multiple_of(8), b' ');
     [&(json.len() as u64).to_le_bytes(), &json[..]].concat()

@@ -88,6 +88,11 @@ impl StagedFile {
         file.commit()
     }
 
+    /// The file so far, which can also be read.
+    pub fn as_file(&self) -> &File {
+        &self.file
+    }
+
     /// Puts the file under its name, in place of what was there.
     pub fn commit(mut self) -> io::Result<()> {
         // A full disk may only show now, and must not cost the file being replaced.

@@ -12,7 +12,11 @@ use openh264::{
     formats::YUVSlices,
 };
 
-use crate::{Sink, Spec, StagedFile, colour::Matrix};
+use crate::{
+    Sink, Spec, StagedFile,
+    boxes::{io_error, put_index_first},
+    colour::Matrix,
+};
 
 /// Close to what the eye cannot tell from the source: a clip is short, and took minutes to make.
 const QUANTISER: u8 = 18;
@@ -29,13 +33,7 @@ pub(crate) struct Mp4 {
     quantiser: u8,
     muxer: Mp4Writer<BufWriter<StagedFile>>,
     spec: Spec,
-}
-
-fn io_error(error: mp4::Error) -> io::Error {
-    match error {
-        mp4::Error::IoError(error) => error,
-        other => io::Error::other(other),
-    }
+    recipe: Option<String>,
 }
 
 fn encoder(spec: Spec, quantiser: u8) -> io::Result<Encoder> {
@@ -56,7 +54,7 @@ fn encoder(spec: Spec, quantiser: u8) -> io::Result<Encoder> {
 }
 
 impl Mp4 {
-    pub(crate) fn new(file: StagedFile, spec: Spec) -> io::Result<Self> {
+    pub(crate) fn new(file: StagedFile, spec: Spec, recipe: Option<&str>) -> io::Result<Self> {
         let container = Mp4Config {
             major_brand: (*b"isom").into(),
             minor_version: 512,
@@ -71,6 +69,7 @@ impl Mp4 {
             quantiser: QUANTISER,
             muxer,
             spec,
+            recipe: recipe.map(Into::into),
         })
     }
 
@@ -156,6 +155,8 @@ impl Sink for Mp4 {
 
     fn finish(mut self: Box<Self>) -> io::Result<()> {
         self.muxer.write_end().map_err(io_error)?;
-        self.muxer.into_writer().into_inner()?.commit()
+        let staged = self.muxer.into_writer().into_inner()?;
+        put_index_first(staged.as_file(), self.recipe.as_deref())?;
+        staged.commit()
     }
 }

@@ -14,10 +14,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod boxes;
 mod colour;
 mod format;
+mod frames;
 mod h264;
 mod pictures;
+mod recipe;
 mod tensor;
 mod writer;
 mod y4m;
@@ -28,8 +31,9 @@ use std::{
 };
 
 pub use format::{Format, Spec};
-use heterovdiff_files::{StagedFile, refuse};
+use heterovdiff_files::{StagedFile, open_regular, refuse};
 pub use pictures::write_png;
+pub use recipe::read_recipe;
 pub use writer::VideoWriter;
 
 /// The result of everything in this crate.
@@ -60,6 +64,19 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
 /// If it cannot.
 pub fn check_writable(path: &Path) -> Result<()> {
     writing(path, || StagedFile::create(path).map(drop))
+}
+
+/// Copies a video file, or the frames of a folder, whole or not at all. `to` may lie in `from`.
+#[doc(hidden)]
+pub fn copy_video(from: &Path, to: &Path) -> Result<()> {
+    writing(to, || {
+        if from.is_dir() {
+            return frames::copy(from, to);
+        }
+        let (mut video, mut copy) = (open_regular(from)?, StagedFile::create(to)?);
+        io::copy(&mut video, &mut copy)?;
+        copy.commit()
+    })
 }
 
 /// Runs `work`, and names `path` in its error.

@@ -1,104 +1,69 @@
-//! PNG pictures, and a folder of them.
+//! PNG pictures.
 
 use std::{
-    ffi::OsString,
-    fs, io,
-    path::{Path, PathBuf},
+    io::{self, BufReader},
+    path::Path,
 };
 
-use crate::{Result, Sink, Spec, StagedFile, colour, refuse, writing};
+use heterovdiff_files::open_regular;
+
+use crate::{
+    Result, StagedFile, colour,
+    recipe::{self, damaged},
+    writing,
+};
+
+/// The empty chunk that ends every PNG file, with its checksum.
+const END: &[u8] = b"\0\0\0\0IEND\xae\x42\x60\x82";
 
 /// Writes one picture, planar RGB `[3][height][width]` in `[-1, 1]`, whole or not at all.
 ///
 /// # Errors
 /// If the size does not match, or the file cannot be written.
 pub fn write_png(path: &Path, width: usize, height: usize, picture: &[f32]) -> Result<()> {
-    writing(path, || save(path, width, height, picture))
+    writing(path, || {
+        StagedFile::write_whole(path, &encode(width, height, picture, None)?)
+    })
 }
 
-fn save(path: &Path, width: usize, height: usize, picture: &[f32]) -> io::Result<()> {
+pub(crate) fn encode(
+    width: usize,
+    height: usize,
+    picture: &[f32],
+    recipe: Option<&str>,
+) -> io::Result<Vec<u8>> {
     let side = |pixels| u32::try_from(pixels).map_err(io::Error::other);
     let mut bytes = Vec::new();
     let mut encoder = png::Encoder::new(&mut bytes, side(width)?, side(height)?);
     encoder.set_color(png::ColorType::Rgb);
+    if let Some(recipe) = recipe {
+        encoder.add_itxt_chunk(recipe::KEY.into(), recipe.into())?;
+    }
     let mut writer = encoder.write_header()?;
     writer.write_image_data(&colour::rgb8(picture))?;
     writer.finish()?;
-    StagedFile::write_whole(path, &bytes)
+    Ok(bytes)
 }
 
-/// Frames gather in a hidden folder, which then takes the target's name.
-pub(crate) struct PngFolder {
-    staging: PathBuf,
-    target: PathBuf,
-    spec: Spec,
-}
-
-impl PngFolder {
-    pub(crate) fn new(path: &Path, spec: Spec) -> io::Result<Self> {
-        let (folder, target) = heterovdiff_files::resolve(path)?;
-        old_frames(&target)?;
-        // A fixed name, so that the next run clears what a killed one left.
-        let mut name = OsString::from(".");
-        name.push(target.file_name().unwrap_or_default());
-        name.push(".partial");
-        let staging = folder.join(name);
-        remove_frames(&staging)?;
-        fs::create_dir_all(&staging)?;
-        Ok(Self {
-            staging,
-            target,
-            spec,
-        })
+/// Reads the chunks before the pixels, and the last one.
+pub(crate) fn read_recipe(path: &Path) -> io::Result<Option<String>> {
+    let file = open_regular(path)?;
+    let len = file.metadata()?.len();
+    if recipe::read_range(&file, len.saturating_sub(END.len() as u64)..len)? != END {
+        return damaged("it is truncated, or is not a PNG file");
     }
-}
-
-/// The frames in `folder`. Anything else there is the user's, and must not be replaced.
-fn old_frames(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    if !folder.exists() {
-        return Ok(Vec::new());
-    }
-    let is_ours = |name: &str| {
-        let number = name
-            .strip_prefix("frame-")
-            .and_then(|rest| rest.strip_suffix(".png"));
-        number.is_some_and(|number| number.parse::<u32>().is_ok())
-            || name.starts_with(".heterovdiff-")
+    let mut options = png::DecodeOptions::default();
+    options.set_skip_ancillary_crc_failures(false);
+    options.set_ignore_iccp_chunk(true);
+    let mut decoder = png::Decoder::new_with_options(BufReader::new(file), options);
+    decoder.set_limits(png::Limits {
+        bytes: recipe::MAX_READ,
+    });
+    let reader = decoder.read_info()?;
+    let mut texts = reader.info().utf8_text.iter();
+    let Some(mut text) = texts.find(|text| text.keyword == recipe::KEY).cloned() else {
+        return Ok(None);
     };
-    fs::read_dir(folder)?
-        .map(|entry| match entry? {
-            entry if entry.file_name().to_str().is_some_and(is_ours) => Ok(entry.path()),
-            _ => refuse("the folder holds other files; name a new one, or a file such as NAME.mp4"),
-        })
-        .collect()
-}
-
-fn remove_frames(folder: &Path) -> io::Result<()> {
-    old_frames(folder)?.iter().try_for_each(fs::remove_file)
-}
-
-impl Sink for PngFolder {
-    fn push(&mut self, index: usize, frame: &[f32]) -> io::Result<()> {
-        let path = self.staging.join(format!("frame-{index:05}.png"));
-        save(&path, self.spec.width, self.spec.height, frame)
-    }
-
-    fn finish(self: Box<Self>) -> io::Result<()> {
-        use rustix::fs::{CWD, RenameFlags, renameat_with};
-
-        if !old_frames(&self.target)?.is_empty() {
-            // After an exchange the old frames are in the staging folder, which the drop removes.
-            if renameat_with(CWD, &self.staging, CWD, &self.target, RenameFlags::EXCHANGE).is_ok() {
-                return Ok(());
-            }
-            remove_frames(&self.target)?;
-        }
-        fs::rename(&self.staging, &self.target)
-    }
-}
-
-impl Drop for PngFolder {
-    fn drop(&mut self) {
-        let _ = remove_frames(&self.staging).and_then(|()| fs::remove_dir(&self.staging));
-    }
+    text.decompress_text_with_limit(recipe::MAX_BYTES)?;
+    Ok(Some(text.get_text()?))
 }

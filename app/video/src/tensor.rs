@@ -1,8 +1,18 @@
 //! A safetensors file. Its crate wants the whole tensor in memory, so frames are placed by hand.
 
-use std::io::{self, Seek, SeekFrom, Write};
+use std::{
+    fs::File,
+    io::{self, Seek, SeekFrom, Write},
+    os::unix::fs::FileExt,
+};
 
-use crate::{Sink, Spec, StagedFile};
+use heterovdiff_files::tensor_header;
+use safetensors::tensor::Metadata;
+
+use crate::{
+    Sink, Spec, StagedFile,
+    recipe::{self, damaged},
+};
 
 pub(crate) struct Tensor {
     file: StagedFile,
@@ -15,12 +25,10 @@ fn plane_bytes(spec: Spec) -> u64 {
 }
 
 impl Tensor {
-    pub(crate) fn new(mut file: StagedFile, spec: Spec) -> io::Result<Self> {
+    pub(crate) fn new(mut file: StagedFile, spec: Spec, recipe: Option<&str>) -> io::Result<Self> {
         let shape = vec![1, 3, spec.frames, spec.height, spec.width];
-        file.write_all(&heterovdiff_files::tensor_header(&[(
-            "video".into(),
-            shape,
-        )]))?;
+        let note = recipe.map(|text| (recipe::KEY, text));
+        file.write_all(&tensor_header(&[("video".into(), shape)], note))?;
         let data_start = file.stream_position()?;
         Ok(Self {
             file,
@@ -48,4 +56,19 @@ impl Sink for Tensor {
     fn finish(self: Box<Self>) -> io::Result<()> {
         self.file.commit()
     }
+}
+
+pub(crate) fn read_recipe(file: &File) -> io::Result<Option<String>> {
+    let mut len = [0; 8];
+    file.read_exact_at(&mut len, 0)?;
+    let data_start = u64::from_le_bytes(len).saturating_add(8);
+    let header: Metadata = serde_json::from_slice(&recipe::read_range(file, 8..data_start)?)
+        .or_else(|_| damaged("it is not a safetensors file"))?;
+    let needed = data_start.saturating_add(header.data_len() as u64);
+    let found = file.metadata()?.len();
+    if found != needed {
+        return damaged(format!("it has {found} bytes, and should have {needed}"));
+    }
+    let notes = header.metadata().as_ref();
+    Ok(notes.and_then(|notes| notes.get(recipe::KEY)).cloned())
 }

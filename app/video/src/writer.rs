@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    Format, Result, Sink, Spec, StagedFile, h264::Mp4, pictures::PngFolder, refuse, tensor::Tensor,
-    writing, y4m::Y4m,
+    Format, Result, Sink, Spec, StagedFile, frames::PngFolder, h264::Mp4, recipe, refuse,
+    tensor::Tensor, writing, y4m::Y4m,
 };
 
 /// A video being written. Dropping it before [`finish`](Self::finish) leaves nothing behind.
@@ -22,14 +22,33 @@ impl VideoWriter {
     /// # Errors
     /// If the format cannot hold `spec`, or `path` cannot be written.
     pub fn create(path: &Path, spec: Spec) -> Result<Self> {
+        Self::start(path, spec, None)
+    }
+
+    /// Like [`create`](Self::create), for a video that carries a text, which
+    /// [`read_recipe`](crate::read_recipe) returns. It is an MP4's comment, an `iTXt` chunk `recipe`
+    /// in each PNG, or the key `recipe` of a safetensors file's metadata. Y4M has no room for it.
+    ///
+    /// # Errors
+    /// As for [`create`](Self::create), and if the text is longer than 2 MiB.
+    pub fn with_recipe(path: &Path, spec: Spec, recipe: &str) -> Result<Self> {
+        Self::start(path, spec, Some(recipe))
+    }
+
+    fn start(path: &Path, spec: Spec, recipe: Option<&str>) -> Result<Self> {
         let format = Format::of(path)?;
         let sink = writing(path, || {
             format.check(spec)?;
+            if recipe.is_some_and(|text| text.len() > recipe::MAX_BYTES) {
+                return refuse("the recipe is longer than 2 MiB");
+            }
             Ok::<Box<dyn Sink>, _>(match format {
-                Format::Mp4 => Box::new(Mp4::new(StagedFile::create(path)?, spec)?),
+                Format::Mp4 => Box::new(Mp4::new(StagedFile::create(path)?, spec, recipe)?),
                 Format::Y4m => Box::new(Y4m::new(StagedFile::create(path)?, spec)?),
-                Format::Safetensors => Box::new(Tensor::new(StagedFile::create(path)?, spec)?),
-                Format::PngFolder => Box::new(PngFolder::new(path, spec)?),
+                Format::Safetensors => {
+                    Box::new(Tensor::new(StagedFile::create(path)?, spec, recipe)?)
+                }
+                Format::PngFolder => Box::new(PngFolder::new(path, spec, recipe)?),
             })
         })?;
         Ok(Self {

@@ -87,7 +87,7 @@ impl Embeddings {
         let mut tensors = vec![(PROMPT_TENSOR.to_owned(), vec![prompts.len(), ROWS, width])];
         tensors.extend(negative.map(|_| (NEGATIVE_TENSOR.to_owned(), vec![1, ROWS, width])));
         let mut output = Output::create(path.as_ref())?;
-        output.write(&tensor_header(&tensors))?;
+        output.write(&tensor_header(&tensors, None))?;
         for prompt in all {
             output.write(bytemuck::cast_slice(&prompt.padded_to(ROWS)))?;
         }

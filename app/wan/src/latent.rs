@@ -33,7 +33,7 @@ pub fn write_latent(path: impl AsRef<Path>, name: &str, clip: Clip, latent: &[f3
     check_finite("the latent", latent)?;
     let shape = [&[1], &clip.latent_shape()[..]].concat();
     let mut output = Output::create(path.as_ref())?;
-    output.write(&tensor_header(&[(name.to_owned(), shape)]))?;
+    output.write(&tensor_header(&[(name.to_owned(), shape)], None))?;
     output.write(bytemuck::cast_slice(latent))?;
     output.finish()
 }

@@ -1,5 +1,7 @@
 //! Every format, read back by FFmpeg or by its own library.
 
+mod recipes;
+
 use std::{fs, path::Path, process::Command};
 
 use heterovdiff_video::{Format, Spec, VideoWriter, write_atomically};
@@ -26,7 +28,10 @@ fn frame(spec: Spec, index: usize) -> Vec<f32> {
 }
 
 fn write(path: &Path, spec: Spec) {
-    let mut video = VideoWriter::create(path, spec).unwrap();
+    fill(VideoWriter::create(path, spec).unwrap(), spec);
+}
+
+fn fill(mut video: VideoWriter, spec: Spec) {
     for index in 0..spec.frames {
         video.push(&frame(spec, index)).unwrap();
     }

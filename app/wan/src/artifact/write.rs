@@ -107,7 +107,7 @@ impl Model {
         if schedule.is_some() {
             all.extend(format::schedule_tensors(steps.len(), self.config.dim()));
         }
-        writer.write(&tensor_header(&all))?;
+        writer.write(&tensor_header(&all, None))?;
         for (name, shape) in &outer {
             for first in (0..shape[0]).step_by(ROW_BAND) {
                 let rows = first..shape[0].min(first + ROW_BAND);

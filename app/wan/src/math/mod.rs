@@ -116,7 +116,7 @@ mod tests {
             ("a.bias".into(), vec![outputs]),
         ];
         let file = [
-            &tensor_header(&names),
+            &tensor_header(&names, None),
             bytemuck::cast_slice(&weights),
             bytemuck::cast_slice(&bias),
         ]
