@@ -24,6 +24,9 @@
 //!
 //! On one device, every variant and every dot product gives the same bits.
 
+// Those macros panic if the stream is closed or full.
+#![cfg_attr(not(test), warn(clippy::print_stdout, clippy::print_stderr))]
+
 mod attention;
 mod block;
 mod cast;

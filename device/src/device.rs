@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crate::engine::{Counts, Prepare};
+use crate::fork::Bound;
 use crate::program::{Element, Program};
 use crate::{Backend, Buffer, Error, Prepared, Result};
 
@@ -24,7 +25,7 @@ pub struct Options {
 #[derive(Clone)]
 pub struct Device {
     backend: Backend,
-    pub(crate) engine: Arc<dyn Prepare>,
+    pub(crate) engine: Bound<Arc<dyn Prepare>>,
 }
 
 impl Device {
@@ -68,7 +69,7 @@ impl Device {
 
     #[allow(dead_code, reason = "a build may lack every engine")]
     pub(crate) fn new(backend: Backend, engine: impl Prepare + 'static) -> Self {
-        let engine = Arc::new(engine);
+        let engine = Bound::new(Arc::new(engine) as _);
         Self { backend, engine }
     }
 
@@ -101,7 +102,7 @@ impl Device {
     /// # Errors
     /// If `bytes` is zero, or the system refuses.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.engine.allocate(bytes)
+        self.engine.check("the device")?.allocate(bytes)
     }
 
     /// A buffer that is the first `bytes` of a DMA-BUF or a memfd, with no copy. A real NPU takes
@@ -122,7 +123,8 @@ impl Device {
     /// # Errors
     /// If the device runs out of something.
     pub fn prepare(&self, program: Program<'_>) -> Result<Prepared> {
-        Ok(Prepared::new(program, self.engine.prepare(program)?))
+        let engine = self.engine.check("the device")?;
+        Ok(Prepared::new(program, engine.prepare(program)?))
     }
 }
 

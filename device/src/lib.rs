@@ -23,6 +23,9 @@
 //! # Ok::<(), heterovdiff_device::Error>(())
 //! ```
 
+// Those macros panic if the stream is closed or full.
+#![cfg_attr(not(test), warn(clippy::print_stdout, clippy::print_stderr))]
+
 mod backend;
 mod buffer;
 #[cfg(feature = "cpu")]
@@ -33,6 +36,8 @@ pub mod decoder;
 mod device;
 mod engine;
 mod error;
+#[doc(hidden)]
+pub mod fork;
 #[cfg(feature = "gpu")]
 #[doc(hidden)]
 pub mod gpu;

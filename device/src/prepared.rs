@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::engine::{Execute, Run, Slot};
+use crate::fork::Bound;
 use crate::memory::{Access, Busy};
 use crate::program::{Cause, OwnedProgram, Program, Use};
 use crate::{Buffer, Error, Result};
@@ -17,7 +18,7 @@ pub struct Prepared {
     program: OwnedProgram,
     /// How the program uses each slot, up to its last.
     slots: Vec<Option<Access>>,
-    engine: Box<dyn Execute>,
+    engine: Bound<Box<dyn Execute>>,
 }
 
 impl Prepared {
@@ -30,7 +31,7 @@ impl Prepared {
         Self {
             program: program.into(),
             slots: program.slot_uses().map(access).collect(),
-            engine,
+            engine: Bound::new(engine),
         }
     }
 
@@ -68,6 +69,7 @@ impl Prepared {
         lengths: &[usize],
         is_cancelled: &dyn Fn() -> bool,
     ) -> Result<()> {
+        self.engine.check("the program")?;
         let program = self.program.program();
         program.check_run(&|slot| Some(buffers.get(slot)?.binding()), lengths)?;
         // A run that waits holds no buffer, so no two can wait for each other.

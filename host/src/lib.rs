@@ -4,6 +4,9 @@
 //! [`Weights`]; each engine runs a range of them behind [`Executor`], on a hidden state that lies
 //! in a shared [`Region`].
 
+// Those macros panic if the stream is closed or full.
+#![cfg_attr(not(test), warn(clippy::print_stdout, clippy::print_stderr))]
+
 pub mod decoder;
 mod executor;
 pub mod gpu;

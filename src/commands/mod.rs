@@ -50,6 +50,14 @@ impl Command {
     /// Runs the command.
     pub fn run(self) -> anyhow::Result<()> {
         crate::cli::interrupt::install()?;
+        if self.computes_on_the_cpu()
+            && let Some(cause) = heterovdiff_device::math::start_threads()
+        {
+            eprintln!(
+                "warning: cannot start a thread for each core ({cause}), so the CPU's work runs on \
+                 one; RAYON_NUM_THREADS asks for fewer"
+            );
+        }
         match self {
             Self::Demo(args) => demo::run(args),
             Self::Generate(args) => generate::run(args),
@@ -65,5 +73,9 @@ impl Command {
             Self::Selftest(args) => selftest::run(args),
             Self::GpuProcess(args) => gpu_process::run(args),
         }
+    }
+
+    const fn computes_on_the_cpu(&self) -> bool {
+        !matches!(self, Self::Plan(_) | Self::Doctor(_) | Self::GpuProcess(_))
     }
 }

@@ -1,5 +1,7 @@
 //! What the model's and the video's writers share. It is no part of the released interface.
 #![doc(hidden)]
+// Those macros panic if the stream is closed or full.
+#![cfg_attr(not(test), warn(clippy::print_stdout, clippy::print_stderr))]
 
 mod staging;
 

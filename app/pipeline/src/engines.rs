@@ -183,6 +183,12 @@ fn on_core<T: Send>(
     if core.is_none() {
         return open();
     }
-    let opened = thread::scope(|scope| scope.spawn(|| pin(core).and_then(|()| open())).join());
-    opened.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    thread::scope(|scope| {
+        let opening =
+            thread::Builder::new().spawn_scoped(scope, || pin(core).and_then(|()| open()));
+        let opening = opening.map_err(|cause| host::Error::system("start a thread", cause))?;
+        opening
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }

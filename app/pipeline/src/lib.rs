@@ -3,6 +3,9 @@
 //! Start at [`Pipeline`]. This library neither prints nor writes videos. The `heterovdiff` command
 //! and the C interface are thin layers over it.
 
+// Those macros panic if the stream is closed or full.
+#![cfg_attr(not(test), warn(clippy::print_stdout, clippy::print_stderr))]
+
 mod decoders;
 pub mod decoding;
 mod engines;

@@ -31,6 +31,9 @@
 //! # Ok::<(), heterovdiff_wan::Error>(())
 //! ```
 
+// Those macros panic if the stream is closed or full.
+#![cfg_attr(not(test), warn(clippy::print_stdout, clippy::print_stderr))]
+
 #[macro_use]
 mod error;
 

@@ -8,6 +8,8 @@
 //! Every function has the contract of [`hexagon_ops_c`]. Beyond it, a handle is null or came from
 //! the function that makes it and has not been closed, and a string is null or ends with a zero.
 
+// Those macros panic if the stream is closed or full.
+#![cfg_attr(not(test), warn(clippy::print_stdout, clippy::print_stderr))]
 #![allow(unsafe_code, clippy::missing_safety_doc)]
 
 mod buffer;

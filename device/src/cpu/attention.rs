@@ -28,7 +28,7 @@ pub(super) fn attention(
         false => key_count,
     };
     let (width, key_width) = (queries.grid.width(), keys.grid.width());
-    let band = math::QUERY_BAND * rayon::current_num_threads();
+    let band = math::QUERY_BAND * math::threads();
 
     for (batch, result) in result.chunks_mut(query_count * width).enumerate() {
         let [q, k, v] = [0, 1, 2].map(|at| {

@@ -1,7 +1,6 @@
 //! Linear layers. INT8 weights become FP32 one panel of outputs at a time.
 
 use heterovdiff_layout::{QuantMatrix, tile};
-use rayon::prelude::*;
 
 use super::math::{Mat, MatMut, matmul};
 use super::{CHECKED, State, zeros};
@@ -63,16 +62,17 @@ fn add_product(
 
 /// Fills `panel` with the weights of output `first` and those after it, each output's together.
 fn dequantise(weights: &QuantMatrix<'_>, first: usize, panel: &mut [f32]) {
-    let rows = panel.par_chunks_mut(weights.inputs).enumerate();
-    rows.with_min_len(tile::SIDE).for_each(|(at, row)| {
-        let scale = weights.scales[first + at];
-        // One output's groups of four inputs are `SIDE` groups apart, across tiles too.
-        let column = &weights.tiles[tile::weight_offset(0, first + at, weights.inputs)..];
-        let groups = column.as_chunks::<4>().0;
-        for (group, values) in row.as_chunks_mut().0.iter_mut().enumerate() {
-            let [a, b, c, d] = groups[group * tile::SIDE];
-            let weight = |quantised| f32::from(quantised) * scale;
-            *values = [weight(a), weight(b), weight(c), weight(d)];
+    super::math::for_each_chunk(panel, tile::SIDE * weights.inputs, |task, rows| {
+        for (at, row) in (task * tile::SIDE..).zip(rows.chunks_mut(weights.inputs)) {
+            let scale = weights.scales[first + at];
+            // One output's groups of four inputs are `SIDE` groups apart, across tiles too.
+            let column = &weights.tiles[tile::weight_offset(0, first + at, weights.inputs)..];
+            let groups = column.as_chunks::<4>().0;
+            for (group, values) in row.as_chunks_mut().0.iter_mut().enumerate() {
+                let [a, b, c, d] = groups[group * tile::SIDE];
+                let weight = |quantised| f32::from(quantised) * scale;
+                *values = [weight(a), weight(b), weight(c), weight(d)];
+            }
         }
     });
 }

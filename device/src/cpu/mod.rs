@@ -23,7 +23,7 @@ pub(crate) struct Cpu;
 
 impl Prepare for Cpu {
     fn describe(&self) -> String {
-        format!("FP32 on the CPU, {} threads", rayon::current_num_threads())
+        format!("FP32 on the CPU, {} threads", math::threads())
     }
 
     fn cache_element(&self) -> Element {

@@ -2,8 +2,6 @@
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use rayon::prelude::*;
-
 use super::{State, math, zeros};
 use crate::program::{Activation, Cause, Norm, NormKind, Op, Pairing, Tensor};
 
@@ -62,8 +60,7 @@ impl Rows<'_, '_> {
         let [_, tokens, heads, channels] = self.sizes;
         let operand = self.state.view(operand);
         let task_heads = TASK_VALUES.div_ceil(channels);
-        let tasks = self.values.par_chunks_mut(task_heads * channels);
-        tasks.enumerate().try_for_each(|(task, values)| {
+        math::try_for_each_chunk(self.values, task_heads * channels, |task, values| {
             let mut other = zeros(channels)?;
             for (at, head) in (task * task_heads..).zip(values.chunks_mut(channels)) {
                 let row = at / heads;
@@ -89,7 +86,7 @@ impl Rows<'_, '_> {
 fn norm(mut rows: Rows<'_, '_>, op: &Norm) -> Result<(), Cause> {
     let [_, _, heads, channels] = rows.sizes;
     let together = channels * if op.per_head { 1 } else { heads };
-    rows.values.par_chunks_mut(together).for_each(|values| {
+    math::for_each_chunk(rows.values, together, |_, values| {
         let centre = match op.kind {
             NormKind::Layer => math::mean(values),
             _ => 0.0,

@@ -59,7 +59,7 @@ fn a_gemm_of_several_panels_or_bands() {
 
 #[test]
 fn masked_causal_attention_of_several_bands() {
-    let queries = QUERY_BAND * rayon::current_num_threads() + 5;
+    let queries = QUERY_BAND * super::math::threads() + 5;
     let tensor = |shape| Tensor::new(INPUT, Element::F32, shape);
     let shape = Shape::rows(queries, 4).with_heads(2);
     let keys = tensor(Shape::rows(40, 4));

@@ -20,6 +20,7 @@ impl Device {
     /// # Errors
     /// If it is null or out of order, or its device cannot run the kernels correctly.
     pub unsafe fn on_cl_queue(queue: *mut c_void, options: &Options) -> Result<Self> {
+        super::first_use::claim()?;
         // SAFETY: the caller vouches for the queue.
         let launcher = options
             .gpu

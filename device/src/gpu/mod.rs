@@ -2,6 +2,7 @@
 //!
 //! [`Gpu::open`] finds a device and picks its kernels.
 
+mod first_use;
 mod foreign;
 mod narrow;
 mod options;
@@ -22,6 +23,7 @@ use crate::{Engine, Error, Result};
 /// # Errors
 /// [`Error::Unavailable`] in place of an empty list.
 pub fn devices() -> Result<Vec<Device>> {
+    first_use::before_listing()?;
     Ok(Device::all()?)
 }
 

@@ -1,5 +1,6 @@
 //! Which device to open, and how.
 
+use std::io::{self, Write};
 use std::{env, path::PathBuf, sync::Arc};
 
 use adreno_kernels::Profile;
@@ -39,7 +40,7 @@ impl Default for Options {
             cache: folder("HETEROVDIFF_CACHE", "gpu")
                 .or_else(|| folder("XDG_CACHE_HOME", "heterovdiff/gpu"))
                 .or_else(|| folder("HOME", ".cache/heterovdiff/gpu")),
-            notify: Arc::new(|message| eprintln!("note: {message}")),
+            notify: Arc::new(|message| drop(writeln!(io::stderr(), "note: {message}"))),
         }
     }
 }
@@ -55,6 +56,7 @@ impl Options {
                 "the OpenCL device is set to `none`",
             ));
         }
+        super::first_use::before_listing()?;
         Ok(self.with_cache(Launcher::new(Device::find(name)?)?))
     }
 

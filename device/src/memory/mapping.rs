@@ -19,6 +19,9 @@ use rustix::{
 use super::{Allocator, Backing, Kind};
 use crate::{Error, Result};
 
+/// The one after standard input, output and error.
+const FIRST_ORDINARY_FD: i32 = 3;
+
 // From Linux's `include/uapi/linux/dma-buf.h`.
 const DMA_BUF_IOCTL_SYNC: Opcode = opcode::write::<u64>(b'b', 0);
 pub(super) const SYNC_READ: u64 = 1;
@@ -68,6 +71,8 @@ impl Allocator for Memfd {
         let create = || {
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
             let fd = rustix::fs::memfd_create(format!("heterovdiff-{name}"), flags)?;
+            // In a process that has closed its standard error, a message would land in the pages.
+            let fd = rustix::io::fcntl_dupfd_cloexec(fd, FIRST_ORDINARY_FD)?;
             rustix::fs::ftruncate(&fd, capacity as u64)?;
             // No holder of the descriptor can now cut the pages from under another's mapping.
             rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;

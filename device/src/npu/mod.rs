@@ -27,6 +27,7 @@ use self::link::{Link, REBUILD, failed, lock};
 use self::model::{Machine, Model};
 pub use self::program::Windowed;
 pub use self::timings::Timings;
+use crate::fork::{self, Owner};
 use crate::memory::{Allocator, Arena, Memfd, Region};
 use crate::{Backend, Error, NpuBackend, Result};
 
@@ -49,8 +50,22 @@ struct Session {
     device: Device,
 }
 
-/// A session with a DSP, and a token that lasts until its library has been closed.
-type Opened = (Weak<Session>, Weak<()>);
+/// What a process has of one DSP.
+struct Dsp {
+    /// The process that loaded the driver.
+    owner: Owner,
+    /// The session, and a token that lasts until its library has been closed.
+    opened: Mutex<(Weak<Session>, Weak<()>)>,
+}
+
+impl Dsp {
+    const fn new() -> Self {
+        Self {
+            owner: Owner::nobody(),
+            opened: Mutex::new((Weak::new(), Weak::new())),
+        }
+    }
+}
 
 impl Npu {
     /// Opens a session, checks the library's build, and runs a quick known-answer test. A DSP has
@@ -59,11 +74,11 @@ impl Npu {
     /// # Errors
     /// [`Error::Unavailable`] if the machine lacks the backend, else what went wrong.
     pub fn open(backend: Backend) -> Result<Self> {
-        static FASTRPC: Mutex<Opened> = Mutex::new((Weak::new(), Weak::new()));
-        static QEMU: Mutex<Opened> = Mutex::new((Weak::new(), Weak::new()));
+        static FASTRPC: Dsp = Dsp::new();
+        static QEMU: Dsp = Dsp::new();
         match backend {
-            Backend::FastRpc => Self::open_dsp(backend, &mut lock(&FASTRPC)),
-            Backend::Qemu => Self::open_dsp(backend, &mut lock(&QEMU)),
+            Backend::FastRpc => Self::open_dsp(backend, &FASTRPC),
+            Backend::Qemu => Self::open_dsp(backend, &QEMU),
             Backend::Model => {
                 let cores = thread::available_parallelism().map_or(1, usize::from);
                 Self::open_model(cores.min(8), MODEL_VTCM_BYTES)
@@ -92,7 +107,12 @@ impl Npu {
         )
     }
 
-    fn open_dsp(backend: Backend, opened: &mut Opened) -> Result<Self> {
+    fn open_dsp(backend: Backend, dsp: &Dsp) -> Result<Self> {
+        if dsp.owner.is_ancestor() {
+            // Not `Unavailable`, which would have the instruction model stand in.
+            return Err(failed(fork::refusal("FastRPC")));
+        }
+        let mut opened = lock(&dsp.opened);
         if let Some(session) = opened.0.upgrade() {
             return Ok(Self(session));
         }
@@ -101,6 +121,7 @@ impl Npu {
             thread::yield_now();
         }
         let (driver, token) = (Driver::load(backend)?, Arc::new(()));
+        dsp.owner.claim();
         opened.1 = Arc::downgrade(&token);
         let npu = Self::start(
             Link::new(driver.open(token)?),

@@ -3,6 +3,7 @@
 use std::{
     io::{self, Write},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread,
     time::Duration,
 };
 
@@ -44,7 +45,7 @@ impl<'a> Progress<'a> {
         );
         bar.set_style(style.expect("the template is valid"));
         if !bar.is_hidden() {
-            bar.enable_steady_tick(Duration::from_millis(500));
+            keep_ticking(&bar);
         }
         let decoded = AtomicU64::new(0);
         Self {
@@ -61,6 +62,16 @@ impl<'a> Progress<'a> {
         self.bar
             .set_message(format!("video {number} of {count}: {doing}"));
     }
+}
+
+/// Keeps the clock moving during a long block. The bar's own ticker panics if it cannot start.
+fn keep_ticking(bar: &ProgressBar) {
+    let bar = bar.downgrade();
+    let _ = thread::Builder::new().spawn(move || {
+        while bar.upgrade().map(|bar| bar.tick()).is_some() {
+            thread::sleep(Duration::from_millis(500));
+        }
+    });
 }
 
 impl Drop for Progress<'_> {
@@ -107,7 +118,7 @@ impl Observer for Progress<'_> {
 
     fn engine_failed(&self, failure: &Failure) {
         let line = format!("warning: {}; the other engine takes over", failure.message);
-        let _ = self.bar.suspend(|| writeln!(io::stderr(), "{line}"));
+        self.bar.suspend(|| eprintln!("{line}"));
     }
 
     fn is_cancelled(&self) -> bool {

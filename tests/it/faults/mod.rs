@@ -1,1 +1,5 @@
 //! Faults of disks, engines and limits, none of which may give a wrong video, a hang or lost work.
+
+mod console;
+mod no_thread;
+mod threads;

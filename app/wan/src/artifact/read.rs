@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use bytemuck::Zeroable;
-use rayon::prelude::*;
 
 use super::format::{self, Header, MAGIC, Manifest, PAGE, Section, StoredSchedule, VERSION};
 use crate::config::Config;
@@ -105,7 +104,7 @@ impl Artifact {
     }
 
     fn verify(&self) -> Result<()> {
-        self.manifest.sections.par_iter().try_for_each(|section| {
+        crate::math::try_for_each(&self.manifest.sections, |section| {
             let mut hasher = crc32fast::Hasher::new();
             let padded = section.bytes.next_multiple_of(PAGE);
             self.file.slice(section.offset, padded)?.stream(|chunk| {

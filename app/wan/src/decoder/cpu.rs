@@ -5,7 +5,6 @@ use heterovdiff_layout::decoder::{
     Activation, Attend, Buffer, ConvWeights, Convolve, Engine, EngineError, Format, Plan, Prepare,
     Sources, Step, Work,
 };
-use rayon::prelude::*;
 
 use crate::Result;
 use crate::math::{self, Attention, Mat, MatMut, matmul};
@@ -70,8 +69,7 @@ fn prepare(
 ) -> Result<()> {
     let (source, channels) = (floats(sources, work.source)?, work.channels);
     let source_row = source.len() / (work.source_row(step.rows - 1) + 1);
-    let rows = target.par_chunks_mut(target.len() / step.rows);
-    rows.enumerate().for_each(|(y, row)| {
+    math::for_each_chunk(target, target.len() / step.rows, |y, row| {
         let source = &source[work.source_row(y) * source_row..];
         row.fill(0.0);
         let pixels = &mut row[channels..][..step.width * channels];
@@ -105,8 +103,7 @@ fn convolve(
     let matrix = &weights.matrix[work.part * outputs * depth..];
     let bias = &weights.bias[work.part * outputs..][..outputs];
     let row_len = target.len() / step.rows;
-    let rows = target.par_chunks_mut(row_len);
-    rows.enumerate().for_each(|(y, row)| {
+    math::for_each_chunk(target, row_len, |y, row| {
         let row = &mut row[..step.width * outputs];
         (row.chunks_mut(outputs)).for_each(|pixel| pixel.copy_from_slice(bias));
         // The pixels under one row of the kernel are adjacent, so the windows form a matrix whose

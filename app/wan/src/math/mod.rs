@@ -1,9 +1,8 @@
 //! FP32 arithmetic on row-major slices.
 
 pub(crate) use heterovdiff_device::math::{Attention, Mat, MatMut, attend, matmul};
-pub(crate) use heterovdiff_device::math::{gelu, map_in_place, silu};
+pub(crate) use heterovdiff_device::math::{for_each_chunk, gelu, map_in_place, silu, try_for_each};
 use heterovdiff_device::math::{inverse_deviation, mean};
-use rayon::prelude::*;
 
 use crate::Result;
 use crate::files::Tensors;
@@ -18,7 +17,7 @@ pub(crate) fn add(values: &mut [f32], other: &[f32]) {
 /// Each row of `x` with mean 0 and variance 1, times `1 + scale`, plus `shift`.
 pub(crate) fn modulated_norm(x: &[f32], shift: &[f32], scale: &[f32], eps: f32) -> Vec<f32> {
     let mut out = x.to_vec();
-    out.par_chunks_mut(scale.len()).for_each(|row| {
+    for_each_chunk(&mut out, scale.len(), |_, row| {
         let mean = mean(row);
         let inverse = inverse_deviation(row, mean, eps);
         for ((value, scale), shift) in row.iter_mut().zip(scale).zip(shift) {
@@ -30,7 +29,7 @@ pub(crate) fn modulated_norm(x: &[f32], shift: &[f32], scale: &[f32], eps: f32) 
 
 /// Divides each row by its root mean square and multiplies it by `gain`.
 pub(crate) fn rms_norm(x: &mut [f32], gain: &[f32], eps: f32) {
-    x.par_chunks_mut(gain.len()).for_each(|row| {
+    for_each_chunk(x, gain.len(), |_, row| {
         let inverse = inverse_deviation(row, 0.0, eps);
         row.iter_mut()
             .zip(gain)

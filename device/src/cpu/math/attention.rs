@@ -1,8 +1,6 @@
 //! Exact attention, in memory linear in the keys.
 
-use rayon::prelude::*;
-
-use super::{Mat, MatMut, matmul, softmax};
+use super::{Mat, MatMut, for_each_chunk, matmul, softmax};
 
 /// Queries whose scores one thread holds at a time.
 pub(crate) const QUERY_BAND: usize = 192;
@@ -27,8 +25,7 @@ pub fn attend(
     let width = shape.heads * shape.head_dim;
     let keys = k.len() / (shape.key_heads * shape.head_dim);
     let mut out = vec![0.0; q.len()];
-    let bands = out.par_chunks_mut(QUERY_BAND * width);
-    bands.enumerate().for_each(|(band, out)| {
+    for_each_chunk(&mut out, QUERY_BAND * width, |band, out| {
         let (first, queries) = (band * QUERY_BAND, out.len() / width);
         let mut scores = vec![0.0; queries * keys];
         for head in 0..shape.heads {

@@ -82,9 +82,9 @@ pub fn matmul(out: MatMut<'_>, a: Mat<'_>, b: Mat<'_>, accumulate: bool) {
         (a.rows, b.rows, b.columns)
     );
     // A nested parallel call could steal a task that needs the same thread-local packing buffer.
-    let parallelism = match rayon::current_thread_index() {
-        Some(_) => Parallelism::None,
-        None => Parallelism::Rayon(0),
+    let parallelism = match super::threads::is_outermost() {
+        true => Parallelism::Rayon(0),
+        false => Parallelism::None,
     };
     // SAFETY: the constructors checked that each matrix lies inside its slice and that the rows of
     // `out` are disjoint; `out` is a unique borrow; the extents were compared above.

@@ -2,11 +2,13 @@
 
 mod attention;
 mod matmul;
+mod threads;
 
 pub(super) use attention::QUERY_BAND;
 pub use attention::{Attention, attend};
 pub use matmul::{Mat, MatMut, matmul};
-use rayon::prelude::*;
+pub(super) use threads::try_for_each_chunk;
+pub use threads::{for_each_chunk, start_threads, threads, try_for_each};
 
 #[inline]
 pub fn silu(x: f32) -> f32 {
@@ -21,9 +23,9 @@ pub fn gelu(x: f32) -> f32 {
 }
 
 pub fn map_in_place(values: &mut [f32], function: impl Fn(f32) -> f32 + Sync) {
-    values
-        .par_chunks_mut(1 << 14)
-        .for_each(|chunk| chunk.iter_mut().for_each(|value| *value = function(*value)));
+    for_each_chunk(values, 1 << 14, |_, chunk| {
+        chunk.iter_mut().for_each(|value| *value = function(*value));
+    });
 }
 
 /// A row of only minus infinity becomes zeros.

@@ -53,17 +53,16 @@ impl Splitter {
             .max(1)
             .min(tiles - 1)
             * tile::SIDE;
-        let (left, right) = thread::scope(|scope| {
-            let left = scope.spawn(|| self.on_gpu(region, matrix, split, &x));
+        let (left, right) = thread::scope(|scope| -> Result<_> {
+            let on_gpu = || self.on_gpu(region, matrix, split, &x);
+            let left = thread::Builder::new().spawn_scoped(scope, on_gpu);
+            let left = left.map_err(|cause| Error::system("start a thread", cause))?;
             let right = self
                 .npu
                 .gemm_columns(&x, region, matrix, split..matrix.outputs);
-            (
-                left.join().unwrap_or_else(|e| panic::resume_unwind(e)),
-                right,
-            )
-        });
-        let (left, right) = (left?.to_f32_vec(), right?.to_f32_vec());
+            let left = left.join().unwrap_or_else(|e| panic::resume_unwind(e));
+            Ok((left?.to_f32_vec(), right?.to_f32_vec()))
+        })?;
         let rows = right.chunks(matrix.outputs - split).enumerate();
         let halves = rows.flat_map(|(row, right)| [&left[row * split..][..split], right]);
         Ok(halves.collect::<Vec<_>>().concat())
