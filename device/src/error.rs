@@ -1,6 +1,6 @@
 //! Why work was refused or stopped.
 
-use std::{fmt::Display, io};
+use std::{any::Any, fmt::Display, io};
 
 use heterovdiff_layout::LayoutError;
 
@@ -61,6 +61,10 @@ pub enum Error {
     /// The caller's own code failed inside a callback.
     #[error(transparent)]
     Caller(Box<dyn std::error::Error + Send + Sync>),
+    /// A thread of a stream panicked.
+    #[doc(hidden)]
+    #[error("a thread panicked: {0}")]
+    Panicked(String),
 }
 
 impl Error {
@@ -85,6 +89,14 @@ impl Error {
     /// An [`Error::Caller`].
     pub fn caller(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Caller(error.into())
+    }
+
+    /// An [`Error::Panicked`], of what `catch_unwind` gives.
+    #[doc(hidden)]
+    pub fn panicked(panic: &(dyn Any + Send)) -> Self {
+        let formatted = panic.downcast_ref().map(String::as_str);
+        let text = formatted.or_else(|| panic.downcast_ref().copied());
+        Self::Panicked(text.unwrap_or("it gives no reason").into())
     }
 
     /// An [`Error::Invalid`] that states `rule`, unless it `holds`.

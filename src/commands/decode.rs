@@ -1,6 +1,6 @@
 //! `heterovdiff decode`.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Result, bail};
 use heterovdiff::decoding::{self, VideoDecoder};
@@ -10,10 +10,9 @@ use heterovdiff::host::npu::{
     Backend::{Auto, FastRpc},
     Npu,
 };
-use heterovdiff::host::{Arena, Engine, Error};
+use heterovdiff::host::{self, Arena, Engine, Error};
 use heterovdiff::wan::decoder::Decoder;
 use heterovdiff::wan::{Model, Sources, read_latent};
-use heterovdiff_pipeline::Decoders;
 use heterovdiff_video::VideoWriter;
 
 use crate::cli::engines::{DecodeOn, GpuFlag, NpuFlag};
@@ -70,26 +69,33 @@ pub fn run(args: Args) -> Result<()> {
     // From here on a signal must not leave the half-written file.
     interrupt::catch();
     let mut video = VideoWriter::create(&args.output, spec)?;
-    let (mut backend, device) = args.backend(&decoder)?;
-    let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
+    let mut engines = Engines::new(&args)?;
+    let mut engine = engines.next().expect("there is the named one, or the CPU");
+    let (device, started) = loop {
+        let attempt = engines
+            .open(engine, &decoder)
+            .and_then(|(backend, device)| {
+                let started = Instant::now();
+                args.decode(&decoder, backend, &device, &latent, &mut video)?;
+                Ok((device, started))
+            });
+        let error = match attempt {
+            Ok(done) => break done,
+            Err(error @ (Error::Cancelled | Error::Caller(_))) => return Err(error.into()),
+            Err(error) => error,
+        };
+        engine = match engines.next() {
+            Some(next) => next,
+            None if engine == Engine::Cpu => return Err(error.into()),
+            None => bail!("{error}; the CPU may yet decode it, with --decode-on cpu"),
+        };
+        eprintln!("warning: {error}; decoding on the {engine}");
+        // The frames so far go, so that the video is one engine's.
+        drop(video);
+        video = VideoWriter::create(&args.output, spec)?;
+    };
     let plan = decoder.plan(engine)?;
-
-    let bar = progress_bar("decoding", TICKS);
-    if args.quiet {
-        bar.finish_and_clear();
-    } else {
-        bar.suspend(|| eprintln!("{engine}: {device}"));
-    }
-    let started = std::time::Instant::now();
-    decoder.decode(
-        backend.as_deref_mut().map(|backend| backend as _),
-        &latent,
-        &Interruptible,
-        &mut |frame| video.push(frame).map_err(Error::caller),
-        &mut |share| bar.set_position((share * TICKS as f64) as u64),
-    )?;
     video.finish()?;
-    drop(bar);
     if args.json {
         let report = serde_json::json!({
             "output": args.output.to_string_lossy(),
@@ -131,42 +137,94 @@ impl Args {
         }
     }
 
-    /// The first engine that can decode, which is none for the CPU, and what to call it.
-    fn backend(&self, decoder: &VideoDecoder) -> Result<(Option<Box<dyn Backend>>, String)> {
-        let (named, options) = (self.decode_on.engine(), self.gpu.options());
-        let may_use_npu = named.is_none_or(|engine| engine == Engine::Npu);
-        let npu = may_use_npu.then(|| self.npu.open()).transpose()?;
-        // An emulated engine is slower than the CPU itself, so it is a candidate only when named.
-        let is_candidate = |&engine: &Engine| match (engine, &npu) {
-            (Engine::Npu, Some(npu)) => self.npu.backend != Auto || npu.backend() == FastRpc,
-            _ => self.gpu.is_named() || options.launcher().is_ok_and(|found| found.device().is_gpu),
-        };
-        let candidates = [Engine::Npu, Engine::Gpu].into_iter().filter(is_candidate);
-        let (mut backend, mut device) = (None::<Box<dyn Backend>>, "FP32".to_owned());
-        let chosen = Decoders::choose(named, candidates, 1, |engine| {
-            if let (Engine::Npu, Some(npu)) = (engine, &npu) {
-                // A refusal drops it, so that its memory does not count against the GPU's decode.
-                let mut trial = NpuDecoder::new(npu, Arena::new(npu.allocator()));
-                decoder.rehearse(Some(&mut trial))?;
-                backend = Some(Box::new(trial));
-                device = npu.describe();
-                return Ok(());
-            }
-            decoder.check(engine)?;
-            if engine == Engine::Gpu {
-                let gpu = Gpu::open(&options)?;
-                // An Adreno reads in place only the pages of FastRPC's heap.
-                if let Some(npu) = npu.clone().or_else(|| Npu::open(FastRpc).ok()) {
-                    decoder.load(&*npu.allocator())?;
-                }
-                backend = Some(Box::new(GpuDecoder::new(&gpu)));
-                device = gpu.describe();
-            }
-            Ok(())
-        })?;
-        if let Some(reason) = chosen.moved {
-            eprintln!("warning: {reason}");
+    /// Releases `backend` at the end, so that its memory does not count against another engine's.
+    fn decode(
+        &self,
+        decoder: &VideoDecoder,
+        mut backend: Option<Box<dyn Backend>>,
+        device: &str,
+        latent: &[f32],
+        video: &mut VideoWriter,
+    ) -> host::Result<()> {
+        let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
+        let bar = progress_bar("decoding", TICKS);
+        if self.quiet {
+            bar.finish_and_clear();
+        } else {
+            bar.suspend(|| eprintln!("{engine}: {device}"));
         }
-        Ok((backend, device))
+        let mut backend = backend.as_deref_mut();
+        let outcome = decoder.decode(
+            backend.as_deref_mut().map(|backend| backend as _),
+            latent,
+            &Interruptible,
+            &mut |frame| video.push(frame).map_err(Error::caller),
+            &mut |share| bar.set_position((share * TICKS as f64) as u64),
+        );
+        backend.into_iter().for_each(Backend::release);
+        outcome
+    }
+}
+
+/// The engines to try in turn: the named one, or else a real NPU, a real GPU and the CPU. An emulated
+/// engine is slower than the CPU itself, so it is among them only when `--npu` or `--gpu` names it.
+struct Engines<'a> {
+    args: &'a Args,
+    left: std::vec::IntoIter<Engine>,
+    /// The session, or why it did not open.
+    npu: Option<host::Result<Npu>>,
+}
+
+impl<'a> Engines<'a> {
+    fn new(args: &'a Args) -> host::Result<Self> {
+        let named = args.decode_on.engine();
+        let mut left = named.map_or(vec![Engine::Npu, Engine::Gpu, Engine::Cpu], |one| vec![one]);
+        let wants_npu = named.map_or(args.npu.backend != Auto, |one| one == Engine::Npu);
+        let npu = match named {
+            Some(Engine::Cpu) => None,
+            _ if wants_npu => match args.npu.open() {
+                Err(error @ Error::Unavailable { .. }) => return Err(error),
+                opened => Some(opened),
+            },
+            _ => Some(Npu::open(FastRpc)),
+        };
+        if let Some(Err(Error::Unavailable { .. })) = npu {
+            left.retain(|&engine| engine != Engine::Npu);
+        }
+        let left = left.into_iter();
+        Ok(Self { args, left, npu })
+    }
+
+    fn next(&mut self) -> Option<Engine> {
+        let Args { gpu, decode_on, .. } = self.args;
+        let is_real = || (gpu.options().launcher()).is_ok_and(|found| found.device().is_gpu);
+        let is_named = gpu.is_named() || decode_on.engine().is_some();
+        (self.left).find(|&engine| engine != Engine::Gpu || is_named || is_real())
+    }
+
+    /// The kernels of `engine`, which are none for the CPU, and what to call it.
+    fn open(
+        &mut self,
+        engine: Engine,
+        decoder: &VideoDecoder,
+    ) -> host::Result<(Option<Box<dyn Backend>>, String)> {
+        if engine == Engine::Npu {
+            let npu = self.npu.take().expect("the NPU is tried once")?;
+            self.npu = Some(Ok(npu.clone()));
+            let mut backend = NpuDecoder::new(&npu, Arena::new(npu.allocator()));
+            decoder.rehearse(Some(&mut backend))?;
+            return Ok((Some(Box::new(backend)), npu.describe()));
+        }
+        decoder.check(engine)?;
+        if engine == Engine::Cpu {
+            return Ok((None, "FP32".into()));
+        }
+        let gpu = Gpu::open(&self.args.gpu.options())?;
+        // An Adreno reads in place only the pages of FastRPC's heap.
+        if let Some(Ok(npu)) = &self.npu {
+            // If that has no room, the decode loads them elsewhere.
+            let _ = decoder.load(&*npu.allocator());
+        }
+        Ok((Some(Box::new(GpuDecoder::new(&gpu))), gpu.describe()))
     }
 }

@@ -154,7 +154,7 @@ fn a_full_disk_loses_neither_the_earlier_video_nor_the_latent() {
 
 /// Copies the denoiser to `folder`, with the first `rows` of block 1's last layer `factor` times
 /// as loud.
-fn louder(golden: &Golden, folder: &Path, rows: usize, factor: f32) {
+pub fn louder(golden: &Golden, folder: &Path, rows: usize, factor: f32) {
     const FFN: usize = 224;
     let source = golden.checkpoint().join("transformer");
     for name in names(&source) {

@@ -3,14 +3,15 @@
 use crate::host::{self, Engine, Executor, Monitor, decoder::Backend};
 use crate::{Job, Result, engines::Engines, error::invalid};
 
-/// The engines that are ready to decode.
-#[doc(hidden)]
-#[derive(Debug, PartialEq)]
-pub struct Decoders {
-    /// The default first.
-    pub ready: Vec<Engine>,
-    /// Why another engine is not among them.
-    pub moved: Option<String>,
+/// The engines that decode.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Decoders {
+    /// Those that passed their trial, the default first.
+    pub(crate) ready: Vec<Engine>,
+    /// Those that had none, and may take over a decode that fails.
+    pub(crate) spare: Vec<Engine>,
+    /// Why another engine is in neither list.
+    pub(crate) moved: Option<String>,
 }
 
 /// Refuses, before anything is loaded, a decoder that fits on no engine that it may use.
@@ -39,11 +40,14 @@ impl Decoders {
         monitor: &dyn Monitor,
     ) -> Result<Self> {
         let Some(decoder) = job.decoder else {
-            return Self::choose(None, block_engines.to_vec(), 1, |_| Ok(()));
+            return Self::choose(block_engines, 1, |_| Ok(()));
         };
         let mut candidates = block_engines.to_vec();
         candidates.retain(|&engine| engines.get(engine).is_some_and(|opened| opened.is_hardware));
-        Self::choose(job.decode_on, candidates, most, |engine| {
+        candidates.push(Engine::Cpu);
+        candidates.dedup();
+        let candidates = job.decode_on.map_or(candidates, |engine| vec![engine]);
+        let mut decoders = Self::choose(&candidates, most, |engine| {
             engines.open(engine, monitor)?;
             if engine != Engine::Cpu {
                 decoder.check(engine)?;
@@ -55,36 +59,53 @@ impl Decoders {
                 .then(|| executor.reserve(job.clip.tokens(), block_engines.len()))
                 .transpose()?;
             Ok(decoder.rehearse(backend(executor)?)?)
-        })
+        })?;
+        if job.decode_on.is_some_and(|engine| engine != Engine::Cpu) {
+            decoders.spare = block_engines.to_vec();
+            decoders.spare.retain(|&engine| {
+                let opened = engines.open(engine, monitor);
+                opened.is_ok_and(|opened| opened.executor.decoder().is_some())
+            });
+        }
+        decoders
+            .spare
+            .retain(|&engine| decoder.plan(engine).is_ok());
+        for &engine in &decoders.spare {
+            engines.open(engine, monitor)?;
+        }
+        Ok(decoders)
     }
 
-    /// The engine that is `named`; or else the first `most` of `candidates` that pass `trial`; or,
-    /// if there are no candidates, the CPU. Takes no more candidates than it needs.
-    pub fn choose(
-        named: Option<Engine>,
-        candidates: impl IntoIterator<Item = Engine>,
+    /// The first `most` of `candidates` that pass `trial`. The CPU is tried only if none has.
+    fn choose(
+        candidates: &[Engine],
         most: usize,
         mut trial: impl FnMut(Engine) -> Result<()>,
     ) -> Result<Self> {
-        let mut others = candidates.into_iter().fuse();
-        let mut next = named.or_else(|| others.next()).or(Some(Engine::Cpu));
-        let (mut ready, mut errors) = (Vec::new(), Vec::new());
-        while let Some(engine) = next {
-            trial(engine).map_or_else(|error| errors.push(error), |()| ready.push(engine));
-            let wants_more = named.is_none() && ready.len() < most;
-            next = wants_more.then(|| others.next()).flatten();
+        let (mut chosen, mut errors) = (Self::default(), Vec::new());
+        for &engine in candidates {
+            if chosen.ready.len() >= if engine == Engine::Cpu { 1 } else { most } {
+                chosen.spare.push(engine);
+                continue;
+            }
+            match trial(engine) {
+                Ok(()) => chosen.ready.push(engine),
+                Err(error) if error.is_cancelled() => return Err(error),
+                Err(error) => errors.push(error),
+            }
         }
         let mut reasons: Vec<_> = errors.iter().map(ToString::to_string).collect();
         reasons.dedup();
-        let Some(&engine) = ready.first() else {
+        let Some(engine) = chosen.ready.first() else {
             return Err(match reasons.len() {
                 1 => errors.remove(0),
                 _ => invalid(reasons.join("; ")),
             });
         };
-        let moved = reasons.pop();
-        let moved = moved.map(|reason| format!("{reason}; decoding on the {engine}"));
-        Ok(Self { ready, moved })
+        if !reasons.is_empty() {
+            chosen.moved = Some(format!("{}; decoding on the {engine}", reasons.join("; ")));
+        }
+        Ok(chosen)
     }
 }
 
@@ -100,38 +121,45 @@ pub(crate) fn backend(executor: &mut dyn Executor) -> host::Result<Option<&mut d
 
 #[cfg(test)]
 mod tests {
-    use super::Engine::{Gpu, Npu};
+    use super::Engine::{Cpu, Gpu, Npu};
     use super::*;
 
-    fn first(most: usize, broken: &[Engine]) -> Result<(Decoders, Vec<Engine>)> {
+    fn first(most: usize, broken: &[Engine]) -> Result<Decoders> {
         let mut tried = Vec::new();
-        let decoders = Decoders::choose(None, [Npu, Gpu], most, |engine| {
+        let decoders = Decoders::choose(&[Npu, Gpu, Cpu], most, |engine| {
             tried.push(engine);
             match broken.contains(&engine) {
                 true => Err(invalid(format!("no {engine}"))),
                 false => Ok(()),
             }
-        });
-        Ok((decoders?, tried))
+        })?;
+        assert_eq!([&tried[..], &decoders.spare].concat(), [Npu, Gpu, Cpu]);
+        Ok(decoders)
     }
 
     #[test]
     fn an_engine_that_cannot_decode_gives_way_to_the_next() {
-        let outcome = |ready: &[Engine], moved: Option<&str>, tried: &[Engine]| {
-            let (ready, moved) = (ready.to_vec(), moved.map(String::from));
-            (Decoders { ready, moved }, tried.to_vec())
+        let outcome = |ready: &[Engine], spare: &[Engine], moved: Option<&str>| Decoders {
+            ready: ready.to_vec(),
+            spare: spare.to_vec(),
+            moved: moved.map(String::from),
         };
         let both = [Npu, Gpu];
-        assert_eq!(first(1, &[]).unwrap(), outcome(&[Npu], None, &[Npu]));
-        assert_eq!(first(2, &[]).unwrap(), outcome(&both, None, &both));
+        assert_eq!(first(1, &[]).unwrap(), outcome(&[Npu], &[Gpu, Cpu], None));
+        assert_eq!(first(2, &[]).unwrap(), outcome(&both, &[Cpu], None));
         assert_eq!(
             first(2, &[Gpu]).unwrap(),
-            outcome(&[Npu], Some("no GPU; decoding on the NPU"), &both)
+            outcome(&[Npu], &[Cpu], Some("no GPU; decoding on the NPU"))
         );
         assert_eq!(
             first(1, &[Npu]).unwrap(),
-            outcome(&[Gpu], Some("no NPU; decoding on the GPU"), &both)
+            outcome(&[Gpu], &[Cpu], Some("no NPU; decoding on the GPU"))
         );
-        assert_eq!(first(2, &both).unwrap_err().to_string(), "no NPU; no GPU");
+        assert_eq!(
+            first(2, &both).unwrap(),
+            outcome(&[Cpu], &[], Some("no NPU; no GPU; decoding on the CPU"))
+        );
+        let refusal = first(2, &[Npu, Gpu, Cpu]).unwrap_err();
+        assert_eq!(refusal.to_string(), "no NPU; no GPU; no CPU");
     }
 }

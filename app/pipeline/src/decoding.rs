@@ -205,10 +205,7 @@ impl VideoDecoder {
 
 fn failure(engine: Engine, cause: DecodeError) -> Error {
     match cause {
-        DecodeError::Engine { .. } | DecodeError::NotFinite { .. } => match engine {
-            Engine::Cpu => Error::engine(engine, cause),
-            _ => Error::engine(engine, format_args!("{cause} (the CPU may yet decode it)")),
-        },
+        DecodeError::Engine { .. } | DecodeError::NotFinite { .. } => Error::engine(engine, cause),
         _ => Error::Invalid(cause.to_string()),
     }
 }

@@ -1,10 +1,10 @@
 //! Opens each engine when it is first needed, on the one copy of the weights.
 
-use std::{os::unix::net::UnixStream, sync::Arc, thread};
+use std::{collections::BTreeMap, os::unix::net::UnixStream, sync::Arc, thread};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use crate::{Result, fp32::Fp32Executor};
+use crate::{Error, Result, fp32::Fp32Executor};
 use crate::{
     host::{
         self, Allocator, Arena, Engine, Executor, Memfd, Monitor, Weights,
@@ -69,8 +69,11 @@ pub(crate) struct Engines {
     pub(crate) options: Options,
     pub(crate) npu: Option<Npu>,
     pub(crate) gpu: Option<Gpu>,
-    pub(crate) gpu_socket: Option<UnixStream>,
+    /// `Some(None)` once the socket has been used: no GPU of this process stands in for that one.
+    pub(crate) gpu_socket: Option<Option<UnixStream>>,
     pub(crate) opened: Vec<Opened>,
+    /// Why an engine did not start. Finding that out can take minutes, so it is done once a run.
+    pub(crate) down: BTreeMap<Engine, String>,
 }
 
 impl Engines {
@@ -82,6 +85,7 @@ impl Engines {
             gpu: None,
             gpu_socket: None,
             opened: Vec::new(),
+            down: BTreeMap::new(),
         }
     }
 
@@ -115,6 +119,36 @@ impl Engines {
         Ok(opened.expect("it has been opened"))
     }
 
+    /// Opens `engine`, or says why a job must do without it.
+    pub(crate) fn try_open(
+        &mut self,
+        engine: Engine,
+        monitor: &dyn Monitor,
+    ) -> Result<Option<String>> {
+        use host::Error::{Engine as Failed, System, Unavailable};
+        if self.get(engine).is_none() && !self.down.contains_key(&engine) {
+            let reason = match self.open(engine, monitor) {
+                Ok(_) => return Ok(None),
+                // `auto` always finds an NPU, so this is a backend that the caller asked for.
+                Err(error @ Error::Host(Unavailable { .. })) if engine == Engine::Npu => {
+                    return Err(error);
+                }
+                Err(Error::Host(error @ (Unavailable { .. } | Failed { .. }))) => error,
+                Err(Error::Host(error @ System { .. })) if engine == Engine::Npu => {
+                    host::Error::engine(engine, error)
+                }
+                Err(error) => return Err(error),
+            };
+            if engine == Engine::Npu && self.options.weights.is_none() {
+                // Its heap may be what failed.
+                self.npu = None;
+            }
+            self.down.insert(engine, reason.to_string());
+        }
+        let reason = self.down.get(&engine).cloned();
+        Ok(reason.filter(|_| self.get(engine).is_none()))
+    }
+
     fn open_npu(&mut self, monitor: &dyn Monitor) -> Result<Opened> {
         let npu = self.session()?;
         let executor = npu.executor(self.weights(monitor)?, Arena::new(npu.allocator()))?;
@@ -125,7 +159,9 @@ impl Engines {
     }
 
     fn open_gpu(&mut self, monitor: &dyn Monitor) -> Result<Opened> {
-        if let Some(socket) = self.gpu_socket.take() {
+        if let Some(socket) = self.gpu_socket.as_mut().map(Option::take) {
+            let gone = || host::Error::engine(Engine::Gpu, "its process did not start");
+            let socket = socket.ok_or_else(gone)?;
             let remote = RemoteExecutor::new(socket, Engine::Gpu, &self.weights(monitor)?, monitor);
             return Ok(Opened {
                 executor: Box::new(remote?),
@@ -141,7 +177,7 @@ impl Engines {
         })
     }
 
-    pub(crate) fn session(&mut self) -> Result<Npu> {
+    fn session(&mut self) -> Result<Npu> {
         if let Some(npu) = &self.npu {
             return Ok(npu.clone());
         }
@@ -155,7 +191,9 @@ impl Engines {
             return Ok(weights.clone());
         }
         // A job that needs the NPU reports its absence when it opens it.
-        let _ = self.session();
+        if !self.down.contains_key(&Engine::Npu) {
+            let _ = self.session();
+        }
         let model = &self.model;
         let fill = |block, region: &mut [u8]| -> Result<()> {
             monitor.check()?;

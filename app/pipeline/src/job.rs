@@ -41,7 +41,7 @@ pub struct Job<'a> {
     pub schedule: Schedule,
     /// The negative prompt, which guidance needs.
     pub negative: Option<Embeddings>,
-    /// Which engines run the blocks. Without a GPU, the NPU takes the GPU's share.
+    /// Which engines run the blocks. If the GPU or the NPU cannot start, the other takes its share.
     pub placement: Placement,
     /// The block executions that the pipeline gives to the GPU; `None` follows measured rates.
     pub cut: Option<usize>,
@@ -49,7 +49,8 @@ pub struct Job<'a> {
     pub deadline: Option<f64>,
     /// The decoder, unless only latents are wanted.
     pub decoder: Option<&'a VideoDecoder>,
-    /// Where it runs. `None` is a real NPU or GPU that the job uses, or else the CPU.
+    /// Where it runs. `None` is a real NPU or GPU that the job uses, or else the CPU, which
+    /// also takes over a decode that fails on those. Naming an engine rules that out.
     pub decode_on: Option<Engine>,
 }
 
@@ -150,7 +151,7 @@ pub trait Videos: Sync {
     ///
     /// # Errors
     /// Pass on those of [`Denoised::decode`] unchanged: if the engine failed, this is called again
-    /// on the other one.
+    /// on another, and the frames come again from the first.
     fn finish(&self, video: usize, denoised: Denoised<'_>) -> host::Result<()>;
 }
 
@@ -191,12 +192,26 @@ impl Denoised<'_> {
     /// If the job has no decoder, or the first error of the engine or of `on_frame`.
     pub fn decode(self, mut on_frame: impl FnMut(&[f32]) -> host::Result<()>) -> host::Result<()> {
         let missing = || host::Error::Invalid("the job has no decoder".into());
-        self.decoder.ok_or_else(missing)?.decode(
-            decoders::backend(self.executor)?,
+        let (decoder, engine) = (self.decoder.ok_or_else(missing)?, self.engine());
+        let (mut backend, mut is_callers) = (decoders::backend(self.executor)?, false);
+        let outcome = decoder.decode(
+            backend.as_deref_mut().map(|backend| backend as _),
             self.latent,
             self.monitor,
-            &mut on_frame,
+            &mut |frame| on_frame(frame).inspect_err(|_| is_callers = true),
             &mut |share| self.observer.decode_progress(self.video, share),
-        )
+        );
+        let (Err(error), Some(backend), false) = (&outcome, backend, is_callers) else {
+            return outcome;
+        };
+        // The engine that takes over needs the memory.
+        backend.release();
+        match error {
+            // Such as a latent that is too large for FP16.
+            host::Error::Invalid(_) | host::Error::System { .. } => {
+                Err(host::Error::engine(engine, error))
+            }
+            _ => outcome,
+        }
     }
 }

@@ -18,9 +18,9 @@ mod memory;
 mod pipeline;
 mod setup;
 mod trajectory;
+mod warnings;
 mod worker;
 
-pub use decoders::Decoders;
 pub use engines::Options;
 pub use error::{Error, Result};
 pub use heterovdiff_host as host;
@@ -28,3 +28,4 @@ pub use heterovdiff_wan as wan;
 pub use job::{Denoised, Job, Placement, Videos};
 pub use pipeline::{ExecutorWrapper, Pipeline, Report};
 pub use setup::Setup;
+pub use warnings::Warnings;

@@ -91,16 +91,19 @@ impl Pipeline {
         self.engines
             .opened
             .retain(|opened| opened.executor.engine() != Engine::Gpu);
-        self.engines.gpu_socket = Some(socket);
+        self.engines.gpu_socket = Some(Some(socket));
+        self.engines.down.remove(&Engine::Gpu);
     }
 
     /// Opens what `job` needs, and says what that is. [`run`](Self::run) does this too.
     ///
     /// # Errors
-    /// If the job does not fit the model or the memory, or an engine other than the GPU is missing.
+    /// If the job does not fit the model or the memory, the NPU backend that the options name is
+    /// missing, or no engine that may do the work can start.
     pub fn prepare(&mut self, job: &Job<'_>, observer: &dyn Observer) -> Result<Setup> {
         job.check(&self.model)?;
-        Setup::new(&self.model, &mut self.engines, job, &Cancel(observer))
+        let setup = Setup::new(&self.model, &mut self.engines, job, &Cancel(observer));
+        setup.inspect_err(|_| self.engines.down.clear())
     }
 
     /// Makes `videos`, overlapping them across the engines.
@@ -114,6 +117,7 @@ impl Pipeline {
         observer: &dyn Observer,
     ) -> Result<Report> {
         let setup = self.prepare(job, observer)?;
+        self.engines.down.clear();
         let trajectory = JobTrajectory {
             sampler: job.sampler(&self.model)?,
             extent: job.extent(&self.model),
@@ -139,6 +143,7 @@ impl Pipeline {
             .chain(wrapped.iter_mut().map(|e| &mut **e as _))
             .map(|executor| EngineWorker {
                 may_decode: setup.decoders.contains(&executor.engine()),
+                is_spare: setup.spare_decoders.contains(&executor.engine()),
                 core: options.core(executor.engine()),
                 executor,
                 job,

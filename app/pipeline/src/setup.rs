@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Error, Job, Placement, Result,
+    Job, Placement, Result,
     decoders::{self, Decoders},
     engines::Engines,
 };
@@ -17,18 +17,22 @@ use crate::{
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Setup {
-    /// The job's placement, or [`Placement::Npu`] in place of one that needs a missing or broken GPU.
+    /// The job's placement, or the one engine that is left if the other cannot start.
     pub placement: Placement,
     /// Each engine's device and kernels.
     pub engines: BTreeMap<Engine, String>,
     /// Why the job runs without the GPU that it asked for.
     pub no_gpu: Option<String>,
+    /// Why the job runs without the NPU that it asked for.
+    pub no_npu: Option<String>,
     /// Why the decoder keeps off an engine that it could have used, and which it uses.
     pub decoder_moved: Option<String>,
     /// Whether the NPU's blocks run on the instruction model or QEMU.
     pub emulates_npu: bool,
     /// Where the decoder may go, the default first.
     pub(crate) decoders: Vec<Engine>,
+    /// Where else it may go if it fails.
+    pub(crate) spare_decoders: Vec<Engine>,
     cut: Option<usize>,
 }
 
@@ -45,26 +49,33 @@ impl Setup {
             placement: job.placement,
             engines: BTreeMap::new(),
             no_gpu: None,
+            no_npu: None,
             decoder_moved: None,
             emulates_npu: false,
             decoders: Vec::new(),
+            spare_decoders: Vec::new(),
             cut: job.cut,
         };
         decoders::check(job, setup.block_engines())?;
-        if setup.block_engines().contains(&Engine::Npu) {
-            // Before the weights are loaded, so that a missing NPU is refused at once.
-            engines.session()?;
+        // The NPU first, since the weights go in its heap, and a missing one is refused at once.
+        if setup.block_engines() == [Engine::Npu, Engine::Gpu] {
+            setup.no_npu = engines.try_open(Engine::Npu, monitor)?;
         }
         if setup.block_engines().contains(&Engine::Gpu) {
-            match engines.open(Engine::Gpu, monitor) {
-                Err(Error::Host(
-                    error @ (host::Error::Unavailable { .. } | host::Error::Engine { .. }),
-                )) => {
-                    (setup.placement, setup.no_gpu) = (Placement::Npu, Some(error.to_string()));
-                }
-                opened => opened.map(drop)?,
-            }
+            setup.no_gpu = engines.try_open(Engine::Gpu, monitor)?;
         }
+        if setup.placement == Placement::Gpu && setup.no_gpu.is_some() {
+            setup.no_npu = engines.try_open(Engine::Npu, monitor)?;
+        }
+        setup.placement = match (&setup.no_npu, &setup.no_gpu) {
+            (None, None) => job.placement,
+            (None, Some(_)) => Placement::Npu,
+            (Some(_), None) => Placement::Gpu,
+            (Some(npu), Some(gpu)) => {
+                let npu = npu.strip_prefix("the NPU failed: ").unwrap_or(npu);
+                return Err(host::Error::engine(Engine::Npu, format!("{npu}; and {gpu}")).into());
+            }
+        };
         for &engine in setup.block_engines() {
             let is_hardware = engines.open(engine, monitor)?.is_hardware;
             setup.emulates_npu |= engine == Engine::Npu && !is_hardware;
@@ -72,6 +83,7 @@ impl Setup {
         let most = if setup.is_fixed() { 1 } else { usize::MAX };
         let decoders = Decoders::new(engines, job, setup.block_engines(), most, monitor)?;
         (setup.decoders, setup.decoder_moved) = (decoders.ready, decoders.moved);
+        setup.spare_decoders = decoders.spare;
         for &engine in setup.block_engines().iter().chain(&setup.decoders) {
             let description = engines.open(engine, monitor)?.executor.describe();
             setup.engines.insert(engine, description);
@@ -89,7 +101,7 @@ impl Setup {
     }
 
     pub(crate) fn uses(&self, engine: Engine) -> bool {
-        self.engines.contains_key(&engine)
+        self.engines.contains_key(&engine) || self.spare_decoders.contains(&engine)
     }
 
     fn is_fixed(&self) -> bool {

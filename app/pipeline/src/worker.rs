@@ -13,6 +13,8 @@ pub(crate) struct EngineWorker<'a> {
     pub(crate) observer: &'a dyn Observer,
     /// Whether the planner may put the decoder here.
     pub(crate) may_decode: bool,
+    /// Whether it may take the decoder over.
+    pub(crate) is_spare: bool,
     pub(crate) core: Option<usize>,
 }
 
@@ -42,6 +44,10 @@ impl Worker for EngineWorker<'_> {
             observer: self.observer,
         };
         self.videos.finish(video, denoised)
+    }
+
+    fn can_decode(&self) -> bool {
+        self.may_decode || self.is_spare
     }
 
     fn time_decode(&mut self, monitor: &dyn Monitor) -> Result<Option<f64>> {

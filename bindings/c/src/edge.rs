@@ -47,6 +47,7 @@ fn host_status(error: &host::Error) -> Status {
         host::Error::Cancelled => HVD_CANCELLED,
         host::Error::Program(error) => Failure::Program(*error).status(),
         host::Error::System { .. } => HVD_SYSTEM,
+        host::Error::Panicked(_) => HVD_INTERNAL,
         host::Error::Caller(inner) => inner.downcast_ref().map_or(HVD_INVALID, model_status),
         _ => HVD_INVALID,
     }

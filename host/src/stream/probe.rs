@@ -1,7 +1,7 @@
 //! Measures both engines while both run: each changes the other's clocks and memory bandwidth.
 
 use std::sync::{Arc, Mutex, TryLockError};
-use std::{panic, thread, time::Instant};
+use std::{panic, thread, thread::Builder, time::Instant};
 
 use super::{Carrier, Trajectory, Worker, tuner::median};
 use crate::plan::{EngineRates, Rates};
@@ -16,7 +16,7 @@ const ENOUGH_CALLS: usize = 5;
 /// for the other keeps running blocks.
 ///
 /// # Errors
-/// The first of either engine.
+/// The first of either engine, or if a thread cannot start.
 pub fn measure_rates<T: Trajectory>(
     trajectory: &T,
     gpu: &mut dyn Worker,
@@ -47,9 +47,12 @@ pub fn measure_rates<T: Trajectory>(
     };
     let [first, second] = [token.clone(), token];
     let [gpu, npu] = thread::scope(|scope| {
-        let on_gpu = scope.spawn(|| measure(gpu, first));
-        [on_gpu, scope.spawn(|| measure(npu, second))]
-            .map(|thread| thread.join().unwrap_or_else(|e| panic::resume_unwind(e)))
+        let on_gpu = Builder::new().spawn_scoped(scope, || measure(gpu, first));
+        let on_npu = Builder::new().spawn_scoped(scope, || measure(npu, second));
+        [on_gpu, on_npu].map(|thread| {
+            let thread = thread.map_err(|cause| Error::system("start a thread", cause))?;
+            thread.join().unwrap_or_else(|e| panic::resume_unwind(e))
+        })
     });
     Ok(Rates {
         blocks: extent.blocks(),

@@ -90,7 +90,7 @@ impl VideoRecord {
     }
 }
 
-/// An engine that failed, and did no more work.
+/// An engine that failed at a video.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Failure {
@@ -102,6 +102,12 @@ pub struct Failure {
     pub time: f64,
     /// Its error.
     pub message: String,
+    /// Whether it did no more work. After an overflow or a failed decode it goes on with other videos.
+    pub is_lost: bool,
+    /// Whether it was decoding.
+    pub in_decoder: bool,
+    /// The engine that took the video, if any could.
+    pub successor: Option<Engine>,
 }
 
 /// The history of a stream.
@@ -110,7 +116,7 @@ pub struct Failure {
 pub struct Record {
     /// The finished videos, in the order in which they finished.
     pub videos: Vec<VideoRecord>,
-    /// The engines that failed.
+    /// The failures, in order.
     pub failures: Vec<Failure>,
 }
 

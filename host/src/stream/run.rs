@@ -1,8 +1,9 @@
 //! The scheduler on the real clock, with a thread per engine.
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -21,7 +22,7 @@ pub trait Observer: Sync {
     /// The last video of `record` is finished. No engine gets new work during this call.
     fn video_done(&self, _record: &Record) {}
 
-    /// An engine failed, and the other takes over.
+    /// An engine failed or overflowed, and another takes over.
     fn engine_failed(&self, _failure: &Failure) {}
 
     /// Asked before each block and between dispatches.
@@ -63,8 +64,8 @@ pub struct Outcome {
 /// `allocator` and a few latents, however long the stream.
 ///
 /// # Errors
-/// If the schedule does not fit the trajectory or the workers. Errors during the work are in the
-/// [`Outcome`], beside what was finished.
+/// If the schedule does not fit the trajectory or the workers, or a thread cannot start. Errors and
+/// panics during the work are in the [`Outcome`], beside what was finished.
 pub fn run<T: Trajectory>(
     trajectory: &T,
     videos: usize,
@@ -78,25 +79,34 @@ pub fn run<T: Trajectory>(
     let is_repeated = (1..engines.len()).any(|n| engines[..n].contains(&engines[n]));
     let rule = "a stream needs at least one block, and at most one worker for each engine";
     Error::unless(blocks > 0 && !is_repeated, rule)?;
+    let mut scheduler = Scheduler::new(schedule, blocks, videos, &engines)?;
+    let is_able = |one| (workers.iter().zip(&engines)).any(|(w, &e)| e == one && w.can_decode());
+    scheduler.decoders.push(Engine::Cpu);
+    scheduler.decoders.retain(|&engine| is_able(engine));
     let stream = Running {
         trajectory,
         allocator,
         observer,
-        buffers: Default::default(),
         started: Instant::now(),
         stopping: AtomicBool::new(false),
         changed: Condvar::new(),
         shared: Mutex::new(Shared {
-            scheduler: Scheduler::new(schedule, blocks, videos, &engines)?,
+            scheduler,
+            buffers: Default::default(),
             denoised: BTreeMap::new(),
             stop: None,
         }),
     };
     thread::scope(|scope| {
-        for worker in workers {
-            scope.spawn(|| stream.serve(*worker));
-        }
-    });
+        // No thread takes work until all have started.
+        let _gate = stream.lock();
+        let started = workers.iter_mut().try_for_each(|worker| {
+            let serve = || stream.serve(*worker);
+            thread::Builder::new().spawn_scoped(scope, serve).map(drop)
+        });
+        stream.stopping.store(started.is_err(), Relaxed);
+        started.map_err(|cause| Error::system("start a thread", cause))
+    })?;
     let shared = stream.shared.into_inner();
     let shared = shared.unwrap_or_else(PoisonError::into_inner);
     let cuts = shared.denoised.keys().map(|&v| shared.scheduler.cut(v));
@@ -111,6 +121,8 @@ pub fn run<T: Trajectory>(
 
 struct Shared {
     scheduler: Scheduler,
+    /// Allocated on first use, since one engine alone needs only one.
+    buffers: [Option<Carrier>; BUFFERS],
     /// Final states leave their hand-off buffer, so that the next video can have it.
     denoised: BTreeMap<usize, Arc<[f32]>>,
     stop: Option<Stop>,
@@ -120,7 +132,6 @@ struct Running<'a, T> {
     trajectory: &'a T,
     allocator: &'a dyn Allocator,
     observer: &'a dyn Observer,
-    buffers: [OnceLock<Carrier>; BUFFERS],
     started: Instant,
     stopping: AtomicBool,
     changed: Condvar,
@@ -136,23 +147,36 @@ impl<T: Trajectory> Running<'_, T> {
         self.started.elapsed().as_secs_f64()
     }
 
+    /// A panic stops the stream as an error does, so that the latents in hand survive it.
     fn serve(&self, worker: &mut dyn Worker) {
-        let _on_panic = StopOnPanic(self);
-        worker.enter_thread();
-        let engine = worker.executor().engine();
-        while let Some(task) = self.next_task(engine) {
-            let watch = Watch {
-                observer: self.observer,
-                stopping: &self.stopping,
-                engine,
-                video: task.video,
-                next_block: AtomicUsize::new(match &task.stage {
-                    Stage::Blocks(blocks) => blocks.start,
-                    Stage::Decode => 0,
-                }),
-            };
-            let result = self.perform(worker, &task, &watch);
-            self.conclude(&task, watch, result);
+        let mut last = None;
+        let served = catch_unwind(AssertUnwindSafe(|| {
+            worker.enter_thread();
+            let engine = worker.executor().engine();
+            while let Some(task) = self.next_task(engine) {
+                let watch = last.insert(Watch {
+                    observer: self.observer,
+                    stopping: &self.stopping,
+                    engine,
+                    video: task.video,
+                    next_block: match &task.stage {
+                        Stage::Blocks(blocks) => Some(blocks.start.into()),
+                        Stage::Decode => None,
+                    },
+                });
+                let result = self.perform(worker, &task, watch);
+                self.conclude(&task, engine, result)?;
+            }
+            Ok(())
+        }));
+        if let Err(error) = served.unwrap_or_else(|panic| Err(Error::panicked(&*panic))) {
+            let (video, block) = last.map_or((0, None), |watch| (watch.video, watch.next_block));
+            let extent = self.trajectory.extent();
+            let pass = block.map(|next| (next.into_inner() / extent.stack).min(extent.passes - 1));
+            // The first cause is the one to report; the other thread's is only `Cancelled`.
+            self.lock().stop.get_or_insert(Stop { video, pass, error });
+            self.stopping.store(true, Relaxed);
+            self.changed.notify_all();
         }
     }
 
@@ -186,61 +210,43 @@ impl<T: Trajectory> Running<'_, T> {
             self.lock().denoised.remove(&task.video);
             return Ok(());
         };
-        let (buffer, executor) = (self.buffer(task.buffer)?, worker.executor());
+        // Only success puts it back: an engine that was given up on may yet wake and write to it.
+        let (buffer, extent) = (
+            self.lock().buffers[task.buffer].take(),
+            self.trajectory.extent(),
+        );
+        let buffer = buffer.map_or_else(|| Carrier::new(self.allocator, extent), Ok)?;
+        let executor = worker.executor();
         buffer.advance(self.trajectory, executor, task.video, blocks.clone(), watch)?;
-        if blocks.end == self.trajectory.extent().blocks() {
+        if blocks.end == extent.blocks() {
             let state = buffer.state.read()?.floats().into();
             self.lock().denoised.insert(task.video, state);
         }
+        self.lock().buffers[task.buffer] = Some(buffer);
         Ok(())
     }
 
-    /// Allocated on first use, since one engine alone needs only one.
-    fn buffer(&self, index: usize) -> Result<&Carrier> {
-        if let Some(buffer) = self.buffers[index].get() {
-            return Ok(buffer);
-        }
-        let buffer = Carrier::new(self.allocator, self.trajectory.extent())?;
-        Ok(self.buffers[index].get_or_init(|| buffer))
-    }
-
-    fn conclude(&self, task: &Task, watch: Watch<'_>, result: Result<()>) {
-        let mut shared = self.lock();
-        let (scheduler, now) = (&mut shared.scheduler, self.now());
-        match result {
-            Ok(()) => {
-                if scheduler.finish(watch.engine, now).is_some() {
-                    self.observer.video_done(&scheduler.record);
-                }
+    /// Passes on an error that no other engine can make good.
+    fn conclude(&self, task: &Task, engine: Engine, result: Result<()>) -> Result<()> {
+        let (scheduler, now) = (&mut self.lock().scheduler, self.now());
+        if let Err(error) = result {
+            let is_lost = match error {
+                _ if self.stopping.load(Relaxed) => return Err(error),
+                // A decoder reports an overflow this way too. The engine's next task will tell.
+                Error::Engine { .. } => task.stage != Stage::Decode,
+                Error::NotFinite { .. } if engine != Engine::Cpu => false,
+                _ => return Err(error),
+            };
+            if !scheduler.fail(engine, now, &error, is_lost) {
+                return Err(error);
             }
-            Err(error @ Error::Engine { .. })
-                if scheduler.fail(watch.engine, now, error.to_string()) =>
-            {
-                let failures = &scheduler.record.failures;
-                self.observer.engine_failed(&failures[failures.len() - 1]);
-            }
-            Err(error) => {
-                let pass = watch.next_block.into_inner() / self.trajectory.extent().stack;
-                let pass = pass.min(self.trajectory.extent().passes - 1);
-                // The first cause is the one to report; the other thread's is only `Cancelled`.
-                shared.stop.get_or_insert(Stop {
-                    video: task.video,
-                    pass: (task.stage != Stage::Decode).then_some(pass),
-                    error,
-                });
-                self.stopping.store(true, Relaxed);
-            }
+            let failures = &scheduler.record.failures;
+            self.observer.engine_failed(&failures[failures.len() - 1]);
+        } else if scheduler.finish(engine, now).is_some() {
+            self.observer.video_done(&scheduler.record);
         }
         self.changed.notify_all();
-    }
-}
-
-/// Keeps the other threads from waiting for one that has panicked.
-struct StopOnPanic<'a, 'b, T>(&'a Running<'b, T>);
-
-impl<T> Drop for StopOnPanic<'_, '_, T> {
-    fn drop(&mut self) {
-        self.0.stopping.fetch_or(thread::panicking(), Relaxed);
+        Ok(())
     }
 }
 
@@ -250,12 +256,16 @@ struct Watch<'a> {
     stopping: &'a AtomicBool,
     engine: Engine,
     video: usize,
-    next_block: AtomicUsize,
+    /// `None` in the decoder.
+    next_block: Option<AtomicUsize>,
 }
 
 impl Monitor for Watch<'_> {
     fn block_done(&self, _in_stack: usize) {
-        let block = self.next_block.fetch_add(1, Relaxed);
+        let block = self
+            .next_block
+            .as_ref()
+            .map_or(0, |n| n.fetch_add(1, Relaxed));
         self.observer.block_done(self.engine, self.video, block);
     }
 

@@ -7,6 +7,8 @@ use crate::{Engine, Error, Result, plan::Rates};
 
 /// Hand-off buffers: the GPU fills one while the NPU works in the other.
 pub(super) const BUFFERS: usize = 2;
+/// The engines that may take over blocks, the faster first.
+const ACCELERATORS: [Engine; 2] = [Engine::Npu, Engine::Gpu];
 
 /// How videos are spread over the engines.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,6 +68,8 @@ struct Job {
     route: Route,
     running_since: Option<f64>,
     buffer: usize,
+    /// The engines that failed at its blocks, and those that failed to decode it.
+    failed: [Vec<Engine>; 2],
 }
 
 impl Job {
@@ -89,6 +93,8 @@ pub(super) struct Scheduler {
     unstarted: std::ops::Range<usize>,
     jobs: Vec<Job>,
     alive: Vec<Engine>,
+    /// The engines that may take over a decode.
+    pub(super) decoders: Vec<Engine>,
     pub(super) record: Record,
 }
 
@@ -120,6 +126,7 @@ impl Scheduler {
             unstarted: 0..videos,
             jobs: Vec::new(),
             alive: engines.to_vec(),
+            decoders: ACCELERATORS.to_vec(),
             record: Record::default(),
         };
         let routes = [Engine::Gpu, Engine::Npu].map(|engine| scheduler.planned_route(engine));
@@ -177,39 +184,57 @@ impl Scheduler {
         self.record.videos.last()
     }
 
-    /// Retires `engine`, whose task failed, and moves its work. Returns false if no engine can
-    /// take it. Every video still equals the one that some single cut makes.
-    pub(super) fn fail(&mut self, engine: Engine, now: f64, message: String) -> bool {
+    /// Gives the video at which `engine` failed to another, and all its other work too if it
+    /// `is_lost`. Returns false if none can take it. Every video still equals the one that some
+    /// single cut makes.
+    pub(super) fn fail(&mut self, engine: Engine, now: f64, error: &Error, is_lost: bool) -> bool {
         let (index, _) = self.stop_running(engine);
+        self.alive.retain(|&alive| alive != engine || !is_lost);
+        let job = &mut self.jobs[index];
+        let in_decoder = job.route[0].1 == Stage::Decode;
+        let failed = &mut job.failed[usize::from(in_decoder)];
+        failed.push(engine);
+        let first = |able: &[Engine], but: &[Engine]| {
+            let is_fit = |one: &Engine| self.alive.contains(one) && !but.contains(one);
+            able.iter().copied().find(is_fit)
+        };
+        let successor = match in_decoder {
+            true => first(&self.decoders, failed),
+            false => first(&ACCELERATORS, failed),
+        };
         self.record.failures.push(Failure {
             engine,
-            video: self.jobs[index].record.video,
+            video: job.record.video,
             time: now,
-            message,
+            message: error.to_string(),
+            is_lost,
+            in_decoder,
+            successor,
         });
-        self.alive.retain(|&alive| alive != engine);
-        let Some(&survivor) = self.alive.iter().min().filter(|&&e| e != Engine::Cpu) else {
+        let Some(successor) = successor else {
             return false;
         };
-        self.tuner = None;
-        let job = &mut self.jobs[index];
-        if let Stage::Blocks(_) = job.route[0].1 {
+        if in_decoder {
+            job.route[0].0 = successor;
+        } else {
             // The blocks work in place, so the hidden state is lost: start again.
             job.record.spans.clear();
             job.route.drain(..job.route.len() - 1);
-            job.route
-                .push_front((survivor, Stage::Blocks(0..self.blocks)));
+            (job.route).push_front((successor, Stage::Blocks(0..self.blocks)));
         }
-        for (owner, _) in self.jobs.iter_mut().flat_map(|job| &mut job.route) {
-            if *owner == engine {
-                *owner = survivor;
+        if is_lost {
+            let decoder = first(&self.decoders, &[]).unwrap_or(successor);
+            for (owner, stage) in self.jobs.iter_mut().flat_map(|job| &mut job.route) {
+                match stage {
+                    _ if *owner != engine => {}
+                    Stage::Blocks(_) => *owner = successor,
+                    Stage::Decode => *owner = decoder,
+                }
             }
+            let planned = self.decoder().filter(|&planned| planned != engine);
+            let (engine, decode_on) = (successor, planned.unwrap_or(decoder));
+            (self.schedule, self.tuner) = (Schedule::Only { engine, decode_on }, None);
         }
-        let planned = self.decoder().filter(|&decoder| decoder != engine);
-        self.schedule = Schedule::Only {
-            engine: survivor,
-            decode_on: planned.unwrap_or(survivor),
-        };
         true
     }
 
@@ -259,7 +284,8 @@ impl Scheduler {
         let route = self.planned_route(engine);
         let is_free = |&buffer: &usize| !self.jobs.iter().any(|job| job.holds(buffer));
         let buffer = (0..BUFFERS).find(is_free).ok_or(None)?;
-        if route[0].0 != engine || route.iter().any(|&(later, _)| self.has_backlog(later)) {
+        // Off the route too: videos that were handed over must not pile up.
+        if route[0].0 != engine || self.alive.iter().any(|&one| self.has_backlog(one)) {
             return Err(None);
         }
         if let Some(start) = self.just_in_time(&route).filter(|&start| start > now) {
@@ -272,6 +298,7 @@ impl Scheduler {
             route,
             running_since: None,
             buffer,
+            failed: Default::default(),
         });
         Ok(())
     }

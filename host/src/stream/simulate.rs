@@ -31,13 +31,14 @@ pub fn simulate(
             match scheduler.next(engine, now) {
                 Next::Run(task) => {
                     changed = true;
+                    let simulated = Error::engine(engine, "simulated");
                     match seconds(engine, task.video, &task.stage) {
                         Some(time) if time.is_finite() && time >= 0.0 => {
                             running.push((engine, now + time));
                         }
                         Some(time) => return Err(Error::Invalid(format!("a stage of {time} s"))),
-                        None if scheduler.fail(engine, now, "simulated".into()) => {}
-                        None => return Err(Error::engine(engine, "simulated")),
+                        None if scheduler.fail(engine, now, &simulated, true) => {}
+                        None => return Err(simulated),
                     }
                 }
                 Next::Wait(Some(until)) => wake = wake.min(until),

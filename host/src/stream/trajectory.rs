@@ -75,7 +75,7 @@ pub trait Worker: Send {
     /// Turns the final state of `video` into its result.
     ///
     /// # Errors
-    /// After [`Error::Engine`] the other engine is asked; any other error stops the stream.
+    /// After [`Error::Engine`] another engine is asked; any other error stops the stream.
     fn decode(&mut self, video: usize, state: &[f32], monitor: &dyn Monitor) -> Result<()>;
 
     /// What a stream calls: [`decode`](Self::decode), with the block executions that the GPU ran.
@@ -88,6 +88,11 @@ pub trait Worker: Send {
         monitor: &dyn Monitor,
     ) -> Result<()> {
         self.decode(video, state, monitor)
+    }
+
+    /// Whether it may take over a decode from another engine.
+    fn can_decode(&self) -> bool {
+        true
     }
 
     /// Estimates the seconds of [`decode`](Self::decode), for [`measure_rates`](super::measure_rates).

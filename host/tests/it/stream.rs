@@ -207,7 +207,7 @@ fn a_failure_at_any_moment_is_made_good_by_the_other_engine() {
 #[test]
 fn when_both_engines_fail_the_latent_in_hand_is_returned() {
     let hook = |engine, operation| match (engine, operation) {
-        (Engine::Gpu, 5) | (Engine::Npu, 7) => Err(Error::engine(engine, "planted")),
+        (Engine::Gpu, 5..) | (Engine::Npu, 7..) => Err(Error::engine(engine, "planted")),
         _ => Ok(()),
     };
     let outcome = run(&hook, &heterovdiff_host::Unwatched);
@@ -217,15 +217,56 @@ fn when_both_engines_fail_the_latent_in_hand_is_returned() {
 }
 
 #[test]
-fn a_value_that_is_not_finite_stops_the_stream_and_is_placed() {
+fn an_overflow_at_any_moment_moves_that_video_alone() {
+    // The NPU's eighth operation is a decode.
+    let moments = (0..25).map(|at| (Engine::Gpu, at));
+    for (failing, moment) in moments.chain((0..7).map(|at| (Engine::Npu, at))) {
+        let hook = |engine, operation| match (engine, operation) == (failing, moment) {
+            true => Err(Error::NotFinite { engine, block: 1 }),
+            false => Ok(()),
+        };
+        let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
+        assert!(stop.is_none() && record.videos.len() == 6, "{moment}");
+        let [failure] = &record.failures[..] else {
+            panic!("{:?}", record.failures);
+        };
+        for made in &record.videos {
+            let cut = match failing {
+                _ if made.video != failure.video => 5,
+                Engine::Gpu => 0,
+                _ => EXTENT.blocks(),
+            };
+            assert_eq!(made.cut(), cut, "{failing} at {moment}");
+        }
+    }
+}
+
+#[test]
+fn a_video_that_overflows_on_both_engines_stops_the_stream_and_is_placed() {
+    // The NPU's eight operations on video 0, and then block 6 of video 1.
     let hook = |engine, operation| match (engine, operation) {
-        (Engine::Npu, 12) => Err(Error::NotFinite { engine, block: 1 }),
+        (Engine::Gpu, 5) | (Engine::Npu, 14) => Err(Error::NotFinite { engine, block: 1 }),
         _ => Ok(()),
     };
     let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
     let stop = stop.unwrap();
-    assert_eq!(record.videos.len(), 1);
-    assert_eq!((stop.video, stop.pass), (1, Some(2)));
+    assert_eq!((record.videos.len(), record.failures.len()), (1, 2));
+    assert_eq!((stop.video, stop.pass), (1, Some(1)));
+}
+
+#[test]
+fn the_latent_survives_a_panic_and_a_cancel_in_the_decoder() {
+    for panics in [true, false] {
+        let hook = |engine, operation| match (engine, operation) {
+            (Engine::Npu, 7) if panics => panic!("planted"),
+            (Engine::Npu, 7) => Err(Error::Cancelled),
+            _ => Ok(()),
+        };
+        let outcome = run(&hook, &heterovdiff_host::Unwatched);
+        let said = outcome.stop.unwrap().error.to_string();
+        assert!(said.ends_with(if panics { "planted" } else { "cancelled" }));
+        assert_eq!(outcome.undecoded, [(0, vec![expected(0, 5)])]);
+    }
 }
 
 #[test]

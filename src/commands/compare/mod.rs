@@ -85,6 +85,9 @@ pub fn run(args: Args) -> Result<()> {
     decoder.check(Engine::Cpu)?;
     let mut pipeline = Pipeline::new(quantised, &args.engines.options());
     let setup = pipeline.prepare(&job, &Unwatched)?;
+    if let Some(reason) = &setup.no_npu {
+        anyhow::bail!("{reason}");
+    }
     let mut paths = vec![
         ("npu", Placement::Npu),
         ("gpu", Placement::Gpu),

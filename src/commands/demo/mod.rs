@@ -11,6 +11,7 @@ use heterovdiff::host::stream::Observer;
 use heterovdiff::host::{self, Engine, Weights};
 use heterovdiff::wan::{Clip, Embeddings, Model};
 use heterovdiff::{Denoised, Job, Pipeline, Videos};
+use heterovdiff_pipeline::Warnings;
 use heterovdiff_video::VideoWriter;
 use indicatif::ProgressBar;
 use serde_json::json;
@@ -103,11 +104,14 @@ pub fn run(args: Args) -> Result<()> {
 
     let weights = pipeline.weights().map_or(0, Weights::bytes);
     let failures = &report.record.failures;
-    for failure in failures {
-        eprintln!("warning: {}; the other engine took over", failure.message);
+    let warnings = Warnings::default();
+    for warning in failures.iter().filter_map(|one| warnings.of_failure(one)) {
+        eprintln!("warning: {warning}");
     }
     let sharing = if let Some(reason) = &setup.no_gpu {
         Err(format!("The NPU ran alone: {reason}.\n{HOW_TO_GET_OPENCL}"))
+    } else if let Some(reason) = &setup.no_npu {
+        Err(format!("The GPU ran alone: {reason}."))
     } else if !failures.is_empty() || report.record.videos.iter().all(|made| made.cut() == 0) {
         Err("The engines did not share the work, so no weight memory was saved.".into())
     } else if pipeline.copied_bytes() > 0 {
@@ -120,6 +124,7 @@ pub fn run(args: Args) -> Result<()> {
             "version": 1,
             "engines": setup.engines,
             "no_gpu": setup.no_gpu,
+            "no_npu": setup.no_npu,
             "weight_bytes": weights,
             "saved_bytes": sharing.unwrap_or(0),
             "failures": failures,

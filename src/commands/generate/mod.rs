@@ -7,6 +7,7 @@ mod outputs;
 mod progress;
 mod report;
 mod rescue;
+mod way_out;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -14,10 +15,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use heterovdiff::{
     Denoised, Error, Job, Pipeline, Placement, Report, Setup, Videos,
     decoding::{Preview, VideoDecoder},
-    host::{self, Weights, remote},
+    host::{self, Weights, remote, stream::Record},
     wan::{self, Clip, Embeddings, Model},
 };
 use heterovdiff_layout::Expert;
+use heterovdiff_pipeline::Warnings;
 use heterovdiff_video::VideoWriter;
 
 use self::{
@@ -72,7 +74,8 @@ pub fn run(args: Args) -> Result<()> {
     if job.is_guided() {
         job.negative = Some(files.prompts.negative(&model, negative)?);
     }
-    let setup = pipeline.prepare(&job, &Interruptible)?;
+    let setup = pipeline.prepare(&job, &Interruptible);
+    let setup = setup.map_err(|error| way_out::advise(request, error, &[]))?;
     announce(&files, &setup);
     if setup.emulates_npu && !files.videos.is_empty() {
         warn_if_slow(&model, &job);
@@ -199,11 +202,8 @@ fn connect_gpu(request: &Request, pipeline: &mut Pipeline) -> Result<Option<GpuP
 }
 
 fn announce(files: &Files<'_>, setup: &Setup) {
-    if let Some(reason) = &setup.no_gpu {
-        eprintln!("warning: {reason}; running on the NPU alone");
-    }
-    if let Some(reason) = &setup.decoder_moved {
-        eprintln!("warning: {reason}");
+    for warning in Warnings::of_setup(setup) {
+        eprintln!("warning: {warning}");
     }
     if files.request.quiet {
         return;
@@ -236,9 +236,7 @@ fn warn_if_slow(model: &Model, job: &Job<'_>) {
 /// Keeps what there is, whether or not the stream came to its end.
 fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Result<()> {
     let (request, record) = (files.request, &outcome.record);
-    let mut error = outcome
-        .stop
-        .map(|stop| explain(files, record.videos.len(), stop));
+    let mut error = outcome.stop.map(|stop| explain(files, record, stop));
     for (place, latent) in outcome.undecoded {
         let video = files.videos[place];
         let kept = rescue::keep_latent(&files.outputs, video, files.clip, &latent);
@@ -265,16 +263,17 @@ fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Resu
     reported.into_iter().chain(traced).collect()
 }
 
-fn explain(files: &Files<'_>, made: usize, stop: Error) -> anyhow::Error {
+fn explain(files: &Files<'_>, record: &Record, stop: Error) -> anyhow::Error {
     let count = files.prompts.count();
-    let done = count - files.videos.len() + made;
+    let done = count - files.videos.len() + record.videos.len();
+    let advised = |stop| way_out::advise(files.request, stop, &record.failures);
     match stop {
         _ if stop.is_cancelled() => {
             anyhow!("interrupted with {done} of {count} videos made; --resume makes the rest")
         }
         Error::Stopped { video, .. } if count > 1 => {
-            anyhow!("video {} of {count}: {stop}", files.videos[video] + 1)
+            advised(stop).context(format!("video {} of {count}", files.videos[video] + 1))
         }
-        _ => stop.into(),
+        _ => advised(stop),
     }
 }

@@ -11,6 +11,7 @@ use heterovdiff::host::{
     Engine,
     stream::{Failure, Observer, Record},
 };
+use heterovdiff_pipeline::Warnings;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{
@@ -29,6 +30,7 @@ pub struct Progress<'a> {
     blocks: u64,
     /// Of the video being decoded, in blocks.
     decoded: AtomicU64,
+    warnings: Warnings,
 }
 
 impl<'a> Progress<'a> {
@@ -54,6 +56,7 @@ impl<'a> Progress<'a> {
             bar,
             blocks,
             decoded,
+            warnings: Warnings::default(),
         }
     }
 
@@ -117,8 +120,9 @@ impl Observer for Progress<'_> {
     }
 
     fn engine_failed(&self, failure: &Failure) {
-        let line = format!("warning: {}; the other engine takes over", failure.message);
-        self.bar.suspend(|| eprintln!("{line}"));
+        if let Some(warning) = self.warnings.of_failure(failure) {
+            self.bar.suspend(|| eprintln!("warning: {warning}"));
+        }
     }
 
     fn is_cancelled(&self) -> bool {

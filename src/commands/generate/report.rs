@@ -44,6 +44,7 @@ impl<'a> Reporter<'a> {
             "blocks": blocks,
             "schedule": setup.placement,
             "no_gpu": setup.no_gpu,
+            "no_npu": setup.no_npu,
             "weight_bytes": weight_bytes,
             "engines": setup.engines.iter().map(|(engine, device)| json!({ "engine": engine, "device": device })).collect::<Value>(),
         });

@@ -8,11 +8,11 @@ use super::{CPU, MODEL, VAE, video_of};
 use crate::support::*;
 
 /// FP32 holds a number made of this byte, and the NPU's FP16 does not.
-const HUGE: u8 = 0x7B;
+pub const HUGE: u8 = 0x7B;
 const NAN: u8 = 0xFF;
 
 /// The golden VAE, with `byte` throughout its first bias.
-fn broken_vae(byte: u8) -> (Folder, PathBuf) {
+pub fn broken_vae(byte: u8) -> (Folder, PathBuf) {
     let mut bytes = read(&Golden::small().checkpoint().join(VAE));
     let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
     let bias = tensors.tensor("decoder.conv_in.bias").unwrap().data();

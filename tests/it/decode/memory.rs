@@ -112,7 +112,7 @@ fn a_dsp_with_room_for_the_decoder_but_not_beside_the_blocks_refuses_before_the_
 }
 
 #[test]
-fn decode_moves_to_the_gpu_if_the_dsp_has_no_room() {
+fn decode_moves_to_the_gpu_or_the_cpu_if_the_dsp_has_no_room() {
     let on_small_dsp = |flags: [&str; 2]| {
         let mut command = on_qemu(decode(&Golden::small()), "map=2");
         command.args(flags);
@@ -120,8 +120,10 @@ fn decode_moves_to_the_gpu_if_the_dsp_has_no_room() {
     };
     let (_, report) = video_of(&mut on_small_dsp(["--gpu", ""]));
     assert_eq!(report["decode_on"], "gpu");
-    let folder = Folder::new();
+    let (folder, words) = (Folder::new(), ["MiB do not fit", "address space"]);
+    let mut named = on_small_dsp(["--decode-on", "npu"]);
+    named.flag("-o", folder.join("v.y4m")).refuses(&words);
     let mut without_gpu = on_small_dsp(["--gpu", "none"]);
-    without_gpu.flag("-o", folder.join("v.y4m"));
-    without_gpu.refuses(&["MiB do not fit", "address space"]);
+    let report = without_gpu.flags("--json -o").arg(folder.join("v.y4m"));
+    assert_mentions(&report.warns(&words), &[r#""decode_on": "cpu""#]);
 }

@@ -2,7 +2,7 @@
 
 mod accuracy;
 mod command;
-mod failures;
+pub mod failures;
 mod memory;
 mod real_size;
 mod taehv;

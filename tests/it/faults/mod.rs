@@ -1,5 +1,6 @@
 //! Faults of disks, engines and limits, none of which may give a wrong video, a hang or lost work.
 
 mod console;
+mod hand_over;
 mod no_thread;
 mod threads;

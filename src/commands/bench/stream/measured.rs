@@ -55,7 +55,7 @@ impl Measured {
         };
         let mut pipeline = Pipeline::new(Arc::new(model), &options);
         let setup = pipeline.prepare(&job, &Unwatched)?;
-        if let Some(reason) = setup.no_gpu {
+        if let Some(reason) = setup.no_gpu.as_ref().or(setup.no_npu.as_ref()) {
             bail!("{reason}; --simulate needs no engine");
         }
         let videos = args.videos.unwrap_or(10).into();

@@ -1,0 +1,38 @@
+//! What to tell a user when one engine takes over from another.
+
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
+
+use crate::Setup;
+use crate::host::{Engine, stream::Failure};
+
+/// The warnings of one stream.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct Warnings {
+    /// The engine, whether it was lost, and whether it was decoding.
+    given: Mutex<BTreeSet<(Engine, bool, bool)>>,
+}
+
+impl Warnings {
+    /// One for each engine that a job must do without.
+    pub fn of_setup(setup: &Setup) -> impl Iterator<Item = String> {
+        let missing = [(&setup.no_gpu, Engine::Npu), (&setup.no_npu, Engine::Gpu)];
+        let missing = missing.into_iter().filter_map(|(reason, left)| {
+            Some(format!("{}; running on the {left} alone", reason.as_ref()?))
+        });
+        missing.chain(setup.decoder_moved.clone())
+    }
+
+    /// Only for the first of its kind, since an engine may overflow on every video.
+    pub fn of_failure(&self, failure: &Failure) -> Option<String> {
+        let (message, successor) = (&failure.message, failure.successor?);
+        let mut given = self.given.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_first = given.insert((failure.engine, failure.is_lost, failure.in_decoder));
+        is_first.then(|| match (failure.is_lost, failure.in_decoder) {
+            (true, _) => format!("{message}; the {successor} takes over"),
+            (_, true) => format!("{message}; the {successor} decodes this video, and any like it"),
+            _ => format!("{message}; the {successor} makes this video again, and any like it"),
+        })
+    }
+}
