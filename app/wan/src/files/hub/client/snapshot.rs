@@ -1,0 +1,231 @@
+//! One commit as a tree whose files are downloaded when opened, so none is fetched in vain.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use indicatif::HumanBytes;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::cache::{Cache, linked_hash};
+use super::console::notice;
+use super::download::Download;
+use super::hash::Hash;
+use super::http::Hub;
+use super::listing::{Entry, Listing, describe};
+use super::retry::{Failure, Kind};
+use super::verifier::Verifier;
+use super::{Address, settings};
+use crate::files::location::Tree;
+use crate::files::{Blob, refuse_by_name};
+use crate::{Error, Result};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'/')
+    .remove(b'.')
+    .remove(b'-')
+    .remove(b'_');
+
+pub(super) struct Snapshot {
+    repository: String,
+    revision: String,
+    listing: Listing,
+    paths: Vec<PathBuf>,
+    cache: Cache,
+    /// Or why nothing can be downloaded.
+    hub: Result<Hub, String>,
+}
+
+impl Snapshot {
+    pub(super) fn new(
+        address: &Address<'_>,
+        listing: Listing,
+        cache: Cache,
+        hub: Result<Hub, String>,
+    ) -> Self {
+        // Any other name could lead out of the cache, or garble a message.
+        let is_plain = |name: &&String| {
+            !name.contains(char::is_control)
+                && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
+        };
+        let names = listing.files.keys().filter(is_plain);
+        let root = Path::new(&address.repository);
+        Self {
+            repository: address.repository.clone(),
+            revision: address.revision.to_owned(),
+            paths: names.map(|name| root.join(name)).collect(),
+            listing,
+            cache,
+            hub,
+        }
+    }
+
+    fn link(&self, name: &str) -> PathBuf {
+        self.cache.snapshot(&self.listing.commit).join(name)
+    }
+
+    fn entry(&self, name: &str) -> Option<&Entry> {
+        self.listing.files.get(name)?.as_ref()
+    }
+
+    /// A sound copy in the cache. Another commit may have brought its blob.
+    fn find(&self, name: &str, hash: &Hash, verifier: &mut Verifier) -> Result<Option<PathBuf>> {
+        let (link, blob) = (self.link(name), self.cache.blob(hash));
+        let mut is_sound = |path: &Path| {
+            let verdict = verifier.is_sound(path);
+            verdict.map_err(|cause| Error::io(path.display(), cause))
+        };
+        if is_sound(&link)? {
+            return Ok(Some(link));
+        }
+        Ok(is_sound(&blob)?.then(|| self.linked(name, hash)))
+    }
+
+    /// A blob's path in the snapshot or, if the cache takes no link, its own.
+    fn linked(&self, name: &str, hash: &Hash) -> PathBuf {
+        match self.cache.link(&self.listing.commit, name, hash) {
+            Ok(()) => self.link(name),
+            Err(_) => self.cache.blob(hash),
+        }
+    }
+
+    /// The listing's word for a file or, failing that, the name of the blob that it links to.
+    fn known_hash(&self, name: &str) -> Option<Hash> {
+        let listed = self.entry(name).map(|entry| entry.hash().clone());
+        listed.or_else(|| linked_hash(&self.link(name)))
+    }
+
+    fn offline(&self, name: &str, why: &str) -> Result<PathBuf> {
+        let (link, file) = (self.link(name), format!("{}/{name}", self.repository));
+        let absent = format!("{file} is not in the cache, and cannot be downloaded: {why}");
+        let Some(hash) = self.known_hash(name) else {
+            // A plain file that was copied here is trusted like any on disk.
+            return link.exists().then_some(link).ok_or(Error::Invalid(absent));
+        };
+        let mut verifier = Verifier::new(name, &hash, settings::own_cache());
+        if let Some(path) = self.find(name, &hash, &mut verifier)? {
+            return Ok(path);
+        }
+        let copies = [link, self.cache.blob(&hash)];
+        let copy = copies.iter().find_map(|path| path.canonicalize().ok());
+        let reason = format!(
+            "its hash is wrong; delete {}, and run again when it can be downloaded ({why})",
+            copy.ok_or(Error::Invalid(absent))?.display()
+        );
+        Err(Error::Damaged { file, reason })
+    }
+
+    fn online(&self, name: &str, hub: &Hub) -> Result<PathBuf> {
+        let (repository, commit) = (&self.repository, &self.listing.commit);
+        let failed = |Failure { kind, mut why }| {
+            if kind == Kind::Silent {
+                why.push_str(" (a slow mirror needs a longer HF_HUB_DOWNLOAD_TIMEOUT)");
+            }
+            if !matches!(kind, Kind::Lasting | Kind::Absent) {
+                why.push_str("; run again to resume the download");
+            }
+            Error::io(format!("{repository}/{name}"), io::Error::other(why))
+        };
+        let escaped = utf8_percent_encode(name, ESCAPED);
+        let route = &format!("{repository}/resolve/{commit}/{escaped}");
+        let entry = &match self.entry(name) {
+            Some(entry) => entry.clone(),
+            // A sound copy needs no question, which a gated repository might not answer.
+            None => match self.offline(name, "") {
+                Ok(path) if self.known_hash(name).is_some() => return Ok(path),
+                _ => describe(hub, route).map_err(failed)?,
+            },
+        };
+        let hash = entry.hash();
+        let mut verifier = Verifier::new(name, hash, settings::own_cache());
+        if let Some(path) = self.find(name, hash, &mut verifier)? {
+            return Ok(path);
+        }
+        let _lock = self.cache.lock(hash, name)?;
+        if let Some(path) = self.find(name, hash, &mut verifier)? {
+            return Ok(path);
+        }
+        self.make_room(name, entry)?;
+        let download = Download {
+            hub,
+            route,
+            name,
+            entry,
+        };
+        download.run(&self.cache, &verifier).map_err(failed)?;
+        Ok(self.linked(name, hash))
+    }
+
+    /// Removes a damaged blob, which Python would use, and checks that the file fits, with the
+    /// other shards of its model.
+    fn make_room(&self, name: &str, entry: &Entry) -> Result<()> {
+        let blobs = self.cache.blobs();
+        for folder in [&blobs, &self.cache.snapshot(&self.listing.commit)] {
+            fs::create_dir_all(folder).map_err(|cause| Error::io(folder.display(), cause))?;
+        }
+        let blob = self.cache.blob(entry.hash());
+        if blob.exists() {
+            notice(format!("{name} is damaged in the cache; fetching it again"));
+            _ = fs::remove_file(blob);
+        }
+        if !self.link(name).exists() {
+            _ = fs::remove_file(self.link(name));
+        }
+        let is_wanted = |other: &&String| {
+            *other != name
+                && shard_set(name).is_some_and(|set| shard_set(other) == Some(set))
+                && !self.link(other).exists()
+        };
+        let shards = self.listing.files.keys().filter(is_wanted);
+        let lacking = |entry: &Entry| {
+            let copies = [Cache::blob, Cache::partial].map(|path| path(&self.cache, entry.hash()));
+            let present = copies.iter().find_map(|path| path.metadata().ok());
+            (entry.size).saturating_sub(present.map_or(0, |file| file.len()))
+        };
+        let entries = shards.filter_map(|name| self.entry(name)).chain([entry]);
+        let needed = entries.map(lacking).fold(0, u64::saturating_add);
+        // Some network file systems report no size at all.
+        let disk = rustix::fs::statvfs(&blobs).ok();
+        let disk = disk.filter(|disk| disk.f_blocks > 0);
+        let free = disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+        if needed <= free {
+            return Ok(());
+        }
+        let why = format!(
+            "the download needs {} more, and only {} is free: make room, or set HF_HOME to a \
+             folder on a larger disk",
+            HumanBytes(needed),
+            HumanBytes(free)
+        );
+        let cause = io::Error::new(io::ErrorKind::StorageFull, why);
+        Err(Error::io(blobs.display(), cause))
+    }
+}
+
+/// What the names of all shards like `x-00002-of-00005.safetensors` share.
+fn shard_set(name: &str) -> Option<(&str, &str)> {
+    let (before, count) = name.rsplit_once("-of-")?;
+    Some((before.rsplit_once('-')?.0, count))
+}
+
+impl Tree for Snapshot {
+    fn paths(&self) -> Vec<&Path> {
+        self.paths.iter().map(PathBuf::as_path).collect()
+    }
+
+    fn open(&self, path: &Path) -> Result<Blob> {
+        refuse_by_name(path)?;
+        // By its parts, since the caller's spelling may have a doubled or trailing slash.
+        let name = path.strip_prefix(&self.repository).unwrap_or(path);
+        let name = PathBuf::from_iter(name).to_string_lossy().into_owned();
+        let local = match &self.hub {
+            Ok(hub) => {
+                let local = self.online(&name, hub)?;
+                // A read-only cache serves all the same.
+                _ = self.cache.save(&self.revision, &self.listing);
+                local
+            }
+            Err(why) => self.offline(&name, why)?,
+        };
+        Blob::open(&local)
+    }
+}
