@@ -69,6 +69,13 @@ impl VideoDecoder {
         }
     }
 
+    /// The decoder's weights and program.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn network(&self) -> &Decoder {
+        &self.decoder
+    }
+
     /// How `engine` would decode. Nothing large is allocated.
     ///
     /// # Errors

@@ -42,6 +42,8 @@ mod checkpoint;
 mod clip;
 mod config;
 pub mod decoder;
+#[doc(hidden)]
+pub mod digest;
 mod embeddings;
 mod files;
 mod fp32;

@@ -8,10 +8,11 @@ use heterovdiff_layout::{BlockLayout, BlockWeights, BlockWriter, Expert};
 use crate::artifact::Artifact;
 use crate::checkpoint::{self, Companions, Part};
 use crate::config::Config;
+use crate::digest::MergedLora;
 use crate::error::check_len;
 use crate::files::{Blob, Location, Tensors};
 use crate::patches::PatchLayers;
-use crate::{Fp32Block, Result, Schedule, Sources};
+use crate::{Fp32Block, Lora, Result, Schedule, Sources};
 
 /// An open model. It holds an index and a few small layers: weights are read when asked for.
 pub struct Model {
@@ -22,6 +23,7 @@ pub struct Model {
     pub(crate) artifact: Option<Artifact>,
     pub(crate) companions: Companions,
     pub(crate) patches: PatchLayers,
+    pub(crate) loras: Vec<MergedLora>,
 }
 
 /// Where a model's decoder comes from.
@@ -74,9 +76,11 @@ impl Model {
     }
 
     fn from_checkpoint(location: &Location, sources: &Sources) -> Result<Self> {
-        let (config, tensors) = checkpoint::open_denoiser(location, sources)?;
+        let (config, mut tensors) = checkpoint::open_denoiser(location)?;
+        let merge = |lora: &Lora| lora.merge_into(&mut tensors, sources);
+        let loras = sources.loras.iter().map(merge).collect::<Result<_>>()?;
         let companions = Companions::new(Some(location), sources)?;
-        Self::assemble(config, tensors, None, companions)
+        Self::assemble(config, tensors, loras, None, companions)
     }
 
     fn from_artifact(file: &Blob, sources: &Sources) -> Result<Self> {
@@ -88,12 +92,14 @@ impl Model {
         }
         let companions = Companions::new(None, sources)?;
         let (artifact, config, tensors) = Artifact::open(file)?;
-        Self::assemble(config, tensors, Some(artifact), companions)
+        let loras = artifact.manifest.loras.clone();
+        Self::assemble(config, tensors, loras, Some(artifact), companions)
     }
 
     fn assemble(
         config: Config,
         tensors: Tensors,
+        loras: Vec<MergedLora>,
         artifact: Option<Artifact>,
         companions: Companions,
     ) -> Result<Self> {
@@ -104,6 +110,7 @@ impl Model {
             tensors,
             artifact,
             companions,
+            loras,
         })
     }
 

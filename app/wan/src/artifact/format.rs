@@ -5,6 +5,7 @@ use heterovdiff_layout::REGION_ALIGN;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Named};
+use crate::digest::MergedLora;
 
 /// Like PNG's, it shows a transfer that changed line ends or dropped the top bit.
 pub(super) const MAGIC: [u8; 8] = *b"\x89HVD\r\n\x1a\n";
@@ -49,10 +50,12 @@ impl Header {
 
 /// The JSON that ends the file. Readers ignore keys and sections that they do not know.
 #[derive(Deserialize, Serialize)]
-pub(super) struct Manifest {
+pub(crate) struct Manifest {
     pub(super) generator: String,
     pub(super) denoiser: Config,
     pub(super) calibrated: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) loras: Vec<MergedLora>,
     pub(super) schedule: Option<StoredSchedule>,
     pub(super) sections: Vec<Section>,
 }

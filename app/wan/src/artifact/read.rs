@@ -15,7 +15,7 @@ const MAX_DECODER_PROGRAM: u64 = 16 << 20;
 
 pub(crate) struct Artifact {
     pub(super) file: Blob,
-    pub(super) manifest: Manifest,
+    pub(crate) manifest: Manifest,
     pub(crate) schedule: Option<Schedule>,
 }
 
@@ -61,6 +61,14 @@ impl Artifact {
             program: program.to_vec_within(MAX_DECODER_PROGRAM)?,
             weights: self.contents(format::DECODER_WEIGHTS)?,
         })
+    }
+
+    /// Those of every section but the decoder's, which `--vae` may replace.
+    pub(crate) fn denoiser_checksums(&self) -> Vec<u32> {
+        let decoder = [format::DECODER_PROGRAM, format::DECODER_WEIGHTS];
+        let sections = self.manifest.sections.iter();
+        let own = sections.filter(|section| !decoder.contains(&&*section.name));
+        own.map(|section| section.crc32).collect()
     }
 
     fn damaged(&self, reason: impl std::fmt::Display) -> Error {

@@ -63,6 +63,7 @@ impl Model {
             generator: concat!("heterovdiff ", env!("CARGO_PKG_VERSION")).into(),
             denoiser: self.config.clone(),
             calibrated: options.static_scales.is_some() || self.is_calibrated(),
+            loras: self.loras.clone(),
             schedule: schedule.as_ref().map(stored),
             sections: Vec::new(),
         })

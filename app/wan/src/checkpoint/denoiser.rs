@@ -4,7 +4,7 @@ use heterovdiff_layout::{Expert, Projection, tile};
 use serde_json::json;
 
 use super::block::{adapter_names, block_tensors};
-use super::{Part, Sources, check_inventory, count_layers, names};
+use super::{Part, check_inventory, count_layers, names};
 use crate::clip::LATENT_CHANNELS;
 use crate::config::{self, Config, embedder};
 use crate::files::{Location, Settings, Tensors};
@@ -21,7 +21,7 @@ const USUAL_HEAD_DIM: usize = 128;
 const ONLY_T2V: &str = "only Wan2.1 text-to-video models are supported";
 
 /// The config, and tensors that are known to fit it.
-pub(crate) fn open_denoiser(checkpoint: &Location, sources: &Sources) -> Result<(Config, Tensors)> {
+pub(crate) fn open_denoiser(checkpoint: &Location) -> Result<(Config, Tensors)> {
     let second_expert = checkpoint.find(&["transformer_2", "high_noise_model"]);
     if second_expert.is_some() {
         let message = format!("{checkpoint} is Wan2.2; {ONLY_T2V}");
@@ -33,7 +33,7 @@ pub(crate) fn open_denoiser(checkpoint: &Location, sources: &Sources) -> Result<
         check_settings(&Settings::read(&config.open()?)?)?;
     }
     let part = Part::open(&location, &["ffn_dim"])?.renamed(names::denoiser)?;
-    let (settings, mut tensors) = (part.settings(), part.tensors);
+    let (settings, tensors) = (part.settings(), part.tensors);
     check_kind(&settings, &tensors)?;
     let config = read_config(&settings, &tensors)?;
     let layout = config
@@ -45,9 +45,6 @@ pub(crate) fn open_denoiser(checkpoint: &Location, sources: &Sources) -> Result<
     }
     let what = format!("a Wan2.1 model of {} blocks", config.blocks);
     check_inventory(&tensors, &expected, &what)?;
-    for lora in &sources.loras {
-        lora.merge_into(&mut tensors, sources)?;
-    }
     Ok((config, tensors))
 }
 

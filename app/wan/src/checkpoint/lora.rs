@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::names::original_layer;
 use crate::config::embedder;
+use crate::digest::{Digest, MergedLora};
 use crate::error::excerpt;
 use crate::files::{Location, Settings, Tensors};
 use crate::{Error, Result, Sources};
@@ -54,7 +55,7 @@ impl Lora {
         }
     }
 
-    pub(super) fn merge_into(&self, model: &mut Tensors, sources: &Sources) -> Result<()> {
+    pub(crate) fn merge_into(&self, model: &mut Tensors, sources: &Sources) -> Result<MergedLora> {
         if !self.strength.is_finite() {
             return Err(Error::not_finite("a LoRA's strength"));
         }
@@ -68,7 +69,8 @@ impl Lora {
         }
         let lora = Tensors::parse(&file.open()?)?;
         lora.refuse_fp8()?;
-        let recipe = Recipe::find(&file, &lora)?;
+        let training = Training::find(&file, &lora)?;
+        let mut parts = vec![Digest::of_tensors(&lora, Digest::of_blob)?];
         for (layer, keys) in group_by_layer(&lora, model)? {
             let [Some(down), Some(up), alpha] = keys else {
                 let label = lora.label();
@@ -77,13 +79,19 @@ impl Lora {
             let rank = lora.extent(down)?[0] as f32;
             let scale = match alpha {
                 Some(alpha) => lora.scalar(alpha)? / rank,
-                None => recipe.scale(&layer, rank)?,
+                None => training.scale(&layer, rank)?,
             };
+            parts.push(Digest::of(&[scale]));
             for weight in weights_of(&layer, model) {
                 model.add_low_rank(&weight, &lora, [down, up], self.strength * scale)?;
             }
         }
-        Ok(())
+        let name = self.path.file_name().unwrap_or_default();
+        Ok(MergedLora {
+            name: name.to_string_lossy().into(),
+            strength: self.strength,
+            digest: Digest::joined(parts),
+        })
     }
 }
 
@@ -158,9 +166,9 @@ fn group_by_layer<'a>(
 }
 
 /// PEFT's settings, which hold the alpha of files that have no alpha tensors.
-struct Recipe(Settings);
+struct Training(Settings);
 
-impl Recipe {
+impl Training {
     fn find(file: &Location, lora: &Tensors) -> Result<Self> {
         let beside = file.parent().find(&["adapter_config.json"]);
         let mut settings = match (lora.note("lora_adapter_metadata"), beside) {

@@ -14,6 +14,7 @@ pub use self::cpu::CpuEngine;
 use self::layer::Layer;
 use crate::checkpoint::Part;
 use crate::clip::LATENT_CHANNELS;
+use crate::digest::Digest;
 use crate::error::check_len;
 use crate::files::{Blob, Tensors};
 use crate::model::DecoderSource;
@@ -119,6 +120,21 @@ impl Decoder {
         let region = bytemuck::cast_slice_mut(&mut words);
         self.fill_weights(region)?;
         Ok(self.program.load_weights(region)?)
+    }
+
+    /// Of its weights.
+    #[doc(hidden)]
+    pub fn digest(&self) -> Result<Digest> {
+        let (tensors, layers) = match &self.weights {
+            WeightSource::Stored(blob) => return Digest::of_blob(blob),
+            WeightSource::Checkpoint(tensors, layers) => (tensors, layers),
+        };
+        let mut parts = Vec::new();
+        for layer in layers.iter().flatten() {
+            let ConvWeights { matrix, bias, gain } = layer.read(tensors)?;
+            parts.extend([matrix, bias, gain].map(|values| Digest::of(&values)));
+        }
+        Ok(Digest::joined(parts))
     }
 
     /// An engine for `plan`, which is of this decoder's program.

@@ -7,8 +7,9 @@ use super::prompts::{check_count, check_length};
 use super::tokenizer::Tokenizer;
 use crate::checkpoint::{Part, check_inventory, count_layers};
 use crate::config::Named;
+use crate::digest::Digest;
 use crate::error::check_finite;
-use crate::files::Tensors;
+use crate::files::{Blob, Tensors};
 use crate::math::{self, Attention, streamed_linear_in_groups};
 use crate::{Embeddings, Error, Model, Result};
 
@@ -36,6 +37,7 @@ const MAX_LAYERS: usize = 256;
 /// A model's tokenizer and text encoder.
 pub struct TextEncoder {
     tokenizer: Tokenizer,
+    tokenizer_file: Blob,
     tensors: Tensors,
     sizes: Sizes,
 }
@@ -71,6 +73,7 @@ impl Model {
         }
         Ok(TextEncoder {
             tokenizer,
+            tokenizer_file,
             tensors: part.tensors,
             sizes,
         })
@@ -93,6 +96,14 @@ impl TextEncoder {
     pub fn tokens(&self, prompt: &str) -> Result<Vec<u32>> {
         check_length("the prompt", prompt)?;
         self.tokenizer.tokens(prompt)
+    }
+
+    /// Of the tokenizer, and of samples of each tensor, since umT5-xxl has 22 GB.
+    #[doc(hidden)]
+    pub fn digest(&self) -> Result<Digest> {
+        let weights = Digest::of_tensors(&self.tensors, Digest::of_samples)?;
+        let tokenizer = Digest::of_blob(&self.tokenizer_file)?;
+        Ok(Digest::joined([weights, tokenizer]))
     }
 
     /// How many tokens at the end of `prompt` the model has no room for.
