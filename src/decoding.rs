@@ -47,10 +47,28 @@ impl Preview {
         fps: u32,
         monitor: &dyn Monitor,
     ) -> Result<()> {
-        let Self(decoder, clip) = self;
-        let mut video = VideoWriter::create(path, spec(*clip, fps)).map_err(Error::caller)?;
+        let video = VideoWriter::create(path, spec(self.1, fps)).map_err(Error::caller)?;
+        self.write_to(video, latent, monitor)
+    }
+
+    /// TAEHV.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn decoder(&self) -> &VideoDecoder {
+        &self.0
+    }
+
+    /// Like [`write`](Self::write), to a video that the caller has started.
+    #[doc(hidden)]
+    pub fn write_to(
+        &self,
+        mut video: VideoWriter,
+        latent: &[f32],
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
         let mut push = |frame: &[f32]| video.push(frame).map_err(Error::caller);
-        decoder.decode(None, latent, monitor, &mut push, &mut |_| {})?;
+        self.0
+            .decode(None, latent, monitor, &mut push, &mut |_| {})?;
         video.finish().map_err(Error::caller)
     }
 }

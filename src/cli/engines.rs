@@ -22,10 +22,10 @@ pub struct GpuSettings {
     device: GpuFlag,
     /// Quantise the GPU's activations with the scales that `calibrate` stored
     #[arg(long)]
-    static_scales: bool,
+    pub static_scales: bool,
     /// Blocks of the stack in which the GPU keeps attention probabilities in floating point
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
-    float_blocks: Vec<usize>,
+    pub float_blocks: Vec<usize>,
 }
 
 /// `--npu`.
@@ -82,6 +82,16 @@ impl DecodeOn {
             Self::Npu => Some(Engine::Npu),
             Self::Gpu => Some(Engine::Gpu),
             Self::Cpu => Some(Engine::Cpu),
+        }
+    }
+}
+
+impl From<Engine> for DecodeOn {
+    fn from(engine: Engine) -> Self {
+        match engine {
+            Engine::Npu => Self::Npu,
+            Engine::Gpu => Self::Gpu,
+            Engine::Cpu => Self::Cpu,
         }
     }
 }

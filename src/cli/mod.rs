@@ -6,4 +6,5 @@ pub mod interrupt;
 pub mod model;
 pub mod output;
 pub mod overwrite;
+pub mod recipe;
 pub mod study;

@@ -6,6 +6,8 @@ use anyhow::Result;
 use heterovdiff::wan::{Embeddings, Lora, Model, Sampling, Sources, read_prompts};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use super::recipe;
+
 /// `--model`, and the files that go with it.
 #[derive(clap::Args)]
 pub struct Named {
@@ -42,7 +44,7 @@ pub struct Parts {
     tokenizer: Option<PathBuf>,
     /// Merge a LoRA, at strength 1 unless one is given; may be repeated
     #[arg(long, value_name = "FILE[:STRENGTH]")]
-    lora: Vec<PathBuf>,
+    pub lora: Vec<PathBuf>,
 }
 
 impl Parts {
@@ -103,6 +105,17 @@ impl Steps {
         sampling.guidance = self.guidance;
         sampling.validate()?;
         Ok(sampling)
+    }
+}
+
+impl From<&recipe::Sampling> for Steps {
+    fn from(sampling: &recipe::Sampling) -> Self {
+        Self {
+            steps: sampling.steps,
+            shift: sampling.shift,
+            sigmas: sampling.sigmas.clone(),
+            guidance: Some(sampling.guidance),
+        }
     }
 }
 

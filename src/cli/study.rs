@@ -36,7 +36,7 @@ pub struct Study {
     pub prompts: Vec<String>,
     pub samples: usize,
     pub sampling: Sampling,
-    negative: Option<String>,
+    pub negative: Option<String>,
     seed: u64,
     clip: Clip,
 }

@@ -17,6 +17,7 @@ use heterovdiff_video::VideoWriter;
 
 use crate::cli::engines::{DecodeOn, GpuFlag, NpuFlag};
 use crate::cli::interrupt::{self, Interruptible};
+use crate::cli::recipe::{Decoding, Recipe, RecipeFlag, Stored};
 use crate::cli::{model::progress_bar, overwrite::spare_inputs};
 
 const TICKS: usize = 1000;
@@ -50,6 +51,8 @@ pub struct Args {
     npu: NpuFlag,
     #[command(flatten)]
     gpu: GpuFlag,
+    #[command(flatten)]
+    carried: RecipeFlag,
     /// Print the engine, the bands, the memory and the time as JSON
     #[arg(long)]
     json: bool,
@@ -68,16 +71,19 @@ pub fn run(args: Args) -> Result<()> {
     }
     // From here on a signal must not leave the half-written file.
     interrupt::catch();
-    let mut video = VideoWriter::create(&args.output, spec)?;
+    drop(VideoWriter::create(&args.output, spec)?);
     let mut engines = Engines::new(&args)?;
     let mut engine = engines.next().expect("there is the named one, or the CPU");
-    let (device, started) = loop {
+    let (video, device, started) = loop {
+        // Each engine starts a new file, so that the video is one engine's.
+        let recipe = args.recipe(&decoder, engine)?;
+        let mut video = args.carried.writer(&args.output, spec, recipe.as_slice())?;
         let attempt = engines
             .open(engine, &decoder)
             .and_then(|(backend, device)| {
                 let started = Instant::now();
                 args.decode(&decoder, backend, &device, &latent, &mut video)?;
-                Ok((device, started))
+                Ok((video, device, started))
             });
         let error = match attempt {
             Ok(done) => break done,
@@ -90,9 +96,6 @@ pub fn run(args: Args) -> Result<()> {
             None => bail!("{error}; the CPU may yet decode it, with --decode-on cpu"),
         };
         eprintln!("warning: {error}; decoding on the {engine}");
-        // The frames so far go, so that the video is one engine's.
-        drop(video);
-        video = VideoWriter::create(&args.output, spec)?;
     };
     let plan = decoder.plan(engine)?;
     video.finish()?;
@@ -120,6 +123,15 @@ impl Args {
         let optional = [&self.model, &self.vae, &self.decoding.taehv];
         let inputs = optional.into_iter().flatten().chain([&self.latent]);
         inputs.cloned().collect()
+    }
+
+    /// The video's, if the latent has one.
+    fn recipe(&self, decoder: &VideoDecoder, engine: Engine) -> Result<Option<Recipe>> {
+        let Ok(Some(Stored::Video(latent))) = Stored::read(&self.latent) else {
+            return Ok(None);
+        };
+        let decoding = Decoding::new(decoder, self.decoding.memory, self.fps)?;
+        Ok(Some(latent.decoded(decoding.on(engine))))
     }
 
     fn decoder(&self) -> Result<Decoder> {

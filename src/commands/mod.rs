@@ -36,7 +36,7 @@ pub enum Command {
     Calibrate(calibrate::Args),
     /// Measure each engine's error against FP32
     Compare(compare::Args),
-    /// Describe and verify an artifact
+    /// Describe and verify an artifact, or print a video's recipe
     Inspect(inspect::Args),
     /// Say which engines this machine has, and why one does not load
     Doctor(doctor::Args),

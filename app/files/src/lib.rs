@@ -12,6 +12,9 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 pub use staging::{StagedFile, resolve};
 
+/// What a PNG or safetensors file calls its recipe.
+pub const RECIPE_KEY: &str = "recipe";
+
 /// An error for which the request is at fault, not the disk.
 pub fn refuse<T>(reason: impl Into<String>) -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::InvalidInput, reason.into()))
@@ -27,9 +30,9 @@ pub fn open_regular(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// The start of a safetensors file whose F32 tensors then follow in this order. `note` is a key of
-/// its metadata, and that key's text.
-pub fn tensor_header(tensors: &[(String, Vec<usize>)], note: Option<(&str, &str)>) -> Vec<u8> {
+/// The start of a safetensors file whose F32 tensors then follow in this order. Its metadata
+/// holds `recipe`.
+pub fn tensor_header(tensors: &[(String, Vec<usize>)], recipe: Option<&str>) -> Vec<u8> {
     let mut end = 0;
     let entries = tensors.iter().map(|(name, shape)| {
         let start = end;
@@ -41,7 +44,7 @@ pub fn tensor_header(tensors: &[(String, Vec<usize>)], note: Option<(&str, &str)
         };
         (name.clone(), info)
     });
-    let notes = note.map(|(key, text)| [(key.into(), text.into())].into());
+    let notes = recipe.map(|text| [(RECIPE_KEY.into(), text.into())].into());
     let metadata = Metadata::new(notes, entries.collect()).expect("the offsets are consecutive");
     let mut json = serde_json::to_vec(&metadata).expect("names and numbers are valid JSON");
     json.resize(json.len().next_multiple_of(8), b' ');

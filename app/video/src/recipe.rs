@@ -8,20 +8,18 @@ use std::{
     path::Path,
 };
 
+pub(crate) use heterovdiff_files::RECIPE_KEY as KEY;
 use heterovdiff_files::open_regular;
 
-use crate::{Format, boxes, frames, pictures, refuse, tensor};
+use crate::{Format, boxes, frames, pictures, refuse, tensor, y4m};
 
-/// Its name in a PNG or safetensors file.
-pub(crate) const KEY: &str = "recipe";
 /// The longest recipe. With every byte escaped, it still fits in what is read at once.
 pub(crate) const MAX_BYTES: usize = 2 << 20;
 /// The most that is read at once, whatever a file says of itself.
 pub(crate) const MAX_READ: usize = 16 << 20;
 
-/// The text that [`VideoWriter::with_recipe`](crate::VideoWriter::with_recipe) stored in an MP4,
-/// PNG or safetensors file or a folder of frames, or `None` if the file is sound and has none.
-/// A Y4M file never has one. Nothing is decoded.
+/// The text that [`VideoWriter::with_recipe`](crate::VideoWriter::with_recipe) stored in a file
+/// or a folder of frames, or `None` if that is sound and has none. Nothing is decoded.
 ///
 /// # Errors
 /// If the file is missing, truncated or not what its ending says, or if a folder's frames have a
@@ -37,9 +35,8 @@ pub fn read_recipe(path: &Path) -> io::Result<Option<String>> {
         match Format::of(path) {
             Ok(Format::Mp4) => boxes::read_comment(&file),
             Ok(Format::Safetensors) => tensor::read_recipe(&file),
-            Ok(Format::Y4m) if read_range(&file, 0..9)? == b"YUV4MPEG2" => Ok(None),
-            Ok(Format::Y4m) => damaged("it is not a Y4M file"),
-            _ => refuse("it is not an MP4, PNG or safetensors file, or a folder of frames"),
+            Ok(Format::Y4m) => y4m::read_recipe(&file),
+            _ => refuse("it is not an MP4, Y4M, PNG or safetensors file, or a folder of frames"),
         }
     };
     recipe.or_else(|error| match error.kind() {

@@ -27,8 +27,7 @@ fn plane_bytes(spec: Spec) -> u64 {
 impl Tensor {
     pub(crate) fn new(mut file: StagedFile, spec: Spec, recipe: Option<&str>) -> io::Result<Self> {
         let shape = vec![1, 3, spec.frames, spec.height, spec.width];
-        let note = recipe.map(|text| (recipe::KEY, text));
-        file.write_all(&tensor_header(&[("video".into(), shape)], note))?;
+        file.write_all(&tensor_header(&[("video".into(), shape)], recipe))?;
         let data_start = file.stream_position()?;
         Ok(Self {
             file,

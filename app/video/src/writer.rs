@@ -27,7 +27,8 @@ impl VideoWriter {
 
     /// Like [`create`](Self::create), for a video that carries a text, which
     /// [`read_recipe`](crate::read_recipe) returns. It is an MP4's comment, an `iTXt` chunk `recipe`
-    /// in each PNG, or the key `recipe` of a safetensors file's metadata. Y4M has no room for it.
+    /// in each PNG, or the key `recipe` of a safetensors file's metadata. Y4M has room only
+    /// for a word of up to 22 ASCII characters, and goes without any other text.
     ///
     /// # Errors
     /// As for [`create`](Self::create), and if the text is longer than 2 MiB.
@@ -44,7 +45,7 @@ impl VideoWriter {
             }
             Ok::<Box<dyn Sink>, _>(match format {
                 Format::Mp4 => Box::new(Mp4::new(StagedFile::create(path)?, spec, recipe)?),
-                Format::Y4m => Box::new(Y4m::new(StagedFile::create(path)?, spec)?),
+                Format::Y4m => Box::new(Y4m::new(StagedFile::create(path)?, spec, recipe)?),
                 Format::Safetensors => {
                     Box::new(Tensor::new(StagedFile::create(path)?, spec, recipe)?)
                 }

@@ -1,8 +1,17 @@
 //! YUV4MPEG2.
 
-use std::io::{self, Write};
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read, Write},
+};
 
-use crate::{Sink, Spec, StagedFile, colour::Matrix};
+use crate::{Sink, Spec, StagedFile, colour::Matrix, recipe::damaged};
+
+const MAGIC: &str = "YUV4MPEG2 ";
+/// Readers ignore the parameters that start with X and that they do not know.
+const RECIPE_TAG: &str = " XHVD=";
+/// It keeps the header within the 96 bytes that FFmpeg 4 reads.
+const MAX_RECIPE_BYTES: usize = 22;
 
 pub(crate) struct Y4m {
     file: StagedFile,
@@ -10,14 +19,30 @@ pub(crate) struct Y4m {
 }
 
 impl Y4m {
-    pub(crate) fn new(mut file: StagedFile, spec: Spec) -> io::Result<Self> {
+    pub(crate) fn new(mut file: StagedFile, spec: Spec, recipe: Option<&str>) -> io::Result<Self> {
         let (width, height, fps) = (spec.width, spec.height, spec.fps);
+        let fits = |text: &&str| {
+            text.len() <= MAX_RECIPE_BYTES && text.bytes().all(|byte| byte.is_ascii_graphic())
+        };
+        let tag = recipe.filter(fits).map(|word| [RECIPE_TAG, word].concat());
+        let tag = tag.unwrap_or_default();
         writeln!(
             file,
-            "YUV4MPEG2 W{width} H{height} F{fps}:1 Ip A1:1 C420jpeg XCOLORRANGE=LIMITED"
+            "{MAGIC}W{width} H{height} F{fps}:1 Ip A1:1 C420jpeg XCOLORRANGE=LIMITED{tag}"
         )?;
         Ok(Self { file, spec })
     }
+}
+
+pub(crate) fn read_recipe(file: &File) -> io::Result<Option<String>> {
+    let mut header = Vec::new();
+    BufReader::new(file.take(256)).read_until(b'\n', &mut header)?;
+    let header = String::from_utf8_lossy(&header);
+    let Some(parameters) = header.strip_prefix(MAGIC) else {
+        return damaged("it is not a Y4M file");
+    };
+    let tagged = parameters.split_once(RECIPE_TAG).map(|(_, rest)| rest);
+    Ok(tagged.and_then(|rest| rest.split_whitespace().next().map(Into::into)))
 }
 
 impl Sink for Y4m {

@@ -79,6 +79,17 @@ impl Embeddings {
     /// # Errors
     /// If there is no prompt, the widths differ, or the file cannot be written.
     pub fn write(path: impl AsRef<Path>, prompts: &[Self], negative: Option<&Self>) -> Result<()> {
+        Self::write_with_recipe(path.as_ref(), prompts, negative, None)
+    }
+
+    /// Like [`write`](Self::write), with a text in the file's metadata.
+    #[doc(hidden)]
+    pub fn write_with_recipe(
+        path: &Path,
+        prompts: &[Self],
+        negative: Option<&Self>,
+        recipe: Option<&str>,
+    ) -> Result<()> {
         let all = prompts.iter().chain(negative);
         let width = prompts.first().map(Self::width);
         let width = width
@@ -86,8 +97,8 @@ impl Embeddings {
             .ok_or_else(|| Error::invalid("an embeddings file needs prompts of one width"))?;
         let mut tensors = vec![(PROMPT_TENSOR.to_owned(), vec![prompts.len(), ROWS, width])];
         tensors.extend(negative.map(|_| (NEGATIVE_TENSOR.to_owned(), vec![1, ROWS, width])));
-        let mut output = Output::create(path.as_ref())?;
-        output.write(&tensor_header(&tensors, None))?;
+        let mut output = Output::create(path)?;
+        output.write(&tensor_header(&tensors, recipe))?;
         for prompt in all {
             output.write(bytemuck::cast_slice(&prompt.padded_to(ROWS)))?;
         }
@@ -123,6 +134,13 @@ impl EmbeddingsFile {
     #[must_use]
     pub fn prompts(&self) -> usize {
         self.prompts
+    }
+
+    /// The text that [`Embeddings::write_with_recipe`] stored.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn recipe(&self) -> Option<&str> {
+        self.tensors.note(heterovdiff_files::RECIPE_KEY)
     }
 
     /// Reads one prompt.

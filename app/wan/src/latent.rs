@@ -29,11 +29,23 @@ pub fn read_latent(path: impl AsRef<Path>, name: &str) -> Result<(Clip, Vec<f32>
 /// # Errors
 /// If it does not fit `clip`, is not finite, or cannot be written.
 pub fn write_latent(path: impl AsRef<Path>, name: &str, clip: Clip, latent: &[f32]) -> Result<()> {
+    write_latent_with_recipe(path.as_ref(), name, clip, latent, None)
+}
+
+/// Like [`write_latent`], with a text in the file's metadata.
+#[doc(hidden)]
+pub fn write_latent_with_recipe(
+    path: &Path,
+    name: &str,
+    clip: Clip,
+    latent: &[f32],
+    recipe: Option<&str>,
+) -> Result<()> {
     check_len("latent", clip.latent_len(), latent.len())?;
     check_finite("the latent", latent)?;
     let shape = [&[1], &clip.latent_shape()[..]].concat();
-    let mut output = Output::create(path.as_ref())?;
-    output.write(&tensor_header(&[(name.to_owned(), shape)], None))?;
+    let mut output = Output::create(path)?;
+    output.write(&tensor_header(&[(name.to_owned(), shape)], recipe))?;
     output.write(bytemuck::cast_slice(latent))?;
     output.finish()
 }

@@ -1,6 +1,7 @@
 //! `heterovdiff compare`.
 
 mod picture;
+mod recipes;
 mod report;
 mod ssim;
 mod vbench;
@@ -17,10 +18,12 @@ use heterovdiff::{Job, Pipeline, Placement};
 use heterovdiff_reference::metrics::{psnr, relative_l2, update_error};
 
 use self::picture::Picture;
+use self::recipes::PathRecipes;
 use self::report::{BlockError, Score, Scoreboard, VideoScores};
 use self::vbench::VBench;
 use crate::cli::engines::EngineFlags;
 use crate::cli::model::{Named, progress_bar};
+use crate::cli::recipe::RecipeFlag;
 use crate::cli::study::{Execution, Sample, Samples};
 
 /// The paper gives the GPU 51 of 180 block executions.
@@ -45,6 +48,8 @@ pub struct Args {
     /// Write every video as FOLDER/PATH/PROMPT-SAMPLE.mp4, the names that VBench looks for
     #[arg(long, value_name = "FOLDER")]
     vbench: Option<PathBuf>,
+    #[command(flatten)]
+    carried: RecipeFlag,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -57,7 +62,7 @@ pub fn run(args: Args) -> Result<()> {
     let picture = Picture::new(args.output)?;
     let vbench = args
         .vbench
-        .map(|folder| VBench::new(folder, &study))
+        .map(|folder| VBench::new(folder, &study, args.carried))
         .transpose()?;
     let model = Arc::new(args.model.open()?);
     if model.is_artifact() {
@@ -83,11 +88,20 @@ pub fn run(args: Args) -> Result<()> {
     job.cut = Some(cut);
     let decoder = VideoDecoder::of(model.decoder()?, job.clip, None);
     decoder.check(Engine::Cpu)?;
-    let mut pipeline = Pipeline::new(quantised, &args.engines.options());
+    let options = args.engines.options();
+    let mut pipeline = Pipeline::new(quantised, &options);
     let setup = pipeline.prepare(&job, &Unwatched)?;
     if let Some(reason) = &setup.no_npu {
         anyhow::bail!("{reason}");
     }
+    let vbench = vbench.map(|vbench| {
+        let models = [&model, pipeline.model()];
+        anyhow::Ok((
+            vbench,
+            PathRecipes::new(&study, models, &job, &decoder, &options, &setup)?,
+        ))
+    });
+    let vbench = vbench.transpose()?;
     let mut paths = vec![
         ("npu", Placement::Npu),
         ("gpu", Placement::Gpu),
@@ -128,7 +142,7 @@ struct Comparison<'a> {
     paths: Vec<(&'static str, Placement)>,
     decoder: VideoDecoder,
     picture: Picture,
-    vbench: Option<VBench>,
+    vbench: Option<(VBench, PathRecipes)>,
     report: Scoreboard,
     /// Hears of each video of each path.
     finished: &'a dyn Fn(),
@@ -147,7 +161,7 @@ impl Comparison<'_> {
             }
             Ok(())
         })?;
-        let expected = self.render(REFERENCE, sample, &expected_latent)?;
+        let expected = self.render((REFERENCE, Placement::Fp32), sample, &expected_latent)?;
 
         let mut scores = VideoScores::of(sample);
         for (name, placement) in self.paths.clone() {
@@ -162,7 +176,7 @@ impl Comparison<'_> {
             if let Some(failure) = watch.0.into_inner() {
                 bail!("the {name} path did not finish: {failure}");
             }
-            let video = self.render(name, sample, &latent)?;
+            let video = self.render((name, placement), sample, &latent)?;
             let score = Score {
                 latent: relative_l2(&latent, &expected_latent),
                 psnr: psnr(&video, &expected),
@@ -181,7 +195,7 @@ impl Comparison<'_> {
     /// `[frame][3][height][width]`.
     fn render(
         &mut self,
-        path: &'static str,
+        (path, placement): (&'static str, Placement),
         sample: &Sample<'_>,
         latent: &[f32],
     ) -> Result<Vec<f32>> {
@@ -195,8 +209,14 @@ impl Comparison<'_> {
         if self.report.is_empty() {
             self.picture.add_row(path, self.job.clip, &video);
         }
-        if let Some(vbench) = &self.vbench {
-            vbench.write(path, sample, self.job.clip, &video)?;
+        if let Some((vbench, recipes)) = &self.vbench {
+            vbench.write(
+                path,
+                sample,
+                self.job.clip,
+                &video,
+                recipes.of(sample, placement),
+            )?;
         }
         (self.finished)();
         Ok(video)

@@ -6,13 +6,16 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use heterovdiff::decoding::{FPS, spec};
 use heterovdiff::wan::Clip;
-use heterovdiff_video::VideoWriter;
 
+use crate::cli::recipe::{Recipe, RecipeFlag};
 use crate::cli::study::{Sample, Study};
 
 const MAX_NAME_BYTES: usize = 255;
 
-pub struct VBench(PathBuf);
+pub struct VBench {
+    folder: PathBuf,
+    carried: RecipeFlag,
+}
 
 fn file_name(prompt: &str, sample: usize) -> String {
     format!("{prompt}-{sample}.mp4")
@@ -20,7 +23,7 @@ fn file_name(prompt: &str, sample: usize) -> String {
 
 impl VBench {
     /// Refuses a prompt that is not a plain file name, since VBench would not find an altered one.
-    pub fn new(folder: PathBuf, study: &Study) -> Result<Self> {
+    pub fn new(folder: PathBuf, study: &Study, carried: RecipeFlag) -> Result<Self> {
         let mut seen = HashSet::new();
         for (number, prompt) in (1..).zip(&study.prompts) {
             let name = file_name(prompt, study.samples - 1);
@@ -41,13 +44,23 @@ impl VBench {
             "{} is a file: name a folder",
             folder.display()
         );
-        Ok(Self(folder))
+        Ok(Self { folder, carried })
     }
 
     /// `video` is `[frame][3][height][width]`.
-    pub fn write(&self, path: &str, sample: &Sample<'_>, clip: Clip, video: &[f32]) -> Result<()> {
-        let file = self.0.join(path).join(file_name(sample.text, sample.index));
-        let mut writer = VideoWriter::create(&file, spec(clip, FPS))?;
+    pub fn write(
+        &self,
+        path: &str,
+        sample: &Sample<'_>,
+        clip: Clip,
+        video: &[f32],
+        recipe: Recipe,
+    ) -> Result<()> {
+        let file = self
+            .folder
+            .join(path)
+            .join(file_name(sample.text, sample.index));
+        let mut writer = self.carried.writer(&file, spec(clip, FPS), &[recipe])?;
         video
             .chunks(video.len() / clip.frames())
             .try_for_each(|frame| writer.push(frame))?;

@@ -16,6 +16,7 @@ use heterovdiff_video::VideoWriter;
 use indicatif::ProgressBar;
 use serde_json::json;
 
+use crate::cli::recipe::{Decoding, Prompt, Recipe, RecipeFlag, Start};
 use crate::cli::{engines::EngineFlags, model::progress_bar, output::numbered};
 
 /// All frames are in memory until the last is made.
@@ -43,6 +44,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    carried: RecipeFlag,
+    #[command(flatten)]
     engines: EngineFlags,
 }
 
@@ -62,14 +65,19 @@ pub fn run(args: Args) -> Result<()> {
     let (model, clip) = model::open()?;
     let mut joined = spec(clip, FPS);
     joined.frames *= args.prompt.len();
-    let mut whole = VideoWriter::create(&args.output, joined)?;
+    drop(VideoWriter::create(&args.output, joined)?);
     let stream = DemoVideos::new(&model, clip, &args)?;
     let decoder = VideoDecoder::of(model.decoder()?, clip, None);
     let mut job = Job::new(clip, model.schedule(&Default::default())?);
     (job.decoder, job.cut) = (Some(&decoder), args.cut);
     let blocks = job.blocks(&model);
 
-    let mut pipeline = Pipeline::new(Arc::new(model), &args.engines.options());
+    let options = args.engines.options();
+    let mut common = Recipe::new(&model, &job, &Default::default(), &options)?;
+    common.text_encoder = Some(model.text_encoder()?.digest()?);
+    let decoding = Decoding::new(&decoder, None, FPS)?;
+
+    let mut pipeline = Pipeline::new(Arc::new(model), &options);
     let progress = BlockCounter(progress_bar("generating", blocks * args.prompt.len()));
     let setup = pipeline.prepare(&job, &progress)?;
     let mut report = pipeline.run(&job, &stream, &progress)?;
@@ -81,15 +89,21 @@ pub fn run(args: Args) -> Result<()> {
         Engine::Cpu => format!("{engine}: the decoder, in {device}"),
         _ => format!("{engine}: {device}"),
     }));
+    let recipes = Vec::from_iter(report.record.videos.iter().map(|made| {
+        let prompt = Prompt::Text(args.prompt[made.video].clone());
+        let recipe = common.of(prompt, Start::Seed(stream.seed(made.video)));
+        (recipe.denoised(&setup, made.cut())).decoded(decoding.on(made.decoded_on()))
+    }));
+    let mut whole = args.carried.writer(&args.output, joined, &recipes)?;
     let mut videos = Vec::new();
-    for made in &report.record.videos {
+    for (made, recipe) in report.record.videos.iter().zip(recipes) {
         let (prompt, output) = (&args.prompt[made.video], output_of(&args, made.video));
         let frames = stream.frames[made.video]
             .lock()
             .expect("no worker panicked");
         frames.iter().try_for_each(|frame| whole.push(frame))?;
         if output != args.output {
-            let mut alone = VideoWriter::create(&output, spec(clip, FPS))?;
+            let mut alone = args.carried.writer(&output, spec(clip, FPS), &[recipe])?;
             frames.iter().try_for_each(|frame| alone.push(frame))?;
             alone.finish()?;
         }
@@ -182,6 +196,10 @@ impl DemoVideos {
             frames: args.prompt.iter().map(|_| Mutex::default()).collect(),
         })
     }
+
+    fn seed(&self, video: usize) -> u64 {
+        self.seed.wrapping_add(video as u64)
+    }
 }
 
 impl Videos for DemoVideos {
@@ -194,7 +212,7 @@ impl Videos for DemoVideos {
     }
 
     fn noise(&self, video: usize) -> host::Result<Vec<f32>> {
-        Ok(self.clip.noise(self.seed.wrapping_add(video as u64)))
+        Ok(self.clip.noise(self.seed(video)))
     }
 
     fn finish(&self, video: usize, denoised: Denoised<'_>) -> host::Result<()> {

@@ -7,7 +7,27 @@ use heterovdiff::{Placement, decoding};
 use crate::cli::{
     engines::{DecodeOn, EngineFlags},
     model,
+    recipe::RecipeFlag,
 };
+
+const SET_BY_A_RECIPE: [&str; 16] = [
+    "prompt",
+    "prompts",
+    "negative_prompt",
+    "frames",
+    "width",
+    "height",
+    "fps",
+    "seed",
+    "seed_step",
+    "steps",
+    "shift",
+    "sigmas",
+    "guidance",
+    "deadline",
+    "static_scales",
+    "float_blocks",
+];
 
 /// Everything but the model.
 #[derive(clap::Args)]
@@ -28,9 +48,11 @@ pub struct Request {
     /// Print the report instead of the names of the videos
     #[arg(long, help_heading = "Outputs")]
     pub(super) json: bool,
-    /// Skip the videos that exist already
+    /// Skip the videos that exist already with the same recipe, and make the others again
     #[arg(long, help_heading = "Outputs")]
     pub(super) resume: bool,
+    #[command(flatten, next_help_heading = "Outputs")]
+    pub(super) carried: RecipeFlag,
     /// Print only warnings and errors
     #[arg(short, long, help_heading = "Outputs")]
     pub(super) quiet: bool,
@@ -41,6 +63,9 @@ pub struct Request {
     /// for guidance
     #[arg(long, value_name = "FILE.safetensors", conflicts_with_all = ["prompt", "prompts"])]
     pub(super) embeds: Option<PathBuf>,
+    /// Make this MP4, PNG or safetensors output again, from the recipe that it carries
+    #[arg(long, value_name = "VIDEO", conflicts_with_all = SET_BY_A_RECIPE)]
+    pub(super) recipe: Option<PathBuf>,
 
     /// Frames, 4n+1 [default: 49]
     #[arg(long, value_name = "N", help_heading = "Video")]

@@ -3,10 +3,13 @@
 use std::{fs::File, io::Write, ops::Range, os::unix::fs::FileExt, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
-use heterovdiff::wan::{self, Clip, Embeddings, EmbeddingsFile, Model};
+use heterovdiff::wan::{self, Clip, Embeddings, EmbeddingsFile, Model, digest::Digest};
 
-use super::Request;
-use crate::cli::model;
+use super::{Request, recipes::Wording};
+use crate::cli::{
+    model,
+    recipe::{EncodedPrompts, Prompt, Start, Stored},
+};
 
 /// The paper's workload: frames, width and height.
 const DEFAULT_SIZE: [usize; 3] = [49, 832, 480];
@@ -16,7 +19,7 @@ const BATCH: usize = 64;
 /// Where the videos start.
 pub enum Noise {
     Seeded { seed: u64, step: u64 },
-    Given(Vec<f32>),
+    Given(Vec<f32>, Digest),
 }
 
 impl Noise {
@@ -41,20 +44,23 @@ impl Noise {
             "{} is noise for {clip}, not for {asked}",
             path.display()
         );
-        Ok((Self::Given(noise), clip))
+        let digest = Digest::of(&noise);
+        Ok((Self::Given(noise, digest), clip))
     }
 
-    pub fn seed(&self, video: usize) -> Option<u64> {
-        let Self::Seeded { seed, step } = self else {
-            return None;
-        };
-        Some(seed.wrapping_add(step.wrapping_mul(video as u64)))
+    pub fn start(&self, video: usize) -> Start {
+        match *self {
+            Self::Seeded { seed, step } => {
+                Start::Seed(seed.wrapping_add(step.wrapping_mul(video as u64)))
+            }
+            Self::Given(_, digest) => Start::Noise(digest),
+        }
     }
 
     pub fn of(&self, video: usize, clip: Clip) -> Vec<f32> {
         match self {
-            Self::Given(noise) => noise.clone(),
-            Self::Seeded { .. } => clip.noise(self.seed(video).unwrap_or_default()),
+            Self::Given(noise, _) => noise.clone(),
+            Self::Seeded { .. } => clip.noise(self.start(video).seed().unwrap_or_default()),
         }
     }
 }
@@ -62,13 +68,61 @@ impl Noise {
 /// What the videos show.
 pub enum Prompts {
     Texts(Vec<String>),
-    File(EmbeddingsFile),
+    File(PromptFile),
+}
+
+/// `--embeds`.
+pub struct PromptFile {
+    file: EmbeddingsFile,
+    noted: Option<EncodedPrompts>,
+    /// Each video's prompt, and its place in the file.
+    chosen: Vec<(usize, Prompt)>,
+}
+
+impl PromptFile {
+    /// Reads every prompt, so that none can stop the stream part of the way through.
+    fn open(path: &Path, only: Option<&Prompt>) -> Result<Self> {
+        let file = EmbeddingsFile::open(path)?;
+        // The embeddings do not depend on their recipe, so one that cannot be read is no obstacle.
+        let noted = match file.recipe().map(Stored::parse) {
+            Some(Ok(Some(Stored::Prompts(noted)))) => Some(noted),
+            _ => None,
+        };
+        let mut chosen = Vec::new();
+        for place in 0..file.prompts() {
+            let noted = noted.as_ref().and_then(|noted| noted.prompts.get(place));
+            chosen.push((place, Prompt::of(&file.read(place)?, noted)));
+        }
+        if let Some(only) = only {
+            let found = chosen.into_iter().find(|(_, prompt)| prompt == only);
+            let missing = || format!("{} does not have the recipe's prompt", path.display());
+            chosen = vec![found.with_context(missing)?];
+        }
+        Ok(Self {
+            file,
+            noted,
+            chosen,
+        })
+    }
+
+    fn read(&self, video: usize) -> Result<Embeddings> {
+        Ok(self.file.read(self.chosen[video].0)?)
+    }
+
+    fn negative(&self) -> Result<Option<(Embeddings, Prompt)>> {
+        let noted = (self.noted.as_ref()).and_then(|noted| noted.negative_prompt.as_ref());
+        Ok(self.file.negative()?.map(|embeddings| {
+            let prompt = Prompt::of(&embeddings, noted);
+            (embeddings, prompt)
+        }))
+    }
 }
 
 impl Prompts {
-    pub fn open(request: &Request) -> Result<Self> {
+    /// `only` picks one prompt from a file of embeddings.
+    pub fn open(request: &Request, only: Option<&Prompt>) -> Result<Self> {
         if let Some(path) = &request.embeds {
-            return Ok(Self::File(EmbeddingsFile::open(path)?));
+            return Ok(Self::File(PromptFile::open(path, only)?));
         }
         let texts = request.prompts.read()?;
         ensure!(!texts.is_empty(), "give --prompt, --prompts or --embeds");
@@ -78,44 +132,54 @@ impl Prompts {
     pub fn count(&self) -> usize {
         match self {
             Self::Texts(texts) => texts.len(),
-            Self::File(file) => file.prompts(),
+            Self::File(file) => file.chosen.len(),
         }
     }
 
-    pub fn text(&self, video: usize) -> Option<&str> {
+    pub fn prompt(&self, video: usize) -> Prompt {
         match self {
-            Self::Texts(texts) => Some(&texts[video]),
-            Self::File(_) => None,
+            Self::Texts(texts) => Prompt::Text(texts[video].clone()),
+            Self::File(file) => file.chosen[video].1.clone(),
         }
     }
 
-    /// Finds, before the weights are loaded, what would stop the stream part of the way through.
-    pub fn check(&self, model: &Model, videos: &[usize]) -> Result<()> {
+    /// Finds, before the weights are loaded, whether they suit the model. Returns the digest of
+    /// their text encoder, if that is known.
+    pub fn check(&self, model: &Model) -> Result<Option<Digest>> {
         let Self::File(file) = self else {
-            return Ok(model.text_encoder().map(drop)?);
+            return Ok(Some(model.text_encoder()?.digest()?));
         };
-        for &video in videos {
-            let (found, needed) = (file.read(video)?.width(), model.text_dim());
-            ensure!(
-                found == needed,
-                "the embeddings are {found} wide, but this model needs {needed}"
-            );
-        }
-        Ok(())
+        let (found, needed) = (file.read(0)?.width(), model.text_dim());
+        ensure!(
+            found == needed,
+            "the embeddings are {found} wide, but this model needs {needed}"
+        );
+        Ok(file.noted.as_ref().map(|noted| noted.text_encoder))
     }
 
     /// The negative prompt: the flag's, else the file's, else the empty one, as upstream has it.
-    pub fn negative(&self, model: &Model, text: Option<&str>) -> Result<Embeddings> {
-        if let (Self::File(file), None) = (self, text) {
-            let Some(negative) = file.negative()? else {
-                bail!(
+    pub fn negative(
+        &self,
+        model: &Model,
+        text: Option<&str>,
+        wording: &mut Wording,
+    ) -> Result<Embeddings> {
+        if let Self::File(file) = self {
+            match (file.negative(), text) {
+                (Ok(Some((embeddings, prompt))), _) if text.is_none() || text == prompt.text() => {
+                    wording.negative = Some(prompt);
+                    return Ok(embeddings);
+                }
+                (Err(error), None) => return Err(error),
+                (_, None) => bail!(
                     "guidance needs a negative prompt: give --negative-prompt here, or to `encode`"
-                );
-            };
-            return Ok(negative);
+                ),
+                _ => wording.encoders.push(model.text_encoder()?.digest()?),
+            }
         }
-        let text = [text.unwrap_or_default().into()];
-        Ok(model::encode_named(model, &text, |_| "the negative prompt".into())?.remove(0))
+        let text = text.unwrap_or_default();
+        wording.negative = Some(Prompt::Text(text.into()));
+        Ok(model::encode_named(model, &[text.into()], |_| "the negative prompt".into())?.remove(0))
     }
 }
 
@@ -123,7 +187,7 @@ impl Prompts {
 /// grow with the stream.
 pub enum Encoded<'a> {
     Memory(Vec<Embeddings>),
-    Given(&'a EmbeddingsFile, &'a [usize]),
+    Given(&'a PromptFile, &'a [usize]),
     Spilled {
         file: File,
         width: usize,

@@ -2,25 +2,33 @@
 
 mod args;
 mod child;
+mod earlier;
 mod inputs;
 mod outputs;
 mod progress;
+mod recipes;
+mod remake;
 mod report;
 mod rescue;
+mod resume;
+mod videos;
 mod way_out;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use heterovdiff::{
-    Denoised, Error, Job, Pipeline, Placement, Report, Setup, Videos,
+    Error, Job, Pipeline, Placement, Report, Setup,
     decoding::{Preview, VideoDecoder},
-    host::{self, Weights, remote, stream::Record},
-    wan::{self, Clip, Embeddings, Model},
+    host::{Weights, remote, stream::Record},
+    wan::{Clip, Model},
 };
 use heterovdiff_layout::Expert;
 use heterovdiff_pipeline::Warnings;
-use heterovdiff_video::VideoWriter;
+use heterovdiff_video::copy_video;
 
 use self::{
     args::Request,
@@ -28,7 +36,11 @@ use self::{
     inputs::{Encoded, Noise, Prompts},
     outputs::Outputs,
     progress::Progress,
+    recipes::{Recipes, Wording},
+    remake::Original,
     report::Reporter,
+    resume::Found,
+    videos::RequestedVideos,
 };
 use crate::cli::{
     interrupt::{self, Interruptible},
@@ -46,9 +58,14 @@ pub struct Args {
 }
 
 /// Whatever can be refused is refused before the slower work that follows it.
-pub fn run(args: Args) -> Result<()> {
-    let request = &args.request;
-    let files = Files::open(request, &args.model.files())?;
+pub fn run(mut args: Args) -> Result<()> {
+    let original = args.request.recipe.as_deref().map(Original::read);
+    let original = original.transpose()?;
+    if let Some(original) = &original {
+        original.fill(&mut args)?;
+    }
+    let (request, model_files) = (&args.request, args.model.files());
+    let mut files = Files::open(request, &model_files, original.as_ref())?;
     let sampling = request.steps.sampling()?;
     let negative = request.prompts.negative_prompt.as_deref();
     let model = Arc::new(args.model.open()?);
@@ -60,7 +77,10 @@ pub fn run(args: Args) -> Result<()> {
         job.is_guided() || negative.is_none(),
         "a negative prompt has no effect without --guidance"
     );
-    files.prompts.check(&model, &files.videos)?;
+    let mut wording = Wording {
+        negative: None,
+        encoders: Vec::from_iter(files.prompts.check(&model)?),
+    };
     let decoder = VideoDecoder::new(&model, files.clip, &request.decoding)?;
     (job.decoder, job.decode_on) = (Some(&decoder), request.decode_on.engine());
     let preview = request
@@ -72,11 +92,17 @@ pub fn run(args: Args) -> Result<()> {
     let mut pipeline = Pipeline::new(Arc::clone(&model), &request.engines.options());
     let _child = connect_gpu(request, &mut pipeline)?;
     if job.is_guided() {
-        job.negative = Some(files.prompts.negative(&model, negative)?);
+        job.negative = Some(files.prompts.negative(&model, negative, &mut wording)?);
+    }
+    let recipes = Recipes::new(&files, &model, &job, wording, (&decoder, preview.as_ref()))?;
+    if let Some(original) = &original {
+        original.check(&recipes.asked(&files, 0).decoded(recipes.decoding))?;
     }
     let setup = pipeline.prepare(&job, &Interruptible);
     let setup = setup.map_err(|error| way_out::advise(request, error, &[]))?;
-    announce(&files, &setup);
+    let found = resume::find(&files, &recipes, &setup);
+    files.skip(&found, &model_files)?;
+    announce(&files, &setup, &found);
     if setup.emulates_npu && !files.videos.is_empty() {
         warn_if_slow(&model, &job);
     }
@@ -90,14 +116,19 @@ pub fn run(args: Args) -> Result<()> {
     interrupt::catch();
     let blocks = job.blocks(&model);
     let weight_bytes = pipeline.weights().map_or(0, Weights::bytes);
-    let reporter = Reporter::new(&files, &job, blocks, &setup, weight_bytes);
+    let run = (&files, &recipes, &setup);
+    let reporter = Reporter::new(run, &job, blocks, weight_bytes, found.finished);
+    reporter.update(&Record::default());
     let videos = RequestedVideos {
         files: &files,
+        recipes: &recipes,
+        setup: &setup,
+        original,
         encoded,
         preview,
     };
     let outcome = pipeline.run(&job, &videos, &Progress::new(&files, &reporter, blocks))?;
-    conclude(&files, &reporter, outcome)
+    conclude(&videos, &reporter, outcome)
 }
 
 /// The inputs and outputs, checked without the model.
@@ -112,11 +143,17 @@ struct Files<'a> {
 }
 
 impl<'a> Files<'a> {
-    fn open(request: &'a Request, model_files: &[PathBuf]) -> Result<Self> {
+    fn open(
+        request: &'a Request,
+        model_files: &[PathBuf],
+        original: Option<&Original>,
+    ) -> Result<Self> {
         let (noise, clip) = Noise::open(request)?;
-        let prompts = Prompts::open(request)?;
+        let prompts = Prompts::open(request, original.map(|video| &video.recipe.prompt))?;
         let outputs = Outputs::new(request, clip, prompts.count())?;
-        let videos = outputs.unfinished();
+        let may_be_finished =
+            |&video: &usize| request.resume && outputs.exists(&outputs.video(video));
+        let videos = Vec::from_iter((0..prompts.count()).filter(|video| !may_be_finished(video)));
         outputs.check(&videos, model_files)?;
         Ok(Self {
             request,
@@ -127,52 +164,25 @@ impl<'a> Files<'a> {
             videos,
         })
     }
-}
 
-struct RequestedVideos<'a> {
-    files: &'a Files<'a>,
-    encoded: Encoded<'a>,
-    preview: Option<Preview>,
-}
-
-impl Videos for RequestedVideos<'_> {
-    fn count(&self) -> usize {
-        self.files.videos.len()
-    }
-
-    fn prompt(&self, place: usize) -> host::Result<Embeddings> {
-        self.encoded.read(place).map_err(host::Error::caller)
-    }
-
-    fn noise(&self, place: usize) -> host::Result<Vec<f32>> {
-        Ok(self
-            .files
-            .noise
-            .of(self.files.videos[place], self.files.clip))
-    }
-
-    fn finish(&self, place: usize, denoised: Denoised<'_>) -> host::Result<()> {
-        let Files {
-            outputs,
-            clip,
-            videos,
-            ..
-        } = self.files;
-        if let Some(path) = outputs.latent(videos[place]) {
-            let saved = wan::write_latent(path, "latent", *clip, denoised.latent());
-            saved.map_err(host::Error::caller)?;
+    /// Settles which videos to make, now that those that exist have been judged.
+    fn skip(&mut self, found: &Found, model_files: &[PathBuf]) -> Result<()> {
+        let (outputs, is_finished) = (&self.outputs, |video: &_| {
+            found.finished.contains_key(video)
+        });
+        self.videos = Vec::from_iter((0..self.prompts.count()).filter(|v| !is_finished(v)));
+        let renamed = outputs.renamed().filter(|_| found.is_renamed);
+        if found.stale > 0 || renamed.is_some() {
+            let written = renamed.iter().map(|_| 0).chain(self.videos.clone());
+            outputs.check(&Vec::from_iter(written), model_files)?;
         }
-        if let Some(preview) = &self.preview {
-            let path = outputs.preview(videos[place]);
-            match preview.write(denoised.latent(), &path, outputs.spec.fps, &Interruptible) {
-                outcome @ (Ok(()) | Err(host::Error::Cancelled)) => outcome?,
-                Err(error) => eprintln!("warning: there is no preview: {error}"),
+        if let Some((video, latent)) = renamed {
+            if let Some((from, to)) = latent.filter(|old| old.is_file()).zip(outputs.latent(0)) {
+                copy_video(&from, &to)?;
             }
+            copy_video(&video, &outputs.video(0))?;
         }
-        let writer = VideoWriter::create(&outputs.video(videos[place]), outputs.spec);
-        let mut writer = writer.map_err(host::Error::caller)?;
-        denoised.decode(|frame| writer.push(frame).map_err(host::Error::caller))?;
-        writer.finish().map_err(host::Error::caller)
+        Ok(())
     }
 }
 
@@ -201,9 +211,15 @@ fn connect_gpu(request: &Request, pipeline: &mut Pipeline) -> Result<Option<GpuP
     Ok(None)
 }
 
-fn announce(files: &Files<'_>, setup: &Setup) {
+fn announce(files: &Files<'_>, setup: &Setup, found: &Found) {
     for warning in Warnings::of_setup(setup) {
         eprintln!("warning: {warning}");
+    }
+    if found.by_name > 0 {
+        eprintln!(
+            "warning: skipping {} of the videos by name alone, since they carry no recipe",
+            found.by_name
+        );
     }
     if files.request.quiet {
         return;
@@ -214,6 +230,10 @@ fn announce(files: &Files<'_>, setup: &Setup) {
     let (count, left) = (files.prompts.count(), files.videos.len());
     if left < count {
         eprintln!("skipping {} of {count} videos, which exist", count - left);
+    }
+    if found.stale > 0 {
+        let stale = found.stale;
+        eprintln!("making {stale} of {count} videos again, since their files hold something else");
     }
 }
 
@@ -234,12 +254,14 @@ fn warn_if_slow(model: &Model, job: &Job<'_>) {
 }
 
 /// Keeps what there is, whether or not the stream came to its end.
-fn conclude(files: &Files<'_>, reporter: &Reporter<'_>, outcome: Report) -> Result<()> {
+fn conclude(videos: &RequestedVideos<'_>, reporter: &Reporter<'_>, outcome: Report) -> Result<()> {
+    let files = videos.files;
     let (request, record) = (files.request, &outcome.record);
     let mut error = outcome.stop.map(|stop| explain(files, record, stop));
-    for (place, latent) in outcome.undecoded {
-        let video = files.videos[place];
-        let kept = rescue::keep_latent(&files.outputs, video, files.clip, &latent);
+    for ((place, latent), cut) in outcome.undecoded.into_iter().zip(outcome.undecoded_cuts) {
+        let recipe = videos.recipe(place, cut);
+        let save = |path: &Path| videos.save_latent(path, &latent, &recipe);
+        let kept = rescue::keep_latent(&files.outputs, files.videos[place], save);
         error = error.map(|error| anyhow!("{error:#}; {kept}"));
     }
     let message = error.as_ref().map(|error| format!("{error:#}"));

@@ -54,19 +54,28 @@ impl<'a> Outputs<'a> {
         }
     }
 
-    /// The videos to make. One that exists is whole, since it got its name last.
-    pub fn unfinished(&self) -> Vec<usize> {
-        let exists = |video| match self.format {
+    /// The first video and its latent, as they were named when the list had only one prompt, or
+    /// more than one.
+    pub fn renamed(&self) -> Option<(PathBuf, Option<PathBuf>)> {
+        let count = match (self.count, self.format) {
+            // The numbered folders are inside this one.
+            (1, Format::PngFolder) => return None,
+            (1, _) => 2,
+            _ => 1,
+        };
+        let other = Self { count, ..*self };
+        Some((other.video(0), other.latent(0)))
+    }
+
+    /// Whether there is a video at `path`. One that exists is whole, since it got its name last.
+    pub fn exists(&self, path: &Path) -> bool {
+        match self.format {
             Format::PngFolder => {
                 let last = format!("frame-{:05}.png", self.spec.frames - 1);
-                self.video(video).join(last).is_file()
+                path.join(last).is_file()
             }
-            _ => self.video(video).is_file(),
-        };
-        let videos = 0..self.count;
-        videos
-            .filter(|&video| !(self.request.resume && exists(video)))
-            .collect()
+            _ => path.is_file(),
+        }
     }
 
     /// The folder that holds the videos.
@@ -81,6 +90,7 @@ impl<'a> Outputs<'a> {
         self.check_latent_is_outside()?;
         let inputs = [
             &request.embeds,
+            &request.recipe,
             &request.noise,
             &request.prompts.prompts,
             &request.preview,

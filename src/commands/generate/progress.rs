@@ -14,10 +14,7 @@ use heterovdiff::host::{
 use heterovdiff_pipeline::Warnings;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{
-    Files,
-    report::{self, Reporter},
-};
+use super::{Files, report::Reporter};
 use crate::cli::interrupt::is_interrupted;
 
 /// The decoder has about a quarter of the blocks' operations.
@@ -102,10 +99,7 @@ impl Observer for Progress<'_> {
     fn video_done(&self, record: &Record) {
         let request = self.files.request;
         self.decoded.store(0, Relaxed);
-        if let Some(path) = &request.report {
-            // Kept current in case the process is killed. The last write reports any failure.
-            let _ = report::write_report(path, &self.reporter.report(record, None, None));
-        }
+        self.reporter.update(record);
         if let Some(made) = record
             .videos
             .last()

@@ -1,6 +1,10 @@
-//! `--report` and `--trace`.
+//! `--report` and `--json`.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use anyhow::Result;
 use heterovdiff::{
@@ -13,29 +17,38 @@ use heterovdiff::{
 use heterovdiff_video::write_atomically;
 use serde_json::{Value, json};
 
-use super::Files;
+use super::{Files, recipes::Recipes};
+use crate::cli::recipe::Stamp;
 
 /// Rises when a key changes its meaning or goes.
 const VERSION: u32 = 1;
+/// The file is written again once one entry in this many is new. All the writes together then come
+/// to about this many times the last, however long the stream.
+const REWRITE_RATIO: usize = 8;
 
 pub struct Reporter<'a> {
     files: &'a Files<'a>,
+    recipes: &'a Recipes,
+    setup: &'a Setup,
     /// The keys that are known before the work.
     heading: Value,
-    /// The videos that `--resume` skips, by number.
-    earlier: BTreeMap<usize, Value>,
+    /// The entries of the videos that `--resume` skips.
+    skipped: BTreeMap<usize, Value>,
+    /// How many of this run's videos the file lists.
+    written: AtomicUsize,
 }
 
 impl<'a> Reporter<'a> {
     pub fn new(
-        files: &'a Files<'a>,
+        (files, recipes, setup): (&'a Files<'a>, &'a Recipes, &'a Setup),
         job: &Job<'_>,
         blocks: usize,
-        setup: &Setup,
         weight_bytes: usize,
+        skipped: BTreeMap<usize, Value>,
     ) -> Self {
         let heading = json!({
             "version": VERSION,
+            "count": files.prompts.count(),
             "frames": job.clip.frames(),
             "width": job.clip.width(),
             "height": job.clip.height(),
@@ -50,14 +63,30 @@ impl<'a> Reporter<'a> {
         });
         Self {
             files,
+            recipes,
+            setup,
             heading,
-            earlier: earlier_videos(files),
+            skipped,
+            written: AtomicUsize::new(0),
+        }
+    }
+
+    /// Keeps the file nearly current, in case the process is killed. Before the first video it
+    /// replaces the earlier run's, whose entries are about to become untrue.
+    pub fn update(&self, record: &Record) {
+        let made = record.videos.len();
+        let new = made - self.written.load(Relaxed);
+        let is_due = made == 0 || new * REWRITE_RATIO >= made + self.skipped.len();
+        if let Some(path) = self.files.request.report.as_ref().filter(|_| is_due) {
+            // The last write reports any failure.
+            let _ = write_report(path, &self.report(record, None, None));
+            self.written.store(made, Relaxed);
         }
     }
 
     /// The report of the stream so far.
     pub fn report(&self, record: &Record, rates: Option<Rates>, error: Option<String>) -> Value {
-        let mut videos = self.earlier.clone();
+        let mut videos = self.skipped.clone();
         videos.extend(record.videos.iter().map(|made| self.entry(made)));
         let mut report = self.heading.clone();
         for engine in report["engines"].as_array_mut().into_iter().flatten() {
@@ -89,45 +118,28 @@ impl<'a> Reporter<'a> {
 
     fn entry(&self, made: &VideoRecord) -> (usize, Value) {
         let video = self.files.videos[made.video];
-        let entry = json!({
-            "number": video + 1,
-            "output": self.files.outputs.video(video).to_string_lossy(),
-            "prompt": self.files.prompts.text(video),
-            "seed": self.files.noise.seed(video),
-            "cut": made.cut(),
-            "decode_on": made.decoded_on(),
-            "latency": made.latency(),
-            "stages": made.spans,
-            "skipped": false,
-        });
+        let recipe = self.recipes.asked(self.files, video);
+        let recipe = recipe.denoised(self.setup, made.cut());
+        let recipe = recipe.decoded(self.recipes.decoding.on(made.decoded_on()));
+        let mut entry = entry(self.files, video, &Stamp::of(&recipe));
+        entry["latency"] = made.latency().into();
+        entry["stages"] = json!(made.spans);
         (video, entry)
     }
 }
 
-/// Skipped videos keep what the last report said of them, since their cut reproduces them.
-fn earlier_videos(files: &Files<'_>) -> BTreeMap<usize, Value> {
-    let path = files
-        .request
-        .report
-        .as_ref()
-        .filter(|_| files.request.resume);
-    let last = path.and_then(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());
-    let entries = last
-        .iter()
-        .filter_map(|report| report["videos"].as_array())
-        .flatten();
-    let known: BTreeMap<_, _> = entries
-        .filter_map(|e| Some((e["output"].as_str()?, e)))
-        .collect();
-    let skipped = (0..files.prompts.count()).filter(|v| files.videos.binary_search(v).is_err());
-    let entry = |video| {
-        let output = files.outputs.video(video).to_string_lossy().into_owned();
-        let unknown = json!({ "number": video + 1, "output": output });
-        let mut entry = known.get(&*output).map_or(unknown, |&entry| entry.clone());
-        entry["skipped"] = true.into();
-        (video, entry)
-    };
-    skipped.map(entry).collect()
+/// All of a video's entry but its times.
+pub fn entry(files: &Files<'_>, video: usize, stamp: &Stamp) -> Value {
+    json!({
+        "number": video + 1,
+        "output": files.outputs.video(video).to_string_lossy(),
+        "prompt": files.prompts.prompt(video).text(),
+        "seed": files.noise.start(video).seed(),
+        "cut": stamp.cut.unwrap_or(0),
+        "decode_on": stamp.decoded_on,
+        "stamp": stamp,
+        "skipped": false,
+    })
 }
 
 pub fn write_report(path: &Path, report: &Value) -> Result<()> {

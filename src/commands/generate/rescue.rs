@@ -1,17 +1,24 @@
 //! Keeps the latent of a video that was denoised but not finished.
 
-use std::{env, path::PathBuf};
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
 
-use heterovdiff::wan::{Clip, write_latent};
+use heterovdiff::wan;
 
 use super::outputs::Outputs;
 
 /// Saves it where `--save-latent` says, or else beside the video or in the temporary folder, where
 /// it replaces no file. Returns what to tell the user.
-pub fn keep_latent(outputs: &Outputs<'_>, video: usize, clip: Clip, latent: &[f32]) -> String {
+pub fn keep_latent(
+    outputs: &Outputs<'_>,
+    video: usize,
+    save: impl Fn(&Path) -> wan::Result<()>,
+) -> String {
     let output = outputs.video(video);
     let stem = output.file_stem().unwrap_or("video".as_ref());
-    let save = |path: PathBuf| write_latent(&path, "latent", clip, latent).map(|()| path);
+    let save = |path: PathBuf| save(&path).map(|()| path);
     let saved = match outputs.latent(video).map(save) {
         Some(Ok(path)) => Ok(path),
         _ => save(unused_name(output.with_file_name(stem)))

@@ -1,0 +1,104 @@
+//! Recipes as `inspect` prints them.
+
+use std::fmt::{self, Display};
+
+use super::{EncodedPrompts, Prompt, Recipe, Start, Stored};
+
+/// A file's text may hold anything, so what would steer a terminal is escaped.
+fn row(f: &mut fmt::Formatter<'_>, name: &str, value: impl Display) -> fmt::Result {
+    write!(f, "{name:<17}")?;
+    for letter in value.to_string().chars() {
+        match letter.is_control() {
+            true => write!(f, "{}", letter.escape_default())?,
+            false => write!(f, "{letter}")?,
+        }
+    }
+    writeln!(f)
+}
+
+fn listed(items: &[impl ToString]) -> String {
+    Vec::from_iter(items.iter().map(ToString::to_string)).join(" ")
+}
+
+impl Display for Prompt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Text(text) => f.write_str(text),
+            Self::Encoded { embeddings } => write!(f, "(embeddings {embeddings}, without text)"),
+        }
+    }
+}
+
+impl Display for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        row(f, "prompt", &self.prompt)?;
+        if let Some(negative) = &self.negative_prompt {
+            row(f, "negative prompt", negative)?;
+        }
+        match self.start {
+            Start::Seed(seed) => row(f, "seed", seed)?,
+            Start::Noise(digest) => row(f, "noise", digest)?,
+        }
+        row(f, "frames", self.frames)?;
+        row(f, "size", format_args!("{}x{}", self.width, self.height))?;
+        row(f, "timesteps", listed(&self.sampling.timesteps))?;
+        row(f, "guidance", self.sampling.guidance)?;
+        let kind = match self.is_artifact {
+            true => "an artifact",
+            false => "a checkpoint",
+        };
+        row(f, "model", format_args!("{}, {kind}", self.model))?;
+        for lora in &self.loras {
+            let (name, strength, digest) = (&lora.name, lora.strength, lora.digest);
+            row(f, "LoRA", format_args!("{digest}, {name} at {strength}"))?;
+        }
+        if let Some(digest) = self.text_encoder {
+            row(f, "text encoder", digest)?;
+        }
+        if !self.is_fp32() {
+            row(f, "cut", format_args!("{} of {}", self.cut, self.blocks))?;
+        }
+        for (engine, device) in &self.engines {
+            row(f, &engine.to_string(), device)?;
+        }
+        if !self.float_blocks.is_empty() {
+            row(f, "float blocks", listed(&self.float_blocks))?;
+        }
+        if let Some(used) = self.decoding {
+            let decoder = format_args!("{}, on the {}", used.decoder, used.engine);
+            row(f, "decoder", decoder)?;
+            row(f, "frames a second", used.fps)?;
+        }
+        row(f, "made by", &self.signature.generator)
+    }
+}
+
+impl Display for EncodedPrompts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (number, prompt) in (1..).zip(&self.prompts) {
+            row(f, &format!("prompt {number}"), &prompt.text)?;
+        }
+        if let Some(negative) = &self.negative_prompt {
+            row(f, "negative prompt", &negative.text)?;
+        }
+        row(f, "text encoder", self.text_encoder)?;
+        row(f, "made by", &self.signature.generator)
+    }
+}
+
+impl Display for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Video(recipe) => recipe.fmt(f),
+            Self::Joined(recipes) => (1..).zip(recipes).try_for_each(|(number, recipe)| {
+                row(f, "video", format_args!("{number} of {}", recipes.len()))?;
+                recipe.fmt(f)
+            }),
+            Self::Prompts(prompts) => prompts.fmt(f),
+            Self::Stamp { stamp } => {
+                let why = "Y4M has no room for the whole recipe";
+                row(f, "stamp", format_args!("{stamp} ({why})"))
+            }
+        }
+    }
+}

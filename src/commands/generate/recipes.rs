@@ -1,0 +1,55 @@
+//! The recipe of each of a request's outputs.
+
+use anyhow::Result;
+use heterovdiff::{
+    Job,
+    decoding::{Preview, VideoDecoder},
+    wan::{Model, digest::Digest},
+};
+
+use super::Files;
+use crate::cli::recipe::{Decoding, Prompt, Recipe};
+
+pub struct Recipes {
+    common: Recipe,
+    pub decoding: Decoding,
+    pub preview: Option<Decoding>,
+}
+
+/// Where a request's embeddings come from.
+pub struct Wording {
+    pub negative: Option<Prompt>,
+    /// The prompts' encoder, then the negative prompt's.
+    pub encoders: Vec<Digest>,
+}
+
+impl Recipes {
+    pub fn new(
+        files: &Files<'_>,
+        model: &Model,
+        job: &Job<'_>,
+        mut wording: Wording,
+        (decoder, preview): (&VideoDecoder, Option<&Preview>),
+    ) -> Result<Self> {
+        let request = files.request;
+        let (sampling, options) = (request.steps.sampling()?, request.engines.options());
+        let mut common = Recipe::new(model, job, &sampling, &options)?;
+        common.negative_prompt = wording.negative;
+        wording.encoders.dedup();
+        common.text_encoder = wording
+            .encoders
+            .into_iter()
+            .reduce(|a, b| Digest::joined([a, b]));
+        let decoding = |decoder| Decoding::new(decoder, request.decoding.memory, request.fps);
+        Ok(Self {
+            common,
+            decoding: decoding(decoder)?,
+            preview: preview.map(Preview::decoder).map(decoding).transpose()?,
+        })
+    }
+
+    /// That of `video`'s latent, before it is known which engines make it.
+    pub fn asked(&self, files: &Files<'_>, video: usize) -> Recipe {
+        (self.common).of(files.prompts.prompt(video), files.noise.start(video))
+    }
+}
