@@ -12,6 +12,7 @@ mod npu;
 mod phone;
 mod plan;
 mod processes;
+mod recipes;
 mod refusals;
 mod stream;
 mod support;

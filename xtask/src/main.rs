@@ -2,6 +2,7 @@
 
 mod arm;
 mod audit;
+mod cases;
 mod compat;
 mod cost;
 mod device_test;

@@ -1,5 +1,6 @@
 //! `cargo xtask test`: everything that must pass before a change lands.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 use std::time::Instant;
@@ -22,7 +23,7 @@ const STAGES: [[&[Step]; 2]; 2] = {
             &[Format, Python, Lint, Doc, Package, Build],
             &[HexagonLint, Audit, Cost, Embed, Emulator],
         ],
-        [&[Tests, Compat, Opcode], &[Arm, Android]],
+        [&[Tests, Compat, Cases, Opcode], &[Arm, Android]],
     ]
 };
 
@@ -63,6 +64,8 @@ enum Step {
     Tests,
     /// The released Rust items, C symbols and flags, and programs that use them
     Compat,
+    /// Users' files and commands, from the folder that HETEROVDIFF_CASES names
+    Cases,
     /// A golden set on the Arm Linux build, under QEMU
     Arm,
     /// The self-test at the opcode level, and the faults that it must notice
@@ -133,13 +136,16 @@ impl Step {
             Self::Tests => run_cargo("test --quiet --workspace --no-fail-fast"),
             Self::Compat => crate::compat::check(),
             Self::Arm => arm::run_golden(),
-            Self::Opcode => {
-                // `cargo run` would choose other features, and so compile the command again.
-                Self::Build.run()?;
-                crate::opcode::check(&target_folder().join("debug/heterovdiff"))
-            }
+            Self::Cases => crate::cases::check(&built_command()?),
+            Self::Opcode => crate::opcode::check(&built_command()?),
         }
     }
+}
+
+/// `cargo run` would choose other features, and so compile the command again.
+fn built_command() -> anyhow::Result<PathBuf> {
+    Step::Build.run()?;
+    Ok(target_folder().join("debug/heterovdiff"))
 }
 
 fn lint_for_hexagon(package: &str) -> anyhow::Result<()> {

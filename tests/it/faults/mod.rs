@@ -3,4 +3,5 @@
 mod console;
 mod hand_over;
 mod no_thread;
+mod resume;
 mod threads;
