@@ -8,6 +8,7 @@ use heterovdiff::{Placement, host::Engine};
 use super::{Args, args::Cut};
 use crate::cli::{
     engines::DecodeOn,
+    output::ends_in,
     recipe::{Prompt, Recipe, Start, Stored},
 };
 
@@ -82,7 +83,7 @@ impl Original {
 
     fn fill_loras(&self, args: &mut Args) -> Result<()> {
         let flags = &mut args.model.parts.lora;
-        if self.recipe.is_artifact || !flags.is_empty() {
+        if self.recipe.is_artifact || ends_in(&args.model.model, "hvd") || !flags.is_empty() {
             return Ok(());
         }
         for lora in &self.recipe.loras {
