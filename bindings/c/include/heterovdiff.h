@@ -8,7 +8,11 @@
  * A pointer is null, or valid for the bytes that go with it until the call returns. All else is
  * checked, and nothing unwinds. Zero a struct, then set its size and the fields that you need.
  * A handle may be used from any thread; calls on one handle take turns. Handles may be closed in
- * any order, each once, when no call is using it. */
+ * any order, each once, when no call is using it.
+ *
+ * A forked child may use its parent's models, and pipelines that have had no job. Any other handle
+ * of the parent's gives `HVD_INVALID`, and closing it frees nothing. New handles work, except on a
+ * GPU or a real NPU that the parent has used. After a fork during a call, every call fails. */
 
 #ifndef HETEROVDIFF_H
 #define HETEROVDIFF_H
@@ -83,7 +87,8 @@ typedef struct hvd_device_options {
 
 // Videos of one size, and the functions that take them.
 //
-// The callbacks run on the library's threads, one at a time, and must not call `hvd_generate`.
+// The callbacks run on the library's threads, one at a time. From one of them, `hvd_generate` on the
+// same pipeline gives `HVD_INVALID`. None may use the device "fastrpc" while the pipeline does.
 // Any may be null. One that returns non-zero ends the call with `HVD_CANCELLED`.
 typedef struct hvd_generate_args {
   // `sizeof(hvd_generate_args)`.
@@ -308,7 +313,7 @@ hvd_status hvd_pipeline_open(const struct hvd_model *model,
                              struct hvd_pipeline **pipeline,
                              hvd_message *message);
 
-// Null is ignored.
+// Null is ignored, and so is a call from one of the pipeline's own callbacks.
 void hvd_pipeline_close(struct hvd_pipeline *pipeline);
 
 // Checks a program of `count` operations, fuses what the device can, and takes the scratch for its

@@ -8,7 +8,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use heterovdiff_device::{self as device, Error, ReadGuard, WriteGuard};
+use heterovdiff_device::{self as device, Error, ReadGuard, WriteGuard, fork::Bound};
 use hexagon_ops_c::{Message, Status, check_pointer};
 
 use crate::Device;
@@ -115,7 +115,8 @@ unsafe fn make_buffer(
         call.open("buffer", buffer, || {
             let buffer = Arc::new(make(&call.handle("device", device)?.device)?);
             let users = Mutex::default();
-            Ok(DeviceBuffer(Arc::new(BufferState { buffer, users })))
+            let state = Arc::new(BufferState { buffer, users });
+            Ok(Bound::new(DeviceBuffer(state)))
         })
     };
     // SAFETY: the caller's promise.

@@ -2,12 +2,12 @@
 
 use std::ffi::{CString, c_char, c_void};
 
-use heterovdiff_device::{self as device, Backend};
+use heterovdiff_device::{self as device, Backend, fork::Bound};
 use hexagon_ops_c::{Failure, Growing, Message, Status, element_code};
 use static_assertions::assert_eq_size;
 
 use crate::GpuOptions;
-use crate::edge::{Call, Result, close, export, invalid};
+use crate::edge::{Call, Result, close, export, invalid, peek};
 
 /// An open engine. The runs of its programs take turns.
 pub struct Device {
@@ -66,10 +66,10 @@ pub unsafe extern "C" fn hvd_device_open(
 ) -> Status {
     let make = |call| {
         let device = open(call, name, options)?;
-        Ok(Device {
+        Ok(Bound::new(Device {
             description: CString::new(device.describe()).unwrap_or_default(),
             device,
-        })
+        }))
     };
     // SAFETY: the crate's contract.
     unsafe { export(message, |call| call.open("device", device, || make(call))) }
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn hvd_device_open(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_device_describe(device: *const Device) -> *const c_char {
     // SAFETY: the crate's contract.
-    let device = unsafe { device.as_ref() };
+    let device = unsafe { peek(device) };
     device.map_or(c"", |device| &device.description).as_ptr()
 }
 
@@ -89,7 +89,7 @@ pub unsafe extern "C" fn hvd_device_describe(device: *const Device) -> *const c_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_device_cache_element(device: *const Device) -> u32 {
     // SAFETY: the crate's contract.
-    let device = unsafe { device.as_ref() };
+    let device = unsafe { peek(device) };
     device.map_or(0, |device| element_code(device.device.cache_element()))
 }
 

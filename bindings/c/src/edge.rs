@@ -10,11 +10,14 @@ use std::{
 };
 
 use adreno_kernels::{PlanError, launcher};
+use heterovdiff_device::fork::Bound;
 use heterovdiff_pipeline::{host, wan};
 use hexagon_ops_c::{
     Failure, HVD_CANCELLED, HVD_ENGINE, HVD_FILE, HVD_INTERNAL, HVD_INVALID, HVD_NOT_FINITE,
     HVD_OK, HVD_SYSTEM, HVD_UNAVAILABLE, Loans, Message, Status, check_pointer, write_message,
 };
+
+use crate::calls::{Callers, UnderWay};
 
 pub(crate) type Result<T> = std::result::Result<T, Fault>;
 
@@ -104,7 +107,11 @@ pub(crate) unsafe fn export(
     message: *mut Message,
     work: impl FnOnce(Call) -> Result<()>,
 ) -> Status {
-    let outcome = catch_unwind(AssertUnwindSafe(|| work(Call(()))));
+    let forked = "this process was forked during a call of the library; exec after such a fork";
+    let outcome = match UnderWay::begin() {
+        Some(_counted) => catch_unwind(AssertUnwindSafe(|| work(Call(())))),
+        None => Ok(Err(invalid(forked))),
+    };
     let Fault(status, text) = match outcome {
         Ok(Ok(())) => Fault(HVD_OK, String::new()),
         Ok(Err(fault)) => fault,
@@ -132,9 +139,17 @@ impl Call {
     }
 
     pub(crate) fn handle<'a, T>(self, name: &'static str, handle: *const T) -> Result<&'a T> {
+        Ok(self.bound(name, handle)?)
+    }
+
+    /// A handle that this process may use.
+    pub(crate) fn bound<'a, T>(self, name: &'static str, handle: *const T) -> Result<&'a Bound<T>> {
+        let handle = handle.cast::<Bound<T>>();
         check_pointer(name, handle)?;
         // SAFETY: a handle that is not null came from `open`, and is not closed during a call.
-        Ok(unsafe { &*handle })
+        let bound = unsafe { &*handle };
+        bound.check(&format!("`{name}`"))?;
+        Ok(bound)
     }
 
     /// Element `index` of the caller's array, which has at least that many more.
@@ -152,26 +167,39 @@ impl Call {
         Ok(self.loans().answer(name, to, value)?)
     }
 
-    /// Stores a new handle in `to`, or null if `make` fails.
+    /// Stores a new handle in `to`, or null if `make` fails. C never looks behind the pointer.
     pub(crate) fn open<T>(
         self,
         name: &'static str,
         to: *mut *mut T,
-        make: impl FnOnce() -> Result<T>,
+        make: impl FnOnce() -> Result<Bound<T>>,
     ) -> Result<()> {
         self.answer(name, to, ptr::null_mut())?;
-        self.answer(name, to, Box::into_raw(Box::new(make()?)))
+        self.answer(name, to, Box::into_raw(Box::new(make()?)).cast())
     }
+}
+
+/// A handle's value, for a function that only reads a field and so is safe in a forked child.
+///
+/// # Safety
+/// `handle` is null, or came from [`Call::open`] and is not closed.
+pub(crate) unsafe fn peek<'a, T>(handle: *const T) -> Option<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { handle.cast::<Bound<T>>().as_ref() }.map(|bound| &**bound)
 }
 
 /// # Safety
 /// `handle` is null, or came from [`Call::open`] and is never used again.
 pub(crate) unsafe fn close<T>(handle: *mut T) {
-    if !handle.is_null() {
-        // SAFETY: the caller's promise.
-        let owned = unsafe { Box::from_raw(handle) };
-        let _ = catch_unwind(AssertUnwindSafe(|| drop(owned)));
-    }
+    let work = |_| {
+        if !handle.is_null() && !Callers::include(handle) {
+            // SAFETY: the caller's promise.
+            drop(unsafe { Box::from_raw(handle.cast::<Bound<T>>()) });
+        }
+        Ok(())
+    };
+    // SAFETY: there is no other pointer.
+    unsafe { export(ptr::null_mut(), work) };
 }
 
 #[cfg(test)]

@@ -19,6 +19,7 @@ use static_assertions::const_assert_eq;
 
 use crate::{
     Pipeline,
+    calls::Callers,
     edge::{Call, Fault, Result, export, invalid},
 };
 
@@ -35,7 +36,8 @@ pub const HVD_SCHEDULE_FP32: u32 = 4;
 
 /// Videos of one size, and the functions that take them.
 ///
-/// The callbacks run on the library's threads, one at a time, and must not call `hvd_generate`.
+/// The callbacks run on the library's threads, one at a time. From one of them, `hvd_generate` on the
+/// same pipeline gives `HVD_INVALID`. None may use the device "fastrpc" while the pipeline does.
 /// Any may be null. One that returns non-zero ends the call with `HVD_CANCELLED`.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -139,6 +141,7 @@ struct CallerVideos {
     text_dim: usize,
     /// Held during a callback.
     callback_lock: Mutex<()>,
+    callers: Callers,
     done: AtomicUsize,
     total: usize,
 }
@@ -173,7 +176,8 @@ impl CallerVideos {
     ) -> host::Result<()> {
         let lock = self.callback_lock.lock();
         let _held = lock.unwrap_or_else(PoisonError::into_inner);
-        match callback.map_or(0, |callback| with(callback, self.args.user)) {
+        let run = |callback| self.callers.call_back(|| with(callback, self.args.user));
+        match callback.map_or(0, run) {
             0 => Ok(()),
             _ => Err(host::Error::Cancelled),
         }
@@ -239,6 +243,7 @@ fn generate(
     call: Call,
     pipeline: &mut heterovdiff_pipeline::Pipeline,
     args: Generate,
+    callers: Callers,
 ) -> Result<()> {
     if !(1..=MAX_PROMPTS).contains(&args.count) {
         return Err(invalid(format!("count must be 1 to {MAX_PROMPTS}")));
@@ -259,6 +264,7 @@ fn generate(
         clip,
         text_dim,
         callback_lock: Mutex::default(),
+        callers,
         done: AtomicUsize::new(0),
         total: args.count * job.blocks(model),
     };
@@ -287,12 +293,17 @@ pub unsafe extern "C" fn hvd_generate(
     message: *mut Message,
 ) -> Status {
     let work = |call: Call| {
-        let Pipeline(pipeline) = call.handle("pipeline", pipeline)?;
-        let Ok(mut pipeline) = pipeline.lock() else {
+        let (bound, callers) = (call.bound("pipeline", pipeline)?, Callers::of(pipeline));
+        if Callers::include(pipeline) {
+            return Err(invalid("a pipeline cannot be used from its own callback"));
+        }
+        bound.claim();
+        let Ok(mut pipeline) = bound.0.lock() else {
             let text = "an earlier call on this pipeline panicked";
             return Err(Fault(HVD_INTERNAL, text.into()));
         };
-        generate(call, &mut pipeline, call.loans().growing("args", args)?)
+        let args = call.loans().growing("args", args)?;
+        generate(call, &mut pipeline, args, callers)
     };
     // SAFETY: the crate's contract.
     unsafe { export(message, work) }

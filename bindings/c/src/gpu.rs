@@ -4,6 +4,7 @@ use std::ffi::c_char;
 
 use adreno_kernels::{self as kernels, Element, Plan, Tensor, launcher::Launcher};
 use half::f16;
+use heterovdiff_device::fork::Bound;
 use heterovdiff_layout::MatrixLayout;
 use heterovdiff_pipeline::host::gpu;
 use hexagon_ops_c::{
@@ -184,7 +185,10 @@ pub unsafe extern "C" fn hvd_gpu_open(
     gpu: *mut *mut Gpu,
     message: *mut Message,
 ) -> Status {
-    let make = |call| Ok(Gpu(gpu::Gpu::open(&GpuOptions::read(call, options)?)?));
+    let make = |call| {
+        let opened = gpu::Gpu::open(&GpuOptions::read(call, options)?)?;
+        Ok(Bound::new(Gpu(opened)))
+    };
     // SAFETY: the crate's contract.
     unsafe { export(message, |call| call.open("gpu", gpu, || make(call))) }
 }

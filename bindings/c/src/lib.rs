@@ -13,6 +13,7 @@
 #![allow(unsafe_code, clippy::missing_safety_doc)]
 
 mod buffer;
+mod calls;
 mod device;
 mod edge;
 mod generate;

@@ -2,6 +2,7 @@
 
 use std::{ffi::c_char, sync::Arc};
 
+use heterovdiff_device::fork::Bound;
 use heterovdiff_pipeline::{host::Region, wan};
 use hexagon_ops_c::{Buffer, Failure, Growing, Message, Status};
 use static_assertions::assert_eq_size;
@@ -45,7 +46,8 @@ pub unsafe extern "C" fn hvd_model_open(
     let work = |call: Call| {
         call.open("model", model, || {
             let path = call.path(path).ok_or(Failure::Null("path"))?;
-            Ok(Model(Arc::new(wan::Model::open(path)?)))
+            // It is only files, which a forked child may read too.
+            Ok(Bound::unclaimed(Model(Arc::new(wan::Model::open(path)?))))
         })
     };
     // SAFETY: the crate's contract.

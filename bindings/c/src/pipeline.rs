@@ -7,6 +7,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use heterovdiff_device::fork::Bound;
 use heterovdiff_pipeline::{
     Options,
     host::{
@@ -166,14 +167,15 @@ pub unsafe extern "C" fn hvd_pipeline_open(
             chosen.weights = options.weights(call, model)?;
         }
         let opened = heterovdiff_pipeline::Pipeline::new(Arc::clone(&model.0), &chosen);
-        Ok(Pipeline(opened.into()))
+        // It has no engine until its first job.
+        Ok(Bound::unclaimed(Pipeline(opened.into())))
     };
     let work = |call: Call| call.open("pipeline", pipeline, || make(call));
     // SAFETY: the crate's contract.
     unsafe { export(message, work) }
 }
 
-/// Null is ignored.
+/// Null is ignored, and so is a call from one of the pipeline's own callbacks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_pipeline_close(pipeline: *mut Pipeline) {
     // SAFETY: the crate's contract.

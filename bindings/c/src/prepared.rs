@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use heterovdiff_device as device;
+use heterovdiff_device::{self as device, fork::Bound};
 use hexagon_ops_c::{Failure, Message, Operation, Status};
 
 use crate::buffer::InRun;
-use crate::edge::{Call, close, export, invalid};
+use crate::edge::{Call, close, export, invalid, peek};
 use crate::{Device, DeviceBuffer};
 
 /// A program that is ready to run on one device. It owns a copy of the program, and its scratch.
@@ -34,10 +34,10 @@ pub unsafe extern "C" fn hvd_device_prepare(
         call.open("prepared", prepared, || {
             let device = &call.handle("device", device)?.device;
             let program = call.loans().program(operations, count)?;
-            Ok(Prepared(Arc::new(PreparedState {
+            Ok(Bound::new(Prepared(Arc::new(PreparedState {
                 prepared: device.prepare(program)?.into(),
                 cancels: AtomicUsize::new(0),
-            })))
+            }))))
         })
     };
     // SAFETY: the crate's contract.
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn hvd_device_run(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_prepared_cancel(prepared: *mut Prepared) {
     // SAFETY: the crate's contract.
-    if let Some(Prepared(shared)) = unsafe { prepared.as_ref() } {
+    if let Some(Prepared(shared)) = unsafe { peek(prepared) } {
         shared.cancels.fetch_add(1, Ordering::Relaxed);
     }
 }

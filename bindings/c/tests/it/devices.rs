@@ -9,7 +9,7 @@ use crate::{Prefix, run, valgrind};
 const EXAMPLE: &str = "examples/attention.c";
 
 /// The folder of the DSP that QEMU runs, brought up to date.
-fn qemu_folder() -> PathBuf {
+pub fn qemu_folder() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
     // Build scripts watch these, so a test's own values would cause rebuilds.
     for (name, _) in env::vars() {

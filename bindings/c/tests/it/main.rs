@@ -37,10 +37,12 @@ fn valgrind(program: PathBuf) -> Command {
     valgrind
 }
 
-/// Cargo puts the libraries beside the tests.
+/// Cargo puts the libraries beside the tests. `HETEROVDIFF_COMMAND` names another build's command,
+/// beside which its libraries lie.
 fn library(ending: &str) -> PathBuf {
-    env::current_exe()
-        .unwrap()
+    let other = env::var_os("HETEROVDIFF_COMMAND");
+    other
+        .map_or_else(|| env::current_exe().unwrap(), PathBuf::from)
         .with_file_name(format!("libheterovdiff_c.{ending}"))
 }
 
@@ -70,6 +72,14 @@ impl Prefix {
 
     fn join(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
+    }
+
+    /// The smallest model at hand.
+    fn artifact(&self) -> PathBuf {
+        let model = self.join("model.hvd");
+        let packed = "../../tests/golden/version-1.hvd.gz";
+        fs::write(&model, run(Command::new("gzip").args(["-dc", packed]))).unwrap();
+        model
     }
 
     /// Compiles a program that has `libraries` of its own.
@@ -130,11 +140,7 @@ fn the_c_example_makes_the_golden_video_with_the_static_library() {
 fn the_c_example_is_clean_under_valgrind() {
     let prefix = Prefix::with("so");
     let mut valgrind = valgrind(prefix.link("examples/generate.c", &[], &[]));
-    // The smallest model at hand, since valgrind is slow.
-    let model = prefix.join("model.hvd");
-    let packed = "../../tests/golden/version-1.hvd.gz";
-    fs::write(&model, run(Command::new("gzip").args(["-dc", packed]))).unwrap();
-    let frames = prefix.generate(&mut valgrind, &model, "1 16 16 7 0");
+    let frames = prefix.generate(&mut valgrind, &prefix.artifact(), "1 16 16 7 0");
     assert!(frames.starts_with(b"P6\n16 16\n"));
 }
 
@@ -142,6 +148,38 @@ fn the_c_example_is_clean_under_valgrind() {
 fn bad_arguments_give_codes_and_a_job_can_be_cancelled() {
     let prefix = Prefix::with("so");
     run(Command::new(prefix.link("tests/it/checks.c", &[], &[])).arg(MODEL));
+}
+
+/// Runs a part of `process.c`, on an artifact, since opening one starts threads.
+fn check_process(part: &str, environment: &[(&str, PathBuf)]) {
+    let prefix = Prefix::with("so");
+    let mut program = Command::new(prefix.link("tests/it/process.c", &[], &[]));
+    program.envs(environment.iter().cloned());
+    run(program.arg(prefix.artifact()).args(part.split(' ')));
+}
+
+#[test]
+fn a_forked_child_works_or_is_refused_and_its_parent_goes_on() {
+    check_process("pipelines", &[]);
+    check_process("devices cpu model gpu", &[]);
+}
+
+#[test]
+fn a_forked_child_leaves_its_parents_dsp_alone() {
+    check_process(
+        "devices qemu",
+        &[("HETEROVDIFF_QEMU", devices::qemu_folder())],
+    );
+}
+
+#[test]
+fn a_callback_cannot_enter_its_own_pipeline() {
+    check_process("callbacks", &[]);
+}
+
+#[test]
+fn a_closed_standard_error_does_not_become_a_buffer() {
+    check_process("closed", &[]);
 }
 
 #[test]
