@@ -21,6 +21,8 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    #[cfg(target_env = "gnu")]
+    cli::heap::economise_if_limited();
     let Err(error) = Cli::parse().command.run() else {
         return console::exit_code();
     };

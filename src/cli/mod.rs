@@ -2,6 +2,8 @@
 
 pub mod costs;
 pub mod engines;
+#[cfg(target_env = "gnu")]
+pub mod heap;
 pub mod interrupt;
 pub mod model;
 pub mod output;

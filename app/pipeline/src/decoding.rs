@@ -7,16 +7,19 @@ use std::time::{Duration, Instant};
 
 use heterovdiff_host::decoder::{Backend, plan};
 use heterovdiff_host::{Allocator, Engine, Error, Monitor, Region, Result};
-use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Plan, Progress};
-use heterovdiff_wan::decoder::Decoder;
+use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Format, Plan, Progress};
+use heterovdiff_wan::decoder::{CpuEngine, Decoder};
 use heterovdiff_wan::{Clip, Model};
 
-use crate::memory;
+use crate::memory::{self, Source};
 
 /// Wan's frame rate.
 pub const FPS: u32 = 16;
 /// How long [`VideoDecoder::time`] watches an engine.
 const TRIAL: Duration = Duration::from_millis(1500);
+/// Room for whoever takes the frames. OpenH264 was measured to take 6 MiB at 128x128.
+const ENCODER_BYTES: u64 = 6 << 20;
+const ENCODER_BYTES_PER_PIXEL: u64 = 32;
 
 /// Which decoder to use, and in how much memory.
 #[derive(Clone, Debug, Default)]
@@ -37,7 +40,7 @@ pub struct VideoDecoder {
     memory: Option<u64>,
     /// The one INT8 copy, which the NPU and the GPU share.
     weights: OnceLock<Region>,
-    /// Whether the FP32 weights have been read without fault.
+    /// Whether the CPU has passed its rehearsal.
     is_sound: AtomicBool,
     has_decoded: AtomicBool,
 }
@@ -88,7 +91,7 @@ impl VideoDecoder {
     /// Refuses, before any work, a decode that cannot fit on `engine`.
     ///
     /// # Errors
-    /// As for [`plan`](Self::plan), or if the machine has less memory available than the plan takes.
+    /// As for [`plan`](Self::plan), or if the process has less memory available than the plan takes.
     pub fn check(&self, engine: Engine) -> Result<()> {
         let plan = self.plan(engine)?;
         if self.has_decoded.load(Relaxed) {
@@ -96,12 +99,17 @@ impl VideoDecoder {
             return Ok(());
         }
         let work = format_args!("on the {engine}, this decode");
-        memory::require(work, plan.memory(), "set a lower memory limit")
+        let needed = plan.memory() + self.headroom(&plan);
+        let from = match engine {
+            Engine::Cpu => Source::Heap,
+            _ => Source::Shared,
+        };
+        memory::require(work, needed, from, "set a lower memory limit")
     }
 
-    /// Goes further than [`check`](Self::check): reads the weights, and has `backend` take its
-    /// memory and build its kernels, since only a driver knows whether it will. The memory is then
-    /// given back.
+    /// Goes further than [`check`](Self::check): reads the weights, and has `backend`, or the
+    /// CPU, take its memory and build its kernels, since only the system knows whether it will. The
+    /// memory is then given back.
     ///
     /// # Errors
     /// What [`decode`](Self::decode) would meet before its first operation.
@@ -109,10 +117,10 @@ impl VideoDecoder {
         let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
         self.check(engine)?;
         if let Some(backend) = backend {
-            drop(backend.open(self.load(backend.allocator())?, &self.plan(engine)?)?);
+            drop(self.open(Some(&mut *backend), &self.plan(engine)?)?);
             backend.release();
         } else if !self.is_sound.load(Relaxed) {
-            self.decoder.fp32_weights().map_err(Error::caller)?;
+            drop(self.open(None, &self.plan(engine)?)?);
             self.is_sound.store(true, Relaxed);
         }
         Ok(())
@@ -179,11 +187,8 @@ impl VideoDecoder {
     ) -> Result<()> {
         let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
         let plan = self.plan(engine)?;
+        let mut kernels = self.open(backend, &plan)?;
         let mut decoding = Decoding::new(&plan, latent).map_err(|e| failure(engine, e))?;
-        let mut kernels: Box<dyn steps::Engine> = match backend {
-            None => Box::new(self.decoder.cpu_engine(&plan).map_err(Error::caller)?),
-            Some(backend) => backend.open(self.load(backend.allocator())?, &plan)?,
-        };
         loop {
             monitor.check()?;
             let progress = decoding.advance(&mut *kernels);
@@ -191,6 +196,42 @@ impl VideoDecoder {
             if !progress.map_or(Ok(false), &mut *observe)? {
                 return Ok(());
             }
+        }
+    }
+
+    /// The kernels for `plan`, with their memory. A lack of memory here, or in what the decode
+    /// takes later, must be an error: an abort would lose the latent.
+    fn open<'a>(
+        &'a self,
+        backend: Option<&'a mut (dyn Backend + '_)>,
+        plan: &Plan,
+    ) -> Result<Box<dyn steps::Engine + 'a>> {
+        let int8 = self.decoder.program().weights_len() as u64;
+        let arena: u64 = plan.banks().iter().map(|&bytes| bytes as u64).sum();
+        let (kernels, weights): (Box<dyn steps::Engine>, _) = match backend {
+            Some(backend) => (backend.open(self.load(backend.allocator())?, plan)?, int8),
+            None => {
+                let fp32 = int8 * size_of::<f32>() as u64;
+                memory::try_heap("the decoder's weights", fp32 + int8)?;
+                let engine = self.decoder.cpu_engine(plan).map_err(Error::caller)?;
+                (Box::new(engine), fp32)
+            }
+        };
+        let frames_and_scratch = plan.memory() - weights - arena;
+        memory::try_heap(
+            "the decoder's frames",
+            frames_and_scratch + self.headroom(plan),
+        )?;
+        Ok(kernels)
+    }
+
+    /// What a decode takes beyond its plan.
+    fn headroom(&self, plan: &Plan) -> u64 {
+        let pixels = (self.clip.width() * self.clip.height()) as u64;
+        let encoder = ENCODER_BYTES + ENCODER_BYTES_PER_PIXEL * pixels;
+        match plan.format() {
+            Format::Float => encoder + CpuEngine::thread_bytes(),
+            _ => encoder,
         }
     }
 

@@ -144,5 +144,10 @@ fn check_memory(model: &Model, job: &Job<'_>, is_loaded: bool) -> Result<()> {
     };
     let needed = weights + LEAST_HIDDEN_STATES * job.extent(model).hidden * size_of::<f32>();
     let remedy = "ask for fewer frames or a smaller size";
-    Ok(memory::require(job.clip, needed as u64, remedy)?)
+    Ok(memory::require(
+        job.clip,
+        needed as u64,
+        memory::Source::Shared,
+        remedy,
+    )?)
 }

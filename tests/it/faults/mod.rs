@@ -2,6 +2,7 @@
 
 mod console;
 mod hand_over;
+mod memory;
 mod no_thread;
 mod resume;
 mod threads;

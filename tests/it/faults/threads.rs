@@ -55,3 +55,22 @@ fn the_instruction_model_without_a_thread_leaves_no_file() {
 fn opencl_is_not_started_without_room_for_its_threads() {
     sweep(Refuse::Beyond, |_| heterovdiff("doctor"), |_, _| {});
 }
+
+#[test]
+fn on_a_terminal_the_progress_bar_does_without_its_thread() {
+    const ON_A_TERMINAL: &str = "import pty, sys, os; \
+        sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:], lambda terminal: \
+        (said := os.read(terminal, 4096), os.write(2, said))[0])))";
+    let command = |folder: &Folder| {
+        let mut command = Golden::small().generate_speck(folder, 1);
+        command.flags("--schedule fp32 -o v.y4m");
+        command.env("TERM", "xterm");
+        limited(
+            &format!("set -- /usr/bin/python3 -c '{ON_A_TERMINAL}' \"$@\""),
+            &command,
+        )
+    };
+    sweep(Refuse::Nth, command, |folder, succeeded| {
+        assert_eq!(folder.join("v.y4m").exists(), succeeded);
+    });
+}

@@ -1,13 +1,15 @@
 //! The decoder's three kernels in FP32.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use std::io::ErrorKind::OutOfMemory;
+
+use bytemuck::{allocation::try_zeroed_vec, cast_slice, cast_slice_mut};
 use heterovdiff_layout::decoder::{
     Activation, Attend, Buffer, ConvWeights, Convolve, Engine, EngineError, Format, Plan, Prepare,
     Sources, Step, Work,
 };
 
-use crate::Result;
 use crate::math::{self, Attention, Mat, MatMut, matmul};
+use crate::{Error, Result};
 
 /// Runs a plan in [`Format::Float`] on every core.
 pub struct CpuEngine {
@@ -19,14 +21,27 @@ impl CpuEngine {
     /// Allocates the banks of `plan`. `weights` has an entry for each operation of its program.
     ///
     /// # Errors
-    /// If the plan is in another format.
+    /// If the plan is in another format, or memory is short.
     pub fn new(plan: &Plan, weights: Vec<ConvWeights>) -> Result<Self> {
         if plan.format() != Format::Float {
             bail!("this plan is not for the CPU");
         }
-        let bank = |bytes: &usize| vec![0.0; bytes / size_of::<f32>()];
-        let banks = plan.banks().iter().map(bank).collect();
+        let bank = |bytes: &usize| try_zeroed_vec(bytes / size_of::<f32>());
+        let banks = plan.banks().iter().map(bank).collect::<Result<_, ()>>();
+        let banks = banks.map_err(|()| {
+            let mebibytes = plan.banks().iter().sum::<usize>().div_ceil(1 << 20);
+            let what = format!("the {mebibytes} MiB of the CPU decoder's arena");
+            Error::io(what, OutOfMemory.into())
+        })?;
         Ok(Self { weights, banks })
+    }
+
+    /// What its threads take and keep, however small the plan: each packs a product's operands.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn thread_bytes() -> u64 {
+        const PACKED_OPERANDS: u64 = 2 << 20;
+        PACKED_OPERANDS * math::threads() as u64
     }
 }
 

@@ -1,7 +1,9 @@
 //! FP32 arithmetic on row-major slices.
 
 pub(crate) use heterovdiff_device::math::{Attention, Mat, MatMut, attend, matmul};
-pub(crate) use heterovdiff_device::math::{for_each_chunk, gelu, map_in_place, silu, try_for_each};
+pub(crate) use heterovdiff_device::math::{
+    for_each_chunk, gelu, map_in_place, silu, threads, try_for_each,
+};
 use heterovdiff_device::math::{inverse_deviation, mean};
 
 use crate::Result;

@@ -1,6 +1,7 @@
 //! The library as C and Python use it: installed under a prefix, and found with pkg-config.
 
 mod devices;
+mod forks;
 
 use std::{
     env, fs,
@@ -148,38 +149,6 @@ fn the_c_example_is_clean_under_valgrind() {
 fn bad_arguments_give_codes_and_a_job_can_be_cancelled() {
     let prefix = Prefix::with("so");
     run(Command::new(prefix.link("tests/it/checks.c", &[], &[])).arg(MODEL));
-}
-
-/// Runs a part of `process.c`, on an artifact, since opening one starts threads.
-fn check_process(part: &str, environment: &[(&str, PathBuf)]) {
-    let prefix = Prefix::with("so");
-    let mut program = Command::new(prefix.link("tests/it/process.c", &[], &[]));
-    program.envs(environment.iter().cloned());
-    run(program.arg(prefix.artifact()).args(part.split(' ')));
-}
-
-#[test]
-fn a_forked_child_works_or_is_refused_and_its_parent_goes_on() {
-    check_process("pipelines", &[]);
-    check_process("devices cpu model gpu", &[]);
-}
-
-#[test]
-fn a_forked_child_leaves_its_parents_dsp_alone() {
-    check_process(
-        "devices qemu",
-        &[("HETEROVDIFF_QEMU", devices::qemu_folder())],
-    );
-}
-
-#[test]
-fn a_callback_cannot_enter_its_own_pipeline() {
-    check_process("callbacks", &[]);
-}
-
-#[test]
-fn a_closed_standard_error_does_not_become_a_buffer() {
-    check_process("closed", &[]);
 }
 
 #[test]
