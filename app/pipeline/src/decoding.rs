@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use heterovdiff_host::decoder::{Backend, plan};
 use heterovdiff_host::{Allocator, Engine, Error, Monitor, Region, Result};
-use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Format, Plan, Progress};
+use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Plan, Progress};
 use heterovdiff_wan::decoder::{CpuEngine, Decoder};
 use heterovdiff_wan::{Clip, Model};
 
@@ -99,7 +99,7 @@ impl VideoDecoder {
             return Ok(());
         }
         let work = format_args!("on the {engine}, this decode");
-        let needed = plan.memory() + self.headroom(&plan);
+        let needed = plan.memory() + self.headroom();
         let from = match engine {
             Engine::Cpu => Source::Heap,
             _ => Source::Shared,
@@ -218,21 +218,14 @@ impl VideoDecoder {
             }
         };
         let frames_and_scratch = plan.memory() - weights - arena;
-        memory::try_heap(
-            "the decoder's frames",
-            frames_and_scratch + self.headroom(plan),
-        )?;
+        memory::try_heap("the decoder's frames", frames_and_scratch + self.headroom())?;
         Ok(kernels)
     }
 
-    /// What a decode takes beyond its plan.
-    fn headroom(&self, plan: &Plan) -> u64 {
+    /// What a decode takes beyond its plan. An emulated engine works on the CPU's threads too.
+    fn headroom(&self) -> u64 {
         let pixels = (self.clip.width() * self.clip.height()) as u64;
-        let encoder = ENCODER_BYTES + ENCODER_BYTES_PER_PIXEL * pixels;
-        match plan.format() {
-            Format::Float => encoder + CpuEngine::thread_bytes(),
-            _ => encoder,
-        }
+        ENCODER_BYTES + ENCODER_BYTES_PER_PIXEL * pixels + CpuEngine::thread_bytes()
     }
 
     /// Loads the INT8 weights that the NPU and the GPU share, unless they are loaded. The first

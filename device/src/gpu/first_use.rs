@@ -3,11 +3,16 @@
 use std::sync::{OnceLock, RwLock};
 use std::{env, fs, io, thread};
 
+use rustix::process::{Resource, getrlimit};
+
 use crate::fork::{self, Owner};
 use crate::{Engine, Error, Result};
 
 /// The stack of a thread that C starts, under the usual `ulimit -s`.
 const STACK_BYTES: usize = 8 << 20;
+/// It takes that limit as its largest buffer, which OpenCL demands be this large.
+const POCL_LEAST_DATA: u64 = 128 << 20;
+/// By default it starts a thread for each core.
 const POCL_THREADS: &str = "POCL_MAX_PTHREAD_COUNT";
 
 /// Refuses a forked child of a process that has used OpenCL.
@@ -20,12 +25,16 @@ pub(super) fn claim() -> Result<()> {
     }
 }
 
-/// Likewise, and refuses if PoCL could not start its threads: listing the devices starts one for
-/// each core, and aborts if it cannot.
+/// Likewise, and refuses under limits at which PoCL would abort as it lists its devices.
 pub(super) fn before_listing() -> Result<()> {
     static PASSED: OnceLock<()> = OnceLock::new();
     claim()?;
     if PASSED.get().is_none() && has_pocl() {
+        let data = getrlimit(Resource::Data).current;
+        if data.is_some_and(|bytes| bytes < POCL_LEAST_DATA) {
+            let reason = format!("PoCL needs a `ulimit -d` of {} MiB", POCL_LEAST_DATA >> 20);
+            return Err(Error::unavailable(Engine::Gpu, reason));
+        }
         let named = env::var(POCL_THREADS).ok().and_then(|n| n.parse().ok());
         let count = named.unwrap_or_else(|| thread::available_parallelism().map_or(1, usize::from));
         try_threads(count).map_err(|cause| {

@@ -53,6 +53,14 @@ fn under_any_ulimit_a_job_is_refused_at_once_or_keeps_its_latent_or_ends() {
     }
 }
 
+#[test]
+fn a_ulimit_too_low_for_opencl_leaves_the_work_to_the_npu() {
+    let folder = Folder::new();
+    let mut command = Golden::small().generate_speck(&folder, 1);
+    command.flags("-o v.y4m").env("RAYON_NUM_THREADS", "2");
+    limited("ulimit -d 122880", &command).warns(&["ulimit -d", "on the NPU alone"]);
+}
+
 /// `generate`, to which each of these files of `/proc` has the given text.
 fn with_proc(folder: &Folder, files: &[(&str, &str)]) -> Command {
     let mut mounts = String::new();
