@@ -18,7 +18,7 @@ use heterovdiff_video::VideoWriter;
 use crate::cli::engines::{DecodeOn, GpuFlag, NpuFlag};
 use crate::cli::interrupt::{self, Interruptible};
 use crate::cli::recipe::{Decoding, Recipe, RecipeFlag, Stored};
-use crate::cli::{model::progress_bar, overwrite::spare_inputs};
+use crate::cli::{model::progress_bar, overwrite::check_video};
 
 const TICKS: usize = 1000;
 
@@ -63,8 +63,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let (clip, latent) = read_latent(&args.latent, &args.tensor)?;
-    spare_inputs(&args.output, &args.inputs())?;
     let spec = decoding::spec(clip, args.fps);
+    check_video(&args.output, spec, &args.inputs())?;
     let decoder = VideoDecoder::of(args.decoder()?, clip, args.decoding.memory);
     if let Some(engine) = args.decode_on.engine() {
         decoder.check(engine)?;

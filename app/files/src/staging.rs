@@ -1,46 +1,32 @@
 //! Files that appear whole or not at all.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, File},
     io::{self, Seek, SeekFrom, Write},
-    os::{fd::AsRawFd, unix::fs::PermissionsExt},
+    os::fd::AsRawFd,
     path::{Path, PathBuf},
 };
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
-use tempfile::{Builder, TempPath};
 
-use crate::refuse;
-
-/// Where `path` really is, with its folder made. A link is followed rather than replaced.
-pub fn resolve(path: &Path) -> io::Result<(PathBuf, PathBuf)> {
-    let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let (Some(folder), Some(name)) = (target.parent(), target.file_name()) else {
-        return refuse("that is not a name for an output");
-    };
-    fs::create_dir_all(folder)?;
-    match fs::symlink_metadata(&target) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => Ok((folder.into(), folder.join(name))),
-    }
-}
+use crate::{
+    partial::{Partial, sweep_once, uninterrupted},
+    place::{inherit, is_mount_point, resolve},
+    refuse,
+};
 
 /// A file that takes its name only when it is committed. Until then it has none, so that even a
 /// killed process leaves nothing.
 pub struct StagedFile {
     file: File,
     /// A temporary name, which dropping removes. See [`create_large`](Self::create_large).
-    name: Option<TempPath>,
+    name: Option<Partial>,
     folder: PathBuf,
     target: PathBuf,
 }
 
-fn temporary_names() -> Builder<'static, 'static> {
-    let mut names = Builder::new();
-    names
-        .prefix(".heterovdiff-")
-        .permissions(Permissions::from_mode(0o666));
-    names
+fn hidden_file(folder: &Path) -> io::Result<(Partial, File)> {
+    Partial::file(folder, |name| File::create_new(name))
 }
 
 impl StagedFile {
@@ -59,20 +45,22 @@ impl StagedFile {
         if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             return refuse("name a file, not a folder");
         }
-        let (folder, target) = resolve(path)?;
-        if target.exists() && !target.is_file() {
+        let old = path.metadata().ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
             return refuse("it exists and is not a file");
         }
+        let (folder, target) = resolve(path)?;
+        if is_mount_point(&target) {
+            return refuse("a mounted file cannot be replaced; mount its folder instead");
+        }
+        sweep_once(&folder);
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        let (file, name) = match rustix::fs::open(&folder, flags, Mode::from_raw_mode(0o666)) {
+        let (name, file) = match rustix::fs::open(&folder, flags, Mode::from_raw_mode(0o666)) {
             // Android makes such a file, but refuses to link it.
-            Ok(fd) if !(is_large && cfg!(target_os = "android")) => (fd.into(), None),
-            _ if !is_large => (tempfile::tempfile_in(&folder)?, None),
-            _ => {
-                let (file, name) = temporary_names().tempfile_in(&folder)?.into_parts();
-                (file, Some(name))
-            }
+            Ok(fd) if !(is_large && cfg!(target_os = "android")) => (None, fd.into()),
+            _ => hidden_file(&folder).map(|(name, file)| (is_large.then_some(name), file))?,
         };
+        inherit(&file, old.as_ref());
         Ok(Self {
             file,
             name,
@@ -93,33 +81,45 @@ impl StagedFile {
         &self.file
     }
 
-    /// Puts the file under its name, in place of what was there.
+    /// Puts the file under its name, in place of what was there and with its permissions.
     pub fn commit(mut self) -> io::Result<()> {
         // A full disk may only show now, and must not cost the file being replaced.
         self.file.sync_all()?;
-        if let Some(name) = self.name {
-            return Ok(name.persist(&self.target)?);
-        }
+        let name = match self.name.take() {
+            Some(name) => name,
+            None if self.link(&self.target).is_ok() => return Ok(()),
+            // Only a rename can replace a file, and that needs a name to start from.
+            None => self.hidden_link().or_else(|_| self.hidden_copy())?,
+        };
+        let _guard = uninterrupted();
+        fs::rename(name.path(), &self.target)
+    }
+
+    fn link(&self, name: &Path) -> io::Result<()> {
         let unnamed = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-        let link = |name: &Path| {
-            rustix::fs::linkat(CWD, &unnamed, CWD, name, AtFlags::SYMLINK_FOLLOW)
-                .map_err(io::Error::from)
-        };
-        if link(&self.target).is_ok() {
-            return Ok(());
-        }
-        // Only a rename can replace a file, and that needs a name to start from.
-        let name = match temporary_names().make_in(&self.folder, link) {
-            Ok(linked) => linked.into_temp_path(),
-            Err(_) => {
-                let mut copy = temporary_names().tempfile_in(&self.folder)?;
-                self.file.rewind()?;
-                io::copy(&mut self.file, copy.as_file_mut())?;
-                copy.as_file().sync_all()?;
-                copy.into_temp_path()
-            }
-        };
-        Ok(name.persist(&self.target)?)
+        Ok(rustix::fs::linkat(
+            CWD,
+            unnamed,
+            CWD,
+            name,
+            AtFlags::SYMLINK_FOLLOW,
+        )?)
+    }
+
+    fn hidden_link(&self) -> io::Result<Partial> {
+        let linked = Partial::file(&self.folder, |name| {
+            let file = self.file.try_clone()?;
+            self.link(name).map(|()| file)
+        });
+        Ok(linked?.0)
+    }
+
+    fn hidden_copy(&mut self) -> io::Result<Partial> {
+        let (name, mut copy) = hidden_file(&self.folder)?;
+        inherit(&copy, self.target.metadata().ok().as_ref());
+        self.file.rewind()?;
+        io::copy(&mut self.file, &mut copy)?;
+        copy.sync_all().map(|()| name)
     }
 }
 
@@ -150,7 +150,7 @@ mod tests {
             let path = folder.path().join("file");
             let mut staged = StagedFile::create(&path).unwrap();
             (staged.file, staged.name) = if has_name {
-                let (file, name) = temporary_names().tempfile_in(&folder).unwrap().into_parts();
+                let (name, file) = hidden_file(folder.path()).unwrap();
                 (file, Some(name))
             } else {
                 let memfd = rustix::fs::memfd_create("elsewhere", rustix::fs::MemfdFlags::CLOEXEC);

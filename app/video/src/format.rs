@@ -41,10 +41,11 @@ impl Format {
     /// The format that `path`'s ending picks. No ending, or a final slash, is a folder of PNGs.
     ///
     /// # Errors
-    /// For any other ending.
+    /// For any other ending, and for `-`.
     pub fn of(path: &Path) -> Result<Self> {
         let is_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
         let ending = path.extension().filter(|_| !is_folder).unwrap_or_default();
+        writing(path, || heterovdiff_files::refuse_dash(path))?;
         writing(path, || match ending.to_ascii_lowercase().to_str() {
             Some("mp4") => Ok(Self::Mp4),
             Some("y4m") => Ok(Self::Y4m),

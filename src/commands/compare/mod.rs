@@ -59,7 +59,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let study = args.samples.check()?;
-    let picture = Picture::new(args.output)?;
+    let picture = Picture::new(args.output, &args.model.files())?;
     let vbench = args
         .vbench
         .map(|folder| VBench::new(folder, &study, args.carried))

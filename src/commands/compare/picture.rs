@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use heterovdiff::wan::Clip;
-use heterovdiff_video::{check_writable, write_png};
+use heterovdiff_video::write_png;
 
-use crate::cli::output::ends_in;
+use crate::cli::{output::ends_in, overwrite::check_output};
 
 const MAX_COLUMNS: usize = 5;
 
@@ -23,9 +23,9 @@ fn columns(clip: Clip) -> usize {
 }
 
 impl Picture {
-    pub fn new(file: PathBuf) -> Result<Self> {
+    pub fn new(file: PathBuf, inputs: &[PathBuf]) -> Result<Self> {
         ensure!(ends_in(&file, "png"), "{} must end in .png", file.display());
-        check_writable(&file)?;
+        check_output(&file, inputs)?;
         Ok(Self {
             file,
             paths: Vec::new(),

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use heterovdiff::decoding::{FPS, spec};
 use heterovdiff::wan::Clip;
 
+use crate::cli::overwrite::claim;
 use crate::cli::recipe::{Recipe, RecipeFlag};
 use crate::cli::study::{Sample, Study};
 
@@ -44,6 +45,7 @@ impl VBench {
             "{} is a file: name a folder",
             folder.display()
         );
+        claim(&folder)?;
         Ok(Self { folder, carried })
     }
 

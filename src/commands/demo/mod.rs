@@ -12,10 +12,10 @@ use heterovdiff::host::{self, Engine, Weights};
 use heterovdiff::wan::{Clip, Embeddings, Model};
 use heterovdiff::{Denoised, Job, Pipeline, Videos};
 use heterovdiff_pipeline::Warnings;
-use heterovdiff_video::VideoWriter;
 use indicatif::ProgressBar;
 use serde_json::json;
 
+use crate::cli::overwrite::check_video;
 use crate::cli::recipe::{Decoding, Prompt, Recipe, RecipeFlag, Start};
 use crate::cli::{engines::EngineFlags, model::progress_bar, output::numbered};
 
@@ -65,7 +65,10 @@ pub fn run(args: Args) -> Result<()> {
     let (model, clip) = model::open()?;
     let mut joined = spec(clip, FPS);
     joined.frames *= args.prompt.len();
-    drop(VideoWriter::create(&args.output, joined)?);
+    check_video(&args.output, joined, &[])?;
+    for video in 0..args.prompt.len() {
+        check_video(&output_of(&args, video), spec(clip, FPS), &[])?;
+    }
     let stream = DemoVideos::new(&model, clip, &args)?;
     let decoder = VideoDecoder::of(model.decoder()?, clip, None);
     let mut job = Job::new(clip, model.schedule(&Default::default())?);

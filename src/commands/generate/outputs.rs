@@ -2,16 +2,19 @@
 
 use std::{
     collections::HashMap,
-    fs,
     path::{self, Path, PathBuf},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use heterovdiff::{decoding, wan::Clip};
+use heterovdiff_files::refuse_dash;
 use heterovdiff_video::{Format, Spec, VideoWriter, check_writable};
 
 use super::Request;
-use crate::cli::{output, overwrite};
+use crate::cli::{
+    output,
+    overwrite::{self, ModelFiles, identity},
+};
 
 pub struct Outputs<'a> {
     request: &'a Request,
@@ -84,7 +87,8 @@ impl<'a> Outputs<'a> {
         Ok(first.parent().unwrap_or(&first).into())
     }
 
-    /// Finds out, before any work, that each file can be written and replaces no other.
+    /// Finds out, before any work, that each file can be written and replaces no other, and claims
+    /// them all, so that a video and its latent are of one run.
     pub fn check(&self, videos: &[usize], model_files: &[PathBuf]) -> Result<()> {
         let request = self.request;
         self.check_latent_is_outside()?;
@@ -103,9 +107,17 @@ impl<'a> Outputs<'a> {
             .filter(|path| !path.is_dir())
             .map(|path| (identity(path), "an input"));
         let mut taken: HashMap<_, _> = inputs.collect();
+        let mut parts = model_files.to_vec();
+        parts.extend(
+            [&request.preview, &request.decoding.taehv]
+                .into_iter()
+                .flatten()
+                .cloned(),
+        );
+        let parts = ModelFiles::new(&parts);
         let mut claim = |path: &Path, role| match taken.insert(identity(path), role) {
             Some(other) => bail!("{} cannot be both {other} and {role}", path.display()),
-            None => overwrite::spare_weights(path, model_files),
+            None => parts.spare(path).and_then(|()| overwrite::claim(path)),
         };
         for (path, role) in [
             (&request.report, "the report"),
@@ -115,6 +127,13 @@ impl<'a> Outputs<'a> {
                 check_writable(path)?;
                 claim(path, role)?;
             }
+        }
+        if let Some(latent) = &request.save_latent {
+            refuse_dash(latent).context("--save-latent")?;
+        }
+        if self.format == Format::PngFolder && self.count > 1 {
+            // Against a run of one prompt, whose frames would go beside these folders.
+            overwrite::claim(&request.output)?;
         }
         for &video in videos {
             let path = self.video(video);
@@ -141,19 +160,10 @@ impl<'a> Outputs<'a> {
             return Ok(());
         };
         ensure!(
-            self.format != Format::PngFolder
-                || !path::absolute(&latent)?.starts_with(path::absolute(&folder)?),
+            self.format != Format::PngFolder || !identity(&latent).starts_with(identity(&folder)),
             "{} is for the frames alone: save the latent beside it",
             folder.display()
         );
         Ok(())
     }
-}
-
-/// One name for a file, by whatever route it is reached.
-fn identity(path: &Path) -> PathBuf {
-    fs::canonicalize(path)
-        .ok()
-        .or_else(|| overwrite::place(path))
-        .unwrap_or_else(|| path.into())
 }

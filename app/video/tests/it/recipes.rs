@@ -50,9 +50,9 @@ fn a_file_that_is_cut_or_foreign_has_no_recipe_to_read() {
         write_with(&path, "text");
         let whole = fs::read(&file).unwrap();
         let open = fs::File::options().write(true).open(&file).unwrap();
-        for at in 0..whole.len().min(1000) {
+        for (at, &sound) in whole.iter().enumerate().take(1000) {
             // Any answer will do, but no panic.
-            for byte in [0, 1, 0xff, whole[at]] {
+            for byte in [0, 1, 0xff, sound] {
                 std::os::unix::fs::FileExt::write_all_at(&open, &[byte], at as u64).unwrap();
                 drop(read_recipe(&file));
             }

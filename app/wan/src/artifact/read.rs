@@ -51,7 +51,7 @@ impl Artifact {
     /// Checks the copy in `region` too, in case the file changed since it was opened.
     pub(crate) fn read_block(&self, index: usize, region: &mut [u8]) -> Result<()> {
         let section = self.section(&format::block_section(index))?;
-        self.file.read_at(section.offset, region)?;
+        self.file.read_unwatched(section.offset, region)?;
         self.compare(section, crc32fast::hash(region))
     }
 

@@ -1,18 +1,22 @@
 //! A range of bytes in a file or in memory.
 //!
 //! Files are read by offset and never mapped: nothing stays resident, a 22 GB encoder needs no
-//! address space, and a file that shrinks gives an error instead of a signal.
+//! address space, and a file that shrinks gives an error instead of a signal. So does one that is
+//! written to: every read gives the bytes that the file had when it was opened, or an error.
 
-use std::fs::{self, File};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use heterovdiff_files::open_regular;
+
+use super::watch::Watched;
 use crate::{Error, Result};
 
 #[derive(Clone)]
 enum Store {
-    File(Arc<File>),
+    File(Arc<Watched>),
     Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
 }
 
@@ -28,17 +32,17 @@ pub(crate) struct Blob {
 impl Blob {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let label = path.display().to_string();
-        // Checked first, since opening a pipe would wait for a writer.
-        let metadata = fs::metadata(path).map_err(|cause| Error::io(&label, cause))?;
-        if !metadata.is_file() {
-            bail!("{label} is not a regular file");
-        }
-        let file = File::open(path).map_err(|cause| Error::io(&label, cause))?;
+        let file = match open_regular(path).and_then(Watched::new) {
+            Err(cause) if cause.kind() == ErrorKind::InvalidInput => {
+                bail!("{label} is not a regular file")
+            }
+            opened => opened.map_err(|cause| Error::io(&label, cause))?,
+        };
         Ok(Self {
+            len: file.opened.len(),
             store: Store::File(Arc::new(file)),
             label: label.into(),
             start: 0,
-            len: metadata.len(),
         })
     }
 
@@ -70,10 +74,24 @@ impl Blob {
     }
 
     pub(crate) fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let read = self.read_unwatched(offset, out);
+        let failed = |cause| Error::io(&self.label, cause);
+        if let Store::File(watched) = &self.store
+            && watched.has_changed().map_err(failed)?
+        {
+            let reason = "it was changed while in use; run again, and replace a file in use by \
+                          renaming another over it";
+            return Err(failed(io::Error::other(reason)));
+        }
+        read
+    }
+
+    /// Reads what the file holds now, for a caller that has a checksum of what it held.
+    pub(crate) fn read_unwatched(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.check_range(offset, out.len() as u64)?;
         let start = self.start + offset;
         match &self.store {
-            Store::File(file) => file
+            Store::File(watched) => (watched.file)
                 .read_exact_at(out, start)
                 .map_err(|cause| Error::io(&self.label, cause)),
             Store::Memory(bytes) => {

@@ -8,6 +8,7 @@ mod location;
 mod output;
 mod tensors;
 mod text;
+mod watch;
 
 pub(crate) use blob::Blob;
 #[cfg(feature = "hub")]

@@ -273,7 +273,7 @@ impl Entry {
     }
 }
 
-/// Where the data starts, and the header, whose offsets and shapes agree and lie inside the file.
+/// Where the data starts, and the header, whose offsets and shapes agree and fill the file.
 fn read_header(file: &Blob) -> Result<(u64, Metadata)> {
     refuse_foreign(file)?;
     let mut len = [0; 8];
@@ -287,8 +287,12 @@ fn read_header(file: &Blob) -> Result<(u64, Metadata)> {
     let header: Metadata = serde_json::from_slice(&file.slice(8, len)?.to_vec()?)
         .map_err(|error| Error::damaged(file.label(), format!("its header is invalid: {error}")))?;
     let needed = (header.data_len() as u64).saturating_add(8 + len);
-    if needed > file.len() {
-        let reason = format!("it is truncated, with {} of its {needed} bytes", file.len());
+    let found = file.len();
+    if found != needed {
+        let reason = match found < needed {
+            true => format!("it is truncated, with {found} of its {needed} bytes"),
+            false => format!("it is too long, with {found} bytes for {needed}; download it again"),
+        };
         return Err(Error::damaged(file.label(), reason));
     }
     Ok((8 + len, header))

@@ -17,7 +17,9 @@ use self::{
     measured::Measured,
     simulated::Simulated,
 };
-use crate::cli::{engines::EngineFlags, model::Steps, output::write_trace};
+use crate::cli::{
+    engines::EngineFlags, model::Steps, output::write_trace, overwrite::check_output,
+};
 
 /// More would make a picture unreadable.
 const TRACED_VIDEOS: usize = 10;
@@ -101,7 +103,8 @@ pub fn run(args: Args) -> Result<()> {
         "--slo must be a positive number"
     );
     if let Some(path) = &args.trace {
-        heterovdiff_video::check_writable(path)?;
+        let inputs = [args.model.clone(), args.simulate.clone().flatten()];
+        check_output(path, &Vec::from_iter(inputs.into_iter().flatten()))?;
     }
     let (mut testbed, mut lengths): (Box<dyn Testbed>, _) = match &args.simulate {
         Some(rates) => {

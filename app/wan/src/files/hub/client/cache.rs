@@ -13,7 +13,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use heterovdiff_files::StagedFile;
+use heterovdiff_files::{StagedFile, open_to_append, read_regular};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::{Errno, retry_on_intr};
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,7 @@ use super::listing::{Files, Listing};
 use crate::{Error, Result};
 
 const TREE_FORMAT: u32 = 1;
+const MAX_FILE_BYTES: u64 = 64 << 20;
 
 #[derive(Deserialize, Serialize)]
 struct SavedTree {
@@ -70,7 +71,8 @@ impl Cache {
     }
 
     fn commit(&self, revision: &str) -> Option<Hash> {
-        let named = fs::read_to_string(self.folder.join("refs").join(revision));
+        let named = read_regular(&self.folder.join("refs").join(revision), MAX_FILE_BYTES);
+        let named = named.ok().and_then(|bytes| String::from_utf8(bytes).ok());
         Hash::parse(named.as_deref().unwrap_or(revision).trim())
     }
 
@@ -124,7 +126,7 @@ impl Cache {
         let path = self.locks.join(format!("{hash}.lock"));
         let lock = || loop {
             fs::create_dir_all(&self.locks)?;
-            let file = File::options().create(true).append(true).open(&path)?;
+            let file = open_to_append(&path)?;
             // For a cache that a group shares.
             _ = file.set_permissions(Permissions::from_mode(0o664));
             match flock(&file, FlockOperation::NonBlockingLockExclusive) {
@@ -150,7 +152,7 @@ pub(super) fn linked_hash(link: &Path) -> Option<Hash> {
 }
 
 fn saved_files(path: &Path) -> Option<Files> {
-    let tree: SavedTree = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    let tree: SavedTree = serde_json::from_slice(&read_regular(path, MAX_FILE_BYTES).ok()?).ok()?;
     (tree.format_version == TREE_FORMAT).then_some(tree.files)
 }
 

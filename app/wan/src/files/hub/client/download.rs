@@ -36,8 +36,7 @@ impl Download<'_> {
             _ = fs::rename(blob.with_extension("part"), &partial);
         }
         for _ in 0..WHOLE_TRIES {
-            let file = File::options().create(true).append(true).open(&partial);
-            let file = file.map_err(disk)?;
+            let file = heterovdiff_files::open_to_append(&partial).map_err(disk)?;
             self.complete(&file, &partial)?;
             if verifier.admit(&file, &partial, &blob).map_err(disk)? {
                 return Ok(());

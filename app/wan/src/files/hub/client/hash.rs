@@ -1,7 +1,6 @@
 //! The hashes by which the Hub names commits and the contents of files.
 
 use std::fmt;
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -39,7 +38,7 @@ fn hex_digest(
     path: &Path,
     name: &str,
 ) -> io::Result<String> {
-    let mut file = File::open(path)?;
+    let mut file = heterovdiff_files::open_regular(path)?;
     let bar = progress_bar("checking", name, file.metadata()?.len());
     let mut context = Context::new(algorithm);
     context.update(header.as_bytes());
