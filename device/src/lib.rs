@@ -50,6 +50,7 @@ pub mod memory;
 #[doc(hidden)]
 #[allow(missing_docs, reason = "only `heterovdiff-host` uses it")]
 pub mod npu;
+mod patience;
 mod prepared;
 mod selftest;
 

@@ -5,11 +5,11 @@
 
 use std::ops::Range;
 
-#[doc(hidden)]
-pub use heterovdiff_device::gpu::Session;
 #[doc(inline)]
 pub use heterovdiff_device::gpu::{Gpu, Options, Scales, devices};
 use heterovdiff_device::gpu::{Lowered, Mixing};
+#[doc(hidden)]
+pub use heterovdiff_device::gpu::{Session, cancellable};
 use heterovdiff_layout::program::{Element, Shape};
 use heterovdiff_layout::wan::{BlockProgram, Part};
 use heterovdiff_layout::{BlockVector, BlockWeights, PassInputs};
@@ -109,14 +109,16 @@ impl Executor for GpuExecutor {
         let mut block = BlockProgram::new(&layout, pass);
         block.hidden = Element::F16;
         let (first, last) = (blocks.start, blocks.end - 1);
-        let narrowed = gpu.narrow(hidden, Shape::rows(pass.tokens, layout.shape().dim()));
+        let is_cancelled = || monitor.is_cancelled();
+        let shape = Shape::rows(pass.tokens, layout.shape().dim());
+        let narrowed = cancellable(&is_cancelled, || gpu.narrow(hidden, shape));
         let narrowed = narrowed.map_err(|error| error.in_block(Engine::Gpu, first))?;
         let choose = |index, _| self.pv_products[index];
         let prepare =
             |pv| gpu.prepare_lowered(|k| Lowered::block(&block, Part::Whole, scales, pv, k));
         let runner = &mut self.runner;
         runner.run(blocks, pass, &narrowed.buffer, monitor, choose, prepare)?;
-        let outcome = narrowed.write_back();
+        let outcome = cancellable(&is_cancelled, || narrowed.write_back());
         outcome.map_err(|error| error.in_block(Engine::Gpu, last))
     }
 }

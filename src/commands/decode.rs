@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Instant};
 use anyhow::{Result, bail};
 use heterovdiff::decoding::{self, VideoDecoder};
 use heterovdiff::host::decoder::{Backend, GpuDecoder, NpuDecoder};
-use heterovdiff::host::gpu::Gpu;
+use heterovdiff::host::gpu::{Gpu, cancellable};
 use heterovdiff::host::npu::{
     Backend::{Auto, FastRpc},
     Npu,
@@ -88,6 +88,7 @@ pub fn run(args: Args) -> Result<()> {
         let error = match attempt {
             Ok(done) => break done,
             Err(error @ (Error::Cancelled | Error::Caller(_))) => return Err(error.into()),
+            Err(_) if interrupt::is_interrupted() => return Err(Error::Cancelled.into()),
             Err(error) => error,
         };
         engine = match engines.next() {
@@ -231,7 +232,8 @@ impl<'a> Engines<'a> {
         if engine == Engine::Cpu {
             return Ok((None, "FP32".into()));
         }
-        let gpu = Gpu::open(&self.args.gpu.options())?;
+        let options = self.args.gpu.options();
+        let gpu = cancellable(&interrupt::is_interrupted, || Gpu::open(&options))?;
         // An Adreno reads in place only the pages of FastRPC's heap.
         if let Some(Ok(npu)) = &self.npu {
             // If that has no room, the decode loads them elsewhere.

@@ -5,7 +5,7 @@ use std::{ffi::c_void, ops::Range, ptr, sync::Arc};
 use bytemuck::Pod;
 use heterovdiff_layout::program::Binding;
 use opencl3::types::CL_BLOCKING;
-use opencl3::{command_queue as queue, memory as cl};
+use opencl3::{command_queue as queue, event, memory as cl};
 
 use super::Launcher;
 use super::error::{During, Result, ensure};
@@ -118,6 +118,7 @@ impl Launcher {
     /// # Errors
     /// As for that.
     pub fn write_at<T: Pod>(&self, buffer: &Buffer, offset: usize, values: &[T]) -> Result<()> {
+        self.check_not_frozen()?;
         let (bytes, source) = (size_of_val(values), values.as_ptr().cast());
         // SAFETY: the call blocks, so `values` outlives it; the driver checks the buffer's bounds.
         let event = unsafe {
@@ -132,7 +133,7 @@ impl Launcher {
                 ptr::null(),
             )
         };
-        Self::completed(event, "write a buffer")
+        self.complete(event, "write a buffer")
     }
 
     /// Copies the start of `buffer` to `values`.
@@ -148,6 +149,7 @@ impl Launcher {
     /// # Errors
     /// As for that.
     pub fn read_at<T: Pod>(&self, buffer: &Buffer, offset: usize, values: &mut [T]) -> Result<()> {
+        self.check_not_frozen()?;
         let (bytes, target) = (size_of_val(values), values.as_mut_ptr().cast());
         // SAFETY: as in `write`, and any bytes are a valid `T`.
         let event = unsafe {
@@ -162,7 +164,7 @@ impl Launcher {
                 ptr::null(),
             )
         };
-        Self::completed(event, "read a buffer")
+        self.complete(event, "read a buffer")
     }
 
     /// A copy of all of `buffer`.
@@ -183,6 +185,7 @@ impl Launcher {
         bytes: usize,
         host: *mut c_void,
     ) -> Result<Buffer> {
+        self.check_not_frozen()?;
         let most = self.device.buffer_bytes;
         ensure(
             (1..=most).contains(&bytes),
@@ -195,10 +198,23 @@ impl Launcher {
         })
     }
 
-    /// Waits for the command that an `enqueue` call has just returned.
-    pub(super) fn completed(event: Result<*mut c_void, i32>, action: &'static str) -> Result<()> {
+    /// Takes the event that an `enqueue` call has just returned.
+    pub(super) fn event(event: Result<*mut c_void, i32>, action: &'static str) -> Result<Handle> {
         // SAFETY: every caller passes an event that it has no other use for.
-        let event = unsafe { Handle::new(event.during(action)?, Handle::EVENT) };
-        opencl3::event::wait_for_events(&[event.raw()]).during(action)
+        Ok(unsafe { Handle::new(event.during(action)?, Handle::EVENT) })
+    }
+
+    /// Waits for the command that an `enqueue` call has just returned.
+    pub(super) fn complete(
+        &self,
+        event: Result<*mut c_void, i32>,
+        action: &'static str,
+    ) -> Result<()> {
+        let event = Self::event(event, action)?;
+        let status = event::get_event_info(event.raw(), event::CL_EVENT_COMMAND_EXECUTION_STATUS);
+        match status.during(action)?.to_int() {
+            event::CL_COMPLETE => Ok(()),
+            _ => self.wait_for(vec![event.into()], action),
+        }
     }
 }

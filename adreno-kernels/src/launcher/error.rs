@@ -22,6 +22,10 @@ pub enum Error {
         /// The OpenCL error code.
         code: i32,
     },
+    /// The device was given up on, since its kernels did not end.
+    #[doc(hidden)]
+    #[error("the device is frozen: a kernel did not end in time")]
+    Frozen,
     /// A program does not compile, or does not fit the device.
     #[error("{program} does not build: {reason}")]
     Build {

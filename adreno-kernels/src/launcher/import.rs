@@ -2,10 +2,10 @@
 
 use std::{ffi::c_void, ptr};
 
-use opencl3::types::CL_BLOCKING;
+use opencl3::types::CL_NON_BLOCKING;
 use opencl3::{command_queue as queue, memory as cl};
 
-use super::error::{During, Error, Result, ensure};
+use super::error::{Error, Result, ensure};
 use super::{Buffer, Launcher};
 
 // Qualcomm's extensions. The DMA-BUF type is in no Khronos header.
@@ -124,12 +124,13 @@ impl Launcher {
     /// If the device is lost.
     pub fn synchronise(&self, buffer: &Buffer) -> Result<()> {
         let (queue, memory, mut mapped) = (self.queue.raw(), buffer.raw(), ptr::null_mut());
-        // SAFETY: the map blocks, and its pointer goes only to the unmap.
+        self.check_not_frozen()?;
+        // SAFETY: the map's pointer goes only to the unmap.
         unsafe {
             let map = queue::enqueue_map_buffer(
                 queue,
                 memory,
-                CL_BLOCKING,
+                CL_NON_BLOCKING,
                 cl::CL_MAP_READ,
                 0,
                 buffer.bytes(),
@@ -137,13 +138,10 @@ impl Launcher {
                 0,
                 ptr::null(),
             );
-            Self::completed(map, "map a buffer")?;
-            Self::completed(
-                queue::enqueue_unmap_mem_object(queue, memory, mapped, 0, ptr::null()),
-                "unmap a buffer",
-            )?;
+            self.complete(map, "map a buffer")?;
+            let unmap = queue::enqueue_unmap_mem_object(queue, memory, mapped, 0, ptr::null());
+            self.complete(unmap, "unmap a buffer")
         }
-        queue::finish(queue).during("finish the queue")
     }
 
     /// Whether kernels see exactly `bytes` in `buffer`, by a checksum of its whole words.

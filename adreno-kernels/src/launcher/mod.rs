@@ -29,6 +29,7 @@ mod program;
 mod run;
 mod slices;
 mod tune;
+mod wait;
 
 use std::{collections::HashMap, ffi::c_void, path::PathBuf, ptr};
 
@@ -40,6 +41,8 @@ pub use error::{Error, Result};
 pub use import::Pages;
 pub use run::{Timing, Usage};
 pub use tune::{Trial, Tuning};
+#[doc(hidden)]
+pub use wait::cancellable;
 
 use crate::Kernels;
 use error::{During, ensure};
@@ -58,6 +61,7 @@ pub struct Launcher {
     cache: cache::Cache,
     profiling: bool,
     usage: Usage,
+    waiter: Option<wait::Waiter>,
     queue: Handle,
     context: Handle,
 }
@@ -129,6 +133,7 @@ impl Launcher {
             usage: Usage::default(),
             cache: cache::Cache::default(),
             profiling: properties & queue::CL_QUEUE_PROFILING_ENABLE != 0,
+            waiter: None,
             queue,
             context,
         })

@@ -1,15 +1,16 @@
 //! Carries out a plan.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, ptr};
+use std::{fmt, mem, ptr};
 
-use opencl3::{command_queue as queue, event, kernel};
+use opencl3::{command_queue as queue, event, kernel, types::CL_NON_BLOCKING};
 
 use super::error::{During, Error, Result, ensure};
 use super::handle::Handle;
 use super::pace::{Pace, TARGET};
-use super::{Buffer, Launcher};
+use super::{Buffer, Launcher, cancellable};
 use crate::{Argument, BufferNeed, Dispatch, Plan, Role};
 
 /// Dispatches that take about equally long: the program, the kernel, and roughly its work-groups and
@@ -50,7 +51,7 @@ pub(super) enum Ending {
 
 /// A slice that is enqueued.
 struct Slice {
-    event: Handle,
+    event: Arc<Handle>,
     dispatch: usize,
     groups: usize,
     expected: Duration,
@@ -63,6 +64,7 @@ struct Run<'a> {
     pending: VecDeque<Slice>,
     timing: Timing,
     first_start: Option<u64>,
+    is_idle: bool,
 }
 
 impl Launcher {
@@ -103,20 +105,22 @@ impl Launcher {
         buffers: Vec<Buffer>,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Ending> {
+        self.check_not_frozen()?;
         self.prepare(plan)?;
         let timing = Timing {
             dispatches: vec![Duration::ZERO; plan.dispatches().len()],
             ..Timing::default()
         };
-        let mut run = Run {
+        let run = Run {
             launcher: self,
             plan,
             buffers,
             pending: VecDeque::new(),
             timing,
             first_start: None,
+            is_idle: false,
         };
-        run.all(cancelled)
+        cancellable(cancelled, move || run.all(cancelled))
     }
 
     /// What the runs so far have cost.
@@ -218,14 +222,14 @@ impl Launcher {
 }
 
 impl Run<'_> {
-    fn all(&mut self, cancelled: &dyn Fn() -> bool) -> Result<Ending> {
+    fn all(mut self, cancelled: &dyn Fn() -> bool) -> Result<Ending> {
         let status = self
             .plan
             .buffers()
             .iter()
             .position(|need| need.role == Role::Status);
         let status = self.buffers[status.expect("every dispatch has the status")].clone();
-        self.launcher.write(&status, &[u32::MAX])?;
+        self.clear(&status)?;
         for (index, dispatch) in self.plan.dispatches().iter().enumerate() {
             let mut first = 0;
             while first < dispatch.groups {
@@ -235,13 +239,33 @@ impl Run<'_> {
                 first += self.slice(index, first)?;
             }
         }
-        while self.retire(None)? {}
+        self.retire(self.pending.len(), None)?;
         let mut found = [0_u32];
         self.launcher.read(&status, &mut found)?;
+        self.is_idle = true;
         Ok(Ending::Finished {
-            timing: std::mem::take(&mut self.timing),
+            timing: mem::take(&mut self.timing),
             status: found[0],
         })
+    }
+
+    /// It does not block, so that a run's first wait is one that has a limit.
+    fn clear(&self, status: &Buffer) -> Result<()> {
+        static CLEAR: u32 = u32::MAX;
+        // SAFETY: the source lasts for ever, and the driver checks the buffer's bounds.
+        let event = unsafe {
+            queue::enqueue_write_buffer(
+                self.launcher.queue.raw(),
+                status.raw(),
+                CL_NON_BLOCKING,
+                0,
+                size_of_val(&CLEAR),
+                (&raw const CLEAR).cast(),
+                0,
+                ptr::null(),
+            )
+        };
+        Launcher::event(event, "write a buffer").map(drop)
     }
 
     fn pace(&mut self, index: usize) -> &mut Pace {
@@ -271,10 +295,15 @@ impl Run<'_> {
                 .map(|slice| slice.expected)
                 .sum::<Duration>()
         };
-        while (unsure || backlog(&self.pending) > TARGET / 2) && self.retire(None)? {}
+        if unsure {
+            self.retire(self.pending.len(), None)?;
+        }
+        while backlog(&self.pending) > TARGET / 2 {
+            self.retire(1, None)?;
+        }
 
         let started = Instant::now();
-        let event = self.enqueue(dispatch, first, groups)?;
+        let event = self.enqueue(dispatch, first, groups)?.into();
         self.pending.push_back(Slice {
             event,
             dispatch: index,
@@ -284,7 +313,7 @@ impl Run<'_> {
         // A watchdog times whole batches.
         queue::flush(self.launcher.queue.raw()).during("flush the queue")?;
         if unsure {
-            self.retire(Some(started))?;
+            self.retire(1, Some(started))?;
         }
         Ok(groups)
     }
@@ -328,14 +357,20 @@ impl Run<'_> {
         }
     }
 
-    /// Waits for the oldest slice, if there is one, and learns from its time. Without profiling, only a
+    /// Waits for the oldest `count` slices, and learns from their times. Without profiling, only a
     /// slice that `started` on an idle queue has a time.
-    fn retire(&mut self, started: Option<Instant>) -> Result<bool> {
-        let Some(slice) = self.pending.pop_front() else {
-            return Ok(false);
-        };
-        event::wait_for_events(&[slice.event.raw()]).during("run a kernel")?;
-        let mut time = started.map(|started| started.elapsed());
+    fn retire(&mut self, count: usize, started: Option<Instant>) -> Result<()> {
+        if count == 0 {
+            return Ok(());
+        }
+        let slices = Vec::from_iter(self.pending.drain(..count));
+        let events = slices.iter().map(|slice| Arc::clone(&slice.event));
+        self.launcher.wait_for(events.collect(), "run a kernel")?;
+        let time = started.map(|started| started.elapsed());
+        slices.iter().try_for_each(|slice| self.learn(slice, time))
+    }
+
+    fn learn(&mut self, slice: &Slice, mut time: Option<Duration>) -> Result<()> {
         if self.launcher.profiling {
             let clock = |name| {
                 event::get_event_profiling_info(slice.event.raw(), name)
@@ -357,13 +392,19 @@ impl Run<'_> {
         if let Some(time) = time {
             self.pace(slice.dispatch).record(slice.groups, time);
         }
-        Ok(true)
+        Ok(())
     }
 }
 
 impl Drop for Run<'_> {
     /// No kernel may still touch the caller's memory after an error.
     fn drop(&mut self) {
-        let _ = queue::finish(self.launcher.queue.raw());
+        if !self.is_idle
+            && self.launcher.finish().is_err()
+            && self.launcher.check_not_frozen().is_err()
+        {
+            // A driver may wait for the device before it frees what a kernel uses.
+            mem::forget((mem::take(&mut self.buffers), mem::take(&mut self.pending)));
+        }
     }
 }

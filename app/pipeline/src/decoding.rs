@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use heterovdiff_host::decoder::{Backend, plan};
+use heterovdiff_host::gpu::cancellable;
 use heterovdiff_host::{Allocator, Engine, Error, Monitor, Region, Result};
 use heterovdiff_layout::decoder::{self as steps, DecodeError, Decoding, Plan, Progress};
 use heterovdiff_wan::decoder::{CpuEngine, Decoder};
@@ -189,10 +190,14 @@ impl VideoDecoder {
         let plan = self.plan(engine)?;
         let mut kernels = self.open(backend, &plan)?;
         let mut decoding = Decoding::new(&plan, latent).map_err(|e| failure(engine, e))?;
+        let is_cancelled = || monitor.is_cancelled();
         loop {
             monitor.check()?;
-            let progress = decoding.advance(&mut *kernels);
-            let progress = progress.map_err(|cause| failure(engine, cause))?;
+            let progress = cancellable(&is_cancelled, || decoding.advance(&mut *kernels));
+            let progress = progress.map_err(|cause| match is_cancelled() {
+                true => Error::Cancelled,
+                false => failure(engine, cause),
+            })?;
             if !progress.map_or(Ok(false), &mut *observe)? {
                 return Ok(());
             }

@@ -102,7 +102,8 @@ impl Pipeline {
     /// missing, or no engine that may do the work can start.
     pub fn prepare(&mut self, job: &Job<'_>, observer: &dyn Observer) -> Result<Setup> {
         job.check(&self.model)?;
-        let setup = Setup::new(&self.model, &mut self.engines, job, &Cancel(observer));
+        let setup = || Setup::new(&self.model, &mut self.engines, job, &Cancel(observer));
+        let setup = host::gpu::cancellable(&|| observer.is_cancelled(), setup);
         setup.inspect_err(|_| self.engines.down.clear())
     }
 

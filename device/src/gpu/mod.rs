@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use adreno_kernels::Kernels;
 use adreno_kernels::launcher::{self, Device, Launcher, Trial};
-pub use adreno_kernels::{Lowered, Mixing, Scales};
+pub use adreno_kernels::{Lowered, Mixing, Scales, launcher::cancellable};
 pub use options::Options;
 
 use crate::{Engine, Error, Result};
@@ -66,8 +66,10 @@ impl Gpu {
                 device.name
             ));
         }
-        let tuning = launcher
-            .tune(profile)
+        let tuning = launcher.tune(profile);
+        // The tuner drops what fails, and so hides the cause.
+        launcher.check_not_frozen()?;
+        let tuning = tuning
             .map_err(|error| Error::engine(Engine::Gpu, format_args!("{error}, on {device}")))?;
         for Trial {
             candidate, outcome, ..
@@ -141,6 +143,10 @@ impl From<launcher::Error> for Error {
             launcher::Error::NoDevice(reason) => Self::unavailable(Engine::Gpu, reason),
             launcher::Error::Cancelled => Self::Cancelled,
             launcher::Error::Program(error) => Self::Program(error),
+            launcher::Error::Frozen => Self::engine(
+                Engine::Gpu,
+                format_args!("{error} ({})", crate::patience::GPU),
+            ),
             error => Self::engine(Engine::Gpu, error),
         }
     }

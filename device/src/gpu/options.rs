@@ -1,12 +1,12 @@
 //! Which device to open, and how.
 
 use std::io::{self, Write};
-use std::{env, path::PathBuf, sync::Arc};
+use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use adreno_kernels::Profile;
 use adreno_kernels::launcher::{Device, Launcher};
 
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, Result, patience};
 
 pub(crate) type Notify = Arc<dyn Fn(&str) + Send + Sync>;
 
@@ -57,7 +57,16 @@ impl Options {
             ));
         }
         super::first_use::before_listing()?;
-        Ok(self.with_cache(Launcher::new(Device::find(name)?)?))
+        let device = Device::find(name)?;
+        // On the CPU a slice may first compile its kernel, or be one huge work-group.
+        let (usual, grace) = if device.is_gpu { (120, 2) } else { (3600, 60) };
+        let (patience, grace) = (
+            patience::of(patience::GPU, usual)?,
+            Duration::from_secs(grace),
+        );
+        let launcher = Launcher::new(device)?.with_patience(patience, grace);
+        let no_thread = |cause| Error::engine(Engine::Gpu, Error::system("start a thread", cause));
+        Ok(self.with_cache(launcher.map_err(no_thread)?))
     }
 
     pub(super) fn with_cache(&self, launcher: Launcher) -> Launcher {

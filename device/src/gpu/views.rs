@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::{HashMap, HashSet};
+use std::mem;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
@@ -22,6 +23,7 @@ impl Session {
     /// The device's view of a region that kernels only read, such as weights. Programs use the same
     /// view. Do not keep it longer than the region, or past a write to it.
     pub fn share(&mut self, region: &Region) -> Result<Buffer> {
+        self.check_not_frozen()?;
         let mut slot = Slot {
             memory: &Memory::Allocated(region.clone()),
             is_written: false,
@@ -29,6 +31,19 @@ impl Session {
         };
         let (launcher, notify) = (&mut self.launcher, &*self.notify);
         self.views.show_one(launcher, &mut slot, region, notify)
+    }
+
+    /// Refuses a device that has been given up on. Its kernels may yet run, so the pages that they
+    /// were shown stay mapped for ever.
+    pub(super) fn check_not_frozen(&mut self) -> Result<()> {
+        let checked = self.launcher.check_not_frozen();
+        Ok(checked.inspect_err(|_| mem::forget(mem::take(&mut self.views.all)))?)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let _ = self.check_not_frozen();
     }
 }
 
@@ -99,7 +114,7 @@ impl Views {
         region: &Region,
         notify: &dyn Fn(&str),
     ) -> Result<Buffer> {
-        let (old, version) = (std::mem::take(self.of(region)?), slot.version());
+        let (old, version) = (mem::take(self.of(region)?), slot.version());
         let is_distrusted = self.distrusts_dma_bufs && region.kind() == Kind::DmaBuf;
         let bytes = shown_bytes(launcher, region);
         let is_current = version.is_some() && old.version == version;

@@ -2,6 +2,7 @@
 //!
 //! A message is a 32-bit length and then its bytes. The descriptors travel with the length.
 
+mod peer;
 mod socket;
 
 use std::{
@@ -23,6 +24,7 @@ use rustix::{
     },
 };
 
+pub use self::peer::{Peer, Sender, with_pulse};
 pub use self::socket::{connect, listen};
 
 const MAX_BYTES: usize = 1 << 20;

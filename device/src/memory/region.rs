@@ -9,6 +9,7 @@ use std::{
     ptr::NonNull,
     slice,
     sync::Arc,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -58,6 +59,7 @@ pub(super) struct Shared {
     pub(super) backing: Arc<dyn Backing>,
     bytes: usize,
     lock: Lock,
+    is_abandoned: AtomicBool,
 }
 
 /// A buffer that every engine can map. Clones are handles to the same pages.
@@ -96,6 +98,7 @@ impl Region {
             backing,
             bytes,
             lock,
+            is_abandoned: false.into(),
         })))
     }
 
@@ -167,6 +170,13 @@ impl Region {
         DeviceGuard { _lock }
     }
 
+    /// Leaves the pages to an engine that was given up on, and may yet wake and write to them. The
+    /// CPU can use them no more.
+    #[doc(hidden)]
+    pub fn abandon(&self) {
+        self.0.is_abandoned.store(true, Relaxed);
+    }
+
     pub(crate) fn try_hold(&self, access: Access) -> Result<Hold<'_>, Busy> {
         let lock = self.0.lock.try_take(access)?;
         Ok(Hold { region: self, lock })
@@ -224,6 +234,8 @@ pub(crate) struct CpuView<'a> {
 
 impl<'a> CpuView<'a> {
     fn begin(region: &'a Region, access: Access) -> Result<Self> {
+        let rule = "the buffer is lost: an engine that did not answer may still write to it";
+        Error::unless(!region.0.is_abandoned.load(Relaxed), rule)?;
         mapping::sync(&*region.0.backing, direction(access))?;
         Ok(Self { region, access })
     }

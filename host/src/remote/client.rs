@@ -1,16 +1,24 @@
 //! The owner's end.
 
-use std::{io, ops::Range, os::unix::net::UnixStream, sync::Arc, time::Duration};
+use std::time::{Duration, Instant};
+use std::{ops::Range, os::unix::net::UnixStream, sync::Arc};
 
-use heterovdiff_device::ipc;
+use heterovdiff_device::ipc::Peer;
 use heterovdiff_layout::{Expert, PassInputs};
 
 use super::wire::{self, Call, RegionInfo, Reply, Request};
 use crate::{Arena, Engine, Error, Executor, Memfd, Monitor, Region, Result, Weights};
 
+/// How long a cancelled call waits for the other process to stop.
+const GRACE: Duration = Duration::from_secs(2);
+
 /// An executor that another process [`serve`](super::serve)s. Dropping it ends that service.
+///
+/// If a call ends without that process's answer, its hidden state can never be used again.
 pub struct RemoteExecutor {
-    socket: UnixStream,
+    peer: Peer,
+    /// Whether a call has had no answer yet.
+    is_busy: bool,
     engine: Engine,
     weights: Weights,
     inputs: Arena,
@@ -30,7 +38,8 @@ impl RemoteExecutor {
         monitor: &dyn Monitor,
     ) -> Result<Self> {
         let mut remote = Self {
-            socket,
+            peer: Peer::new(socket, engine)?,
+            is_busy: false,
             engine,
             weights: weights.clone(),
             inputs: Arena::new(Arc::new(Memfd)),
@@ -45,39 +54,25 @@ impl RemoteExecutor {
         for block in weights.blocks() {
             remote.send(&Request::Block(RegionInfo::of(block)), &[block])?;
         }
-        remote.description = match remote.reply(|| monitor.check())? {
+        remote.description = match remote.reply(|_| monitor.check())? {
             Reply::Ready(description) => description,
             other => return Err(remote.error(other)),
         };
         Ok(remote)
     }
 
-    fn send(&self, request: &Request, regions: &[&Region]) -> Result<()> {
+    fn send(&mut self, request: &Request, regions: &[&Region]) -> Result<()> {
         let fds: Option<Vec<_>> = regions.iter().map(|region| region.fd()).collect();
         let rule = "a region needs a descriptor to reach another process";
         let fds = fds.ok_or_else(|| Error::Invalid(rule.into()))?;
-        match wire::send(&self.socket, request, &fds) {
-            // The reply that follows says why the process left.
-            Err(error) if !ipc::is_hangup(&error) => Err(self.lost(&error)),
-            _ => Ok(()),
-        }
+        self.peer.send(&wire::encode(request), &fds)
     }
 
-    /// The next reply, with `meanwhile` called first and then every few milliseconds.
-    fn reply(&self, mut meanwhile: impl FnMut() -> Result<()>) -> Result<Reply> {
-        meanwhile()?;
-        while !ipc::is_readable(&self.socket, Duration::from_millis(20)) {
-            meanwhile()?;
-        }
-        let (reply, _) = wire::receive(&self.socket).map_err(|error| self.lost(&error))?;
+    fn reply(&mut self, meanwhile: impl FnMut(&mut Peer) -> Result<()>) -> Result<Reply> {
+        let reply = serde_json::from_slice(&self.peer.receive(meanwhile)?);
+        let reply = reply.map_err(|cause| Error::engine(self.engine, cause))?;
+        self.is_busy &= matches!(reply, Reply::BlockDone(_) | Reply::Abandoned);
         Ok(reply)
-    }
-
-    fn lost(&self, error: &io::Error) -> Error {
-        match ipc::is_hangup(error) {
-            true => Error::engine(self.engine, "its process has ended"),
-            false => Error::engine(self.engine, format!("its process is unreachable: {error}")),
-        }
     }
 
     fn error(&self, reply: Reply) -> Error {
@@ -120,6 +115,9 @@ impl Executor for RemoteExecutor {
         monitor: &dyn Monitor,
     ) -> Result<()> {
         self.weights.check_call(&blocks, pass, hidden)?;
+        while self.is_busy {
+            self.reply(|_| monitor.check())?;
+        }
         let parts = [pass.modulation, pass.rope, pass.context.rows];
         let inputs = self.share(parts)?;
         let call = Call {
@@ -133,18 +131,22 @@ impl Executor for RemoteExecutor {
         };
         let _lent = hidden.lend();
         self.send(&Request::Run(call), &[hidden, &inputs])?;
-        // The other process may write `hidden` until it answers, so a cancel waits for that too.
-        let mut told = false;
-        let mut pass_on_cancel = || {
-            if !told && monitor.is_cancelled() {
-                told = true;
-                self.send(&Request::Cancel, &[])?;
+        self.is_busy = true;
+        // The other process may write `hidden` until it answers, so a cancel waits a little for that.
+        let mut told: Option<Instant> = None;
+        let mut pass_on_cancel = |peer: &mut Peer| match told {
+            Some(told) if told.elapsed() > GRACE => Err(Error::Cancelled),
+            None if monitor.is_cancelled() => {
+                told = Some(Instant::now());
+                peer.send(&wire::encode(&Request::Cancel), &[])
             }
-            Ok(())
+            _ => Ok(()),
         };
         loop {
-            match self.reply(&mut pass_on_cancel)? {
+            let reply = self.reply(&mut pass_on_cancel);
+            match reply.inspect_err(|_| hidden.abandon())? {
                 Reply::BlockDone(block) => monitor.block_done(block),
+                Reply::Abandoned => hidden.abandon(),
                 Reply::Done => return Ok(()),
                 other => return Err(self.error(other)),
             }

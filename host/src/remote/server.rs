@@ -12,13 +12,13 @@ use crate::{Error, Executor, Monitor, Region, Result, Weights};
 /// owner hangs up or dies. The executor's errors, and `open`'s, go to the owner.
 ///
 /// # Errors
-/// If the socket fails in any other way.
+/// If the socket fails in any other way, or a thread cannot start.
 pub fn serve<E: Executor>(
     socket: &UnixStream,
     open: impl FnOnce(&Weights) -> Result<E>,
 ) -> Result<()> {
-    let reply = |reply: Reply| wire::send(socket, &reply, &[]);
-    let session = || -> io::Result<()> {
+    let session = |send: ipc::Sender<'_>| -> io::Result<()> {
+        let reply = |reply: Reply| send(&wire::encode(&reply));
         let mut executor = match receive_weights(socket).and_then(|weights| open(&weights)) {
             Ok(executor) => executor,
             Err(error) => return reply(refusal(error)),
@@ -27,7 +27,7 @@ pub fn serve<E: Executor>(
         loop {
             match wire::receive(socket)? {
                 (Request::Run(call), fds) => {
-                    let result = run(&mut executor, call, fds, &Owner(socket));
+                    let result = run(&mut executor, call, fds, &Owner(socket, send));
                     reply(result.map_or_else(refusal, |()| Reply::Done))?;
                 }
                 (Request::Cancel, _) => {}
@@ -35,7 +35,7 @@ pub fn serve<E: Executor>(
             }
         }
     };
-    match session() {
+    match ipc::with_pulse(socket, session)? {
         Err(error) if !ipc::is_hangup(&error) => Err(Error::system("talk to the owner", error)),
         _ => Ok(()),
     }
@@ -106,15 +106,19 @@ fn run(
             last_row_count: call.last_row_count,
         },
     };
-    executor.run_blocks(call.blocks, &pass, &hidden, owner)
+    let outcome = executor.run_blocks(call.blocks, &pass, &hidden, owner);
+    if outcome.is_err() && hidden.read().is_err() {
+        let _ = owner.1(&wire::encode(&Reply::Abandoned));
+    }
+    outcome
 }
 
-struct Owner<'a>(&'a UnixStream);
+struct Owner<'a>(&'a UnixStream, ipc::Sender<'a>);
 
 impl Monitor for Owner<'_> {
     fn block_done(&self, block: usize) {
         // If the owner is gone, `is_cancelled` says so next.
-        let _ = wire::send(self.0, &Reply::BlockDone(block), &[]);
+        let _ = self.1(&wire::encode(&Reply::BlockDone(block)));
     }
 
     /// During a call the owner has only two things to say: cancel, or nothing ever again.

@@ -1,14 +1,13 @@
 //! The messages, in JSON, with the descriptors of their regions beside them.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::{io, ops::Range, os::unix::net::UnixStream};
+use std::{io, ops::Range, os::fd::OwnedFd, os::unix::net::UnixStream};
 
 use heterovdiff_device::ipc;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 
 use crate::{Region, memory::Kind};
 
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
 /// How to map the descriptor that travels beside it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -53,6 +52,8 @@ pub(super) enum Request {
 pub(super) enum Reply {
     Ready(String),
     BlockDone(usize),
+    /// The engine is frozen, and may yet write the hidden state. The error follows.
+    Abandoned,
     Done,
     Cancelled,
     NotFinite(usize),
@@ -60,15 +61,11 @@ pub(super) enum Reply {
     Failed(String),
 }
 
-pub(super) fn send(
-    socket: &UnixStream,
-    message: &impl Serialize,
-    fds: &[BorrowedFd<'_>],
-) -> io::Result<()> {
-    ipc::send(socket, &serde_json::to_vec(message)?, fds)
+pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(message).expect("a message is plain data")
 }
 
-pub(super) fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
+pub(super) fn receive(socket: &UnixStream) -> io::Result<(Request, Vec<OwnedFd>)> {
     let (body, fds) = ipc::receive(socket)?;
     Ok((serde_json::from_slice(&body)?, fds))
 }

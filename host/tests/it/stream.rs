@@ -81,6 +81,8 @@ struct Adder<'a> {
     operations: usize,
     hook: Hook<'a>,
     results: &'a Mutex<BTreeMap<usize, f32>>,
+    /// The hidden state of an engine that failed, to which it goes on writing.
+    haunted: &'a Mutex<Option<Region>>,
 }
 
 impl Adder<'_> {
@@ -106,12 +108,15 @@ impl Executor for Adder<'_> {
         hidden: &Region,
         monitor: &dyn Monitor,
     ) -> Result<()> {
-        let mut hidden = hidden.write()?;
         for index in blocks {
             monitor.check()?;
-            let value = &mut hidden.floats_mut()[0];
-            *value = block(self.engine, index, *value);
-            self.operate()?;
+            let value = block(self.engine, index, hidden.read()?.floats()[0]);
+            hidden.write()?.floats_mut()[0] = value;
+            if let Some(haunted) = &*self.haunted.lock().unwrap() {
+                haunted.write()?.floats_mut()[0] = -1.0;
+            }
+            let haunt = |_: &Error| *self.haunted.lock().unwrap() = Some(hidden.clone());
+            self.operate().inspect_err(haunt)?;
             monitor.block_done(index);
         }
         Ok(())
@@ -137,12 +142,13 @@ impl Worker for Adder<'_> {
 
 /// Runs six videos at cut 5, and holds each finished one to its recorded cut.
 fn run(hook: Hook<'_>, observer: &dyn Observer) -> Outcome {
-    let results = Mutex::default();
+    let (results, haunted) = (Mutex::default(), Mutex::default());
     let [mut gpu, mut npu] = [Engine::Gpu, Engine::Npu].map(|engine| Adder {
         engine,
         operations: 0,
         hook,
         results: &results,
+        haunted: &haunted,
     });
     let schedule = Schedule::Pipeline {
         cut: 5,

@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::cli::engines::backends;
 
 /// Variables that decide which libraries load, on either side.
-const VARIABLES: [&str; 8] = [
+const VARIABLES: [&str; 9] = [
     "LD_LIBRARY_PATH",
     "DSP_LIBRARY_PATH",
     "ADSP_LIBRARY_PATH",
@@ -21,6 +21,7 @@ const VARIABLES: [&str; 8] = [
     "HETEROVDIFF_QEMU_DSP",
     "HETEROVDIFF_NPU_TIMEOUT",
     "HETEROVDIFF_GPU",
+    "HETEROVDIFF_GPU_TIMEOUT",
 ];
 
 #[derive(clap::Args)]

@@ -1,9 +1,9 @@
 //! Starts `heterovdiff gpu-process`, for `--gpu-process`.
 
-use std::env;
 use std::os::fd::OwnedFd;
 use std::os::unix::{net::UnixStream, process::CommandExt};
 use std::process::{Child, Command};
+use std::{env, thread, time::Duration};
 
 use anyhow::Context;
 
@@ -31,6 +31,12 @@ impl GpuProcess {
 impl Drop for GpuProcess {
     fn drop(&mut self) {
         let _ = self.0.kill();
-        let _ = self.0.wait();
+        // A process that is stuck inside its driver cannot end, and must not hold up this one.
+        for _ in 0..1000 {
+            if !matches!(self.0.try_wait(), Ok(None)) {
+                return;
+            }
+            thread::sleep(Duration::from_millis(2));
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 mod console;
 mod disk;
+mod frozen;
 mod hand_over;
 mod inputs;
 mod memory;

@@ -12,6 +12,7 @@ use adreno_kernels::{Kernels, Lowered, launcher};
 use super::{Gpu, Session};
 use crate::buffer::Memory;
 use crate::engine::{Execute, Prepare, Run};
+use crate::memory::Region;
 use crate::program::{Cause, OwnedProgram, Program};
 use crate::{Backend, Buffer, Device, Error, Prepared, Result};
 
@@ -65,12 +66,26 @@ impl Gpu {
 
 impl Execute for Built {
     fn run(&mut self, mut run: Run<'_>) -> Result<()> {
+        let mut session = self.wait_for_device(&run)?;
+        session.check_not_frozen()?;
+        let outcome = self.run_on(&mut session, &mut run);
+        if session.check_not_frozen().is_err() {
+            let written = run.slots.iter().flatten().filter(|slot| slot.is_written);
+            let regions = written.filter_map(|slot| slot.memory.region().ok());
+            regions.for_each(Region::abandon);
+        }
+        outcome
+    }
+}
+
+impl Built {
+    fn run_on(&self, session: &mut Session, run: &mut Run<'_>) -> Result<()> {
         let Session {
             launcher,
             views,
             notify,
             ..
-        } = &mut *self.wait_for_device(&run)?;
+        } = session;
         let buffers = views.show(launcher, &mut run.slots, &**notify)?;
         let buffers: Vec<_> = buffers.iter().map(Option::as_ref).collect();
         let outcome =
@@ -94,9 +109,7 @@ impl Execute for Built {
             Err(error) => Err(error.into()),
         }
     }
-}
 
-impl Built {
     /// Waits for the device, unless the run is cancelled first.
     fn wait_for_device(&self, run: &Run<'_>) -> Result<MutexGuard<'_, Session>> {
         loop {

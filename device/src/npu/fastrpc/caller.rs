@@ -6,7 +6,7 @@
 use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::library::Library;
 use crate::npu::link::Watch;
@@ -62,11 +62,12 @@ impl Caller {
 }
 
 fn wait<T>(answer: &Receiver<T>, patience: Duration, watch: Watch<'_>) -> Option<T> {
-    let mut last_progress = Instant::now();
+    // Polls are counted, since the clock would also count the time of a suspended process.
+    let mut silence = Duration::ZERO;
     loop {
         match answer.recv_timeout(POLL) {
-            Err(RecvTimeoutError::Timeout) if watch() => last_progress = Instant::now(),
-            Err(RecvTimeoutError::Timeout) if last_progress.elapsed() < patience => {}
+            Err(RecvTimeoutError::Timeout) if watch() => silence = Duration::ZERO,
+            Err(RecvTimeoutError::Timeout) if silence < patience => silence += POLL,
             // `watch` may have taken long, and the answer come meanwhile.
             outcome => return outcome.ok().or_else(|| answer.try_recv().ok()),
         }

@@ -9,7 +9,6 @@ mod library;
 mod search;
 
 use std::collections::BTreeMap;
-use std::env;
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -135,20 +134,8 @@ impl Driver {
     }
 
     fn patience(&self) -> Result<Duration> {
-        let Ok(seconds) = env::var("HETEROVDIFF_NPU_TIMEOUT") else {
-            return Ok(Duration::from_secs(if self.qemu.is_some() {
-                3600
-            } else {
-                120
-            }));
-        };
-        let seconds = seconds
-            .parse()
-            .ok()
-            .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        seconds.ok_or_else(|| {
-            Error::Invalid("HETEROVDIFF_NPU_TIMEOUT must be a number of seconds".into())
-        })
+        let usual = if self.qemu.is_some() { 3600 } else { 120 };
+        crate::patience::of("HETEROVDIFF_NPU_TIMEOUT", usual)
     }
 }
 

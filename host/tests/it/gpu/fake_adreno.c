@@ -4,9 +4,11 @@
 // FAKE_EXTENSIONS  what it lists
 // FAKE_FAULTS      words: blind-import, unsigned-khronos, only-direct, nameless, silent-compiler
 // FAKE_FOLDER      `log` there records calls, and the device is lost while `lost` exists
+//                  While `frozen` exists no new kernel starts
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -34,7 +36,8 @@ static void record(const char *format, ...) {
 }
 
 static int fault(const char *name) { return strstr(getenv("FAKE_FAULTS"), name) != NULL; }
-static int lost(void) { return access(in_folder("lost"), F_OK) == 0; }
+static int exists(const char *name) { return access(in_folder(name), F_OK) == 0; }
+static int lost(void) { return exists("lost"); }
 
 static int answer(const void *value, size_t bytes, size_t room, void *target, size_t *needed) {
     if (needed) *needed = bytes;
@@ -136,6 +139,30 @@ void *clCreateProgramWithBinary(void *context, uint32_t count, void *const *devi
                                 int *statuses, int *error) {
     record("load\n");
     return REAL(clCreateProgramWithSource)(context, 1, binaries, NULL, error);
+}
+
+int clGetCommandQueueInfo(void *queue, uint32_t name, size_t room, void *target, size_t *needed);
+void *clCreateUserEvent(void *context, int *error);
+int clSetUserEventStatus(void *event, int status);
+
+static void *thaw(void *gate) {
+    record("frozen\n");
+    while (exists("frozen")) usleep(10000);
+    clSetUserEventStatus(gate, 0);
+    return NULL;
+}
+
+// As on a real device, the calls return and only the queue stands still.
+int clEnqueueNDRangeKernel(void *queue, void *kernel, uint32_t rank, const size_t *offset, const size_t *items, const size_t *lanes,
+                           uint32_t count, void *const *after, void **event) {
+    void *context, *gate;
+    pthread_t thread;
+    if (exists("frozen")) {
+        clGetCommandQueueInfo(queue, 0x1090, sizeof context, &context, NULL); // CL_QUEUE_CONTEXT
+        gate = clCreateUserEvent(context, NULL), after = &gate, count = 1;
+        pthread_create(&thread, NULL, thaw, gate);
+    }
+    return REAL(clEnqueueNDRangeKernel)(queue, kernel, rank, offset, items, lanes, count, after, event);
 }
 
 // A lost device fails every wait and every release.
