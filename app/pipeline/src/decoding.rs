@@ -95,7 +95,7 @@ impl VideoDecoder {
     /// As for [`plan`](Self::plan), or if the process has less memory available than the plan takes.
     pub fn check(&self, engine: Engine) -> Result<()> {
         let plan = self.plan(engine)?;
-        if self.has_decoded.load(Relaxed) {
+        if self.has_decoded.load(Relaxed) && engine != Engine::Cpu {
             // The engine has kept its memory, which would no longer count as available.
             return Ok(());
         }

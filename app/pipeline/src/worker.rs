@@ -1,7 +1,7 @@
 //! One engine's side of a stream: its blocks, and the videos that end on it.
 
 use crate::host::{
-    Executor, Monitor, Result,
+    Error, Executor, Monitor, Result,
     stream::{Observer, Worker},
 };
 use crate::{Denoised, Job, Videos, engines};
@@ -34,6 +34,15 @@ impl Worker for EngineWorker<'_> {
         state: &[f32],
         monitor: &dyn Monitor,
     ) -> Result<()> {
+        if let Some(decoder) = self
+            .job
+            .decoder
+            .filter(|_| self.is_spare && !self.may_decode)
+        {
+            // It has had no rehearsal, and a process that is killed for memory keeps no latent.
+            let engine = self.executor.engine();
+            (decoder.check(engine)).map_err(|refusal| Error::engine(engine, refusal))?;
+        }
         let denoised = Denoised {
             video,
             cut,

@@ -36,7 +36,7 @@
 // A schedule: the NPU alone. So is any other that needs a GPU where there is none.
 #define HVD_SCHEDULE_NPU 2
 
-// A schedule: the GPU alone.
+// A schedule: the GPU alone. So is the pipeline where the NPU fails to start.
 #define HVD_SCHEDULE_GPU 3
 
 // A schedule: FP32 on the CPU.
@@ -122,9 +122,10 @@ typedef struct hvd_generate_args {
   // Passed to the callbacks.
   void *user;
   // Takes a final latent: `count` values, as `[16][(frames + 3) / 4][height / 8][width / 8]`.
-  // If an engine fails, a video's latent and frames may come again.
+  // Each video that was denoised gives it once, even if the call is then cancelled or fails.
   int32_t (*on_latent)(void *user, size_t video, const float *latent, size_t count);
   // Takes a frame: RGB as `[3][height][width]`, from -1 to 1. With null, nothing is decoded.
+  // Each comes once: if an engine fails in the middle of a video, another gives the rest.
   int32_t (*on_frame)(void *user, size_t video, size_t frame, const float *rgb);
   // Hears how many of all videos' block executions are `done`.
   void (*on_progress)(void *user, size_t done, size_t total);

@@ -1,17 +1,22 @@
 //! A stream of videos.
 
 use std::{
+    collections::BTreeMap,
     ffi::c_void,
+    io::{self, Write},
     sync::{
-        Mutex, PoisonError,
+        Mutex, MutexGuard, PoisonError,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
 use heterovdiff_pipeline::{
-    Denoised, Job, Placement, Videos,
+    Denoised, Job, Placement, Videos, Warnings,
     decoding::{self, VideoDecoder},
-    host::{self, Engine, stream::Observer},
+    host::{
+        self, Engine,
+        stream::{self, Observer},
+    },
     wan::{Clip, Embeddings, MAX_PROMPTS, Sampling},
 };
 use hexagon_ops_c::{Buffer, Failure, Growing, HVD_INTERNAL, Matrix, Message, Status};
@@ -29,7 +34,7 @@ pub const HVD_SCHEDULE_AUTO: u32 = 0;
 pub const HVD_SCHEDULE_CUT: u32 = 1;
 /// A schedule: the NPU alone. So is any other that needs a GPU where there is none.
 pub const HVD_SCHEDULE_NPU: u32 = 2;
-/// A schedule: the GPU alone.
+/// A schedule: the GPU alone. So is the pipeline where the NPU fails to start.
 pub const HVD_SCHEDULE_GPU: u32 = 3;
 /// A schedule: FP32 on the CPU.
 pub const HVD_SCHEDULE_FP32: u32 = 4;
@@ -73,7 +78,7 @@ pub struct Generate {
     /// Passed to the callbacks.
     pub user: *mut c_void,
     /// Takes a final latent: `count` values, as `[16][(frames + 3) / 4][height / 8][width / 8]`.
-    /// If an engine fails, a video's latent and frames may come again.
+    /// Each video that was denoised gives it once, even if the call is then cancelled or fails.
     pub on_latent: Option<
         unsafe extern "C" fn(
             user: *mut c_void,
@@ -83,6 +88,7 @@ pub struct Generate {
         ) -> i32,
     >,
     /// Takes a frame: RGB as `[3][height][width]`, from -1 to 1. With null, nothing is decoded.
+    /// Each comes once: if an engine fails in the middle of a video, another gives the rest.
     pub on_frame: Option<
         unsafe extern "C" fn(user: *mut c_void, video: usize, frame: usize, rgb: *const f32) -> i32,
     >,
@@ -142,6 +148,9 @@ struct CallerVideos {
     /// Held during a callback.
     callback_lock: Mutex<()>,
     callers: Callers,
+    /// The videos whose latent the caller has, and how many frames of each.
+    given: Mutex<BTreeMap<usize, usize>>,
+    warnings: Warnings,
     done: AtomicUsize,
     total: usize,
 }
@@ -169,6 +178,23 @@ impl CallerVideos {
         }
     }
 
+    fn given(&self) -> MutexGuard<'_, BTreeMap<usize, usize>> {
+        self.given.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives the latent unless the caller has it. Returns how many frames the caller has.
+    fn give_latent(&self, video: usize, latent: &[f32]) -> host::Result<usize> {
+        if let Some(&frames) = self.given().get(&video) {
+            return Ok(frames);
+        }
+        self.given().insert(video, 0);
+        // SAFETY: the caller's own function, with the arguments that its type describes.
+        self.call_back(self.args.on_latent, |take, user| unsafe {
+            take(user, video, latent.as_ptr(), latent.len())
+        })?;
+        Ok(0)
+    }
+
     fn call_back<F>(
         &self,
         callback: Option<F>,
@@ -182,6 +208,11 @@ impl CallerVideos {
             _ => Err(host::Error::Cancelled),
         }
     }
+}
+
+/// A success has no message, so this goes where the GPU's notices do.
+fn warn(warning: String) {
+    let _ = writeln!(io::stderr(), "warning: {warning}");
 }
 
 fn refused(Fault(_, text): Fault) -> host::Error {
@@ -202,18 +233,19 @@ impl Videos for CallerVideos {
     }
 
     fn finish(&self, video: usize, denoised: Denoised<'_>) -> host::Result<()> {
-        let latent = denoised.latent();
-        // SAFETY: the caller's own function, with the arguments that its type describes.
-        self.call_back(self.args.on_latent, |take, user| unsafe {
-            take(user, video, latent.as_ptr(), latent.len())
-        })?;
+        let given = self.give_latent(video, denoised.latent())?;
         if self.args.on_frame.is_none() {
             return Ok(());
         }
         let mut frames = 0;
         denoised.decode(|rgb| {
             frames += 1;
-            // SAFETY: as above.
+            // A caller that has written them out cannot take them back.
+            if frames <= given {
+                return Ok(());
+            }
+            self.given().insert(video, frames);
+            // SAFETY: the caller's own function, with the arguments that its type describes.
             self.call_back(self.args.on_frame, |take, user| unsafe {
                 take(user, video, frames - 1, rgb.as_ptr())
             })
@@ -230,6 +262,10 @@ impl Observer for CallerVideos {
             unsafe { tell(user, done, self.total) };
             0
         });
+    }
+
+    fn engine_failed(&self, failure: &stream::Failure) {
+        self.warnings.of_failure(failure).into_iter().for_each(warn);
     }
 
     fn is_cancelled(&self) -> bool {
@@ -265,6 +301,8 @@ fn generate(
         text_dim,
         callback_lock: Mutex::default(),
         callers,
+        given: Mutex::default(),
+        warnings: Warnings::default(),
         done: AtomicUsize::new(0),
         total: args.count * job.blocks(model),
     };
@@ -280,7 +318,11 @@ fn generate(
         .map(|_| VideoDecoder::new(model, clip, &decoding::Options::default()));
     let decoder = decoder.transpose()?;
     job.decoder = decoder.as_ref();
+    Warnings::of_setup(&pipeline.prepare(&job, &stream)?).for_each(warn);
     let outcome = pipeline.run(&job, &stream, &stream)?;
+    for (video, latent) in &outcome.undecoded {
+        let _ = stream.give_latent(*video, latent);
+    }
     Ok(outcome.stop.map_or(Ok(()), Err)?)
 }
 

@@ -152,6 +152,22 @@ fn bad_arguments_give_codes_and_a_job_can_be_cancelled() {
 }
 
 #[test]
+fn the_cpu_finishes_a_decode_that_the_gpu_began_and_a_cancel_keeps_the_latent() {
+    let prefix = Prefix::with("so");
+    let (driver, folder) = (prefix.join("adreno.so"), prefix.0.path());
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "../../host/tests/it/gpu/fake_adreno.c"]);
+    cc.args(["-Wl,--no-as-needed", "-l:libOpenCL.so.1", "-o"]);
+    run(cc.arg(&driver));
+    let mut program = Command::new(prefix.link("tests/it/hand_over.c", &[], &[]));
+    program
+        .env("OPENCL_DYLIB_PATH", driver)
+        .env("FAKE_FOLDER", folder);
+    program.envs([("FAKE_EXTENSIONS", ""), ("FAKE_FAULTS", "only-direct")]);
+    run(program.arg(MODEL).arg(folder).arg(folder.join("lost")));
+}
+
+#[test]
 fn python_finds_attention_equal_to_numpys() {
     let mut python = Command::new("/usr/bin/python3");
     python.arg("examples/attention.py").arg(library("so"));
