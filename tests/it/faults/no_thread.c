@@ -42,7 +42,8 @@ int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*
     if ((most && others >= atoi(most)) || (nth && is_the_programs(body) && started++ == atoi(nth))) {
         alive--;
         close(creat(getenv("NO_THREAD_MARK"), 0600));
-        return EAGAIN;
+        /* The real one leaves the failed call's code there, and QEMU reads it. */
+        return errno = EAGAIN;
     }
     struct start *start = malloc(sizeof *start);
     *start = (struct start){body, argument};
