@@ -19,6 +19,8 @@ pub mod stream;
 mod weights;
 
 pub use executor::{Executor, Monitor, Unwatched};
+#[doc(hidden)]
+pub use heterovdiff_device::fork::Bound;
 #[doc(inline)]
 pub use heterovdiff_device::{Engine, Error, Result};
 pub use memory::{Allocator, Arena, Memfd, Region};

@@ -102,7 +102,9 @@ fn a_job_too_large_for_the_emulated_npu_gets_a_warning() {
 fn a_warning_numbers_a_long_prompt_by_the_whole_list() {
     let folder = Folder::new();
     let mut first = Golden::small().generate_speck(&folder, 0);
-    first.flags("--prompt a --schedule fp32 -o v-0001.y4m").succeeds();
+    first
+        .flags("--prompt a --schedule fp32 -o v-0001.y4m")
+        .succeeds();
     let mut command = Golden::small().generate_speck(&folder, 0);
     command.args(["--prompt", "a", "--prompt", &"fox ".repeat(600)]);
     command.flags("--schedule fp32 --resume -o v.y4m");

@@ -12,7 +12,7 @@ use crate::{
     Denoised, Error, Job, Options, Result, Setup, Videos,
     engines::Engines,
     host::{
-        self, Engine, Executor, Monitor, Region, Unwatched, Weights,
+        self, Bound, Engine, Executor, Monitor, Region, Unwatched, Weights,
         plan::Rates,
         stream::{self, Observer, Record, Schedule, Worker},
     },
@@ -24,7 +24,7 @@ use crate::{
 /// A model with its engines. Each is opened, and the weights are loaded, when a job first needs it.
 pub struct Pipeline {
     model: Arc<Model>,
-    engines: Engines,
+    engines: Bound<Engines>,
     wrapper: Option<Box<dyn ExecutorWrapper>>,
 }
 
@@ -56,7 +56,7 @@ impl Pipeline {
     /// Opens nothing yet.
     #[must_use]
     pub fn new(model: Arc<Model>, options: &Options) -> Self {
-        let engines = Engines::new(Arc::clone(&model), options.clone());
+        let engines = Bound::unclaimed(Engines::new(Arc::clone(&model), options.clone()));
         Self {
             model,
             engines,
@@ -102,6 +102,8 @@ impl Pipeline {
     /// missing, or no engine that may do the work can start.
     pub fn prepare(&mut self, job: &Job<'_>, observer: &dyn Observer) -> Result<Setup> {
         job.check(&self.model)?;
+        self.engines.claim();
+        self.engines.check("the pipeline")?;
         let setup = || Setup::new(&self.model, &mut self.engines, job, &Cancel(observer));
         let setup = host::gpu::cancellable(&|| observer.is_cancelled(), setup);
         setup.inspect_err(|_| self.engines.down.clear())
@@ -128,7 +130,7 @@ impl Pipeline {
         let allocator = self.engines.allocator();
         let Engines {
             opened, options, ..
-        } = &mut self.engines;
+        } = &mut *self.engines;
         opened.sort_by_key(|opened| opened.executor.engine());
         let mut executors: Vec<&mut dyn Executor> = opened
             .iter_mut()

@@ -139,17 +139,11 @@ impl Call {
     }
 
     pub(crate) fn handle<'a, T>(self, name: &'static str, handle: *const T) -> Result<&'a T> {
-        Ok(self.bound(name, handle)?)
-    }
-
-    /// A handle that this process may use.
-    pub(crate) fn bound<'a, T>(self, name: &'static str, handle: *const T) -> Result<&'a Bound<T>> {
         let handle = handle.cast::<Bound<T>>();
         check_pointer(name, handle)?;
         // SAFETY: a handle that is not null came from `open`, and is not closed during a call.
         let bound = unsafe { &*handle };
-        bound.check(&format!("`{name}`"))?;
-        Ok(bound)
+        Ok(bound.check(&format!("`{name}`"))?)
     }
 
     /// Element `index` of the caller's array, which has at least that many more.

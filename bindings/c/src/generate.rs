@@ -335,12 +335,11 @@ pub unsafe extern "C" fn hvd_generate(
     message: *mut Message,
 ) -> Status {
     let work = |call: Call| {
-        let (bound, callers) = (call.bound("pipeline", pipeline)?, Callers::of(pipeline));
+        let (handle, callers) = (call.handle("pipeline", pipeline)?, Callers::of(pipeline));
         if Callers::include(pipeline) {
             return Err(invalid("a pipeline cannot be used from its own callback"));
         }
-        bound.claim();
-        let Ok(mut pipeline) = bound.0.lock() else {
+        let Ok(mut pipeline) = handle.0.lock() else {
             let text = "an earlier call on this pipeline panicked";
             return Err(Fault(HVD_INTERNAL, text.into()));
         };

@@ -167,7 +167,7 @@ pub unsafe extern "C" fn hvd_pipeline_open(
             chosen.weights = options.weights(call, model)?;
         }
         let opened = heterovdiff_pipeline::Pipeline::new(Arc::clone(&model.0), &chosen);
-        // It has no engine until its first job.
+        // It binds its engines itself, at its first job.
         Ok(Bound::unclaimed(Pipeline(opened.into())))
     };
     let work = |call: Call| call.open("pipeline", pipeline, || make(call));
