@@ -2,6 +2,7 @@
 
 mod access;
 mod cache;
+mod mirror;
 mod network;
 mod repository;
 mod schedules;

@@ -28,9 +28,11 @@ pub struct Repository {
     pub is_gated: bool,
     /// As on some mirrors.
     pub lacks_tree_route: bool,
+    /// Makes it a plain file server, which has this ETag for a file, and wants a GET with a range.
+    pub plain_tag: Option<fn(&File) -> String>,
 }
 
-fn hex(algorithm: &'static Algorithm, bytes: &[u8]) -> String {
+pub fn hex(algorithm: &'static Algorithm, bytes: &[u8]) -> String {
     let digest = digest(algorithm, bytes);
     digest.as_ref().iter().map(|b| format!("{b:02x}")).collect()
 }
@@ -102,6 +104,13 @@ impl Repository {
                 refusal(if request.token.is_some() { 403 } else { 401 }, "GatedRepo")
             }
             (_, None) => refusal(404, "EntryNotFound"),
+            (Route::Contents, Some(file)) if let Some(tag) = self.plain_tag => {
+                if request.is_head || request.range.is_none() {
+                    return Reply::new(400);
+                }
+                let reply = ranged(request, &file.bytes).with("x-repo-commit", commit);
+                reply.with("etag", format!("\"{}\"", tag(file)))
+            }
             (Route::Resolve, Some(file)) => {
                 let path = format!("{commit}/{}", name.replace(' ', "%20"));
                 let redirect = match is_weights(name) {

@@ -34,7 +34,7 @@ pub struct Request {
     pub token: Option<String>,
     pub takes_gzip: bool,
     pub is_to_storage: bool,
-    is_head: bool,
+    pub is_head: bool,
     target: String,
 }
 
@@ -124,6 +124,8 @@ pub enum Fault {
     LoginPage,
     RedirectLoop,
     IgnoreRange,
+    /// Drops the headers whose names start so.
+    Lose(&'static str),
     /// Sends other bytes than the range that it names.
     ShiftRange,
     Flip(usize),
@@ -209,6 +211,9 @@ impl Server {
             return Ok(());
         };
         let mut state = self.state();
+        if state.repository.plain_tag.is_some() && request.route == Route::Resolve {
+            request.route = Route::Contents;
+        }
         state.requests.push(request.clone());
         let fault = (state.faults)(&request);
         if let Some(Fault::IgnoreRange) = fault {
@@ -260,6 +265,10 @@ impl Fault {
             Self::Busy(name, value) => *reply = Reply::new(429).with(name, value),
             Self::LoginPage => *reply = Reply::new(200).body("<!doctype html><p>Log in</p>"),
             Self::RedirectLoop => *reply = Reply::new(307).with("location", &request.target),
+            Self::Lose(start) => {
+                let lines = reply.headers.split_inclusive('\n');
+                reply.headers = lines.filter(|line| !line.starts_with(start)).collect();
+            }
             Self::ShiftRange => reply.body.rotate_left(whole.min(4)),
             Self::Flip(at) if whole > 0 => reply.body[at % whole] ^= 1,
             Self::Cut(at) | Self::CutUnmarked(at) | Self::Short(at) | Self::Stall(at) => {

@@ -1,7 +1,7 @@
 //! One repository's part of the cache, laid out and locked as the Python client does it.
 //!
 //! ```text
-//! models--OWNER--NAME/blobs/HASH                 contents
+//! models--OWNER--NAME/blobs/HASH                 contents; with no hash, named by the ETag
 //!                    /snapshots/COMMIT/PATH      a link to them
 //!                    /trees/COMMIT.json          the commit's listing
 //!                    /refs/REVISION              the commit that a branch or tag last named
@@ -50,14 +50,14 @@ impl Cache {
         self.folder.join("blobs")
     }
 
-    pub(super) fn blob(&self, hash: &Hash) -> PathBuf {
-        self.blobs().join(hash.to_string())
+    pub(super) fn blob(&self, blob: &str) -> PathBuf {
+        self.blobs().join(blob)
     }
 
     /// Python prunes files that end so. The name is not the one that its older releases resume,
     /// since they would not check our bytes.
-    pub(super) fn partial(&self, hash: &Hash) -> PathBuf {
-        self.blob(hash).with_extension("heterovdiff.incomplete")
+    pub(super) fn partial(&self, blob: &str) -> PathBuf {
+        self.blob(blob).with_extension("heterovdiff.incomplete")
     }
 
     pub(super) fn snapshot(&self, commit: &Hash) -> PathBuf {
@@ -108,10 +108,10 @@ impl Cache {
     }
 
     /// Points a file of a snapshot at its blob.
-    pub(super) fn link(&self, commit: &Hash, name: &str, hash: &Hash) -> io::Result<()> {
+    pub(super) fn link(&self, commit: &Hash, name: &str, blob: &str) -> io::Result<()> {
         let link = self.snapshot(commit).join(name);
         let ascent = "../".repeat(name.split('/').count() + 1);
-        let target = PathBuf::from(format!("{ascent}blobs/{hash}"));
+        let target = PathBuf::from(format!("{ascent}blobs/{blob}"));
         let is_linked = || fs::read_link(&link).is_ok_and(|found| found == target);
         if is_linked() {
             return Ok(());
@@ -121,9 +121,18 @@ impl Cache {
         symlink(&target, &link).or_else(|why| if is_linked() { Ok(()) } else { Err(why) })
     }
 
+    /// Whether any link but `own`, in any snapshot, names a blob.
+    pub(super) fn is_taken(&self, blob: &str, own: &Path) -> bool {
+        let (snapshots, mut files) = (self.folder.join("snapshots"), Files::new());
+        let is_unread = add_names(&snapshots, "", &mut files).is_err() && snapshots.exists();
+        let names_it = |link: &Path| fs::read_link(link).is_ok_and(|to| to.ends_with(blob));
+        let mut links = files.keys().map(|name| snapshots.join(name));
+        is_unread || links.any(|link| link != own && names_it(&link))
+    }
+
     /// Waits for any other writer of a blob. Dropping the file lets the next one in.
-    pub(super) fn lock(&self, hash: &Hash, name: &str) -> Result<File> {
-        let path = self.locks.join(format!("{hash}.lock"));
+    pub(super) fn lock(&self, blob: &str, name: &str) -> Result<File> {
+        let path = self.locks.join(format!("{blob}.lock"));
         let lock = || loop {
             fs::create_dir_all(&self.locks)?;
             let file = open_to_append(&path)?;

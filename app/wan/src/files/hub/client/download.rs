@@ -2,15 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use indicatif::ProgressBar;
 
-use super::cache::Cache;
 use super::console::progress_bar;
-use super::http::{Hub, Response, Want, broken, header};
-use super::listing::Entry;
+use super::http::{Hub, Want, broken, extent, tag};
 use super::retry::{Failure, Kind, Retries};
 use super::settings;
 use super::verifier::Verifier;
@@ -22,26 +20,41 @@ pub(super) struct Download<'a> {
     pub(super) hub: &'a Hub,
     pub(super) route: &'a str,
     pub(super) name: &'a str,
-    pub(super) entry: &'a Entry,
+    pub(super) size: u64,
+    /// Where there is no hash, the ETag that every answer must have.
+    pub(super) tag: Option<&'a str>,
+    pub(super) partial: PathBuf,
+    pub(super) blob: PathBuf,
 }
 
 impl Download<'_> {
+    /// For a file with no hash. The caller holds the blob's lock.
+    pub(super) fn run_unhashed(&self) -> Result<(), Failure> {
+        let disk = |cause| unwritable(&self.partial, cause);
+        let file = heterovdiff_files::open_to_append(&self.partial).map_err(disk)?;
+        if file.metadata().map_err(disk)?.len() > self.size {
+            file.set_len(0).map_err(disk)?;
+        }
+        self.complete(&file, &self.partial)?;
+        file.sync_all().map_err(disk)?;
+        fs::rename(&self.partial, &self.blob).map_err(disk)
+    }
+
     /// The caller holds the blob's lock.
-    pub(super) fn run(&self, cache: &Cache, verifier: &Verifier<'_>) -> Result<(), Failure> {
-        let hash = self.entry.hash();
-        let (partial, blob) = (cache.partial(hash), cache.blob(hash));
-        let disk = |cause| unwritable(&partial, cause);
+    pub(super) fn run(&self, verifier: &Verifier<'_>) -> Result<(), Failure> {
+        let (partial, blob) = (&self.partial, &self.blob);
+        let disk = |cause| unwritable(partial, cause);
         if !partial.exists() {
             // The first release's name for it.
-            _ = fs::rename(blob.with_extension("part"), &partial);
+            _ = fs::rename(blob.with_extension("part"), partial);
         }
         for _ in 0..WHOLE_TRIES {
-            let file = heterovdiff_files::open_to_append(&partial).map_err(disk)?;
-            self.complete(&file, &partial)?;
-            if verifier.admit(&file, &partial, &blob).map_err(disk)? {
+            let file = heterovdiff_files::open_to_append(partial).map_err(disk)?;
+            self.complete(&file, partial)?;
+            if verifier.admit(&file, partial, blob).map_err(disk)? {
                 return Ok(());
             }
-            fs::remove_file(&partial).map_err(disk)?;
+            fs::remove_file(partial).map_err(disk)?;
         }
         Err(Kind::Lasting.because(
             "what arrives does not have the hash that the Hub lists: check any proxy or mirror",
@@ -53,9 +66,9 @@ impl Download<'_> {
         let mut retries = Retries::for_file(timeout);
         let metadata = file.metadata().map_err(|cause| unwritable(path, cause))?;
         let mut len = metadata.len();
-        let bar = progress_bar("downloading", self.name, self.entry.size).with_position(len);
+        let bar = progress_bar("downloading", self.name, self.size).with_position(len);
         bar.reset_eta();
-        while len < self.entry.size {
+        while len < self.size {
             let before = len;
             let result = self.append(file, path, &mut len, timeout, &bar);
             if len > before {
@@ -76,16 +89,20 @@ impl Download<'_> {
         timeout: Duration,
         bar: &ProgressBar,
     ) -> Result<(), Failure> {
-        let size = self.entry.size;
+        let size = self.size;
         let response = self.hub.ask(self.route, Want::File(*len), timeout)?;
-        let is_page = response.body().mime_type() == Some("text/html");
-        let start = first_offset(&response, size).filter(|start| start <= len && !is_page);
-        let start = start.ok_or_else(|| {
+        let fits = |&(start, total): &(u64, Option<u64>)| {
+            start <= *len && total.is_none_or(|total| total == size)
+        };
+        let (start, _) = extent(&response).filter(fits).ok_or_else(|| {
             Kind::Passing.because(format!(
                 "the answer is not the file of {size} bytes that the Hub lists: check whether the \
                  network wants a login"
             ))
         })?;
+        if self.tag.is_some() && self.tag != tag(&response) {
+            return Err(Kind::Passing.because("the file's ETag has changed on the server"));
+        }
         let lost = |why: io::Error| broken(why.into(), "the server");
         let mut body = response.into_body().into_reader().take(size - start);
         // A server that ignores the range sends what we have.
@@ -103,18 +120,6 @@ impl Download<'_> {
         }
         Ok(())
     }
-}
-
-/// Where an answer's body starts in the file, unless it is of a file of another size.
-fn first_offset(response: &Response, size: u64) -> Option<u64> {
-    let (start, total) = if response.status() == 206 {
-        let range = header(response, "content-range")?.strip_prefix("bytes ")?;
-        let (start, rest) = range.split_once('-')?;
-        (start.parse().ok()?, rest.split_once('/')?.1.parse().ok())
-    } else {
-        (0, response.body().content_length())
-    };
-    total.is_none_or(|total| total == size).then_some(start)
 }
 
 fn unwritable(path: &Path, cause: io::Error) -> Failure {

@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::io::{self, Read};
+use std::ops::Deref;
 use std::path::Path;
 
-use ring::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use ring::digest::{Algorithm, Context, Digest, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::console::progress_bar;
@@ -23,12 +24,14 @@ impl Hash {
     /// Reads the whole file. `name` is for the progress bar.
     pub(super) fn is_of(&self, path: &Path, name: &str) -> io::Result<bool> {
         // A large file goes by its plain SHA-256, and a small one by Git's hash of it as a blob.
+        // A mirror's ETag may be the other way about.
         let git_header = format!("blob {}\0", path.metadata()?.len());
-        let matches = |algorithm, header| Ok(hex_digest(algorithm, header, path, name)? == self.0);
-        match self.0.len() {
-            40 => matches(&SHA1_FOR_LEGACY_USE_ONLY, &git_header),
-            _ => Ok(matches(&SHA256, "")? || matches(&SHA256, &git_header)?),
-        }
+        let (algorithm, usual, other) = match self.0.len() {
+            40 => (&SHA1_FOR_LEGACY_USE_ONLY, &*git_header, ""),
+            _ => (&SHA256, "", &*git_header),
+        };
+        let matches = |header| hex_digest(algorithm, header, path, name).map(|hex| hex == self.0);
+        Ok(matches(usual)? || matches(other)?)
     }
 }
 
@@ -47,9 +50,12 @@ fn hex_digest(
         context.update(&buffer[..len]);
         bar.inc(len as u64);
     }
-    let digest = context.finish();
+    Ok(hex(context.finish()))
+}
+
+pub(super) fn hex(digest: Digest) -> String {
     let digits = digest.as_ref().iter().map(|byte| format!("{byte:02x}"));
-    Ok(digits.collect())
+    digits.collect()
 }
 
 impl TryFrom<String> for Hash {
@@ -57,6 +63,14 @@ impl TryFrom<String> for Hash {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         Self::parse(&text).ok_or("not a hash")
+    }
+}
+
+impl Deref for Hash {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
     }
 }
 

@@ -4,9 +4,10 @@ use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use ureq::Body;
-use ureq::http::{HeaderValue, Method, Request, Uri};
+use ureq::http::{HeaderValue, Request, Uri};
 
 use super::agent::Agents;
+use super::hash::Hash;
 use super::retry::{Failure, Kind};
 use super::settings;
 use crate::error::excerpt;
@@ -19,7 +20,7 @@ pub(super) type Response = ureq::http::Response<Body>;
 pub(super) enum Want {
     /// JSON, all of which must arrive within the time-out.
     Listing,
-    /// Only the headers that describe a file.
+    /// The headers that describe a file. It asks for one byte, since not every mirror answers HEAD.
     Description,
     /// A file from this offset on. It may take any time, but not stand still for the time-out.
     File(u64),
@@ -76,6 +77,7 @@ impl Hub {
     ) -> Result<Response, Failure> {
         let deadline = Instant::now() + timeout;
         let mut url = format!("{}/{route}", self.endpoint).parse::<Uri>().ok();
+        let mut linked_tag = None;
         for _ in 0..=MAX_REDIRECTS {
             let Some((origin, target)) = url.and_then(|url| Some((Origin::of(&url)?, url))) else {
                 return Err(Kind::Lasting.because("the server named an invalid address"));
@@ -85,7 +87,15 @@ impl Hub {
                 Want::Listing => deadline.saturating_duration_since(Instant::now()),
                 _ => timeout,
             };
-            let response = self.send(&target, is_hub, want, timeout)?;
+            let mut response = self.send(&target, is_hub, want, timeout)?;
+            // The Hub's word for a file outlasts the redirect to its storage, which has other tags.
+            let has_hash = tag(&response).and_then(Hash::parse).is_some();
+            let headers = response.headers_mut();
+            let own = headers.get("etag").filter(|_| has_hash);
+            linked_tag = linked_tag.or_else(|| headers.get("x-linked-etag").or(own).cloned());
+            if let Some(tag) = &linked_tag {
+                headers.insert("x-linked-etag", tag.clone());
+            }
             let is_described =
                 matches!(want, Want::Description) && header(&response, "x-linked-size").is_some();
             match (response.status().as_u16(), header(&response, "location")) {
@@ -115,8 +125,7 @@ impl Hub {
             |request: ureq::http::request::Builder| request.header("accept-encoding", "identity");
         request = match want {
             Want::Listing => request,
-            Want::Description => plain(request).method(Method::HEAD),
-            Want::File(0) => plain(request),
+            Want::Description => plain(request).header("range", "bytes=0-0"),
             Want::File(offset) => plain(request).header("range", format!("bytes={offset}-")),
         };
         let request = request.body(()).map_err(|why| Kind::Lasting.because(why))?;
@@ -177,6 +186,30 @@ impl Hub {
 
 pub(super) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// A file's ETag, bare.
+pub(super) fn tag(response: &Response) -> Option<&str> {
+    let tag = header(response, "x-linked-etag").or_else(|| header(response, "etag"))?;
+    Some(tag.trim_start_matches("W/").trim_matches('"')).filter(|tag| !tag.is_empty())
+}
+
+/// Where an answer's body starts in its file, and that file's size if it is told. `None` for a web
+/// page, or an answer that contradicts itself.
+pub(super) fn extent(response: &Response) -> Option<(u64, Option<u64>)> {
+    let length = response.body().content_length();
+    if response.body().mime_type() == Some("text/html") {
+        return None;
+    }
+    if response.status() != 206 {
+        return Some((0, length));
+    }
+    let range = header(response, "content-range")?.strip_prefix("bytes ")?;
+    let (range, size) = range.split_once('/')?;
+    let (first, last) = range.split_once('-')?;
+    let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
+    let promised = last.checked_sub(first)?.checked_add(1)?;
+    (length.is_none_or(|length| length == promised)).then(|| (first, size.parse().ok()))
 }
 
 /// `Retry-After` in seconds, or the Hub's `RateLimit: "api";r=0;t=55`: none remain for 55 s.

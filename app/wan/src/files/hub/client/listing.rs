@@ -41,6 +41,16 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    pub(super) fn new(size: u64, hash: Hash) -> Self {
+        Self {
+            size,
+            blob_id: hash,
+            lfs_sha256: None,
+            lfs_size: None,
+            xet_hash: None,
+        }
+    }
+
     /// Of the contents. For a large file, Git holds only a pointer to them.
     pub(super) fn hash(&self) -> &Hash {
         self.lfs_sha256.as_ref().unwrap_or(&self.blob_id)
@@ -106,9 +116,13 @@ pub(super) fn list(hub: &Hub, address: &Address<'_>, is_cached: bool) -> Result<
     let mut query = "recursive=true&expand=false".to_owned();
     for _ in 0..MAX_PAGES {
         let route = format!("{api}/tree/{}?{query}", listing.commit);
-        let (nodes, next) = match retries.run(|| page::<Vec<Node>>(hub, &route, timeout)) {
-            // Not every mirror has this route. Each file is then asked about.
-            Err(failure) if matches!(failure.kind, Kind::Absent | Kind::Lasting) => break,
+        let ask = || retries.run(|| page::<Vec<Node>>(hub, &route, timeout));
+        let is_refusal = |failure: &Failure| matches!(failure.kind, Kind::Absent | Kind::Lasting);
+        // Not every mirror has this route, and each file is then asked about. The hashes are worth
+        // a second try.
+        let answer = ask().or_else(|why| if is_refusal(&why) { ask() } else { Err(why) });
+        let (nodes, next) = match answer {
+            Err(failure) if is_refusal(&failure) => break,
             other => other?,
         };
         for node in nodes.iter().filter(|node| node.r#type == "file") {
@@ -146,27 +160,4 @@ fn page<T: DeserializeOwned>(
         )
     })?;
     Ok((page, next))
-}
-
-/// Asks about a file of which the listing gave only the name.
-pub(super) fn describe(hub: &Hub, route: &str) -> Result<Entry, Failure> {
-    let timeout = settings::download_timeout();
-    let response = Retries::for_file(timeout).run(|| hub.ask(route, Want::Description, timeout))?;
-    let either = |linked, own| header(&response, linked).or_else(|| header(&response, own));
-    let entry = || {
-        let tag = either("x-linked-etag", "etag")?;
-        Some(Entry {
-            size: either("x-linked-size", "content-length")?.parse().ok()?,
-            blob_id: Hash::parse(tag.trim_start_matches("W/").trim_matches('"'))?,
-            lfs_sha256: None,
-            lfs_size: None,
-            xet_hash: None,
-        })
-    };
-    entry().ok_or_else(|| {
-        Kind::Lasting.because(
-            "the server gives no size and hash to check it by: fetch it with `hf download`, and \
-             set HF_HUB_OFFLINE=1",
-        )
-    })
 }

@@ -1,8 +1,9 @@
-//! The Hub's client. It hands out only files that have the hash which their commit lists.
+//! The Hub's client. It checks each file's size and, wherever the server gives one, its hash.
 
 mod agent;
 mod cache;
 mod console;
+mod description;
 mod download;
 mod hash;
 mod http;

@@ -1,6 +1,7 @@
 //! One commit as a tree whose files are downloaded when opened, so none is fetched in vain.
 
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::{fs, io};
 
 use indicatif::HumanBytes;
@@ -8,10 +9,11 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::cache::{Cache, linked_hash};
 use super::console::notice;
+use super::description::Description;
 use super::download::Download;
 use super::hash::Hash;
 use super::http::Hub;
-use super::listing::{Entry, Listing, describe};
+use super::listing::{Entry, Listing};
 use super::retry::{Failure, Kind};
 use super::verifier::Verifier;
 use super::{Address, settings};
@@ -81,10 +83,10 @@ impl Snapshot {
     }
 
     /// A blob's path in the snapshot or, if the cache takes no link, its own.
-    fn linked(&self, name: &str, hash: &Hash) -> PathBuf {
-        match self.cache.link(&self.listing.commit, name, hash) {
+    fn linked(&self, name: &str, blob: &str) -> PathBuf {
+        match self.cache.link(&self.listing.commit, name, blob) {
             Ok(()) => self.link(name),
-            Err(_) => self.cache.blob(hash),
+            Err(_) => self.cache.blob(blob),
         }
     }
 
@@ -94,11 +96,21 @@ impl Snapshot {
         listed.or_else(|| linked_hash(&self.link(name)))
     }
 
+    /// What an earlier run learnt, when the server gave more.
+    fn saved_hash(&self, name: &str) -> Option<Hash> {
+        let entry = self
+            .cache
+            .listing(&self.listing.commit)?
+            .files
+            .remove(name)??;
+        Some(entry.hash().clone())
+    }
+
     fn offline(&self, name: &str, why: &str) -> Result<PathBuf> {
         let (link, file) = (self.link(name), format!("{}/{name}", self.repository));
         let absent = format!("{file} is not in the cache, and cannot be downloaded: {why}");
         let Some(hash) = self.known_hash(name) else {
-            // A plain file that was copied here is trusted like any on disk.
+            // A file that was copied here, or came with no hash, is trusted like any on disk.
             return link.exists().then_some(link).ok_or(Error::Invalid(absent));
         };
         let mut verifier = Verifier::new(name, &hash, settings::own_cache());
@@ -114,26 +126,35 @@ impl Snapshot {
         Err(Error::Damaged { file, reason })
     }
 
+    fn failed(&self, name: &str, Failure { kind, mut why }: Failure) -> Error {
+        if kind == Kind::Silent {
+            why.push_str(" (a slow mirror needs a longer HF_HUB_DOWNLOAD_TIMEOUT)");
+        }
+        if !matches!(kind, Kind::Lasting | Kind::Absent) {
+            why.push_str("; run again to resume the download");
+        }
+        Error::io(format!("{}/{name}", self.repository), io::Error::other(why))
+    }
+
     fn online(&self, name: &str, hub: &Hub) -> Result<PathBuf> {
         let (repository, commit) = (&self.repository, &self.listing.commit);
-        let failed = |Failure { kind, mut why }| {
-            if kind == Kind::Silent {
-                why.push_str(" (a slow mirror needs a longer HF_HUB_DOWNLOAD_TIMEOUT)");
-            }
-            if !matches!(kind, Kind::Lasting | Kind::Absent) {
-                why.push_str("; run again to resume the download");
-            }
-            Error::io(format!("{repository}/{name}"), io::Error::other(why))
-        };
+        let failed = |failure| self.failed(name, failure);
         let escaped = utf8_percent_encode(name, ESCAPED);
         let route = &format!("{repository}/resolve/{commit}/{escaped}");
-        let entry = &match self.entry(name) {
-            Some(entry) => entry.clone(),
+        let entry = if let Some(entry) = self.entry(name) {
+            entry.clone()
+        } else {
+            let known = self.known_hash(name);
             // A sound copy needs no question, which a gated repository might not answer.
-            None => match self.offline(name, "") {
-                Ok(path) if self.known_hash(name).is_some() => return Ok(path),
-                _ => describe(hub, route).map_err(failed)?,
-            },
+            if let (Some(_), Ok(path)) = (&known, self.offline(name, "")) {
+                return Ok(path);
+            }
+            let lists_hashes = self.listing.files.values().any(Option::is_some);
+            let file = Description::ask(hub, route, lists_hashes).map_err(failed)?;
+            match file.hash().or(known).or_else(|| self.saved_hash(name)) {
+                Some(hash) => Entry::new(file.size, hash),
+                None => return self.unhashed(name, hub, route, &file),
+            }
         };
         let hash = entry.hash();
         let mut verifier = Verifier::new(name, hash, settings::own_cache());
@@ -144,25 +165,63 @@ impl Snapshot {
         if let Some(path) = self.find(name, hash, &mut verifier)? {
             return Ok(path);
         }
-        self.make_room(name, entry)?;
         let download = Download {
             hub,
             route,
             name,
-            entry,
+            size: entry.size,
+            tag: None,
+            partial: self.cache.partial(hash),
+            blob: self.cache.blob(hash),
         };
-        download.run(&self.cache, &verifier).map_err(failed)?;
+        self.make_room(&download)?;
+        download.run(&verifier).map_err(failed)?;
         Ok(self.linked(name, hash))
+    }
+
+    /// Two files can have one ETag: nginx makes it of the time and the size. So a blob serves only
+    /// the file that it was fetched for.
+    fn unhashed(&self, name: &str, hub: &Hub, route: &str, file: &Description) -> Result<PathBuf> {
+        static WARNING: Once = Once::new();
+        WARNING.call_once(|| notice("this server gives no hashes, so only sizes are checked"));
+        let link = self.link(name);
+        let is_whole = || link.metadata().is_ok_and(|found| found.len() == file.size);
+        if is_whole() {
+            return Ok(link);
+        }
+        let unique = &file.unique_name(route);
+        let _lock = self
+            .cache
+            .lock(file.python_name().unwrap_or(unique), name)?;
+        if is_whole() {
+            return Ok(link);
+        }
+        let is_free = |blob: &&str| !self.cache.is_taken(blob, &link);
+        let blob = file.python_name().filter(is_free).unwrap_or(unique);
+        let download = Download {
+            hub,
+            route,
+            name,
+            size: file.size,
+            tag: Some(&file.tag),
+            partial: self.cache.partial(unique),
+            blob: self.cache.blob(blob),
+        };
+        self.make_room(&download)?;
+        download
+            .run_unhashed()
+            .map_err(|why| self.failed(name, why))?;
+        Ok(self.linked(name, blob))
     }
 
     /// Removes a damaged blob, which Python would use, and checks that the file fits, with the
     /// other shards of its model.
-    fn make_room(&self, name: &str, entry: &Entry) -> Result<()> {
+    fn make_room(&self, download: &Download<'_>) -> Result<()> {
+        let Download { name, blob, .. } = download;
         let blobs = self.cache.blobs();
         for folder in [&blobs, &self.cache.snapshot(&self.listing.commit)] {
             fs::create_dir_all(folder).map_err(|cause| Error::io(folder.display(), cause))?;
         }
-        let blob = self.cache.blob(entry.hash());
         if blob.exists() {
             notice(format!("{name} is damaged in the cache; fetching it again"));
             _ = fs::remove_file(blob);
@@ -171,18 +230,21 @@ impl Snapshot {
             _ = fs::remove_file(self.link(name));
         }
         let is_wanted = |other: &&String| {
-            *other != name
+            other != name
                 && shard_set(name).is_some_and(|set| shard_set(other) == Some(set))
                 && !self.link(other).exists()
         };
         let shards = self.listing.files.keys().filter(is_wanted);
-        let lacking = |entry: &Entry| {
-            let copies = [Cache::blob, Cache::partial].map(|path| path(&self.cache, entry.hash()));
+        let lacking = |size: u64, copies: &[PathBuf]| {
             let present = copies.iter().find_map(|path| path.metadata().ok());
-            (entry.size).saturating_sub(present.map_or(0, |file| file.len()))
+            size.saturating_sub(present.map_or(0, |file| file.len()))
         };
-        let entries = shards.filter_map(|name| self.entry(name)).chain([entry]);
-        let needed = entries.map(lacking).fold(0, u64::saturating_add);
+        let others = shards.filter_map(|name| self.entry(name)).map(|entry| {
+            let copies = [Cache::blob, Cache::partial].map(|path| path(&self.cache, entry.hash()));
+            lacking(entry.size, &copies)
+        });
+        let own = lacking(download.size, std::slice::from_ref(&download.partial));
+        let needed = others.fold(own, u64::saturating_add);
         // Some network file systems report no size at all.
         let disk = rustix::fs::statvfs(&blobs).ok();
         let disk = disk.filter(|disk| disk.f_blocks > 0);
