@@ -261,7 +261,7 @@ fn conclude(videos: &RequestedVideos<'_>, reporter: &Reporter<'_>, outcome: Repo
     for ((place, latent), cut) in outcome.undecoded.into_iter().zip(outcome.undecoded_cuts) {
         let recipe = videos.recipe(place, cut);
         let save = |path: &Path| videos.save_latent(path, &latent, &recipe);
-        let kept = rescue::keep_latent(&files.outputs, files.videos[place], save);
+        let kept = rescue::keep_latent(&files.outputs, files.videos[place], files.clip, save);
         error = error.map(|error| anyhow!("{error:#}; {kept}"));
     }
     let message = error.as_ref().map(|error| format!("{error:#}"));

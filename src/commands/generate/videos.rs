@@ -9,7 +9,7 @@ use heterovdiff::{
     wan::{self, Embeddings},
 };
 
-use super::{Files, inputs::Encoded, recipes::Recipes, remake::Original};
+use super::{Files, inputs::Encoded, recipes::Recipes, remake::Original, rescue};
 use crate::cli::{interrupt::Interruptible, recipe::Recipe};
 
 pub struct RequestedVideos<'a> {
@@ -65,6 +65,10 @@ impl Videos for RequestedVideos<'_> {
             let saved = self.save_latent(&path, denoised.latent(), &recipe);
             saved.map_err(host::Error::caller)?;
         }
+        if let Some(path) = rescue::safekeeping(outputs, video, self.files.clip) {
+            // The video may yet be written where this cannot.
+            let _ = self.save_latent(&path, denoised.latent(), &recipe);
+        }
         match self.write_preview(video, denoised.latent(), &recipe) {
             outcome @ (Ok(()) | Err(host::Error::Cancelled)) => outcome?,
             Err(error) => eprintln!("warning: there is no preview: {error}"),
@@ -79,6 +83,7 @@ impl Videos for RequestedVideos<'_> {
         let mut writer = writer.map_err(host::Error::caller)?;
         denoised.decode(|frame| writer.push(frame).map_err(host::Error::caller))?;
         writer.finish().map_err(host::Error::caller)?;
+        rescue::release(outputs, video, self.files.clip);
         if let Some(doubt) = doubt {
             eprintln!("warning: {doubt}");
         }

@@ -99,3 +99,23 @@ fn a_limit_on_file_size_is_an_error() {
     limited("ulimit -f 100", &generate).refuses(&["v.safetensors", "too large", "kept"]);
     assert_eq!(names(&folder), ["v.latent.safetensors"]);
 }
+
+#[test]
+fn the_latent_survives_a_kill_during_the_decode() {
+    let (disk, folder, golden) = (Disk::new(), Folder::new(), Golden::small());
+    let generate = || {
+        let mut command = golden.command("generate -q --frames 1 --width 128 --height 128");
+        command.flags("--sigmas 1 --schedule fp32 --prompt a -o v.mp4");
+        command.current_dir(&folder);
+        command
+    };
+    // The first is the latent's, and the second the video's.
+    drop(disk.hold(&mut generate(), 2));
+    assert_eq!(names(&folder), ["v.mp4.undecoded.safetensors"]);
+    let mut decode = golden.command("decode --latent v.mp4.undecoded.safetensors -o kept.mp4");
+    decode.current_dir(&folder).succeeds();
+
+    generate().succeeds();
+    assert_eq!(names(&folder), ["kept.mp4", "v.mp4"]);
+    assert!(read(&folder.join("kept.mp4")) == read(&folder.join("v.mp4")));
+}
