@@ -99,4 +99,5 @@ fn tls_trusts_the_systems_roots_and_ssl_cert_file() {
     let hub = Hub::on(server);
     let message = hub.convert().refuses(&["UnknownIssuer", "SSL_CERT_FILE"]);
     assert!(!message.contains("check the name"), "{message}");
+    (hub.convert().env("SSL_CERT_FILE", "absent.pem")).refuses(&["absent.pem", "No such file"]);
 }

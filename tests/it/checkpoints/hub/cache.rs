@@ -94,8 +94,10 @@ fn two_commits_are_never_mixed() {
     }
     (hub.server).disturb(|request| request.transfers(VAE).then_some(Fault::Flip(0)));
     hub.convert().refuses(&[VAE]);
-    hub.convert_offline().refuses(&[VAE, "not in the cache"]);
-    let mut old = hub.command(&format!("convert some/DCM@{old_commit}"));
+    let old = format!("some/DCM@{old_commit}");
+    hub.convert_offline()
+        .refuses(&[VAE, "not in the cache", &old]);
+    let mut old = hub.command(&format!("convert {old}"));
     hub.converts(old.env("HF_HUB_OFFLINE", "1"));
 
     hub.server.heal();
@@ -125,10 +127,11 @@ fn free_space_is_checked_for_all_shards_before_the_first() {
 #[test]
 fn a_read_only_cache_serves_even_a_new_commit() {
     let hub = filled();
-    let mounts = "mount --bind -o ro hub hub";
-    hub.converts(&mut with_mounts(mounts, &hub.convert_offline()));
+    hub.converts(&mut with_mounts(READ_ONLY, &hub.convert_offline()));
     hub.server.state().repository.put("README.md", "News");
-    hub.converts(&mut with_mounts(mounts, &hub.convert()));
+    hub.converts(&mut with_mounts(READ_ONLY, &hub.convert()));
+    flip(hub.blob(SHARD), 300_002);
+    with_mounts(READ_ONLY, &hub.convert()).refuses(&[SHARD, "damaged", "Read-only"]);
 }
 
 #[test]

@@ -14,10 +14,23 @@ fn mirror(tag: fn(&File) -> String) -> Hub {
     hub
 }
 
+#[test]
+fn a_part_that_another_user_left_is_started_again() {
+    for hub in [Hub::start(), mirror(|file| file.hash[..8].into())] {
+        break_off(&hub);
+        let read_only = "chmod 444 hub/*/blobs/*.incomplete";
+        // In a namespace with no users, even root must heed a file's mode.
+        let setup = format!("{read_only}; set -- unshare -U \"$@\"");
+        hub.converts(&mut limited(&setup, &hub.convert()));
+    }
+}
+
 /// Leaves half of [`SHARD`] in the cache.
 fn break_off(hub: &Hub) {
-    let mut faults = [Fault::Cut(300_000), Fault::Status(400)].into_iter();
-    (hub.server).disturb(move |request| request.transfers(SHARD).then(|| faults.next())?);
+    let mut faults = [Fault::Cut(300_000)].into_iter();
+    (hub.server).disturb(move |request| {
+        (request.transfers(SHARD)).then(|| faults.next().unwrap_or(Fault::RedirectLoop))
+    });
     hub.convert().refuses(&[SHARD]);
     hub.server.heal();
 }
@@ -34,6 +47,7 @@ fn a_mirror_with_no_hashes_is_checked_by_size_and_etag() {
 
     let blob = hub.cached("blobs").join(&hub.hash(SHARD)[..8]);
     fs::write(&blob, &read(&blob)[..300_000]).unwrap();
+    with_mounts(READ_ONLY, &hub.convert()).refuses(&[SHARD, "size is wrong"]);
     hub.convert().warns(&[SHARD, "damaged"]);
     hub.assert_converted();
     assert_eq!(hub.take_fetched(), [SHARD]);
@@ -87,6 +101,27 @@ fn a_lost_listing_or_header_does_not_turn_the_hashes_off() {
         let message = hub.convert_hastily().refuses(&[SHARD, "not have the hash"]);
         assert!(!message.contains(WARNING), "{message}");
     }
+}
+
+#[test]
+fn a_broken_tree_route_is_done_without_but_its_hashes_are_not() {
+    let break_tree = |hub: &Hub, fault: Fault| {
+        (hub.server).disturb(move |request| (request.route == Route::Tree).then(|| fault.clone()));
+    };
+    for fault in [Fault::LoginPage, Fault::Status(500)] {
+        let hub = Hub::start();
+        break_tree(&hub, fault);
+        hub.converts(&mut hub.convert());
+        assert_eq!(hub.requests_to(Route::Tree), 3);
+    }
+    let hub = mirror(|file| file.hash[..8].into());
+    break_tree(&hub, Fault::Status(500));
+    hub.convert_hastily().refuses(&["lacks", "hash"]);
+    // What has come without a hash still serves.
+    hub.server.heal();
+    hub.converts(&mut hub.convert());
+    break_tree(&hub, Fault::Status(500));
+    hub.converts(&mut hub.convert());
 }
 
 #[test]

@@ -133,6 +133,11 @@ impl Hub {
         folders
     }
 
+    fn requests_to(&self, route: Route) -> usize {
+        let requests = &self.server.state().requests;
+        requests.iter().filter(|one| one.route == route).count()
+    }
+
     fn take_output(&self) -> Option<Vec<u8>> {
         let path = self.home.join("output");
         let output = fs::read(&path).ok()?;
@@ -153,6 +158,8 @@ impl Hub {
         self.assert_converted();
     }
 }
+
+const READ_ONLY: &str = "mount --bind -o ro hub hub";
 
 /// `command` with mounts of its own, which a line of shell makes.
 fn with_mounts(mounts: &str, command: &Command) -> Command {

@@ -102,9 +102,24 @@ fn a_silent_server_is_given_up_on_within_30_seconds_and_a_full_cache_is_used() {
     thread::scope(|scope| {
         scope.spawn(|| check(true, "", Route::Revision, Fault::Silence));
         scope.spawn(|| check(true, "1500000000", Route::Revision, Fault::Stall(10)));
+        scope.spawn(|| check(true, "", Route::Revision, Fault::Late(503)));
+        scope.spawn(|| check(true, "", Route::Tree, Fault::Late(503)));
         scope.spawn(|| check(false, "", Route::Revision, Fault::Silence));
         scope.spawn(|| check(false, "", Route::Contents, Fault::Silence));
     });
+}
+
+#[test]
+fn a_full_cache_is_used_after_few_tries() {
+    let hub = Hub::start();
+    hub.converts(&mut hub.convert());
+    for fault in [Fault::Status(503), Fault::LoginPage] {
+        hub.server.state().requests.clear();
+        hub.server.disturb(move |_| Some(fault.clone()));
+        hub.convert().warns(&["using the cache"]);
+        hub.assert_converted();
+        assert_eq!(hub.requests_to(Route::Revision), 3);
+    }
 }
 
 #[test]

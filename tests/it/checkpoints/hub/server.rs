@@ -119,6 +119,8 @@ impl Reply {
 #[derive(Clone, Debug)]
 pub enum Fault {
     Status(u16),
+    /// The same, after 8 s.
+    Late(u16),
     /// 429, with this header.
     Busy(&'static str, &'static str),
     LoginPage,
@@ -233,6 +235,9 @@ impl Server {
             _ = holder.send(release);
             _ = released.recv();
         }
+        if let Some(Fault::Late(_)) = fault {
+            thread::sleep(Duration::from_secs(8));
+        }
         if !matches!(fault, Some(Fault::Silence | Fault::HangUp)) {
             let (status, headers) = (reply.status, reply.headers);
             let length = length.map_or(String::new(), |n| format!("content-length: {n}\r\n"));
@@ -261,7 +266,7 @@ impl Fault {
     fn spoil(&self, reply: &mut Reply, request: &Request) -> Option<usize> {
         let whole = reply.body.len();
         match *self {
-            Self::Status(status) => *reply = Reply::new(status),
+            Self::Status(status) | Self::Late(status) => *reply = Reply::new(status),
             Self::Busy(name, value) => *reply = Reply::new(429).with(name, value),
             Self::LoginPage => *reply = Reply::new(200).body("<!doctype html><p>Log in</p>"),
             Self::RedirectLoop => *reply = Reply::new(307).with("location", &request.target),

@@ -1,5 +1,6 @@
 //! Connections: whom TLS trusts, and how names are resolved.
 
+use std::path::PathBuf;
 use std::sync::{OnceLock, mpsc};
 use std::{env, thread};
 
@@ -50,6 +51,22 @@ fn roots() -> Vec<Certificate<'static>> {
     let all = found.iter().chain(webpki_root_certs::TLS_SERVER_ROOT_CERTS);
     all.map(|der| Certificate::from_der(der).to_owned())
         .collect()
+}
+
+/// What to do about a server that [`roots`] do not vouch for.
+pub(super) fn trust_advice() -> String {
+    let named = env::var_os("SSL_CERT_FILE").filter(|path| !path.is_empty());
+    if let Some(path) = named.map(PathBuf::from)
+        && let Err(why) = heterovdiff_files::open_regular(&path)
+    {
+        return format!(
+            "SSL_CERT_FILE names {}, which cannot be read: {why}",
+            path.display()
+        );
+    }
+    "behind a proxy or mirror with an authority of its own, set SSL_CERT_FILE to a PEM file of \
+     that authority's certificate"
+        .into()
 }
 
 /// A look-up can be given up on only from another thread. ureq's own panics if that cannot start.

@@ -85,12 +85,28 @@ impl Cache {
         for is_whole in [false, true] {
             files.extend(saved_files(&self.tree(&commit, is_whole)).unwrap_or_default());
         }
-        Some(Listing { commit, files })
+        Some(Listing {
+            commit,
+            files,
+            lost_hashes: false,
+        })
+    }
+
+    /// Of the commits that have a file, the one that has most others.
+    pub(super) fn commit_with(&self, name: &str) -> Option<Hash> {
+        let snapshots = fs::read_dir(self.folder.join("snapshots")).ok()?.flatten();
+        let commits = snapshots.filter_map(|entry| Hash::parse(entry.file_name().to_str()?));
+        let commits = commits.filter(|commit| self.snapshot(commit).join(name).exists());
+        commits.max_by_key(|commit| {
+            let mut files = Files::new();
+            _ = add_names(&self.snapshot(commit), "", &mut files);
+            files.len()
+        })
     }
 
     /// Writes only what has changed.
     pub(super) fn save(&self, revision: &str, listing: &Listing) -> io::Result<()> {
-        let Listing { commit, files } = listing;
+        let Listing { commit, files, .. } = listing;
         fs::create_dir_all(self.snapshot(commit))?;
         let path = self.tree(commit, files.values().all(Option::is_some));
         if saved_files(&path).as_ref() != Some(files) {

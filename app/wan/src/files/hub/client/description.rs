@@ -14,7 +14,7 @@ pub(super) struct Description {
 }
 
 impl Description {
-    /// `needs_hash` says that the server is known to give hashes.
+    /// `needs_hash` says that the server gives hashes, or may.
     pub(super) fn ask(hub: &Hub, route: &str, needs_hash: bool) -> Result<Self, Failure> {
         let timeout = settings::download_timeout();
         let once = || {

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use heterovdiff_files::open_to_append;
 use indicatif::ProgressBar;
 
 use super::console::progress_bar;
@@ -31,7 +32,7 @@ impl Download<'_> {
     /// For a file with no hash. The caller holds the blob's lock.
     pub(super) fn run_unhashed(&self) -> Result<(), Failure> {
         let disk = |cause| unwritable(&self.partial, cause);
-        let file = heterovdiff_files::open_to_append(&self.partial).map_err(disk)?;
+        let file = self.open_partial().map_err(disk)?;
         if file.metadata().map_err(disk)?.len() > self.size {
             file.set_len(0).map_err(disk)?;
         }
@@ -49,7 +50,7 @@ impl Download<'_> {
             _ = fs::rename(blob.with_extension("part"), partial);
         }
         for _ in 0..WHOLE_TRIES {
-            let file = heterovdiff_files::open_to_append(partial).map_err(disk)?;
+            let file = self.open_partial().map_err(disk)?;
             self.complete(&file, partial)?;
             if verifier.admit(&file, partial, blob).map_err(disk)? {
                 return Ok(());
@@ -59,6 +60,18 @@ impl Download<'_> {
         Err(Kind::Lasting.because(
             "what arrives does not have the hash that the Hub lists: check any proxy or mirror",
         ))
+    }
+
+    /// Starts afresh if another user left it. The lock shows that they have stopped.
+    fn open_partial(&self) -> io::Result<File> {
+        open_to_append(&self.partial).or_else(|why| {
+            if why.kind() == io::ErrorKind::PermissionDenied
+                && fs::remove_file(&self.partial).is_ok()
+            {
+                return open_to_append(&self.partial);
+            }
+            Err(why)
+        })
     }
 
     fn complete(&self, file: &File, path: &Path) -> Result<(), Failure> {

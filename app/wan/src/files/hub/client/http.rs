@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ureq::Body;
 use ureq::http::{HeaderValue, Request, Uri};
 
-use super::agent::Agents;
+use super::agent::{Agents, trust_advice};
 use super::hash::Hash;
 use super::retry::{Failure, Kind};
 use super::settings;
@@ -258,8 +258,8 @@ pub(super) fn broken(error: ureq::Error, host: &str) -> Failure {
         }
         // The error of rustls comes wrapped in an `io::Error`.
         _ if cause.contains("certificate") => Kind::Lasting.because(format!(
-            "{host} is not trusted ({cause}): behind a proxy or mirror with an authority of its \
-             own, set SSL_CERT_FILE to a PEM file of that authority's certificate"
+            "{host} is not trusted ({cause}): {}",
+            trust_advice()
         )),
         _ => Kind::Passing.because(format!("the connection to {host} broke ({cause})")),
     }

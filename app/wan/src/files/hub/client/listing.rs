@@ -25,6 +25,8 @@ pub(super) type Files = BTreeMap<String, Option<Entry>>;
 pub(super) struct Listing {
     pub(super) commit: Hash,
     pub(super) files: Files,
+    /// The hashes failed to arrive, which does not show that the server has none.
+    pub(super) lost_hashes: bool,
 }
 
 /// In the form in which the Python client saves it.
@@ -105,24 +107,34 @@ impl Node {
 pub(super) fn list(hub: &Hub, address: &Address<'_>, is_cached: bool) -> Result<Listing, Failure> {
     let timeout = settings::listing_timeout().min(MAX_TIMEOUT);
     let retries = Retries::for_listing(timeout, is_cached);
+    let timeout = || timeout.min(retries.time_left());
     let api = format!("api/models/{}", address.repository);
     let route = format!("{api}/revision/{}", address.revision);
-    let (revision, _) = retries.run(|| page::<Revision>(hub, &route, timeout))?;
+    let (revision, _) = retries.run(|| page::<Revision>(hub, &route, timeout()))?;
     let names = revision.siblings.into_iter();
     let mut listing = Listing {
         commit: revision.sha,
         files: names.map(|file| (file.rfilename, None)).collect(),
+        lost_hashes: false,
     };
     let mut query = "recursive=true&expand=false".to_owned();
     for _ in 0..MAX_PAGES {
         let route = format!("{api}/tree/{}?{query}", listing.commit);
-        let ask = || retries.run(|| page::<Vec<Node>>(hub, &route, timeout));
+        let ask = || {
+            retries
+                .few()
+                .run(|| page::<Vec<Node>>(hub, &route, timeout()))
+        };
         let is_refusal = |failure: &Failure| matches!(failure.kind, Kind::Absent | Kind::Lasting);
         // Not every mirror has this route, and each file is then asked about. The hashes are worth
         // a second try.
         let answer = ask().or_else(|why| if is_refusal(&why) { ask() } else { Err(why) });
         let (nodes, next) = match answer {
-            Err(failure) if is_refusal(&failure) => break,
+            // After a silence, waiting for a file as well would take too long.
+            Err(failure) if failure.kind != Kind::Silent => {
+                listing.lost_hashes = !is_refusal(&failure);
+                break;
+            }
             other => other?,
         };
         for node in nodes.iter().filter(|node| node.r#type == "file") {

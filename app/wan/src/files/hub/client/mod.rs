@@ -25,7 +25,7 @@ use listing::Listing;
 use retry::{Failure, Kind};
 use snapshot::Snapshot;
 
-/// A command can name several repositories, and should wait for a silent Hub only once.
+/// A command can name several repositories, and should wait for a silent or slow Hub only once.
 static LAST_SILENCE: Mutex<Option<Instant>> = Mutex::new(None);
 const SILENCE_REMEMBERED: Duration = Duration::from_secs(60);
 
@@ -63,9 +63,9 @@ fn list(address: &Address<'_>, is_cached: bool) -> Result<(Listing, Hub), Failur
     if is_cached && last_silence().is_some_and(|time| time.elapsed() < SILENCE_REMEMBERED) {
         return Err(Kind::Silent.because("the Hub did not answer in time"));
     }
-    let hub = Hub::new()?;
+    let (hub, start) = (Hub::new()?, Instant::now());
     let listing = listing::list(&hub, address, is_cached).inspect_err(|failure| {
-        if failure.kind == Kind::Silent {
+        if failure.kind == Kind::Silent || start.elapsed() > settings::DEFAULT_TIMEOUT / 2 {
             *last_silence() = Some(Instant::now());
         }
     })?;

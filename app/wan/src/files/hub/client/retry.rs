@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::console::notice;
 use super::settings::DEFAULT_TIMEOUT;
@@ -45,7 +45,9 @@ impl Kind {
 pub(super) struct Retries {
     first_pause: Duration,
     max_wait: Duration,
+    max_failures: u32,
     max_silences: u32,
+    deadline: Option<Instant>,
     bears_unreachable: bool,
     failures: u32,
     silences: u32,
@@ -56,7 +58,9 @@ impl Retries {
         Self {
             first_pause: timeout.min(DEFAULT_TIMEOUT) / 40,
             max_wait: MAX_WAIT,
+            max_failures: MAX_FAILURES,
             max_silences: 2,
+            deadline: None,
             bears_unreachable: true,
             failures: 0,
             silences: 0,
@@ -64,13 +68,26 @@ impl Retries {
     }
 
     /// Gives up sooner, above all where the cache can stand in. With no network, that is at once.
+    /// Copies of the result share its deadline.
     pub(super) fn for_listing(timeout: Duration, is_cached: bool) -> Self {
-        Self {
-            max_wait: if is_cached { DEFAULT_TIMEOUT } else { MAX_WAIT },
+        let retries = Self {
+            deadline: is_cached.then(|| Instant::now() + timeout.max(DEFAULT_TIMEOUT)),
             max_silences: if timeout > DEFAULT_TIMEOUT { 1 } else { 2 },
             bears_unreachable: false,
             ..Self::for_file(timeout)
-        }
+        };
+        if is_cached { retries.few() } else { retries }
+    }
+
+    /// For an answer that we can do without.
+    pub(super) fn few(mut self) -> Self {
+        (self.max_failures, self.max_wait) = (3, DEFAULT_TIMEOUT);
+        self
+    }
+
+    pub(super) fn time_left(&self) -> Duration {
+        let until = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
+        self.deadline.map_or(Duration::MAX, until)
     }
 
     pub(super) fn note_progress(&mut self) {
@@ -79,7 +96,8 @@ impl Retries {
 
     /// Waits until the next try is due, or hands the failure back.
     pub(super) fn pause_after(&mut self, failure: Failure) -> Result<(), Failure> {
-        let Some(pause) = self.next_pause(failure.kind) else {
+        let pause = self.next_pause(failure.kind);
+        let Some(pause) = pause.filter(|&pause| pause < self.time_left()) else {
             return Err(failure);
         };
         if matches!(failure.kind, Kind::Busy(_)) && pause > DEFAULT_TIMEOUT / 2 {
@@ -94,7 +112,7 @@ impl Retries {
         self.failures += 1;
         self.silences += u32::from(kind == Kind::Silent);
         match kind {
-            _ if self.failures >= MAX_FAILURES || self.silences >= self.max_silences => None,
+            _ if self.failures >= self.max_failures || self.silences >= self.max_silences => None,
             Kind::Lasting | Kind::Absent => None,
             Kind::Unreachable => self.bears_unreachable.then_some(backoff),
             Kind::Busy(wait) => (wait <= self.max_wait).then_some(wait.max(backoff)),
@@ -130,6 +148,7 @@ mod tests {
         assert_eq!(pauses(file, Kind::Unreachable), [0.25, 0.5, 1., 2., 4., 8.]);
         assert_eq!(pauses(file, Kind::Silent), [0.25]);
         assert_eq!(pauses(listing(false), minute), [60.; 6]);
+        assert_eq!(pauses(listing(true), Kind::Passing), [0.25, 0.5]);
         assert!(pauses(listing(true), minute).is_empty());
         assert!(pauses(listing(true), Kind::Unreachable).is_empty());
     }

@@ -1,8 +1,9 @@
 //! One commit as a tree whose files are downloaded when opened, so none is fetched in vain.
 
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
-use std::{fs, io};
 
 use indicatif::HumanBytes;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -107,23 +108,52 @@ impl Snapshot {
     }
 
     fn offline(&self, name: &str, why: &str) -> Result<PathBuf> {
-        let (link, file) = (self.link(name), format!("{}/{name}", self.repository));
-        let absent = format!("{file} is not in the cache, and cannot be downloaded: {why}");
         let Some(hash) = self.known_hash(name) else {
             // A file that was copied here, or came with no hash, is trusted like any on disk.
-            return link.exists().then_some(link).ok_or(Error::Invalid(absent));
+            let link = Some(self.link(name)).filter(|link| link.exists());
+            return link.ok_or_else(|| self.absent(name, why));
         };
         let mut verifier = Verifier::new(name, &hash, settings::own_cache());
-        if let Some(path) = self.find(name, &hash, &mut verifier)? {
-            return Ok(path);
-        }
-        let copies = [link, self.cache.blob(&hash)];
-        let copy = copies.iter().find_map(|path| path.canonicalize().ok());
+        let found = self.find(name, &hash, &mut verifier)?;
+        found.ok_or_else(|| {
+            (self.damaged(name, Some(&hash), why)).unwrap_or_else(|| self.absent(name, why))
+        })
+    }
+
+    /// A branch moves to its new commit with the first file, so the older one may be the whole one.
+    fn absent(&self, name: &str, why: &str) -> Error {
+        let repository = &self.repository;
+        let other = self.cache.commit_with(name).map_or(String::new(), |commit| {
+            format!("; the cache has it in another commit, which you can name as {repository}@{commit}")
+        });
+        Error::Invalid(format!(
+            "{repository}/{name} is not in the cache, and cannot be downloaded: {why}{other}"
+        ))
+    }
+
+    /// For a file that has no sound copy and cannot be fetched. `None` if it has no copy at all.
+    fn damaged(&self, name: &str, hash: Option<&Hash>, why: &str) -> Option<Error> {
+        let copies = [
+            Some(self.link(name)),
+            hash.map(|hash| self.cache.blob(hash)),
+        ];
+        let copy = copies
+            .iter()
+            .flatten()
+            .find_map(|path| path.canonicalize().ok())?;
         let reason = format!(
-            "its hash is wrong; delete {}, and run again when it can be downloaded ({why})",
-            copy.ok_or(Error::Invalid(absent))?.display()
+            "its {} is wrong; delete {}, and run again when it can be downloaded ({why})",
+            if hash.is_some() { "hash" } else { "size" },
+            copy.display()
         );
-        Err(Error::Damaged { file, reason })
+        let file = format!("{}/{name}", self.repository);
+        Some(Error::Damaged { file, reason })
+    }
+
+    /// The lock is the first thing that a read-only cache refuses.
+    fn lock(&self, blob: &str, name: &str, hash: Option<&Hash>) -> Result<File> {
+        let lock = self.cache.lock(blob, name);
+        lock.map_err(|why| self.damaged(name, hash, &why.to_string()).unwrap_or(why))
     }
 
     fn failed(&self, name: &str, Failure { kind, mut why }: Failure) -> Error {
@@ -149,8 +179,10 @@ impl Snapshot {
             if let (Some(_), Ok(path)) = (&known, self.offline(name, "")) {
                 return Ok(path);
             }
-            let lists_hashes = self.listing.files.values().any(Option::is_some);
-            let file = Description::ask(hub, route, lists_hashes).map_err(failed)?;
+            // A link is either to a known hash, or to a file that has come without one before.
+            let needs_hash = self.listing.files.values().any(Option::is_some)
+                || (self.listing.lost_hashes && !self.link(name).is_symlink());
+            let file = Description::ask(hub, route, needs_hash).map_err(failed)?;
             match file.hash().or(known).or_else(|| self.saved_hash(name)) {
                 Some(hash) => Entry::new(file.size, hash),
                 None => return self.unhashed(name, hub, route, &file),
@@ -161,7 +193,7 @@ impl Snapshot {
         if let Some(path) = self.find(name, hash, &mut verifier)? {
             return Ok(path);
         }
-        let _lock = self.cache.lock(hash, name)?;
+        let _lock = self.lock(hash, name, Some(hash))?;
         if let Some(path) = self.find(name, hash, &mut verifier)? {
             return Ok(path);
         }
@@ -190,9 +222,7 @@ impl Snapshot {
             return Ok(link);
         }
         let unique = &file.unique_name(route);
-        let _lock = self
-            .cache
-            .lock(file.python_name().unwrap_or(unique), name)?;
+        let _lock = self.lock(file.python_name().unwrap_or(unique), name, None)?;
         if is_whole() {
             return Ok(link);
         }
