@@ -13,7 +13,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use crate::{
     claim::{holds_claim, is_claimed, take_turn},
     partial::{Partial, is_hidden_work, sweep, sweep_once, uninterrupted},
-    place::{inherit, resolve},
+    place::{check_replaceable, inherit, resolve},
     refuse,
 };
 
@@ -63,6 +63,9 @@ impl StagedFolder {
             return refuse(
                 "the folder holds other files; name a new one, or a file such as NAME.mp4",
             );
+        }
+        for name in &parts {
+            check_replaceable(&target.join(name))?;
         }
         // Only its inside is sure to be writable, and on its own file system.
         let staging = Partial::folder(if target.exists() { &target } else { &folder })?;

@@ -72,6 +72,19 @@ pub(crate) fn is_mount_point(_: &Path) -> bool {
     false
 }
 
+/// Refuses a file, if there is one, that the user may not remove from a folder that they may write.
+pub(crate) fn check_replaceable(file: &Path) -> io::Result<()> {
+    // This removes no file, and Linux checks the right to before it notices that it is no folder.
+    if rustix::fs::rmdir(file) == Err(Errno::PERM) {
+        return refuse(format!(
+            "{} cannot be replaced: it is another user's in a sticky folder, or immutable; name \
+             another output",
+            file.file_name().unwrap_or_default().display()
+        ));
+    }
+    Ok(())
+}
+
 /// Gives `new` the owner, group and mode of `old`, as far as the user and the file system may.
 pub(crate) fn inherit(new: &File, old: Option<&Metadata>) {
     let Some(old) = old else { return };

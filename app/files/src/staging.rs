@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 use crate::{
     partial::{Partial, sweep_once, uninterrupted},
-    place::{inherit, is_mount_point, resolve},
+    place::{check_replaceable, inherit, is_mount_point, resolve},
     refuse,
 };
 
@@ -53,6 +53,7 @@ impl StagedFile {
         if is_mount_point(&target) {
             return refuse("a mounted file cannot be replaced; mount its folder instead");
         }
+        check_replaceable(&target)?;
         sweep_once(&folder);
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let (name, file) = match rustix::fs::open(&folder, flags, Mode::from_raw_mode(0o666)) {

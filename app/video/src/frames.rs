@@ -14,7 +14,9 @@ fn frame_name(index: usize) -> String {
     format!("frame-{index:05}.png")
 }
 
-fn is_frame(name: &OsStr) -> bool {
+/// Whether a file of this name in a folder of frames counts as one.
+#[doc(hidden)]
+pub fn is_frame(name: &OsStr) -> bool {
     let number = (name.to_str()).and_then(|name| name.strip_prefix("frame-")?.strip_suffix(".png"));
     number.is_some_and(|number| number.parse::<u32>().is_ok())
 }

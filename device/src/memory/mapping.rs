@@ -79,7 +79,11 @@ impl Allocator for Memfd {
             Ok(fd)
         };
         let fd = create().map_err(|errno: Errno| {
-            Error::system(format!("allocate {capacity} shared bytes"), errno)
+            let limit = match errno {
+                Errno::FBIG => ", which count as a file for `ulimit -f`",
+                _ => "",
+            };
+            Error::system(format!("allocate {capacity} shared bytes{limit}"), errno)
         })?;
         Ok(Box::new(Mapping::new(fd, Kind::Host)?))
     }

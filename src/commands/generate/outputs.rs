@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use heterovdiff::{decoding, wan::Clip};
 use heterovdiff_files::refuse_dash;
-use heterovdiff_video::{Format, Spec, VideoWriter, check_writable};
+use heterovdiff_video::{Format, Spec, VideoWriter, check_writable, is_frame};
 
 use super::Request;
 use crate::cli::{
@@ -70,7 +70,7 @@ impl<'a> Outputs<'a> {
         Some((other.video(0), other.latent(0)))
     }
 
-    /// Whether there is a video at `path`. One that exists is whole, since it got its name last.
+    /// Whether there is a video at `path`. A folder may still lack frames before its last.
     pub fn exists(&self, path: &Path) -> bool {
         match self.format {
             Format::PngFolder => {
@@ -124,6 +124,7 @@ impl<'a> Outputs<'a> {
             (&request.trace, "the trace"),
         ] {
             if let Some(path) = path {
+                self.check_is_no_frame(path, role)?;
                 check_writable(path)?;
                 claim(path, role)?;
             }
@@ -151,6 +152,21 @@ impl<'a> Outputs<'a> {
                 claim(&path, role)?;
             }
         }
+        Ok(())
+    }
+
+    /// Any frame's name, since a folder with one too many no longer reads as a video.
+    fn check_is_no_frame(&self, path: &Path, role: &str) -> Result<()> {
+        let real = identity(path);
+        let is_frame_of = |video| {
+            let inside = real.strip_prefix(identity(&self.video(video)));
+            inside.is_ok_and(|inside| inside.iter().next().is_some_and(is_frame))
+        };
+        ensure!(
+            self.format != Format::PngFolder || !(0..self.count).any(is_frame_of),
+            "{} cannot be both a frame and {role}",
+            path.display()
+        );
         Ok(())
     }
 

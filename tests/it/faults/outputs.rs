@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, Permissions},
-    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
+    os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink},
     path::Path,
     process::Command,
 };
@@ -46,6 +46,33 @@ fn a_mounted_file_is_refused_before_the_work() {
 }
 
 #[test]
+fn another_users_output_in_a_sticky_folder_is_refused_before_the_work() {
+    let folder = Folder::new();
+    folder.write("d/frame-00000.png", "mine");
+    for file in ["s/v.mp4", "d/frame-00001.png"].map(|name| folder.write(name, "theirs")) {
+        let sticky = file.parent().unwrap();
+        fs::set_permissions(sticky, Permissions::from_mode(0o1777)).unwrap();
+        for path in [&file, sticky] {
+            chown(path, Some(1), Some(1)).expect("this test needs root");
+        }
+    }
+    let before = tree(&folder);
+    // In a namespace with no users, root has no privilege.
+    let generate = |output| {
+        let mut generate = five_frames(&folder, "--prompt a -o");
+        limited("set -- unshare -U \"$@\"", generate.arg(output))
+    };
+    for output in ["s/v.mp4", "d/"] {
+        generate(output).refuses(&["sticky"]);
+        assert_eq!(tree(&folder), before);
+    }
+    for _ in 0..2 {
+        generate("s/mine.mp4").succeeds();
+    }
+    five_frames(&folder, "--prompt a -o s/v.mp4").succeeds();
+}
+
+#[test]
 fn the_current_folder_takes_frames_and_stays_the_same_folder() {
     let folder = Folder::new();
     let inode = || folder.metadata().unwrap().ino();
@@ -72,6 +99,17 @@ fn a_report_may_lie_among_the_frames_every_time() {
             ["frame-00004.png", "r.json", "t"]
         );
     }
+    let before = tree(&folder);
+    for line in [
+        "-o e/ --report e/frame-00000.png",
+        "-o e/ --trace e/frame-00009.png/t.svg",
+        "--prompt b -o e/ --report e/0002/frame-00000.png",
+    ] {
+        five_frames(&folder, "--prompt a")
+            .flags(line)
+            .refuses(&["both a frame and"]);
+    }
+    assert_eq!(tree(&folder), before);
     folder.write("d/notes", "mine");
     generate().refuses(&["other files"]);
 }
