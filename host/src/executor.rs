@@ -1,8 +1,9 @@
 //! The one interface behind which both engines run blocks.
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use heterovdiff_layout::PassInputs;
+use serde::{Deserialize, Serialize};
 
 use crate::{Engine, Error, Region, Result};
 
@@ -34,6 +35,24 @@ pub struct Unwatched;
 
 impl Monitor for Unwatched {}
 
+/// What decides the bits of an executor's results.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Arithmetic {
+    pub device: String,
+    pub static_scales: bool,
+    pub float_blocks: BTreeSet<usize>,
+}
+
+impl From<String> for Arithmetic {
+    fn from(device: String) -> Self {
+        Self {
+            device,
+            ..Self::default()
+        }
+    }
+}
+
 /// An engine bound to one model's [`Weights`](crate::Weights).
 pub trait Executor: Send {
     /// Which engine this is.
@@ -41,6 +60,12 @@ pub trait Executor: Send {
 
     /// The device and the kernel variants, in one line for reports.
     fn describe(&self) -> String;
+
+    /// The same without what changes no bit, such as variants and threads.
+    #[doc(hidden)]
+    fn arithmetic(&self) -> Arithmetic {
+        self.describe().into()
+    }
 
     /// Runs `blocks` of the stack in place on `hidden`, which starts with FP32 `[tokens][dim]`.
     ///

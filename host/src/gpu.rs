@@ -90,6 +90,15 @@ impl Executor for GpuExecutor {
         }
     }
 
+    fn arithmetic(&self) -> crate::Arithmetic {
+        let is_float = |&block: &usize| self.pv_products[block] == Mixing::Float;
+        crate::Arithmetic {
+            device: self.gpu.name(),
+            static_scales: self.scales == Scales::Static,
+            float_blocks: (0..self.pv_products.len()).filter(is_float).collect(),
+        }
+    }
+
     fn decoder(&mut self) -> Option<&mut dyn Backend> {
         Some(&mut self.decoder)
     }

@@ -18,7 +18,7 @@ mod runner;
 pub mod stream;
 mod weights;
 
-pub use executor::{Executor, Monitor, Unwatched};
+pub use executor::{Arithmetic, Executor, Monitor, Unwatched};
 #[doc(hidden)]
 pub use heterovdiff_device::fork::Bound;
 #[doc(inline)]

@@ -134,6 +134,10 @@ impl Executor for NpuExecutor {
         self.runner.device.describe()
     }
 
+    fn arithmetic(&self) -> crate::Arithmetic {
+        self.windowed.arithmetic().into()
+    }
+
     fn run_blocks(
         &mut self,
         blocks: Range<usize>,

@@ -131,6 +131,9 @@ impl Args {
         let Ok(Some(Stored::Video(latent))) = Stored::read(&self.latent) else {
             return Ok(None);
         };
+        if self.tensor != "latent" {
+            return Ok(None);
+        }
         let decoding = Decoding::new(decoder, self.decoding.memory, self.fps)?;
         Ok(Some(latent.decoded(decoding.on(engine))))
     }

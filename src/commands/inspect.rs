@@ -1,10 +1,9 @@
 //! `heterovdiff inspect`.
 
 use std::fmt::Display;
-use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use heterovdiff::wan::Model;
 use serde::Serialize;
 
@@ -32,6 +31,10 @@ pub fn run(args: Args) -> Result<()> {
         Ok(Some(stored)) => stored,
         Ok(None) if is_video => bail!("{} has no recipe", path.display()),
         Err(error) if is_video || error.is::<Unreadable>() => return Err(error),
+        Ok(None) => {
+            let neither = |error| anyhow!("{error:#}; nor does it have a recipe");
+            return print(path, args.json).map_err(neither);
+        }
         _ => return print(path, args.json),
     };
     show(&stored, args.json)
@@ -44,9 +47,9 @@ pub fn print(path: &Path, json: bool) -> Result<()> {
 
 fn show(description: &(impl Display + Serialize), json: bool) -> Result<()> {
     if json {
-        writeln!(stdout(), "{}", serde_json::to_string_pretty(&description)?)?;
+        println!("{}", serde_json::to_string_pretty(&description)?);
     } else {
-        write!(stdout(), "{description}")?;
+        print!("{description}");
     }
     Ok(())
 }

@@ -111,6 +111,19 @@ fn a_video_of_a_stream_at_a_measured_cut_is_made_again() {
 }
 
 #[test]
+fn the_recipe_has_the_gpu_processs_flags_and_no_thread_count() {
+    let folder = Folder::new();
+    let mut owner = Golden::small().generate_speck(&folder, 1);
+    let owner = Running::start(owner.flags("--cut 3 --gpu-socket s -o v.mp4"));
+    in_folder(&folder, "gpu-process --socket s --float-blocks 1,0").succeeds();
+    assert_eq!(owner.wait().0, Some(0));
+    let told = recipe(&folder.join("v.mp4"));
+    assert_eq!(told["float_blocks"], json!([0, 1]));
+    assert!(!told["engines"].to_string().contains(" threads"), "{told}");
+    makes_the_same(&mut remake(&folder, "v.mp4"), &folder, ["v.mp4", "a.mp4"]);
+}
+
+#[test]
 fn encode_keeps_the_text_for_as_long_as_the_embeddings_are_its_own() {
     let (folder, golden) = (Folder::new(), Golden::small());
     let mut encode = golden.command("encode --prompt a --prompt the --negative-prompt on");
@@ -238,6 +251,14 @@ fn a_recipe_of_version_1_is_followed_and_others_are_refused() {
         json!({ "stamp": "3a548ac20174-fp32-cpu" })
     );
     assert_eq!(probe(&folder.join("a.y4m"), "width,nb_read_frames"), "32,1");
+
+    let mut newer = stored.clone();
+    newer["version"] = json!(2);
+    carry(newer.to_string());
+    let mut resume = Golden::small().generate_speck(&folder, 1);
+    resume
+        .flags("--schedule fp32 --resume -o v.mp4")
+        .refuses(&["a newer heterovdiff"]);
 
     for (key, value, words) in [
         ("version", json!(2), "a newer heterovdiff"),

@@ -21,6 +21,9 @@ pub struct Setup {
     pub placement: Placement,
     /// Each engine's device and kernels.
     pub engines: BTreeMap<Engine, String>,
+    /// What decides each one's bits.
+    #[doc(hidden)]
+    pub arithmetic: BTreeMap<Engine, host::Arithmetic>,
     /// Why the job runs without the GPU that it asked for.
     pub no_gpu: Option<String>,
     /// Why the job runs without the NPU that it asked for.
@@ -48,6 +51,7 @@ impl Setup {
         let mut setup = Self {
             placement: job.placement,
             engines: BTreeMap::new(),
+            arithmetic: BTreeMap::new(),
             no_gpu: None,
             no_npu: None,
             decoder_moved: None,
@@ -85,8 +89,9 @@ impl Setup {
         (setup.decoders, setup.decoder_moved) = (decoders.ready, decoders.moved);
         setup.spare_decoders = decoders.spare;
         for &engine in setup.block_engines().iter().chain(&setup.decoders) {
-            let description = engines.open(engine, monitor)?.executor.describe();
-            setup.engines.insert(engine, description);
+            let executor = &engines.open(engine, monitor)?.executor;
+            setup.engines.insert(engine, executor.describe());
+            setup.arithmetic.insert(engine, executor.arithmetic());
         }
         Ok(setup)
     }

@@ -8,6 +8,7 @@ use std::{
 use crate::{Sink, Spec, StagedFile, colour::Matrix, recipe::damaged};
 
 const MAGIC: &str = "YUV4MPEG2 ";
+const FRAME: &[u8] = b"FRAME\n";
 /// Readers ignore the parameters that start with X and that they do not know.
 const RECIPE_TAG: &str = " XHVD=";
 /// It keeps the header within the 96 bytes that FFmpeg 4 reads.
@@ -41,13 +42,25 @@ pub(crate) fn read_recipe(file: &File) -> io::Result<Option<String>> {
     let Some(parameters) = header.strip_prefix(MAGIC) else {
         return damaged("it is not a Y4M file");
     };
+    let side = |letter| {
+        let mut words = parameters.split(' ');
+        words.find_map(|word| word.strip_prefix(letter)?.parse::<u16>().ok())
+    };
+    let pixels = side('W')
+        .zip(side('H'))
+        .map(|(w, h)| u64::from(w) * u64::from(h));
+    let frame = FRAME.len() as u64 + pixels.unwrap_or(0) * 3 / 2;
+    let frames = file.metadata()?.len().saturating_sub(header.len() as u64);
+    if frames == 0 || !frames.is_multiple_of(frame) {
+        return damaged("it does not hold whole frames of 4:2:0");
+    }
     let tagged = parameters.split_once(RECIPE_TAG).map(|(_, rest)| rest);
     Ok(tagged.and_then(|rest| rest.split_whitespace().next().map(Into::into)))
 }
 
 impl Sink for Y4m {
     fn push(&mut self, _index: usize, frame: &[f32]) -> io::Result<()> {
-        self.file.write_all(b"FRAME\n")?;
+        self.file.write_all(FRAME)?;
         // The header cannot name a matrix, and readers assume this one.
         let planes = Matrix::BT601.yuv420(frame, self.spec);
         self.file.write_all(&planes.concat())

@@ -94,6 +94,13 @@ impl Gpu {
         })
     }
 
+    /// The device and its driver.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn name(&self) -> String {
+        self.device.to_string()
+    }
+
     /// The device and the kernel variants, in one line for reports.
     #[must_use]
     pub fn describe(&self) -> String {

@@ -180,15 +180,20 @@ impl Npu {
         self.0.device.vtcm_bytes as usize
     }
 
-    /// The device, in one line for reports.
-    #[must_use]
-    pub fn describe(&self) -> String {
-        let device = match (self.0.backend, self.0.arch) {
+    /// The kind of device.
+    fn name(&self) -> String {
+        match (self.0.backend, self.0.arch) {
             (Backend::Model, _) => "the Hexagon instruction model".into(),
             (Backend::Qemu, _) => "Hexagon under QEMU".into(),
             (_, Some(arch)) => format!("Hexagon V{arch} over FastRPC"),
             (_, None) => "Hexagon over FastRPC".into(),
-        };
+        }
+    }
+
+    /// The device, in one line for reports.
+    #[must_use]
+    pub fn describe(&self) -> String {
+        let device = self.name();
         let votes = match self.0.device.refused_votes {
             0 => String::new(),
             refused => format!(", optional power votes {refused:#x} refused"),

@@ -60,6 +60,13 @@ impl From<Npu> for Device {
 }
 
 impl Windowed {
+    /// The kind of device, and its VTCM, whose size sets the order of sums.
+    #[must_use]
+    pub fn arithmetic(&self) -> String {
+        let mebibytes = self.npu.vtcm_bytes() >> 20;
+        format!("{}, {mebibytes} MiB of VTCM", self.npu.name())
+    }
+
     pub(crate) fn new(npu: Npu, window_bytes: Option<usize>) -> Result<Self> {
         let window_bytes = window_bytes.unwrap_or(DEFAULT_WINDOW_BYTES);
         if window_bytes < 1 << 20 || u32::try_from(window_bytes).is_err() {

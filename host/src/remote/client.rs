@@ -7,7 +7,7 @@ use heterovdiff_device::ipc::Peer;
 use heterovdiff_layout::{Expert, PassInputs};
 
 use super::wire::{self, Call, RegionInfo, Reply, Request};
-use crate::{Arena, Engine, Error, Executor, Memfd, Monitor, Region, Result, Weights};
+use crate::{Arena, Arithmetic, Engine, Error, Executor, Memfd, Monitor, Region, Result, Weights};
 
 /// How long a cancelled call waits for the other process to stop.
 const GRACE: Duration = Duration::from_secs(2);
@@ -23,6 +23,7 @@ pub struct RemoteExecutor {
     weights: Weights,
     inputs: Arena,
     description: String,
+    arithmetic: Arithmetic,
 }
 
 impl RemoteExecutor {
@@ -44,6 +45,7 @@ impl RemoteExecutor {
             weights: weights.clone(),
             inputs: Arena::new(Arc::new(Memfd)),
             description: String::new(),
+            arithmetic: Arithmetic::default(),
         };
         let open = Request::Open {
             version: wire::VERSION,
@@ -54,8 +56,8 @@ impl RemoteExecutor {
         for block in weights.blocks() {
             remote.send(&Request::Block(RegionInfo::of(block)), &[block])?;
         }
-        remote.description = match remote.reply(|_| monitor.check())? {
-            Reply::Ready(description) => description,
+        (remote.description, remote.arithmetic) = match remote.reply(|_| monitor.check())? {
+            Reply::Ready(description, arithmetic) => (description, arithmetic),
             other => return Err(remote.error(other)),
         };
         Ok(remote)
@@ -105,6 +107,10 @@ impl Executor for RemoteExecutor {
 
     fn describe(&self) -> String {
         format!("{}, in its own process", self.description)
+    }
+
+    fn arithmetic(&self) -> Arithmetic {
+        self.arithmetic.clone()
     }
 
     fn run_blocks(

@@ -23,7 +23,7 @@ pub fn serve<E: Executor>(
             Ok(executor) => executor,
             Err(error) => return reply(refusal(error)),
         };
-        reply(Reply::Ready(executor.describe()))?;
+        reply(Reply::Ready(executor.describe(), executor.arithmetic()))?;
         loop {
             match wire::receive(socket)? {
                 (Request::Run(call), fds) => {

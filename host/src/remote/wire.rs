@@ -5,7 +5,7 @@ use std::{io, ops::Range, os::fd::OwnedFd, os::unix::net::UnixStream};
 use heterovdiff_device::ipc;
 use serde::{Deserialize, Serialize};
 
-use crate::{Region, memory::Kind};
+use crate::{Arithmetic, Region, memory::Kind};
 
 pub(super) const VERSION: u32 = 2;
 
@@ -50,7 +50,7 @@ pub(super) enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
-    Ready(String),
+    Ready(String, Arithmetic),
     BlockDone(usize),
     /// The engine is frozen, and may yet write the hidden state. The error follows.
     Abandoned,

@@ -4,13 +4,16 @@ mod print;
 mod prompts;
 mod stamp;
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use anyhow::{Context, Result, ensure};
 use heterovdiff::{
     Job, Options, Placement, Setup,
     decoding::VideoDecoder,
-    host::Engine,
+    host::{Arithmetic, Engine},
     wan::{
         self, Model,
         digest::{Digest, MergedLora},
@@ -64,7 +67,7 @@ pub struct Recipe {
     /// The devices that ran blocks.
     pub engines: BTreeMap<Engine, String>,
     pub static_scales: bool,
-    pub float_blocks: Vec<usize>,
+    pub float_blocks: BTreeSet<usize>,
     /// A latent has none.
     pub decoding: Option<Decoding>,
 }
@@ -205,7 +208,7 @@ impl Recipe {
             cut: 0,
             engines: BTreeMap::new(),
             static_scales: options.static_scales,
-            float_blocks: options.float_blocks.clone(),
+            float_blocks: options.float_blocks.iter().copied().collect(),
             decoding: None,
         })
     }
@@ -221,13 +224,13 @@ impl Recipe {
     /// With the engines that ran its blocks, of which the GPU ran `cut`.
     pub fn denoised(self, setup: &Setup, cut: usize) -> Self {
         self.on(
-            &setup.engines,
+            &setup.arithmetic,
             (setup.placement != Placement::Fp32).then_some(cut),
         )
     }
 
     /// The same for some of `devices`. No cut is FP32.
-    pub fn on(mut self, devices: &BTreeMap<Engine, String>, cut: Option<usize>) -> Self {
+    pub fn on(mut self, devices: &BTreeMap<Engine, Arithmetic>, cut: Option<usize>) -> Self {
         let (is_fp32, cut) = (cut.is_none(), cut.unwrap_or(0));
         let ran = |engine| match engine {
             Engine::Gpu => cut > 0,
@@ -235,9 +238,7 @@ impl Recipe {
             Engine::Cpu => is_fp32,
         };
         let engines = devices.iter().filter(|(engine, _)| ran(**engine));
-        // Which process held the GPU changes no bit.
-        let device = |text: &str| text.trim_end_matches(", in its own process").to_owned();
-        self.engines = engines.map(|(&e, text)| (e, device(text))).collect();
+        self.engines = engines.map(|(&e, own)| (e, own.device.clone())).collect();
         self.cut = cut;
         self
     }
@@ -314,9 +315,14 @@ impl Stored {
 }
 
 impl RecipeFlag {
+    pub fn is_wanted(&self) -> bool {
+        !self.no_recipe
+    }
+
     /// The text for a file to carry, unless the flag forbids it.
     pub fn text(&self, recipe: &impl Serialize) -> Option<String> {
-        (!self.no_recipe).then(|| serde_json::to_string(recipe).expect("its keys are text"))
+        self.is_wanted()
+            .then(|| serde_json::to_string(recipe).expect("its keys are text"))
     }
 
     /// Starts a video that holds the videos of `recipes` in turn.
@@ -327,7 +333,7 @@ impl RecipeFlag {
         recipes: &[Recipe],
     ) -> heterovdiff_video::Result<VideoWriter> {
         let text = match (Format::of(path)?, recipes) {
-            (Format::Y4m, [one]) => (!self.no_recipe).then(|| Stamp::of(one).to_string()),
+            (Format::Y4m, [one]) => self.is_wanted().then(|| Stamp::of(one).to_string()),
             (Format::Y4m, _) | (_, []) => None,
             (_, [one]) => self.text(one),
             (_, several) => self.text(&several),

@@ -16,8 +16,8 @@ fn row(f: &mut fmt::Formatter<'_>, name: &str, value: impl Display) -> fmt::Resu
     writeln!(f)
 }
 
-fn listed(items: &[impl ToString]) -> String {
-    Vec::from_iter(items.iter().map(ToString::to_string)).join(" ")
+fn listed(items: impl IntoIterator<Item: ToString>) -> String {
+    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(" ")
 }
 
 impl Display for Prompt {
@@ -60,6 +60,9 @@ impl Display for Recipe {
         }
         for (engine, device) in &self.engines {
             row(f, &engine.to_string(), device)?;
+        }
+        if self.static_scales {
+            row(f, "scales", "static")?;
         }
         if !self.float_blocks.is_empty() {
             row(f, "float blocks", listed(&self.float_blocks))?;

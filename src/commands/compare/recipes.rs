@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use heterovdiff::decoding::{FPS, VideoDecoder};
-use heterovdiff::{Job, Options, Placement, Setup, host::Engine, wan::Model};
+use heterovdiff::{
+    Job, Options, Placement, Setup,
+    host::{Arithmetic, Engine},
+    wan::Model,
+};
 
 use crate::cli::recipe::{Decoding, Prompt, Recipe, Start};
 use crate::cli::study::{Sample, Study};
@@ -13,7 +17,7 @@ pub struct PathRecipes {
     exact: Recipe,
     /// Of `--artifact`, if that is given.
     quantised: Recipe,
-    devices: BTreeMap<Engine, String>,
+    devices: BTreeMap<Engine, Arithmetic>,
     cut: Option<usize>,
 }
 
@@ -35,8 +39,8 @@ impl PathRecipes {
             recipe.text_encoder = Some(text_encoder);
             anyhow::Ok(recipe.decoded(decoding))
         };
-        let mut devices = setup.engines.clone();
-        devices.insert(Engine::Cpu, "FP32".into());
+        let mut devices = setup.arithmetic.clone();
+        devices.insert(Engine::Cpu, "FP32".to_owned().into());
         Ok(Self {
             exact: common(exact)?,
             quantised: common(quantised)?,

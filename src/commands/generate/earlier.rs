@@ -1,75 +1,91 @@
 //! What an earlier run's report says of its videos, for those that carry no recipe.
 
-use std::{collections::HashMap, ffi::OsString, fs::File, io::BufReader, path::Path};
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::BufReader,
+    path::{Path, PathBuf},
+};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::cli::recipe::{Recipe, Stamp};
+use super::Request;
+use crate::cli::{
+    overwrite::identity,
+    recipe::{Recipe, Stamp},
+};
 
+/// What the first release's reports say of all their videos at once.
+const JOB_KEYS: [&str; 5] = ["frames", "width", "height", "steps", "guidance"];
+
+#[derive(Default)]
 pub struct EarlierReport {
-    heading: Value,
-    /// By file name, so that it does not matter which folder the command is given in.
-    entries: HashMap<OsString, Value>,
-}
-
-fn file_name(path: &Path) -> OsString {
-    path.file_name().unwrap_or_default().into()
+    entries: HashMap<PathBuf, Value>,
+    /// How many videos its run was to make, if that was under the same names.
+    count: usize,
 }
 
 impl EarlierReport {
     /// One that is missing or unreadable says nothing. The outputs' check has ruled out a pipe.
-    pub fn read(path: Option<&Path>) -> Self {
-        let file = path.and_then(|path| File::open(path).ok());
+    pub fn read(request: &Request) -> Self {
+        let file = request
+            .report
+            .as_ref()
+            .and_then(|path| File::open(path).ok());
         let report = file.and_then(|file| serde_json::from_reader(BufReader::new(file)).ok());
-        let mut heading: Value = report.unwrap_or_default();
-        let videos = heading.get_mut("videos").map(Value::take);
-        let videos = Vec::<Value>::deserialize(videos.unwrap_or_default()).unwrap_or_default();
-        let named = |entry: Value| Some((file_name(entry["output"].as_str()?.as_ref()), entry));
-        Self {
-            heading,
-            entries: videos.into_iter().filter_map(named).collect(),
+        let report: Value = report.unwrap_or_default();
+        let output = |of: &Value| Some(identity(of["output"].as_str()?.as_ref()));
+        let mut earlier = Self::default();
+        if output(&report) == Some(identity(&request.output)) {
+            earlier.count = usize::deserialize(&report["count"]).unwrap_or(0);
         }
+        let lists = ["outdated", "videos"].map(|key| report[key].as_array());
+        for entry in lists.into_iter().flatten().flatten() {
+            let Some(path) = output(entry) else { continue };
+            let mut entry = entry.clone();
+            // The entry may outlive this heading.
+            if entry["stamp"].is_null() && entry["job"].is_null() {
+                entry["job"] = Value::from_iter(JOB_KEYS.map(|key| (key, report[key].clone())));
+            }
+            earlier.entries.insert(path, entry);
+        }
+        earlier
     }
 
     pub fn entry(&self, output: &Path) -> Option<&Value> {
-        self.entries.get(&file_name(output))
+        self.entries.get(&identity(output))
     }
 
     /// Whether its run was to make `video`. If there is no entry, the file is then anyone's guess.
     pub fn left_unfinished(&self, video: usize) -> bool {
-        let count = self.heading["count"].as_u64();
-        count.is_some_and(|count| (video as u64) < count)
+        video < self.count
     }
+}
 
-    /// Compares the little that the first release's reports hold.
-    pub fn contradicts(&self, entry: &Value, asked: &Recipe) -> bool {
-        let sizes = [
-            ("frames", asked.frames),
-            ("width", asked.width),
-            ("height", asked.height),
-            ("steps", asked.sampling.timesteps.len()),
-        ];
-        let guidance = f32::deserialize(&self.heading["guidance"]).ok();
-        let texts = entry["prompt"].as_str().zip(asked.prompt.text());
-        let seed = json!(asked.start.seed());
-        sizes.iter().any(|&(key, size)| self.heading[key] != size)
-            || guidance != Some(asked.sampling.guidance)
-            || texts.is_some_and(|(reported, asked)| reported != asked)
-            || entry.get("seed").is_some_and(|reported| *reported != seed)
-    }
+/// Compares the little that an entry with no stamp holds.
+pub fn contradicts(entry: &Value, asked: &Recipe) -> bool {
+    let sizes = [
+        ("frames", asked.frames),
+        ("width", asked.width),
+        ("height", asked.height),
+        ("steps", asked.sampling.timesteps.len()),
+    ];
+    let job = &entry["job"];
+    let texts = entry["prompt"].as_str().zip(asked.prompt.text());
+    let seed = json!(asked.start.seed());
+    sizes.iter().any(|&(key, size)| job[key] != size)
+        || f32::deserialize(&job["guidance"]).ok() != Some(asked.sampling.guidance)
+        || texts.is_some_and(|(reported, asked)| reported != asked)
+        || entry.get("seed").is_some_and(|reported| *reported != seed)
+}
 
-    /// The entry's own stamp. The first release wrote none, so then it is that of `asked`, on the
-    /// reported engines. A video that was skipped by its name has neither.
-    pub fn stamp(entry: &Value, asked: &Recipe) -> Option<Stamp> {
-        if let Some(stamp) = entry["stamp"].as_str() {
-            return stamp.parse().ok();
-        }
-        let cut = usize::deserialize(&entry["cut"]).ok()?;
-        Some(Stamp {
-            cut: (entry["stages"][0]["engine"] != "cpu").then_some(cut),
-            decoded_on: Deserialize::deserialize(&entry["decode_on"]).ok()?,
-            ..Stamp::of(asked)
-        })
-    }
+/// The stamp of `asked` on the engines that such an entry names. One that was skipped names none.
+pub fn on_reported_engines(entry: &Value, asked: &Recipe) -> Option<Stamp> {
+    let cut = usize::deserialize(&entry["cut"]).ok()?;
+    Some(Stamp {
+        cut: (entry["stages"][0]["engine"] != "cpu").then_some(cut),
+        decoded_on: Deserialize::deserialize(&entry["decode_on"]).ok()?,
+        ..Stamp::of(asked)
+    })
 }

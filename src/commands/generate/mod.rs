@@ -39,6 +39,7 @@ use self::{
     recipes::{Recipes, Wording},
     remake::Original,
     report::Reporter,
+    rescue::Rescue,
     resume::Found,
     videos::RequestedVideos,
 };
@@ -94,13 +95,14 @@ pub fn run(mut args: Args) -> Result<()> {
     if job.is_guided() {
         job.negative = Some(files.prompts.negative(&model, negative, &mut wording)?);
     }
-    let recipes = Recipes::new(&files, &model, &job, wording, (&decoder, preview.as_ref()))?;
+    let mut recipes = Recipes::new(&files, &model, &job, wording, (&decoder, preview.as_ref()))?;
     if let Some(original) = &original {
         original.check(&recipes.asked(&files, 0).decoded(recipes.decoding))?;
     }
     let setup = pipeline.prepare(&job, &Interruptible);
     let setup = setup.map_err(|error| way_out::advise(request, error, &[]))?;
-    let found = resume::find(&files, &recipes, &setup);
+    recipes.ask_gpu(&setup);
+    let found = resume::find(&files, &recipes, &setup)?;
     files.skip(&found, &model_files)?;
     announce(&files, &setup, &found);
     if setup.emulates_npu && !files.videos.is_empty() {
@@ -117,7 +119,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let blocks = job.blocks(&model);
     let weight_bytes = pipeline.weights().map_or(0, Weights::bytes);
     let run = (&files, &recipes, &setup);
-    let reporter = Reporter::new(run, &job, blocks, weight_bytes, found.finished);
+    let reporter = Reporter::new(run, &job, blocks, weight_bytes, found);
     reporter.update(&Record::default());
     let videos = RequestedVideos {
         files: &files,
@@ -215,11 +217,13 @@ fn announce(files: &Files<'_>, setup: &Setup, found: &Found) {
     for warning in Warnings::of_setup(setup) {
         eprintln!("warning: {warning}");
     }
-    if found.by_name > 0 {
-        eprintln!(
-            "warning: skipping {} of the videos by name alone, since they carry no recipe",
-            found.by_name
-        );
+    for (doubt, count) in &found.doubts {
+        eprintln!("warning: skipping {count} of the videos {}", doubt.reason());
+    }
+    for &video in &files.videos {
+        if let Some(kept) = Rescue::of(&files.outputs, video).recover() {
+            eprintln!("warning: an earlier run was killed during a decode; {kept}");
+        }
     }
     if files.request.quiet {
         return;
@@ -261,7 +265,7 @@ fn conclude(videos: &RequestedVideos<'_>, reporter: &Reporter<'_>, outcome: Repo
     for ((place, latent), cut) in outcome.undecoded.into_iter().zip(outcome.undecoded_cuts) {
         let recipe = videos.recipe(place, cut);
         let save = |path: &Path| videos.save_latent(path, &latent, &recipe);
-        let kept = rescue::keep_latent(&files.outputs, files.videos[place], files.clip, save);
+        let kept = Rescue::of(&files.outputs, files.videos[place]).keep(save);
         error = error.map(|error| anyhow!("{error:#}; {kept}"));
     }
     let message = error.as_ref().map(|error| format!("{error:#}"));

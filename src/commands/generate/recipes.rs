@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use heterovdiff::{
-    Job,
+    Job, Setup,
     decoding::{Preview, VideoDecoder},
+    host::Engine,
     wan::{Model, digest::Digest},
 };
 
@@ -46,6 +47,14 @@ impl Recipes {
             decoding: decoding(decoder)?,
             preview: preview.map(Preview::decoder).map(decoding).transpose()?,
         })
+    }
+
+    /// With `--gpu-socket`, the GPU's flags are the other process's.
+    pub fn ask_gpu(&mut self, setup: &Setup) {
+        if let Some(gpu) = setup.arithmetic.get(&Engine::Gpu) {
+            self.common.static_scales = gpu.static_scales;
+            self.common.float_blocks.clone_from(&gpu.float_blocks);
+        }
     }
 
     /// That of `video`'s latent, before it is known which engines make it.

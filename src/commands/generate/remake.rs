@@ -59,7 +59,7 @@ impl Original {
             request.decoding.memory = request.decoding.memory.or(decoding.memory);
         }
         request.engines.gpu.static_scales = recipe.static_scales;
-        (request.engines.gpu.float_blocks).clone_from(&recipe.float_blocks);
+        request.engines.gpu.float_blocks = recipe.float_blocks.iter().copied().collect();
         self.fill_engines(args);
         self.fill_loras(args)
     }

@@ -1,7 +1,6 @@
 //! `--report` and `--json`.
 
 use std::{
-    collections::BTreeMap,
     path::Path,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
@@ -17,7 +16,7 @@ use heterovdiff::{
 use heterovdiff_video::write_atomically;
 use serde_json::{Value, json};
 
-use super::{Files, recipes::Recipes};
+use super::{Files, Request, recipes::Recipes, resume::Found};
 use crate::cli::recipe::Stamp;
 
 /// Rises when a key changes its meaning or goes.
@@ -32,8 +31,7 @@ pub struct Reporter<'a> {
     setup: &'a Setup,
     /// The keys that are known before the work.
     heading: Value,
-    /// The entries of the videos that `--resume` skips.
-    skipped: BTreeMap<usize, Value>,
+    found: Found,
     /// How many of this run's videos the file lists.
     written: AtomicUsize,
 }
@@ -44,10 +42,11 @@ impl<'a> Reporter<'a> {
         job: &Job<'_>,
         blocks: usize,
         weight_bytes: usize,
-        skipped: BTreeMap<usize, Value>,
+        found: Found,
     ) -> Self {
         let heading = json!({
             "version": VERSION,
+            "output": files.request.output.to_string_lossy(),
             "count": files.prompts.count(),
             "frames": job.clip.frames(),
             "width": job.clip.width(),
@@ -66,7 +65,7 @@ impl<'a> Reporter<'a> {
             recipes,
             setup,
             heading,
-            skipped,
+            found,
             written: AtomicUsize::new(0),
         }
     }
@@ -76,19 +75,28 @@ impl<'a> Reporter<'a> {
     pub fn update(&self, record: &Record) {
         let made = record.videos.len();
         let new = made - self.written.load(Relaxed);
-        let is_due = made == 0 || new * REWRITE_RATIO >= made + self.skipped.len();
+        let is_due = made == 0
+            || new * REWRITE_RATIO >= made + self.found.finished.len() + self.found.outdated.len();
         if let Some(path) = self.files.request.report.as_ref().filter(|_| is_due) {
+            let mut report = self.report(record, None, None);
+            if !self.files.request.carried.is_wanted() {
+                // After a kill, nothing would show which of those files had been replaced.
+                report["outdated"] = json!([]);
+            }
             // The last write reports any failure.
-            let _ = write_report(path, &self.report(record, None, None));
+            let _ = write_report(path, &report);
             self.written.store(made, Relaxed);
         }
     }
 
     /// The report of the stream so far.
     pub fn report(&self, record: &Record, rates: Option<Rates>, error: Option<String>) -> Value {
-        let mut videos = self.skipped.clone();
+        let mut videos = self.found.finished.clone();
         videos.extend(record.videos.iter().map(|made| self.entry(made)));
+        let outdated = self.found.outdated.iter();
+        let outdated = outdated.filter(|(video, _)| !videos.contains_key(video));
         let mut report = self.heading.clone();
+        report["outdated"] = outdated.map(|(_, entry)| entry.clone()).collect();
         for engine in report["engines"].as_array_mut().into_iter().flatten() {
             let busy = serde_json::from_value(engine["engine"].clone());
             let busy = busy.map_or(0.0, |engine| record.busy_seconds(engine));
@@ -122,10 +130,16 @@ impl<'a> Reporter<'a> {
         let recipe = recipe.denoised(self.setup, made.cut());
         let recipe = recipe.decoded(self.recipes.decoding.on(made.decoded_on()));
         let mut entry = entry(self.files, video, &Stamp::of(&recipe));
+        entry["asked"] = asked_engines(self.files.request);
         entry["latency"] = made.latency().into();
         entry["stages"] = json!(made.spans);
         (video, entry)
     }
+}
+
+/// The flags that choose the engines. After a hand-over, others have made the video.
+pub fn asked_engines(request: &Request) -> Value {
+    json!({ "schedule": request.schedule, "cut": request.cut.0, "decode_on": request.decode_on.engine() })
 }
 
 /// All of a video's entry but its times.

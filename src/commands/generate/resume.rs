@@ -2,30 +2,59 @@
 
 use std::{collections::BTreeMap, path::Path};
 
+use anyhow::Result;
 use heterovdiff::{Placement, Setup};
 use serde_json::Value;
 
-use super::{Files, earlier::EarlierReport, recipes::Recipes, report};
-use crate::cli::recipe::{Recipe, Stamp, Stored};
+use super::{
+    Files,
+    earlier::{self, EarlierReport},
+    recipes::Recipes,
+    report,
+};
+use crate::cli::recipe::{Recipe, Stamp, Stored, Unreadable};
 
 /// What `--resume` found.
 #[derive(Default)]
 pub struct Found {
     /// The report's entry for each video to skip.
     pub finished: BTreeMap<usize, Value>,
-    /// How many of those nothing but their name speaks for.
-    pub by_name: usize,
+    /// The earlier entry of each video to replace, where that is the only record of its file.
+    pub outdated: BTreeMap<usize, Value>,
     /// How many files hold something else, and will be replaced.
     pub stale: usize,
+    /// How many of the videos to skip each doubt applies to.
+    pub doubts: BTreeMap<Doubt, usize>,
     /// Whether the first video is finished under [its other name](super::Outputs::renamed).
     pub is_renamed: bool,
 }
 
+/// How a video that is skipped may not be all that was asked for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Doubt {
+    OnlyName,
+    OnlyReport,
+    CarriesRecipe,
+    NoLatent,
+}
+
+impl Doubt {
+    /// Follows "skipping 2 of the videos".
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::OnlyName => "by name alone, since nothing records their prompts",
+            Self::OnlyReport => "by an older report, which does not record the model",
+            Self::CarriesRecipe => "although they carry a recipe, with the prompt",
+            Self::NoLatent => "although their latents are missing",
+        }
+    }
+}
+
 enum Verdict {
     Missing,
-    Stale,
-    Finished(Value),
-    Unknown,
+    /// With the entry that says so, if the file does not.
+    Stale(Option<Value>),
+    Finished(Value, Option<Doubt>),
 }
 
 struct Judge<'a> {
@@ -35,99 +64,128 @@ struct Judge<'a> {
     earlier: EarlierReport,
 }
 
-pub fn find(files: &Files<'_>, recipes: &Recipes, setup: &Setup) -> Found {
+pub fn find(files: &Files<'_>, recipes: &Recipes, setup: &Setup) -> Result<Found> {
     let (outputs, mut found) = (&files.outputs, Found::default());
     if !files.request.resume {
-        return found;
+        return Ok(found);
     }
     let judge = Judge {
         files,
         recipes,
         setup,
-        earlier: EarlierReport::read(files.request.report.as_deref()),
+        earlier: EarlierReport::read(files.request),
     };
     for video in 0..files.prompts.count() {
-        let path = outputs.video(video);
-        let mut verdict = judge.verdict(video, &path, outputs.latent(video).as_deref());
-        if let (0, Verdict::Missing | Verdict::Stale) = (video, &verdict)
-            && let Some((path, latent)) = outputs.renamed()
-            && let same @ Verdict::Finished(_) = judge.verdict(video, &path, latent.as_deref())
+        let (path, mut latent) = (outputs.video(video), outputs.latent(video));
+        let mut verdict = judge.verdict(video, &path, latent.as_deref())?;
+        if let (0, Verdict::Missing | Verdict::Stale(_)) = (video, &verdict)
+            && let Some((other, other_latent)) = outputs.renamed()
+            && let Ok(same @ Verdict::Finished(_, None | Some(Doubt::OnlyReport))) =
+                judge.verdict(video, &other, other_latent.as_deref())
         {
-            (verdict, found.is_renamed) = (same, true);
+            (verdict, latent, found.is_renamed) = (same, other_latent, true);
         }
-        found.stale += usize::from(matches!(verdict, Verdict::Stale));
-        found.by_name += usize::from(matches!(verdict, Verdict::Unknown));
-        let mut entry = match verdict {
-            Verdict::Missing | Verdict::Stale => continue,
-            Verdict::Finished(entry) => entry,
-            Verdict::Unknown => Value::Null,
-        };
-        entry["number"] = (video + 1).into();
-        entry["output"] = path.to_string_lossy().into();
-        entry["skipped"] = true.into();
-        found.finished.insert(video, entry);
+        match verdict {
+            Verdict::Missing => {}
+            Verdict::Stale(entry) => {
+                found.stale += 1;
+                found.outdated.extend(entry.map(|entry| (video, entry)));
+            }
+            Verdict::Finished(mut entry, doubt) => {
+                let lacks_latent = latent.is_some_and(|path| !path.is_file());
+                for doubt in doubt
+                    .into_iter()
+                    .chain(lacks_latent.then_some(Doubt::NoLatent))
+                {
+                    *found.doubts.entry(doubt).or_default() += 1;
+                }
+                entry["number"] = (video + 1).into();
+                entry["output"] = path.to_string_lossy().into();
+                entry["skipped"] = true.into();
+                found.finished.insert(video, entry);
+            }
+        }
     }
-    found
+    Ok(found)
 }
 
 impl Judge<'_> {
-    fn verdict(&self, video: usize, path: &Path, latent: Option<&Path>) -> Verdict {
+    fn verdict(&self, video: usize, path: &Path, latent: Option<&Path>) -> Result<Verdict> {
         if !self.files.outputs.exists(path) {
-            return Verdict::Missing;
+            return Ok(Verdict::Missing);
         }
         let asked = self.recipes.asked(self.files, video);
         // A run that was stopped between the two files leaves another video's latent.
         if let Some(Ok(Some(Stored::Video(saved)))) = latent.map(Stored::read)
             && saved.difference(&asked).is_some()
         {
-            return Verdict::Stale;
+            return Ok(Verdict::Stale(None));
         }
         let asked = asked.decoded(self.recipes.decoding);
-        let stamp = match Stored::read(path) {
-            Ok(Some(Stored::Video(recipe))) => Stamp::of(&recipe),
-            Ok(Some(Stored::Stamp { stamp })) => stamp,
-            Ok(None) => return self.by_report(video, path, &asked),
-            Ok(Some(_)) | Err(_) => return Verdict::Stale,
+        let is_private = !self.files.request.carried.is_wanted();
+        let (stamp, doubt) = match Stored::read(path) {
+            Ok(Some(Stored::Video(recipe))) => (
+                Stamp::of(&recipe),
+                is_private.then_some(Doubt::CarriesRecipe),
+            ),
+            Ok(Some(Stored::Stamp { stamp })) => (stamp, None),
+            Ok(None) => return Ok(self.by_report(video, path, &asked)),
+            Err(error) if matches!(error.downcast_ref(), Some(Unreadable::Newer(_))) => {
+                return Err(error);
+            }
+            Ok(Some(_)) | Err(_) => return Ok(Verdict::Stale(None)),
         };
-        if !self.accepts(&stamp, &asked) {
-            return Verdict::Stale;
+        let is_own = |entry: &&Value| entry["stamp"] == stamp.to_string();
+        let entry = self.earlier.entry(path).filter(is_own).cloned();
+        if !self.accepts(&stamp, &asked, entry.as_ref()) {
+            return Ok(Verdict::Stale(None));
         }
         // Only the earlier entry has the video's times.
-        let is_own = |entry: &&Value| entry["stamp"] == stamp.to_string();
-        let earlier = self.earlier.entry(path).filter(is_own).cloned();
-        Verdict::Finished(earlier.unwrap_or_else(|| report::entry(self.files, video, &stamp)))
+        let entry = entry.unwrap_or_else(|| report::entry(self.files, video, &stamp));
+        Ok(Verdict::Finished(entry, doubt))
     }
 
     fn by_report(&self, video: usize, path: &Path, asked: &Recipe) -> Verdict {
-        let Some(entry) = self.earlier.entry(path) else {
+        let Some(entry) = self.earlier.entry(path).cloned() else {
             return match self.earlier.left_unfinished(video) {
-                true => Verdict::Stale,
-                false => Verdict::Unknown,
+                true => Verdict::Stale(None),
+                false => Verdict::Finished(Value::Null, Some(Doubt::OnlyName)),
             };
         };
-        if self.earlier.contradicts(entry, asked) {
-            return Verdict::Stale;
-        }
-        match EarlierReport::stamp(entry, asked) {
-            Some(stamp) if self.accepts(&stamp, asked) => Verdict::Finished(entry.clone()),
-            Some(_) => Verdict::Stale,
-            None => Verdict::Unknown,
+        let accepts = |stamp| self.accepts(&stamp, asked, Some(&entry));
+        let (agrees, doubt) = match entry["stamp"].as_str() {
+            Some(stamp) => (stamp.parse().is_ok_and(accepts), None),
+            None => (
+                !earlier::contradicts(&entry, asked)
+                    && earlier::on_reported_engines(&entry, asked).is_none_or(accepts),
+                match entry["prompt"].as_str().and(asked.prompt.text()) {
+                    Some(_) => Some(Doubt::OnlyReport),
+                    None => Some(Doubt::OnlyName),
+                },
+            ),
+        };
+        match agrees {
+            true => Verdict::Finished(entry, doubt),
+            false => Verdict::Stale(Some(entry)),
         }
     }
 
-    /// Where the flags leave the engines open, any that they allow will do.
-    fn accepts(&self, stamp: &Stamp, asked: &Recipe) -> bool {
+    /// Where the flags leave the engines open, any that they allow will do. So will those to which
+    /// the report says that the same flags led.
+    fn accepts(&self, stamp: &Stamp, asked: &Recipe, entry: Option<&Value>) -> bool {
         let request = self.files.request;
         let allows = |placement| match (placement, stamp.cut) {
             (Placement::Fp32, cut) => cut.is_none(),
             (_, None) => false,
             (Placement::Npu, Some(cut)) => cut == 0,
             (Placement::Gpu, Some(cut)) => cut == asked.blocks,
+            (Placement::DataParallel, Some(cut)) => cut == 0 || cut == asked.blocks,
             (_, Some(cut)) => request.cut.0.is_none_or(|asked| asked == cut),
         };
         let decoder = request.decode_on.engine();
-        stamp.request == Stamp::of(asked).request
-            && (allows(request.schedule) || allows(self.setup.placement))
-            && (decoder.is_none() || decoder == stamp.decoded_on)
+        let is_allowed = (allows(request.schedule) || allows(self.setup.placement))
+            && (decoder.is_none() || decoder == stamp.decoded_on);
+        let had_same_flags = entry.is_some_and(|e| e["asked"] == report::asked_engines(request));
+        stamp.request == Stamp::of(asked).request && (is_allowed || had_same_flags)
     }
 }

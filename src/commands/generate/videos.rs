@@ -9,7 +9,7 @@ use heterovdiff::{
     wan::{self, Embeddings},
 };
 
-use super::{Files, inputs::Encoded, recipes::Recipes, remake::Original, rescue};
+use super::{Files, inputs::Encoded, recipes::Recipes, remake::Original, rescue::Rescue};
 use crate::cli::{interrupt::Interruptible, recipe::Recipe};
 
 pub struct RequestedVideos<'a> {
@@ -61,14 +61,12 @@ impl Videos for RequestedVideos<'_> {
     fn finish(&self, place: usize, denoised: Denoised<'_>) -> host::Result<()> {
         let (outputs, video) = (&self.files.outputs, self.files.videos[place]);
         let recipe = self.recipe(place, denoised.cut());
+        let save = |path: &Path| self.save_latent(path, denoised.latent(), &recipe);
         if let Some(path) = outputs.latent(video) {
-            let saved = self.save_latent(&path, denoised.latent(), &recipe);
-            saved.map_err(host::Error::caller)?;
+            save(&path).map_err(host::Error::caller)?;
         }
-        if let Some(path) = rescue::safekeeping(outputs, video, self.files.clip) {
-            // The video may yet be written where this cannot.
-            let _ = self.save_latent(&path, denoised.latent(), &recipe);
-        }
+        let rescue = Rescue::of(outputs, video);
+        rescue.hold(self.files.clip, save);
         match self.write_preview(video, denoised.latent(), &recipe) {
             outcome @ (Ok(()) | Err(host::Error::Cancelled)) => outcome?,
             Err(error) => eprintln!("warning: there is no preview: {error}"),
@@ -83,7 +81,7 @@ impl Videos for RequestedVideos<'_> {
         let mut writer = writer.map_err(host::Error::caller)?;
         denoised.decode(|frame| writer.push(frame).map_err(host::Error::caller))?;
         writer.finish().map_err(host::Error::caller)?;
-        rescue::release(outputs, video, self.files.clip);
+        rescue.release();
         if let Some(doubt) = doubt {
             eprintln!("warning: {doubt}");
         }

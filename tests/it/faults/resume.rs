@@ -4,6 +4,7 @@ use std::{fs, path::Path, process::Command};
 
 use serde_json::Value;
 
+use super::disk::Disk;
 use crate::support::*;
 
 /// Each letter of `prompts` is one.
@@ -58,7 +59,7 @@ fn an_edited_list_gives_the_files_of_a_fresh_run_in_every_format() {
                 "{name}"
             );
         }
-        folder.write(second, "not a video");
+        folder.write(second, read(&folder.join(second)).split_last().unwrap().1);
         assert_eq!(makes(resume(&folder, "acb", &flags)), [2], "{output}");
     }
 }
@@ -94,6 +95,10 @@ fn any_change_of_the_request_makes_the_video_again() {
     assert_eq!([made(&open), made(&format!("{open} --cut 0"))], [0, 0]);
     assert_eq!(made(&format!("{open} --cut 1")), 1);
     assert_eq!(made(&format!("{open} --cut 1 --gpu none")), 0);
+    // The NPU ran alone, and only the report knows what had been asked for.
+    let handed_over = |more| made(&format!("--schedule pipeline --cut 1 {more}"));
+    assert_eq!(handed_over("--report r.json --gpu none"), 1);
+    assert_eq!([handed_over("--report r.json"), handed_over("")], [0, 1]);
 }
 
 #[test]
@@ -101,6 +106,8 @@ fn another_model_or_another_videos_latent_makes_it_again() {
     let folder = Folder::new();
     let flags = "-o v.mp4 --save-latent z.safetensors";
     assert_eq!(makes(resume(&folder, "a", flags)), [1]);
+    let mut beyond = resume(&folder, "a", "-o v.mp4 --no-recipe --save-latent absent");
+    beyond.warns(&["they carry a recipe", "latents are missing"]);
     resume(&folder, "b", "-o other.mp4 --save-latent z.safetensors").succeeds();
     assert_eq!(makes(resume(&folder, "a", flags)), [1]);
 
@@ -165,8 +172,27 @@ fn a_file_of_the_first_release_is_judged_by_its_report_or_else_by_name() {
     let times = |report: &Value| report["videos"][0]["stages"].clone();
     assert_eq!(times(&json(&folder.join("r.json"))), times(&earlier));
 
+    // A wrong request that is stopped before its first video costs nothing.
     let folder = first_release();
-    let mut by_name = resume(&folder, "cc", "-o v.y4m");
+    let mut wrong = resume(&folder, "ab", "-o v.y4m --report r.json --width 32");
+    drop(Disk::new().hold(&mut wrong, 2));
+    let mut right = resume(&folder, "ab", "-o ./v.y4m --report r.json");
+    right.warns(&["skipping 2", "does not record the model"]);
+    assert!(makes(right).is_empty());
+
+    // With `--embeds` it reported no prompt.
+    let folder = first_release();
+    let report = fs::read_to_string(folder.join("r.json")).unwrap();
+    folder.write("r.json", report.replace("\"the\"", "null"));
+    resume(&folder, "ac", "-o v.y4m --report r.json").warns(&["1 of the videos by name alone"]);
+
+    // A report of other files says nothing of these.
+    let folder = first_release();
+    assert_eq!(
+        makes(resume(&folder, "cc", "-o other/v.y4m --report r.json")),
+        [1, 2]
+    );
+    let mut by_name = resume(&folder, "cc", "-o v.y4m --report r.json");
     by_name.warns(&["skipping 2", "by name alone"]);
     assert!(makes(by_name).is_empty());
 }

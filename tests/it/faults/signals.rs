@@ -112,10 +112,26 @@ fn the_latent_survives_a_kill_during_the_decode() {
     // The first is the latent's, and the second the video's.
     drop(disk.hold(&mut generate(), 2));
     assert_eq!(names(&folder), ["v.mp4.undecoded.safetensors"]);
-    let mut decode = golden.command("decode --latent v.mp4.undecoded.safetensors -o kept.mp4");
-    decode.current_dir(&folder).succeeds();
+    generate().warns(&["was killed", "v.latent.safetensors"]);
+    assert_eq!(names(&folder), ["v.latent.safetensors", "v.mp4"]);
 
-    generate().succeeds();
-    assert_eq!(names(&folder), ["kept.mp4", "v.mp4"]);
+    let mut decode = golden.command("decode --latent v.latent.safetensors -o kept.mp4");
+    decode.current_dir(&folder).succeeds();
     assert!(read(&folder.join("kept.mp4")) == read(&folder.join("v.mp4")));
+
+    // It has room for one latent of 16 KiB, and no more.
+    let small = "mount -t tmpfs -o size=24k none .; cd \"$PWD\"; \"$@\" || ls";
+    let mut unshare = Command::new("unshare");
+    unshare
+        .flags("-Urm sh -ec")
+        .args([small, "sh"])
+        .current_dir(&folder);
+    let generate = generate();
+    unshare
+        .arg(generate.get_program())
+        .args(generate.get_args());
+    assert_eq!(
+        unshare.warns(&["No space", "kept in"]),
+        "v.latent.safetensors\n"
+    );
 }
