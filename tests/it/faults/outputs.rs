@@ -46,6 +46,7 @@ fn a_mounted_file_is_refused_before_the_work() {
 }
 
 #[test]
+#[ignore = "needs root, so `.ci/run` runs it"]
 fn another_users_output_in_a_sticky_folder_is_refused_before_the_work() {
     let folder = Folder::new();
     folder.write("d/frame-00000.png", "mine");
