@@ -404,7 +404,8 @@ impl Drop for Run<'_> {
             && self.launcher.check_not_frozen().is_err()
         {
             // A driver may wait for the device before it frees what a kernel uses.
-            mem::forget((mem::take(&mut self.buffers), mem::take(&mut self.pending)));
+            let used = (mem::take(&mut self.buffers), mem::take(&mut self.pending));
+            self.launcher.drop_when_idle(used);
         }
     }
 }

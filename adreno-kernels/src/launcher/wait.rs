@@ -56,6 +56,8 @@ pub(super) struct Waiter {
     /// A wait that has lasted this long may be cancelled. A shorter one is only a slice at work.
     grace: Duration,
     is_frozen: AtomicBool,
+    /// A wait was cancelled, so the queue may not be idle.
+    is_stalled: AtomicBool,
 }
 
 struct Running {
@@ -65,12 +67,16 @@ struct Running {
 }
 
 impl Waiter {
-    fn call<T: Send + 'static>(&self, call: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-        let (answer, answers) = mpsc::sync_channel(1);
+    fn send(&self, call: impl FnOnce() + Send + 'static) {
         let running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(Running { calls, .. }) = &*running {
-            let _ = calls.send(Box::new(move || _ = answer.send(call())));
+            let _ = calls.send(Box::new(call));
         }
+    }
+
+    fn call<T: Send + 'static>(&self, call: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+        let (answer, answers) = mpsc::sync_channel(1);
+        self.send(move || _ = answer.send(call()));
         // Polls are counted, since the clock would also count the time of a suspended process.
         let mut waited = Duration::ZERO;
         loop {
@@ -91,10 +97,16 @@ impl Drop for Waiter {
         let running = self.running.get_mut();
         let running = running.unwrap_or_else(PoisonError::into_inner).take();
         // A forked child has no such thread.
-        match running.filter(|_| !*self.is_frozen.get_mut()) {
+        match running {
             Some(running) if running.process == process::id() => {
                 drop(running.calls);
-                let _ = running.thread.join();
+                let may_hang = *self.is_frozen.get_mut() || *self.is_stalled.get_mut();
+                if may_hang {
+                    thread::sleep(5 * POLL);
+                }
+                if !may_hang || running.thread.is_finished() {
+                    let _ = running.thread.join();
+                }
             }
             running => mem::forget(running),
         }
@@ -102,9 +114,10 @@ impl Drop for Waiter {
 }
 
 impl Launcher {
-    /// Gives up on the device for good when a wait for its kernels has lasted `patience`, or has
-    /// lasted `grace` and is [cancelled](cancellable). Its queue is then not idle: imported pages must
-    /// stay mapped for ever, and the writable ones may still change.
+    /// Gives up on the device for good when a wait for its kernels has lasted `patience`. A wait that
+    /// has lasted `grace` may be [cancelled](cancellable), and the device is then refused until
+    /// [`resume`](Self::resume). Either way its queue is not idle: imported pages must
+    /// [stay mapped](Self::drop_when_idle), and the writable ones may still change.
     #[doc(hidden)]
     pub fn with_patience(mut self, patience: Duration, grace: Duration) -> std::io::Result<Self> {
         let (calls, called) = mpsc::channel::<Call>();
@@ -119,17 +132,46 @@ impl Launcher {
             patience,
             grace,
             is_frozen: false.into(),
+            is_stalled: false.into(),
         });
         Ok(self)
     }
 
-    /// Refuses a device that has been given up on.
+    /// Refuses a device that has been given up on, or whose last wait was cancelled.
     #[doc(hidden)]
     pub fn check_not_frozen(&self) -> Result<()> {
         match &self.waiter {
             Some(waiter) if waiter.is_frozen.load(Relaxed) => Err(Error::Frozen),
+            Some(waiter) if waiter.is_stalled.load(Relaxed) => Err(Error::Cancelled),
             _ => Ok(()),
         }
+    }
+
+    /// Waits for the work that a cancelled wait left in the queue. If this wait fails too, the device
+    /// stays refused.
+    #[doc(hidden)]
+    pub fn resume(&mut self) {
+        if (self.waiter.as_mut()).is_some_and(|waiter| mem::take(waiter.is_stalled.get_mut())) {
+            let _ = self.finish();
+        }
+    }
+
+    /// Keeps `used` until the queue of a refused device is idle, which may be never.
+    #[doc(hidden)]
+    pub fn drop_when_idle(&self, used: impl Send + 'static) {
+        let Some(waiter) = &self.waiter else { return };
+        // SAFETY: both are valid, and the new references are handed on. They let the launcher go
+        // first, since releasing the last would wait for the device.
+        let (queue, context) = unsafe {
+            let _ = queue::retain_command_queue(self.queue.raw());
+            let _ = context::retain_context(self.context.raw());
+            let queue = Handle::new(self.queue.raw(), Handle::QUEUE);
+            (queue, Handle::new(self.context.raw(), Handle::CONTEXT))
+        };
+        waiter.send(move || {
+            let _ = queue::finish(queue.raw());
+            drop((used, queue, context));
+        });
     }
 
     /// Waits for `events`.
@@ -156,14 +198,13 @@ impl Launcher {
         let Some(waiter) = &self.waiter else {
             return call().during(action);
         };
-        let answer = waiter.call(call).inspect_err(|_| {
-            waiter.is_frozen.store(true, Relaxed);
-            // SAFETY: both are valid. These references are never released, since the thread still uses
-            // the queue, and releasing the last would wait for the device.
-            let _ = unsafe {
-                let queue = queue::retain_command_queue(self.queue.raw());
-                (queue, context::retain_context(self.context.raw()))
-            };
+        let answer = waiter.call(call).inspect_err(|error| {
+            match error {
+                Error::Cancelled => waiter.is_stalled.store(true, Relaxed),
+                _ => waiter.is_frozen.store(true, Relaxed),
+            }
+            // The thread still uses the queue.
+            self.drop_when_idle(());
         });
         answer?.during(action)
     }

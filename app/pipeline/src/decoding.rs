@@ -188,9 +188,9 @@ impl VideoDecoder {
     ) -> Result<()> {
         let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
         let plan = self.plan(engine)?;
-        let mut kernels = self.open(backend, &plan)?;
-        let mut decoding = Decoding::new(&plan, latent).map_err(|e| failure(engine, e))?;
         let is_cancelled = || monitor.is_cancelled();
+        let mut kernels = cancellable(&is_cancelled, || self.open(backend, &plan))?;
+        let mut decoding = Decoding::new(&plan, latent).map_err(|e| failure(engine, e))?;
         loop {
             monitor.check()?;
             let progress = cancellable(&is_cancelled, || decoding.advance(&mut *kernels));

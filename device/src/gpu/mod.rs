@@ -134,12 +134,18 @@ impl Gpu {
     /// Bytes of shared regions that the device could not read in place, and so were copied.
     #[must_use]
     pub fn copied_bytes(&self) -> usize {
-        self.session().views.copied_bytes
+        self.lock().views.copied_bytes
     }
 
-    /// Waits until no one else uses the device.
+    /// Waits until no one else uses the device, and for any work that a cancel left on it.
     #[doc(hidden)]
     pub fn session(&self) -> MutexGuard<'_, Session> {
+        let mut session = self.lock();
+        session.launcher.resume();
+        session
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Session> {
         self.session.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -54,8 +54,12 @@ impl Narrowed {
 impl Drop for Narrowed {
     /// The region's view can never serve again, and would hold its pages or a copy through a decode.
     fn drop(&mut self) {
-        if let Ok(region) = self.original.memory.region() {
-            self.gpu.session().views.all.remove(region);
+        let mut session = self.gpu.lock();
+        // Unless a kernel may yet run on them.
+        if let Ok(region) = self.original.memory.region()
+            && session.launcher.check_not_frozen().is_ok()
+        {
+            session.views.all.remove(region);
         }
     }
 }

@@ -23,7 +23,7 @@ impl Session {
     /// The device's view of a region that kernels only read, such as weights. Programs use the same
     /// view. Do not keep it longer than the region, or past a write to it.
     pub fn share(&mut self, region: &Region) -> Result<Buffer> {
-        self.check_not_frozen()?;
+        self.launcher.check_not_frozen()?;
         let mut slot = Slot {
             memory: &Memory::Allocated(region.clone()),
             is_written: false,
@@ -32,18 +32,14 @@ impl Session {
         let (launcher, notify) = (&mut self.launcher, &*self.notify);
         self.views.show_one(launcher, &mut slot, region, notify)
     }
-
-    /// Refuses a device that has been given up on. Its kernels may yet run, so the pages that they
-    /// were shown stay mapped for ever.
-    pub(super) fn check_not_frozen(&mut self) -> Result<()> {
-        let checked = self.launcher.check_not_frozen();
-        Ok(checked.inspect_err(|_| mem::forget(mem::take(&mut self.views.all)))?)
-    }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let _ = self.check_not_frozen();
+        // Its kernels may yet run on the pages that they were shown.
+        if self.launcher.check_not_frozen().is_err() {
+            self.launcher.drop_when_idle(mem::take(&mut self.views.all));
+        }
     }
 }
 

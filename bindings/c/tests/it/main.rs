@@ -151,20 +151,30 @@ fn bad_arguments_give_codes_and_a_job_can_be_cancelled() {
     run(Command::new(prefix.link("tests/it/checks.c", &[], &[])).arg(MODEL));
 }
 
-#[test]
-fn the_cpu_finishes_a_decode_that_the_gpu_began_and_a_cancel_keeps_the_latent() {
+/// Runs `source` under the fake Adreno driver, and gives it the path of that driver's `switch`.
+fn on_adreno(source: &str, switch: &str) {
     let prefix = Prefix::with("so");
     let (driver, folder) = (prefix.join("adreno.so"), prefix.0.path());
     let mut cc = Command::new("cc");
     cc.args(["-shared", "-fPIC", "../../host/tests/it/gpu/fake_adreno.c"]);
     cc.args(["-Wl,--no-as-needed", "-l:libOpenCL.so.1", "-o"]);
     run(cc.arg(&driver));
-    let mut program = Command::new(prefix.link("tests/it/hand_over.c", &[], &[]));
+    let mut program = Command::new(prefix.link(source, &[], &[]));
     program
         .env("OPENCL_DYLIB_PATH", driver)
         .env("FAKE_FOLDER", folder);
     program.envs([("FAKE_EXTENSIONS", ""), ("FAKE_FAULTS", "only-direct")]);
-    run(program.arg(MODEL).arg(folder).arg(folder.join("lost")));
+    run(program.arg(MODEL).arg(folder).arg(folder.join(switch)));
+}
+
+#[test]
+fn the_cpu_finishes_a_decode_that_the_gpu_began_and_a_cancel_keeps_the_latent() {
+    on_adreno("tests/it/hand_over.c", "lost");
+}
+
+#[test]
+fn a_gpu_goes_on_after_a_cancel_during_a_stall_and_leaks_no_region() {
+    on_adreno("tests/it/stall.c", "frozen");
 }
 
 #[test]

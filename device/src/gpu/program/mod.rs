@@ -67,9 +67,10 @@ impl Gpu {
 impl Execute for Built {
     fn run(&mut self, mut run: Run<'_>) -> Result<()> {
         let mut session = self.wait_for_device(&run)?;
-        session.check_not_frozen()?;
+        launcher::cancellable(run.is_cancelled, || session.launcher.resume());
+        session.launcher.check_not_frozen()?;
         let outcome = self.run_on(&mut session, &mut run);
-        if session.check_not_frozen().is_err() {
+        if session.launcher.check_not_frozen().is_err() {
             let written = run.slots.iter().flatten().filter(|slot| slot.is_written);
             let regions = written.filter_map(|slot| slot.memory.region().ok());
             regions.for_each(Region::abandon);
