@@ -89,6 +89,11 @@ impl Prepared {
                 }
             }
         };
+        for slot in slots.iter().flatten() {
+            if let Ok(region) = slot.memory.region() {
+                region.check_not_abandoned()?;
+            }
+        }
         self.engine.run(Run {
             program,
             slots,

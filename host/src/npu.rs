@@ -18,7 +18,7 @@ use heterovdiff_layout::{Context, Expert, PassInputs};
 
 use crate::decoder::{self, NpuDecoder};
 use crate::runner::Runner;
-use crate::{Allocator, Arena, Engine, Executor, Monitor, Region, Result, Weights};
+use crate::{Allocator, Arena, Engine, Error, Executor, Monitor, Region, Result, Weights};
 
 /// An open session with the NPU. Clones share it, and their calls run one at a time.
 #[derive(Clone)]
@@ -33,7 +33,7 @@ impl Npu {
     /// set them yourself beforehand, and they are left alone.
     ///
     /// # Errors
-    /// [`Unavailable`](crate::Error::Unavailable) if the machine lacks the backend, else what went wrong.
+    /// [`Unavailable`](Error::Unavailable) if the machine lacks the backend, else what went wrong.
     pub fn open(backend: Backend) -> Result<Self> {
         session::Npu::open_or_emulate(backend).map(Self)
     }
@@ -149,7 +149,11 @@ impl Executor for NpuExecutor {
         let (layout, runner) = (*self.runner.weights.layout(), &mut self.runner);
         let (block, hidden) = (BlockProgram::new(&layout, pass), Buffer::of_shared(hidden)?);
         let prepare = |is_filled| prepare(&self.windowed, &block, is_filled);
-        runner.run(blocks, pass, &hidden, monitor, |_, filled| filled, prepare)
+        match runner.run(blocks, pass, &hidden, monitor, |_, filled| filled, prepare) {
+            // Its heap is its own, so the GPU may still have room.
+            Err(error @ Error::System { .. }) => Err(Error::engine(Engine::Npu, error)),
+            outcome => outcome,
+        }
     }
 
     fn reserve(&mut self, tokens: usize, hidden_states: usize) -> Result<Vec<Region>> {

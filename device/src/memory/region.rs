@@ -170,11 +170,18 @@ impl Region {
         DeviceGuard { _lock }
     }
 
-    /// Leaves the pages to an engine that was given up on, and may yet wake and write to them. The
-    /// CPU can use them no more.
+    /// Leaves the pages to an engine that was given up on, and may yet wake and write to them. Neither
+    /// the CPU nor another engine can use them any more.
     #[doc(hidden)]
     pub fn abandon(&self) {
         self.0.is_abandoned.store(true, Relaxed);
+    }
+
+    /// Refuses pages that have been [abandoned](Self::abandon). Ask while holding a guard.
+    #[doc(hidden)]
+    pub fn check_not_abandoned(&self) -> Result<()> {
+        let rule = "the buffer is lost: an engine that did not answer may still write to it";
+        Error::unless(!self.0.is_abandoned.load(Relaxed), rule)
     }
 
     pub(crate) fn try_hold(&self, access: Access) -> Result<Hold<'_>, Busy> {
@@ -195,7 +202,8 @@ impl Region {
 
     fn take(&self, access: Access) -> Result<Taken<'_>> {
         let taken = self.0.lock.take(access);
-        taken.ok_or_else(|| Error::Invalid(HELD_HERE.into()))
+        let taken = taken.ok_or_else(|| Error::Invalid(HELD_HERE.into()))?;
+        self.check_not_abandoned().map(|()| taken)
     }
 }
 
@@ -234,8 +242,6 @@ pub(crate) struct CpuView<'a> {
 
 impl<'a> CpuView<'a> {
     fn begin(region: &'a Region, access: Access) -> Result<Self> {
-        let rule = "the buffer is lost: an engine that did not answer may still write to it";
-        Error::unless(!region.0.is_abandoned.load(Relaxed), rule)?;
         mapping::sync(&*region.0.backing, direction(access))?;
         Ok(Self { region, access })
     }

@@ -136,6 +136,7 @@ impl Executor for RemoteExecutor {
             inputs: RegionInfo::of(&inputs),
         };
         let _lent = hidden.lend();
+        hidden.check_not_abandoned()?;
         self.send(&Request::Run(call), &[hidden, &inputs])?;
         self.is_busy = true;
         // The other process may write `hidden` until it answers, so a cancel waits a little for that.

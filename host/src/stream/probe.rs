@@ -33,7 +33,7 @@ pub fn measure_rates<T: Trajectory>(
         worker.enter_thread();
         let mut probe = Probe {
             trajectory,
-            buffer: Carrier::new(allocator, extent)?,
+            buffer: Carrier::anywhere(allocator, extent)?,
             cache: T::Cache::default(),
             worker,
             monitor,

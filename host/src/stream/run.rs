@@ -57,6 +57,7 @@ pub struct Outcome {
     /// The final state of each video that was denoised but not decoded.
     pub undecoded: Vec<(usize, Vec<f32>)>,
     /// The cut that made each of `undecoded`, in the same order.
+    #[doc(hidden)]
     pub undecoded_cuts: Vec<usize>,
 }
 
@@ -215,7 +216,7 @@ impl<T: Trajectory> Running<'_, T> {
             self.lock().buffers[task.buffer].take(),
             self.trajectory.extent(),
         );
-        let buffer = buffer.map_or_else(|| Carrier::new(self.allocator, extent), Ok)?;
+        let buffer = buffer.map_or_else(|| Carrier::anywhere(self.allocator, extent), Ok)?;
         let executor = worker.executor();
         buffer.advance(self.trajectory, executor, task.video, blocks.clone(), watch)?;
         if blocks.end == extent.blocks() {

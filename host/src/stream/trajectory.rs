@@ -133,6 +133,11 @@ impl Carrier {
         })
     }
 
+    /// In ordinary shared memory if `allocator` refuses: the GPU needs none of the NPU's heap.
+    pub(super) fn anywhere(allocator: &dyn Allocator, extent: Extent) -> Result<Self> {
+        Self::new(allocator, extent).or_else(|_| Self::new(&crate::Memfd, extent))
+    }
+
     /// Runs block executions `blocks` of `video`, which may begin and end inside a pass. They must
     /// start at 0 or where the last call ended, on either engine. `monitor` hears of each.
     ///

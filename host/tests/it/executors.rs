@@ -1,11 +1,15 @@
 //! What holds for both executors, on one copy of the weights.
 
+use std::{io::ErrorKind::OutOfMemory, ops::Range, os::unix::net::UnixStream, sync::Arc, thread};
+
 use heterovdiff_host::npu::{Backend, Npu};
+use heterovdiff_host::remote::{self, RemoteExecutor};
+use heterovdiff_host::{Allocator, Monitor, Region, Result, Unwatched, memory::Backing};
 use heterovdiff_host::{Arena, Engine, Error, Executor, Weights, gpu::GpuExecutor, memory::Kind};
-use heterovdiff_layout::{BlockShape, Expert, Projection};
+use heterovdiff_layout::{BlockShape, Expert, PassInputs, Projection};
 use heterovdiff_reference::bounds;
 
-use crate::support::{GPU, Stack, run, twin};
+use crate::support::{GPU, Stack, assert_has, region_of, run, twin};
 
 fn stack(blocks: u64) -> Stack {
     let shape = BlockShape::new(1, 128, 224).with_detail_rank(32);
@@ -82,4 +86,64 @@ fn an_input_that_is_not_finite_names_its_block_and_leaves_the_executor_usable() 
         }
         assert!(clean.all(&mut *executor, Expert::Detail).unwrap() == expected);
     }
+}
+
+/// An engine that is given up on while it may still write.
+struct Frozen;
+
+impl Executor for Frozen {
+    fn engine(&self) -> Engine {
+        Engine::Gpu
+    }
+
+    fn describe(&self) -> String {
+        "frozen".into()
+    }
+
+    fn run_blocks(
+        &mut self,
+        _: Range<usize>,
+        _: &PassInputs<'_>,
+        hidden: &Region,
+        _: &dyn Monitor,
+    ) -> Result<()> {
+        hidden.abandon();
+        Err(Error::engine(Engine::Gpu, "frozen"))
+    }
+}
+
+#[test]
+fn a_buffer_that_another_process_may_still_write_is_refused_to_everyone() {
+    let stack = stack(1);
+    let (weights, pass) = (stack.weights(), stack.pass.inputs(Expert::Semantic));
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    thread::spawn(move || remote::serve(&theirs, |_| Ok(Frozen)));
+    let mut remote = RemoteExecutor::new(ours, Engine::Gpu, &weights, &Unwatched).unwrap();
+    let hidden = region_of(&stack.pass.hidden);
+    let refusal = |executor: &mut dyn Executor| {
+        let outcome = executor.run_blocks(0..1, &pass, &hidden, &Unwatched);
+        outcome.unwrap_err().to_string()
+    };
+    assert_has(&refusal(&mut remote), &["frozen"]);
+    assert!(hidden.read().is_err());
+    let [mut gpu, mut npu] = both(&weights);
+    for executor in [&mut remote as &mut dyn Executor, &mut *gpu, &mut *npu] {
+        assert_has(&refusal(executor), &["the buffer is lost"]);
+    }
+}
+
+pub struct FullHeap;
+
+impl Allocator for FullHeap {
+    fn allocate(&self, _: &str, _: usize) -> Result<Box<dyn Backing>> {
+        Err(Error::system("allocate", OutOfMemory))
+    }
+}
+
+#[test]
+fn an_npu_without_heap_has_failed_so_that_the_gpu_may_take_over() {
+    let (stack, npu) = (stack(1), Npu::open(Backend::Model).unwrap());
+    let executor = npu.executor(stack.weights(), Arena::new(Arc::new(FullHeap)));
+    let outcome = stack.all(&mut executor.unwrap(), Expert::Semantic);
+    assert!(matches!(outcome, Err(Error::Engine { .. })), "{outcome:?}");
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use heterovdiff_host::{
-    Engine, Error, Executor, Memfd, Monitor, Region, Result,
+    Allocator, Engine, Error, Executor, Memfd, Monitor, Region, Result,
     stream::{self, Extent, Observer, Outcome, Schedule, Trajectory, Worker},
 };
 use heterovdiff_layout::{Context, Expert, PassInputs};
@@ -142,6 +142,10 @@ impl Worker for Adder<'_> {
 
 /// Runs six videos at cut 5, and holds each finished one to its recorded cut.
 fn run(hook: Hook<'_>, observer: &dyn Observer) -> Outcome {
+    run_in(&Memfd, hook, observer)
+}
+
+fn run_in(heap: &dyn Allocator, hook: Hook<'_>, observer: &dyn Observer) -> Outcome {
     let (results, haunted) = (Mutex::default(), Mutex::default());
     let [mut gpu, mut npu] = [Engine::Gpu, Engine::Npu].map(|engine| Adder {
         engine,
@@ -159,7 +163,7 @@ fn run(hook: Hook<'_>, observer: &dyn Observer) -> Outcome {
         6,
         schedule,
         &mut [&mut gpu, &mut npu],
-        &Memfd,
+        heap,
         observer,
     )
     .unwrap();
@@ -208,6 +212,24 @@ fn a_failure_at_any_moment_is_made_good_by_the_other_engine() {
         let failed = Vec::from_iter(record.failures.iter().map(|failure| failure.engine));
         assert_eq!((record.videos.len(), failed), (6, vec![failing]));
     }
+}
+
+#[test]
+fn an_engine_that_wakes_and_writes_to_its_buffer_spoils_no_video() {
+    // The buffer has been through the stream once by then. `run` holds each video to its cut.
+    let hook = |engine, operation| match (engine, operation) {
+        (Engine::Gpu, 12) => Err(Error::engine(engine, "frozen")),
+        _ => Ok(()),
+    };
+    let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
+    assert!(stop.is_none() && record.videos.len() == 6 && record.failures.len() == 1);
+}
+
+#[test]
+fn a_stream_goes_on_when_the_heap_has_no_room_for_its_buffers() {
+    let heap = crate::executors::FullHeap;
+    let outcome = run_in(&heap, &|_, _| Ok(()), &heterovdiff_host::Unwatched);
+    assert!(outcome.stop.is_none() && outcome.record.videos.len() == 6);
 }
 
 #[test]
