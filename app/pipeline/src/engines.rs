@@ -73,7 +73,7 @@ pub(crate) struct Engines {
     pub(crate) gpu_socket: Option<Option<UnixStream>>,
     pub(crate) opened: Vec<Opened>,
     /// Why an engine did not start. Finding that out can take minutes, so it is done once a run.
-    pub(crate) down: BTreeMap<Engine, String>,
+    pub(crate) down: BTreeMap<Engine, host::Error>,
 }
 
 impl Engines {
@@ -102,6 +102,12 @@ impl Engines {
 
     pub(crate) fn open(&mut self, engine: Engine, monitor: &dyn Monitor) -> Result<&mut Opened> {
         if self.get(engine).is_none() {
+            use host::Error::{Engine as Failed, Unavailable};
+            match self.down.get(&engine) {
+                Some(Unavailable { reason, .. }) => Err(host::Error::unavailable(engine, reason)),
+                Some(Failed { message, .. }) => Err(host::Error::engine(engine, message)),
+                _ => Ok(()),
+            }?;
             let opened = match engine {
                 Engine::Gpu => self.open_gpu(monitor)?,
                 Engine::Npu => self.open_npu(monitor)?,
@@ -143,10 +149,9 @@ impl Engines {
                 // Its heap may be what failed.
                 self.npu = None;
             }
-            self.down.insert(engine, reason.to_string());
+            self.down.insert(engine, reason);
         }
-        let reason = self.down.get(&engine).cloned();
-        Ok(reason.filter(|_| self.get(engine).is_none()))
+        Ok(self.down.get(&engine).map(ToString::to_string))
     }
 
     fn open_npu(&mut self, monitor: &dyn Monitor) -> Result<Opened> {

@@ -49,6 +49,7 @@ pub struct Report {
     /// The latent of each video that was denoised but not finished.
     pub undecoded: Vec<(usize, Vec<f32>)>,
     /// The [cut](Denoised::cut) that made each of `undecoded`, in the same order.
+    #[doc(hidden)]
     pub undecoded_cuts: Vec<usize>,
 }
 
@@ -120,6 +121,18 @@ impl Pipeline {
         observer: &dyn Observer,
     ) -> Result<Report> {
         let setup = self.prepare(job, observer)?;
+        self.run_prepared(&setup, job, videos, observer)
+    }
+
+    /// [`run`](Self::run), with the `setup` that [`prepare`](Self::prepare) has just given for `job`.
+    #[doc(hidden)]
+    pub fn run_prepared(
+        &mut self,
+        setup: &Setup,
+        job: &Job<'_>,
+        videos: &dyn Videos,
+        observer: &dyn Observer,
+    ) -> Result<Report> {
         self.engines.down.clear();
         let trajectory = JobTrajectory {
             sampler: job.sampler(&self.model)?,

@@ -23,8 +23,8 @@ impl Worker for EngineWorker<'_> {
         self.executor
     }
 
-    fn decode(&mut self, _: usize, _: &[f32], _: &dyn Monitor) -> Result<()> {
-        unreachable!("a stream calls `decode_of_cut`")
+    fn decode(&mut self, video: usize, state: &[f32], monitor: &dyn Monitor) -> Result<()> {
+        self.decode_of_cut(video, 0, state, monitor)
     }
 
     fn decode_of_cut(

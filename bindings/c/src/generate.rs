@@ -26,6 +26,7 @@ use crate::{
     Pipeline,
     calls::Callers,
     edge::{Call, Fault, Result, export, invalid},
+    pipeline::Opened,
 };
 
 /// A schedule: the pipeline, at a cut that follows measured rates.
@@ -275,17 +276,13 @@ impl Observer for CallerVideos {
     }
 }
 
-fn generate(
-    call: Call,
-    pipeline: &mut heterovdiff_pipeline::Pipeline,
-    args: Generate,
-    callers: Callers,
-) -> Result<()> {
+fn generate(call: Call, opened: &mut Opened, args: Generate, callers: Callers) -> Result<()> {
     if !(1..=MAX_PROMPTS).contains(&args.count) {
         return Err(invalid(format!("count must be 1 to {MAX_PROMPTS}")));
     } else if args.on_latent.is_none() && args.on_frame.is_none() {
         return Err(Failure::Null("each of on_latent and on_frame").into());
     }
+    let pipeline = &mut opened.pipeline;
     let (model, text_dim) = (pipeline.model(), pipeline.model().text_dim());
     let [frames, width, height] = [args.frames, args.width, args.height].map(|size| size as usize);
     let clip = Clip::new(frames, width, height)?;
@@ -318,8 +315,11 @@ fn generate(
         .map(|_| VideoDecoder::new(model, clip, &decoding::Options::default()));
     let decoder = decoder.transpose()?;
     job.decoder = decoder.as_ref();
-    Warnings::of_setup(&pipeline.prepare(&job, &stream)?).for_each(warn);
-    let outcome = pipeline.run(&job, &stream, &stream)?;
+    let mut setup = pipeline.prepare(&job, &stream)?;
+    setup.no_gpu.take_if(|_| !opened.wants_gpu);
+    let is_new = |warning: &String| opened.warned.insert(warning.clone());
+    Warnings::of_setup(&setup).filter(is_new).for_each(warn);
+    let outcome = pipeline.run_prepared(&setup, &job, &stream, &stream)?;
     for (video, latent) in &outcome.undecoded {
         let _ = stream.give_latent(*video, latent);
     }

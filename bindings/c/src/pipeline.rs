@@ -29,7 +29,15 @@ const PAGE: usize = 4096;
 pub const HVD_DMA_BUF: u32 = 1;
 
 /// A model with its engines. Each is opened when a job first needs it.
-pub struct Pipeline(pub(crate) Mutex<heterovdiff_pipeline::Pipeline>);
+pub struct Pipeline(pub(crate) Mutex<Opened>);
+
+pub(crate) struct Opened {
+    pub(crate) pipeline: heterovdiff_pipeline::Pipeline,
+    /// False if the GPU is set to `none`, so that its absence is no news.
+    pub(crate) wants_gpu: bool,
+    /// The warnings that have been given about what its jobs must do without.
+    pub(crate) warned: std::collections::BTreeSet<String>,
+}
 
 /// The caller's pages, which both engines read in place. This struct never grows.
 #[repr(C)]
@@ -166,7 +174,11 @@ pub unsafe extern "C" fn hvd_pipeline_open(
             chosen.gpu = GpuOptions::read(call, options.gpu)?;
             chosen.weights = options.weights(call, model)?;
         }
-        let opened = heterovdiff_pipeline::Pipeline::new(Arc::clone(&model.0), &chosen);
+        let opened = Opened {
+            pipeline: heterovdiff_pipeline::Pipeline::new(Arc::clone(&model.0), &chosen),
+            wants_gpu: chosen.gpu.device.as_deref() != Some("none"),
+            warned: Default::default(),
+        };
         // It binds its engines itself, at its first job.
         Ok(Bound::unclaimed(Pipeline(opened.into())))
     };

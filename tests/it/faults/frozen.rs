@@ -132,6 +132,22 @@ fn the_npu_takes_over_from_a_frozen_gpu() {
 }
 
 #[test]
+fn a_gpu_that_freezes_at_start_up_is_waited_for_once() {
+    let held_kernels = |decoder, code| {
+        let folder = Folder::new();
+        build_adreno(&folder);
+        freeze_driver(&folder);
+        let mut command = Golden::small().generate_speck(&folder, 1);
+        command.flags("-o v.y4m --decode-on").arg(decoder);
+        let owner = start(on_adreno(&mut command, &folder).env(TIMEOUT, "1"));
+        assert_mentions(&ends_with(code, &folder, owner), &["frozen"]);
+        let log = fs::read_to_string(folder.join("log")).unwrap();
+        log.matches("frozen").count()
+    };
+    assert_eq!(held_kernels("gpu", 1), held_kernels("cpu", 0));
+}
+
+#[test]
 fn one_signal_ends_the_wait_for_a_frozen_gpu() {
     let process = |folder: &Folder| {
         let [owner, gpu] = under_way(folder, generate(folder, VIDEOS).env(TIMEOUT, "1000"));
