@@ -78,24 +78,26 @@ pub fn run(args: Args) -> Result<()> {
         // Each engine starts a new file, so that the video is one engine's.
         let recipe = args.recipe(&decoder, engine)?;
         let mut video = args.carried.writer(&args.output, spec, recipe.as_slice())?;
-        let attempt = engines
-            .open(engine, &decoder)
-            .and_then(|(backend, device)| {
-                let started = Instant::now();
-                args.decode(&decoder, backend, &device, &latent, &mut video)?;
-                Ok((video, device, started))
-            });
+        let opened = engines.open(engine, &decoder);
+        let is_open = opened.is_ok();
+        let attempt = opened.and_then(|(backend, device)| {
+            let started = Instant::now();
+            args.decode(&decoder, backend, &device, &latent, &mut video)?;
+            Ok((video, device, started))
+        });
         let error = match attempt {
             Ok(done) => break done,
             Err(error @ (Error::Cancelled | Error::Caller(_))) => return Err(error.into()),
             Err(_) if interrupt::is_interrupted() => return Err(Error::Cancelled.into()),
+            Err(error) if engine == Engine::Cpu => return Err(error.into()),
             Err(error) => error,
         };
-        engine = match engines.next() {
-            Some(next) => next,
-            None if engine == Engine::Cpu => return Err(error.into()),
-            None => bail!("{error}; the CPU may yet decode it, with --decode-on cpu"),
-        };
+        // A named engine is replaced only once it has begun the work.
+        let has_begun = is_open && !matches!(error, Error::Invalid(_));
+        if args.decode_on.engine() == Some(engine) && !has_begun {
+            bail!("{error}; the CPU may yet decode it, with --decode-on cpu");
+        }
+        engine = engines.next().expect("the CPU is the last");
         eprintln!("warning: {error}; decoding on the {engine}");
     };
     let plan = decoder.plan(engine)?;
@@ -182,7 +184,7 @@ impl Args {
     }
 }
 
-/// The engines to try in turn: the named one, or else a real NPU, a real GPU and the CPU. An emulated
+/// The engines to try in turn: the named one, and then a real NPU, a real GPU and the CPU. An emulated
 /// engine is slower than the CPU itself, so it is among them only when `--npu` or `--gpu` names it.
 struct Engines<'a> {
     args: &'a Args,
@@ -194,7 +196,8 @@ struct Engines<'a> {
 impl<'a> Engines<'a> {
     fn new(args: &'a Args) -> host::Result<Self> {
         let named = args.decode_on.engine();
-        let mut left = named.map_or(vec![Engine::Npu, Engine::Gpu, Engine::Cpu], |one| vec![one]);
+        let mut left = vec![Engine::Npu, Engine::Gpu, Engine::Cpu];
+        left.sort_by_key(|&engine| Some(engine) != named);
         let wants_npu = named.map_or(args.npu.backend != Auto, |one| one == Engine::Npu);
         let npu = match named {
             Some(Engine::Cpu) => None,
@@ -214,7 +217,7 @@ impl<'a> Engines<'a> {
     fn next(&mut self) -> Option<Engine> {
         let Args { gpu, decode_on, .. } = self.args;
         let is_real = || (gpu.options().launcher()).is_ok_and(|found| found.device().is_gpu);
-        let is_named = gpu.is_named() || decode_on.engine().is_some();
+        let is_named = gpu.is_named() || decode_on.engine() == Some(Engine::Gpu);
         (self.left).find(|&engine| engine != Engine::Gpu || is_named || is_real())
     }
 
@@ -242,6 +245,10 @@ impl<'a> Engines<'a> {
             // If that has no room, the decode loads them elsewhere.
             let _ = decoder.load(&*npu.allocator());
         }
-        Ok((Some(Box::new(GpuDecoder::new(&gpu))), gpu.describe()))
+        let mut backend = GpuDecoder::new(&gpu);
+        cancellable(&interrupt::is_interrupted, || {
+            decoder.rehearse(Some(&mut backend))
+        })?;
+        Ok((Some(Box::new(backend)), gpu.describe()))
     }
 }

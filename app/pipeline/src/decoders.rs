@@ -31,7 +31,7 @@ pub(crate) fn check(job: &Job<'_>, block_engines: &[Engine]) -> Result<()> {
 
 impl Decoders {
     /// Readies the engine that the job names, or else up to `most` of the real ones that run its
-    /// blocks, or else the CPU.
+    /// blocks, or else the CPU. The rest of those stand by.
     pub(crate) fn new(
         engines: &mut Engines,
         job: &Job<'_>,
@@ -46,8 +46,8 @@ impl Decoders {
         candidates.retain(|&engine| engines.get(engine).is_some_and(|opened| opened.is_hardware));
         candidates.push(Engine::Cpu);
         candidates.dedup();
-        let candidates = job.decode_on.map_or(candidates, |engine| vec![engine]);
-        let mut decoders = Self::choose(&candidates, most, |engine| {
+        let tried = (job.decode_on).map_or(candidates.clone(), |engine| vec![engine]);
+        let mut decoders = Self::choose(&tried, most, |engine| {
             engines.open(engine, monitor)?;
             if engine != Engine::Cpu {
                 decoder.check(engine)?;
@@ -60,12 +60,14 @@ impl Decoders {
                 .transpose()?;
             Ok(decoder.rehearse(backend(executor)?)?)
         })?;
-        if job.decode_on.is_some_and(|engine| engine != Engine::Cpu) {
-            decoders.spare = block_engines.to_vec();
-            decoders.spare.retain(|&engine| {
-                let opened = engines.open(engine, monitor);
-                opened.is_ok_and(|opened| opened.executor.decoder().is_some())
-            });
+        if let Some(named) = job.decode_on.filter(|&engine| engine != Engine::Cpu) {
+            decoders.spare = candidates;
+            decoders.spare.retain(|&engine| engine != named);
+            if block_engines == [Engine::Cpu] || engines.gpu_socket.is_some() {
+                // Here the CPU decodes only for an engine that is lost in a block.
+                decoders.spare.retain(|&engine| engine != Engine::Cpu);
+                engines.open(Engine::Cpu, monitor)?;
+            }
         }
         decoders
             .spare

@@ -49,8 +49,8 @@ pub struct Job<'a> {
     pub deadline: Option<f64>,
     /// The decoder, unless only latents are wanted.
     pub decoder: Option<&'a VideoDecoder>,
-    /// Where it runs. `None` is a real NPU or GPU that the job uses, or else the CPU, which
-    /// also takes over a decode that fails on those. Naming an engine rules that out.
+    /// Where it runs. `None` is a real NPU or GPU that the job uses, or else the CPU. Those also
+    /// take over a decode that fails. A named engine that is missing or has no room is refused.
     pub decode_on: Option<Engine>,
 }
 

@@ -166,6 +166,35 @@ fn decode_tries_each_engine_and_at_last_the_cpu() {
 }
 
 #[test]
+fn a_named_decoder_that_overflows_gives_way_to_the_cpu() {
+    let (folder, (_folder, vae)) = (Folder::new(), broken_vae(HUGE));
+    let generate = |engine| {
+        let mut command = Golden::small().generate_speck(&folder, 1);
+        command.flags("--cut 5 --save-latent z.safetensors -o v.safetensors --decode-on");
+        outcome(command.arg(engine).flag("--vae", &vae))
+    };
+    generate("cpu");
+    let expected = video(&folder, "v");
+    for engine in ["npu", "gpu"] {
+        let (report, warnings) = generate(engine);
+        assert_eq!(report["failures"].items().len(), 1);
+        assert_mentions(&warnings.concat(), &["the CPU decodes"]);
+        let mut decode = heterovdiff("decode --latent z.safetensors -o d.safetensors --decode-on");
+        let (_, warnings) = outcome(decode.arg(engine).flag("--vae", &vae).current_dir(&folder));
+        assert_mentions(&warnings.concat(), &["decoding on the CPU"]);
+        assert!(video(&folder, "v") == expected && video(&folder, "d") == expected);
+    }
+}
+
+#[test]
+fn the_cpu_decodes_for_a_gpu_process_when_the_named_npu_dies() {
+    let folder = Folder::new();
+    let mut command = on_phone(Golden::small().generate_speck(&folder, 1), "die");
+    let (report, _) = outcome(command.flags("--cut 3 --gpu-process --decode-on npu -o v.y4m"));
+    assert_eq!(report["videos"][0]["decode_on"], "cpu");
+}
+
+#[test]
 fn a_stream_or_a_probe_without_a_thread_ends_in_good_order() {
     let generate = |folder: &Folder| {
         let mut command = Golden::small().command("generate --prompt a --sigmas 1 --frames 1 -q");
