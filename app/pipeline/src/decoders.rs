@@ -63,11 +63,6 @@ impl Decoders {
         if let Some(named) = job.decode_on.filter(|&engine| engine != Engine::Cpu) {
             decoders.spare = candidates;
             decoders.spare.retain(|&engine| engine != named);
-            if block_engines == [Engine::Cpu] || engines.gpu_socket.is_some() {
-                // Here the CPU decodes only for an engine that is lost in a block.
-                decoders.spare.retain(|&engine| engine != Engine::Cpu);
-                engines.open(Engine::Cpu, monitor)?;
-            }
         }
         decoders
             .spare

@@ -149,7 +149,7 @@ impl Pipeline {
             .iter_mut()
             .map(|opened| &mut *opened.executor as _)
             .collect();
-        executors.retain(|one| setup.uses(one.engine()) || one.engine() == Engine::Cpu);
+        executors.retain(|executor| setup.uses(executor.engine()));
         // With a wrapper, every executor moves from the first list to the second.
         let mut wrapped: Vec<_> = match &self.wrapper {
             Some(wrapper) => executors.drain(..).map(|e| wrapper.wrap(e)).collect(),

@@ -223,8 +223,7 @@ impl Scheduler {
             (job.route).push_front((successor, Stage::Blocks(0..self.blocks)));
         }
         if is_lost {
-            let decoder = first(&self.decoders, &[]).or(first(&[Engine::Cpu], &[]));
-            let decoder = decoder.unwrap_or(successor);
+            let decoder = first(&self.decoders, &[]).unwrap_or(successor);
             for (owner, stage) in self.jobs.iter_mut().flat_map(|job| &mut job.route) {
                 match stage {
                     _ if *owner != engine => {}

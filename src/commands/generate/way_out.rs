@@ -20,12 +20,8 @@ pub fn advise(request: &Request, error: Error, failures: &[Failure]) -> anyhow::
     };
     let is_missing = matches!(cause, Unavailable { .. });
     let in_decoder = in_decoder.unwrap_or(request.decode_on.engine() == Some(engine));
-    let is_remote = request.gpu_process || request.gpu_socket.is_some();
     let advice = match (engine, request.schedule) {
         (Engine::Cpu, _) => return error.into(),
-        (Engine::Npu, _) if in_decoder && is_remote => {
-            "the GPU cannot decode from another process, but the CPU may, with --decode-on cpu"
-        }
         _ if in_decoder => "the CPU may yet decode it, with --decode-on cpu",
         (Engine::Npu, schedule) if schedule == Placement::Npu || is_missing => {
             "try --schedule gpu, or --schedule fp32 on the CPU"

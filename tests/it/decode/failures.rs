@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use rustix::process::Signal;
 
-use super::{CPU, MODEL, VAE, video_of};
+use super::{CPU, VAE, video_of};
 use crate::support::*;
 
 /// FP32 holds a number made of this byte, and the NPU's FP16 does not.
@@ -39,13 +39,8 @@ fn a_job_is_refused_early_and_a_failure_keeps_the_latent() {
     generate().flag("--vae", vae).refuses(&["conv_in.bias"]);
     assert_eq!(names(&folder), [""; 0]);
 
-    let (_folder, vae) = broken_vae(HUGE);
     let kept = folder.join("clip.latent.safetensors");
-    generate().flags(MODEL).flag("--vae", &vae).refuses(&[
-        "decoder",
-        "the CPU may",
-        kept.to_str().unwrap(),
-    ]);
+    limited("ulimit -f 100", &generate()).refuses(&["too large", kept.to_str().unwrap()]);
     assert!(!output.exists());
 
     let (video, _) = video_of(golden.command("decode").flags(CPU).flag("--latent", &kept));
@@ -58,12 +53,10 @@ fn a_gpu_process_does_not_inherit_the_decoder() {
     let flags = "--gpu-process --cut 2 --decode-on npu --save-latent z.safetensors --vae";
     let mut command = Golden::small().generate_speck(&folder, 0);
     command.flags("--prompt a -o clip.y4m").flags(flags);
-    command.arg(vae).refuses(&[
-        "the NPU failed: decoding",
-        "cannot decode from another process",
-        "kept in z.safetensors",
-    ]);
-    assert_eq!(names(&folder), ["z.safetensors"]);
+    command
+        .arg(vae)
+        .warns(&["the NPU failed: decoding", "the CPU decodes"]);
+    assert_eq!(names(&folder), ["clip.y4m", "z.safetensors"]);
 }
 
 #[test]
