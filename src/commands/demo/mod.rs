@@ -83,7 +83,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut pipeline = Pipeline::new(Arc::new(model), &options);
     let progress = BlockCounter(progress_bar("generating", blocks * args.prompt.len()));
     let setup = pipeline.prepare(&job, &progress)?;
-    let mut report = pipeline.run(&job, &stream, &progress)?;
+    let mut report = pipeline.run_prepared(&setup, &job, &stream, &progress)?;
     drop(progress);
     report.stop.map_or(Ok(()), Err)?;
     report.record.videos.sort_by_key(|made| made.video);

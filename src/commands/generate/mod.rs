@@ -129,7 +129,9 @@ pub fn run(mut args: Args) -> Result<()> {
         encoded,
         preview,
     };
-    let outcome = pipeline.run(&job, &videos, &Progress::new(&files, &reporter, blocks))?;
+    let progress = Progress::new(&files, &reporter, blocks);
+    let outcome = pipeline.run_prepared(&setup, &job, &videos, &progress)?;
+    drop(progress);
     conclude(&videos, &reporter, outcome)
 }
 
