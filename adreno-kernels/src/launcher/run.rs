@@ -239,7 +239,7 @@ impl Run<'_> {
                 first += self.slice(index, first)?;
             }
         }
-        self.retire(self.pending.len(), None)?;
+        self.retire_all()?;
         let mut found = [0_u32];
         self.launcher.read(&status, &mut found)?;
         self.is_idle = true;
@@ -296,7 +296,7 @@ impl Run<'_> {
                 .sum::<Duration>()
         };
         if unsure {
-            self.retire(self.pending.len(), None)?;
+            self.retire_all()?;
         }
         while backlog(&self.pending) > TARGET / 2 {
             self.retire(1, None)?;
@@ -357,12 +357,17 @@ impl Run<'_> {
         }
     }
 
+    /// By halves, so that there are few waits and most of the learning overlaps the device's work.
+    fn retire_all(&mut self) -> Result<()> {
+        while !self.pending.is_empty() {
+            self.retire(self.pending.len().div_ceil(2), None)?;
+        }
+        Ok(())
+    }
+
     /// Waits for the oldest `count` slices, and learns from their times. Without profiling, only a
     /// slice that `started` on an idle queue has a time.
     fn retire(&mut self, count: usize, started: Option<Instant>) -> Result<()> {
-        if count == 0 {
-            return Ok(());
-        }
         let slices = Vec::from_iter(self.pending.drain(..count));
         let events = slices.iter().map(|slice| Arc::clone(&slice.event));
         self.launcher.wait_for(events.collect(), "run a kernel")?;
