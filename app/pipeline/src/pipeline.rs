@@ -150,9 +150,11 @@ impl Pipeline {
             .map(|opened| &mut *opened.executor as _)
             .collect();
         executors.retain(|executor| setup.uses(executor.engine()));
-        // With a wrapper, every executor moves from the first list to the second.
+        // With a wrapper, the accelerators move from the first list to the second.
         let mut wrapped: Vec<_> = match &self.wrapper {
-            Some(wrapper) => executors.drain(..).map(|e| wrapper.wrap(e)).collect(),
+            Some(wrapper) => (executors.extract_if(.., |e| e.engine() != Engine::Cpu))
+                .map(|e| wrapper.wrap(e))
+                .collect(),
             None => Vec::new(),
         };
         let mut workers: Vec<_> = (executors.into_iter().map(|e| e as &mut dyn Executor))
@@ -215,7 +217,7 @@ impl Pipeline {
         self.engines.gpu.clone().zip(self.engines.npu.clone())
     }
 
-    /// Passes each executor of later runs through `wrapper`.
+    /// Passes the GPU's and the NPU's executors of later runs through `wrapper`.
     #[doc(hidden)]
     pub fn wrap_executors(&mut self, wrapper: Option<Box<dyn ExecutorWrapper>>) {
         self.wrapper = wrapper;
