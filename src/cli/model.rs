@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use heterovdiff::wan::{Embeddings, Lora, Model, Sampling, Sources, read_prompts};
+use heterovdiff::wan::{Embeddings, Lora, Model, Sampling, Sources, TextEncoder, read_prompts};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::recipe;
@@ -148,18 +148,17 @@ impl PromptFlags {
 }
 
 /// Encodes `prompts` with a progress bar, and warns of any that the model cannot read to its end.
-pub fn encode(model: &Model, prompts: &[String]) -> Result<Vec<Embeddings>> {
-    encode_named(model, prompts, |place| format!("prompt {}", place + 1))
+pub fn encode(encoder: &TextEncoder, prompts: &[String]) -> Result<Vec<Embeddings>> {
+    encode_named(encoder, prompts, |place| format!("prompt {}", place + 1))
 }
 
 /// Like [`encode`], for a part of a list: `name` says what a warning calls the prompt at a place.
 pub fn encode_named(
-    model: &Model,
+    encoder: &TextEncoder,
     prompts: &[String],
     name: impl Fn(usize) -> String,
 ) -> Result<Vec<Embeddings>> {
     const TICKS: usize = 1000;
-    let encoder = model.text_encoder()?;
     for (place, prompt) in prompts.iter().enumerate() {
         if let dropped @ 1.. = encoder.dropped_tokens(prompt)? {
             let name = name(place);

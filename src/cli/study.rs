@@ -105,7 +105,8 @@ impl Study {
         let mut seed = self.seed;
         for (batch, texts) in self.prompts.chunks(BATCH).enumerate() {
             let name = |place| format!("prompt {}", batch * BATCH + place + 1);
-            for (text, prompt) in texts.iter().zip(&model::encode_named(model, texts, name)?) {
+            let encoded = model::encode_named(&model.text_encoder()?, texts, name)?;
+            for (text, prompt) in texts.iter().zip(&encoded) {
                 for index in 0..self.samples {
                     visit(Sample {
                         text,

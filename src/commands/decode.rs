@@ -71,12 +71,13 @@ pub fn run(args: Args) -> Result<()> {
     }
     // From here on a signal must not leave the half-written file.
     interrupt::catch();
-    drop(VideoWriter::create(&args.output, spec)?);
+    let recipe = args.recipe(&decoder)?;
     let mut engines = Engines::new(&args)?;
     let mut engine = engines.next().expect("there is the named one, or the CPU");
     let (video, device, started) = loop {
         // Each engine starts a new file, so that the video is one engine's.
-        let recipe = args.recipe(&decoder, engine)?;
+        let recipe =
+            (recipe.as_ref()).map(|(latent, decoding)| latent.decoded(decoding.on(engine)));
         let mut video = args.carried.writer(&args.output, spec, recipe.as_slice())?;
         let opened = engines.open(engine, &decoder);
         let is_open = opened.is_ok();
@@ -128,8 +129,8 @@ impl Args {
         inputs.cloned().collect()
     }
 
-    /// The video's, if the latent has one.
-    fn recipe(&self, decoder: &VideoDecoder, engine: Engine) -> Result<Option<Recipe>> {
+    /// The latent's, if it has one, and what this decode adds to it.
+    fn recipe(&self, decoder: &VideoDecoder) -> Result<Option<(Recipe, Decoding)>> {
         let Ok(Some(Stored::Video(latent))) = Stored::read(&self.latent) else {
             return Ok(None);
         };
@@ -137,7 +138,7 @@ impl Args {
             return Ok(None);
         }
         let decoding = Decoding::new(decoder, self.decoding.memory, self.fps)?;
-        Ok(Some(latent.decoded(decoding.on(engine))))
+        Ok(Some((*latent, decoding)))
     }
 
     fn decoder(&self) -> Result<Decoder> {

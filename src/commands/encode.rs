@@ -32,9 +32,9 @@ pub fn run(args: Args) -> Result<()> {
     inputs.extend(args.prompts.prompts);
     crate::cli::overwrite::check_output(&args.output, &inputs)?;
     prompts.extend(args.prompts.negative_prompt);
-    let model = args.model.open()?;
-    let encoded = model::encode(&model, &prompts)?;
-    let recipe = EncodedPrompts::new(model.text_encoder()?.digest()?, prompts, &encoded, count);
+    let encoder = args.model.open()?.text_encoder()?;
+    let encoded = model::encode(&encoder, &prompts)?;
+    let recipe = EncodedPrompts::new(encoder.digest()?, prompts, &encoded, count);
     let mut recipe = args.carried.text(&recipe);
     if recipe
         .take_if(|text| text.len() > MAX_RECIPE_BYTES)

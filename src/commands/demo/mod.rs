@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use heterovdiff::decoding::{FPS, VideoDecoder, spec};
 use heterovdiff::host::stream::Observer;
 use heterovdiff::host::{self, Engine, Weights};
-use heterovdiff::wan::{Clip, Embeddings, Model};
+use heterovdiff::wan::{Clip, Embeddings, Model, digest::Digest};
 use heterovdiff::{Denoised, Job, Pipeline, Videos};
 use heterovdiff_pipeline::Warnings;
 use indicatif::ProgressBar;
@@ -77,7 +77,7 @@ pub fn run(args: Args) -> Result<()> {
 
     let options = args.engines.options();
     let mut common = Recipe::new(&model, &job, &Default::default(), &options)?;
-    common.text_encoder = Some(model.text_encoder()?.digest()?);
+    common.text_encoder = Some(stream.text_encoder);
     let decoding = Decoding::new(&decoder, None, FPS)?;
 
     let mut pipeline = Pipeline::new(Arc::new(model), &options);
@@ -177,6 +177,7 @@ struct DemoVideos {
     clip: Clip,
     seed: u64,
     prompts: Vec<Embeddings>,
+    text_encoder: Digest,
     frames: Vec<Mutex<Vec<Vec<f32>>>>,
 }
 
@@ -196,6 +197,7 @@ impl DemoVideos {
             clip,
             seed: args.seed,
             prompts: encoder.encode(&args.prompt, drop)?,
+            text_encoder: encoder.digest()?,
             frames: args.prompt.iter().map(|_| Mutex::default()).collect(),
         })
     }

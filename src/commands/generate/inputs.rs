@@ -174,12 +174,16 @@ impl Prompts {
                 (_, None) => bail!(
                     "guidance needs a negative prompt: give --negative-prompt here, or to `encode`"
                 ),
-                _ => wording.encoders.push(model.text_encoder()?.digest()?),
+                _ => {}
             }
         }
-        let text = text.unwrap_or_default();
+        let (encoder, text) = (model.text_encoder()?, text.unwrap_or_default());
+        wording.encoders.push(encoder.digest()?);
         wording.negative = Some(Prompt::Text(text.into()));
-        Ok(model::encode_named(model, &[text.into()], |_| "the negative prompt".into())?.remove(0))
+        Ok(
+            model::encode_named(&encoder, &[text.into()], |_| "the negative prompt".into())?
+                .remove(0),
+        )
     }
 }
 
@@ -207,9 +211,10 @@ impl<'a> Encoded<'a> {
             Prompts::File(file) => return Ok(Self::Given(file, videos)),
             Prompts::Texts(texts) => texts,
         };
+        let encoder = model.text_encoder()?;
         let encode = |batch: &[usize]| {
             let texts: Vec<_> = batch.iter().map(|&video| texts[video].clone()).collect();
-            model::encode_named(model, &texts, |place| {
+            model::encode_named(&encoder, &texts, |place| {
                 format!("prompt {}", batch[place] + 1)
             })
         };
