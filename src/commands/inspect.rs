@@ -26,7 +26,7 @@ pub fn run(args: Args) -> Result<()> {
     let is_video = ["mp4", "y4m", "png"]
         .iter()
         .any(|ending| ends_in(path, ending))
-        || path.join("frame-00000.png").is_file();
+        || path.join(heterovdiff_video::frame_name(0)).is_file();
     let stored = match Stored::read(path) {
         Ok(Some(stored)) => stored,
         Ok(None) if is_video => bail!("{} has no recipe", path.display()),

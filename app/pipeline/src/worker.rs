@@ -34,11 +34,7 @@ impl Worker for EngineWorker<'_> {
         state: &[f32],
         monitor: &dyn Monitor,
     ) -> Result<()> {
-        if let Some(decoder) = self
-            .job
-            .decoder
-            .filter(|_| self.is_spare && !self.may_decode)
-        {
+        if let Some(decoder) = self.job.decoder.filter(|_| self.is_spare) {
             // It has had no rehearsal, and a process that is killed for memory keeps no latent.
             let engine = self.executor.engine();
             (decoder.check(engine)).map_err(|refusal| Error::engine(engine, refusal))?;

@@ -10,7 +10,9 @@ use heterovdiff_files::{StagedFolder, open_regular};
 
 use crate::{Sink, Spec, pictures, recipe::damaged};
 
-fn frame_name(index: usize) -> String {
+/// The file of a frame in a folder of them.
+#[doc(hidden)]
+pub fn frame_name(index: usize) -> String {
     format!("frame-{index:05}.png")
 }
 

@@ -35,7 +35,7 @@ use std::{
 
 pub use format::{Format, Spec};
 #[doc(hidden)]
-pub use frames::is_frame;
+pub use frames::{frame_name, is_frame};
 use heterovdiff_files::{StagedFile, open_regular, refuse};
 pub use pictures::write_png;
 pub use recipe::read_recipe;

@@ -104,6 +104,7 @@ pub fn run(mut args: Args) -> Result<()> {
     recipes.ask_gpu(&setup);
     let found = resume::find(&files, &recipes, &setup)?;
     files.skip(&found, &model_files)?;
+    recover_latents(&files);
     announce(&files, &setup, &found);
     if setup.emulates_npu && !files.videos.is_empty() {
         warn_if_slow(&model, &job);
@@ -215,17 +216,21 @@ fn connect_gpu(request: &Request, pipeline: &mut Pipeline) -> Result<Option<GpuP
     Ok(None)
 }
 
+/// Moves what killed runs left out of this one's way.
+fn recover_latents(files: &Files<'_>) {
+    for &video in &files.videos {
+        if let Some(kept) = Rescue::of(&files.outputs, video).recover() {
+            eprintln!("warning: an earlier run was killed during a decode; {kept}");
+        }
+    }
+}
+
 fn announce(files: &Files<'_>, setup: &Setup, found: &Found) {
     for warning in Warnings::of_setup(setup) {
         eprintln!("warning: {warning}");
     }
     for (doubt, count) in &found.doubts {
         eprintln!("warning: skipping {count} of the videos {}", doubt.reason());
-    }
-    for &video in &files.videos {
-        if let Some(kept) = Rescue::of(&files.outputs, video).recover() {
-            eprintln!("warning: an earlier run was killed during a decode; {kept}");
-        }
     }
     if files.request.quiet {
         return;

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use heterovdiff::{decoding, wan::Clip};
 use heterovdiff_files::refuse_dash;
-use heterovdiff_video::{Format, Spec, VideoWriter, check_writable, is_frame};
+use heterovdiff_video::{Format, Spec, VideoWriter, check_writable, frame_name, is_frame};
 
 use super::Request;
 use crate::cli::{
@@ -73,10 +73,7 @@ impl<'a> Outputs<'a> {
     /// Whether there is a video at `path`. A folder may still lack frames before its last.
     pub fn exists(&self, path: &Path) -> bool {
         match self.format {
-            Format::PngFolder => {
-                let last = format!("frame-{:05}.png", self.spec.frames - 1);
-                path.join(last).is_file()
-            }
+            Format::PngFolder => path.join(frame_name(self.spec.frames - 1)).is_file(),
             _ => path.is_file(),
         }
     }

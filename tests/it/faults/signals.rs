@@ -121,15 +121,8 @@ fn the_latent_survives_a_kill_during_the_decode() {
 
     // It has room for one latent of 16 KiB, and no more.
     let small = "mount -t tmpfs -o size=24k none .; cd \"$PWD\"; \"$@\" || ls";
-    let mut unshare = Command::new("unshare");
-    unshare
-        .flags("-Urm sh -ec")
-        .args([small, "sh"])
-        .current_dir(&folder);
-    let generate = generate();
-    unshare
-        .arg(generate.get_program())
-        .args(generate.get_args());
+    let line = format!("set -- unshare -Urm sh -ec '{small}' sh \"$@\"");
+    let mut unshare = limited(&line, &generate());
     assert_eq!(
         unshare.warns(&["No space", "kept in"]),
         "v.latent.safetensors\n"
