@@ -18,7 +18,7 @@ use crate::memory::{self, Source};
 pub const FPS: u32 = 16;
 /// How long [`VideoDecoder::time`] watches an engine.
 const TRIAL: Duration = Duration::from_millis(1500);
-/// Room for whoever takes the frames. OpenH264 was measured to take 6 MiB at 128x128.
+/// Room for whoever takes the frames. On x86-64, OpenH264 takes 6 MiB at 128x128.
 const ENCODER_BYTES: u64 = 6 << 20;
 const ENCODER_BYTES_PER_PIXEL: u64 = 32;
 
