@@ -8,5 +8,7 @@ pub mod interrupt;
 pub mod model;
 pub mod output;
 pub mod overwrite;
+#[allow(dead_code)]
+pub mod rates;
 pub mod recipe;
 pub mod study;
