@@ -239,7 +239,7 @@ impl Workers for Log {
         let (_, work) = log.last_mut().unwrap();
         for queued in count::take().queued {
             match queued {
-                Queued::Dma(bytes) => work.bytes += bytes as usize,
+                Queued::Dma(bytes) | Queued::BypassingDma(bytes) => work.bytes += bytes as usize,
                 Queued::Hmx(run) => work.steps += run.steps as usize,
                 _ => {}
             }

@@ -32,10 +32,12 @@ pub struct Loop {
 pub enum Queued {
     /// A run of HMX instructions.
     Hmx(HmxWork),
-    /// One DMA descriptor, of this many bytes.
+    /// One DMA descriptor, of this many bytes, that goes through the cache.
     Dma(u64),
     /// The thread waited for DMA.
     DmaWait,
+    /// One DMA descriptor, of this many bytes, that bypasses the cache.
+    BypassingDma(u64),
 }
 
 /// HMX instructions.
@@ -50,6 +52,8 @@ pub struct HmxWork {
     pub biases: u64,
     /// Times the thread worked out how much of its operands lies inside a page.
     pub splits: u64,
+    /// Times the thread polled DMA between them.
+    pub polls: u64,
 }
 
 /// Work that was asked for.

@@ -182,7 +182,7 @@ impl<'a> Meter<'a> {
                     cost.seconds.hmx += seconds;
                     now += seconds;
                 }
-                Queued::Dma(bytes) => {
+                Queued::Dma(bytes) | Queued::BypassingDma(bytes) => {
                     let seconds = DMA_DESCRIPTOR + bytes as f64 / self.dma_bandwidth;
                     cost.work.dma_bytes += bytes;
                     cost.seconds.memory += seconds;
