@@ -1,5 +1,6 @@
 //! What the subcommands share.
 
+#[allow(dead_code)]
 pub mod costs;
 pub mod engines;
 #[cfg(target_env = "gnu")]

@@ -5,12 +5,13 @@ use std::ops::RangeInclusive;
 
 use super::report::Report;
 
-pub const TARGETS: [(&str, RangeInclusive<f64>); 9] = [
+pub const TARGETS: [(&str, RangeInclusive<f64>); 10] = [
     ("softmax_packets_per_64", 0.0..=9.0),
     ("exp2_packets_per_64", 0.0..=7.0),
     ("cast_packets_per_64", 0.0..=3.0),
     ("dequant_packets_per_64", 0.0..=3.0),
-    ("block_seconds", 0.0..=0.6),
+    ("block_seconds", 0.0..=0.4),
+    ("block_seconds_worst", 0.0..=0.65),
     ("block_seconds_serial", 0.0..=1.0),
     ("decode_seconds", 0.0..=30.0),
     ("least_share_of_hmx_peak", 0.4..=1.0),
@@ -48,7 +49,7 @@ pub fn of(report: &Report) -> anyhow::Result<Budget> {
 
 pub fn missed_targets(report: &Report) -> impl Iterator<Item = String> {
     TARGETS.iter().filter_map(|(key, range)| {
-        let value = report.figures[key];
+        let value = report.figures[*key];
         (!range.contains(&value)).then(|| format!("{key} is {value:.3}, outside {range:?}"))
     })
 }

@@ -1,6 +1,6 @@
 //! A bar chart of a block, as SVG.
 
-use super::report::Run;
+use super::recording::Run;
 
 const LABELS: f64 = 230.0;
 const BARS: f64 = 440.0;

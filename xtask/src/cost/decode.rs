@@ -1,14 +1,14 @@
 //! The cost of decoding a clip.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use heterovdiff_layout::decoder::{Format, Input, Plan, Program, Step, VaeShape, Work};
 use hexagon_ops::hvx_hmx_sys::Tile;
 use hexagon_ops::hvx_hmx_sys::count::Mode;
 use hexagon_ops::{Error, Npu, decoder};
 
-use super::meter::{Cost, Meter};
-use super::report::Run;
+use super::meter::Meter;
+use super::recording::Recording;
 use super::workloads::{counted, latent_frames};
 
 /// Zero pages for a plan's steps to run on.
@@ -61,16 +61,16 @@ pub fn kind(step: &Step) -> Kind {
 /// Decodes Wan2.1 clips of 832x480, running each kind of step once.
 #[derive(Default)]
 pub struct Decoder {
-    known: HashMap<Kind, BTreeMap<u32, Cost>>,
+    known: HashMap<Kind, Recording>,
 }
 
 impl Decoder {
-    pub fn cost(&mut self, meter: &Meter, frames: usize) -> anyhow::Result<Run> {
+    pub fn record(&mut self, meter: &Meter, frames: usize) -> anyhow::Result<Recording> {
         let program = program(96)?;
         let latent = [latent_frames(frames), 60, 104];
         let plan = Plan::new(&program, latent, Format::HalfTiles)?;
         let mut memory = Memory::new(&program, &plan);
-        let mut operations: BTreeMap<u32, Cost> = BTreeMap::new();
+        let mut uses: HashMap<Kind, u64> = HashMap::new();
         counted(Mode::Dry, meter, |npu| {
             for step in plan.steps() {
                 let kind = kind(step);
@@ -78,12 +78,14 @@ impl Decoder {
                     memory.run(npu, step)?;
                     self.known.insert(kind.clone(), meter.take());
                 }
-                for (&operation, cost) in &self.known[&kind] {
-                    operations.entry(operation).or_default().add(cost);
-                }
+                *uses.entry(kind).or_default() += 1;
             }
             Ok::<_, hexagon_ops::Error>(())
         })?;
-        Ok(Run::new(operations))
+        let mut all = Recording::default();
+        for (kind, times) in uses {
+            all.add(&self.known[&kind], times);
+        }
+        Ok(all)
     }
 }

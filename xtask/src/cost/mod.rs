@@ -6,8 +6,13 @@ mod decode;
 mod llama;
 mod meter;
 mod packets;
+#[path = "../../../src/cli/phase.rs"]
+mod phase;
 mod publish;
+mod published;
+#[path = "../../../src/cli/rates.rs"]
 mod rates;
+mod recording;
 mod report;
 mod stalls;
 mod tables;
@@ -51,13 +56,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if let Some(name) = args.show {
         return show(&library, &name);
     }
-    let report = Report::new(&library)?;
+    let source = "modelled from the V79 library's packets and a dry run; never checked on silicon";
+    let report = Report::new(&library, published::RATES, source.into())?;
     if args.json {
         println!("{}", serde_json::to_string_pretty(&report)?);
     } else {
         println!("V79, {}.\n", report.source);
+        println!("{}", tables::rates(&report));
         println!("{}", tables::loops(&report));
         println!("{}", tables::kernels(&report.headline().block));
+        println!(
+            "At the worst rates:\n\n{}",
+            tables::kernels(&report.block_worst)
+        );
         println!("{}", tables::kernels(&report.decode));
         println!("{}", tables::kernels(&report.prefill));
         println!("{}", tables::clips(&report));

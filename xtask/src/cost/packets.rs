@@ -7,18 +7,24 @@ use anyhow::{Context, ensure};
 use serde::Serialize;
 
 use super::stalls::stalls;
-use crate::disassembly::{Function, Library, Packet, Transfer};
+use crate::disassembly::{Function, Instruction, Library, Packet, Transfer};
 
 /// Issue slots of one thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Slots {
     pub packets: u64,
     pub stalls: u64,
+    /// HVX loads in those packets.
+    pub loads: u64,
 }
 
 impl Slots {
     const fn new(packets: u64, stalls: u64) -> Self {
-        Self { packets, stalls }
+        Self {
+            packets,
+            stalls,
+            loads: 0,
+        }
     }
 
     pub fn total(self) -> u64 {
@@ -34,7 +40,11 @@ impl Add for Slots {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self::new(self.packets + other.packets, self.stalls + other.stalls)
+        Self {
+            packets: self.packets + other.packets,
+            stalls: self.stalls + other.stalls,
+            loads: self.loads + other.loads,
+        }
     }
 }
 
@@ -94,6 +104,10 @@ pub fn scalar_fills(functions: &[Function]) -> impl Iterator<Item = &str> {
     filling.map(|function| &*function.name)
 }
 
+fn is_load(instruction: &Instruction) -> bool {
+    instruction.text.contains("= vmem")
+}
+
 /// A function's packets in an order in which only the edges that close loops go backward.
 struct Flow<'a> {
     function: &'a Function,
@@ -139,7 +153,11 @@ impl<'a> Flow<'a> {
     fn step(&self, from: usize, to: usize) -> Slots {
         let (before, after) = (&self.function.packets[from], &self.function.packets[to]);
         let jumps = to != from + 1 && before.ends_loop == [false; 2];
-        Slots::new(1, u64::from(jumps || stalls(before, after)))
+        let loads = after.instructions.iter().filter(|one| is_load(one));
+        Slots {
+            loads: loads.count() as u64,
+            ..Slots::new(1, u64::from(jumps || stalls(before, after)))
+        }
     }
 
     /// The dearest forward path from `start` to each packet that it reaches.
@@ -235,7 +253,6 @@ pub fn listing(function: &Function) -> String {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::disassembly::Instruction;
 
     pub fn packet(text: &str) -> Packet {
         let instruction = |text: &str| Instruction {
@@ -279,6 +296,16 @@ pub(super) mod tests {
         let cost = measure(&function(&TEXTS, &[(2, 4)])).unwrap();
         assert_eq!(cost.trip, Slots::new(3, 1));
         assert_eq!(cost.entry, Slots::new(3, 0));
+    }
+
+    #[test]
+    fn loads_are_counted_and_stores_are_not() {
+        let mut texts = TEXTS;
+        texts[1] = "v9 = vmem(r2+#0x0)";
+        texts[2] = "v1.cur = vmem(r0++#0x1); vmem(r1++#0x1) = v3";
+        texts[4] = "if (p0) v5 = vmemu(r0+#0x0); r3 = memw(r4+#0x0)";
+        let cost = measure(&function(&texts, &[(2, 4)])).unwrap();
+        assert_eq!((cost.trip.loads, cost.entry.loads), (2, 1));
     }
 
     #[test]

@@ -6,7 +6,8 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 
 use super::budget::{self, Budget};
-use super::report::{Report, Run};
+use super::recording::Run;
+use super::report::Report;
 use super::times::{BlockCosts, ClipCosts, NpuCosts};
 use super::workloads::SMALL_TOKENS;
 use super::{chart, tables};
@@ -20,7 +21,7 @@ const TIMES: &str = "src/cli/npu-cost.json";
 
 const ASSUMPTIONS: [&str; 3] = [
     "NPU times are modelled from the V79 library's packets and a dry run, never checked on silicon",
-    "HMX does 14.8 TFLOP/s, six HVX threads run at 2.1 GHz, and DMA moves 60 GB/s",
+    "the rates are the central ones of docs/evidence.md",
     "the prompt fills all 512 rows, and nothing throttles",
 ];
 

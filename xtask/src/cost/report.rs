@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 
 use heterovdiff_layout::{Context, Expert};
-use hexagon_ops::hvx_hmx_sys::count::Mode;
 use hexagon_ops::{Error, Npu, Operation, block};
 use serde::Serialize;
 
 use super::decode::Decoder;
 use super::llama::{LLAMA_3_2_1B, PROMPT};
-use super::meter::{Cost, Meter};
+use super::meter::Meter;
 use super::packets::{LoopCost, plain_name};
-use super::rates::{DMA_BANDWIDTH, HMX_PEAK};
-use super::times::dcm_block;
+use super::phase::Chip;
+use super::published::{Cases, RETRY_SHARES, hmx_peak};
+use super::rates::NpuRates;
+use super::recording::{Recording, Run};
+use super::times::{HEADLINE_FRAMES, Video, dcm_block};
 use super::workloads::{
     self, SMALL, SMALL_TOKENS, VALUES, cast, dequant, exact_cast, exp2, tokens,
 };
@@ -20,18 +22,20 @@ use crate::disassembly::Library;
 
 /// The lengths of the clips that are modelled, at 832x480.
 const FRAMES: [usize; 3] = [17, HEADLINE_FRAMES, 81];
-const HEADLINE_FRAMES: usize = 49;
 /// The longest prompt, which leaves no padding to collapse.
 const CONTEXT_ROWS: usize = Context::MAX_ROWS;
 
+/// Times are those of the central case, unless their name says otherwise.
 #[derive(Serialize)]
 pub struct Report {
-    pub source: &'static str,
+    pub source: String,
+    pub rates: Cases<NpuRates>,
     /// The figures that have targets, and their companions.
     #[serde(flatten)]
-    pub figures: BTreeMap<&'static str, f64>,
+    pub figures: BTreeMap<String, f64>,
     pub clips: Vec<Clip>,
     /// Of the headline clip.
+    pub block_worst: Run,
     pub decode: Run,
     pub small_block: Run,
     /// Llama's layers on a prompt, and on the token after it.
@@ -55,25 +59,6 @@ pub struct Clip {
     pub decode_seconds: f64,
 }
 
-/// A workload's cost, in all and by operation.
-#[derive(Serialize)]
-pub struct Run {
-    #[serde(flatten)]
-    pub total: Cost,
-    pub bound: &'static str,
-    pub kernels: Vec<Kernel>,
-}
-
-#[derive(Serialize)]
-pub struct Kernel {
-    #[serde(skip)]
-    pub operation: Operation,
-    pub name: &'static str,
-    #[serde(flatten)]
-    pub cost: Cost,
-    pub bound: &'static str,
-}
-
 #[derive(Serialize)]
 pub struct Loop {
     #[serde(flatten)]
@@ -84,109 +69,186 @@ pub struct Loop {
     pub block_trips: u64,
 }
 
-impl Run {
-    pub fn new(operations: BTreeMap<u32, Cost>) -> Self {
-        let mut total = Cost::default();
-        let kernels = operations.into_iter().map(|(code, cost)| {
-            total.add(&cost);
-            let operation = Operation::ALL[code as usize];
-            Kernel {
-                operation,
-                name: operation.name(),
-                bound: cost.bound(),
-                cost,
-            }
-        });
-        let kernels = kernels.collect();
-        Self {
-            bound: total.bound(),
-            total,
-            kernels,
+/// Makes each dry run of a clip's work once.
+struct Recorder<'a> {
+    meter: &'a Meter<'a>,
+    /// By expert, frames and the bits of the retry share.
+    blocks: BTreeMap<(u32, usize, u64), Recording>,
+    decoder: Decoder,
+}
+
+impl Recorder<'_> {
+    fn block(&mut self, expert: Expert, frames: usize, retries: f64) -> anyhow::Result<Recording> {
+        let key = (expert as u32, frames, retries.to_bits());
+        if !self.blocks.contains_key(&key) {
+            let block = self.meter.record(|npu| {
+                workloads::block(npu, dcm_block(), expert, tokens(frames), CONTEXT_ROWS)
+            })?;
+            self.blocks.insert(key, block);
         }
+        Ok(self.blocks[&key].clone())
     }
 
-    fn of<E: Into<anyhow::Error>>(
-        meter: &Meter,
-        kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), E>,
-    ) -> anyhow::Result<Self> {
-        workloads::counted(Mode::Dry, meter, kernel)?;
-        Ok(Self::new(meter.take()))
-    }
-
-    fn llama(meter: &Meter, tokens: usize, keys: usize) -> anyhow::Result<Self> {
-        Self::of(meter, |npu| LLAMA_3_2_1B.run(npu, tokens, keys))
-    }
-
-    fn block(meter: &Meter, expert: Expert, frames: usize) -> anyhow::Result<Self> {
-        Self::of(meter, |npu| {
-            workloads::block(npu, dcm_block(), expert, tokens(frames), CONTEXT_ROWS)
+    fn video(&mut self, frames: usize, retries: f64) -> anyhow::Result<Video<Recording>> {
+        Ok(Video {
+            block: self.block(Expert::Semantic, frames, retries)?,
+            detail_block: self.block(Expert::Detail, frames, retries)?,
+            decode: self.decoder.record(self.meter, frames)?,
         })
     }
 }
 
 impl Clip {
-    fn new(
-        meter: &Meter,
-        decoder: &mut Decoder,
-        frames: usize,
-        block: Run,
-    ) -> anyhow::Result<Self> {
-        let tokens = tokens(frames);
+    fn new(video: &Video<Recording>, frames: usize, chip: &Chip) -> Self {
+        let (tokens, block) = (tokens(frames), video.block.price(chip));
         let operations = dcm_block().operations(Expert::Semantic, tokens, CONTEXT_ROWS) as f64;
-        Ok(Self {
+        Self {
             frames,
             tokens,
             scratch_bytes: block::range_scratch_bytes(&dcm_block(), tokens, CONTEXT_ROWS),
-            share_of_hmx_peak: operations / HMX_PEAK / block.total.seconds.overlapped,
+            share_of_hmx_peak: operations / hmx_peak(&chip.rates) / block.total.seconds.overlapped,
             block,
-            detail_block: Run::block(meter, Expert::Detail, frames)?,
-            decode_seconds: decoder.cost(meter, frames)?.total.seconds.overlapped,
-        })
+            detail_block: video.detail_block.price(chip),
+            decode_seconds: video.decode.seconds(chip),
+        }
     }
 }
 
 impl Report {
-    pub fn new(library: &Library) -> anyhow::Result<Self> {
-        let mut meter = Meter::new(library);
-        let mut headline = Some(Run::block(&meter, Expert::Semantic, HEADLINE_FRAMES)?);
+    pub fn new(library: &Library, rates: Cases<NpuRates>, source: String) -> anyhow::Result<Self> {
+        let (meter, chips) = (&Meter::new(library), rates.map(|&rates| Chip::new(rates)));
+        let chip = &chips.central;
+        let mut recorder = Recorder {
+            meter,
+            blocks: BTreeMap::new(),
+            decoder: Decoder::default(),
+        };
+        recorder.block(Expert::Semantic, HEADLINE_FRAMES, RETRY_SHARES.central)?;
         let uses: BTreeMap<_, _> = (meter.loops().iter())
             .map(|(&name, found)| (name, (found.entries, found.trips)))
             .collect();
-        let mut decoder = Decoder::default();
+        let videos = RETRY_SHARES.map(|&retries| recorder.video(HEADLINE_FRAMES, retries));
+        let videos = Cases::new(videos.best?, videos.central?, videos.worst?);
+        let clips = FRAMES.iter().map(|&frames| {
+            let video = recorder.video(frames, RETRY_SHARES.central)?;
+            anyhow::Ok(Clip::new(&video, frames, chip))
+        });
+        let llama = |tokens, keys| meter.record(|npu| LLAMA_3_2_1B.run(npu, tokens, keys));
+        let small_block = meter.record(|npu| {
+            workloads::block(npu, SMALL, Expert::Semantic, SMALL_TOKENS, CONTEXT_ROWS)
+        })?;
         let mut report = Self {
-            source: "modelled from the V79 library's packets and a dry run; never checked on silicon",
+            source,
+            rates,
             figures: BTreeMap::new(),
-            clips: Vec::new(),
-            small_block: Run::of(&meter, |npu| {
-                workloads::block(npu, SMALL, Expert::Semantic, SMALL_TOKENS, CONTEXT_ROWS)
-            })?,
-            decode: decoder.cost(&meter, HEADLINE_FRAMES)?,
-            prefill: Run::llama(&meter, PROMPT, PROMPT)?,
-            token: Run::llama(&meter, 1, PROMPT + 1)?,
+            clips: clips.collect::<Result<_, _>>()?,
+            block_worst: videos.worst.block.price(&chips.worst),
+            small_block: small_block.price(chip),
+            decode: videos.central.decode.price(chip),
+            prefill: llama(PROMPT, PROMPT)?.price(chip),
+            token: llama(1, PROMPT + 1)?.price(chip),
             loops: BTreeMap::new(),
             problems: Vec::new(),
         };
-        for frames in FRAMES {
-            let block = match headline.take_if(|_| frames == HEADLINE_FRAMES) {
-                Some(block) => block,
-                None => Run::block(&meter, Expert::Semantic, frames)?,
-            };
-            let clip = Clip::new(&meter, &mut decoder, frames, block)?;
-            report.clips.push(clip);
-        }
+        report.add_ranges(&videos, &chips);
+        report.add_doubts(&videos.central, chip);
         report.add_block_figures();
         report.add_llama_figures();
-        report.add_elementwise_figures(&meter)?;
-        report.add_pessimistic_figures(&mut meter)?;
+        report.add_elementwise_figures(meter, chip)?;
+        report.add_loops(meter, &uses);
+        Ok(report)
+    }
 
+    pub fn headline(&self) -> &Clip {
+        let mut clips = self.clips.iter();
+        let found = clips.find(|clip| clip.frames == HEADLINE_FRAMES);
+        found.expect("it is one of `FRAMES`")
+    }
+
+    fn add(&mut self, key: impl Into<String>, value: f64) {
+        self.figures.insert(key.into(), value);
+    }
+
+    fn add_ranges(&mut self, videos: &Cases<Video<Recording>>, chips: &Cases<Chip>) {
+        let times = (videos.zip(chips)).map(|(video, chip)| video.map(|part| part.seconds(chip)));
+        for (case, times) in [
+            ("_best", times.best),
+            ("", times.central),
+            ("_worst", times.worst),
+        ] {
+            self.add(format!("block_seconds{case}"), times.block);
+            self.add(format!("detail_block_seconds{case}"), times.detail_block);
+            self.add(format!("decode_seconds{case}"), times.decode);
+            self.add(format!("video_seconds{case}"), times.total());
+        }
+    }
+
+    /// The headline times if one doubtful assumption is wrong.
+    fn add_doubts(&mut self, video: &Video<Recording>, chip: &Chip) {
+        let (mut slow, mut late) = (*chip, *chip);
+        slow.rates.dma_cached_bytes_per_second /= 2.0;
+        slow.rates.dma_bypass_bytes_per_second /= 2.0;
+        late.late_feed = true;
+        self.add("block_seconds_at_half_dma", video.block.seconds(&slow));
+        self.add("block_seconds_with_late_feed", video.block.seconds(&late));
+        self.add("decode_seconds_with_late_feed", video.decode.seconds(&late));
+    }
+
+    fn add_block_figures(&mut self) {
+        let clip = self.headline();
+        let mut kernels = clip.block.kernels.iter();
+        let attention = kernels.find(|kernel| kernel.operation == Operation::SelfAttention);
+        let work = attention.expect("a block has self-attention").cost.work;
+        let vectors = clip.tokens.pow(2) as f64 * f64::from(dcm_block().heads) / 64.0;
+        let packets = (work.loop_packets + work.other_packets) as f64;
+        let shares = self.clips.iter().map(|clip| clip.share_of_hmx_peak);
+        for (key, value) in [
+            ("softmax_packets_per_64", packets / vectors),
+            (
+                "softmax_stalls_per_64",
+                work.all_stalls(&self.rates.central) / vectors,
+            ),
+            ("block_seconds_serial", clip.block.total.seconds.serial),
+            ("least_share_of_hmx_peak", shares.fold(1.0, f64::min)),
+        ] {
+            self.add(key, value);
+        }
+    }
+
+    fn add_llama_figures(&mut self) {
+        let [prefill, token] = [&self.prefill, &self.token].map(|run| run.total.seconds.overlapped);
+        let rate = LLAMA_3_2_1B.prefill_operations(PROMPT) / prefill;
+        let share = rate / hmx_peak(&self.rates.central);
+        self.add("prefill_seconds", prefill);
+        self.add("prefill_share_of_peak", share);
+        self.add("token_seconds", token);
+    }
+
+    fn add_elementwise_figures(&mut self, meter: &Meter, chip: &Chip) -> anyhow::Result<()> {
+        let mut add = |name: &str, kernel: fn(&mut Npu<'_>) -> Result<(), Error>| {
+            let work = meter.record(kernel)?.price(chip).total.work;
+            let vectors = VALUES as f64 / 64.0;
+            let (packets, stalls) = (work.loop_packets as f64, work.all_stalls(&chip.rates));
+            self.add(format!("{name}_packets_per_64"), packets / vectors);
+            self.add(format!("{name}_stalls_per_64"), stalls / vectors);
+            anyhow::Ok(())
+        };
+        add("exp2", exp2)?;
+        add("cast", cast)?;
+        add("exact_cast", exact_cast)?;
+        add("dequant", dequant)
+    }
+
+    /// `uses` has each loop's entries and trips in the headline block.
+    fn add_loops(&mut self, meter: &Meter, uses: &BTreeMap<&str, (u64, u64)>) {
         for (function, found) in meter.loops().drain() {
             let name = plain_name(function);
             let name = name.trim_start_matches("hexagon_ops::");
             let (block_entries, block_trips) = uses.get(function).copied().unwrap_or_default();
             match found.cost {
-                Err(error) => report.problems.push(format!("{name}: {error}")),
+                Err(error) => self.problems.push(format!("{name}: {error}")),
                 Ok(cost) => {
-                    let known = report.loops.entry(name.into()).or_insert(Loop {
+                    let known = self.loops.entry(name.into()).or_insert(Loop {
                         cost,
                         values_per_trip: found.values_per_trip,
                         block_entries: 0,
@@ -197,74 +259,6 @@ impl Report {
                 }
             }
         }
-        report.problems.sort();
-        Ok(report)
-    }
-
-    fn add_elementwise_figures(&mut self, meter: &Meter) -> anyhow::Result<()> {
-        let mut add = |keys: [&'static str; 2], kernel: fn(&mut Npu<'_>) -> Result<(), Error>| {
-            let work = Run::of(meter, kernel)?.total.work;
-            let per_64 =
-                [work.loop_packets, work.stalls].map(|count| count as f64 * 64.0 / VALUES as f64);
-            self.figures.extend(keys.into_iter().zip(per_64));
-            anyhow::Ok(())
-        };
-        add(["exp2_packets_per_64", "exp2_stalls_per_64"], exp2)?;
-        add(["cast_packets_per_64", "cast_stalls_per_64"], cast)?;
-        add(
-            ["exact_cast_packets_per_64", "exact_cast_stalls_per_64"],
-            exact_cast,
-        )?;
-        add(["dequant_packets_per_64", "dequant_stalls_per_64"], dequant)
-    }
-
-    pub fn headline(&self) -> &Clip {
-        let mut clips = self.clips.iter();
-        let found = clips.find(|clip| clip.frames == HEADLINE_FRAMES);
-        found.expect("it is one of `FRAMES`")
-    }
-
-    /// The headline times if one doubtful assumption is wrong.
-    fn add_pessimistic_figures(&mut self, meter: &mut Meter) -> anyhow::Result<()> {
-        let mut add = |key, run: Run| self.figures.insert(key, run.total.seconds.overlapped);
-        let block = |meter: &Meter| Run::block(meter, Expert::Semantic, HEADLINE_FRAMES);
-        meter.dma_bandwidth = DMA_BANDWIDTH / 2.0;
-        add("block_seconds_at_half_dma", block(meter)?);
-        (meter.dma_bandwidth, meter.late_feed) = (DMA_BANDWIDTH, true);
-        add("block_seconds_with_late_feed", block(meter)?);
-        let decode = Decoder::default().cost(meter, HEADLINE_FRAMES)?;
-        add("decode_seconds_with_late_feed", decode);
-        Ok(())
-    }
-
-    fn add_llama_figures(&mut self) {
-        let [prefill, token] = [&self.prefill, &self.token].map(|run| run.total.seconds.overlapped);
-        let share = LLAMA_3_2_1B.prefill_operations(PROMPT) / HMX_PEAK / prefill;
-        self.figures.extend([
-            ("prefill_seconds", prefill),
-            ("prefill_share_of_peak", share),
-            ("token_seconds", token),
-        ]);
-    }
-
-    fn add_block_figures(&mut self) {
-        let clip = self.headline();
-        let [block, detail] = [&clip.block, &clip.detail_block].map(|run| run.total.seconds);
-        let mut kernels = clip.block.kernels.iter();
-        let attention = kernels.find(|kernel| kernel.operation == Operation::SelfAttention);
-        let work = attention.expect("a block has self-attention").cost.work;
-        let vectors = clip.tokens.pow(2) as f64 * f64::from(dcm_block().heads) / 64.0;
-        let packets = (work.loop_packets + work.other_packets) as f64;
-        let shares = self.clips.iter().map(|clip| clip.share_of_hmx_peak);
-        let figures = [
-            ("softmax_packets_per_64", packets / vectors),
-            ("softmax_stalls_per_64", work.stalls as f64 / vectors),
-            ("block_seconds", block.overlapped),
-            ("block_seconds_serial", block.serial),
-            ("detail_block_seconds", detail.overlapped),
-            ("decode_seconds", self.decode.total.seconds.overlapped),
-            ("least_share_of_hmx_peak", shares.fold(1.0, f64::min)),
-        ];
-        self.figures.extend(figures);
+        self.problems.sort();
     }
 }

@@ -1,9 +1,10 @@
 //! The report as Markdown tables, which also read well in a terminal.
 
 use super::budget::TARGETS;
-use super::meter::Cost;
-use super::rates::{CALL_PACKETS, PACKET, THREADS};
-use super::report::{Report, Run};
+use super::phase::THREADS;
+use super::published::{CALL_PACKETS, ROWS};
+use super::recording::{Cost, Run};
+use super::report::Report;
 
 /// Aligns the first column left and the others right.
 fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
@@ -28,7 +29,7 @@ fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]
 }
 
 pub fn figures(report: &Report) -> String {
-    let rows = report.figures.iter().map(|(&key, value)| {
+    let rows = report.figures.iter().map(|(key, value)| {
         let target = TARGETS.iter().find(|(name, _)| *name == key);
         let target = target.map_or(String::new(), |(_, range)| match *range.start() {
             0.0 => format!("at most {}", range.end()),
@@ -37,6 +38,19 @@ pub fn figures(report: &Report) -> String {
         [format!("`{key}`"), format!("{value:.3}"), target]
     });
     table(["Figure", "Modelled", "Target"], rows)
+}
+
+/// Not aligned, since a basis is a sentence.
+pub fn rates(report: &Report) -> String {
+    let mut text = "| Rate | Best | Central | Worst | Basis, in that order |\n".to_owned();
+    text += "|---|--:|--:|--:|---|\n";
+    for row in ROWS {
+        let shown = (report.rates).map(|rates| ((row.of)(rates) / row.unit * 1e3).round() / 1e3);
+        let (best, central, worst) = (shown.best, shown.central, shown.worst);
+        let (name, basis) = (row.name, row.basis);
+        text += &format!("| {name} | {best} | {central} | {worst} | {basis} |\n");
+    }
+    text
 }
 
 pub fn clips(report: &Report) -> String {
@@ -92,6 +106,8 @@ pub fn kernels(run: &Run) -> String {
 }
 
 pub fn loops(report: &Report) -> String {
+    let rates = &report.rates.central;
+    let packet = rates.hvx_packet_cycles / rates.core_hertz;
     let rows = report.loops.iter().map(|(name, found)| {
         let (trip, entry) = (found.cost.trip, found.cost.entry.total());
         let per_64 = |slots| format!("{:.2}", slots as f64 * 64.0 / found.values_per_trip as f64);
@@ -102,7 +118,7 @@ pub fn loops(report: &Report) -> String {
             per_64(trip.packets),
             per_64(trip.stalls),
             entry.to_string(),
-            format!("{:.1}", slots as f64 * PACKET * 1e3 / THREADS as f64),
+            format!("{:.1}", slots as f64 * packet * 1e3 / THREADS as f64),
         ]
     });
     let head = [

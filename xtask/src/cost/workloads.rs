@@ -10,7 +10,7 @@ use hexagon_ops::hvx_hmx_sys::model::Vtcm;
 use hexagon_ops::program::{Buffer, Prepared, plan_bytes};
 use hexagon_ops::{Error, Grid, GridMut, Npu, Workers, block, cast, convert, dequant, exp2};
 
-use super::rates::VTCM_BYTES;
+use super::published::VTCM_BYTES;
 
 /// Tokens in one latent frame of 832x480.
 const FRAME_TOKENS: usize = 1560;
