@@ -186,11 +186,14 @@ fn run(
         found,
     };
     let mut arena = Arena::new(scratch);
+    // So that the program shares no cache line with a buffer before the scratch.
+    arena.align();
     let records = arena.take(BlockProgram::MAX_OPERATIONS).map_err(short)?;
     let notes = arena.take(BlockProgram::MAX_OPERATIONS).map_err(short)?;
     let mut builder = Builder::in_place(records);
     let labels = &labels(&block.describe(part, &mut builder));
     let program = builder.program().map_err(|stop| error(labels, stop))?;
+    npu.clean(program.as_bytes());
     let prepared = Prepared::with_notes(program, notes).with_labels(labels);
     let scratch = arena.take(prepared.scratch_bytes()).map_err(short)?;
 

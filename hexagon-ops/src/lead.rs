@@ -8,37 +8,38 @@
 #![allow(unsafe_code)]
 
 use core::marker::PhantomData;
-use core::ops::Range;
 
 use bytemuck::Pod;
-use hvx_hmx_sys::{Bias, Descriptor, Dma, Hmx, Tile, Transfer};
+use hvx_hmx_sys::{Bias, Dma, Hmx, Tile, Transfer};
 
 use crate::area::{Area, Pattern};
 use crate::{Grid, GridMut};
 
 /// Copies in flight at once. A phase with more waits for these first.
 pub(crate) const DESCRIPTORS: usize = 32;
+/// HMX steps between two polls of DMA: about two microseconds, for which a TLB miss may halt it.
+const STEPS_PER_POLL: usize = 512;
+/// A store takes HMX as long as so many steps.
+const STORE_STEPS: usize = 3;
 
 /// Issues work that is finished when the phase ends. What DMA touches is borrowed until then.
 pub(crate) struct Lead<'d, 'p> {
     /// Made at first use, so that kernels without HMX need no lock.
     hmx: Option<Hmx>,
     dma: Dma<'d>,
+    /// HMX steps since DMA was last polled.
+    unpolled: usize,
     /// Invariant, so that no caller can shorten the borrows.
     phase: PhantomData<fn(&'p ()) -> &'p ()>,
 }
 
 impl<'p> Lead<'_, 'p> {
     /// Runs `issue`, and waits for all that it started. `'p` outlives this call.
-    pub(crate) fn run(
-        descriptors: &mut [Descriptor],
-        vtcm: Range<usize>,
-        issue: &mut dyn FnMut(&mut Lead<'_, 'p>),
-    ) {
-        let dma = Dma::new(descriptors, vtcm);
+    pub(crate) fn run(dma: Dma<'_>, issue: &mut dyn FnMut(&mut Lead<'_, 'p>)) {
         issue(&mut Lead {
             hmx: None,
             dma,
+            unpolled: 0,
             phase: PhantomData,
         });
     }
@@ -90,6 +91,8 @@ impl<'p> Lead<'_, 'p> {
     #[inline(always)]
     pub(crate) fn accumulate(&mut self, activations: &[Tile], weights: &[Tile]) {
         self.hmx().accumulate(activations, weights);
+        // A store may follow.
+        self.pace(weights.len() + STORE_STEPS);
     }
 
     /// Converts the accumulator into `tile` and clears it. Only HMX may read `tile` in this phase.
@@ -101,11 +104,107 @@ impl<'p> Lead<'_, 'p> {
     /// Stores each run of `weights.len()` activations times `weights` in its own tile of `to`.
     #[inline(always)]
     pub(crate) fn products(&mut self, activations: &[Tile], weights: &[Tile], to: &mut [Tile]) {
+        let steps = activations.len() + to.len() * STORE_STEPS;
+        if steps > STEPS_PER_POLL {
+            return self.long_products(activations, weights, to);
+        }
         self.hmx().products(activations, weights, to);
+        self.pace(steps);
+    }
+
+    /// Cuts a run that would leave DMA unpolled for too long.
+    #[inline(never)]
+    fn long_products(&mut self, activations: &[Tile], weights: &[Tile], to: &mut [Tile]) {
+        assert!(activations.len() == to.len() * weights.len());
+        let run = (STEPS_PER_POLL / (weights.len() + STORE_STEPS)).max(1);
+        for (activations, to) in activations
+            .chunks(run * weights.len())
+            .zip(to.chunks_mut(run))
+        {
+            self.poll();
+            self.hmx().products(activations, weights, to);
+        }
+        self.poll();
+    }
+
+    /// Notes that HMX was given `steps` more, and polls DMA when that is due.
+    #[inline(always)]
+    fn pace(&mut self, steps: usize) {
+        self.unpolled += steps;
+        if self.unpolled >= STEPS_PER_POLL {
+            self.poll();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll(&mut self) {
+        self.unpolled = 0;
+        self.dma.poll();
     }
 
     #[inline(always)]
     fn hmx(&mut self) -> &mut Hmx {
         self.hmx.get_or_insert_with(Hmx::new)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hvx_hmx_sys::count::{self, Mode, Queued};
+    use hvx_hmx_sys::model::Vtcm;
+    use hvx_hmx_sys::{Descriptor, Vector};
+
+    use super::*;
+
+    const RESULTS: usize = 250;
+    const DEPTH: usize = 5;
+
+    /// Multiplies tiles of `n % 7` by tiles of ones, beside a copy of `bytes`, and counts the polls.
+    fn polls(bytes: usize, is_one_run: bool) -> u64 {
+        let mut vtcm = Vtcm::new(4 << 20);
+        let mut vtcm = vtcm.lock();
+        let [slot, copied, tiles @ ..] = bytemuck::cast_slice_mut::<u8, Tile>(&mut vtcm) else {
+            unreachable!()
+        };
+        let bias = &mut bytemuck::cast_mut::<Tile, [Bias; 8]>(slot)[0];
+        *bias = Bias::IDENTITY;
+        let (weights, tiles) = tiles.split_at_mut(DEPTH);
+        let (activations, tiles) = tiles.split_at_mut(RESULTS * DEPTH);
+        let (results, all) = (&mut tiles[..RESULTS], |n| {
+            Tile([Vector::splat_hf(n as f32); 16])
+        });
+        weights.fill(all(1));
+        for (n, run) in activations.chunks_mut(DEPTH).enumerate() {
+            run.fill(all(n % 7));
+        }
+        let mut copy = Some(&mut bytemuck::bytes_of_mut(copied)[..bytes]);
+        let mut descriptors = [Descriptor::EMPTY];
+        count::record(Mode::Real, || {
+            Lead::run(Dma::new(&mut descriptors, 0..0), &mut |lead| {
+                lead.copy(Grid::from(&[0_u8][..bytes]), copy.take().unwrap().into());
+                lead.bias(bias);
+                if is_one_run {
+                    return lead.products(activations, weights, results);
+                }
+                for (run, result) in activations.chunks(DEPTH).zip(&mut *results) {
+                    lead.accumulate(run, weights);
+                    lead.store(result);
+                }
+            });
+        });
+        assert!((0..RESULTS).all(|n| results[n] == all(n % 7 * DEPTH * 32)));
+        let polls = count::take().queued.into_iter().map(|one| match one {
+            Queued::Hmx(run) => run.polls,
+            _ => 0,
+        });
+        polls.sum()
+    }
+
+    #[test]
+    fn dma_is_polled_beside_hmx_while_a_copy_is_in_flight() {
+        // HMX's work is 2,000 steps' worth. A long run is also polled at both its ends.
+        assert_eq!([polls(1, false), polls(1, true)], [3, 5]);
+        assert_eq!([polls(0, false), polls(0, true)], [0, 0]);
     }
 }

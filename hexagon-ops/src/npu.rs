@@ -7,11 +7,14 @@
 //! The jobs and the lead's closure both borrow their buffers for the whole phase. So if one writes
 //! a buffer that the other uses, the kernel does not compile. To overlap its stages, a kernel gives
 //! each a buffer of its own, and rotates the buffers between phases.
+//!
+//! A kernel touches its operands and its scratch only by DMA, never by a load or a store, since DMA
+//! may bypass the cache. The tests run every kind of kernel behind a cache that holds only NaN.
 
 use core::cell::RefCell;
 use core::ops::Range;
 
-use hvx_hmx_sys::Descriptor;
+use hvx_hmx_sys::{Descriptor, Dma};
 
 use crate::arena::Arena;
 use crate::fault::Fault;
@@ -25,11 +28,12 @@ use crate::{Error, Operation, Workers};
 ///
 /// A kernel that multiplies matrices must be called on the thread that holds the HMX lock. Every
 /// kernel uses that thread's DMA engine. Copies go through the DSP's cache, so only memory shared
-/// with another processor needs flushing.
+/// with another processor needs flushing, unless they [bypass it](Npu::bypassing_cache).
 pub struct Npu<'a> {
     vtcm: &'a mut [u8],
     workers: &'a dyn Workers,
     fault: Fault,
+    bypasses: bool,
     /// Kept here, since clearing them in each phase would delay HMX and DMA.
     descriptors: RefCell<[Descriptor; DESCRIPTORS]>,
 }
@@ -42,7 +46,31 @@ impl<'a> Npu<'a> {
             vtcm,
             workers,
             fault: Fault::default(),
+            bypasses: false,
             descriptors: RefCell::new([Descriptor::EMPTY; DESCRIPTORS]),
+        }
+    }
+
+    /// Makes the kernels' copies bypass the DSP's cache, which is faster. In return the caller:
+    ///
+    /// - cleans, that is flushes and invalidates, a buffer or scratch that the DSP has stored to
+    ///   before a kernel gets it, and a result before the DSP loads it or stores to it;
+    /// - stores nothing else, a program's plan included, in the 128-byte lines of those buffers.
+    ///
+    /// Otherwise results are wrong. Nothing needs cleaning between kernels. Use
+    /// [`hvx_hmx_sys::clean`], or the system's call and then
+    /// [`declare_clean`](hvx_hmx_sys::model::declare_clean): the instruction model panics on a
+    /// bypass over memory that it does not know to be clean.
+    #[must_use]
+    pub fn bypassing_cache(mut self) -> Self {
+        self.bypasses = true;
+        self
+    }
+
+    /// Cleans what this crate has stored in the caller's memory, which DMA may be given later.
+    pub(crate) fn clean<T>(&self, stored: &[T]) {
+        if self.bypasses {
+            hvx_hmx_sys::clean(stored);
         }
     }
 
@@ -63,6 +91,7 @@ impl<'a> Npu<'a> {
         let addresses = self.vtcm.as_ptr_range();
         let threads = Threads {
             vtcm: addresses.start.addr()..addresses.end.addr(),
+            bypasses: self.bypasses,
             workers: self.workers,
             fault: &self.fault,
             descriptors: &self.descriptors,
@@ -74,6 +103,7 @@ impl<'a> Npu<'a> {
 /// The lead and the worker threads, which work side by side in phases.
 pub(crate) struct Threads<'a> {
     vtcm: Range<usize>,
+    bypasses: bool,
     workers: &'a dyn Workers,
     fault: &'a Fault,
     descriptors: &'a RefCell<[Descriptor]>,
@@ -103,8 +133,18 @@ impl<'a> Threads<'a> {
         job: &(dyn Fn(usize) + Sync),
         issue: &mut dyn FnMut(&mut Lead<'_, 'p>),
     ) {
-        self.workers.run(jobs, job, &mut || {
-            Lead::run(&mut self.descriptors.borrow_mut(), self.vtcm.clone(), issue);
+        let fenced = |index| {
+            job(index);
+            // In the next phase DMA or HMX may read what the job's HVX stored, for another thread.
+            hvx_hmx_sys::fence();
+        };
+        self.workers.run(jobs, &fenced, &mut || {
+            let mut descriptors = self.descriptors.borrow_mut();
+            let mut dma = Dma::new(&mut descriptors, self.vtcm.clone());
+            if self.bypasses {
+                dma = dma.bypassing_cache();
+            }
+            Lead::run(dma, issue);
         });
     }
 }

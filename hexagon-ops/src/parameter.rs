@@ -1,6 +1,6 @@
 //! One FP32 value a column, brought into VTCM.
 
-use hvx_hmx_sys::{Vector, hot};
+use hvx_hmx_sys::{Vector, hot, hvx};
 
 use crate::arena::Arena;
 use crate::fault::Fault;
@@ -8,7 +8,7 @@ use crate::jobs::jobs;
 use crate::lanes::{self, WORDS};
 use crate::npu::Threads;
 use crate::pipeline::clear;
-use crate::{Error, Grid, GridMut};
+use crate::{Error, Grid, GridMut, Npu};
 
 /// Values in ordinary memory.
 #[derive(Clone, Copy)]
@@ -74,4 +74,26 @@ pub(crate) fn fetch<'v>(
         threads.phase((), |lead| lead.copy(Grid::from(values), GridMut::from(to)));
     }
     Ok(vectors)
+}
+
+/// The power of two of the largest magnitude among `values`, which are whole vectors.
+pub(crate) fn largest_power(npu: &mut Npu<'_>, values: &[f32]) -> Result<f32, Error> {
+    let (threads, mut vtcm) = npu.parts();
+    let (vectors, mut power) = (&*fetch(&threads, &mut vtcm, values, values.len())?, 0.0);
+    let find = |power: &mut f32| *power = find_largest_power(vectors);
+    threads.phase(jobs([&mut power].into_iter(), find), |_| ());
+    Ok(power)
+}
+
+#[inline(never)]
+fn find_largest_power(vectors: &[Vector]) -> f32 {
+    // Infinity's bits are the exponent's mask. Positive floats order as integers.
+    let (mask, mut largest) = (Vector::splat_sf(f32::INFINITY), Vector::zero());
+    for &vector in hot!(32, vectors) {
+        largest = hvx::vw_vmax_vwvw(largest, hvx::v_vand_vv(vector, mask));
+    }
+    for bytes in [64, 32, 16, 8, 4] {
+        largest = hvx::vw_vmax_vwvw(largest, hvx::v_vror_vr(largest, bytes));
+    }
+    f32::from_bits(hvx::r_vextract_vr(largest, 0).cast_unsigned())
 }

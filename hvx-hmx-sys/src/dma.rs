@@ -9,6 +9,9 @@ use crate::units;
 
 /// Whether the two-dimensional descriptor with 24-bit fields exists.
 const WIDE: bool = cfg!(any(not(target_feature = "hvx"), target_feature = "hvxv75"));
+/// The engine's state is in the low bits of its status: idle is 0, and 2 is an error.
+const STATE: u32 = 3;
+pub(crate) const RUNNING: u32 = 1;
 
 /// One request to the engine. [`Dma`] fills these in.
 // Addresses are pointer-sized, so on Hexagon this is the layout that the engine reads.
@@ -97,11 +100,13 @@ impl Transfer {
 }
 
 /// A queue of copies, which may finish in any order. Outside VTCM they go through the DSP's
-/// cache, so they agree with its loads and stores. A thread has one engine: use one `Dma` at a time.
+/// cache, so they agree with its loads and stores, unless they are told to
+/// [bypass it](Dma::bypassing_cache). A thread has one engine: use one `Dma` at a time.
 pub struct Dma<'a> {
     descriptors: *mut [Descriptor],
     used: usize,
-    vtcm: Range<usize>,
+    /// The addresses at which copies bypass the cache.
+    uncached: Range<usize>,
     borrow: PhantomData<&'a mut [Descriptor]>,
 }
 
@@ -113,9 +118,19 @@ impl<'a> Dma<'a> {
         Self {
             descriptors,
             used: 0,
-            vtcm,
+            uncached: vtcm,
             borrow: PhantomData,
         }
+    }
+
+    /// Makes every copy bypass the cache, which is faster.
+    ///
+    /// [`clean`] what the DSP has stored to before a copy touches its lines, and what a copy has
+    /// written before the DSP loads or stores there. Otherwise either side may see old bytes.
+    #[must_use]
+    pub fn bypassing_cache(mut self) -> Self {
+        self.uncached = 0..usize::MAX;
+        self
     }
 
     /// Starts a copy of any size.
@@ -155,7 +170,7 @@ impl<'a> Dma<'a> {
             self.wait();
         }
         let bypass = |address: usize, flag| {
-            if self.vtcm.contains(&address) {
+            if self.uncached.contains(&address) {
                 flag
             } else {
                 0
@@ -175,6 +190,21 @@ impl<'a> Dma<'a> {
         self.used += 1;
     }
 
+    /// Keeps the copies going. The engine halts at a TLB miss until its thread polls or waits, so
+    /// call this every few microseconds of other work. With no copy in flight it issues nothing.
+    ///
+    /// # Panics
+    ///
+    /// As [`Dma::wait`].
+    #[inline]
+    pub fn poll(&mut self) {
+        // SAFETY: it only reads the status.
+        if self.used > 0 && unsafe { units::dma_poll() } & STATE != RUNNING {
+            // It returns at once, or reports the error.
+            self.wait();
+        }
+    }
+
     /// Returns when every copy is done.
     ///
     /// # Panics
@@ -185,7 +215,7 @@ impl<'a> Dma<'a> {
         if core::mem::take(&mut self.used) > 0 {
             // SAFETY: it only waits.
             let status = unsafe { units::dma_wait() };
-            assert!(status & 3 == 0, "the DMA engine failed");
+            assert!(status & STATE == 0, "the DMA engine failed");
         }
     }
 }
@@ -204,6 +234,21 @@ impl Drop for Dma<'_> {
 #[inline]
 pub fn prefetch<T>(data: &[T]) {
     crate::count::plain_bytes(size_of_val(data));
-    let lines = size_of_val(data).div_ceil(128).min(0xFFFF) as u16;
-    units::l2_fetch(data.as_ptr().cast(), lines);
+    units::l2_fetch(data.as_ptr().cast(), size_of_val(data).min(0xFFFF * 128));
+}
+
+/// Flushes and invalidates the cache's lines of `data`, which is in ordinary memory.
+///
+/// For megabytes, the system's call that cleans the whole cache is faster.
+#[inline]
+pub fn clean<T>(data: &[T]) {
+    /// No Hexagon has shorter lines in either level of its cache.
+    const STEP: usize = 32;
+    let (start, bytes) = (data.as_ptr().cast::<u8>(), size_of_val(data));
+    // Steps from an odd start may end a line short of the last byte.
+    for offset in (0..bytes).step_by(STEP).chain(bytes.checked_sub(1)) {
+        // SAFETY: the byte is borrowed, and cleaning changes no value that the DSP has stored.
+        unsafe { units::cache_clean(start.add(offset)) };
+    }
+    units::cache_wait();
 }

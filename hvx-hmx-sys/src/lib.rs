@@ -52,8 +52,9 @@ mod silicon;
 mod units;
 mod vector;
 
-pub use dma::{Descriptor, Dma, Transfer, prefetch};
+pub use dma::{Descriptor, Dma, Transfer, clean, prefetch};
 pub use hmx::{Bias, Hmx, Tile};
+pub use units::fence;
 pub use vector::{Pair, Pred, Vector};
 
 cfg_select! {

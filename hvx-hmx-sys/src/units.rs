@@ -1,6 +1,6 @@
-//! The HMX and DMA instructions, one table line for each packet.
+//! The HMX, DMA and cache instructions, one table line for each packet.
 //!
-//! To add one, write its line, and a function of the same name in `model/hmx.rs` or `model/dma.rs`.
+//! To add one, write its line, and a function of the same name in `model::units`.
 //! The audit and the opcode level read [`PACKETS`]. A test fails until one of
 //! [`BEHAVIOURS`](crate::check::BEHAVIOURS) issues it, so the self-test covers it on a phone.
 
@@ -86,9 +86,12 @@ packets! {
     dma_link(tail: *mut Descriptor = reg, next: *mut Descriptor = reg)
         = "dmlink(R,R)" as "release({1}):at\ndmlink({0},{1})";
     dma_wait() -> status: u32 = "R = dmwait" as "{status} = dmwait";
+    dma_poll() -> status: u32 = "R = dmpoll" as "{status} = dmpoll";
+
+    cache_clean(address: *const u8 = reg) = "dccleaninva(R)" as "dccleaninva({0})";
 }
 
-// The last two are ordinary scalar instructions, which every tool knows.
+// The rest are ordinary scalar instructions, which every tool knows.
 
 /// A load from the last tile stored returns only once that store, and so every one, is done.
 ///
@@ -104,18 +107,49 @@ pub(crate) unsafe fn hmx_wait(last: *const Tile) {
             "{1} = memw({0}+#2044)", "{1} = add({1},#1)", in(reg) last, out(reg) _,
         }
     }
+    fence();
 }
 
-/// Starts to fetch `lines` cache lines of 128 bytes.
+/// Returns when this thread's earlier stores, HVX's and HMX's too, are visible to every thread and unit.
+///
+/// Call it on the thread that stored, before another thread lets DMA or HMX read the result. Rust's
+/// atomics order only scalar accesses on Hexagon.
 #[inline(always)]
-pub(crate) fn l2_fetch(address: *const u8, lines: u16) {
-    let (size, stride) = (128 << 16 | u32::from(lines), 128u32);
+pub fn fence() {
+    let mut word = core::mem::MaybeUninit::<u32>::uninit();
+    #[allow(unused_unsafe)]
+    // SAFETY: it only loads a local. That load cannot pass the release, nor the release the stores.
+    unsafe {
+        issue! {
+            _ = &mut word;
+            "release({0}):at", "{1} = memw_aq({0})", in(reg) word.as_mut_ptr(), out(reg) _,
+        }
+    }
+}
+
+/// Returns when the lines that [`cache_clean`] wrote back are in memory.
+#[inline(always)]
+pub(crate) fn cache_wait() {
+    #[allow(unused_unsafe)]
+    // SAFETY: it only waits.
+    unsafe {
+        issue! {
+            _ = ();
+            "syncht",
+        }
+    }
+}
+
+/// Starts to fetch `bytes`, which are at most 65,535 lines of 128.
+#[inline(always)]
+pub(crate) fn l2_fetch(address: *const u8, bytes: usize) {
     #[allow(unused_unsafe)]
     // SAFETY: a prefetch changes no memory and cannot fault.
     unsafe {
         issue! {
-            _ = (address, size, stride);
-            "l2fetch({0},r1:0)", in(reg) address, in("r0") size, in("r1") stride, options(readonly),
+            modelled::l2_fetch(address.addr()..address.addr() + bytes);
+            "l2fetch({0},r1:0)", in(reg) address, in("r0") 128 << 16 | bytes.div_ceil(128), in("r1") 128,
+            options(readonly),
         }
     }
 }

@@ -243,7 +243,11 @@ unsafe impl Mapper for Cache<'_> {
     unsafe fn unmap(&mut self, bytes: NonNull<[u8]>) {
         let is_meant = |(_, one): &(_, CachedRegion)| one.view() == bytes.cast();
         let index = self.pieces.iter().position(is_meant).unwrap();
-        let (address, _) = self.pieces.remove(index);
+        let (address, mut cached) = self.pieces.remove(index);
+        assert!(
+            !self.has_begun || cached.stale_lines() == 0,
+            "a dropped piece stays in the cache"
+        );
         let address = NonNull::new(std::ptr::with_exposed_provenance_mut(address)).unwrap();
         let piece = NonNull::slice_from_raw_parts(address, bytes.len());
         // SAFETY: its view is gone.
@@ -257,13 +261,19 @@ unsafe impl Mapper for Cache<'_> {
             (None, true) => Skipped::After,
         };
         let is_skipped = self.skipped == upkeep;
-        let pieces = self.pieces.iter_mut().map(|(_, one)| one);
-        let is_meant =
-            |one: &&mut CachedRegion| bytes.is_none_or(|bytes| one.view() == bytes.cast());
-        let mut meant: Vec<_> = pieces.filter(is_meant).filter(|_| !is_skipped).collect();
-        meant.iter_mut().for_each(|one| one.flush());
+        let mut clean = || match bytes {
+            _ if is_skipped => {}
+            // SAFETY: the bytes are mapped, and one thread does everything.
+            Some(bytes) => hvx_hmx_sys::clean(unsafe { bytes.as_ref() }),
+            None => self.pieces.iter_mut().for_each(|(_, one)| {
+                one.flush();
+                one.invalidate();
+            }),
+        };
+        // The host looks at the mailbox, and writes it, in between.
+        clean();
         self.below.clean(bytes)?;
-        meant.iter_mut().for_each(|one| one.invalidate());
+        clean();
         Ok(())
     }
 }
@@ -328,27 +338,44 @@ fn cancelling_and_the_heartbeat_need_the_mailbox_s_upkeep() {
     assert_eq!(observe(Skipped::Mailbox), (false, 0));
 }
 
+/// Copies each of `count` buffers to the next, and then the other way. Sixteen are twice the window.
+fn copies_both_ways(skipped: Skipped, count: usize) -> bool {
+    let (device, _) = incoherent(skipped);
+    let mut buffers = Vec::from_iter((0..count).map(|_| device.allocate(MIB / 8).unwrap()));
+    let vector = |slot| Tensor::new(slot, Element::F32, Shape::vector(32));
+    let mut builder = Builder::new();
+    (1..count).for_each(|slot| builder.write(Op::Copy(vector(slot - 1)), vector(slot)));
+    let mut prepared = device.prepare(builder.program().unwrap()).unwrap();
+    [1.0, 2.0].into_iter().all(|value| {
+        buffers.reverse();
+        buffers[0].write().unwrap().floats_mut().fill(value);
+        let is_copied = |one: &Buffer| one.read().unwrap().floats()[0].round() == value;
+        prepared.run(&Vec::from_iter(&buffers), &[]).is_ok() && buffers.iter().all(is_copied)
+    })
+}
+
 #[test]
-fn results_need_the_whole_cache_s_upkeep_around_a_run_and_before_a_piece_is_dropped() {
-    let is_right = |skipped, count| {
+fn a_run_s_slots_need_the_upkeep_before_it_and_its_operands_need_none() {
+    assert!(copies_both_ways(Skipped::Nothing, 2) && copies_both_ways(Skipped::After, 2));
+    assert!(!copies_both_ways(Skipped::Before, 2));
+}
+
+#[test]
+fn a_piece_leaves_the_cache_before_it_is_dropped() {
+    assert!(copies_both_ways(Skipped::Nothing, 16) && !copies_both_ways(Skipped::After, 16));
+}
+
+#[test]
+fn the_cause_of_a_stop_needs_the_upkeep_after_a_run() {
+    let is_reported = |skipped| {
         let (device, _) = incoherent(skipped);
-        // Each buffer is copied to the next. Sixteen are twice the window.
-        let buffers = Vec::from_iter((0..count).map(|_| device.allocate(MIB / 8).unwrap()));
-        let vector = |slot| Tensor::new(slot, Element::F32, Shape::vector(32));
-        let mut builder = Builder::new();
-        (1..count).for_each(|slot| builder.write(Op::Copy(vector(slot - 1)), vector(slot)));
-        let mut prepared = device.prepare(builder.program().unwrap()).unwrap();
-        [1.0, 2.0].into_iter().all(|value| {
-            buffers[0].write().unwrap().floats_mut().fill(value);
-            prepared.run(&Vec::from_iter(&buffers), &[]).unwrap();
-            let is_copied = |one: &Buffer| one.read().unwrap().floats()[0].round() == value;
-            buffers.iter().all(is_copied)
-        })
+        let buffers = [(); 2].map(|()| device.allocate(4096).unwrap());
+        buffers[1].write().unwrap().floats_mut().fill(f32::NAN);
+        let mut prepared = device.prepare(adding(1).program().unwrap()).unwrap();
+        let outcome = prepared.run(&buffers.each_ref(), &[1]);
+        matches!(outcome, Err(Error::Program(error)) if error.cause == Cause::NotFinite)
     };
-    for count in [2, 16] {
-        assert!(is_right(Skipped::Nothing, count) && !is_right(Skipped::After, count));
-    }
-    assert!(!is_right(Skipped::Before, 2));
+    assert!(is_reported(Skipped::Nothing) && !is_reported(Skipped::After));
 }
 
 #[test]

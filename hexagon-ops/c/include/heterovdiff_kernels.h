@@ -345,6 +345,17 @@ typedef struct hvd_shape {
   uint32_t channels_length;
 } hvd_shape;
 
+// An `hvd_npu` with more settings. Set `npu.size` to `sizeof(hvd_extended_npu)`, and pass `&npu`.
+typedef struct hvd_extended_npu {
+  // What every call takes.
+  struct hvd_npu npu;
+  // Non-zero makes DMA bypass the DSP's cache, which is faster. In return, flush and invalidate
+  // a buffer or scratch that the DSP has stored to before a call gets it, and a result before the
+  // DSP loads it or stores to it. Store nothing else, `plan` included, in their 128-byte lines.
+  // Otherwise results are wrong, which a host cannot show. Nothing needs it between calls.
+  size_t bypass_cache;
+} hvd_extended_npu;
+
 // Success.
 #define HVD_OK 0
 

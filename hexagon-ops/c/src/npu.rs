@@ -53,6 +53,24 @@ assert_eq_size!(Npu, [usize; 5]);
 
 impl Growing for Npu {}
 
+/// An `hvd_npu` with more settings. Set `npu.size` to `sizeof(hvd_extended_npu)`, and pass `&npu`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct ExtendedNpu {
+    /// What every call takes.
+    pub npu: Npu,
+    /// Non-zero makes DMA bypass the DSP's cache, which is faster. In return, flush and invalidate
+    /// a buffer or scratch that the DSP has stored to before a call gets it, and a result before the
+    /// DSP loads it or stores to it. Store nothing else, `plan` included, in their 128-byte lines.
+    /// Otherwise results are wrong, which a host cannot show. Nothing needs it between calls.
+    pub bypass_cache: usize,
+}
+
+assert_eq_size!(ExtendedNpu, [usize; 6]);
+
+impl Growing for ExtendedNpu {}
+
 impl Loans {
     /// Runs `kernel`, once all its other buffers are lent.
     pub(crate) fn launch(
@@ -69,7 +87,7 @@ impl Loans {
         npu: *const Npu,
         work: impl FnOnce(&Self, &mut hexagon_ops::Npu<'_>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let npu = self.growing("npu", npu)?;
+        let ExtendedNpu { npu, bypass_cache } = self.extended(npu)?;
         // Even empty VTCM must have an address, so that a null one is called that.
         let vtcm = self.write::<u8>("npu.vtcm", npu.vtcm, npu.vtcm.bytes.max(1))?;
         let pool = Pool {
@@ -78,8 +96,24 @@ impl Loans {
         };
         #[cfg(any(feature = "qemu", not(target_arch = "hexagon")))]
         let _lock = ModelLock::new(vtcm);
-        let outcome = work(&self, &mut hexagon_ops::Npu::new(vtcm, &pool));
+        let mut kernels = hexagon_ops::Npu::new(vtcm, &pool);
+        if bypass_cache != 0 {
+            // The instruction model cannot see a C caller's upkeep.
+            hvx_hmx_sys::model::declare_clean(0..usize::MAX);
+            kernels = kernels.bypassing_cache();
+        }
+        let outcome = work(&self, &mut kernels);
         pool.failure.get().map_or(outcome, Err)
+    }
+
+    fn extended(&self, npu: *const Npu) -> Result<ExtendedNpu, Failure> {
+        if self.fixed("npu", npu.cast::<usize>())? >= size_of::<ExtendedNpu>() {
+            return self.growing("npu", npu.cast());
+        }
+        Ok(ExtendedNpu {
+            npu: self.growing("npu", npu)?,
+            bypass_cache: 0,
+        })
     }
 }
 

@@ -191,7 +191,7 @@ impl<P: Platform> Session<P> {
             _ if !self.started => Err(Failure::Refused("the session has not started")),
             // SAFETY: `Platform` vouches for the address until `unmap`, which follows the removal.
             Request::Map(map) => unsafe { self.regions.add(map, || self.platform.map(map)) },
-            // The host goes past the DSP's cache. So drop what that holds of earlier requests
+            // The host and DMA go past the DSP's cache. So drop what that holds of earlier requests
             // first, and write back what this one leaves there, come what may.
             Request::Run(run, lengths) => {
                 let (window, mapper) = (&mut self.window, mapper?);

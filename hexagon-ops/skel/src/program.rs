@@ -82,7 +82,7 @@ pub(crate) fn run(
         host: &host,
     };
     let lengths: Vec<_, { limits::LENGTHS }> = lengths.iter().map(|&one| one as usize).collect();
-    let npu = &mut Npu::new(vtcm, &workers);
+    let npu = &mut Npu::new(vtcm, &workers).bypassing_cache();
     let outcome = execute(
         npu,
         work,
@@ -115,7 +115,8 @@ fn execute(
     Ok(prepared.run(npu, buffers, lengths, scratch)?)
 }
 
-/// The first `bytes`, and what follows from the next page on.
+/// The first `bytes`, and what follows from the next page on. So no cache line has both the plan,
+/// which this thread stores, and the scratch, which DMA reaches past the cache.
 fn split(work: &mut [u8], bytes: usize) -> Result<(&mut [u8], &mut [u8]), Failure> {
     let short = Failure::Buffer("work", "is too short");
     let (head, rest) = work.split_at_mut_checked(bytes).ok_or(short)?;

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 use heapless::Vec;
 use heterovdiff_layout::message::{Map, Span};
 use hexagon_ops::Ledger;
+use hvx_hmx_sys::model;
 
 use crate::Failure;
 
@@ -55,6 +56,14 @@ impl Regions {
     /// Removes any one region.
     pub(crate) fn pop(&mut self) -> Option<i32> {
         self.0.pop().map(|(map, _)| map.region)
+    }
+
+    /// Tells the instruction model that the cache holds no line of any region.
+    pub(crate) fn declare_clean(&self) {
+        for (map, start) in &self.0 {
+            let start = start.addr().get();
+            model::declare_clean(start..start + map.bytes as usize);
+        }
     }
 
     pub(crate) fn loans(&mut self) -> RegionLoans<'_> {

@@ -14,6 +14,7 @@ use core::ptr::NonNull;
 use heapless::Vec;
 use heterovdiff_layout::message::{Run, Span};
 use heterovdiff_layout::program::{Cause, limits};
+use hvx_hmx_sys::model;
 
 use crate::Failure;
 
@@ -51,6 +52,12 @@ struct Piece {
 }
 
 impl Piece {
+    /// Tells the instruction model that the cache holds none of its lines.
+    fn declare_clean(&self) {
+        let start = self.address.addr().get();
+        model::declare_clean(start..start + self.bytes.len());
+    }
+
     fn unmap(self, mapper: &mut dyn Mapper) {
         let bytes = NonNull::slice_from_raw_parts(self.address, self.bytes.len());
         // SAFETY: the window gives out addresses only of pieces that it has, and spares those in use.
@@ -95,6 +102,7 @@ impl Window {
         while total(&self.pieces) > self.budget {
             self.pieces.remove(0).unmap(mapper);
         }
+        self.pieces.iter().for_each(Piece::declare_clean);
     }
 
     /// Unmaps the pieces of one region, or of all, between runs.
@@ -193,17 +201,20 @@ impl Window {
             let fits = total(&self.pieces) <= self.budget - bytes.len() && !self.pieces.is_full();
             // The system may refuse within the budget: its space is fragmented, and has other users.
             if fits && let Some(address) = mapper.map(region, bytes.clone()) {
-                self.pieces.extend([Piece {
+                let piece = Piece {
                     region,
                     bytes,
                     address,
                     run: self.run,
-                }]);
+                };
+                // The run began with a clean cache, and only DMA has touched its operands since.
+                piece.declare_clean();
+                self.pieces.extend([piece]);
                 self.mappings += 1;
                 return Ok(());
             }
             let victim = self.victim().ok_or(short(in_use))?;
-            // What kernels wrote there must reach memory while it still has an address.
+            // No line of a piece may stay in the cache once it has no address.
             mapper.clean(None).map_err(|_| short(in_use))?;
             self.pieces.remove(victim).unmap(mapper);
         }

@@ -14,6 +14,7 @@ use crate::Failure;
 use crate::progress::Timed;
 use crate::regions::{RegionLoans, Regions};
 
+/// The cache must be clean.
 pub(crate) fn run(
     request: Request<'_>,
     regions: &mut Regions,
@@ -23,7 +24,8 @@ pub(crate) fn run(
     if let Request::Probe(probe) = request {
         return run_probe(probe, vtcm, workers);
     }
-    let npu = &mut Npu::new(vtcm, workers);
+    regions.declare_clean();
+    let npu = &mut Npu::new(vtcm, workers).bypassing_cache();
     match request {
         Request::Blocks(blocks, buffers) => run_blocks(npu, regions, &blocks, buffers, workers),
         Request::Decode(decode, records) => run_decoder(npu, regions.loans(), &decode, records),

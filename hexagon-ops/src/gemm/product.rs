@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use hvx_hmx_sys::{Tile, count};
+use hvx_hmx_sys::Tile;
 
 use super::column::{HEADROOM, LEAST_POWER, Scaling};
 use super::epilogue::{Finish, Output};
@@ -12,6 +12,7 @@ use super::plan::Extent;
 use super::stream::{GemmStream, LeftOperand};
 use crate::arena::Arena;
 use crate::npu::Threads;
+use crate::parameter::largest_power;
 use crate::pipeline::{grid_mut, pieces};
 use crate::tiled::{SIDE, Tiled, TiledMut};
 use crate::{Error, Npu, Operation};
@@ -47,7 +48,7 @@ impl Product<'_> {
                 return multiply(npu, operand, &linear, output);
             };
             // Only the factors' product has a natural size, so bring the first one's to about 1.
-            up.gain = balance(down.scales);
+            up.gain = balance(largest_power(npu, down.scales)?);
             down.gain = 1.0 / up.gain;
             let tiles = grid_mut(low_rank, input.row_tiles(), up.input_tiles());
             let mut tiles = TiledMut::new(tiles, 1);
@@ -67,12 +68,9 @@ impl Product<'_> {
     }
 }
 
-/// A power of two near the size of a product with a matrix of these scales.
-fn balance(scales: &[f32]) -> f32 {
-    const EXPONENT: u32 = 0x7F80_0000;
-    count::plain_bytes(size_of_val(scales));
-    let largest = scales.iter().map(|scale| scale.to_bits() & EXPONENT).max();
-    match f32::from_bits(largest.unwrap_or(0)) {
+/// A power of two near the size of a product with a matrix whose largest scale has this power.
+fn balance(power: f32) -> f32 {
+    match power {
         0.0 => 1.0,
         power => power.clamp(LEAST_POWER, 1.0 / LEAST_POWER) * HEADROOM,
     }

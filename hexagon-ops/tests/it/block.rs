@@ -1,13 +1,15 @@
 //! Whole blocks against FP64.
 
+use bytemuck::cast_slice_mut;
 use heterovdiff_layout::{BlockLayout, BlockShape, BlockVector, BlockWeights, Expert, Projection};
 use heterovdiff_reference::block::FloatBlock;
 use heterovdiff_reference::metrics::update_error;
 use heterovdiff_reference::{SyntheticPass, bounds};
-use hexagon_ops::{Error, Operation, block};
+use hexagon_ops::{Error, Operation, block, cast};
 use hvx_hmx_sys::count::{self, Mode};
 
-use crate::fixture::{Fixture, dirty, scale};
+use crate::cache::Behind;
+use crate::fixture::{Fixture, dirty, scale, tiles};
 
 /// The kernels' own share of an update's error: against FP64 on the quantised weights.
 const ARITHMETIC: f64 = 0.003;
@@ -98,6 +100,46 @@ fn each_rounding_keeps_the_bound() {
     for fixture in Fixture::each_rounding() {
         case.check(&fixture, 1);
     }
+}
+
+#[test]
+fn bypassing_a_cache_that_holds_only_nan_changes_no_bit_and_leaves_no_dirty_line() {
+    let case = Case::small();
+    let (mut pass, values) = (case.pass.clone(), case.pass.hidden.len());
+    let mut weights = vec![0_u32; case.layout.bytes() / 4];
+    case.float.write(cast_slice_mut(&mut weights)).unwrap();
+    let mut keys_values = dirty(block::context_bytes(case.layout.shape(), 9));
+    // The hidden state ends inside the cache line in which the scratch begins.
+    let mut memory = tiles((4 + 4 * values + case.scratch_bytes()).div_ceil(2048));
+    let memory = &mut cast_slice_mut::<_, f32>(&mut memory)[1..];
+    memory[..values].copy_from_slice(&pass.hidden);
+    {
+        let vectors = [
+            &mut pass.modulation,
+            &mut pass.rope,
+            &mut pass.context,
+            &mut pass.hidden,
+        ];
+        let [mut modulation, mut rope, mut context, mut other] =
+            vectors.map(|all| Behind::new(all));
+        let mut inputs = case.pass.inputs(case.expert);
+        (inputs.modulation, inputs.rope) = (modulation.view(), rope.view());
+        inputs.context.rows = context.view();
+        let (mut weights, mut memory) = (Behind::new(&mut weights), Behind::new(memory));
+        let weights = BlockWeights::new(&case.layout, cast_slice_mut(weights.view())).unwrap();
+        let (hidden, scratch) = memory.view().split_at_mut(values);
+        let mut keys_values = Behind::new(&mut keys_values);
+        let (keys_values, scratch) = (keys_values.view(), cast_slice_mut(scratch));
+        Fixture::bypassing().succeeds(|npu| {
+            block::project_context(npu, &weights, &inputs, keys_values, scratch)?;
+            block::forward(npu, &weights, &inputs, keys_values, hidden, scratch)?;
+            // DMA can then have all of the scratch, where the program and its plan were too.
+            cast_slice_mut(scratch)
+                .chunks_exact_mut(values)
+                .try_for_each(|to| cast::to_half(npu, (&*other.view()).into(), to.into()))
+        });
+    }
+    assert!(memory[..values] == case.run(&Fixture::default()).unwrap());
 }
 
 #[test]

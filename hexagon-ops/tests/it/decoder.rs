@@ -8,6 +8,7 @@ use hexagon_ops::{Error, Npu, decoder};
 use hvx_hmx_sys::Tile;
 use hvx_hmx_sys::count::{self, Mode};
 
+use crate::cache::Behind;
 use crate::fixture::{Fixture, scale, tiles};
 
 const WHOLE: usize = usize::MAX;
@@ -18,6 +19,7 @@ struct Kernels<'a, 'b> {
     npu: &'a mut Npu<'b>,
     weights: Vec<u32>,
     banks: Vec<Vec<Tile>>,
+    bypasses: bool,
 }
 
 impl Engine for Kernels<'_, '_> {
@@ -29,8 +31,18 @@ impl Engine for Kernels<'_, '_> {
     fn run(&mut self, steps: &[Step]) -> Result<(), EngineError> {
         let records: Vec<_> = steps.iter().map(Step::to_record).collect();
         let mut banks = Vec::from_iter(self.banks.iter_mut().map(|bank| cast_slice_mut(bank)));
-        let (records, weights) = (cast_slice(&records), cast_slice(&self.weights));
-        Ok(decoder::run(self.npu, records, weights, &mut banks)?)
+        let (records, weights) = (cast_slice(&records), cast_slice_mut(&mut self.weights));
+        if !self.bypasses {
+            return Ok(decoder::run(self.npu, records, weights, &mut banks)?);
+        }
+        let mut cached = Vec::from_iter(banks.into_iter().map(Behind::new));
+        let mut banks = Vec::from_iter(cached.iter_mut().map(Behind::view));
+        Ok(decoder::run(
+            self.npu,
+            records,
+            Behind::new(weights).view(),
+            &mut banks,
+        )?)
     }
 
     fn read(&mut self, source: Buffer) -> Result<&[u8], EngineError> {
@@ -47,6 +59,7 @@ fn decode(fixture: Fixture, case: &Case, band_rows: usize) -> Result<Vec<f32>, D
             npu,
             weights: case.region(),
             banks: banks.collect(),
+            bypasses: fixture.bypasses,
         };
         case.decode(&plan, &mut kernels)
     })
@@ -83,6 +96,14 @@ fn workers_strips_and_panels_change_no_bit() {
     for fixture in Fixture::each_machine().step_by(3).chain(cramped) {
         let found = decode(fixture, &case, WHOLE).unwrap();
         assert!(found == usual, "{fixture:?}");
+    }
+}
+
+#[test]
+fn bypassing_a_cache_that_holds_only_nan_changes_no_bit() {
+    for case in (0..6).map(|seed| Case::random(seed).rounded()) {
+        let decode = |fixture| decode(fixture, &case, WHOLE).unwrap();
+        assert!(decode(Fixture::bypassing()) == decode(Fixture::default()));
     }
 }
 

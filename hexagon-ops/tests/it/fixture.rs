@@ -14,6 +14,8 @@ pub struct Fixture {
     pub workers: usize,
     pub vtcm: usize,
     pub settings: Settings,
+    /// Whether DMA bypasses the cache. All memory must then be [`Behind`](crate::cache::Behind) one.
+    pub bypasses: bool,
 }
 
 impl Default for Fixture {
@@ -22,6 +24,7 @@ impl Default for Fixture {
             workers: 0,
             vtcm: 8 << 20,
             settings: Settings::DEFAULT,
+            bypasses: false,
         }
     }
 }
@@ -30,6 +33,13 @@ impl Fixture {
     pub fn with_vtcm(vtcm: usize) -> Self {
         Self {
             vtcm,
+            ..Self::default()
+        }
+    }
+
+    pub fn bypassing() -> Self {
+        Self {
+            bypasses: true,
             ..Self::default()
         }
     }
@@ -52,14 +62,19 @@ impl Fixture {
             workers,
             vtcm,
             settings,
+            ..Self::default()
         })
     }
 
     pub fn run<T>(&self, kernel: impl FnOnce(&mut Npu<'_>) -> T) -> T {
         // An odd start shows that size queries allow for alignment.
         let mut vtcm = Vtcm::new(self.vtcm + 1);
-        self.settings
-            .apply(|| kernel(&mut Npu::new(&mut vtcm.lock()[1..], self)))
+        let mut vtcm = vtcm.lock();
+        let mut npu = Npu::new(&mut vtcm[1..], self);
+        if self.bypasses {
+            npu = npu.bypassing_cache();
+        }
+        self.settings.apply(|| kernel(&mut npu))
     }
 
     /// Runs kernels that must succeed.

@@ -2,6 +2,7 @@
 
 mod attention;
 mod block;
+mod cache;
 mod cast;
 mod decoder;
 mod dequant;

@@ -10,8 +10,9 @@ use hexagon_ops::layout::tile;
 use hexagon_ops::program::{self, Buffer, Buffers, Prepared};
 use hexagon_ops::{Npu, Operation, Serial, Workers};
 use hvx_hmx_sys::count::{self, Mode, Queued};
-use hvx_hmx_sys::model::Vtcm;
+use hvx_hmx_sys::model::{Vtcm, declare_clean};
 
+use crate::cache::Behind;
 use crate::fixture::{Fixture, dirty};
 
 fn writable<'a>(buffers: &'a mut [&mut [u8]]) -> Vec<Buffer<'a>> {
@@ -60,6 +61,25 @@ fn every_conformance_case_passes_under_each_rounding() {
         ..least_vtcm()
     });
     assert_all(fixtures.flat_map(|fixture| cases.iter().map(move |case| check(fixture, case))));
+}
+
+#[test]
+fn every_conformance_case_passes_past_a_cache_that_holds_only_nan() {
+    let run = |program: Program<'_>, buffers: &mut [&mut [u8]], lengths: &[usize]| {
+        let mut plan = dirty(program::plan_bytes(program));
+        let prepared = Prepared::new(program, &mut plan)?;
+        let mut scratch = dirty(prepared.scratch_bytes());
+        let mut scratch = Behind::new(&mut scratch);
+        let mut cached = Vec::from_iter(buffers.iter_mut().map(|all| Behind::new(all)));
+        let mut views = Vec::from_iter(cached.iter_mut().map(|all| Buffer::writable(all.view())));
+        Fixture::bypassing()
+            .run(|npu| prepared.run(npu, &mut &mut views[..], lengths, scratch.view()))
+    };
+    for case in conformance(Engine::Npu) {
+        if let Err(fault) = case.check(Engine::Npu, run) {
+            panic!("{}: {fault}", case.name());
+        }
+    }
 }
 
 #[test]
@@ -268,6 +288,25 @@ fn kernels(program: Program<'_>, lengths: &[usize]) -> Vec<(Operation, Work)> {
         count::record(Mode::Dry, || run_on(npu, program, buffers, lengths)).unwrap();
     });
     log.0.into_inner()
+}
+
+#[test]
+fn every_copy_bypasses_the_cache_if_that_was_asked_for_and_otherwise_none() {
+    let builder = llama(1, 64);
+    let program = builder.program().unwrap();
+    for fixture in [Fixture::default(), Fixture::bypassing()] {
+        with_zeros(program, |buffers| {
+            declare_clean(0..usize::MAX);
+            let run = || fixture.succeeds(|npu| run_on(npu, program, buffers, &[64, 64]));
+            count::record(Mode::Dry, run);
+        });
+        let queued = count::take().queued;
+        let cached = queued.iter().any(|one| matches!(one, Queued::Dma(_)));
+        let bypassing = queued
+            .iter()
+            .any(|one| matches!(one, Queued::BypassingDma(_)));
+        assert_eq!((cached, bypassing), (!fixture.bypasses, fixture.bypasses));
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use half::f16;
 use super::Samples;
 use crate::model::product::{self, Columns};
 use crate::model::{lanes, settings};
-use crate::{Bias, Descriptor, Dma, Hmx, Tile, Transfer, Vector};
+use crate::{Bias, Descriptor, Dma, Hmx, Tile, Transfer, Vector, clean, fence};
 
 const DEPTH: usize = 3;
 
@@ -18,9 +18,18 @@ pub struct Behaviour {
 
 /// Every behaviour that can be probed.
 pub const BEHAVIOURS: &[Behaviour] = &[
-    Behaviour::exact("DMA of one run", |samples, vtcm| copy(samples, vtcm, 1, 1)),
-    Behaviour::exact("DMA of rows", |samples, vtcm| copy(samples, vtcm, 5, 5)),
-    Behaviour::exact("DMA of a chain", |samples, vtcm| copy(samples, vtcm, 4, 2)),
+    Behaviour::exact("DMA of one run", |samples, vtcm| {
+        copy(samples, vtcm, [1, 1], false)
+    }),
+    Behaviour::exact("DMA of rows", |samples, vtcm| {
+        copy(samples, vtcm, [5, 5], false)
+    }),
+    Behaviour::exact("DMA of a chain", |samples, vtcm| {
+        copy(samples, vtcm, [4, 2], false)
+    }),
+    Behaviour::exact("DMA past the cache", |samples, vtcm| {
+        copy(samples, vtcm, [4, 2], true)
+    }),
     Behaviour::exact("HMX product", |samples, vtcm| {
         product(samples, vtcm, [small, small])
     }),
@@ -126,9 +135,10 @@ fn multiply(
     let (activations, weights) = operands[..2 * DEPTH].split_at_mut(DEPTH);
     let mut accumulators = [[0.0; 32]; 32];
     for (activation, weight) in activations.iter_mut().zip(&mut *weights) {
-        activation.0.fill_with(|| vector(samples, values[0]));
-        weight.0.fill_with(|| vector(samples, values[1]));
-        product::accumulate(&mut accumulators, activation, weight, settings().hmx);
+        let drawn = values.map(|value| Tile([(); 16].map(|()| vector(samples, value))));
+        product::accumulate(&mut accumulators, &drawn[0], &drawn[1], settings().hmx);
+        move_vectors(&drawn[0].0, &mut activation.0);
+        move_vectors(&drawn[1].0, &mut weight.0);
     }
     let mut expected = [Vector::zero(); 16];
     let (columns, least) = (Columns::new(&bias), -product::LARGEST);
@@ -141,25 +151,50 @@ fn multiply(
     );
 
     let [slot, ..] = bytemuck::cast_mut::<Tile, [Bias; 8]>(slot);
-    *slot = bias;
+    move_vectors(
+        &[bias.low, bias.high],
+        bytemuck::cast_mut::<_, [Vector; 2]>(slot),
+    );
     let mut hmx = Hmx::new();
     hmx.bias(slot);
     hmx.accumulate(activations, weights);
     hmx.store(result);
     hmx.wait();
+    let mut found = [Vector::zero(); 16];
+    move_vectors(&result.0, &mut found);
     // Zeros of either sign are equal.
-    bytemuck::cast_ref::<_, [f16; 1024]>(&result.0)
-        == bytemuck::cast_ref::<_, [f16; 1024]>(&expected)
+    bytemuck::cast_ref::<_, [f16; 1024]>(&found) == bytemuck::cast_ref::<_, [f16; 1024]>(&expected)
+}
+
+/// Copies into or out of VTCM with HVX, as kernels do: scalar accesses may linger in the L1 cache.
+fn move_vectors(from: &[Vector], to: &mut [Vector]) {
+    for (from, to) in from.iter().zip(to) {
+        // SAFETY: both are references. Being volatile, the accesses stay whole vectors.
+        unsafe { core::ptr::write_volatile(to, core::ptr::read_volatile(from)) };
+    }
+    fence();
 }
 
 /// Copies `rows` rows into VTCM and back out, to another stride each time, `each` to a descriptor.
-fn copy(samples: &mut Samples, vtcm: &mut [Tile], rows: usize, each: usize) -> bool {
+fn copy(
+    samples: &mut Samples,
+    vtcm: &mut [Tile],
+    [rows, each]: [usize; 2],
+    bypasses: bool,
+) -> bool {
     const STRIDES: [usize; 3] = [200, 256, 300];
     let row_bytes = 1 + samples.word() as usize % STRIDES[0];
-    let (from, mut to) = ([(); 1024].map(|()| samples.word() as u8), [0u8; 1536]);
+    // As vectors, they share no cache line with the rest of the stack.
+    let (mut from, mut to) = ([(); 8].map(|()| samples.vector()), [Vector::zero(); 12]);
+    let [from, to] = [&mut from[..], &mut to].map(bytemuck::cast_slice_mut::<_, u8>);
     let vtcm: &mut [u8] = bytemuck::cast_slice_mut(vtcm);
     let (middle, mut descriptors) = (vtcm.as_mut_ptr(), [Descriptor::EMPTY; 2]);
     let mut dma = Dma::new(&mut descriptors, middle.addr()..middle.addr() + vtcm.len());
+    if bypasses {
+        dma = dma.bypassing_cache();
+        clean(from);
+        clean(to);
+    }
     let legs = [(from.as_ptr(), middle), (middle, to.as_mut_ptr())];
     for (leg, (from, to)) in legs.into_iter().enumerate() {
         for row in (0..rows).step_by(each) {
@@ -174,7 +209,11 @@ fn copy(samples: &mut Samples, vtcm: &mut [Tile], rows: usize, each: usize) -> b
             // SAFETY: five rows fit each buffer, and nothing else uses them before the wait.
             unsafe { dma.start(transfer) };
         }
+        dma.poll();
         dma.wait();
+    }
+    if bypasses {
+        clean(to);
     }
     to.iter().enumerate().all(|(at, &byte)| {
         let (row, column) = (at / STRIDES[2], at % STRIDES[2]);

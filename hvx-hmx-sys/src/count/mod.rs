@@ -36,7 +36,8 @@ cfg_select! {
             false
         }
 
-        pub(crate) fn dma(_: usize) {}
+        pub(crate) fn dma(_: usize, _: bool) {}
+        pub(crate) fn dma_poll() {}
         pub(crate) fn dma_wait() {}
         pub(crate) fn extract() {}
         pub(crate) fn hmx(_: usize, _: u64, _: u64) {}
@@ -45,6 +46,6 @@ cfg_select! {
     _ => {
         mod recorder;
         pub use recorder::{Counts, HmxWork, Loop, Mode, Queued, hot, is_dry, plain_bytes, record, take};
-        pub(crate) use recorder::{dma, dma_wait, extract, hmx, hmx_split, instruction};
+        pub(crate) use recorder::{dma, dma_poll, dma_wait, extract, hmx, hmx_split, instruction};
     }
 }

@@ -126,8 +126,16 @@ pub(crate) fn extract() {
     add(|counts| counts.extracts += 1);
 }
 
-pub(crate) fn dma(bytes: usize) {
-    add(|counts| counts.queued.push(Queued::Dma(bytes as u64)));
+pub(crate) fn dma(bytes: usize, bypasses: bool) {
+    let queued = match bypasses {
+        true => Queued::BypassingDma(bytes as u64),
+        false => Queued::Dma(bytes as u64),
+    };
+    add(|counts| counts.queued.push(queued));
+}
+
+pub(crate) fn dma_poll() {
+    add_to_hmx(|run| run.polls += 1);
 }
 
 pub(crate) fn dma_wait() {

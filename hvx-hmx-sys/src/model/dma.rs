@@ -3,8 +3,12 @@
 use core::ops::Range;
 use core::ptr::null_mut;
 
+use super::bypass::Access;
+#[cfg(not(target_arch = "hexagon"))]
+use super::cache::View;
 use super::state::{Units, with_units};
 use super::{Completion, poison, settings};
+use crate::dma::RUNNING;
 use crate::{Descriptor, Transfer, count};
 
 /// The chain of descriptors that have been started and not waited for.
@@ -85,6 +89,46 @@ fn decode(descriptor: &Descriptor) -> Transfer {
     }
 }
 
+/// The copy that a descriptor makes: past the cache, a `CachedRegion` is its shared memory.
+fn reached(descriptor: &Descriptor) -> Transfer {
+    let transfer = decode(descriptor);
+    let end = |address: *const u8, _flag: u32| {
+        #[cfg(not(target_arch = "hexagon"))]
+        if descriptor.control & _flag != 0
+            && let Some(view) = View::around(address)
+        {
+            return view.behind(address);
+        }
+        address.cast_mut()
+    };
+    Transfer {
+        from: end(transfer.from, Descriptor::BYPASS_FROM),
+        to: end(transfer.to, Descriptor::BYPASS_TO),
+        ..transfer
+    }
+}
+
+/// Holds one end of a copy to the rules of the cache.
+unsafe fn admit(units: &mut Units, transfer: &Transfer, access: Access) {
+    let (start, stride) = match access.writes {
+        true => (transfer.to.cast_const(), transfer.to_stride),
+        false => (transfer.from, transfer.from_stride),
+    };
+    #[cfg(not(target_arch = "hexagon"))]
+    if let Some(view) = View::around(start) {
+        for row in (0..transfer.rows).filter(|_| access.bypasses) {
+            let row = start.wrapping_add(row * stride);
+            // SAFETY: whoever started the copy vouches for its rows.
+            unsafe { view.bypass(row, transfer.row_bytes, access.writes) };
+        }
+        return;
+    }
+    if units.hmx.is_outside_vtcm(start.addr()) {
+        let end = start.addr() + (transfer.rows - 1) * stride + transfer.row_bytes;
+        units.cache.admit(&(start.addr()..end), access);
+    }
+}
+
 /// Calls `work` on the source and destination of each row, unless this is a dry run.
 fn each_row(transfer: &Transfer, work: impl Fn(*const u8, *mut u8)) {
     if !count::is_dry() {
@@ -98,7 +142,7 @@ unsafe fn finish(descriptor: *mut Descriptor) {
     // SAFETY: whoever started the descriptor vouches for it and for its rows.
     unsafe {
         if (*descriptor).control & Descriptor::DONE == 0 {
-            let transfer = decode(&*descriptor);
+            let transfer = reached(&*descriptor);
             each_row(&transfer, |from, to| to.copy_from(from, transfer.row_bytes));
             (*descriptor).control |= Descriptor::DONE;
         }
@@ -113,28 +157,25 @@ unsafe fn issue(units: &mut Units, descriptor: *mut Descriptor) {
         transfer.rows > 0 && transfer.row_bytes > 0,
         "a DMA transfer is empty"
     );
-    for (flag, address) in [
-        (Descriptor::BYPASS_FROM, transfer.from.addr()),
-        (Descriptor::BYPASS_TO, transfer.to.addr()),
-    ] {
-        let stale = control & flag != 0 && units.hmx.is_outside_vtcm(address);
-        assert!(
-            !stale,
-            "DMA bypasses the cache outside VTCM, where it may hold newer lines"
-        );
+    let bypasses = [Descriptor::BYPASS_FROM, Descriptor::BYPASS_TO].map(|flag| control & flag != 0);
+    for (bypasses, writes) in bypasses.into_iter().zip([false, true]) {
+        // SAFETY: the caller vouches for the rows.
+        unsafe { admit(units, &transfer, Access { bypasses, writes }) };
     }
     for tile in units.hmx.unfinished() {
         let early = touches(&transfer, transfer.from, transfer.from_stride, &tile)
             || touches(&transfer, transfer.to, transfer.to_stride, &tile);
         assert!(!early, "DMA touches an HMX result before it was waited for");
     }
-    count::dma(transfer.rows * transfer.row_bytes);
+    count::dma(transfer.rows * transfer.row_bytes, bypasses == [true; 2]);
     units.dma.tail = descriptor;
     // SAFETY: the caller vouches for the rows.
     unsafe {
         match settings().completion {
             Completion::Immediate => finish(descriptor),
-            _ => each_row(&transfer, |_, to| poison::fill(to, transfer.row_bytes)),
+            _ => each_row(&reached(&*descriptor), |_, to| {
+                poison::fill(to, transfer.row_bytes)
+            }),
         }
     }
 }
@@ -173,6 +214,16 @@ pub unsafe fn dma_link(tail: *mut Descriptor, next: *mut Descriptor) {
             (*tail).next = next;
         }
     });
+}
+
+/// `dmpoll`: returns the status. Copies that finish only when they are waited for are running.
+pub fn dma_poll() -> u32 {
+    count::dma_poll();
+    let is_idle = with_units(|units| units.dma.head.is_null());
+    match is_idle || settings().completion == Completion::Immediate {
+        true => 0,
+        false => RUNNING,
+    }
 }
 
 /// `dmwait`: returns the status, which is 0 for idle.

@@ -114,7 +114,10 @@ pub unsafe fn lock_hmx(start: *mut u8, bytes: usize) {
 
 /// Gives the HMX lock back. Stores that were never waited for are lost.
 pub fn unlock_hmx() {
-    with_units(|Units { hmx, .. }| (hmx.vtcm, hmx.destinations) = (0..0, zeroed()));
+    with_units(|Units { hmx, cache, .. }| {
+        (hmx.vtcm, hmx.destinations) = (0..0, zeroed());
+        cache.forget();
+    });
 }
 
 /// `mxclracc.hf`.

@@ -1,11 +1,13 @@
 //! The instruction model, and the choices that public sources leave open.
 //!
 //! It is strict: it panics on an HMX operand that is misaligned, outside VTCM or across a
-//! 1 MiB line, on HMX without its lock, and on reading a DMA or HMX result early.
+//! 1 MiB line, on HMX without its lock, on reading a DMA or HMX result early, and on DMA that
+//! bypasses the cache over lines that may be dirty.
 //!
 //! On a host each thread is a DSP of its own, with its own HMX, DMA engine and [`Settings`]. On
 //! Hexagon there is one of each, and nothing is allocated.
 
+mod bypass;
 #[cfg(not(target_arch = "hexagon"))]
 mod cache;
 pub(crate) mod cpu;
@@ -13,6 +15,7 @@ mod dma;
 pub(crate) mod fp16;
 mod hmx;
 pub(crate) mod lanes;
+mod lines;
 pub(crate) mod poison;
 pub(crate) mod product;
 pub(crate) mod qfloat;
@@ -21,6 +24,7 @@ mod state;
 #[cfg(not(target_arch = "hexagon"))]
 mod vtcm;
 
+pub use bypass::declare_clean;
 #[cfg(not(target_arch = "hexagon"))]
 pub use cache::CachedRegion;
 pub use hmx::{lock_hmx, unlock_hmx};
@@ -30,7 +34,7 @@ pub use vtcm::{Locked, Vtcm};
 
 /// A function for each of [`crate::units`].
 pub(crate) mod units {
-    pub(crate) use super::{dma::*, hmx::*};
+    pub(crate) use super::{bypass::*, dma::*, hmx::*};
 }
 
 /// How a qfloat sum or product is rounded.

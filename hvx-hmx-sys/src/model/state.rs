@@ -1,6 +1,7 @@
 //! Where the instruction model keeps its state.
 
 use super::Settings;
+use super::bypass::CacheState;
 use super::dma::DmaState;
 use super::hmx::HmxState;
 
@@ -8,12 +9,14 @@ use super::hmx::HmxState;
 pub(super) struct Units {
     pub(super) hmx: HmxState,
     pub(super) dma: DmaState,
+    pub(super) cache: CacheState,
 }
 
 impl Units {
     const IDLE: Self = Self {
         hmx: HmxState::IDLE,
         dma: DmaState::IDLE,
+        cache: CacheState::UNKNOWN,
     };
 }
 

@@ -1,6 +1,7 @@
 #![allow(unsafe_code)]
 
-use hvx_hmx_sys::model::{Settings, Vtcm};
+use hvx_hmx_sys::count::{self, Mode, Queued};
+use hvx_hmx_sys::model::Settings;
 use hvx_hmx_sys::{Descriptor, Dma, Transfer, Vector, hvx};
 
 use crate::{assert_refused, property};
@@ -85,11 +86,25 @@ fn an_early_read_is_refused() {
 }
 
 #[test]
-fn bypassing_the_cache_outside_vtcm_is_refused() {
-    let mut vtcm = Vtcm::new(4096);
-    let _locked = vtcm.lock();
-    let (from, mut to) = (Vector::zero(), Vector::zero());
-    let mut descriptors = [Descriptor::EMPTY];
-    let mut dma = Dma::new(&mut descriptors, 0..usize::MAX);
-    assert_refused("bypasses the cache", || start(&mut dma, &from, &raw mut to));
+fn a_poll_is_issued_only_while_a_copy_may_be_in_flight() {
+    let polls = |settings: Settings| {
+        let (from, mut to) = (Vector::zero(), Vector::zero());
+        let mut descriptors = [Descriptor::EMPTY];
+        let mut dma = Dma::new(&mut descriptors, 0..0);
+        let work = || {
+            dma.poll();
+            start(&mut dma, &from, &raw mut to);
+            (0..3).for_each(|_| dma.poll());
+            dma.wait();
+            dma.poll();
+        };
+        settings.apply(|| count::record(Mode::Real, work));
+        let polls = count::take().queued.into_iter().map(|one| match one {
+            Queued::Hmx(run) => run.polls,
+            _ => 0,
+        });
+        polls.sum::<u64>()
+    };
+    // A poll that finds the engine idle is the last.
+    assert_eq!(Settings::completions().map(polls), [1, 3, 3]);
 }

@@ -1,5 +1,6 @@
 //! The instruction model against plain arithmetic, and each of its rules against a planted fault.
 
+mod bypass;
 mod cache;
 mod count;
 mod dma;

@@ -6,7 +6,7 @@ use heterovdiff_layout::{BlockLayout, BlockShape, Expert, QuantMatrix};
 use hexagon_ops::half::f16;
 use hexagon_ops::hvx_hmx_sys::Tile;
 use hexagon_ops::hvx_hmx_sys::count::{self, Mode};
-use hexagon_ops::hvx_hmx_sys::model::Vtcm;
+use hexagon_ops::hvx_hmx_sys::model::{Vtcm, declare_clean};
 use hexagon_ops::program::{Buffer, Prepared, plan_bytes};
 use hexagon_ops::{Error, Grid, GridMut, Npu, Workers, block, cast, convert, dequant, exp2};
 
@@ -39,7 +39,10 @@ pub fn counted<E: Into<anyhow::Error>>(
 ) -> anyhow::Result<()> {
     let mut vtcm = Vtcm::new(VTCM_BYTES);
     let mut vtcm = vtcm.lock();
-    count::record(mode, || kernel(&mut Npu::new(&mut vtcm, workers))).map_err(Into::into)
+    // As the DSP library runs them, after it has cleaned the cache.
+    declare_clean(0..usize::MAX);
+    let npu = &mut Npu::new(&mut vtcm, workers).bypassing_cache();
+    count::record(mode, || kernel(npu)).map_err(Into::into)
 }
 
 /// Runs `program` on pages of zeros, which a dry run never touches.

@@ -31,6 +31,7 @@ fn is_for_a_unit(instruction: &Instruction) -> bool {
     let text = &instruction.text;
     instruction.is_hmx()
         || text.starts_with("dm")
+        || text.starts_with("dccleaninva(")
         || text.contains("= dm") && !text.contains('(')
         || text.starts_with("release(")
 }

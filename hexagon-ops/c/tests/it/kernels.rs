@@ -155,3 +155,22 @@ fn dequantised_tiles_equal_converted_ones() {
         }
     }
 }
+
+#[test]
+fn an_extended_npu_asks_for_dma_past_the_cache() {
+    use hexagon_ops::hvx_hmx_sys::count::{self, Mode, Queued};
+    let memory = &mut Memory::default();
+    let (npu, args, _) = gemm(memory, [HVD_F32, HVD_F32]);
+    for bypass_cache in [0, 1] {
+        let mut extended: ExtendedNpu = unsafe { mem::zeroed() };
+        (extended.npu, extended.bypass_cache) = (npu, bypass_cache);
+        extended.npu.size = size_of::<ExtendedNpu>();
+        let call = |message| unsafe { hvd_gemm((&raw const extended).cast(), &args, message) };
+        count::record(Mode::Real, || succeeds(call));
+        let is_cached = |one: &Queued| matches!(one, Queued::Dma(_));
+        assert_eq!(
+            count::take().queued.iter().any(is_cached),
+            bypass_cache == 0
+        );
+    }
+}

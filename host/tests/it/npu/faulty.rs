@@ -29,6 +29,8 @@ struct Cached {
     regions: BTreeMap<i32, CachedRegion>,
     fault: Arc<Mutex<Option<Fault>>>,
     has_run: bool,
+    /// Lines on which the cache and memory disagreed as a kernel began, or as a region was dropped.
+    stale_lines: Arc<Mutex<usize>>,
 }
 
 impl Borrow<Machine> for Cached {
@@ -56,7 +58,9 @@ unsafe impl Platform for Cached {
     }
 
     fn unmap(&mut self, region: i32) {
-        self.regions.remove(&region);
+        if let Some(mut region) = self.regions.remove(&region) {
+            *lock(&self.stale_lines) += region.stale_lines();
+        }
     }
 
     fn clean_caches(&mut self) -> Result<(), Failure> {
@@ -74,6 +78,8 @@ unsafe impl Platform for Cached {
 
     fn lead(&mut self, task: &mut Task<'_>) -> Result<(), Failure> {
         self.has_run = true;
+        let stale = self.regions.values_mut().map(CachedRegion::stale_lines);
+        *lock(&self.stale_lines) += stale.sum::<usize>();
         let fault = *lock(&self.fault);
         self.machine
             .lead(&mut |vtcm, workers| task(vtcm, &Planted(workers, fault)))
@@ -105,13 +111,14 @@ impl Workers for Planted<'_> {
 }
 
 /// The fault begins once the session has started.
-fn faulty(planted: Option<Fault>) -> Npu {
+fn faulty(planted: Option<Fault>, stale_lines: Arc<Mutex<usize>>) -> Npu {
     let (machine, fault) = (Machine::new(4, MODEL_VTCM_BYTES), Arc::default());
     let cached = Cached {
         machine,
         regions: BTreeMap::new(),
         fault: Arc::clone(&fault),
         has_run: false,
+        stale_lines,
     };
     let link = Link::new(Model::new(cached));
     let npu = session::Npu::start(link, Arc::new(Memfd), Backend::Model, None).unwrap();
@@ -120,18 +127,25 @@ fn faulty(planted: Option<Fault>) -> Npu {
 }
 
 #[test]
-fn pinned_regions_need_the_cache_upkeep_on_both_sides_of_a_request() {
-    let results = |npu: Npu| [1.0, 2.0].map(|value| npu.cast(&[value; 64]).ok());
-    let expected = results(model());
-    assert!(results(faulty(None)) == expected);
-    assert!(results(faulty(Some(Fault::NoUpkeepBefore))) != expected);
-    assert!(results(faulty(Some(Fault::NoUpkeepAfter))) != expected);
+fn the_upkeep_on_both_sides_of_a_request_leaves_no_stale_line_of_a_pinned_region() {
+    let results = |npu: Npu| [1.0, 2.0].map(|value| npu.cast(&[value; 64]).unwrap());
+    let is_stale = |fault| {
+        let stale_lines = Arc::default();
+        // DMA bypasses the cache, so even those lines change no result.
+        assert!(results(faulty(fault, Arc::clone(&stale_lines))) == results(model()));
+        *lock(&stale_lines) > 0
+    };
+    assert!(!is_stale(None));
+    assert!(is_stale(Some(Fault::NoUpkeepBefore)) && is_stale(Some(Fault::NoUpkeepAfter)));
 }
 
 #[test]
 fn a_panic_names_its_operation_and_ends_the_session() {
     for fault in [Fault::PanicInJob, Fault::PanicInLead] {
-        let (mut executor, pass) = (executor(&faulty(Some(fault))), pass(33, 5, 1));
+        let (mut executor, pass) = (
+            executor(&faulty(Some(fault), Arc::default())),
+            pass(33, 5, 1),
+        );
         let mut error = || run(&mut executor, &pass, Expert::Detail).unwrap_err();
         let first = "the NPU failed: running block 0: context projection panicked: planted";
         assert_eq!(error().to_string(), first);

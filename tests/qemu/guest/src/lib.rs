@@ -19,3 +19,6 @@ mod server;
 #[cfg(target_arch = "hexagon")]
 mod services;
 pub mod wire;
+
+#[cfg(target_arch = "hexagon")]
+pub use regions::each_mapping;

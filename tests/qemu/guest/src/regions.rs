@@ -1,5 +1,7 @@
 //! The host's regions: those that it has mapped whole, and those of which the library maps pieces.
 
+use core::ops::Range;
+
 use heapless::{LinearMap, Vec};
 use hexagon_sdk_sys::{AEE_EBADPARM, AEE_ENOMEMORY};
 use spin::mutex::SpinMutex;
@@ -13,6 +15,13 @@ pub static REGIONS: SpinMutex<Regions> = SpinMutex::new(Regions {
     offered: LinearMap::new(),
     mappings: Vec::new(),
 });
+
+/// Gives `visit` the addresses of each part of the host's memory that is mapped.
+pub fn each_mapping(visit: impl Fn(Range<usize>)) {
+    for one in &REGIONS.lock().mappings {
+        visit(one.address..one.address + one.bytes);
+    }
+}
 
 pub struct Regions {
     /// The most bytes that can be mapped at once.

@@ -13,13 +13,12 @@ mod execute;
 mod services;
 
 use bytemuck::{Pod, Zeroable};
-#[cfg(target_arch = "hexagon")]
-use heterovdiff_guest as _;
 use hvx_hmx_sys::Vector;
 use hvx_hmx_sys::raw::Register;
 
 /// The imports that the instruction model must hear of. Each has a wrapper here, `opcode_NAME`.
-pub const WRAPPED_IMPORTS: [&str; 4] = [
+pub const WRAPPED_IMPORTS: [&str; 5] = [
+    "HAP_mmap",
     "compute_resource_attr_get_vtcm_ptr_v2",
     "compute_resource_hmx_lock",
     "compute_resource_hmx_unlock",

@@ -1,7 +1,7 @@
 //! Wrappers for [`crate::WRAPPED_IMPORTS`].
 
 use core::arch::asm;
-use core::ffi::{c_int, c_void};
+use core::ffi::{c_int, c_long, c_void};
 use core::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
 
 use hvx_hmx_sys::model::{self, Completion};
@@ -17,6 +17,14 @@ static VTCM_BYTES: AtomicUsize = AtomicUsize::new(0);
 static STARTING: SpinMutex<Option<Main>> = SpinMutex::new(None);
 
 unsafe extern "C" {
+    fn HAP_mmap(
+        fixed: *mut c_void,
+        len: c_int,
+        protection: c_int,
+        flags: c_int,
+        region: c_int,
+        offset: c_long,
+    ) -> *mut c_void;
     fn compute_resource_attr_get_vtcm_ptr_v2(
         attributes: *mut c_void,
         start: &mut *mut u8,
@@ -30,6 +38,21 @@ unsafe extern "C" {
         main: Main,
         argument: *mut c_void,
     ) -> c_int;
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn opcode_HAP_mmap(
+    fixed: *mut c_void,
+    len: c_int,
+    protection: c_int,
+    flags: c_int,
+    region: c_int,
+    offset: c_long,
+) -> *mut c_void {
+    // SAFETY: the arguments are the library's own.
+    let address = unsafe { HAP_mmap(fixed, len, protection, flags, region, offset) };
+    model::declare_clean(address.addr()..address.addr().saturating_add(len as usize));
+    address
 }
 
 #[unsafe(no_mangle)]
@@ -55,6 +78,8 @@ extern "C" fn opcode_compute_resource_hmx_lock(id: u32) -> c_int {
         model::set_settings(settings);
         // SAFETY: the guest keeps VTCM until HMX is unlocked.
         unsafe { model::lock_hmx(VTCM_START.load(SeqCst), VTCM_BYTES.load(SeqCst)) };
+        // A request begins with a clean cache. DMA may bypass it for the host's memory, and no other.
+        heterovdiff_guest::each_mapping(model::declare_clean);
     }
     status
 }
