@@ -8,6 +8,7 @@ mod folder;
 mod partial;
 mod place;
 mod staging;
+mod text;
 
 use std::{
     fs::File,
@@ -24,6 +25,7 @@ use rustix::fs::{Mode, OFlags};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 pub use staging::StagedFile;
+pub use text::decode_text;
 
 /// What a PNG or safetensors file calls its recipe.
 pub const RECIPE_KEY: &str = "recipe";

@@ -7,7 +7,6 @@ mod json;
 mod location;
 mod output;
 mod tensors;
-mod text;
 mod watch;
 
 pub(crate) use blob::Blob;
@@ -19,4 +18,7 @@ pub(crate) use json::Settings;
 pub(crate) use location::Location;
 pub(crate) use output::Output;
 pub(crate) use tensors::Tensors;
-pub(crate) use text::decode_text;
+
+pub(crate) fn decode_text(label: &str, bytes: &[u8]) -> crate::Result<String> {
+    heterovdiff_files::decode_text(label, bytes).map_err(crate::Error::invalid)
+}

@@ -1,9 +1,11 @@
 //! Text files as editors save them.
 
-use crate::{Error, Result};
+use std::io::Result;
+
+use crate::refuse;
 
 /// Decodes UTF-8, UTF-16 or UTF-32, and drops the byte-order mark.
-pub(crate) fn decode_text(label: &str, bytes: &[u8]) -> Result<String> {
+pub fn decode_text(label: &str, bytes: &[u8]) -> Result<String> {
     let text = match bytes {
         [0xff, 0xfe, 0, 0, rest @ ..] => utf32(rest, u32::from_le_bytes),
         [0, 0, 0xfe, 0xff, rest @ ..] => utf32(rest, u32::from_be_bytes),
@@ -12,8 +14,10 @@ pub(crate) fn decode_text(label: &str, bytes: &[u8]) -> Result<String> {
         _ if bytes.contains(&0) => unmarked_utf16(bytes),
         _ => return utf8(label, bytes),
     };
-    text.filter(|text| !text.contains('\0'))
-        .ok_or_else(|| Error::invalid(format!("{label} is not text; save it as UTF-8")))
+    match text {
+        Some(text) if !text.contains('\0') => Ok(text),
+        _ => refuse(format!("{label} is not text; save it as UTF-8")),
+    }
 }
 
 fn utf8(label: &str, bytes: &[u8]) -> Result<String> {
@@ -23,10 +27,10 @@ fn utf8(label: &str, bytes: &[u8]) -> Result<String> {
         Err(error) => {
             let before = &bytes[..error.valid_up_to()];
             let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-            bail!(
+            refuse(format!(
                 "{label}, line {line}: byte {:#04x} is not UTF-8; save the file as UTF-8 or UTF-16",
                 bytes[before.len()]
-            )
+            ))
         }
     }
 }
