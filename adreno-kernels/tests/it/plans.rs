@@ -1,6 +1,6 @@
 //! Plans of the real size, which need no device.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::{env, fs};
 
@@ -8,7 +8,7 @@ use adreno_kernels::{
     Argument, Attention, Block, DotProduct, Element, Gemm, Kernels, Mixing, Plan, Profile, Tensor,
     Traffic,
 };
-use heterovdiff_layout::{BlockLayout, BlockShape, Expert, MatrixLayout};
+use heterovdiff_layout::{BlockLayout, BlockShape, Expert, MatrixLayout, Projection};
 use heterovdiff_reference::SyntheticPass;
 
 use crate::programs::plans::llama;
@@ -105,6 +105,72 @@ fn a_block_is_not_bound_by_modelled_dram_on_an_adreno() {
         );
         let useful = block.layout.shape().operations(Expert::Detail, tokens, 512);
         assert_eq!(plan.operations(), useful);
+    }
+}
+
+#[test]
+fn the_evidence_page_has_the_modelled_traffic() {
+    let page = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/evidence.md");
+    let page = fs::read_to_string(page).unwrap();
+    let mut block = real_block(20_280);
+    (block.expert, block.context_rows) = (Expert::Semantic, 64);
+    let gigabytes = |bytes: u64| {
+        format!(
+            "{:.*}",
+            usize::from(bytes < 10_000_000_000),
+            bytes as f64 / 1e9
+        )
+    };
+    let mut rows = BTreeSet::new();
+    // Split attention makes its scores with the GEMM.
+    let mut base = Kernels::new(Profile::Desktop, DotProduct::Khronos);
+    let mut gemms = Profile::Adreno.gemm_variants();
+    base.gemm = gemms
+        .find(|gemm| gemm.to_string() == "64x64-8x4-staged")
+        .unwrap();
+    for kernels in variants(base) {
+        let plan = block.plan(&kernels).unwrap();
+        for (name, stage) in [
+            (kernels.gemm.to_string(), Block::stage_of(Projection::FfnUp)),
+            (kernels.attention.to_string(), Block::SELF_ATTENTION),
+        ] {
+            let Some((_, row)) = page.split_once(&format!("| `{name}`")) else {
+                continue;
+            };
+            let own = plan.dispatches().iter().filter(|one| one.stage == stage);
+            let traffic: Traffic = own.map(|one| one.traffic).sum();
+            let cell = [traffic.shared, traffic.unshared]
+                .map(gigabytes)
+                .join(" / ");
+            assert_eq!(row.split('|').nth(2).unwrap().trim(), cell, "{name}");
+            rows.insert(name);
+        }
+    }
+    assert_eq!(rows.len(), 12);
+
+    let is_meant = |kernels: &Kernels| kernels.attention.to_string().starts_with("fused-64x128");
+    let mut kernels = variants(adreno()).find(is_meant).unwrap();
+    kernels.gemm = base.gemm;
+    let plan = block.plan(&kernels).unwrap();
+    let computing = plan.operations() as f64 / Traffic::ADRENO_OPERATIONS_PER_SECOND;
+    let [shared, unshared] =
+        [plan.traffic().shared, plan.traffic().unshared].map(|bytes| bytes as f64);
+    let seconds = |bytes| bytes / Traffic::ADRENO_BYTES_PER_SECOND;
+    for words in [
+        format!("a modelled {computing:.2} s at Adreno's peak"),
+        format!(
+            "{:.1} GB, a modelled {:.2} s",
+            shared / 1e9,
+            seconds(shared)
+        ),
+        format!(
+            "{:.0} GB in a modelled {:.2} s",
+            unshared / 1e9,
+            seconds(unshared)
+        ),
+        format!("hold it to {:.0}%", 100.0 * computing / seconds(unshared)),
+    ] {
+        assert!(page.contains(&words), "the page lacks \"{words}\"");
     }
 }
 
