@@ -2,18 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use heterovdiff_layout::BlockShape;
+use heterovdiff_layout::{BlockShape, Context, Expert};
 use serde::{Deserialize, Serialize};
+
+use super::phase::{Chip, Phase};
+use super::rates::{Cases, NpuRates};
 
 /// A block of DCM-Wan2.1 1.3B.
 pub fn dcm_block() -> BlockShape {
     BlockShape::WAN.with_detail_rank(128)
 }
 
-/// The length of the paper's clip, at 832x480.
-pub const HEADLINE_FRAMES: usize = 49;
+/// Of the paper's clip: 49 frames of 832x480.
+pub const HEADLINE_TOKENS: usize = 20_280;
 /// Block executions of each expert in a video: three steps of 30 blocks.
 pub const EXPERT_BLOCKS: usize = 90;
+
+/// The share of its peak that an Adreno is taken to reach. `docs/evidence.md` gives the basis.
+pub const GPU_SHARES: Cases<f64> = Cases::new(0.36, 0.25, 0.15);
+
+/// The seconds of the paper's block of each expert, at `rate` operations a second.
+pub fn gpu_blocks(rate: f64) -> [f64; 2] {
+    let operations = |expert| dcm_block().operations(expert, HEADLINE_TOKENS, Context::MAX_ROWS);
+    Expert::ALL.map(|expert| operations(expert) as f64 / rate)
+}
 
 /// One value for each part of a video's work.
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -43,6 +55,10 @@ impl Video<f64> {
 #[derive(Deserialize, Serialize)]
 pub struct NpuCosts {
     pub assumptions: Vec<String>,
+    /// The published rates. Times are those of the central ones, unless they have cases too.
+    pub rates: Cases<NpuRates>,
+    /// The seconds of the paper's clip.
+    pub video: Cases<Video<f64>>,
     pub clips: Vec<ClipCosts>,
     /// The block of `bench npu --small`.
     pub small: BlockCosts,
@@ -69,5 +85,28 @@ pub struct BlockCosts {
 impl NpuCosts {
     pub fn read() -> serde_json::Result<Self> {
         serde_json::from_str(include_str!("npu-cost.json"))
+    }
+}
+
+/// A few phases, each with how often it counts, that respond to the rates as a whole dry run does.
+pub type Digest = Vec<(f64, Phase)>;
+
+/// The paper's clip, ready to be priced at other rates. `cargo xtask cost` writes this too.
+#[derive(Deserialize)]
+pub struct NpuPhases {
+    pub phases: Video<Digest>,
+    /// Of the whole dry runs, for a test to compare with.
+    #[allow(dead_code, reason = "the test reads the file")]
+    pub seconds_at_worst_rates: Video<f64>,
+}
+
+impl NpuPhases {
+    pub fn read() -> serde_json::Result<Self> {
+        serde_json::from_str(include_str!("npu-phases.json"))
+    }
+
+    pub fn seconds(&self, chip: &Chip) -> Video<f64> {
+        let seconds = |(repeats, phase): &(f64, Phase)| repeats * chip.price(phase).overlapped;
+        self.phases.map(|digest| digest.iter().map(seconds).sum())
     }
 }

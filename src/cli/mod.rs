@@ -1,15 +1,16 @@
 //! What the subcommands share.
 
-#[allow(dead_code)]
 pub mod costs;
 pub mod engines;
 #[cfg(target_env = "gnu")]
 pub mod heap;
 pub mod interrupt;
+pub mod measured;
 pub mod model;
 pub mod output;
 pub mod overwrite;
-#[allow(dead_code)]
+#[allow(dead_code, reason = "only `cargo xtask cost` sums the units' times")]
+pub mod phase;
 pub mod rates;
 pub mod recipe;
 pub mod study;

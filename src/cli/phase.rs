@@ -20,8 +20,9 @@ pub struct Phase {
     pub barriers: u64,
 }
 
-/// What one thread runs.
+/// What one thread runs. It is stored as an array, to keep the embedded phases small.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(into = "[u64; 4]")]
 pub struct Code {
     /// Packets and stalls.
     pub slots: u64,
@@ -29,6 +30,12 @@ pub struct Code {
     pub loads: u64,
     pub extracts: u64,
     pub plain_bytes: u64,
+}
+
+impl From<Code> for [u64; 4] {
+    fn from(code: Code) -> Self {
+        [code.slots, code.loads, code.extracts, code.plain_bytes]
+    }
 }
 
 /// Work for a unit that runs beside the threads.
@@ -167,8 +174,10 @@ impl Chip {
             let beside = taking + self.code(job, self.rates.hvx_load_loss);
             for _ in 0..*repeats {
                 if let Some(now) = threads.iter_mut().min_by(|a, b| a.total_cmp(b)) {
-                    let slow = (hmx_idle - *now).clamp(0.0, beside);
-                    *now += slow + (1.0 - slow / beside) * alone;
+                    *now += match (hmx_idle - *now).max(0.0) {
+                        slow if slow >= beside => beside,
+                        slow => slow + (1.0 - slow / beside) * alone,
+                    };
                 }
             }
         }

@@ -29,3 +29,32 @@ pub struct NpuRates {
     /// Loads and stores in ordinary memory.
     pub plain_bytes_per_second: f64,
 }
+
+/// One value for each case.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Cases<T> {
+    pub best: T,
+    pub central: T,
+    pub worst: T,
+}
+
+impl<T> Cases<T> {
+    pub const fn new(best: T, central: T, worst: T) -> Self {
+        Self {
+            best,
+            central,
+            worst,
+        }
+    }
+
+    pub fn all(value: T) -> Self
+    where
+        T: Copy,
+    {
+        Self::new(value, value, value)
+    }
+
+    pub fn map<U>(&self, mut to: impl FnMut(&T) -> U) -> Cases<U> {
+        Cases::new(to(&self.best), to(&self.central), to(&self.worst))
+    }
+}

@@ -8,6 +8,7 @@ mod demo;
 mod faults;
 mod golden;
 mod gpu;
+mod modelled;
 mod npu;
 mod phone;
 mod plan;

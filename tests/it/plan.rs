@@ -31,18 +31,6 @@ fn plan_gives_the_papers_cuts() {
 }
 
 #[test]
-fn without_rates_the_plan_is_labelled_as_modelled() {
-    let said = heterovdiff("plan").succeeds();
-    assert!(said.starts_with("Modelled, not measured") && said.contains("Assumptions:\n- "));
-    let costs = json(&in_repository("src/cli/npu-cost.json"));
-    let mut clips = costs["clips"].items().iter();
-    let plan = run("plan");
-    let clip = clips.find(|clip| clip["frames"] == 49).unwrap();
-    assert_eq!(plan["source"], "modelled");
-    assert_eq!(plan["rates"]["npu"]["block"], clip["block"]);
-}
-
-#[test]
 fn the_papers_rates_give_the_papers_periods_and_gains() {
     let clip = &run("bench stream --simulate --frames 49")["clips"][0];
     let figure = |name, key| clip["configurations"].named(name)[key].number();

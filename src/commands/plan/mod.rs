@@ -2,6 +2,8 @@
 
 mod modelled;
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use heterovdiff::host::plan::{Plan, Rates};
 use serde_json::{Value, json};
@@ -36,6 +38,11 @@ pub struct Args {
     /// The first block execution of the detail expert [default: half of --blocks]
     #[arg(long, value_name = "K", requires = "gpu")]
     detail_from: Option<usize>,
+    /// Model the times from a phone's report of `bench npu --json`; give it again for that of `bench gpu --json`
+    #[arg(long = "rates", value_name = "REPORT", conflicts_with_all = [
+        "blocks", "gpu", "npu", "decode", "decode_gpu", "gpu_detail", "npu_detail", "detail_from",
+    ])]
+    reports: Vec<PathBuf>,
     /// Move the cut so that no video takes longer than this
     #[arg(long, value_name = "S")]
     deadline: Option<f64>,
@@ -73,27 +80,19 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn print_modelled(args: &Args) -> Result<()> {
-    let modelled = Modelled::new()?;
+    let modelled = Modelled::new(&args.reports)?;
     let planned = Planned::new(modelled.rates, args.deadline)?;
     let slow = Plan::best(&modelled.slow_gpu, args.deadline)?;
     if args.json {
         let mut json = planned.to_json();
-        json["source"] = json!("modelled");
-        json["workload"] = json!(Modelled::HEADING);
-        json["assumptions"] = json!(modelled.assumptions);
+        modelled.describe(&mut json, args.deadline)?;
         json["with_the_papers_gpu"] = json!(slow);
         println!("{json:#}");
         return Ok(());
     }
-    let Rates { gpu, npu, .. } = modelled.rates;
-    println!("Modelled, not measured: {}", Modelled::HEADING);
-    println!(
-        "rates    GPU block {:.3} s, NPU block {:.3} s, decoder {:.1} s",
-        gpu.block,
-        npu.block,
-        npu.decode.unwrap_or(0.0)
-    );
+    modelled.print_npu_alone();
     planned.print();
+    modelled.print_range(args.deadline)?;
     println!(
         "With a GPU no faster than the paper's: cut {}, period {:.1} s",
         slow.cut, slow.period

@@ -1,56 +1,216 @@
-//! The rates that this project's cost figures give a Snapdragon 8 Elite. None was measured on one.
+//! The times that the cost model gives a Snapdragon 8 Elite, at published rates or a phone's own.
+
+use std::path::PathBuf;
 
 use adreno_kernels::Traffic;
-use anyhow::{Context, Result};
-use heterovdiff::host::plan::Rates;
+use anyhow::{Context, Result, ensure};
+use heterovdiff::host::plan::{Plan, Rates};
 use heterovdiff_layout::Expert;
+use serde_json::{Value, json};
 
-use crate::cli::costs::{NpuCosts, dcm_block};
+use crate::cli::costs::{
+    EXPERT_BLOCKS, GPU_SHARES, HEADLINE_TOKENS, NpuCosts, NpuPhases, Video, gpu_blocks,
+};
+use crate::cli::measured::{MeasuredNpu, read_report};
+use crate::cli::phase::Chip;
+use crate::cli::rates::Cases;
 
 const ADRENO_PEAK: f64 = Traffic::ADRENO_OPERATIONS_PER_SECOND;
-/// What the Adreno profile's blocks reach of an H100's dp4a ceiling, by `bench gpu`.
-const SHARE_OF_PEAK: f64 = 0.77;
 /// The paper's own kernels, measured on a phone.
 const PAPER_GPU_BLOCK: f64 = 13.255;
-const FRAMES: usize = 49;
 
 pub struct Modelled {
+    /// Of the central case.
     pub rates: Rates,
     /// The same, with the GPU no faster than the paper's.
     pub slow_gpu: Rates,
     pub assumptions: Vec<String>,
+    npu: Cases<Video<f64>>,
+    /// A block of each expert.
+    gpu: Cases<[f64; 2]>,
+    measured_npu: Option<MeasuredNpu>,
+}
+
+/// What `bench gpu --json` measured.
+struct MeasuredGpu {
+    device: String,
+    blocks: [f64; 2],
 }
 
 impl Modelled {
     pub const HEADING: &str = "Snapdragon 8 Elite, DCM-Wan2.1, 49 frames of 832x480";
 
-    pub fn new() -> Result<Self> {
+    /// `reports` are those of `bench npu` and `bench gpu`, which replace the published rates.
+    pub fn new(reports: &[PathBuf]) -> Result<Self> {
+        let (measured_npu, measured_gpu) = read_reports(reports)?;
         let costs = NpuCosts::read()?;
-        let npu = costs.clips.iter().find(|clip| clip.frames == FRAMES);
-        let npu = npu.context("the cost figures lack the paper's clip")?;
-        let with_gpu = |[block, detail_block]: [f64; 2]| {
-            let mut rates = Rates::new(180, block, npu.semantic.block, npu.decode);
-            rates.detail_from = 90;
-            (rates.gpu.detail_block, rates.npu.detail_block) = (detail_block, npu.detail_block);
-            rates
-        };
-        let seconds = |expert| {
-            let operations = dcm_block().operations(expert, npu.semantic.tokens, 512);
-            operations as f64 / (SHARE_OF_PEAK * ADRENO_PEAK)
-        };
         let mut assumptions = costs.assumptions;
-        assumptions.extend([
-            format!(
-                "a GPU block reaches {:.0}% of Adreno's {} TOP/s, as it does of an H100's dp4a ceiling",
-                100.0 * SHARE_OF_PEAK,
-                ADRENO_PEAK / 1e12
-            ),
-            "the engines do not slow each other, and the CPU's part takes no time".into(),
-        ]);
+        let npu = match &measured_npu {
+            Some(measured) => {
+                assumptions[0] = format!("NPU times are modelled {}", measured.origin());
+                Cases::all(NpuPhases::read()?.seconds(&Chip::new(measured.rates)))
+            }
+            None => costs.video,
+        };
+        let gpu = match measured_gpu {
+            Some(MeasuredGpu { device, blocks }) => {
+                assumptions.push(format!("the GPU's blocks are as measured on {device}"));
+                Cases::all(blocks)
+            }
+            None => {
+                let percent = GPU_SHARES.map(|share| 100.0 * share);
+                assumptions.push(format!(
+                    "a GPU block reaches {:.0}% ({:.0}% to {:.0}%) of Adreno's {} TOP/s, as others' kernels do of their peaks",
+                    percent.central,
+                    percent.worst,
+                    percent.best,
+                    ADRENO_PEAK / 1e12
+                ));
+                GPU_SHARES.map(|&share| gpu_blocks(share * ADRENO_PEAK))
+            }
+        };
+        assumptions
+            .push("the engines do not slow each other, and the CPU's part takes no time".into());
         Ok(Self {
-            rates: with_gpu(Expert::ALL.map(seconds)),
-            slow_gpu: with_gpu([PAPER_GPU_BLOCK; 2]),
+            rates: rates(&npu.central, gpu.central),
+            slow_gpu: rates(&npu.central, [PAPER_GPU_BLOCK; 2]),
             assumptions,
+            npu,
+            gpu,
+            measured_npu,
+        })
+    }
+
+    fn is_of_emulator(&self) -> bool {
+        (self.measured_npu.as_ref()).is_some_and(|measured| !measured.is_hardware)
+    }
+
+    fn measured_block(&self) -> Option<f64> {
+        self.measured_npu.as_ref()?.block_seconds(HEADLINE_TOKENS)
+    }
+
+    /// The engines' periods, with both at their best and at their worst.
+    fn periods(&self, deadline: Option<f64>) -> Result<[f64; 2]> {
+        let period = |npu, gpu| Plan::best(&rates(npu, gpu), deadline).map(|plan| plan.period);
+        Ok([
+            period(&self.npu.best, self.gpu.best)?,
+            period(&self.npu.worst, self.gpu.worst)?,
+        ])
+    }
+
+    /// What comes before the plan.
+    pub fn print_npu_alone(&self) {
+        match self.is_of_emulator() {
+            true => println!("NOT A PHONE: these times are modelled at an emulator's rates"),
+            false => println!("Modelled, not measured: {}", Self::HEADING),
+        }
+        println!("The NPU alone:");
+        let line = |name: &str, digits: usize, part: fn(&Video<f64>) -> f64| {
+            let Cases {
+                best,
+                central,
+                worst,
+            } = self.npu.map(part);
+            print!("{name:<9}{central:.digits$} s");
+            match best < worst {
+                true => println!(", or {best:.digits$} s at best and {worst:.digits$} s at worst"),
+                false => println!(),
+            }
+        };
+        line("video", 1, Video::total);
+        line("block", 3, |video| video.block);
+        if let Some(seconds) = self.measured_block() {
+            let ratio = seconds / self.npu.central.block;
+            println!("         the report's own took {seconds:.3} s, {ratio:.2} times as long");
+        }
+        line("decoder", 1, |video| video.decode);
+        let gpu = self.gpu.central[0];
+        println!("A stream on both engines, with a GPU block of {gpu:.3} s:");
+    }
+
+    pub fn print_range(&self, deadline: Option<f64>) -> Result<()> {
+        let [best, worst] = self.periods(deadline)?;
+        if best < worst {
+            println!(
+                "range    the engines' period is {best:.1} s at best and {worst:.1} s at worst"
+            );
+        }
+        Ok(())
+    }
+
+    /// Adds to a plan's keys.
+    pub fn describe(&self, json: &mut Value, deadline: Option<f64>) -> Result<()> {
+        let [best, worst] = self.periods(deadline)?;
+        json["source"] = json!(match &self.measured_npu {
+            None => "modelled",
+            Some(measured) if measured.is_hardware => "modelled at measured rates",
+            Some(_) => "modelled at an emulator's rates",
+        });
+        json["workload"] = json!(Self::HEADING);
+        json["assumptions"] = json!(self.assumptions);
+        json["npu_alone"] = json!({
+            "video": self.npu.map(Video::total),
+            "block": self.npu.map(|video| video.block),
+            "detail_block": self.npu.map(|video| video.detail_block),
+            "decode": self.npu.map(|video| video.decode),
+            "measured_block": self.measured_block(),
+        });
+        json["period_best"] = json!(best);
+        json["period_worst"] = json!(worst);
+        Ok(())
+    }
+}
+
+fn rates(npu: &Video<f64>, [block, detail_block]: [f64; 2]) -> Rates {
+    let mut rates = Rates::new(2 * EXPERT_BLOCKS, block, npu.block, npu.decode);
+    rates.detail_from = EXPERT_BLOCKS;
+    (rates.gpu.detail_block, rates.npu.detail_block) = (detail_block, npu.detail_block);
+    rates
+}
+
+fn read_reports(paths: &[PathBuf]) -> Result<(Option<MeasuredNpu>, Option<MeasuredGpu>)> {
+    let (mut npu, mut gpu) = (None, None);
+    for path in paths {
+        read_report(path, |report| {
+            let is_second = match report["sizes"].as_array() {
+                Some(sizes) => gpu.replace(MeasuredGpu::new(report, sizes)?).is_some(),
+                None => npu.replace(MeasuredNpu::new(report)?).is_some(),
+            };
+            ensure!(!is_second, "it is the second report of one engine");
+            Ok(())
+        })?;
+    }
+    if npu.as_ref().is_some_and(|npu| !npu.is_hardware) {
+        eprintln!("warning: the NPU's rates are an emulator's, and say nothing of a phone");
+    }
+    Ok((npu, gpu))
+}
+
+impl MeasuredGpu {
+    fn new(report: &Value, sizes: &[Value]) -> Result<Self> {
+        let size = sizes.iter().find(|size| size["tokens"] == HEADLINE_TOKENS);
+        let rows = size.and_then(|size| size["rows"].as_array());
+        let rows = rows.with_context(|| format!("it has no block of {HEADLINE_TOKENS} tokens"))?;
+        let operations = gpu_blocks(1.0);
+        let block = |expert: Expert, name: &str| {
+            let row = rows.iter().find(|row| row["name"] == name);
+            let row = row.and_then(|row| row["seconds"].as_f64().zip(row["tops"].as_f64()));
+            let (seconds, tops) = row.with_context(|| format!("it has no time for `{name}`"))?;
+            // The report does not give its shape. Its shorter prompt saves 1% of the operations.
+            let share = seconds * tops * 1e12 / operations[expert as usize];
+            ensure!(
+                seconds > 0.0 && (0.97..1.03).contains(&share),
+                "its `{name}` is not DCM-Wan2.1's; run `bench gpu` with its default model"
+            );
+            Ok(seconds)
+        };
+        let device = report["device"].as_str().context("it names no device")?;
+        Ok(Self {
+            device: device.replace(char::is_control, " "),
+            blocks: [
+                block(Expert::Semantic, "block")?,
+                block(Expert::Detail, "block with adapters")?,
+            ],
         })
     }
 }

@@ -1,13 +1,19 @@
 //! `cargo xtask cost`: models time on a V79 from the library's packets and a dry run of the kernels.
 
+mod backtests;
 mod budget;
 mod chart;
 mod decode;
+mod digest;
 mod llama;
+mod marks;
+#[path = "../../../src/cli/measured.rs"]
+mod measured;
 mod meter;
 mod packets;
 #[path = "../../../src/cli/phase.rs"]
 mod phase;
+mod prose;
 mod publish;
 mod published;
 #[path = "../../../src/cli/rates.rs"]
@@ -27,6 +33,8 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 
+use self::measured::{MeasuredNpu, read_report};
+use self::rates::Cases;
 use self::report::Report;
 use crate::disassembly::{Function, Library};
 use crate::dsp::{self, Arch};
@@ -39,40 +47,48 @@ pub struct Args {
     /// Only list the packets of the functions whose names contain this, with their stalls
     #[arg(long, value_name = "NAME")]
     show: Option<String>,
-    /// Fail if a target is missed, a count grew or fell by a tenth, or a checked-in table or time is stale
+    /// Fail if a target is missed, a count grew or fell by a tenth, or a checked-in figure is stale
     #[arg(long)]
     check: bool,
-    /// Rewrite the budget, the docs' tables and chart, and the times that `heterovdiff` prints
+    /// Rewrite the budget, the docs' figures and chart, and the times that `heterovdiff` prints
     #[arg(long, conflicts_with = "check")]
     update: bool,
+    /// Price at the rates in this report of `heterovdiff bench npu --json`, not the published ones
+    #[arg(long, value_name = "REPORT", conflicts_with_all = ["check", "update", "show"])]
+    rates: Option<PathBuf>,
     /// Read this V79 library instead of building one
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
+    let measured = args.rates.map(|path| read_report(&path, MeasuredNpu::new));
+    let measured = measured.transpose()?;
     let path = args.library.map_or_else(|| dsp::build(Arch::V79), Ok)?;
     let library = Library::read(&path, Arch::V79)?;
     if let Some(name) = args.show {
         return show(&library, &name);
     }
-    let source = "modelled from the V79 library's packets and a dry run; never checked on silicon";
-    let report = Report::new(&library, published::RATES, source.into())?;
+    let (rates, origin) = match &measured {
+        Some(measured) => (Cases::all(measured.rates), measured.origin()),
+        None => (
+            published::RATES,
+            "at published rates; never checked on silicon".into(),
+        ),
+    };
+    let source = format!("modelled from the V79 library's packets and a dry run, {origin}");
+    let mut report = Report::new(&library, rates, source)?;
+    if let Some(measured) = &measured {
+        if !measured.is_hardware {
+            eprintln!("warning: the rates are an emulator's, and say nothing of a phone");
+        }
+        let seconds = measured.block_seconds(report.headline().tokens);
+        (report.figures).extend(seconds.map(|seconds| ("block_seconds_measured".into(), seconds)));
+    }
     if args.json {
         println!("{}", serde_json::to_string_pretty(&report)?);
     } else {
-        println!("V79, {}.\n", report.source);
-        println!("{}", tables::rates(&report));
-        println!("{}", tables::loops(&report));
-        println!("{}", tables::kernels(&report.headline().block));
-        println!(
-            "At the worst rates:\n\n{}",
-            tables::kernels(&report.block_worst)
-        );
-        println!("{}", tables::kernels(&report.decode));
-        println!("{}", tables::kernels(&report.prefill));
-        println!("{}", tables::clips(&report));
-        print!("{}", tables::figures(&report));
+        print(&report, measured.is_none());
     }
     let problems = report.problems.join("\n  ");
     ensure!(
@@ -86,6 +102,26 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         check(&library, &report)?;
     }
     Ok(())
+}
+
+fn print(report: &Report, is_published: bool) {
+    println!("V79, {}.\n", report.source);
+    if is_published {
+        println!("{}", tables::rates(report));
+        println!("{}", tables::back_tests(report));
+    }
+    println!("{}", tables::loops(report));
+    println!("{}", tables::kernels(&report.headline().block));
+    if is_published {
+        println!(
+            "At the worst rates:\n\n{}",
+            tables::kernels(&report.block_worst)
+        );
+    }
+    println!("{}", tables::kernels(&report.decode));
+    println!("{}", tables::kernels(&report.prefill));
+    println!("{}", tables::clips(report));
+    print!("{}", tables::figures(report));
 }
 
 fn check(library: &Library, report: &Report) -> anyhow::Result<()> {

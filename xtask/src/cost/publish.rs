@@ -1,16 +1,18 @@
 //! The checked-in files that hold the cost model's figures.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde_json::json;
 
 use super::budget::{self, Budget};
 use super::recording::Run;
 use super::report::Report;
-use super::times::{BlockCosts, ClipCosts, NpuCosts};
+use super::times::{BlockCosts, ClipCosts, NpuCosts, NpuPhases};
 use super::workloads::SMALL_TOKENS;
-use super::{chart, tables};
+use super::{chart, digest, marks, prose, tables};
 use crate::root;
 
 const BUDGET: &str = "xtask/src/cost/budget.json";
@@ -18,19 +20,27 @@ const CHART: &str = "docs/npu-cost.svg";
 const PAGE: &str = "docs/evidence.md";
 /// What `heterovdiff plan` and `heterovdiff bench npu` print.
 const TIMES: &str = "src/cli/npu-cost.json";
+/// What `heterovdiff plan --rates` prices.
+const PHASES: &str = "src/cli/npu-phases.json";
 
-const ASSUMPTIONS: [&str; 3] = [
-    "NPU times are modelled from the V79 library's packets and a dry run, never checked on silicon",
-    "the rates are the central ones of docs/evidence.md",
+/// `plan --rates` replaces the first.
+const ASSUMPTIONS: [&str; 2] = [
+    "NPU times are modelled from the V79 library's packets at rates that others measured, and were never checked on silicon",
     "the prompt fills all 512 rows, and nothing throttles",
 ];
 
-fn read(path: &str) -> anyhow::Result<String> {
-    fs::read_to_string(root().join(path)).with_context(|| format!("cannot read {path}"))
+fn read(path: impl AsRef<Path>) -> anyhow::Result<String> {
+    let name = path.as_ref().display();
+    fs::read_to_string(root().join(&path)).with_context(|| format!("cannot read {name}"))
 }
 
-fn write(path: &str, text: &str) -> anyhow::Result<()> {
-    fs::write(root().join(path), text).with_context(|| format!("cannot write {path}"))
+fn write(path: impl AsRef<Path>, text: &str) -> anyhow::Result<()> {
+    let name = path.as_ref().display();
+    // An untouched file causes no rebuild.
+    if read(&path).is_ok_and(|old| old == text) {
+        return Ok(());
+    }
+    fs::write(root().join(&path), text).with_context(|| format!("cannot write {name}"))
 }
 
 pub fn budget() -> anyhow::Result<Budget> {
@@ -38,8 +48,9 @@ pub fn budget() -> anyhow::Result<Budget> {
 }
 
 pub fn update(report: &Report) -> anyhow::Result<()> {
+    let published = published(report)?;
     write(BUDGET, &format!("{:#}\n", json!(budget::of(report)?)))?;
-    published(report)?
+    published
         .iter()
         .try_for_each(|(path, text)| write(path, text))
 }
@@ -47,44 +58,99 @@ pub fn update(report: &Report) -> anyhow::Result<()> {
 /// Fails if a published figure is not that of `report`.
 pub fn check(report: &Report) -> anyhow::Result<()> {
     for (path, text) in published(report)? {
-        ensure!(
-            read(path)? == text,
-            "{path} is out of date: run `cargo xtask cost --update`"
+        let advice = format!(
+            "{} is out of date: run `cargo xtask cost --update`",
+            path.display()
         );
+        marks::compare(&read(path)?, &text).context(advice)?;
     }
     Ok(())
 }
 
-/// The path and the text of each file that shows figures.
-fn published(report: &Report) -> anyhow::Result<[(&'static str, String); 3]> {
-    let clip = report.headline();
-    let mut page = read(PAGE)?;
-    for (name, table) in [
-        ("figures", tables::figures(report)),
-        ("block", tables::kernels(&clip.block)),
-        ("clips", tables::clips(report)),
-        ("decode", tables::kernels(&report.decode)),
-        ("prefill", tables::kernels(&report.prefill)),
-    ] {
-        page = fill(&page, name, &table).with_context(|| format!("{PAGE} has no `{name}` mark"))?;
+/// The Markdown in and under `folder`, from the root. Other folders may hold downloaded models.
+fn pages(folder: &Path, found: &mut Vec<PathBuf>) -> anyhow::Result<()> {
+    let is_ours = folder.starts_with("docs") || root().join(folder).join("Cargo.toml").exists();
+    for entry in fs::read_dir(root().join(folder))? {
+        let entry = entry?;
+        let (name, path) = (entry.file_name(), folder.join(entry.file_name()));
+        if entry.file_type()?.is_dir() && name != "target" && name != ".git" {
+            pages(&path, found)?;
+        } else if is_ours && path.extension().is_some_and(|ending| ending == "md") {
+            found.push(path);
+        }
     }
-    let tokens = clip.tokens;
-    let title = format!("A semantic block at {tokens} tokens on V79, modelled");
-    let chart = chart::draw(&title, &clip.block);
-    let times = format!("{:#}\n", json!(times(report)));
-    Ok([(PAGE, page), (CHART, chart), (TIMES, times)])
+    Ok(())
 }
 
-/// Replaces what lies between two `<!-- name -->` marks.
-fn fill(page: &str, name: &str, text: &str) -> Option<String> {
-    let mark = format!("<!-- {name} -->\n");
-    let (before, rest) = page.split_once(&mark)?;
-    let (_, after) = rest.split_once(&mark)?;
-    Some([before, &mark, text, &mark, after].concat())
+fn page(path: &Path, report: &Report, figures: &BTreeMap<String, f64>) -> anyhow::Result<String> {
+    let mut page = read(path)?;
+    if path == PAGE {
+        for (name, table) in [
+            ("figures", tables::figures(report)),
+            ("block", tables::kernels(&report.headline().block)),
+            ("clips", tables::clips(report)),
+            ("decode", tables::kernels(&report.decode)),
+            ("prefill", tables::kernels(&report.prefill)),
+            ("rates", tables::rates(report)),
+            ("back-tests", tables::back_tests(report)),
+        ] {
+            page = marks::fill_table(&page, name, &table)?;
+        }
+    }
+    marks::fill_figures(&page, figures)
+}
+
+/// The path and the text of each file that may show figures.
+fn published(report: &Report) -> anyhow::Result<Vec<(PathBuf, String)>> {
+    let clip = report.headline();
+    let title = format!(
+        "A semantic block at {} tokens on V79, modelled",
+        clip.tokens
+    );
+    let phases = digest::of(
+        &report.recordings,
+        &report.rates.central,
+        &report.rates.worst,
+    )?;
+    let mut files = vec![
+        (CHART.into(), chart::draw(&title, &clip.block)),
+        (TIMES.into(), format!("{:#}\n", json!(times(report)))),
+        (PHASES.into(), a_phase_a_line(&phases)),
+    ];
+    let (mut paths, figures) = (Vec::new(), prose::figures(report));
+    pages(Path::new(""), &mut paths)?;
+    for path in paths {
+        let text = page(&path, report, &figures);
+        let text = text.with_context(|| format!("cannot fill {}", path.display()))?;
+        files.push((path, text));
+    }
+    Ok(files)
+}
+
+fn rounded(seconds: f64) -> f64 {
+    (seconds * 1e7).round() / 1e7
+}
+
+fn a_phase_a_line(phases: &NpuPhases) -> String {
+    let exact = json!(
+        phases
+            .seconds_at_worst_rates
+            .map(|&seconds| rounded(seconds))
+    );
+    let [block, detail_block, decode] = digest::parts(&phases.phases).map(|digest| {
+        let lines: Vec<_> = digest
+            .iter()
+            .map(|phase| json!(phase).to_string())
+            .collect();
+        format!("[\n{}\n]", lines.join(",\n"))
+    });
+    format!(
+        "{{\"seconds_at_worst_rates\":{exact},\n\"phases\":{{\"block\":{block},\
+         \"detail_block\":{detail_block},\"decode\":{decode}}}}}\n"
+    )
 }
 
 fn times(report: &Report) -> NpuCosts {
-    let rounded = |seconds: f64| (seconds * 1e7).round() / 1e7;
     let block = |tokens, run: &Run| {
         let kernels = run.kernels.iter();
         let kernels = kernels.map(|one| (one.name.into(), rounded(one.cost.seconds.overlapped)));
@@ -102,6 +168,8 @@ fn times(report: &Report) -> NpuCosts {
     });
     NpuCosts {
         assumptions: ASSUMPTIONS.map(String::from).into(),
+        rates: report.rates,
+        video: (report.video).map(|video| video.map(|&seconds| rounded(seconds))),
         clips: clips.collect(),
         small: block(SMALL_TOKENS, &report.small_block),
     }

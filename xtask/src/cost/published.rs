@@ -1,8 +1,6 @@
 //! A V79's rates in the three cases, each with its basis, and the counts that a dry run cannot see.
 
-use serde::Serialize;
-
-use super::rates::NpuRates;
+use super::rates::{Cases, NpuRates};
 
 pub const VTCM_BYTES: usize = 8 << 20;
 /// Operations in one product of two tiles.
@@ -18,36 +16,6 @@ pub const SPLIT_PACKETS: u64 = 20;
 pub const STORE_PACKETS: u64 = 8;
 /// Scalar packets to poll DMA once.
 pub const POLL_PACKETS: u64 = 4;
-
-/// One value for each case.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Cases<T> {
-    pub best: T,
-    pub central: T,
-    pub worst: T,
-}
-
-impl<T> Cases<T> {
-    pub const fn new(best: T, central: T, worst: T) -> Self {
-        Self {
-            best,
-            central,
-            worst,
-        }
-    }
-
-    pub fn map<U>(&self, mut to: impl FnMut(&T) -> U) -> Cases<U> {
-        Cases::new(to(&self.best), to(&self.central), to(&self.worst))
-    }
-
-    pub fn zip<'a, U>(&'a self, other: &'a Cases<U>) -> Cases<(&'a T, &'a U)> {
-        Cases::new(
-            (&self.best, &other.best),
-            (&self.central, &other.central),
-            (&self.worst, &other.worst),
-        )
-    }
-}
 
 /// A row of the evidence page's table of rates. That page defines the links of `basis`.
 pub struct Rate {
@@ -102,6 +70,7 @@ rates! {
 
 /// The share of score blocks that attention makes twice.
 pub const RETRY_SHARES: Cases<f64> = Cases::new(0.0, 0.0, 0.0);
+pub const RETRY_BASIS: &str = "Assumed";
 
 /// Operations a second.
 pub fn hmx_peak(rates: &NpuRates) -> f64 {

@@ -123,6 +123,12 @@ impl Recording {
         }
     }
 
+    /// Each distinct phase of an operation, with how often it came.
+    pub fn phases(&self) -> impl Iterator<Item = (&Phase, u64)> {
+        let phases = self.0.values().flat_map(|own| &own.phases);
+        phases.map(|(phase, &repeats)| (phase, repeats))
+    }
+
     pub fn price(&self, chip: &Chip) -> Run {
         let mut total = Cost::default();
         let kernels = self.0.iter().map(|(&code, Recorded { work, phases })| {

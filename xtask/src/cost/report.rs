@@ -6,15 +6,16 @@ use heterovdiff_layout::{Context, Expert};
 use hexagon_ops::{Error, Npu, Operation, block};
 use serde::Serialize;
 
+use super::backtests::{self, BackTest};
 use super::decode::Decoder;
 use super::llama::{LLAMA_3_2_1B, PROMPT};
 use super::meter::Meter;
 use super::packets::{LoopCost, plain_name};
 use super::phase::Chip;
-use super::published::{Cases, RETRY_SHARES, hmx_peak};
-use super::rates::NpuRates;
-use super::recording::{Recording, Run};
-use super::times::{HEADLINE_FRAMES, Video, dcm_block};
+use super::published::{RETRY_SHARES, hmx_peak};
+use super::rates::{Cases, NpuRates};
+use super::recording::{Cost, Recording, Run};
+use super::times::{Video, dcm_block};
 use super::workloads::{
     self, SMALL, SMALL_TOKENS, VALUES, cast, dequant, exact_cast, exp2, tokens,
 };
@@ -22,6 +23,7 @@ use crate::disassembly::Library;
 
 /// The lengths of the clips that are modelled, at 832x480.
 const FRAMES: [usize; 3] = [17, HEADLINE_FRAMES, 81];
+const HEADLINE_FRAMES: usize = 49;
 /// The longest prompt, which leaves no padding to collapse.
 const CONTEXT_ROWS: usize = Context::MAX_ROWS;
 
@@ -42,6 +44,12 @@ pub struct Report {
     pub prefill: Run,
     pub token: Run,
     pub loops: BTreeMap<String, Loop>,
+    pub back_tests: Vec<BackTest>,
+    /// The headline clip's times, and the recordings of its central case.
+    #[serde(skip)]
+    pub video: Cases<Video<f64>>,
+    #[serde(skip)]
+    pub recordings: Video<Recording>,
     /// Hot loops whose packets could not be counted, so that the figures are too low.
     #[serde(skip)]
     pub problems: Vec<String>,
@@ -99,6 +107,12 @@ impl Recorder<'_> {
 }
 
 impl Clip {
+    pub fn self_attention(&self) -> &Cost {
+        let mut kernels = self.block.kernels.iter();
+        let attention = kernels.find(|kernel| kernel.operation == Operation::SelfAttention);
+        &attention.expect("a block has self-attention").cost
+    }
+
     fn new(video: &Video<Recording>, frames: usize, chip: &Chip) -> Self {
         let (tokens, block) = (tokens(frames), video.block.price(chip));
         let operations = dcm_block().operations(Expert::Semantic, tokens, CONTEXT_ROWS) as f64;
@@ -148,10 +162,17 @@ impl Report {
             prefill: llama(PROMPT, PROMPT)?.price(chip),
             token: llama(1, PROMPT + 1)?.price(chip),
             loops: BTreeMap::new(),
+            back_tests: backtests::all(),
+            video: Cases::new(
+                videos.best.map(|part| part.seconds(&chips.best)),
+                videos.central.map(|part| part.seconds(chip)),
+                videos.worst.map(|part| part.seconds(&chips.worst)),
+            ),
+            recordings: videos.central,
             problems: Vec::new(),
         };
-        report.add_ranges(&videos, &chips);
-        report.add_doubts(&videos.central, chip);
+        report.add_ranges();
+        report.add_doubts(chip);
         report.add_block_figures();
         report.add_llama_figures();
         report.add_elementwise_figures(meter, chip)?;
@@ -169,13 +190,13 @@ impl Report {
         self.figures.insert(key.into(), value);
     }
 
-    fn add_ranges(&mut self, videos: &Cases<Video<Recording>>, chips: &Cases<Chip>) {
-        let times = (videos.zip(chips)).map(|(video, chip)| video.map(|part| part.seconds(chip)));
-        for (case, times) in [
-            ("_best", times.best),
-            ("", times.central),
-            ("_worst", times.worst),
-        ] {
+    fn add_ranges(&mut self) {
+        let Cases {
+            best,
+            central,
+            worst,
+        } = self.video;
+        for (case, times) in [("_best", best), ("", central), ("_worst", worst)] {
             self.add(format!("block_seconds{case}"), times.block);
             self.add(format!("detail_block_seconds{case}"), times.detail_block);
             self.add(format!("decode_seconds{case}"), times.decode);
@@ -184,21 +205,24 @@ impl Report {
     }
 
     /// The headline times if one doubtful assumption is wrong.
-    fn add_doubts(&mut self, video: &Video<Recording>, chip: &Chip) {
+    fn add_doubts(&mut self, chip: &Chip) {
         let (mut slow, mut late) = (*chip, *chip);
         slow.rates.dma_cached_bytes_per_second /= 2.0;
         slow.rates.dma_bypass_bytes_per_second /= 2.0;
         late.late_feed = true;
-        self.add("block_seconds_at_half_dma", video.block.seconds(&slow));
-        self.add("block_seconds_with_late_feed", video.block.seconds(&late));
-        self.add("decode_seconds_with_late_feed", video.decode.seconds(&late));
+        let Video { block, decode, .. } = &self.recordings;
+        for (key, value) in [
+            ("block_seconds_at_half_dma", block.seconds(&slow)),
+            ("block_seconds_with_late_feed", block.seconds(&late)),
+            ("decode_seconds_with_late_feed", decode.seconds(&late)),
+        ] {
+            self.add(key, value);
+        }
     }
 
     fn add_block_figures(&mut self) {
         let clip = self.headline();
-        let mut kernels = clip.block.kernels.iter();
-        let attention = kernels.find(|kernel| kernel.operation == Operation::SelfAttention);
-        let work = attention.expect("a block has self-attention").cost.work;
+        let work = clip.self_attention().work;
         let vectors = clip.tokens.pow(2) as f64 * f64::from(dcm_block().heads) / 64.0;
         let packets = (work.loop_packets + work.other_packets) as f64;
         let shares = self.clips.iter().map(|clip| clip.share_of_hmx_peak);

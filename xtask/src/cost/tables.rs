@@ -2,7 +2,8 @@
 
 use super::budget::TARGETS;
 use super::phase::THREADS;
-use super::published::{CALL_PACKETS, ROWS};
+use super::published::{CALL_PACKETS, RETRY_BASIS, RETRY_SHARES, ROWS};
+use super::rates::Cases;
 use super::recording::{Cost, Run};
 use super::report::Report;
 
@@ -44,11 +45,45 @@ pub fn figures(report: &Report) -> String {
 pub fn rates(report: &Report) -> String {
     let mut text = "| Rate | Best | Central | Worst | Basis, in that order |\n".to_owned();
     text += "|---|--:|--:|--:|---|\n";
-    for row in ROWS {
-        let shown = (report.rates).map(|rates| ((row.of)(rates) / row.unit * 1e3).round() / 1e3);
-        let (best, central, worst) = (shown.best, shown.central, shown.worst);
-        let (name, basis) = (row.name, row.basis);
+    let rows = ROWS.iter().map(|row| {
+        let values = report.rates.map(|rates| (row.of)(rates) / row.unit);
+        (row.name, values, row.basis)
+    });
+    let retries = RETRY_SHARES.map(|share| 100.0 * share);
+    for (name, values, basis) in rows.chain([("Score blocks retried, %", retries, RETRY_BASIS)]) {
+        let Cases {
+            best,
+            central,
+            worst,
+        } = values.map(|value| (value * 1e3).round() / 1e3);
         text += &format!("| {name} | {best} | {central} | {worst} | {basis} |\n");
+    }
+    text
+}
+
+/// A numbered list follows, with the reason for each miss.
+pub fn back_tests(report: &Report) -> String {
+    let mut text = "| Measurement | Measured | Modelled | Difference | Standing |\n".to_owned();
+    text += "|---|--:|--:|--:|---|\n";
+    let mut reasons = Vec::new();
+    for test in &report.back_tests {
+        let (name, measured, modelled) = (test.name, test.measured, test.modelled);
+        let digits = if measured < 20.0 { 2 } else { 1 };
+        let percent = (100.0 * test.difference()).round() as i64;
+        let standing = test.standing;
+        let note = test.miss.map_or(String::new(), |reason| {
+            if !reasons.contains(&reason) {
+                reasons.push(reason);
+            }
+            format!("; **misses** ({})", reasons.len())
+        });
+        text += &format!(
+            "| {name} | {measured:.digits$} | {modelled:.digits$} | {percent:+}% | {standing}{note} |\n"
+        );
+    }
+    text.push('\n');
+    for (number, reason) in (1..).zip(reasons) {
+        text += &format!("{number}. {reason}\n");
     }
     text
 }

@@ -1,0 +1,93 @@
+//! Reads the report of `bench npu --json`, for `heterovdiff plan` and `cargo xtask cost`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use heterovdiff_files::{decode_text, read_regular};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::rates::NpuRates;
+
+const VERSION: u64 = 1;
+const MAX_BYTES: u64 = 4 << 20;
+
+/// The part of the report that takes the place of the published rates.
+#[derive(Deserialize)]
+pub struct MeasuredNpu {
+    pub device: String,
+    pub is_hardware: bool,
+    pub rates: NpuRates,
+    tokens: usize,
+    block: Timed,
+}
+
+#[derive(Deserialize)]
+struct Timed {
+    seconds: f64,
+}
+
+/// Gives the JSON in the file at `path` to `read`, and names the file in any error.
+pub fn read_report<T>(path: &Path, read: impl FnOnce(&Value) -> Result<T>) -> Result<T> {
+    let parse = || {
+        let text = decode_text("it", &read_regular(path, MAX_BYTES)?)?;
+        let advice = "it is not JSON; save only the standard output of `bench npu --json`";
+        read(&serde_json::from_str(&text).context(advice)?)
+    };
+    parse().with_context(|| format!("cannot take rates from {}", path.display()))
+}
+
+impl MeasuredNpu {
+    pub fn new(report: &Value) -> Result<Self> {
+        ensure!(
+            report["is_hardware"].is_boolean(),
+            "it is not a report of `bench npu --json`"
+        );
+        match &report["version"] {
+            Value::Null => bail!("an older `bench npu` wrote it, and measured none; run it again"),
+            version => ensure!(
+                version == VERSION,
+                "its version is {version}, and this build reads version {VERSION}"
+            ),
+        }
+        let rates = report["rates"].as_object().context("it has no `rates`")?;
+        for (name, rate) in rates {
+            check_rate(name, rate, report["is_hardware"] == true)?;
+        }
+        Ok(Self::deserialize(report)?)
+    }
+
+    /// The time of the report's own block, if that had `tokens`.
+    pub fn block_seconds(&self, tokens: usize) -> Option<f64> {
+        (self.tokens == tokens).then_some(self.block.seconds)
+    }
+
+    /// What times at these rates are, in words that follow "modelled".
+    pub fn origin(&self) -> String {
+        let device = self.device.replace(char::is_control, " ");
+        match self.is_hardware {
+            true => format!("for a V79's six threads, at the rates measured on {device}"),
+            false => format!("at an EMULATOR's rates, so they say nothing of a phone: {device}"),
+        }
+    }
+}
+
+/// The limits are wide: they catch a wrong unit or a failed probe, not a slow phone.
+fn check_rate(name: &str, rate: &Value, is_hardware: bool) -> Result<()> {
+    let slack = if is_hardware { 1.0 } else { 1e6 };
+    let (least, most) = match name {
+        "hvx_load_loss" => (0.0, 0.99),
+        "hmx_step_cycles" | "hvx_packet_cycles" => (0.1 / slack, 1e3 * slack),
+        _ if name.ends_with("_cycles") => (0.0, 1e6 * slack),
+        _ if name.ends_with("_seconds") => (0.0, 0.01 * slack),
+        _ if name.ends_with("_hertz") || name.ends_with("_per_second") => {
+            (1e7 / slack, 1e12 * slack)
+        }
+        _ => return Ok(()),
+    };
+    ensure!(
+        (rate.as_f64()).is_some_and(|rate| (least..=most).contains(&rate)),
+        "its `{name}` is {rate}, which no NPU has; it must be from {least} to {most}"
+    );
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! `plan` at the published rates, and at those of a report.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const PARTS: [&str; 3] = ["block", "detail_block", "decode"];
+
+fn costs() -> Value {
+    json(&in_repository("src/cli/npu-cost.json"))
+}
+
+/// What `bench npu --json` would say on a phone with the rates of `case`.
+fn npu_report(case: &str) -> Value {
+    json!({
+        "version": 1,
+        "device": "Made-up V79",
+        "is_hardware": true,
+        "tokens": 20_280,
+        "block": { "seconds": 0.5 },
+        "rates": costs()["rates"][case],
+    })
+}
+
+fn gpu_report(tokens: usize, tops: f64) -> Value {
+    let row = |name, seconds| json!({ "name": name, "seconds": seconds, "tops": tops });
+    let rows = [row("block", 2.0), row("block with adapters", 2.04)];
+    json!({ "device": "Made-up Adreno", "sizes": [{ "tokens": tokens, "rows": rows }] })
+}
+
+fn plan_with(folder: &Folder, reports: &[&Value]) -> Command {
+    let mut command = heterovdiff("plan");
+    for (index, report) in reports.iter().enumerate() {
+        let file = folder.write(&format!("{index}.json"), report.to_string());
+        command.flag("--rates", file);
+    }
+    command
+}
+
+#[test]
+fn without_rates_the_plan_is_labelled_as_modelled_and_starts_with_the_npu() {
+    let said = heterovdiff("plan").succeeds();
+    assert!(said.starts_with("Modelled, not measured") && said.contains("Assumptions:\n- "));
+    assert_eq!(said.lines().nth(1), Some("The NPU alone:"));
+    let plan = heterovdiff("plan --json").prints_json();
+    assert_eq!(plan["source"], "modelled");
+    assert!(plan["with_the_papers_gpu"]["period"].number() > plan["period"].number());
+    let costs = costs();
+    let mut clips = costs["clips"].items().iter();
+    let clip = clips.find(|clip| clip["frames"] == 49).unwrap();
+    assert_eq!(plan["rates"]["npu"]["block"], clip["block"]);
+}
+
+/// `cargo xtask cost` works these out for the page without the planner.
+#[test]
+fn the_evidence_page_has_the_planners_figures() {
+    let page = String::from_utf8(read(&in_repository("docs/evidence.md"))).unwrap();
+    let plan = heterovdiff("plan --json").prints_json();
+    for (key, value, decimals) in [
+        ("video_seconds", &plan["npu_alone"]["video"]["central"], 0),
+        ("gpu_block_seconds", &plan["rates"]["gpu"]["block"], 1),
+        ("stream_cut", &plan["cut"], 0),
+        ("stream_seconds", &plan["period"], 0),
+        ("stream_seconds_best", &plan["period_best"], 0),
+        ("stream_seconds_worst", &plan["period_worst"], 0),
+    ] {
+        let mark = format!("<!--{key}-->{:.decimals$}<!---->", value.number());
+        assert!(page.contains(&mark), "the page lacks {mark}");
+    }
+}
+
+#[test]
+fn a_reports_rates_give_the_times_of_the_whole_dry_run() {
+    let phases = json(&in_repository("src/cli/npu-phases.json"));
+    for (case, expected, bound) in [
+        ("central", &costs()["video"]["central"], 0.001),
+        ("worst", &phases["seconds_at_worst_rates"], 0.02),
+    ] {
+        let folder = Folder::new();
+        let mut command = plan_with(&folder, &[&npu_report(case)]);
+        command.prints(&["Made-up V79", "the report's own took 0.500 s"]);
+        let plan = command.arg("--json").prints_json();
+        assert_eq!(plan["source"], "modelled at measured rates");
+        for part in PARTS {
+            let ratio = plan["rates"]["npu"][part].number() / expected[part].number();
+            assert!((ratio - 1.0).abs() <= bound, "{case} {part}: {ratio}");
+        }
+    }
+}
+
+#[test]
+fn a_gpus_report_gives_its_blocks() {
+    let folder = Folder::new();
+    let (npu, gpu) = (npu_report("central"), gpu_report(20_280, 2.12));
+    let plan = plan_with(&folder, &[&gpu, &npu])
+        .arg("--json")
+        .prints_json();
+    assert_eq!(plan["rates"]["gpu"]["block"], 2.0);
+    assert_eq!(plan["rates"]["gpu"]["detail_block"], 2.04);
+    assert_eq!(plan["period_best"], plan["period_worst"]);
+    plan_with(&folder, &[&gpu, &gpu]).refuses(&["1.json", "second report"]);
+    plan_with(&folder, &[&gpu_report(7800, 2.12)]).refuses(&["20280 tokens"]);
+    plan_with(&folder, &[&gpu_report(20_280, 1.0)]).refuses(&["not DCM-Wan2.1's"]);
+}
+
+#[test]
+fn a_report_is_read_as_a_shell_saved_it() {
+    let folder = Folder::new();
+    let text = format!("\u{feff}{:#}\n", npu_report("best")).replace('\n', "\r\n");
+    let wide = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [wide, text.into_bytes()] {
+        let file = folder.write("npu.json", bytes);
+        heterovdiff("plan")
+            .flag("--rates", file)
+            .prints(&["Made-up V79"]);
+    }
+}
+
+#[test]
+fn an_emulators_report_is_flagged() {
+    let (folder, mut report) = (Folder::new(), npu_report("central"));
+    report["is_hardware"] = json!(false);
+    let mut command = plan_with(&folder, &[&report]);
+    assert!(command.warns(&["emulator"]).starts_with("NOT A PHONE"));
+    let plan = command.arg("--json").prints_json();
+    assert_eq!(plan["source"], "modelled at an emulator's rates");
+}
+
+#[test]
+fn a_bad_report_is_refused() {
+    let folder = Folder::new();
+    for (pointer, value, words) in [
+        ("/version", json!(2), "its version is 2"),
+        ("/version", Value::Null, "an older `bench npu`"),
+        ("/is_hardware", Value::Null, "not a report"),
+        ("/rates", Value::Null, "no `rates`"),
+        ("/rates", json!({}), "core_hertz"),
+        ("/rates/core_hertz", json!(2.1), "`core_hertz` is 2.1"),
+        ("/rates/hmx_step_cycles", json!(0), "`hmx_step_cycles`"),
+        ("/rates/job_cycles", json!(-1), "`job_cycles`"),
+        ("/rates/job_cycles", Value::Null, "`job_cycles`"),
+        ("/rates/hvx_load_loss", json!(1), "`hvx_load_loss`"),
+        ("/rates/barrier_seconds", json!(2.5), "`barrier_seconds`"),
+    ] {
+        let mut report = npu_report("central");
+        *report.pointer_mut(pointer).unwrap() = value;
+        plan_with(&folder, &[&report]).refuses(&["0.json", words]);
+    }
+    let refuses = |file, words| heterovdiff("plan").flag("--rates", file).refuses(words);
+    refuses(folder.write("table.txt", "measured ms"), &["not JSON"]);
+    refuses(folder.join("absent.json"), &["absent.json"]);
+    for flags in ["--gpu 1 --npu 1", "--blocks 10", "--decode-gpu 1"] {
+        heterovdiff("plan --rates a.json")
+            .flags(flags)
+            .refuses(&["cannot be used with"]);
+    }
+}
