@@ -10,8 +10,8 @@ pub const STEP_OPERATIONS: f64 = 2.0 * 32.0 * 32.0 * 32.0;
 pub const LOOSE_PACKETS: u64 = 2;
 /// Packets that a caller spends on reaching a hot loop's function.
 pub const CALL_PACKETS: u64 = 10;
-/// Scalar packets to cut one product at the page lines and to issue it.
-pub const SPLIT_PACKETS: u64 = 20;
+/// Scalar packets to cut one product at the page lines, to issue it, and to see if a poll is due.
+pub const SPLIT_PACKETS: u64 = 23;
 /// Scalar packets for each tile that HMX stores.
 pub const STORE_PACKETS: u64 = 8;
 /// Scalar packets to poll DMA once.
