@@ -154,8 +154,11 @@ impl View {
     ///
     /// The offsets must lie inside, and for `'a` nothing else may use their lines.
     unsafe fn lines<'a>(self, offsets: Range<usize>) -> impl Iterator<Item = Line<'a>> {
-        lines_of(&offsets).map(move |line| {
-            let (start, len) = (line * LINE, LINE.min(self.bytes - line * LINE));
+        // A region may begin and end inside a line.
+        let base = self.cached.addr().get();
+        let edge = move |line: usize| (line * LINE).saturating_sub(base).min(self.bytes);
+        lines_of(&(base + offsets.start..base + offsets.end)).map(move |line| {
+            let (start, len) = (edge(line), edge(line + 1) - edge(line));
             // SAFETY: each form has `self.bytes` bytes, and each line is given once.
             let part = |form: NonNull<u8>| unsafe {
                 NonNull::slice_from_raw_parts(form.add(start), len).as_mut()
