@@ -180,6 +180,21 @@ fn run(
     hidden: &mut [f32],
     scratch: &mut [u8],
 ) -> Result<(), Error> {
+    let outcome = plan_and_run(npu, part, weights, pass, cache, hidden, scratch);
+    // The program and its plan were stored there, and the next kernel's DMA may be given those lines.
+    npu.clean(&scratch[..HEADER_BYTES.min(scratch.len())]);
+    outcome
+}
+
+fn plan_and_run(
+    npu: &mut Npu<'_>,
+    part: Part,
+    weights: &BlockWeights<'_>,
+    pass: &PassInputs<'_>,
+    cache: Buffer<'_>,
+    hidden: &mut [f32],
+    scratch: &mut [u8],
+) -> Result<(), Error> {
     let (block, found) = (BlockProgram::new(weights.layout(), pass), scratch.len());
     let short = |_| Error::Scratch {
         needed: scratch_bytes(block.layout.shape(), block.tokens, block.context_rows),
@@ -193,7 +208,6 @@ fn run(
     let mut builder = Builder::in_place(records);
     let labels = &labels(&block.describe(part, &mut builder));
     let program = builder.program().map_err(|stop| error(labels, stop))?;
-    npu.clean(program.as_bytes());
     let prepared = Prepared::with_notes(program, notes).with_labels(labels);
     let scratch = arena.take(prepared.scratch_bytes()).map_err(short)?;
 

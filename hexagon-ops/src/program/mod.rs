@@ -129,7 +129,6 @@ impl<'a> Prepared<'a> {
         if found < needed {
             return Err(program.error(0, crate::Error::Scratch { needed, found }.into()));
         }
-        npu.clean(locals.notes);
         let mut scratch = Arena::new(scratch);
         scratch.align();
         let mut run = Run {
