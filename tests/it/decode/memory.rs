@@ -4,6 +4,7 @@ use heterovdiff::host::decoder;
 use heterovdiff::host::npu::Npu;
 use heterovdiff::host::{self, Arena, Executor, Memfd, Weights};
 use heterovdiff_layout::decoder::{DecodeError, Format, Plan};
+use heterovdiff_layout::message::Decode;
 use heterovdiff_layout::{BlockLayout, BlockShape};
 use heterovdiff_reference::bounds::DECODER_TILED_DB;
 use heterovdiff_reference::decoder::Case;
@@ -41,15 +42,26 @@ fn the_dsp_maps_under_3000_mib_at_the_real_size() {
         let plan = decoder::plan(&program, REAL, host::Engine::Npu, limit).unwrap();
         let scratch = block::scratch_bytes(&shape, tokens, context_rows);
         assert!(scratch <= plan.banks()[0]);
-        let per_block =
-            BlockLayout::new(shape).unwrap().bytes() + block::context_bytes(&shape, context_rows);
+        let per_block = [
+            BlockLayout::new(shape).unwrap().bytes(),
+            block::context_bytes(&shape, context_rows),
+        ];
         // Two hidden states, the RoPE table and the context.
-        let floats = (2 * tokens + context_rows) * shape.dim() + tokens * 128;
-        let decoder = program.weights_len() + plan.banks().iter().sum::<usize>();
-        let mapped = (blocks * per_block + 4 * floats + decoder) >> 20;
-        println!("the DSP maps {mapped} MiB");
-        assert!(mapped < 3000);
+        let (hidden, context) = (tokens * shape.dim(), context_rows * shape.dim());
+        let floats = [hidden, hidden, tokens * 128, context].map(|floats| 4 * floats);
+        let decoder = [&[program.weights_len()], plan.banks()].concat();
+        let regions = [per_block.repeat(blocks), floats.to_vec(), decoder].concat();
+        let mapped = regions.iter().sum::<usize>() >> 20;
+        // Mappings of 256 MiB are reported to reach 3,840 MiB, and longer ones less.
+        let aligned = regions.iter().map(|bytes| bytes.next_power_of_two());
+        let aligned = aligned.sum::<usize>() >> 20;
+        println!("the DSP maps {mapped} MiB, or {aligned} in powers of two");
+        assert!(mapped < 3000 && aligned < 3840);
+        assert!(regions.iter().all(|&bytes| bytes <= 256 << 20));
     }
+    // Short banks would be too many for this one.
+    let whole = Plan::within(&program, REAL, Format::HalfTiles, u64::MAX).unwrap();
+    assert!(whole.banks().len() <= Decode::MAX_BANKS);
 }
 
 #[test]

@@ -44,7 +44,7 @@ impl BankAllocator {
         Self { bank_bytes, banks }
     }
 
-    /// A buffer too large for a bank gets an oversized one, which the planner then rejects.
+    /// A buffer too large for a bank gets a longer one, which the planner may then reject.
     pub fn take(&mut self, len: usize) -> Buffer {
         let mut bank = 0;
         loop {

@@ -5,9 +5,12 @@ use alloc::vec::Vec;
 use super::arena::BankAllocator;
 use super::unroll::{Action, Unroller};
 use crate::decoder::{DecodeError, Format, MAX_SIDE, Program, Step};
+use crate::message::Decode;
 
 /// Thinner bands would be nearly all halo, and save next to nothing.
 const THINNEST_BAND: usize = 8;
+/// A DSP is reported to align large mappings, and so to fit more of them if they are this short.
+const SHORT_BANK_BYTES: usize = 256 << 20;
 const MAX_LATENT_FRAMES: usize = 4096;
 /// The limit where the user gives none, for clips up to [`USUAL_LATENT`].
 const USUAL_MEMORY: u64 = 1280 << 20;
@@ -96,13 +99,28 @@ impl Plan {
         plan.fits_banks().then_some(plan).ok_or(TOO_LARGE)
     }
 
-    fn build(program: &Program, latent: [usize; 3], format: Format, mut band_rows: usize) -> Self {
+    /// In short banks for the NPU, unless the DSP cannot be sent so many.
+    fn build(program: &Program, latent: [usize; 3], format: Format, band_rows: usize) -> Self {
+        let unroll = |bank_bytes| Self::unroll(program, latent, format, band_rows, bank_bytes);
+        let short = (format == Format::HalfTiles).then(|| unroll(SHORT_BANK_BYTES));
+        short
+            .filter(|plan| plan.banks.len() <= Decode::MAX_BANKS)
+            .unwrap_or_else(|| unroll(format.bank_bytes()))
+    }
+
+    fn unroll(
+        program: &Program,
+        latent: [usize; 3],
+        format: Format,
+        mut band_rows: usize,
+        bank_bytes: usize,
+    ) -> Self {
         let mut unroller = Unroller {
             program,
             format,
             latent,
             weight_starts: program.weight_starts(),
-            arena: BankAllocator::new(format.bank_bytes()),
+            arena: BankAllocator::new(bank_bytes),
             actions: Vec::new(),
         };
         let end = program.ops().len();
