@@ -126,6 +126,16 @@ impl Device {
         let engine = self.engine.check("the device")?;
         Ok(Prepared::new(program, engine.prepare(program)?))
     }
+
+    /// Gives up the NPU's VTCM, HMX and clocks now, and not only once it has been idle for a while.
+    /// The next run takes them again; buffers and prepared programs stay as they are. It waits for
+    /// a run that has begun, and does nothing on other engines.
+    ///
+    /// # Errors
+    /// If the DSP has died or hangs.
+    pub fn release_hardware(&self) -> Result<()> {
+        self.engine.check("the device")?.release_hardware()
+    }
 }
 
 impl fmt::Debug for Device {

@@ -43,6 +43,11 @@ pub(crate) trait Prepare: Send + Sync {
     /// Fuses, plans and takes scratch. Each run is given the same program again.
     fn prepare(&self, program: Program<'_>) -> Result<Box<dyn Execute>>;
 
+    /// See [`Device::release_hardware`](crate::Device::release_hardware).
+    fn release_hardware(&self) -> Result<()> {
+        Ok(())
+    }
+
     fn counts(&self) -> Counts {
         Counts::default()
     }

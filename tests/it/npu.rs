@@ -122,6 +122,15 @@ fn other_dsps_give_the_same_block() {
 }
 
 #[test]
+fn the_decoder_gives_way_to_a_rival_between_its_steps() {
+    let [_, log] = selftest("vtcm=4,rival,tally", "decoder").exits_with(&[0]);
+    let (_, rest) = log.split_once("rival's turns: ").unwrap();
+    let turns: usize = rest.split('.').next().unwrap().parse().unwrap();
+    // More than the steps of one request, and the requests themselves are only a few.
+    assert!(turns > heterovdiff_layout::decoder::MAX_BATCH, "{turns}");
+}
+
+#[test]
 #[ignore = "takes minutes of QEMU"]
 fn the_pipeline_matches_upstream_under_qemu() {
     for golden in Golden::all() {
@@ -219,12 +228,12 @@ fn doctor_tells_a_missing_file_from_a_bad_layout_from_a_missing_import() {
     doctor(&edited(LIBRARY, |bytes| bytes[36] = 0x79)).refuses(&["layout: ", "built for V79"]);
 
     let strong = edited(LIBRARY, |bytes| {
-        misspell("qurt_futex_wake")(bytes);
+        misspell("qurt_thread_join")(bytes);
         bind_imports_strongly(bytes);
     });
-    doctor(&strong).refuses(&["imports: ", "qurt_futex_wakX"]);
-    doctor(&edited(LIBRARY, misspell("qurt_futex_wake")))
-        .refuses(&["session: ", "lacks the function qurt_futex_wak"]);
+    doctor(&strong).refuses(&["imports: ", "qurt_thread_joiX"]);
+    doctor(&edited(LIBRARY, misspell("qurt_thread_join")))
+        .refuses(&["session: ", "lacks the function qurt_thread_joi"]);
     doctor(&edited(LIBRARY, misspell("handle_invoke"))).refuses(&["imports: ", "does not export"]);
 
     // The loader itself has one code for these.

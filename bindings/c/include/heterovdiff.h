@@ -264,6 +264,11 @@ const char *hvd_device_describe(const struct hvd_device *device);
 // gives zero.
 uint32_t hvd_device_cache_element(const struct hvd_device *device);
 
+// Gives up the NPU's VTCM, HMX and clocks now, and not only once it has been idle for a while. The
+// next run takes them again; buffers and prepared programs stay as they are. It waits for a run
+// that has begun, and does nothing on other engines.
+hvd_status hvd_device_release_hardware(const struct hvd_device *device, hvd_message *message);
+
 // Null is ignored. Its buffers and prepared programs stay usable.
 void hvd_device_close(struct hvd_device *device);
 

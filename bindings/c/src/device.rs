@@ -93,6 +93,19 @@ pub unsafe extern "C" fn hvd_device_cache_element(device: *const Device) -> u32 
     device.map_or(0, |device| element_code(device.device.cache_element()))
 }
 
+/// Gives up the NPU's VTCM, HMX and clocks now, and not only once it has been idle for a while. The
+/// next run takes them again; buffers and prepared programs stay as they are. It waits for a run
+/// that has begun, and does nothing on other engines.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_device_release_hardware(
+    device: *const Device,
+    message: *mut Message,
+) -> Status {
+    let work = |call: Call| Ok(call.handle("device", device)?.device.release_hardware()?);
+    // SAFETY: the crate's contract.
+    unsafe { export(message, work) }
+}
+
 /// Null is ignored. Its buffers and prepared programs stay usable.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hvd_device_close(device: *mut Device) {

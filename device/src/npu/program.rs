@@ -213,6 +213,10 @@ impl Prepare for Windowed {
         Ok(Box::new(self.upload(program, &[])?))
     }
 
+    fn release_hardware(&self) -> Result<()> {
+        self.npu.link().call(&Request::Release).map(drop)
+    }
+
     fn counts(&self) -> Counts {
         Counts {
             round_trips: self.npu.link().round_trips(),

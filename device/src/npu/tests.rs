@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+mod waiting;
+
 use std::cell::Cell;
 use std::ops::Range;
 use std::os::fd::AsRawFd;

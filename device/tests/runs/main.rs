@@ -5,6 +5,7 @@
 mod buffers;
 mod npu;
 mod qemu;
+mod sharing;
 
 use heterovdiff_device::program::{self, Builder, Element, Op, Shape, Tensor};
 use heterovdiff_device::{Backend, Buffer, Device, Error, Options, Prepared, Result};

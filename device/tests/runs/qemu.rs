@@ -11,7 +11,7 @@ use heterovdiff_device::program::{Cause, Size};
 use super::npu::*;
 use super::*;
 
-const DSP: &str = "HETEROVDIFF_QEMU_DSP";
+pub const DSP: &str = "HETEROVDIFF_QEMU_DSP";
 const ADDITIONS: usize = 200;
 
 /// The folder of the stand-in, brought up to date.
@@ -23,28 +23,37 @@ static BUILT: LazyLock<String> = LazyLock::new(|| {
         cargo.env_remove(name);
     }
     let root = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-    printed(cargo.current_dir(root).args(["xtask", "dsp", "--qemu"]))
+    let [folder, _] = printed(cargo.current_dir(root).args(["xtask", "dsp", "--qemu"]));
+    folder.trim_end().into()
 });
 
-fn printed(command: &mut Command) -> String {
+/// Its output and its messages.
+fn printed(command: &mut Command) -> [String; 2] {
     let output = command.output().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
     assert!(output.status.success(), "{out}{err}");
     assert!(!err.contains("crashed"), "{out}{err}");
-    out.trim_end().into()
+    [out, err]
 }
 
 /// A process has one DSP, which the environment shapes. So the test starts again in a new process,
-/// and only that gets a device.
-fn on_dsp(variables: &[(&str, &str)], window_bytes: Option<usize>, check: impl FnOnce(&Device)) {
+/// and only that gets a device. The first gets the DSP's messages.
+pub fn on_dsp(
+    variables: &[(&str, &str)],
+    window_bytes: Option<usize>,
+    check: impl FnOnce(&Device),
+) -> Option<String> {
     const IS_CHILD: &str = "HETEROVDIFF_TEST_CHILD";
     if env::var_os(IS_CHILD).is_some() {
-        return check(&open(Backend::Qemu, window_bytes));
+        check(&open(Backend::Qemu, window_bytes));
+        return None;
     }
     let (mut child, test) = (Command::new(env::current_exe().unwrap()), thread::current());
     child.args(["--exact", test.name().unwrap(), "--include-ignored"]);
     child.env(IS_CHILD, "").env("HETEROVDIFF_QEMU", &*BUILT);
-    assert!(printed(child.envs(variables.iter().copied())).contains("1 passed"));
+    let [out, err] = printed(child.envs(variables.iter().copied()));
+    assert!(out.contains("1 passed"));
+    Some(err)
 }
 
 #[test]

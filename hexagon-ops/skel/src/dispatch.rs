@@ -10,6 +10,7 @@ use hexagon_ops::Workers;
 
 use crate::progress::{Progress, Timed};
 use crate::regions::Regions;
+use crate::sharing::patiently;
 use crate::window::{Mapper, Window};
 use crate::{BUILD_ID, Crash, Failure, program, work};
 
@@ -59,6 +60,20 @@ pub unsafe trait Platform {
     /// # Errors
     /// If HMX is withheld.
     fn lead(&mut self, task: &mut Task<'_>) -> Result<(), Failure>;
+
+    /// Gives up VTCM, HMX and power, which the next `lead` takes again.
+    #[doc(hidden)]
+    fn release(&mut self) {}
+
+    /// Called by a task between kernels. If another client has asked for VTCM and HMX, hands them
+    /// over and takes them back, with VTCM at the same address and its contents lost.
+    ///
+    /// # Errors
+    /// If they do not come back. The task may then run no kernel until a later call succeeds.
+    #[doc(hidden)]
+    fn give_way() -> Result<(), Failure> {
+        Ok(())
+    }
 
     /// The first panic of the session.
     fn crashed(&self) -> Option<Crash>;
@@ -183,6 +198,10 @@ impl<P: Platform> Session<P> {
                 self.platform.unmap(region);
                 Ok(())
             }
+            Request::Release => {
+                self.platform.release();
+                Ok(())
+            }
             _ if self.platform.crashed().is_some() => Err(Failure::Panic),
             Request::Start(_) if self.started => {
                 Err(Failure::Refused("the session has started already"))
@@ -196,16 +215,24 @@ impl<P: Platform> Session<P> {
             Request::Run(run, lengths) => {
                 let (window, mapper) = (&mut self.window, mapper?);
                 mapper.clean(None)?;
-                let outcome = compute(&mut self.platform, progress, &mut |vtcm, workers| {
-                    program::run(&run, lengths, (window, mapper), vtcm, workers)
+                window.begin(mapper, &run);
+                let outcome = patiently(|has_waited| {
+                    if has_waited {
+                        program::beat_while_waiting(&run, window, mapper)?;
+                    }
+                    compute(&mut self.platform, progress, &mut |vtcm, workers| {
+                        program::run(&run, lengths, (window, mapper), vtcm, workers)
+                    })
                 });
                 mapper.clean(None).and(outcome)
             }
             _ => {
                 let regions = &mut self.regions;
                 self.platform.clean_caches()?;
-                let outcome = compute(&mut self.platform, progress, &mut |vtcm, workers| {
-                    work::run(request, regions, vtcm, workers)
+                let outcome = patiently(|_| {
+                    compute(&mut self.platform, progress, &mut |vtcm, workers| {
+                        work::run(request, regions, vtcm, workers)
+                    })
                 });
                 self.platform.clean_caches().and(outcome)
             }
@@ -235,6 +262,7 @@ fn compute<P: Platform>(
         let workers = Timed {
             workers,
             counters: P::counters,
+            give_way: P::give_way,
             progress: RefCell::new(&mut *progress),
         };
         outcome = work(vtcm, &workers);

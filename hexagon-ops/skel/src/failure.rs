@@ -26,6 +26,9 @@ pub enum Failure {
     Panic,
     /// A program was refused or stopped.
     Program(program::Error),
+    /// Another client still has VTCM and HMX after a short wait. It is worth trying again.
+    #[doc(hidden)]
+    Busy,
 }
 
 impl Failure {
@@ -38,6 +41,7 @@ impl Failure {
             Self::Message(_) | Self::Refused(_) | Self::Buffer(..) | Self::Kernel(_) => {
                 Status::Refused
             }
+            Self::Busy => Status::Resource,
             Self::Panic => Status::Panic,
             Self::Program(error) => match error.cause {
                 Cause::Overflow | Cause::NotFinite => Status::NotFinite,
@@ -78,6 +82,7 @@ impl fmt::Display for Failure {
             Self::Withheld(what, 0) => write!(f, "the DSP withheld {what}"),
             Self::Withheld(what, code) => write!(f, "the DSP withheld {what} (code {code:#x})"),
             Self::Missing(name) => write!(f, "the DSP's image lacks the function {name}"),
+            Self::Busy => f.write_str("another process holds VTCM and HMX"),
             Self::Panic => f.write_str("the library panicked"),
         }
     }

@@ -18,6 +18,7 @@ mod progress;
 #[cfg(target_arch = "hexagon")]
 mod qurt;
 mod regions;
+mod sharing;
 mod window;
 mod work;
 

@@ -15,10 +15,14 @@ use hexagon_ops::program::{Buffers, Prepared, plan_bytes};
 use hexagon_ops::{Npu, Operation, Workers};
 
 use crate::Failure;
+use crate::progress::Timed;
+use crate::sharing::{GiveWay, patiently};
 use crate::window::{Mapper, Window};
 
 /// A phase lasts tens of microseconds, so a long kernel still beats many times a second.
 const PHASES_PER_HEARTBEAT: u32 = 1024;
+
+const CANCELLED: Failure = Failure::Refused("the run was cancelled");
 
 /// The length of [`Run::work`] for a program, with a plan of [`plan_bytes`].
 #[must_use]
@@ -35,23 +39,43 @@ fn whole_pages(bytes: usize) -> usize {
     bytes.next_multiple_of(REGION_ALIGN)
 }
 
-/// `run` has passed [`Request::parse`](heterovdiff_layout::message::Request::parse).
+/// Keeps the heartbeat of a run that waits for VTCM and HMX, and fails if the host has cancelled it.
+pub(crate) fn beat_while_waiting(
+    run: &Run,
+    window: &mut Window,
+    mapper: &mut dyn Mapper,
+) -> Result<(), Failure> {
+    let mailbox = whole(window, mapper, "mailbox", run.mailbox)?.cast::<Mailbox>();
+    let mapper = RefCell::new(mapper);
+    Host { mailbox, mapper }.go_on().inspect_err(|_| {
+        // SAFETY: the mailbox is still mapped, and the report is the DSP's to write.
+        unsafe { &mut (*mailbox.as_ptr()).report }.set_stop(0, Cause::Cancelled);
+    })
+}
+
+fn whole(
+    window: &mut Window,
+    mapper: &mut dyn Mapper,
+    name: &'static str,
+    span: Span,
+) -> Result<NonNull<[u8]>, Failure> {
+    let bytes = span.bytes as usize;
+    let start = window.locate(mapper, span, 0..bytes);
+    let start = start.map_err(|_| Failure::Buffer(name, "cannot be mapped"))?;
+    Ok(NonNull::slice_from_raw_parts(start, bytes))
+}
+
+/// `run` has passed [`Request::parse`](heterovdiff_layout::message::Request::parse), and the window
+/// has begun it.
 pub(crate) fn run(
     run: &Run,
     lengths: &[u32],
     (window, mapper): (&mut Window, &mut dyn Mapper),
     vtcm: &mut [u8],
-    workers: &dyn Workers,
+    workers: &Timed<'_, '_>,
 ) -> Result<(), Failure> {
-    window.begin(mapper, run);
-    let mut whole = |name, span: Span| {
-        let bytes = span.bytes as usize;
-        let start = window.locate(mapper, span, 0..bytes);
-        let start = start.map_err(|_| Failure::Buffer(name, "cannot be mapped"))?;
-        Ok::<_, Failure>(NonNull::slice_from_raw_parts(start, bytes))
-    };
-    let mailbox = whole("mailbox", run.mailbox)?.cast::<Mailbox>();
-    let mut work = whole("work", run.work)?;
+    let mailbox = whole(window, mapper, "mailbox", run.mailbox)?.cast::<Mailbox>();
+    let mut work = whole(window, mapper, "work", run.work)?;
     window.keep();
     // SAFETY: the window keeps both, and `parse` found them whole, aligned and in different regions.
     // The host writes neither the slots nor the work during a run.
@@ -71,15 +95,17 @@ pub(crate) fn run(
         mailbox,
         mapper: RefCell::new(mapper),
     };
-    let workers = Beating {
-        workers,
-        host: &host,
-        phases: Cell::new(0),
-    };
     let mut buffers = Slots {
         slots,
         window,
         host: &host,
+        give_way: workers.give_way,
+        withheld: None,
+    };
+    let workers = Beating {
+        workers,
+        host: &host,
+        phases: Cell::new(0),
     };
     let lengths: Vec<_, { limits::LENGTHS }> = lengths.iter().map(|&one| one as usize).collect();
     let npu = &mut Npu::new(vtcm, &workers).bypassing_cache();
@@ -90,11 +116,12 @@ pub(crate) fn run(
         &mut buffers,
         &lengths,
     );
+    let outcome = buffers.withheld.map_or(outcome, Err);
     // SAFETY: the mailbox is still mapped, and the report is the DSP's to write.
     let report = unsafe { &mut (*mailbox.as_ptr()).report };
     report.mappings = buffers.window.mappings;
     if let Err(Failure::Program(error)) = outcome {
-        report.set_stop(error);
+        report.set_stop(error.operation, error.cause);
     }
     outcome
 }
@@ -131,6 +158,11 @@ struct Host<'a> {
 }
 
 impl Host<'_> {
+    /// Beats, and fails if the host wants the run stopped.
+    fn go_on(&self) -> Result<(), Failure> {
+        (!self.beat()).then_some(()).ok_or(CANCELLED)
+    }
+
     /// Shows that the run is alive. Returns whether the host wants it stopped.
     fn beat(&self) -> bool {
         let mailbox = self.mailbox.as_ptr();
@@ -152,6 +184,9 @@ struct Slots<'a, 'host> {
     slots: &'a [Span],
     window: &'a mut Window,
     host: &'a Host<'host>,
+    give_way: GiveWay,
+    /// Why VTCM and HMX did not come back, which no [`Cause`] can say.
+    withheld: Option<Failure>,
 }
 
 // SAFETY: the window's addresses last until its `release`. Slots of different regions share no
@@ -173,10 +208,10 @@ unsafe impl Buffers for Slots<'_, '_> {
 
     fn release(&mut self) -> Result<(), Cause> {
         self.window.release();
-        if self.host.beat() {
-            return Err(Cause::Cancelled);
-        }
-        Ok(())
+        patiently(|_| self.host.go_on().and_then(|()| (self.give_way)())).map_err(|failure| {
+            self.withheld = Some(failure).filter(|failure| *failure != CANCELLED);
+            Cause::Cancelled
+        })
     }
 }
 

@@ -5,6 +5,8 @@ use core::cell::RefCell;
 use heterovdiff_layout::message::{Counters, Reply};
 use hexagon_ops::{Operation, Workers};
 
+use crate::sharing::GiveWay;
+
 const _: () = assert!(Operation::ALL.len() <= Reply::MAX_OPERATIONS);
 
 /// It outlives the thread that fills it, so a panic can be reported with its operation.
@@ -18,6 +20,7 @@ pub(crate) struct Progress<'a> {
 pub(crate) struct Timed<'a, 'reply> {
     pub(crate) workers: &'a dyn Workers,
     pub(crate) counters: fn() -> Counters,
+    pub(crate) give_way: GiveWay,
     pub(crate) progress: RefCell<&'a mut Progress<'reply>>,
 }
 

@@ -1,5 +1,6 @@
 //! The requests that run on the lead thread: their spans become slices, and a kernel gets those.
 
+use heterovdiff_layout::decoder::Record;
 use heterovdiff_layout::message::{
     BlockBuffers, Blocks, Decode, Kernel, KernelCall, Probe, Request, Text,
 };
@@ -13,6 +14,7 @@ use hvx_hmx_sys::{check, model};
 use crate::Failure;
 use crate::progress::Timed;
 use crate::regions::{RegionLoans, Regions};
+use crate::sharing::patiently;
 
 /// The cache must be clean.
 pub(crate) fn run(
@@ -28,7 +30,9 @@ pub(crate) fn run(
     let npu = &mut Npu::new(vtcm, workers).bypassing_cache();
     match request {
         Request::Blocks(blocks, buffers) => run_blocks(npu, regions, &blocks, buffers, workers),
-        Request::Decode(decode, records) => run_decoder(npu, regions.loans(), &decode, records),
+        Request::Decode(decode, records) => {
+            run_decoder(npu, regions.loans(), &decode, records, workers)
+        }
         Request::Kernel(call) => run_kernel(npu, regions.loans(), &call),
         _ => Err(Failure::Refused("this library lacks the request")),
     }
@@ -85,6 +89,7 @@ fn run_blocks(
     }
     for (buffers, index) in buffers.iter().zip(blocks.first..) {
         workers.report(|reply| reply.block = index);
+        patiently(|_| (workers.give_way)())?;
         let BlockCall {
             weights,
             pass,
@@ -105,13 +110,24 @@ fn run_decoder(
     mut loans: RegionLoans<'_>,
     decode: &Decode,
     records: &[u8],
+    workers: &Timed<'_, '_>,
 ) -> Result<(), Failure> {
     let weights = loans.read("weight", decode.weights)?;
     let mut banks: [&mut [u8]; Decode::MAX_BANKS] = Default::default();
     for (bank, span) in banks.iter_mut().zip(decode.banks) {
         *bank = loans.write("bank", span)?;
     }
-    Ok(decoder::run(npu, records, weights, &mut banks)?)
+    // Records that are cut short go in together, to be refused before any runs.
+    let is_whole = records.len().is_multiple_of(size_of::<Record>());
+    for step in records.chunks(if is_whole {
+        size_of::<Record>()
+    } else {
+        usize::MAX
+    }) {
+        patiently(|_| (workers.give_way)())?;
+        decoder::run(npu, step, weights, &mut banks)?;
+    }
+    Ok(())
 }
 
 fn run_kernel(
@@ -183,13 +199,11 @@ fn matrix<'a>(loans: &mut RegionLoans<'a>, call: &KernelCall) -> Result<QuantMat
 
 /// The indices count the HVX instructions, then the behaviours of HMX and DMA.
 fn run_probe(probe: Probe, vtcm: &mut [u8], workers: &Timed<'_, '_>) -> Result<(), Failure> {
+    #[allow(unused_mut, reason = "only a DSP changes them")]
     let mut settings = model::settings();
-    // The chips that take the older builds round qfloats another way.
-    if cfg!(all(
-        target_feature = "hvx",
-        not(target_feature = "hvxv79"),
-        not(feature = "qemu")
-    )) {
+    // Older chips round qfloats another way, whichever build they run.
+    #[cfg(target_arch = "hexagon")]
+    if crate::qurt::chip_version() < 79 {
         settings.qfloat = model::Qfloat::Odd;
     }
     let (index, rounds) = (probe.index as usize, probe.rounds);

@@ -12,6 +12,7 @@
 #define HAP_power_set_HMX_v2 14
 
 #define HAP_POWER_COMPUTE_CLIENT_CLASS 4
+#define HAP_DCVS_V2_POWER_SAVER_MODE 0x4
 #define HAP_DCVS_V2_PERFORMANCE_MODE 0x10
 #define HAP_DCVS_VCORNER_MAX 255
 #define HAP_DCVS_EXP_VCORNER_MAX 0xFFFF
@@ -66,6 +67,7 @@ typedef struct compute_res_attr_t {
 
 typedef int (*HAP_power_set_fn)(void *client, HAP_power_request_t *request);
 typedef int (*HAP_power_destroy_client_fn)(void *client);
+typedef int (*sysmon_set_dcvs_v3_protected_bus_corners_fn)(HAP_power_request_t *request, uint8_t enable);
 /* Returns -1 for failure. */
 typedef void *(*HAP_mmap_fn)(void *address, int len, int protection, int flags, int fd, long offset);
 typedef int (*HAP_munmap_fn)(void *address, int len);
@@ -77,9 +79,14 @@ typedef int (*compute_resource_query_VTCM_fn)(uint32_t application, uint32_t *to
 typedef int (*compute_resource_attr_init_fn)(compute_res_attr_t *attr);
 typedef int (*compute_resource_attr_set_vtcm_param_v2_fn)(compute_res_attr_t *attr, uint32_t size, uint32_t least_page, uint32_t least_size);
 typedef int (*compute_resource_attr_set_hmx_param_fn)(compute_res_attr_t *attr, uint8_t enable);
+typedef int (*compute_resource_attr_set_cache_mode_fn)(compute_res_attr_t *attr, uint8_t enable);
+typedef int (*compute_resource_attr_set_release_callback_fn)(compute_res_attr_t *attr, int (*callback)(uint32_t id, void *state), void *state);
 typedef int (*compute_resource_attr_get_vtcm_ptr_v2_fn)(compute_res_attr_t *attr, void **address, uint32_t *size);
 /* Returns an id, or 0 for failure. */
 typedef uint32_t (*compute_resource_acquire_fn)(compute_res_attr_t *attr, uint32_t timeout_us);
 typedef int (*compute_resource_release_fn)(uint32_t id);
+typedef int (*compute_resource_acquire_cached_fn)(uint32_t id, uint32_t timeout_us);
+typedef int (*compute_resource_release_cached_fn)(uint32_t id);
+typedef int (*compute_resource_update_priority_fn)(uint32_t id, uint16_t priority);
 typedef int (*compute_resource_hmx_lock_fn)(uint32_t id);
 typedef int (*compute_resource_hmx_unlock_fn)(uint32_t id);

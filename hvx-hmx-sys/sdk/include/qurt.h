@@ -23,6 +23,11 @@ typedef struct qurt_thread_attr_t {
     uint16_t detach_state;
 } qurt_thread_attr_t;
 
+/* Opaque. */
+typedef struct qurt_sem_t {
+    uint64_t reserved[2];
+} qurt_sem_t;
+
 typedef int (*qurt_thread_create_fn)(qurt_thread_t *thread, qurt_thread_attr_t *attr, void (*entry)(void *), void *argument);
 typedef int (*qurt_thread_join_fn)(qurt_thread_t thread, int *status);
 typedef void (*qurt_thread_exit_fn)(int status);
@@ -30,6 +35,16 @@ typedef qurt_thread_t (*qurt_thread_get_id_fn)(void);
 typedef int (*qurt_thread_get_priority_fn)(qurt_thread_t thread);
 typedef int (*qurt_futex_wait_fn)(void *word, int expected);
 typedef int (*qurt_futex_wake_fn)(void *word, int count);
+typedef void (*qurt_sem_init_val_fn)(qurt_sem_t *semaphore, uint16_t count);
+typedef void (*qurt_sem_destroy_fn)(qurt_sem_t *semaphore);
+typedef int (*qurt_sem_add_fn)(qurt_sem_t *semaphore, uint32_t count);
+typedef int (*qurt_sem_down_fn)(qurt_sem_t *semaphore);
+/* Bits 7:0 are the version's two digits, such as 0x79. */
+typedef int (*qurt_sysenv_get_arch_version_fn)(uint32_t *version);
 /* Bits 15:8 count the 128-byte contexts. */
 typedef int (*qurt_hvx_get_units_fn)(void);
 typedef int (*qurt_mem_cache_clean_fn)(uint32_t address, uint32_t size, uint32_t operation, uint32_t cache);
+
+/* The heap of the image's C library. */
+typedef void *(*memalign_fn)(uint32_t alignment, uint32_t size);
+typedef void (*free_fn)(void *address);

@@ -31,6 +31,7 @@ pub const HAP_power_set_DCVS_v3: u32 = 12;
 pub const HAP_power_set_HMX: u32 = 13;
 pub const HAP_power_set_HMX_v2: u32 = 14;
 pub const HAP_POWER_COMPUTE_CLIENT_CLASS: u32 = 4;
+pub const HAP_DCVS_V2_POWER_SAVER_MODE: u32 = 4;
 pub const HAP_DCVS_V2_PERFORMANCE_MODE: u32 = 16;
 pub const HAP_DCVS_VCORNER_MAX: u32 = 255;
 pub const HAP_DCVS_EXP_VCORNER_MAX: u32 = 65535;
@@ -269,6 +270,9 @@ pub type HAP_power_set_fn = ::core::option::Option<
 pub type HAP_power_destroy_client_fn = ::core::option::Option<
     unsafe extern "C" fn(client: *mut ::core::ffi::c_void) -> ::core::ffi::c_int,
 >;
+pub type sysmon_set_dcvs_v3_protected_bus_corners_fn = ::core::option::Option<
+    unsafe extern "C" fn(request: *mut HAP_power_request_t, enable: u8) -> ::core::ffi::c_int,
+>;
 pub type HAP_mmap_fn = ::core::option::Option<
     unsafe extern "C" fn(
         address: *mut ::core::ffi::c_void,
@@ -318,6 +322,18 @@ pub type compute_resource_attr_set_vtcm_param_v2_fn = ::core::option::Option<
 pub type compute_resource_attr_set_hmx_param_fn = ::core::option::Option<
     unsafe extern "C" fn(attr: *mut compute_res_attr_t, enable: u8) -> ::core::ffi::c_int,
 >;
+pub type compute_resource_attr_set_cache_mode_fn = ::core::option::Option<
+    unsafe extern "C" fn(attr: *mut compute_res_attr_t, enable: u8) -> ::core::ffi::c_int,
+>;
+pub type compute_resource_attr_set_release_callback_fn = ::core::option::Option<
+    unsafe extern "C" fn(
+        attr: *mut compute_res_attr_t,
+        callback: ::core::option::Option<
+            unsafe extern "C" fn(id: u32, state: *mut ::core::ffi::c_void) -> ::core::ffi::c_int,
+        >,
+        state: *mut ::core::ffi::c_void,
+    ) -> ::core::ffi::c_int,
+>;
 pub type compute_resource_attr_get_vtcm_ptr_v2_fn = ::core::option::Option<
     unsafe extern "C" fn(
         attr: *mut compute_res_attr_t,
@@ -330,6 +346,12 @@ pub type compute_resource_acquire_fn = ::core::option::Option<
 >;
 pub type compute_resource_release_fn =
     ::core::option::Option<unsafe extern "C" fn(id: u32) -> ::core::ffi::c_int>;
+pub type compute_resource_acquire_cached_fn =
+    ::core::option::Option<unsafe extern "C" fn(id: u32, timeout_us: u32) -> ::core::ffi::c_int>;
+pub type compute_resource_release_cached_fn =
+    ::core::option::Option<unsafe extern "C" fn(id: u32) -> ::core::ffi::c_int>;
+pub type compute_resource_update_priority_fn =
+    ::core::option::Option<unsafe extern "C" fn(id: u32, priority: u16) -> ::core::ffi::c_int>;
 pub type compute_resource_hmx_lock_fn =
     ::core::option::Option<unsafe extern "C" fn(id: u32) -> ::core::ffi::c_int>;
 pub type compute_resource_hmx_unlock_fn =
@@ -357,6 +379,11 @@ impl Default for qurt_thread_attr_t {
             s.assume_init()
         }
     }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct qurt_sem_t {
+    pub reserved: [u64; 2usize],
 }
 pub type qurt_thread_create_fn = ::core::option::Option<
     unsafe extern "C" fn(
@@ -389,8 +416,23 @@ pub type qurt_futex_wake_fn = ::core::option::Option<
         count: ::core::ffi::c_int,
     ) -> ::core::ffi::c_int,
 >;
+pub type qurt_sem_init_val_fn =
+    ::core::option::Option<unsafe extern "C" fn(semaphore: *mut qurt_sem_t, count: u16)>;
+pub type qurt_sem_destroy_fn =
+    ::core::option::Option<unsafe extern "C" fn(semaphore: *mut qurt_sem_t)>;
+pub type qurt_sem_add_fn = ::core::option::Option<
+    unsafe extern "C" fn(semaphore: *mut qurt_sem_t, count: u32) -> ::core::ffi::c_int,
+>;
+pub type qurt_sem_down_fn =
+    ::core::option::Option<unsafe extern "C" fn(semaphore: *mut qurt_sem_t) -> ::core::ffi::c_int>;
+pub type qurt_sysenv_get_arch_version_fn =
+    ::core::option::Option<unsafe extern "C" fn(version: *mut u32) -> ::core::ffi::c_int>;
 pub type qurt_hvx_get_units_fn =
     ::core::option::Option<unsafe extern "C" fn() -> ::core::ffi::c_int>;
 pub type qurt_mem_cache_clean_fn = ::core::option::Option<
     unsafe extern "C" fn(address: u32, size: u32, operation: u32, cache: u32) -> ::core::ffi::c_int,
 >;
+pub type memalign_fn = ::core::option::Option<
+    unsafe extern "C" fn(alignment: u32, size: u32) -> *mut ::core::ffi::c_void,
+>;
+pub type free_fn = ::core::option::Option<unsafe extern "C" fn(address: *mut ::core::ffi::c_void)>;

@@ -36,6 +36,9 @@ pub enum Request<'a> {
     /// Unmaps what runs have mapped of the region with this descriptor, or if negative of all.
     #[doc(hidden)]
     Evict(i32),
+    /// Gives up VTCM, HMX and the power votes, until a request needs them again.
+    #[doc(hidden)]
+    Release,
 }
 
 /// Why bytes are not a request.
@@ -85,6 +88,7 @@ impl<'a> Request<'a> {
                 Self::Run(run, lengths)
             }
             9 => Self::Evict(whole(rest)?),
+            10 => whole(rest).map(|()| Self::Release)?,
             _ => return Err(MessageError::Malformed("its kind is unknown")),
         };
         request.validate()?;
@@ -103,6 +107,7 @@ impl<'a> Request<'a> {
             Self::Kernel(_) => "running a kernel",
             Self::Probe(_) => "probing an instruction",
             Self::Run(..) => "running a program",
+            Self::Release => "releasing the hardware",
         }
     }
 
@@ -117,6 +122,7 @@ impl<'a> Request<'a> {
             Self::Probe(body) => (7, bytes_of(body), &[]),
             Self::Run(body, lengths) => (8, bytes_of(body), cast_slice(lengths)),
             Self::Evict(body) => (9, bytes_of(body), &[]),
+            Self::Release => (10, &[], &[]),
         }
     }
 
@@ -134,6 +140,7 @@ impl<'a> Request<'a> {
             }
             Self::Run(run, lengths) => validate_run(run, lengths),
             Self::Start(_) | Self::Unmap(_) | Self::Evict(_) | Self::Decode(..) => Ok(()),
+            Self::Release => Ok(()),
         }
     }
 }

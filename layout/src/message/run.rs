@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use static_assertions::const_assert_eq;
 
 use super::{Span, Text};
-use crate::program::{Cause, Error, limits};
+use crate::program::{Cause, limits};
 
 /// Runs a program. The run's lengths follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -71,10 +71,10 @@ pub struct Report {
 
 impl Report {
     /// Records why the run stopped, if it is for a cause that checking cannot foresee.
-    pub fn set_stop(&mut self, error: Error) {
+    pub fn set_stop(&mut self, operation: usize, cause: Cause) {
         let word = |number: usize| number.try_into().unwrap_or(u32::MAX);
-        self.operation = word(error.operation);
-        self.cause = match error.cause {
+        self.operation = word(operation);
+        self.cause = match cause {
             Cause::Cancelled => 1,
             Cause::Overflow => 2,
             Cause::NotFinite => 3,

@@ -44,6 +44,7 @@ fn for_each_kind(check: impl Fn(Request<'_>, &[u8])) {
         Request::Probe(Probe::zeroed()),
         Request::Run(run(), &[7, 9]),
         Request::Evict(5),
+        Request::Release,
     ] {
         check(request, RequestBuffer::default().write(&request).unwrap());
     }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::cli::engines::backends;
 
 /// Variables that decide which libraries load, on either side.
-const VARIABLES: [&str; 9] = [
+const VARIABLES: [&str; 10] = [
     "LD_LIBRARY_PATH",
     "DSP_LIBRARY_PATH",
     "ADSP_LIBRARY_PATH",
@@ -20,6 +20,7 @@ const VARIABLES: [&str; 9] = [
     "HETEROVDIFF_QEMU",
     "HETEROVDIFF_QEMU_DSP",
     "HETEROVDIFF_NPU_TIMEOUT",
+    "HETEROVDIFF_NPU_IDLE",
     "HETEROVDIFF_GPU",
     "HETEROVDIFF_GPU_TIMEOUT",
 ];

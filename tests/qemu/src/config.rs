@@ -22,6 +22,9 @@ impl Config {
                 threads: 6,
                 vtcm_bytes: 8 << 20,
                 map_bytes: u32::MAX,
+                version: 79,
+                first_stay: 0,
+                lacking: [0; _],
             },
             refuses_open: false,
             faults: 0,
@@ -42,6 +45,21 @@ impl Config {
             "threads" => self.settings.threads = number?,
             "vtcm" => self.settings.vtcm_bytes = number? << 20,
             "map" => self.settings.map_bytes = value.parse::<u32>().ok()?.saturating_mul(1 << 20),
+            "chip" => self.settings.version = number?,
+            "stay" => self.settings.first_stay = number?,
+            "lacks" => {
+                let lacking = &mut self.settings.lacking;
+                let start = lacking.iter().rposition(|&byte| byte != 0);
+                let room = lacking.get_mut(start.map_or(0, |last| last + 2)..)?;
+                room.get_mut(..value.len())?
+                    .copy_from_slice(value.as_bytes());
+            }
+            "rival" => self.faults |= fault::RIVAL,
+            "idle-rival" => self.block_faults |= fault::IDLE_RIVAL,
+            "late-rival" => self.block_faults |= fault::RIVAL,
+            "late-busy-vtcm" => self.block_faults |= fault::BUSY_VTCM,
+            "odd-codes" => self.faults |= fault::ODD_CODES,
+            "tally" => self.faults |= fault::TALLY,
             "refuse-open" => self.refuses_open = true,
             "no-vtcm" => self.faults |= fault::NO_VTCM,
             "busy-vtcm" => self.faults |= fault::BUSY_VTCM,

@@ -130,6 +130,7 @@ static void check_layer(void) {
         memcpy(map(buffers[HIDDEN], HVD_MAP_WRITE), hidden[first], count * sizeof hidden[0]);
         hvd_device_buffer_unmap(buffers[HIDDEN]);
         OK(hvd_device_run(prepared, buffers, SLOTS, runs[run], 2, &message));
+        OK(hvd_device_release_hardware(device, &message));
         const float *found = map(buffers[HIDDEN], HVD_MAP_READ);
         double error = 0, size = 0;
         for (size_t token = first; token < first + count; token++)
@@ -258,6 +259,7 @@ static void check_misuse(void) {
     // This machine has no NPU, and no emulator may stand in for it.
     GIVES(HVD_UNAVAILABLE, hvd_device_open("fastrpc", NULL, &own, &message));
     CHECK(own == NULL && !*hvd_device_describe(own) && !hvd_device_cache_element(own));
+    GIVES(HVD_NULL, hvd_device_release_hardware(NULL, &message));
     GIVES(HVD_NULL, hvd_device_allocate(NULL, BYTES, &x, &message));
     GIVES(HVD_INVALID, hvd_device_allocate(device, 0, &x, &message));
     GIVES(HVD_INVALID, hvd_device_allocate(device, SIZE_MAX, &x, &message));

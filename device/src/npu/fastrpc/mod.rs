@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use heterovdiff_layout::message::Reply;
+use heterovdiff_layout::message::{Reply, Request, RequestBuffer};
 
 use self::caller::Caller;
 use self::codes::Code;
@@ -25,6 +25,10 @@ use crate::memory::{Allocator, Region};
 use crate::{Backend, Engine, Error, Result};
 
 const DRIVER: &str = "libcdsprpc.so";
+
+/// How long a session keeps the hardware after a request. It is meant to outlast the CPU's work
+/// between two sampling steps or two tokens.
+const IDLE_SECONDS: u64 = 2;
 
 /// FastRPC's library, loaded, and what it says of the DSP.
 pub struct Driver {
@@ -109,8 +113,9 @@ impl Driver {
     pub(super) fn open(&self, _open: Arc<()>) -> Result<FastRpc> {
         let (file, patience) = (self.find_library()?, self.patience()?);
         file.parent().into_iter().for_each(search::announce);
-        let caller =
-            Caller::start(self.library).map_err(|cause| Error::system("start a thread", cause))?;
+        let idle = crate::patience::of("HETEROVDIFF_NPU_IDLE", IDLE_SECONDS)?;
+        let caller = Caller::start(self.library, idle)
+            .map_err(|cause| Error::system("start a thread", cause))?;
         let opened = caller.call(patience, |library| {
             library.open().map_err(|code| code.to_string())
         });
@@ -177,6 +182,13 @@ impl FastRpc {
     }
 }
 
+/// Nobody waits for this. If the DSP has died or hangs, the next call finds that out.
+fn release(library: &Library, handle: u64) {
+    if let Ok(request) = RequestBuffer::new().write(&Request::Release) {
+        let _ = library.invoke(handle, request, &mut [0; size_of::<Reply>()]);
+    }
+}
+
 impl Transport for FastRpc {
     fn invoke(
         &mut self,
@@ -189,6 +201,8 @@ impl Transport for FastRpc {
             library.invoke(handle, &request, bytemuck::bytes_of_mut(&mut answer))?;
             Ok(answer)
         })?;
+        let job = move |library: &Library| release(library, handle);
+        self.caller.when_idle(Some(Box::new(job)));
         Ok(())
     }
 
@@ -215,6 +229,7 @@ impl Transport for FastRpc {
 
 impl Drop for FastRpc {
     fn drop(&mut self) {
+        self.caller.when_idle(None);
         // A DSP that could not be stopped would block its closing too.
         let (handle, patience) = (self.handle, Duration::from_secs(5));
         let close = move |library: &Library| library.close(handle);

@@ -18,7 +18,7 @@ pub(super) fn lock_hmx(vtcm: NonNull<[u8]>) {
     let mut settings = Settings::DEFAULT;
     settings.zero_hmx = emulator_zeroes_hmx.is_some_and(|ask| ask());
     model::set_settings(settings);
-    // SAFETY: VTCM stays mapped while the thread pool exists.
+    // SAFETY: VTCM is held whenever a kernel of this request runs.
     unsafe { model::lock_hmx(vtcm.as_ptr().cast(), vtcm.len()) };
 }
 

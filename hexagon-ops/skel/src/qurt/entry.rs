@@ -11,10 +11,12 @@ use super::{Dsp, Hap};
 use crate::Dispatcher;
 
 const CALL_SCALARS: u32 = scalars(METHOD, 1, 1);
+/// The top bits of `scalars`, which say nothing of the method or its arguments.
+const ATTRIBUTES: u32 = 0b111 << 29;
 
 /// VTCM and HMX have one owner, so there is one session at a time.
 static LIBRARY: SpinMutex<Library> = SpinMutex::new(Library {
-    dispatcher: Dispatcher::new(Dsp { running: None }),
+    dispatcher: Dispatcher::new(Dsp::STOPPED),
     opened: 0,
     handle: None,
 });
@@ -44,7 +46,7 @@ unsafe extern "C" fn heterovdiff_skel_handle_invoke(
     }
     // SAFETY: each arm touches only the arguments that its `scalars` count.
     let outcome = unsafe {
-        match scalars {
+        match scalars & !ATTRIBUTES {
             OPEN_SCALARS => library
                 .open()
                 .map(|handle| (*arguments.add(2)).h64 = handle),
@@ -71,7 +73,7 @@ impl Library {
             .ok_or(AEE_EBADPARM)?;
         // SAFETY: the process has one address space.
         unsafe { self.dispatcher.close_with(&mut Hap) };
-        self.dispatcher.platform().running = None;
+        self.dispatcher.platform().stop();
         Ok(())
     }
 

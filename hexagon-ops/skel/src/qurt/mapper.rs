@@ -41,6 +41,7 @@ unsafe impl Mapper for Hap {
         };
         // SAFETY: neither operation loses data.
         let status = unsafe { clean(address as u32, len as u32, operation, QURT_MEM_DCACHE) };
-        granted("cache upkeep", status)
+        // Working runtimes all ignore the status for the whole cache, so it may not be 0.
+        bytes.map_or(Ok(()), |_| granted("cache upkeep", status))
     }
 }

@@ -4,11 +4,14 @@ use core::ffi::c_void;
 
 use hexagon_sdk_sys::*;
 
+use super::chip_version;
 use super::imports::{granted, import};
 use crate::Failure;
 
 /// The longest that the DSP may take to wake, in microseconds.
 const WAKE_LATENCY: u32 = 40;
+/// The latency that sets no limit.
+const ANY_LATENCY: u32 = 65_535;
 
 /// Its address names this library to the power manager.
 static CLIENT: u8 = 0;
@@ -31,9 +34,11 @@ impl Power {
         let on = HAP_power_hvx_payload { power_up: 1 };
         power.ask(HAP_power_set_HVX, |to| to.hvx = on)?;
         granted("power for HMX", send(HAP_power_set_HMX, |to| to.hmx = on)?)?;
-        // HMX has its own clock from V75 on.
-        if cfg!(target_feature = "hvxv75") {
-            power.ask(HAP_power_set_HMX_v2, |to| to.hmx_v2 = top_hmx_clock())?;
+        // Every build sends this, since it may run on a later chip. HMX has its own clock only from
+        // V75 on, so an earlier chip loses nothing by refusing.
+        power.ask(HAP_power_set_HMX_v2, |to| to.hmx_v2 = top_hmx_clock())?;
+        if chip_version() < 75 {
+            power.refused &= !(1 << HAP_power_set_HMX_v2);
         }
         Ok(power)
     }
@@ -47,6 +52,11 @@ impl Power {
 
 impl Drop for Power {
     fn drop(&mut self) {
+        // Not every image can destroy a client, so the votes are undone first, as MNN does.
+        let off = HAP_power_hvx_payload { power_up: 0 };
+        let _ = send(HAP_power_set_HMX, |to| to.hmx = off);
+        let _ = send(HAP_power_set_HVX, |to| to.hvx = off);
+        let _ = send(HAP_power_set_DCVS_v3, |to| to.dcvs_v3 = usual_clocks());
         if let Ok(destroy) = import!(HAP_power_destroy_client) {
             // SAFETY: the client is only a name.
             unsafe { destroy(client()) };
@@ -64,6 +74,13 @@ fn send(kind: u32, fill: impl FnOnce(&mut Payload)) -> Result<i32, Failure> {
         ..Default::default()
     };
     fill(&mut request.payload1);
+    // From V79 on, the bus stays below its top corners unless the vote is marked.
+    if kind == HAP_power_set_DCVS_v3
+        && let Ok(mark) = import!(sysmon_set_dcvs_v3_protected_bus_corners)
+    {
+        // SAFETY: the request is whole. It is left as it was by a chip that has no such corners.
+        unsafe { mark(&raw mut request, 1) };
+    }
     // SAFETY: the request is whole and outlives the call.
     Ok(unsafe { import!(HAP_power_set)?(client(), &raw mut request) })
 }
@@ -89,6 +106,19 @@ fn top_clocks() -> HAP_power_dcvs_v3_payload {
         set_sleep_disable: 1,
         sleep_disable: 1,
         ..Default::default()
+    }
+}
+
+/// No corner, and the system's own scaling and sleep.
+fn usual_clocks() -> HAP_power_dcvs_v3_payload {
+    HAP_power_dcvs_v3_payload {
+        dcvs_enable: 1,
+        dcvs_option: HAP_DCVS_V2_POWER_SAVER_MODE as u8,
+        latency: ANY_LATENCY,
+        core_params: HAP_core_params_t::default(),
+        bus_params: HAP_core_params_t::default(),
+        sleep_disable: 0,
+        ..top_clocks()
     }
 }
 

@@ -2,7 +2,6 @@
 //! so it hands each task to the lead, which alone locks HMX, and sleeps until that is done.
 
 use core::ffi::c_void;
-use core::mem::MaybeUninit;
 use core::panic::PanicInfo;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::SeqCst;
@@ -13,41 +12,62 @@ use heterovdiff_layout::message::WORKER_STACK_BYTES;
 use hexagon_sdk_sys::*;
 use spin::mutex::SpinMutex;
 
-use super::compute::{Compute, lock_hmx, unlock_hmx};
+use super::compute;
+use super::futex::{self, Futex};
 use super::imports::{granted, import};
 use crate::pool::Signal;
 use crate::{Crash, Failure, Pool, Task, Threads};
 
 /// V81 has this many HVX contexts.
-const MAX_THREADS: usize = 8;
-
-#[repr(align(128))]
-struct Stack(#[expect(dead_code)] MaybeUninit<[u8; WORKER_STACK_BYTES]>);
-
-static mut STACKS: [Stack; MAX_THREADS] = [const { Stack(MaybeUninit::uninit()) }; _];
+pub(super) const MAX_THREADS: usize = 8;
+/// V73 has this many, and is reported not to export the function that counts them.
+const LEAST_CONTEXTS: i32 = 4;
+/// QuRT's priorities fall as their numbers rise.
+pub(super) const LOWEST_PRIORITY: u16 = 254;
 
 static POOL: Pool<Qurt> = Pool::new();
 static ORDER: SpinMutex<Option<Order>> = SpinMutex::new(None);
 static OUTCOME: SpinMutex<Result<(), Failure>> = SpinMutex::new(Ok(()));
 static ORDERED: Signal<Qurt> = Signal::new();
 static FINISHED: Signal<Qurt> = Signal::new();
-/// Whether the lead is carrying out an order, and with which resource.
+/// Whether the lead is carrying out an order.
 static BUSY: AtomicBool = AtomicBool::new(false);
-static RESOURCE: AtomicU32 = AtomicU32::new(0);
 static LEAD_ID: AtomicU32 = AtomicU32::new(0);
 
-struct Order {
-    task: NonNull<Task<'static>>,
-    vtcm: NonNull<[u8]>,
-}
+struct Order(NonNull<Task<'static>>);
 
 // SAFETY: a task is `Send`, and its sender sleeps while the lead has it.
 unsafe impl Send for Order {}
 
-/// The running threads. Dropping it ends them. At most one exists, since the stacks are static.
+/// A thread's stack. It comes from the heap, since the loader may refuse so much zeroed data.
+struct Stack(NonNull<c_void>);
+
+// SAFETY: the heap belongs to the process, not to a thread.
+unsafe impl Send for Stack {}
+
+impl Stack {
+    fn new() -> Result<Self, Failure> {
+        import!(free)?;
+        // SAFETY: the call takes no pointer.
+        let start = unsafe { import!(memalign)?(128, WORKER_STACK_BYTES as u32) };
+        let start = NonNull::new(start).ok_or(Failure::Withheld("memory for a stack", 0))?;
+        Ok(Self(start))
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        if let Ok(free) = import!(free) {
+            // SAFETY: its thread has been joined, or never started.
+            unsafe { free(self.0.as_ptr()) };
+        }
+    }
+}
+
+/// The running threads. Dropping it ends them. At most one exists, since they share statics.
 pub(super) struct ThreadPool {
-    threads: Vec<qurt_thread_t, MAX_THREADS>,
-    compute: Compute,
+    threads: Vec<(qurt_thread_t, Stack), MAX_THREADS>,
+    _futex: Futex,
 }
 
 impl ThreadPool {
@@ -55,13 +75,11 @@ impl ThreadPool {
     ///
     /// # Safety
     /// No other thread pool may exist.
-    pub(super) unsafe fn start(compute: Compute, most: u32) -> Result<Self, Failure> {
-        import!(qurt_futex_wait)?;
-        import!(qurt_futex_wake)?;
+    pub(super) unsafe fn start(most: u32) -> Result<Self, Failure> {
         import!(qurt_thread_exit)?;
         import!(qurt_thread_join)?;
         // SAFETY: the call takes no pointer.
-        let units = unsafe { import!(qurt_hvx_get_units)?() };
+        let units = import!(qurt_hvx_get_units).map_or(LEAST_CONTEXTS << 8, |ask| unsafe { ask() });
         let contexts = (units >> 8 & 0xFF) as usize;
         if contexts == 0 {
             return Err(Failure::Withheld("128-byte HVX", units));
@@ -72,15 +90,15 @@ impl ThreadPool {
             MAX_THREADS.min(most as usize)
         };
         POOL.reopen();
-        RESOURCE.store(compute.id, SeqCst);
         let mut pool = Self {
             threads: Vec::new(),
-            compute,
+            // SAFETY: only a thread pool has one.
+            _futex: unsafe { Futex::open()? },
         };
         for _ in 0..contexts.min(limit) {
             pool.spawn()?;
         }
-        LEAD_ID.store(pool.threads[0], SeqCst);
+        LEAD_ID.store(pool.threads[0].0, SeqCst);
         Ok(pool)
     }
 
@@ -88,15 +106,13 @@ impl ThreadPool {
         self.threads.len() as u32
     }
 
-    /// Has the lead run `task` with HMX locked. No thread may have panicked before.
+    /// Has the lead run `task` with HMX locked, which must have power. No thread may have panicked
+    /// before.
     pub(super) fn lead(&mut self, task: &mut Task<'_>) -> Result<(), Failure> {
         // SAFETY: only the lifetime changes, and the lead is done with it when `FINISHED` advances.
         let task = unsafe { core::mem::transmute::<&mut Task<'_>, NonNull<Task<'static>>>(task) };
         let seen = FINISHED.get();
-        *ORDER.lock() = Some(Order {
-            task,
-            vtcm: self.compute.vtcm,
-        });
+        *ORDER.lock() = Some(Order(task));
         ORDERED.advance();
         FINISHED.wait(seen, 0);
         *OUTCOME.lock()
@@ -104,22 +120,19 @@ impl ThreadPool {
 
     /// Starts a thread at the caller's priority. The first is the lead.
     fn spawn(&mut self) -> Result<(), Failure> {
-        let index = self.threads.len();
-        // SAFETY: these calls take no pointer.
-        let priority =
-            unsafe { import!(qurt_thread_get_priority)?(import!(qurt_thread_get_id)?()) };
+        let (index, stack) = (self.threads.len(), Stack::new()?);
         let mut attributes = qurt_thread_attr_t {
-            priority: priority.clamp(1, 254) as u16,
+            priority: own_priority()?,
             bus_priority: QURT_THREAD_ATTR_BUS_PRIO_DEFAULT as u8,
             timetest_id: QURT_THREAD_ATTR_TIMETEST_ID_DEFAULT as u16,
             stack_size: WORKER_STACK_BYTES as u32,
-            stack_addr: (&raw mut STACKS).cast::<Stack>().wrapping_add(index).cast(),
+            stack_addr: stack.0.as_ptr(),
             ..Default::default()
         };
         attributes.name[..11].copy_from_slice(b"heterovdiff");
         let argument = ptr::without_provenance_mut(index);
         let (create, mut thread) = (import!(qurt_thread_create)?, 0);
-        // SAFETY: the pointers are to live locals, and with one thread pool the stack is unused.
+        // SAFETY: the pointers are to live locals, and the stack lasts until the thread is joined.
         granted("a thread", unsafe {
             create(
                 &raw mut thread,
@@ -128,7 +141,7 @@ impl ThreadPool {
                 argument,
             )
         })?;
-        self.threads.extend([thread]);
+        self.threads.extend([(thread, stack)]);
         Ok(())
     }
 }
@@ -138,12 +151,24 @@ impl Drop for ThreadPool {
         POOL.close();
         ORDERED.advance();
         if let Ok(join) = import!(qurt_thread_join) {
-            for &thread in &self.threads {
+            for &(thread, _) in &self.threads {
                 // SAFETY: the status is a live local.
                 unsafe { join(thread, &mut 0) };
             }
         }
     }
+}
+
+/// The calling thread's.
+pub(super) fn own_priority() -> Result<u16, Failure> {
+    // SAFETY: these calls take no pointer.
+    let priority = unsafe { import!(qurt_thread_get_priority)?(import!(qurt_thread_get_id)?()) };
+    Ok(priority.clamp(1, LOWEST_PRIORITY.into()) as u16)
+}
+
+/// Has an idle lead look whether another client wants VTCM and HMX.
+pub(super) fn wake_lead() {
+    ORDERED.advance();
 }
 
 pub(super) fn crashed() -> Option<Crash> {
@@ -164,19 +189,20 @@ fn take_orders() {
         if POOL.is_closed() {
             return;
         }
-        let Some(mut order) = ORDER.lock().take() else {
+        compute::hand_over_if_wanted();
+        let Some(Order(mut task)) = ORDER.lock().take() else {
             ORDERED.wait(seen, 0);
             continue;
         };
-        let locked = lock_hmx(RESOURCE.load(SeqCst));
-        *OUTCOME.lock() = locked;
-        if locked.is_ok() {
+        let vtcm = compute::lock();
+        *OUTCOME.lock() = vtcm.map(drop);
+        if let Ok(mut vtcm) = vtcm {
             BUSY.store(true, SeqCst);
             #[cfg(feature = "qemu")]
-            super::emulated::lock_hmx(order.vtcm);
-            // SAFETY: the order's sender sleeps, so the task and
-            // VTCM are this thread's alone.
-            unsafe { order.task.as_mut()(order.vtcm.as_mut(), &POOL) };
+            super::emulated::lock_hmx(vtcm);
+            // SAFETY: the order's sender sleeps, so the task and VTCM are this thread's alone. A
+            // task that gives way uses VTCM again only once that is back.
+            unsafe { task.as_mut()(vtcm.as_mut(), &POOL) };
             #[cfg(feature = "qemu")]
             hvx_hmx_sys::model::unlock_hmx();
         }
@@ -186,7 +212,11 @@ fn take_orders() {
 
 fn finish_order() {
     if BUSY.swap(false, SeqCst) {
-        unlock_hmx(RESOURCE.load(SeqCst));
+        compute::unlock();
+    }
+    // A kernel that panicked may have left DMA running.
+    if POOL.crashed().is_none() {
+        compute::hand_over_if_wanted();
     }
     FINISHED.advance();
 }
@@ -212,17 +242,11 @@ unsafe impl Threads for Qurt {
     }
 
     fn sleep(word: &AtomicU32, expected: u32) {
-        if let Ok(wait) = import!(qurt_futex_wait) {
-            // SAFETY: the word outlives the call.
-            unsafe { wait(word.as_ptr().cast(), expected as i32) };
-        }
+        futex::wait(word, expected);
     }
 
     fn wake(word: &AtomicU32) {
-        if let Ok(wake) = import!(qurt_futex_wake) {
-            // SAFETY: the word outlives the call.
-            unsafe { wake(word.as_ptr().cast(), MAX_THREADS as i32) };
-        }
+        futex::wake(word);
     }
 
     fn shield(_: &Pool<Self>, work: impl FnOnce()) {

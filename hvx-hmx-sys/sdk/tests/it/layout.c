@@ -57,6 +57,7 @@ IS(CODE(AEE_ECONNREFUSED), 0x72);
 IS(sizeof(HAP_power_request_t) <= 120, 1);
 IS(sizeof(compute_res_attr_t) <= 256, 1);
 IS(sizeof(qurt_thread_attr_t) <= 36, 1);
+IS(sizeof(qurt_sem_t) <= 16, 1);
 
 AT(HAP_power_request_t, type, 0, 1);
 AT(HAP_power_request_t, apptype, 8, 1);
@@ -82,6 +83,7 @@ IS(HAP_power_set_DCVS_v3, 12);
 IS(HAP_power_set_HMX, 13);
 IS(HAP_power_set_HMX_v2, 14);
 IS(HAP_POWER_COMPUTE_CLIENT_CLASS, 4);
+IS(HAP_DCVS_V2_POWER_SAVER_MODE, 0x4);
 IS(HAP_DCVS_V2_PERFORMANCE_MODE, 0x10);
 IS(HAP_DCVS_VCORNER_MAX, 255);
 IS(HAP_DCVS_EXP_VCORNER_MAX, 0xFFFF);

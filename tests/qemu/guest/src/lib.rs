@@ -15,6 +15,8 @@ mod loader;
 #[cfg(target_arch = "hexagon")]
 mod regions;
 #[cfg(target_arch = "hexagon")]
+mod resources;
+#[cfg(target_arch = "hexagon")]
 mod server;
 #[cfg(target_arch = "hexagon")]
 mod services;

@@ -213,11 +213,15 @@ impl Write for StandardError {
     }
 }
 
+pub fn log(line: fmt::Arguments<'_>) {
+    let _ = writeln!(StandardError, "{line}");
+}
+
 /// Does what a phone's DSP does on a fault: ends the process, with the reason only in a log.
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
     let reason = info.message();
-    let _ = writeln!(StandardError, "the emulated DSP crashed: {reason}");
+    log(format_args!("the emulated DSP crashed: {reason}"));
     exit_process(1)
 }
 

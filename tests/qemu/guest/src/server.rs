@@ -9,8 +9,8 @@ use hexagon_sdk_sys::*;
 use crate::linux::{self, PAGE, Thread};
 use crate::loader::{self, Entry};
 use crate::regions::REGIONS;
-use crate::services;
-use crate::wire::{self, Answer, Command, MAX_PAYLOAD};
+use crate::wire::{self, Answer, Command, MAX_PAYLOAD, fault};
+use crate::{resources, services};
 
 const SOCKET: i32 = 0;
 /// FastRPC's default. The host asks for more, and a phone may refuse.
@@ -103,11 +103,16 @@ unsafe extern "C" fn invoke(call: *mut c_void) {
         _ => [input, output, unused],
     };
     let entry = call.entry.expect("a library is loaded");
+    if services::shows(fault::IDLE_RIVAL) {
+        resources::rival_waits();
+    }
+    let attributes = u32::from(services::shows(fault::ODD_CODES)) << 29;
     // SAFETY: the arguments are those that `scalars` counts.
-    let status = unsafe { entry(handle, scalars, arguments.as_mut_ptr()) };
+    let status = unsafe { entry(handle, scalars | attributes, arguments.as_mut_ptr()) };
     // SAFETY: any bits are a handle.
     let handle = unsafe { arguments[2].h64 };
     services::check_stacks();
+    resources::RESOURCES.lock().check_rival_served();
     if scalars == CLOSE_SCALARS && status == 0 {
         services::check_all_returned();
     }

@@ -13,10 +13,10 @@ use spin::mutex::SpinMutex;
 
 use crate::linux::{self, Thread};
 use crate::regions::REGIONS;
+use crate::resources::{self, Attributes, Callback, RESOURCES};
 use crate::wire::{Settings, fault};
 
 const MAX_THREADS: usize = 16;
-const RESOURCE_ID: u32 = 0x51;
 const REFUSED: c_int = -1;
 /// Lies at the far end of each stack that the library brings.
 const CANARY: [u8; 256] = [0xC5; _];
@@ -25,18 +25,13 @@ static SETTINGS: Once<Settings> = Once::new();
 static FAULTS: AtomicU32 = AtomicU32::new(0);
 static THREADS: [Thread; MAX_THREADS] = [const { Thread::new() }; _];
 static STATE: SpinMutex<State> = SpinMutex::new(State {
-    votes: 0,
-    vtcm: None,
-    hmx_owner: None,
+    blocks: Vec::new(),
     threads: Vec::new(),
 });
 
 struct State {
-    /// Bit `n` is set once a vote of type `n` is granted.
-    votes: u32,
-    /// The address, while the library holds it.
-    vtcm: Option<usize>,
-    hmx_owner: Option<u32>,
+    /// The address and length of each block of the heap.
+    blocks: Vec<(usize, usize), MAX_THREADS>,
     /// The id and the stack of each thread not yet joined.
     threads: Vec<(u32, usize), MAX_THREADS>,
 }
@@ -46,11 +41,15 @@ pub fn boot(settings: Settings) {
     REGIONS.lock().limit = settings.map_bytes as usize;
 }
 
+pub fn settings() -> &'static Settings {
+    SETTINGS.wait()
+}
+
 pub fn show_faults(faults: u64) {
     FAULTS.store(faults as u32, Ordering::SeqCst);
 }
 
-fn shows(fault: u64) -> bool {
+pub fn shows(fault: u64) -> bool {
     u64::from(FAULTS.load(Ordering::SeqCst)) & fault != 0
 }
 
@@ -66,9 +65,24 @@ pub fn check_all_returned() {
     let state = STATE.lock();
     let holds_region = REGIONS.lock().is_any_held();
     assert!(
-        state.votes == 0 && state.vtcm.is_none() && state.threads.is_empty() && !holds_region,
-        "the closed library kept a vote, VTCM, a thread or a region"
+        state.threads.is_empty() && state.blocks.is_empty() && !holds_region,
+        "the closed library kept a thread, memory or a region"
     );
+    RESOURCES.lock().check_all_returned();
+}
+
+/// # Safety
+/// `compute_resource_attr_init` must have filled them, and nothing else may be using them.
+unsafe fn fields<'a>(attributes: *mut compute_res_attr_t) -> &'a mut Attributes {
+    // SAFETY: the caller vouches for it.
+    unsafe { &mut *attributes.cast() }
+}
+
+/// # Safety
+/// The semaphore must outlive the result.
+unsafe fn count<'a>(semaphore: *mut qurt_sem_t) -> &'a AtomicU32 {
+    // SAFETY: the caller vouches for it.
+    unsafe { AtomicU32::from_ptr(semaphore.cast()) }
 }
 
 /// Defines the functions, checks each against its binding, and lets the loader find them.
@@ -81,7 +95,7 @@ macro_rules! services {
         )*
 
         pub fn find(name: &[u8]) -> Option<usize> {
-            $(if name == stringify!($name).as_bytes() {
+            $(if name == stringify!($name).as_bytes() && !settings().lacks(name) {
                 return Some($name as *const () as usize);
             })*
             None
@@ -99,7 +113,7 @@ services! {
     }
 
     question_fn: fn emulator_plants_panic() -> bool {
-        let is_lead = || STATE.lock().hmx_owner == Some(linux::thread_id());
+        let is_lead = || RESOURCES.lock().hmx_owner == Some(linux::thread_id());
         shows(fault::PANIC_LEAD) && is_lead() || shows(fault::PANIC_WORKER) && !is_lead()
     }
 
@@ -133,87 +147,106 @@ services! {
     }
 
     HAP_power_set_fn: fn HAP_power_set(_: *mut c_void, request: *mut HAP_power_request_t) -> c_int {
-        // SAFETY: see above. Every payload starts with a byte, which must not be 0 to have effect.
-        let (kind, first) = unsafe { (u32::from((*request).type_), (*request).payload1.apptype) };
-        let is_hmx = kind == HAP_power_set_HMX;
-        if shows(if is_hmx { fault::NO_HMX_POWER } else { fault::NO_CLOCK_VOTES }) {
-            return dsp_error(AEE_EUNSUPPORTED);
-        }
-        STATE.lock().votes |= u32::from(first != 0) << kind;
-        0
+        // SAFETY: see above.
+        RESOURCES.lock().vote(unsafe { &*request })
     }
 
     HAP_power_destroy_client_fn: fn HAP_power_destroy_client(_: *mut c_void) -> c_int {
-        let mut state = STATE.lock();
-        assert!(state.hmx_owner.is_none(), "HMX lost power while it was locked");
-        state.votes = 0;
+        RESOURCES.lock().set_votes(0);
+        0
+    }
+
+    sysmon_set_dcvs_v3_protected_bus_corners_fn:
+    fn sysmon_set_dcvs_v3_protected_bus_corners(request: *mut HAP_power_request_t, enable: u8) -> c_int {
+        if settings().version < 79 {
+            return REFUSED;
+        }
+        // SAFETY: see above.
+        unsafe {
+            assert!(u32::from((*request).type_) == HAP_power_set_DCVS_v3, "the vote has no bus corners");
+            (*request).payload1.dcvs_v3.reserved[6] = u32::from(enable) * resources::PROTECTED;
+        }
         0
     }
 
     compute_resource_query_VTCM_fn:
     fn compute_resource_query_VTCM(_: u32, total: *mut u32, _: *mut c_void, _: *mut u32, _: *mut c_void) -> c_int {
         // SAFETY: see above.
-        unsafe { *total = SETTINGS.wait().vtcm_bytes };
+        unsafe { *total = settings().vtcm_bytes };
         0
     }
 
     compute_resource_attr_init_fn: fn compute_resource_attr_init(attributes: *mut compute_res_attr_t) -> c_int {
+        let blank = Attributes { bytes: 0, wants_hmx: false, is_cached: false, callback: None, address: 0 };
         // SAFETY: see above.
-        unsafe { *attributes = compute_res_attr_t::default() };
+        unsafe { attributes.cast::<Attributes>().write(blank) };
         0
     }
 
     compute_resource_attr_set_vtcm_param_v2_fn:
     fn compute_resource_attr_set_vtcm_param_v2(attributes: *mut compute_res_attr_t, size: u32, _: u32, _: u32) -> c_int {
         // SAFETY: see above.
-        unsafe { (*attributes).reserved[0] = size.into() };
+        unsafe { fields(attributes) }.bytes = size;
         0
     }
 
     compute_resource_attr_set_hmx_param_fn:
     fn compute_resource_attr_set_hmx_param(attributes: *mut compute_res_attr_t, enable: u8) -> c_int {
         // SAFETY: see above.
-        unsafe { (*attributes).reserved[1] = enable.into() };
+        unsafe { fields(attributes) }.wants_hmx = enable != 0;
+        0
+    }
+
+    compute_resource_attr_set_cache_mode_fn:
+    fn compute_resource_attr_set_cache_mode(attributes: *mut compute_res_attr_t, enable: u8) -> c_int {
+        // SAFETY: see above.
+        unsafe { fields(attributes) }.is_cached = enable != 0;
+        0
+    }
+
+    compute_resource_attr_set_release_callback_fn:
+    fn compute_resource_attr_set_release_callback(attributes: *mut compute_res_attr_t, callback: Option<Callback>, state: *mut c_void) -> c_int {
+        // SAFETY: see above.
+        unsafe { fields(attributes) }.callback = callback.map(|callback| (callback, state as usize));
         0
     }
 
     compute_resource_acquire_fn: fn compute_resource_acquire(attributes: *mut compute_res_attr_t, _: u32) -> u32 {
         // SAFETY: see above.
-        let [bytes, wants_hmx, ..] = unsafe { (*attributes).reserved };
-        let (mut state, all) = (STATE.lock(), SETTINGS.wait().vtcm_bytes as usize);
-        assert!(wants_hmx == 1, "HMX was not asked for");
-        if shows(fault::NO_VTCM) || state.vtcm.is_some() || bytes > (all >> u32::from(shows(fault::BUSY_VTCM))) as u64 {
-            return 0;
-        }
-        let page = all.next_power_of_two();
-        let start = (linux::map(2 * page, None).expect("VTCM can be mapped") as usize).next_multiple_of(page);
-        // SAFETY: the pages are new. A phone's VTCM holds what its last user left; these are NaNs.
-        unsafe { (start as *mut u8).write_bytes(0xFF, all) };
-        state.vtcm = Some(start);
-        RESOURCE_ID
+        RESOURCES.lock().acquire(unsafe { fields(attributes) })
     }
 
     compute_resource_attr_get_vtcm_ptr_v2_fn:
     fn compute_resource_attr_get_vtcm_ptr_v2(attributes: *mut compute_res_attr_t, address: *mut *mut c_void, size: *mut u32) -> c_int {
-        let Some(start) = STATE.lock().vtcm else { return REFUSED };
         // SAFETY: see above.
-        unsafe { (*address, *size) = (start as *mut c_void, (*attributes).reserved[0] as u32) };
+        unsafe { (*address, *size) = (fields(attributes).address as *mut c_void, fields(attributes).bytes) };
         0
     }
 
     compute_resource_release_fn: fn compute_resource_release(id: u32) -> c_int {
-        let mut state = STATE.lock();
-        assert!(id == RESOURCE_ID && state.hmx_owner.is_none(), "HMX was released while locked");
-        state.vtcm.take().map_or(REFUSED, |_| 0)
+        RESOURCES.lock().release(id);
+        0
+    }
+
+    compute_resource_acquire_cached_fn: fn compute_resource_acquire_cached(id: u32, _: u32) -> c_int {
+        if RESOURCES.lock().acquire_cached(id) { 0 } else { REFUSED }
+    }
+
+    compute_resource_release_cached_fn: fn compute_resource_release_cached(id: u32) -> c_int {
+        RESOURCES.lock().release_cached(id);
+        0
+    }
+
+    compute_resource_update_priority_fn: fn compute_resource_update_priority(id: u32, priority: u16) -> c_int {
+        RESOURCES.lock().update_priority(id, priority);
+        0
     }
 
     compute_resource_hmx_lock_fn: fn compute_resource_hmx_lock(id: u32) -> c_int {
-        let mut state = STATE.lock();
-        assert!(state.votes >> HAP_power_set_HMX & 1 == 1, "HMX was locked without power");
-        if id != RESOURCE_ID || state.vtcm.is_none() || state.hmx_owner.is_some() {
-            return REFUSED;
+        RESOURCES.lock().lock_hmx(id);
+        if shows(fault::RIVAL) {
+            resources::rival_asks();
         }
-        state.hmx_owner = Some(linux::thread_id());
         0
     }
 
@@ -223,7 +256,7 @@ services! {
         } else if shows(fault::HANG) {
             linux::hang();
         }
-        let owner = STATE.lock().hmx_owner.take();
+        let owner = RESOURCES.lock().hmx_owner.take();
         assert!(owner == Some(linux::thread_id()), "HMX was unlocked by a thread that lacks it");
         0
     }
@@ -237,12 +270,61 @@ services! {
         linux::futex_wake(word.cast(), count as usize) as c_int
     }
 
-    qurt_hvx_get_units_fn: fn qurt_hvx_get_units() -> c_int {
-        (SETTINGS.wait().threads << 8) as c_int
+    qurt_sem_init_val_fn: fn qurt_sem_init_val(semaphore: *mut qurt_sem_t, value: u16) {
+        // SAFETY: see above.
+        unsafe { count(semaphore) }.store(value.into(), Ordering::SeqCst);
     }
 
-    qurt_mem_cache_clean_fn: fn qurt_mem_cache_clean(_: u32, _: u32, _: u32, _: u32) -> c_int {
+    qurt_sem_destroy_fn: fn qurt_sem_destroy(semaphore: *mut qurt_sem_t) {
+        // SAFETY: see above.
+        assert!(unsafe { count(semaphore) }.load(Ordering::SeqCst) == 0, "a wake-up was never taken");
+    }
+
+    qurt_sem_add_fn: fn qurt_sem_add(semaphore: *mut qurt_sem_t, more: u32) -> c_int {
+        // SAFETY: see above.
+        unsafe { count(semaphore) }.fetch_add(more, Ordering::SeqCst);
+        linux::futex_wake(semaphore.cast(), more as usize);
         0
+    }
+
+    qurt_sem_down_fn: fn qurt_sem_down(semaphore: *mut qurt_sem_t) -> c_int {
+        // SAFETY: see above.
+        let count = unsafe { count(semaphore) };
+        while count.try_update(Ordering::SeqCst, Ordering::SeqCst, |count| count.checked_sub(1)).is_err() {
+            linux::futex_wait(count.as_ptr(), 0);
+        }
+        0
+    }
+
+    memalign_fn: fn memalign(alignment: u32, size: u32) -> *mut c_void {
+        assert!(linux::PAGE.is_multiple_of(alignment as usize), "an alignment is bad");
+        let Ok(start) = linux::map(size as usize, None) else { return core::ptr::null_mut() };
+        STATE.lock().blocks.extend([(start as usize, size as usize)]);
+        start.cast()
+    }
+
+    free_fn: fn free(address: *mut c_void) {
+        let mut state = STATE.lock();
+        assert!(state.threads.iter().all(|&(_, stack)| stack != address as usize), "a running thread's stack was freed");
+        let index = state.blocks.iter().position(|&(start, _)| start == address as usize);
+        let (_, bytes) = state.blocks.swap_remove(index.expect("only a block of the heap is freed"));
+        // SAFETY: the library has given it back.
+        unsafe { linux::unmap(address.cast(), bytes) };
+    }
+
+    qurt_sysenv_get_arch_version_fn: fn qurt_sysenv_get_arch_version(word: *mut u32) -> c_int {
+        let version = settings().version;
+        // SAFETY: see above. Phones put a revision above the digits.
+        unsafe { *word = 0x8C00 + version / 10 * 16 + version % 10 };
+        0
+    }
+
+    qurt_hvx_get_units_fn: fn qurt_hvx_get_units() -> c_int {
+        (settings().threads << 8) as c_int
+    }
+
+    qurt_mem_cache_clean_fn: fn qurt_mem_cache_clean(_: u32, _: u32, operation: u32, _: u32) -> c_int {
+        (operation == QURT_MEM_CACHE_FLUSH_INVALIDATE_ALL && shows(fault::ODD_CODES)).into()
     }
 
     qurt_thread_create_fn: fn qurt_thread_create(
@@ -283,6 +365,6 @@ services! {
     }
 
     qurt_thread_get_priority_fn: fn qurt_thread_get_priority(_: qurt_thread_t) -> c_int {
-        192
+        resources::PRIORITY.into()
     }
 }

@@ -54,6 +54,22 @@ pub struct Settings {
     pub vtcm_bytes: u32,
     /// The most bytes of shared regions that can be mapped at once.
     pub map_bytes: u32,
+    /// The chip's version, such as 79.
+    pub version: u32,
+    /// How many attempts to take VTCM and HMX back the rival outlasts in its first turn.
+    pub first_stay: u32,
+    /// Parts of the names of functions that the image lacks, each ended by a zero.
+    pub lacking: [u8; 256],
+}
+
+impl Settings {
+    /// Whether the image lacks the function.
+    #[must_use]
+    pub fn lacks(&self, name: &[u8]) -> bool {
+        let is_in_name = |part: &[u8]| name.windows(part.len()).any(|found| found == part);
+        let parts = self.lacking.split(|&byte| byte == 0);
+        parts.filter(|part| !part.is_empty()).any(is_in_name)
+    }
 }
 
 /// Ways for the DSP to misbehave.
@@ -80,4 +96,12 @@ pub mod fault {
     pub const BUSY_VTCM: u64 = 1 << 9;
     /// `HAP_mmap` answers for a descriptor that is mapped already with that mapping.
     pub const ONE_MAPPING: u64 = 1 << 10;
+    /// Another client asks for VTCM and HMX whenever HMX is locked.
+    pub const RIVAL: u64 = 1 << 11;
+    /// Another client asks for them before the call, which waits until it has had them.
+    pub const IDLE_RIVAL: u64 = 1 << 12;
+    /// Calls have attribute bits in their scalars, and cleaning the whole cache answers 1.
+    pub const ODD_CODES: u64 = 1 << 13;
+    /// Closing the library prints how often HMX was powered and the rival had its turn.
+    pub const TALLY: u64 = 1 << 14;
 }
