@@ -13,6 +13,7 @@ const DEPTH: usize = 3;
 pub struct Behaviour {
     name: &'static str,
     exact: bool,
+    vital: bool,
     agrees: fn(&mut Samples, &mut [Tile]) -> bool,
 }
 
@@ -39,6 +40,24 @@ pub const BEHAVIOURS: &[Behaviour] = &[
             high: Vector::zero(),
         };
         multiply(samples, vtcm, [sparse, small], bias)
+    }),
+    // Sums of about 70,000.
+    Behaviour::vital("HMX sums beyond FP16 before the scale", |samples, vtcm| {
+        let values = [|word| 64.0 * small(word), |word| 16.0 * small(word)];
+        multiply(samples, vtcm, values, uniform(0.0, 1.0 / 16384.0, 0.0))
+    }),
+    // Whole numbers near 3,936, where FP16 has only the even ones.
+    Behaviour::exact(
+        "HMX sums finer than FP16 before the output bias",
+        |samples, vtcm| {
+            let values = [|_| 8.0, |word| 5.0 + (word % 3) as f32 / 8.0];
+            multiply(samples, vtcm, values, uniform(0.0, 1.0, -3936.0))
+        },
+    ),
+    // Halves near 49,200, which take 17 bits.
+    Behaviour::vital("HMX input bias on the whole sum", |samples, vtcm| {
+        let values = [|_| 16.0, |word| 32.0 + (word % 3) as f32 / 32.0];
+        multiply(samples, vtcm, values, uniform(-49184.0, 0.5, 1.0))
     }),
     Behaviour::open("HMX input bias and shape", |samples, vtcm| {
         let words = vector(samples, small);
@@ -69,7 +88,15 @@ impl Behaviour {
         Self {
             name,
             exact: true,
+            vital: false,
             agrees,
+        }
+    }
+
+    const fn vital(name: &'static str, agrees: fn(&mut Samples, &mut [Tile]) -> bool) -> Self {
+        Self {
+            vital: true,
+            ..Self::exact(name, agrees)
         }
     }
 
@@ -77,6 +104,7 @@ impl Behaviour {
         Self {
             name,
             exact: false,
+            vital: false,
             agrees,
         }
     }
@@ -95,6 +123,12 @@ impl Behaviour {
     /// mismatch tells how this chip differs from the instruction model.
     pub fn must_match(&self) -> bool {
         self.exact
+    }
+
+    /// Whether attention rests on it although no public kernel does, so that every session tests it.
+    #[doc(hidden)]
+    pub fn is_vital(&self) -> bool {
+        self.vital
     }
 
     /// Counts the seeded rounds in which the unit and its model differ. The calling thread must
@@ -117,6 +151,15 @@ fn sparse(word: u32) -> f32 {
 
 fn vector(samples: &mut Samples, value: fn(u32) -> f32) -> Vector {
     Vector::from_lanes([(); 64].map(|()| f16::from_f32(value(samples.word()))))
+}
+
+/// The same input bias, scale and output bias for every column.
+fn uniform(before: f32, scale: f32, after: f32) -> Bias {
+    let words = |low, high| Vector::from_lanes([[low, high].map(f16::from_f32); 32]);
+    Bias {
+        low: words(scale, after),
+        high: words(0.0, before),
+    }
 }
 
 fn product(samples: &mut Samples, vtcm: &mut [Tile], values: [fn(u32) -> f32; 2]) -> bool {

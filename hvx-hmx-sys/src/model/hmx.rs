@@ -204,7 +204,13 @@ pub fn hmx_convert(control: u32) {
             -product::LARGEST
         };
         let (result, settings) = (&mut hmx.results[slot], settings());
-        product::convert(&hmx.accumulator, bias, least, settings.hmx, result);
+        match settings.early_rounding {
+            None => product::convert(&hmx.accumulator, bias, least, settings.hmx, result),
+            Some(early) => {
+                let (sums, rest) = bias.round_early(&hmx.accumulator, early);
+                product::convert(&sums, &rest, least, settings.hmx, result);
+            }
+        }
         if settings.zero_hmx {
             *result = zeroed();
         }

@@ -59,6 +59,16 @@ pub enum HmxRounding {
     Truncating,
 }
 
+/// A rounding to FP16 that a store is believed not to make, and that the self-test must notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EarlyRounding {
+    /// Of the sum with its input bias.
+    BeforeScale,
+    /// Of the scaled sum.
+    BeforeOutputBias,
+}
+
 /// When DMA copies and HMX stores reach memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -83,6 +93,8 @@ pub struct Settings {
     pub completion: Completion,
     /// HMX stores only zeros, as on chips whose HMX has no FP16.
     pub zero_hmx: bool,
+    /// See [`EarlyRounding`].
+    pub early_rounding: Option<EarlyRounding>,
 }
 
 impl Settings {
@@ -92,6 +104,7 @@ impl Settings {
         hmx: HmxRounding::NearestEven,
         completion: Completion::Delayed,
         zero_hmx: false,
+        early_rounding: None,
     };
 
     /// Every rounding at least once.

@@ -1,9 +1,9 @@
 //! HMX's arithmetic.
 
-use super::HmxRounding;
 use super::cpu::fastest;
 use super::fp16::{from_f32, to_f32, widen};
 use super::lanes::{at, build};
+use super::{EarlyRounding, HmxRounding};
 use crate::{Bias, Tile, Vector};
 
 /// The accumulator or a tile of weights, by row and column.
@@ -11,6 +11,9 @@ pub(crate) type Matrix = [[f32; 32]; 32];
 
 /// Where a store saturates.
 pub(crate) const LARGEST: f32 = 65504.0;
+
+/// The last bits of an FP32 sum, which HMX cuts before the scale. That leaves 15 significant ones.
+const CUT: u32 = (1 << 9) - 1;
 
 pub(crate) fn accumulate(
     accumulators: &mut Matrix,
@@ -137,6 +140,35 @@ impl Columns {
     pub(crate) fn new(bias: &Bias) -> Self {
         fastest!(decode, (bias: &Bias) -> Columns)
     }
+
+    /// The sums as far as `early`, where they are rounded, and what is then left to do.
+    #[cold]
+    pub(crate) fn round_early(&self, sums: &Matrix, early: EarlyRounding) -> (Matrix, Self) {
+        let (mut sums, mut rest) = (*sums, *self);
+        for (at, value) in sums.as_flattened_mut().iter_mut().enumerate() {
+            let at = at % 32;
+            let sum = match early {
+                EarlyRounding::BeforeScale => *value + self.before[at],
+                EarlyRounding::BeforeOutputBias => self.scaled(*value, at),
+            };
+            *value = half::f16::from_f32(sum.clamp(-LARGEST, LARGEST)).to_f32();
+        }
+        rest.before = [0.0; 32];
+        if early == EarlyRounding::BeforeOutputBias {
+            (rest.positive, rest.negative) = ([1.0; 32], [1.0; 32]);
+        }
+        (sums, rest)
+    }
+
+    /// All of a store but the output bias and the rounding.
+    #[inline(always)]
+    fn scaled(&self, sum: f32, column: usize) -> f32 {
+        // The last bit that is kept is set if any that was cut was.
+        let bits = (sum + self.before[column]).to_bits();
+        let sum = f32::from_bits((bits | ((bits & CUT) + CUT)) & !CUT);
+        let (if_positive, if_negative) = (self.positive[column] * sum, self.negative[column] * sum);
+        if sum > 0.0 { if_positive } else { if_negative }
+    }
 }
 
 #[inline(always)]
@@ -183,19 +215,11 @@ fn scale_and_round(
     sticky: u32,
     out: &mut [Vector; 16],
 ) {
-    let Columns {
-        before,
-        positive,
-        negative,
-        after,
-    } = columns;
     for (rows, out) in accumulators.as_chunks::<2>().0.iter().zip(out) {
         let mut rows = *rows;
         for row in &mut rows {
             for (at, value) in row.iter_mut().enumerate() {
-                let sum = *value + before[at];
-                let (if_positive, if_negative) = (positive[at] * sum, negative[at] * sum);
-                let scaled = if sum > 0.0 { if_positive } else { if_negative } + after[at];
+                let scaled = columns.scaled(*value, at) + columns.after[at];
                 // NaN becomes the least value, as on HMX.
                 let scaled = if scaled > least { scaled } else { least };
                 let scaled = if scaled < LARGEST { scaled } else { LARGEST };

@@ -2,7 +2,7 @@
 
 use half::f16;
 use hvx_hmx_sys::check::{BEHAVIOURS, Behaviour};
-use hvx_hmx_sys::model::{Settings, Vtcm};
+use hvx_hmx_sys::model::{EarlyRounding, Settings, Vtcm};
 use hvx_hmx_sys::{Bias, Descriptor, Dma, Hmx, Tile, Transfer, Vector, hvx, raw};
 
 use crate::assert_refused;
@@ -206,6 +206,48 @@ fn hmx_and_dma_may_not_race() {
             })
         });
     }
+}
+
+#[test]
+fn a_probe_that_must_match_notices_each_early_rounding() {
+    let mut vtcm = Vtcm::new(Behaviour::VTCM_BYTES);
+    for (early, probe) in [
+        (EarlyRounding::BeforeScale, "before the scale"),
+        (EarlyRounding::BeforeOutputBias, "before the output bias"),
+    ] {
+        let mut broken = Settings::DEFAULT;
+        broken.early_rounding = Some(early);
+        let probe = BEHAVIOURS.iter().find(|one| one.name().ends_with(probe));
+        let probe = probe.filter(|one| one.must_match()).unwrap();
+        assert_eq!(broken.apply(|| probe.mismatches(&mut vtcm.lock(), 4)), 4);
+    }
+}
+
+#[test]
+fn only_the_input_bias_sees_the_whole_sum() {
+    // 32 * 1024 + 0.25 has 18 bits. Cut to 15, with the last one set, it is 32,770.
+    let less_32768 = |low: u32, high: u32| {
+        let [low, high] = [low, high].map(|word| Vector::from_lanes([word; 32]));
+        with_hmx(Bias { low, high }, |hmx, tiles| {
+            let [result, a, w, small, ..] = tiles else {
+                unreachable!()
+            };
+            for (tile, value) in [
+                (&mut *a, 1.0),
+                (&mut *w, 1024.0),
+                (&mut *small, 1.0 / 128.0),
+            ] {
+                tile.0.fill(Vector::splat_hf(value));
+            }
+            hmx.accumulate(core::slice::from_ref(a), core::slice::from_ref(w));
+            hmx.accumulate(core::slice::from_ref(a), core::slice::from_ref(small));
+            hmx.store(result);
+            hmx.wait();
+            result.0[0]
+        })
+    };
+    assert_eq!(less_32768(0x3C00, 0xF800_0000), Vector::splat_hf(0.25));
+    assert_eq!(less_32768(0xF800_3C00, 0), Vector::splat_hf(2.0));
 }
 
 #[test]

@@ -67,6 +67,8 @@ impl Config {
             "no-clock-votes" => self.faults |= fault::NO_CLOCK_VOTES,
             "no-thread" => self.faults |= fault::NO_THREAD,
             "one-mapping" => self.faults |= fault::ONE_MAPPING,
+            "round-before-scale" => self.faults |= fault::ROUND_BEFORE_SCALE,
+            "round-before-bias" => self.faults |= fault::ROUND_BEFORE_BIAS,
             "zero-hmx" => self.faults |= fault::ZERO_HMX,
             "die" => self.block_faults |= fault::DIE,
             "hang" => self.block_faults |= fault::HANG,

@@ -2,7 +2,7 @@
 
 use core::ptr::NonNull;
 
-use hvx_hmx_sys::model::{self, Settings};
+use hvx_hmx_sys::model::{self, EarlyRounding, Settings};
 
 type Question = Option<extern "C" fn() -> bool>;
 
@@ -11,12 +11,21 @@ unsafe extern "C" {
     #[linkage = "extern_weak"]
     safe static emulator_zeroes_hmx: Question;
     #[linkage = "extern_weak"]
+    safe static emulator_rounds_before_scale: Question;
+    #[linkage = "extern_weak"]
+    safe static emulator_rounds_before_bias: Question;
+    #[linkage = "extern_weak"]
     safe static emulator_plants_panic: Question;
 }
 
 pub(super) fn lock_hmx(vtcm: NonNull<[u8]>) {
     let mut settings = Settings::DEFAULT;
     settings.zero_hmx = emulator_zeroes_hmx.is_some_and(|ask| ask());
+    if emulator_rounds_before_scale.is_some_and(|ask| ask()) {
+        settings.early_rounding = Some(EarlyRounding::BeforeScale);
+    } else if emulator_rounds_before_bias.is_some_and(|ask| ask()) {
+        settings.early_rounding = Some(EarlyRounding::BeforeOutputBias);
+    }
     model::set_settings(settings);
     // SAFETY: VTCM is held whenever a kernel of this request runs.
     unsafe { model::lock_hmx(vtcm.as_ptr().cast(), vtcm.len()) };

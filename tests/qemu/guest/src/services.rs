@@ -112,6 +112,14 @@ services! {
         shows(fault::ZERO_HMX)
     }
 
+    question_fn: fn emulator_rounds_before_scale() -> bool {
+        shows(fault::ROUND_BEFORE_SCALE)
+    }
+
+    question_fn: fn emulator_rounds_before_bias() -> bool {
+        shows(fault::ROUND_BEFORE_BIAS)
+    }
+
     question_fn: fn emulator_plants_panic() -> bool {
         let is_lead = || RESOURCES.lock().hmx_owner == Some(linux::thread_id());
         shows(fault::PANIC_LEAD) && is_lead() || shows(fault::PANIC_WORKER) && !is_lead()

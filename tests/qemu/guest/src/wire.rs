@@ -82,6 +82,10 @@ pub mod fault {
     pub const NO_CLOCK_VOTES: u64 = 1 << 2;
     /// HMX stores only zeros, as on chips whose HMX lacks FP16.
     pub const ZERO_HMX: u64 = 1 << 3;
+    /// HMX rounds a sum to FP16 before it scales it.
+    pub const ROUND_BEFORE_SCALE: u64 = 1 << 20;
+    /// HMX rounds the scaled sum to FP16 before it adds the output bias.
+    pub const ROUND_BEFORE_BIAS: u64 = 1 << 21;
     /// The third thread cannot be made.
     pub const NO_THREAD: u64 = 1 << 4;
     /// The DSP's process ends inside a call.
