@@ -74,6 +74,23 @@ pub const MAX_ERROR: f64 = 0.002;
 /// which are the same for any VTCM, and so is the result.
 pub(crate) const SLAB: usize = 16384;
 
+/// The inputs of each slab when `rows` rows are summed in FP32. It must not depend on VTCM.
+///
+/// Few columns of a deep matrix fit VTCM, and each such panel reads all the rows again. Shallow slabs
+/// give wide panels, at the price of reading and writing the sums once for each.
+pub(crate) fn slab_inputs(rows: usize, inputs: usize) -> usize {
+    /// So few rows stay in VTCM while the weights stream past, which reads everything once.
+    const FEW_ROWS: usize = 256;
+    /// With 8 MiB, a panel of this depth has 24 column tiles and leaves room for long stages.
+    const SHALLOW: usize = 3072;
+    if rows <= FEW_ROWS || inputs <= SHALLOW + SHALLOW / 2 {
+        return SLAB;
+    }
+    inputs
+        .div_ceil(inputs.div_ceil(SHALLOW))
+        .next_multiple_of(SIDE)
+}
+
 /// The least VTCM that any function here needs for `linear`. More makes them faster.
 #[must_use]
 pub fn vtcm_bytes(linear: &Linear<'_>) -> usize {

@@ -10,6 +10,16 @@ use crate::tiled::{PAIRS, SIDE};
 /// barriers, but more on filling and draining the pipeline.
 const HMX_STEPS_PER_PHASE: usize = 16384;
 
+/// A V79's cycles for an HMX step, store and bias load, a barrier, and a tile of DMA at a cautious
+/// 40 GB/s. They only choose between plans, which give the same bits.
+const STEP_CYCLES: usize = 8;
+const STORE_CYCLES: usize = 25;
+const BIAS_CYCLES: usize = 60;
+const BARRIER_CYCLES: usize = 5000;
+const TILE_CYCLES: usize = 108;
+/// Filling and draining the pipeline takes as long as so many full phases.
+const PHASES_PER_PANEL: usize = 2;
+
 /// Column tiles whose constants are in VTCM at once while the weights stream.
 pub(super) const STREAMED_COLUMNS: usize = 256;
 /// A barrier takes about as long as this many weight tiles take to pass through one stage.
@@ -87,17 +97,36 @@ impl Extent {
         self.panel_bytes(1) + self.row_bytes(1)
     }
 
-    /// The fewest panels, since each reads all the input again, then the longest stages that fit.
-    /// `vtcm` is at least [`Extent::least_bytes`].
-    pub(super) fn plan(&self, vtcm: usize) -> PanelPlan {
+    /// The quickest way to stream `height` row tiles. Each panel reads all the input again, but
+    /// narrower ones leave room for longer stages. `vtcm` is at least [`Extent::least_bytes`].
+    pub(super) fn plan(&self, vtcm: usize, height: usize) -> PanelPlan {
         let per_column = self.panel_bytes(2) + self.row_bytes(2) - self.least_bytes();
         let widest = 1 + (vtcm - self.least_bytes()) / per_column;
-        let columns = self.columns.div_ceil(self.columns.div_ceil(widest));
+        let fewest = self.columns.div_ceil(widest);
+        let plans = (fewest..=2 * fewest).map(|panels| self.plan_of(panels, vtcm, height));
+        let quickest = plans.min_by_key(|plan| self.cycles(plan, height));
+        quickest.expect("the range is not empty")
+    }
+
+    /// The longest stages that fit beside one of so many `panels`.
+    pub(super) fn plan_of(&self, panels: usize, vtcm: usize, height: usize) -> PanelPlan {
+        let columns = self.columns.div_ceil(panels);
         let room = (vtcm - self.panel_bytes(columns)) / self.row_bytes(columns);
+        let wanted = HMX_STEPS_PER_PHASE.div_ceil(columns * self.depth);
         PanelPlan {
             columns,
-            rows: room.min(HMX_STEPS_PER_PHASE.div_ceil(columns * self.depth)),
+            rows: room.min(wanted).min(height).max(1),
         }
+    }
+
+    /// Roughly, for comparing plans.
+    fn cycles(&self, plan: &PanelPlan, height: usize) -> u64 {
+        let PanelPlan { columns, rows } = *plan;
+        let hmx = columns * (rows * (self.depth * STEP_CYCLES + STORE_CYCLES) + BIAS_CYCLES);
+        let dma = rows * (self.depth + columns.max(2 * self.side.tiles(columns))) * TILE_CYCLES;
+        let phases = height.div_ceil(rows) + PHASES_PER_PANEL;
+        let panels = self.columns.div_ceil(columns);
+        (hmx.max(dma) + BARRIER_CYCLES) as u64 * phases as u64 * panels as u64
     }
 
     /// The column tiles of a stage if the weights can stream past `height` row tiles in `vtcm`.

@@ -139,7 +139,11 @@ pub(super) fn sweep(
     let (threads, mut vtcm) = npu.parts();
     let epilogue = output.stage(&threads, &mut vtcm)?;
     vtcm.require(extent.least_bytes())?;
-    let plan = extent.plan(vtcm.remaining());
+    let (room, height) = (vtcm.remaining(), operand.input.row_tiles());
+    let plan = match output.norm_bytes() {
+        Some(_) => extent.plan_of(1, room, height),
+        None => extent.plan(room, height),
+    };
     for columns in pieces(extent.columns, plan.columns) {
         let mut vtcm = vtcm.lend();
         let panel = &load(
@@ -152,7 +156,7 @@ pub(super) fn sweep(
             threads: &threads,
             operand,
             epilogue,
-            per_stage: plan.rows.min(operand.input.row_tiles()),
+            per_stage: plan.rows,
         };
         stream.rows(vtcm, panel, columns, &mut output)?;
     }

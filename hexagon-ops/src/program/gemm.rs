@@ -16,7 +16,7 @@ use super::locals::Locals;
 use super::memory::{KernelLoans, Span};
 use super::scratch::Room;
 use super::stored::{Places, Stored};
-use crate::gemm::{Addend, Finish, Gated, Linear, Output, Product, SLAB};
+use crate::gemm::{Addend, Finish, Gated, Linear, Output, Product, SLAB, slab_inputs};
 use crate::parameter::Parameter;
 use crate::pipeline::pieces;
 use crate::rows::Order;
@@ -53,8 +53,12 @@ fn is_direct(gemm: &Gemm, output: &Stored) -> bool {
     if is_one_product(gemm) {
         return output.is_float_matrix() || output.view.order != Order::Plain;
     }
-    // Each later slab reads the rows back, in whole tiles.
-    is_borrowed_whole(gemm) && output.is_float_matrix() && output.width().is_multiple_of(SIDE)
+    is_borrowed_whole(gemm) && sums_slabs(output)
+}
+
+/// Each later slab reads the rows back, in whole tiles.
+fn sums_slabs(output: &Stored) -> bool {
+    output.is_float_matrix() && output.width().is_multiple_of(SIDE)
 }
 
 /// Whether one kernel makes all of the result, which can then be tiles.
@@ -84,8 +88,12 @@ impl Run<'_, '_> {
         let in_room = Stored::dense(sums, Element::F32, [1, rows, 1, width]);
 
         let inputs = padded(gemm.weights.inputs);
+        let slab = match !direct || sums_slabs(&output) {
+            true => slab_inputs(rows, inputs),
+            false => SLAB,
+        };
         let parts = pieces(width, most_outputs(gemm))
-            .flat_map(|outputs| pieces(inputs, SLAB).map(move |slab| (outputs.clone(), slab)));
+            .flat_map(|outputs| pieces(inputs, slab).map(move |slab| (outputs.clone(), slab)));
         for (outputs, slab) in parts {
             let bias = gemm.bias.map(|bias| self.places.of(&bias));
             let mut loans = self.memory.lend()?;

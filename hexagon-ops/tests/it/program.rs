@@ -135,6 +135,17 @@ fn large_cases() -> Vec<Case> {
             let normalised = draft.local(Norm::rms(sum, 1e-6));
             draft.output(F32, Op::Copy(normalised));
         }),
+        case("many rows over shallow slabs", |draft| {
+            let x = draft.input(F16, Shape::rows(260, 4650));
+            let gemm = draft.linear(x, 64);
+            let gemm = draft.adapt(gemm, 8);
+            let (update, hidden) = (draft.local(gemm), draft.input(F32, Shape::rows(260, 64)));
+            let sum = draft.output(F32, Op::Add(hidden, update));
+            let normalised = draft.local(Norm::rms(sum, 1e-6));
+            draft.output(F32, Op::Copy(normalised));
+            let gemm = draft.linear(x, 20);
+            draft.output(F16, gemm);
+        }),
         case("feed-forward layers in bands of rows", |draft| {
             let hidden = draft.input(F32, Shape::rows(Size::variable(0, 4200), 64));
             let mut sum = hidden;
