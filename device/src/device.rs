@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::engine::{Counts, Prepare};
 use crate::fork::Bound;
-use crate::program::{Element, Program};
+use crate::program::{Element, Program, ScoreBlocks};
 use crate::{Backend, Buffer, Error, Prepared, Result};
 
 /// How to open a device. Each backend reads only what concerns it.
@@ -89,6 +89,12 @@ impl Device {
     #[must_use]
     pub fn counts(&self) -> Counts {
         self.engine.counts()
+    }
+
+    /// How often attention has been retried on this NPU. Other engines count nothing.
+    #[must_use]
+    pub fn score_blocks(&self) -> ScoreBlocks {
+        self.counts().score_blocks
     }
 
     /// The type in which a key-value cache loses nothing here: `F32` on the CPU, else `F16`.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::buffer::Memory;
 use crate::memory::{Allocator, CpuView, Hold, Memfd, Region};
-use crate::program::{Element, Program};
+use crate::program::{Element, Program, ScoreBlocks};
 use crate::{Buffer, Result};
 
 /// An open engine.
@@ -53,13 +53,15 @@ pub(crate) trait Prepare: Send + Sync {
     }
 }
 
-/// What an NPU's session has done so far, for tests. Other engines count nothing.
+/// What an NPU's session has done so far. Other engines count nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     /// Calls to the DSP or its driver, of every kind.
     pub round_trips: u64,
     /// Pieces that the window has mapped.
     pub mappings: u64,
+    /// See [`Device::score_blocks`](crate::Device::score_blocks).
+    pub score_blocks: ScoreBlocks,
 }
 
 /// An engine's part of a [`Prepared`](crate::Prepared).

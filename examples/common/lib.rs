@@ -6,8 +6,15 @@ mod manual;
 mod weights;
 
 pub use folder::{Folder, save};
+use heterovdiff_device::{Device, program::ScoreBlocks};
 use rayon::prelude::*;
 pub use weights::Weights;
+
+/// How often an NPU's attention was retried.
+pub fn retries(device: &Device) -> Option<String> {
+    let ScoreBlocks { made, retried, .. } = device.score_blocks();
+    (made > 0).then(|| format!("score blocks retried: {retried} of {made}"))
+}
 
 /// A linear layer in float on the CPU: the rows of `input` times `weights`, `[outputs][inputs]`.
 pub fn linear(input: &[f32], weights: &[f32], inputs: usize) -> Vec<f32> {

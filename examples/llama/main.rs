@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use clap::Parser;
 use heterovdiff_device::{Backend, Device};
-use heterovdiff_examples::{Folder, linear, save};
+use heterovdiff_examples::{Folder, linear, retries, save};
 use tokenizers::Tokenizer;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
@@ -105,7 +105,9 @@ fn main() -> Result<()> {
         }
         hidden = forward(&[token])?;
     }
-    Ok(writeln!(stdout())?)
+    writeln!(stdout())?;
+    retries(&device).inspect(|line| eprintln!("{line}"));
+    Ok(())
 }
 
 /// As transformers 5 makes it.

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use heterovdiff_device::{Backend, Device};
-use heterovdiff_examples::{Folder, dot, save};
+use heterovdiff_examples::{Folder, dot, retries, save};
 
 use crate::model::Config;
 use crate::picture::Preprocessor;
@@ -65,6 +65,7 @@ fn main() -> Result<()> {
     eprintln!("{}", device.describe());
     let tokens = embed::embed(&folder, &config, &picture)?;
     let tokens = model::forward(&folder, &config, &device, &tokens)?;
+    retries(&device).inspect(|line| eprintln!("{line}"));
     if let Some(path) = &args.output {
         save(path, "tokens", &tokens, width)?;
     }

@@ -11,9 +11,10 @@
 //! A kernel touches its operands and its scratch only by DMA, never by a load or a store, since DMA
 //! may bypass the cache. The tests run every kind of kernel behind a cache that holds only NaN.
 
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
+use heterovdiff_layout::program::ScoreBlocks;
 use hvx_hmx_sys::{Descriptor, Dma};
 
 use crate::arena::Arena;
@@ -24,7 +25,7 @@ use crate::{Error, Operation, Workers};
 
 /// The caller's VTCM and threads, lent to the kernels.
 ///
-/// It holds no state between kernels, and they leave nothing in VTCM that must be kept.
+/// It holds only counts between kernels, and they leave nothing in VTCM that must be kept.
 ///
 /// A kernel that multiplies matrices must be called on the thread that holds the HMX lock. Every
 /// kernel uses that thread's DMA engine. Copies go through the DSP's cache, so only memory shared
@@ -34,6 +35,7 @@ pub struct Npu<'a> {
     workers: &'a dyn Workers,
     fault: Fault,
     bypasses: bool,
+    score_blocks: Cell<ScoreBlocks>,
     /// Kept here, since clearing them in each phase would delay HMX and DMA.
     descriptors: RefCell<[Descriptor; DESCRIPTORS]>,
 }
@@ -47,6 +49,7 @@ impl<'a> Npu<'a> {
             workers,
             fault: Fault::default(),
             bypasses: false,
+            score_blocks: Cell::default(),
             descriptors: RefCell::new([Descriptor::EMPTY; DESCRIPTORS]),
         }
     }
@@ -74,6 +77,12 @@ impl<'a> Npu<'a> {
         }
     }
 
+    /// What attention has counted since this was made.
+    #[must_use]
+    pub fn score_blocks(&self) -> ScoreBlocks {
+        self.score_blocks.get()
+    }
+
     /// Runs `kernel` as `operation`, which then names any fault. Scopes do not nest.
     pub(crate) fn scope(
         &mut self,
@@ -94,6 +103,7 @@ impl<'a> Npu<'a> {
             bypasses: self.bypasses,
             workers: self.workers,
             fault: &self.fault,
+            score_blocks: &self.score_blocks,
             descriptors: &self.descriptors,
         };
         (threads, Arena::in_vtcm(self.vtcm))
@@ -106,12 +116,21 @@ pub(crate) struct Threads<'a> {
     bypasses: bool,
     workers: &'a dyn Workers,
     fault: &'a Fault,
+    score_blocks: &'a Cell<ScoreBlocks>,
     descriptors: &'a RefCell<[Descriptor]>,
 }
 
 impl<'a> Threads<'a> {
     pub(crate) fn fault(&self) -> &'a Fault {
         self.fault
+    }
+
+    /// Each score block is one bit.
+    pub(crate) fn count_scores(&self, made: u32, retried: u32) {
+        let mut counts = self.score_blocks.get();
+        counts.made += u64::from(made.count_ones());
+        counts.retried += u64::from(retried.count_ones());
+        self.score_blocks.set(counts);
     }
 
     /// Runs `jobs` on the workers while this thread issues HMX and DMA work, and waits for all

@@ -175,6 +175,18 @@ fn each_fault_is_a_clear_error() {
 }
 
 #[test]
+fn an_hmx_that_rounds_early_fails_the_self_test() {
+    selftest("round-before-scale", "DMA").refuses(&["start-up", "before the scale"]);
+    let output = selftest("round-before-bias", "DMA").output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert_eq!(output.status.code(), Some(1), "{report}");
+    assert!(
+        report.contains("before the output bias differs"),
+        "{report}"
+    );
+}
+
+#[test]
 fn a_dsp_that_hangs_is_stopped() {
     selftest("hang", "block")
         .env("HETEROVDIFF_NPU_TIMEOUT", "5")

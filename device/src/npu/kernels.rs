@@ -9,6 +9,7 @@ use heterovdiff_layout::{MatrixLayout, QuantMatrix, tile};
 use heterovdiff_reference::{attention::Shape, metrics::relative_l2, ops};
 use hexagon_ops::attention::{self, Heads};
 use hexagon_ops::gemm::{self, Linear};
+use hvx_hmx_sys::check;
 
 use super::Npu;
 use super::link::{failed, lock, part_of};
@@ -112,6 +113,20 @@ impl Npu {
             is_real: reply.is_real == 1,
             mismatches: reply.mismatches,
         })
+    }
+
+    /// Without these, attention would be wrong and might not notice.
+    pub(super) fn check_vital_behaviours(&self) -> Result<()> {
+        let behaviours = (check::instructions().count()..).zip(check::BEHAVIOURS);
+        for (index, behaviour) in behaviours.filter(|(_, one)| one.is_vital()) {
+            if self.probe(index, 1)?.mismatches > 0 {
+                return Err(failed(format!(
+                    "start-up: this chip fails the probe \"{}\", which attention needs",
+                    behaviour.name()
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// One small product, which passes through DMA, HVX and HMX and has results of both signs.

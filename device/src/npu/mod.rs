@@ -159,6 +159,7 @@ impl Npu {
             device,
         }));
         npu.check_known_answer()?;
+        npu.check_vital_behaviours()?;
         Ok(npu)
     }
 
@@ -178,6 +179,13 @@ impl Npu {
     #[must_use]
     pub fn vtcm_bytes(&self) -> usize {
         self.0.device.vtcm_bytes as usize
+    }
+
+    /// What the attention of this session's programs has counted.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn score_blocks(&self) -> crate::program::ScoreBlocks {
+        *lock(&self.0.programs.score_blocks)
     }
 
     /// The kind of device.

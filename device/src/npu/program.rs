@@ -14,7 +14,7 @@ use super::link::lock;
 use super::{Npu, Timings};
 use crate::engine::{Counts, Execute, Prepare, Run};
 use crate::memory::{Access, Allocator, Arena, Region};
-use crate::program::{Builder, Cause, Element, Op, Program, Shape, Tensor, limits};
+use crate::program::{Builder, Cause, Element, Op, Program, ScoreBlocks, Shape, Tensor, limits};
 use crate::{Device, Error, Prepared, Result};
 
 const GRAIN: usize = message::Run::GRAIN;
@@ -33,6 +33,7 @@ pub(super) struct Shared {
     /// Whether the DSP can map two parts of one region, once a long buffer has raised the question.
     maps_parts: OnceLock<bool>,
     mappings: AtomicU64,
+    pub(super) score_blocks: Mutex<ScoreBlocks>,
 }
 
 /// A session that runs programs, with the limit of its window.
@@ -221,6 +222,7 @@ impl Prepare for Windowed {
         Counts {
             round_trips: self.npu.link().round_trips(),
             mappings: self.npu.0.programs.mappings.load(Ordering::Relaxed),
+            score_blocks: self.npu.score_blocks(),
         }
     }
 }
@@ -314,6 +316,10 @@ impl Uploaded {
         let report = report(mailbox)?;
         let mappings = &npu.0.programs.mappings;
         mappings.fetch_add(report.mappings.into(), Ordering::Relaxed);
+        let mut score_blocks = lock(&npu.0.programs.score_blocks);
+        let [made, retried] = report.score_blocks;
+        score_blocks.made = score_blocks.made.saturating_add(made);
+        score_blocks.retried = score_blocks.retried.saturating_add(retried);
         match report.stop(intern) {
             Some((operation, cause)) => Err(program.error(operation, cause).into()),
             None => outcome.map(|reply| lock(timings).add(&reply)),

@@ -46,12 +46,11 @@ fn sample(logits: &[Vec<f32>]) -> Vec<Vec<f32>> {
 
 /// The mean KL divergence from FP32. It is the sum of `p (q/p - 1 - ln(q/p))` over all words, of
 /// which the stored weights make an unbiased estimate.
-fn divergence(device: &str) -> f64 {
-    let logits = logits(&MODEL, device, &text(usize::MAX), "");
+fn divergence(logits: &[Vec<f32>]) -> f64 {
     let truths = expected("llama.fp32_log_probabilities");
     let weights = expected("llama.weights");
     let mut total = 0.0;
-    for (token, kept) in sample(&logits).iter().enumerate() {
+    for (token, kept) in sample(logits).iter().enumerate() {
         let exponentials = logits[token].iter().map(|&one| f64::from(one).exp());
         let log_sum = exponentials.sum::<f64>().ln();
         for (word, logit) in kept.iter().enumerate() {
@@ -71,12 +70,16 @@ fn the_cpu_matches_transformers_on_the_same_weights() {
 
 #[test]
 fn the_npu_model_stays_near_fp32() {
-    hold("SmolLM2 on model, KL", divergence("model"), 0.003);
+    let mut command = llama(&MODEL, "model", &text(usize::MAX), "--tokens 0");
+    let (found, retried) = saved_with_retries(&mut command, "--logits", "logits");
+    hold("SmolLM2, score blocks retried", retried.unwrap(), 0.02);
+    hold("SmolLM2 on model, KL", divergence(&found), 0.003);
 }
 
 #[test]
 fn the_gpu_stays_sane() {
-    hold("SmolLM2 on gpu, KL", divergence("gpu"), 0.05);
+    let found = logits(&MODEL, "gpu", &text(usize::MAX), "");
+    hold("SmolLM2 on gpu, KL", divergence(&found), 0.05);
 }
 
 #[test]

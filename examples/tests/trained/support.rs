@@ -63,11 +63,17 @@ pub static EMULATOR: LazyLock<String> = LazyLock::new(|| {
 /// Returns standard output.
 #[track_caller]
 pub fn succeeds(command: &mut Command) -> String {
+    printed(command).0
+}
+
+/// Standard output and standard error.
+#[track_caller]
+fn printed(command: &mut Command) -> (String, String) {
     let output = command.output();
     let output = output.unwrap_or_else(|error| panic!("{command:?}: {error}"));
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{command:?}: {stderr}");
-    String::from_utf8(output.stdout).unwrap()
+    (String::from_utf8(output.stdout).unwrap(), stderr.into())
 }
 
 /// Demands an error, and no panic, that mentions `cause`.
@@ -83,10 +89,24 @@ pub fn refuses(command: &mut Command, cause: &str) {
 /// The matrix `name`, which the command saves to the file that `flag` gives it.
 #[track_caller]
 pub fn saved(command: &mut Command, flag: &str, name: &str) -> Vec<Vec<f32>> {
+    saved_with_retries(command, flag, name).0
+}
+
+/// With the share of score blocks that an NPU retried.
+#[track_caller]
+pub fn saved_with_retries(
+    command: &mut Command,
+    flag: &str,
+    name: &str,
+) -> (Vec<Vec<f32>>, Option<f64>) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("saved.safetensors");
-    succeeds(command.arg(flag).arg(&path));
-    rows(&path, name)
+    let (_, notes) = printed(command.arg(flag).arg(&path));
+    let counts = notes.split_once("score blocks retried: ");
+    let counts = counts.and_then(|(_, counts)| counts.trim_end().split_once(" of "));
+    let number = |text: &str| text.parse::<f64>().unwrap();
+    let share = counts.map(|(retried, made)| number(retried) / number(made));
+    (rows(&path, name), share)
 }
 
 pub fn expected_file(name: &str) -> PathBuf {

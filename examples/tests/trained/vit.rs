@@ -73,7 +73,9 @@ fn the_default_resizing_is_close_to_pillows() {
 /// on a photograph. So the NPU is held to adding almost nothing to that.
 #[test]
 fn the_npu_model_adds_little_to_the_loss_of_int8_weights() {
-    let found = tokens(&MODEL, "model", "--size 518");
+    let mut command = vit(&MODEL, "model", &expected_file("picture.png"), "--size 518");
+    let (found, retried) = saved_with_retries(&mut command, "--output", "tokens");
+    hold("dinov2, score blocks retried", retried.unwrap(), 0.02);
     let own = cosine_loss(&found, "vit.int8_directions");
     hold("dinov2 on model, 1 - cosine with INT8", own, 2e-5);
     let whole = cosine_loss(&found, "vit.fp32_directions");

@@ -128,7 +128,7 @@ impl Heads {
         (self.group() > 1 && least < SIDE).then_some(least.max(filling))
     }
 
-    /// Which tile of its own head's queries is tile `index` of a group's, counted head by head.
+    /// Which tile of its own head's queries is tile `index` of a key head's, counted head by head.
     pub(super) fn query_tile(&self, index: usize) -> usize {
         // Hexagon divides in software.
         if index < self.query_tiles() {
@@ -163,13 +163,31 @@ impl Heads {
         }
     }
 
-    /// The key tiles of `chunk` that some query sees, in tile `index` of a group's.
+    /// The key tile at the place of the first query, in tile `index` of a key head's. As in causal
+    /// attention, the last query stands at the last key.
+    pub(super) fn own_key_tile(&self, index: usize) -> usize {
+        // A decoded token is bound by memory, and seldom needs more of a seed than the first keys.
+        if self.queries == 1 {
+            return 0;
+        }
+        (self.query_tile(index) * SIDE + self.keys).saturating_sub(self.queries) / SIDE
+    }
+
+    /// How many key tiles some query sees, in tile `index` of a key head's.
+    fn seen_tiles(&self, index: usize) -> usize {
+        let horizon = self.horizon(self.query_tile(index) * SIDE + SIDE - 1);
+        (horizon.max(0) as usize).min(self.keys).div_ceil(SIDE)
+    }
+
+    /// The chunks that hold those key tiles.
+    pub(super) fn chunks(&self, index: usize) -> usize {
+        self.seen_tiles(index).div_ceil(self.chunk_tiles())
+    }
+
+    /// Those of them that lie in `chunk`.
     pub(super) fn visible(&self, chunk: usize, index: usize) -> Range<usize> {
-        let horizon = self
-            .horizon(self.query_tile(index) * SIDE + SIDE - 1)
-            .max(0) as usize;
-        let end = horizon.min(self.keys).div_ceil(SIDE);
         let start = chunk * self.chunk_tiles();
+        let end = self.seen_tiles(index);
         start..end.clamp(start, start + self.chunk_tiles())
     }
 }

@@ -5,20 +5,22 @@
 //! them to FP16, and every statistic on HVX is lane-wise. For each chunk of up to 1,024 keys:
 //!
 //! ```text
-//! HMX  scores      = scale * K Q^T - reference          FP16, near zero where it matters
+//! HMX  scores      = scale * (K Q^T - reference)        FP16, near zero where it matters
 //! HVX  weights     = 2^(scores - top of the chunk)      and their sum, in FP32
 //! HMX  partial     = V^T weights / (a bound on the sum) the PV product: it cannot saturate
 //! HVX  accumulator = accumulator * earlier + partial * latest    FP32, by powers of two
 //! ```
 //!
-//! The *reference* is a query's peak so far. If a chunk's peak turns out to be far from it, the
-//! scores have lost bits, and HMX retries them with the new peak.
+//! The *reference* is a query's peak so far, which starts from a sample of the keys. If a chunk's peak
+//! turns out to be far from it, the scores have lost bits, and HMX retries them with the new peak.
 
 mod append;
 mod heads;
+mod items;
 mod merge;
 mod plan;
 mod queries;
+mod seed;
 mod softmax;
 mod stream;
 mod tiles;

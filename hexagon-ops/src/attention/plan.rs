@@ -1,39 +1,43 @@
 //! Fits attention to VTCM.
 
+use core::mem;
+
 use hvx_hmx_sys::Tile;
 
 use super::heads::Heads;
+use super::items::Item;
+use super::merge::Accumulator;
+use super::seed::SEED_TILES;
 use super::softmax::{Rescale, Statistics};
-use crate::arena::ALIGN;
+use crate::Error;
+use crate::arena::{ALIGN, Arena};
 
-/// The most query tiles in a phase: each has one bit of a word to ask for a retry.
+/// The most query tiles in a group: each has one bit of a word to ask for a retry.
 const LARGEST_GROUP: usize = u32::BITS as usize;
+/// A group's queries are in use for six stages, and its statistics for seven. A new group may
+/// start in every phase.
+const QUERY_SLOTS: usize = 6;
+const STATISTICS_SLOTS: usize = 7;
 
-/// Query tiles that VTCM holds at once. Neither number changes a bit of the result.
-#[derive(Clone, Copy)]
-pub(super) struct Batching {
-    /// Those that share one pass over the keys.
-    pub(super) batch: usize,
-    /// Those in one stage of the pipeline.
-    pub(super) group: usize,
-}
-
-/// Bytes of VTCM.
+/// Bytes of VTCM for [`Buffers`] and the mask's gain.
 pub(super) struct Footprint {
     fixed: usize,
-    per_group_tile: usize,
-    per_batch_tile: usize,
+    per_query_tile: usize,
 }
 
 impl Footprint {
     pub(super) fn of(heads: &Heads, masked: bool) -> Self {
         const TILE: usize = size_of::<Tile>();
         let (chunk, width) = (heads.chunk_tiles(), heads.width());
-        let score_buffers = if masked { 6 } else { 3 };
+        let scores = 2 * (chunk + SEED_TILES);
+        let masks = usize::from(masked) * (3 * chunk + 2 * SEED_TILES);
+        // Queries, seed keys, partial products, and accumulators of twice the size.
+        let channels = (QUERY_SLOTS + 2 + 3 + 2 * 2) * width;
         Self {
-            fixed: (4 * chunk * width + 1) * TILE,
-            per_group_tile: (score_buffers * chunk + 2 * width) * TILE + 3 * size_of::<Rescale>(),
-            per_batch_tile: 3 * width * TILE + size_of::<Statistics>(),
+            fixed: ((4 * chunk + 2) * width + 1) * TILE,
+            per_query_tile: (scores + masks + channels) * TILE
+                + 3 * size_of::<Rescale>()
+                + STATISTICS_SLOTS * size_of::<Statistics>(),
         }
     }
 
@@ -43,19 +47,86 @@ impl Footprint {
     }
 
     pub(super) fn least_aligned(&self) -> usize {
-        self.fixed + self.per_group_tile + self.per_batch_tile
+        self.fixed + self.per_query_tile
     }
 
-    /// Gives half of the room to groups, which save barriers, and half to batches, which save
-    /// passes over the keys. `vtcm` is at least [`Footprint::least_aligned`].
-    pub(super) fn plan(&self, vtcm: usize, query_tiles: usize) -> Batching {
-        let room = vtcm - self.fixed;
-        let group = (room / 2 / self.per_group_tile).clamp(1, LARGEST_GROUP);
-        let largest = (room - group * self.per_group_tile) / self.per_batch_tile;
-        let batch = query_tiles.div_ceil(query_tiles.div_ceil(largest));
-        Batching {
-            batch,
-            group: group.min(batch),
-        }
+    /// The most query tiles in a group. More save barriers and passes over the keys, and change no
+    /// bit of the result. `vtcm` is at least [`Footprint::least_aligned`].
+    pub(super) fn group(&self, vtcm: usize) -> usize {
+        ((vtcm - self.fixed) / self.per_query_tile).min(LARGEST_GROUP)
+    }
+}
+
+/// All that attention keeps in VTCM. The arrays are rings, with the newest first.
+pub(super) struct Buffers<'v> {
+    pub(super) queries: Slots<'v, Tile, QUERY_SLOTS>,
+    pub(super) accumulators: Slots<'v, Accumulator, 2>,
+    pub(super) seed_keys: [&'v mut [Tile]; 2],
+    pub(super) seed_masks: [&'v mut [Tile]; 2],
+    pub(super) seed_scores: [&'v mut [Tile]; 2],
+    pub(super) keys: [&'v mut [Tile]; 2],
+    pub(super) values: [&'v mut [Tile]; 2],
+    pub(super) masks: [&'v mut [Tile]; 3],
+    /// HMX has one and HVX the other. HMX works in order, so it may put new scores where it has just
+    /// read the weights.
+    pub(super) scores: [&'v mut [Tile]; 2],
+    pub(super) partials: [&'v mut [Tile]; 3],
+    pub(super) rescales: [&'v mut [Rescale]; 3],
+    pub(super) statistics: Slots<'v, Statistics, STATISTICS_SLOTS>,
+}
+
+impl<'v> Buffers<'v> {
+    pub(super) fn new(
+        vtcm: &mut Arena<'v>,
+        heads: &Heads,
+        masked: bool,
+        group: usize,
+    ) -> Result<Self, Error> {
+        let (chunk, width) = (heads.chunk_tiles(), heads.width());
+        let masked_rows = usize::from(masked) * group;
+        Ok(Self {
+            queries: Slots(vtcm.take_each(group * width)?),
+            accumulators: Slots(vtcm.take_each(group * width)?),
+            seed_keys: vtcm.take_each((1 + group) * width)?,
+            seed_masks: vtcm.take_each(masked_rows * SEED_TILES)?,
+            seed_scores: vtcm.take_each(group * SEED_TILES)?,
+            keys: vtcm.take_each(chunk * width)?,
+            values: vtcm.take_each(chunk * width)?,
+            masks: vtcm.take_each(masked_rows * chunk)?,
+            scores: vtcm.take_each(group * chunk)?,
+            partials: vtcm.take_each(group * width)?,
+            rescales: vtcm.take_each(group)?,
+            statistics: Slots(vtcm.take_each(group)?),
+        })
+    }
+
+    /// Moves each item's buffers on to its next stage.
+    pub(super) fn advance(&mut self, keys_arrived: bool, values_arrived: bool) {
+        self.seed_keys.rotate_right(1);
+        self.seed_masks.rotate_right(1);
+        self.seed_scores.rotate_right(1);
+        self.keys.rotate_right(keys_arrived.into());
+        self.values.rotate_right(values_arrived.into());
+        self.masks.rotate_right(1);
+        self.scores.rotate_right(1);
+        self.partials.rotate_right(1);
+        self.rescales.rotate_right(1);
+    }
+}
+
+/// Buffers that stay with a group through all its chunks. Groups take them in turn.
+pub(super) struct Slots<'v, T, const N: usize>([&'v mut [T]; N]);
+
+impl<T, const N: usize> Slots<'_, T, N> {
+    /// The slot of each item's group, with `each` elements for each of its rows.
+    ///
+    /// # Panics
+    /// If two items that have rows share a slot.
+    pub(super) fn of<const M: usize>(&mut self, items: [&Item; M], each: usize) -> [&mut [T]; M] {
+        let mut free = self.0.each_mut().map(|slot| &mut **slot);
+        items.map(|item| match item.rows.len() {
+            0 => &mut [][..],
+            rows => &mut mem::take(&mut free[item.group % N])[..rows * each],
+        })
     }
 }

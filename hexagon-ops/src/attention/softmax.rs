@@ -38,6 +38,9 @@ const LIMIT: i16 = 16000;
 /// nothing: their total is at most 2^24, and the chunk that raised the peak adds at least 2^3.
 const LEAST_DECAY: i16 = -60;
 
+/// The least scale of HMX's sums. Divided by it, a reference of [`LIMIT`] still fits FP16.
+const LEAST_SCALE: f32 = 0.25;
+
 /// The score of a key that is not seen.
 const HIDDEN: f32 = -65504.0;
 
@@ -50,10 +53,23 @@ const SINGLE_FRACTION_BITS: i32 = 23;
 pub(super) struct Statistics {
     /// For the scores: the scale, and minus the reference.
     pub(super) bias: Bias,
-    /// The largest score so far, rounded up: an integer, in both halves of a word.
-    peak: Vector,
+    /// Two integers a word: in the low half the largest score so far, rounded up, and in the high
+    /// half the reference.
+    levels: Vector,
     /// FP32: the sum of `2^(score - peak + HEADROOM)`.
     total: Vector,
+}
+
+impl Statistics {
+    /// In both halves of each word.
+    fn peak(&self) -> Vector {
+        hvx::vh_vshuffe_vhvh(self.levels, self.levels)
+    }
+
+    /// In both halves of each word.
+    fn reference(&self) -> Vector {
+        hvx::vh_vshuffo_vhvh(self.levels, self.levels)
+    }
 }
 
 /// How one chunk's result joins the earlier ones.
@@ -82,8 +98,11 @@ pub(super) struct Softmax<'a> {
     fault: &'a Fault,
     /// Whether a query may see no key at all.
     may_be_blind: bool,
-    /// FP16: from a dot product to a power of two.
+    /// The queries are multiplied by this power of two, which takes a part of a small scale.
+    query_scale: f32,
+    /// FP16: from a dot product to a power of two, and its inverse.
     scale: u16,
+    inverse_scale: u16,
     last_key_bonus: f32,
     /// Keeps those bits of a lane's number that count queries, and not folded heads.
     query_bits: i16,
@@ -92,25 +111,54 @@ pub(super) struct Softmax<'a> {
 impl<'a> Softmax<'a> {
     /// Each query head has `head_rows` rows of a tile.
     pub(super) fn new(heads: &'a Heads, fault: &'a Fault, masked: bool, head_rows: usize) -> Self {
+        let (mut scale, mut query_scale) = (heads.scale() * core::f32::consts::LOG2_E, 1.0);
+        while scale < LEAST_SCALE {
+            (scale, query_scale) = (scale * 2.0, query_scale / 2.0);
+        }
         Self {
             heads,
             fault,
             may_be_blind: masked || heads.horizon(0) <= 0,
-            scale: f16::from_f32(heads.scale() * core::f32::consts::LOG2_E).to_bits(),
+            query_scale,
+            scale: f16::from_f32(scale).to_bits(),
+            inverse_scale: f16::from_f32(1.0 / scale).to_bits(),
             last_key_bonus: log2(heads.last_key_count),
             query_bits: head_rows as i16 - 1,
         }
     }
 
-    pub(super) fn start(&self, statistics: &mut Statistics) {
-        self.refer_to(Vector::zero(), statistics);
-        statistics.peak = halves(-LIMIT);
+    /// What a mask is multiplied by to join the dot products.
+    pub(super) fn mask_gain(&self) -> f32 {
+        self.query_scale / self.heads.scale()
+    }
+
+    /// Readies a tile's queries, with a reference of zero for their seed scores.
+    pub(super) fn start(&self, queries: &mut [Tile], statistics: &mut Statistics) {
+        if self.query_scale < 1.0 {
+            softmax_scale(queries, Vector::splat_hf(self.query_scale));
+        }
+        statistics.bias = Bias {
+            low: Vector::splat_w(self.scale.into()),
+            high: Vector::zero(),
+        };
         statistics.total = Vector::zero();
+    }
+
+    /// Starts each query's peak and reference at the largest of a sample of its `scores`.
+    pub(super) fn seed(&self, scores: &[Tile], statistics: &mut Statistics) {
+        // FP16 may have rounded a score up, and the peak must stay near one that is really there.
+        let top = ceiling(softmax_maximum(scores));
+        let size = hvx::vh_vmax_vhvh(top, hvx::vh_vsub_vhvh(Vector::zero(), top));
+        let top = hvx::vh_vsub_vhvh_sat(top, hvx::vh_vasr_vhr(size, FRACTION_BITS));
+        // A query that saw none of the sample knows nothing, and keeps its reference of zero.
+        let seen = hvx::q_vcmp_gt_vhvh(top, halves(-LIMIT));
+        let peak = hvx::vh_vmax_vhvh(top, halves(-LIMIT));
+        self.refer_to(hvx::v_vand_qv(seen, top), peak, statistics);
     }
 
     /// The final sums of weights, or 1 for a query that saw nothing.
     pub(super) fn total(&self, statistics: &Statistics) -> Vector {
-        let unseen = hvx::vh_vsub_vhvh(halves(1 - LIMIT), statistics.peak);
+        let unseen = hvx::vh_vsub_vhvh(halves(1 - LIMIT), statistics.peak());
         if !self.may_be_blind && any(hvx::vh_vmax_vhvh(unseen, Vector::zero())) {
             self.fault.overflow();
         }
@@ -149,15 +197,16 @@ impl<'a> Softmax<'a> {
         rescale: &mut Rescale,
     ) -> Outcome {
         // Find the new peak, and make it the next reference. `top` and `rise` count from the old.
-        let reference = reference(statistics);
+        let (reference, old_peak) = (statistics.reference(), statistics.peak());
         let top = ceiling(softmax_maximum(scores));
-        let peak = hvx::vh_vmax_vhvh(statistics.peak, hvx::vh_vadd_vhvh_sat(reference, top));
+        let peak = hvx::vh_vmax_vhvh(old_peak, hvx::vh_vadd_vhvh_sat(reference, top));
         let rise = hvx::vh_vsub_vhvh_sat(peak, reference);
-        self.refer_to(hvx::vh_vmin_vhvh(peak, halves(LIMIT)), statistics);
         let near = hvx::vh_vmin_vhvh(hvx::vh_vmax_vhvh(rise, halves(-BELOW)), halves(ABOVE));
         if any(hvx::v_vxor_vv(rise, near)) {
+            self.refer_to(peak, old_peak, statistics);
             return Outcome::TooFar;
         }
+        self.refer_to(peak, peak, statistics);
 
         // Make the weights. Those of a chunk far below the peak are taken from a higher top. They
         // keep fewer bits, but every exponent from here on is bounded.
@@ -168,7 +217,7 @@ impl<'a> Softmax<'a> {
         // Bring this chunk and the earlier ones to the new peak. `shortfall`, from -12 to 0, is how
         // far this chunk's top lies under it, and `decay` how far the old peak does.
         let shortfall = words(hvx::vh_vsub_vhvh(top, rise));
-        let decay = hvx::vh_vsub_vhvh(statistics.peak, peak);
+        let decay = hvx::vh_vsub_vhvh(old_peak, peak);
         let decay = words(hvx::vh_vmax_vhvh(decay, halves(LEAST_DECAY)));
         // `sum` is at most `2^size`. HMX divides the PV product by that, and `latest` undoes it.
         let exponent = hvx::vuw_vlsr_vuwr(sum, SINGLE_FRACTION_BITS);
@@ -186,18 +235,34 @@ impl<'a> Softmax<'a> {
         };
         let added = lanes::mul(sum, single_power(shortfall));
         statistics.total = lanes::mul_add(statistics.total, rescale.earlier, added);
-        statistics.peak = peak;
         Outcome::Weighed
     }
 
-    /// Makes HMX subtract `peak`, or an FP16 number within 8 of it, from the next scores.
-    fn refer_to(&self, peak: Vector, statistics: &mut Statistics) {
-        let offset = hvx::vhf_equals_vh(hvx::vh_vsub_vhvh(Vector::zero(), peak));
-        let low = hvx::vh_vshuffe_vhvh(offset, halves(self.scale as i16));
+    /// Makes HMX subtract `reference`, or an FP16 number within 8 of it, from the next scores.
+    ///
+    /// Only HMX's input bias is added to the whole sum, so it takes the reference, divided by the
+    /// scale. The output bias, which comes after the sum has been cut, takes what that division
+    /// rounded away. Together they subtract a whole number.
+    fn refer_to(&self, reference: Vector, peak: Vector, statistics: &mut Statistics) {
+        let reference = hvx::vh_vmin_vhvh(reference, halves(LIMIT));
+        let offset = hvx::vhf_equals_vh(hvx::vh_vsub_vhvh(Vector::zero(), reference));
+        let scale = Vector::splat_h(self.scale);
+        let before = lanes::half_mul(offset, Vector::splat_h(self.inverse_scale));
+        let rest = lanes::sub(lanes::widen(offset)[0], lanes::wide_mul(before, scale)[0]);
         statistics.bias = Bias {
-            low,
-            high: Vector::zero(),
+            low: hvx::vh_vshuffe_vhvh(lanes::narrow([rest, Vector::zero()]), scale),
+            high: hvx::vh_vshuffe_vhvh(before, Vector::zero()),
         };
+        let reference = hvx::vh_vsub_vhvh(Vector::zero(), hvx::vh_equals_vhf(offset));
+        statistics.levels = hvx::vh_vshuffe_vhvh(reference, peak);
+    }
+}
+
+#[inline(never)]
+fn softmax_scale(queries: &mut [Tile], factor: Vector) {
+    for four in hot!(256, bytemuck::cast_slice_mut::<_, [Vector; 4]>(queries)) {
+        let product = |at: usize| lanes::half_mul(four[at], factor);
+        *four = [product(0), product(1), product(2), product(3)];
     }
 }
 
@@ -271,12 +336,6 @@ pub(super) const QUERY_OF_LANE: Vector = {
     }
     Vector::from_lanes(words)
 };
-
-/// What HMX subtracts from the scores, as integers.
-fn reference(statistics: &Statistics) -> Vector {
-    let offset = hvx::vh_vshuffo_vhvh(statistics.bias.low, statistics.bias.low);
-    hvx::vh_vsub_vhvh(Vector::zero(), hvx::vh_equals_vhf(offset))
-}
 
 /// FP16 rounded up to 16-bit integers, as far as they reach.
 fn ceiling(value: Vector) -> Vector {

@@ -1,190 +1,172 @@
-//! Streams the keys and values of one head past a batch of the queries that share them.
+//! Streams the keys and values past the queries, in one pipeline for all heads.
 //!
-//! An item is one chunk of keys against one group of query tiles. Five stages overlap, each on its
-//! own item:
+//! An [`Item`] is one chunk of keys against one group of query tiles. Nine stages overlap, each on
+//! its own item:
 //!
 //! ```text
-//! DMA  keys and mask in
+//! for every item                          for a group's first or last item only
+//!                                         DMA  queries in
+//!                                         HVX  transpose them     DMA  seed keys in
+//!                                         HMX  seed scores
+//! DMA  keys and mask in                   HVX  seed the references
 //! HMX  scores
-//! HVX  softmax              DMA  values in
+//! HVX  softmax     DMA  values in
 //! HMX  PV product
-//! HVX  merge into the FP32 accumulators
+//! HVX  merge into FP32 accumulators       HVX  normalise and transpose
+//!                                         DMA  results out
 //! ```
 //!
-//! A phase runs all five, and then each item moves on a stage. Its buffers follow it, because each
-//! ring of them rotates. A chunk's keys and values are fetched once, and serve all its items.
+//! A phase runs all nine, and then each item moves on a stage. Its buffers follow it, because each
+//! ring of them rotates. A chunk's keys and values are fetched once for a pair of groups.
 
-use core::iter::zip;
-use core::ops::Range;
+use core::iter::{repeat_n, zip};
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use hvx_hmx_sys::Tile;
+use hvx_hmx_sys::{Tile, count};
 
 use super::heads::Heads;
+use super::items::Item;
 use super::merge::{self, Accumulator};
-use super::plan::Batching;
+use super::plan::Buffers;
 use super::queries::Queries;
 use super::softmax::{Outcome, Rescale, Softmax, Statistics};
-use super::tiles::MaskTiles;
-use crate::arena::Arena;
+use super::tiles::Mask;
+use crate::Grid;
 use crate::jobs::{Jobs, jobs};
 use crate::lead::Lead;
 use crate::npu::Threads;
 use crate::pipeline::{grid, grid_mut};
 use crate::tiled::transpose;
-use crate::{Error, Grid};
 
+const STAGES: usize = 9;
 /// A retry takes the peak that the last attempt found as its reference, so one is enough. But a
 /// score that saturated FP16 hides the true peak, which then takes a second.
 const RETRIES: usize = 2;
 
-/// One head's tensors in ordinary memory, and the rows of its queries to work on.
+/// One call's tensors in ordinary memory.
 pub(super) struct KeyStream<'a> {
     pub(super) threads: &'a Threads<'a>,
     pub(super) heads: &'a Heads,
     pub(super) softmax: &'a Softmax<'a>,
-    pub(super) plan: Batching,
-    /// The query tiles, counted through the group's heads.
-    pub(super) batch: Range<usize>,
-    /// `[key tile][channel tile]`.
-    pub(super) keys: Grid<'a, Tile>,
+    pub(super) queries: Queries,
+    /// `[head][key tile][channel tile]`, with so many tiles from one head to the next.
+    pub(super) keys: (&'a [Tile], usize),
     /// As `keys`, each tile transposed.
-    pub(super) values: Grid<'a, Tile>,
+    pub(super) values: (&'a [Tile], usize),
     pub(super) mask: Option<Mask<'a>>,
-}
-
-/// An additive mask, which HMX adds to the scores before it rounds them.
-#[derive(Clone, Copy)]
-pub(super) struct Mask<'a> {
-    pub(super) tiles: MaskTiles<'a>,
-    /// The first query head of the group.
-    pub(super) head: usize,
-    /// In VTCM: a diagonal that undoes the scale of the scores.
-    pub(super) gain: &'a [Tile],
-}
-
-/// One chunk of keys against one group of query tiles. It has no rows while the pipeline fills
-/// or drains.
-#[derive(Clone, Default)]
-struct Item {
-    chunk: usize,
-    /// Query tiles, counted from the start of the batch.
-    rows: Range<usize>,
-    /// The key tiles to fetch: those of the chunk for its first item, and none for the others.
-    fetch: Range<usize>,
 }
 
 /// What HMX multiplies to make an item's scores, in VTCM.
 #[derive(Clone, Copy)]
-struct Operands<'a> {
-    queries: &'a [Tile],
-    keys: &'a [Tile],
-    mask: &'a [Tile],
+pub(super) struct Operands<'a> {
+    pub(super) queries: &'a [Tile],
+    pub(super) keys: &'a [Tile],
+    pub(super) mask: &'a [Tile],
 }
 
-impl KeyStream<'_> {
-    /// Replaces the batch of `group` by the result.
-    pub(super) fn run(&self, mut vtcm: Arena<'_>, group: &mut Queries<'_>) -> Result<(), Error> {
-        let (threads, width) = (self.threads, self.heads.width());
-        let queries = vtcm.take::<Tile>(self.batch.len() * width)?;
-        let accumulators = vtcm.take::<Accumulator>(queries.len())?;
-        let buffers = Buffers::new(&mut vtcm, self)?;
-        let statistics = vtcm.take::<Statistics>(self.batch.len())?;
-
-        threads.phase((), |lead| group.load(lead, self.batch.start, queries));
-        let each = zip(queries.chunks_mut(width), accumulators.chunks_mut(width));
-        let start = jobs(each.zip(&mut *statistics), |((tiles, own), statistics)| {
-            transpose(tiles);
-            merge::clear(own);
-            self.softmax.start(statistics);
-        });
-        threads.phase(start, |_| ());
-
-        self.attend(buffers, queries, statistics, accumulators);
-
-        let each = zip(queries.chunks_mut(width), accumulators.chunks(width));
-        let finish = jobs(each.zip(&*statistics), |((tiles, own), statistics)| {
-            merge::normalise(own, self.softmax.total(statistics), tiles);
-            transpose(tiles);
-        });
-        threads.phase(finish, |_| ());
-        threads.phase((), |lead| group.store(lead, self.batch.start, queries));
-        Ok(())
-    }
-
-    fn attend(
+impl<'a> KeyStream<'a> {
+    /// Replaces `tiles`, the queries, by the result.
+    pub(super) fn run(
         &self,
+        items: impl Iterator<Item = Item>,
         mut buffers: Buffers<'_>,
-        queries: &[Tile],
-        statistics: &mut [Statistics],
-        accumulators: &mut [Accumulator],
+        tiles: &mut [Tile],
     ) {
-        let mut stages: [Item; 5] = Default::default();
-        for item in self.items().chain(core::iter::repeat_n(Item::default(), 4)) {
+        let mut stages: [Item; STAGES] = Default::default();
+        for item in items.chain(repeat_n(Item::default(), STAGES - 1)) {
             stages.rotate_right(1);
             stages[0] = item;
-            let [load, score, weigh, pv, merge] = &stages;
-            let Buffers {
-                keys: [other_keys, keys],
-                values: [next_values, values],
-                masks: [next_mask, mask, last_mask],
-                scores: [fresh, raw, weights],
-                partials: [new_partials, partials],
-                rescales: [new_rescales, rescales, last_rescales],
-            } = &mut buffers;
-
-            // Bit `n` asks for a retry of the `n`th query tile of `weigh`.
-            let far = AtomicU32::new(0);
-            let operands = |keys, mask| Operands {
-                queries,
-                keys,
-                mask,
-            };
-            let (scored, weighed) = apart(statistics, &score.rows, &weigh.rows);
-            let jobs = self
-                .softmax_jobs(weigh, u32::MAX, raw, weighed, new_rescales, &far)
-                .and(self.merge_jobs(merge, partials, last_rescales, accumulators));
-            self.threads.phase(jobs, |lead| {
-                self.fetch_keys(lead, load, other_keys, next_mask);
-                self.fetch_values(lead, weigh, next_values);
-                self.score(lead, score, u32::MAX, operands(keys, mask), scored, fresh);
-                self.pv_product(lead, pv, values, weights, rescales, new_partials);
-            });
-
-            if far.load(Relaxed) != 0 {
-                // `weigh` was scored a phase ago. If `score` has since begun a new chunk, the ring
-                // has rotated, and the earlier keys are in its other buffer. They are still there:
-                // a chunk has at least two items, so `load` has fetched none.
-                let same_chunk = score.fetch.is_empty();
-                let operands = operands(if same_chunk { keys } else { other_keys }, last_mask);
-                self.retry(weigh, &far, operands, raw, weighed, new_rescales);
-            }
-            buffers.advance(!load.fetch.is_empty(), !weigh.fetch.is_empty());
+            self.phase(&stages, &mut buffers, tiles);
         }
     }
 
-    /// Chunk by chunk, each in at least two groups. So two items in a row never share a query tile,
-    /// whose next scores need the reference that the softmax of its last ones finds.
-    fn items(&self) -> impl Iterator<Item = Item> {
-        let len = self.batch.len();
-        let groups = len.div_ceil(self.plan.group).max(2);
-        let tiles = self.batch.clone().map(|tile| self.heads.query_tile(tile));
-        let latest = tiles.max().unwrap_or(0);
-        let chunks = (0..).map(move |chunk| (chunk, self.heads.visible(chunk, latest)));
-        let chunks = chunks.take_while(|(_, keys)| !keys.is_empty());
-        chunks.flat_map(move |(chunk, keys)| {
-            (0..groups).map(move |group| Item {
-                chunk,
-                rows: group * len / groups..(group + 1) * len / groups,
-                fetch: if group == 0 { keys.clone() } else { 0..0 },
-            })
-        })
+    fn phase(&self, stages: &[Item; STAGES], buffers: &mut Buffers<'_>, tiles: &mut [Tile]) {
+        let [arrive, start, sample, load, score, weigh, pv, merge, store] = stages;
+        let [arrive, start, sample, seed] = &[arrive, start, sample, load].map(Item::if_first);
+        let (finish, store) = (&merge.if_last(), &store.if_last());
+        let Buffers {
+            queries,
+            accumulators,
+            seed_keys: [next_seed_keys, seed_keys],
+            seed_masks: [next_seed_masks, seed_masks],
+            seed_scores: [new_seed_scores, seed_scores],
+            keys: [other_keys, keys],
+            values: [next_values, values],
+            masks: [next_mask, mask, last_mask],
+            scores: [weights, raw],
+            partials: [new_partials, partials, results],
+            rescales: [new_rescales, rescales, last_rescales],
+            statistics,
+        } = buffers;
+        let width = self.heads.width();
+        let [arriving, arrived, sampling, scoring, retrying] =
+            queries.of([arrive, start, sample, score, weigh], width);
+        let [started, sampled, seeded, scored, weighed, finished] =
+            statistics.of([start, sample, seed, score, weigh, finish], 1);
+        let [accumulators] = accumulators.of([merge], width);
+        let places = tiles.get_disjoint_mut([arrive, store].map(|item| self.queries.place(item)));
+        let [source, destination] = places.expect("groups share no tile");
+        let operands = |queries, keys, mask| Operands {
+            queries,
+            keys,
+            mask,
+        };
+
+        // Bit `n` asks for a retry of the `n`th query tile of `weigh`.
+        let far = AtomicU32::new(0);
+        let jobs = self
+            .softmax_jobs(weigh, u32::MAX, raw, weighed, new_rescales, &far)
+            .and(self.merge_jobs(merge, partials, last_rescales, finished, accumulators))
+            .and(self.start_jobs(arrived, started))
+            .and(self.seed_jobs(seed, seed_scores, seeded));
+        self.threads.phase(jobs, |lead| {
+            self.fetch_keys(lead, load, other_keys, next_mask);
+            self.fetch_values(lead, weigh, next_values);
+            self.queries.load(lead, source, arriving);
+            let results = &results[..store.rows.len() * width];
+            self.queries.store(lead, results, destination);
+            self.pv_product(lead, pv, values, weights, rescales, new_partials);
+            // A mask makes many copies, and the queue is short. By now it has room again.
+            self.fetch_seeds(lead, start, next_seed_keys, next_seed_masks);
+            let seeds = operands(sampling, seed_keys, seed_masks);
+            self.score_seeds(lead, seeds, sample, sampled, new_seed_scores);
+            let operands = operands(scoring, keys, mask);
+            self.score(lead, operands, score, u32::MAX, scored, weights);
+        });
+
+        let rows = 0..weigh.rows.len();
+        let blocks = rows.filter(|&row| !weigh.visible(self.heads, row).is_empty());
+        let blocks = blocks.fold(0_u32, |blocks, row| blocks | 1 << row);
+        let far = far.into_inner() | count::dry_retries(blocks);
+        self.threads.count_scores(blocks, far);
+        if far != 0 {
+            // `weigh` was scored a phase ago. If `score` has since begun a new chunk, the ring
+            // has rotated, and the earlier keys are in its other buffer. They are still there:
+            // a chunk has two items, so `load` has fetched none.
+            let same_chunk = score.fetch.is_empty();
+            let keys = if same_chunk { &*keys } else { &*other_keys };
+            let operands = operands(retrying, keys, last_mask);
+            self.retry(weigh, far, operands, raw, weighed, new_rescales);
+        }
+        buffers.advance(!load.fetch.is_empty(), !weigh.fetch.is_empty());
     }
 
-    /// The key tiles that the item's `row`th query tile sees.
-    fn visible(&self, item: &Item, row: usize) -> Range<usize> {
-        let query_tile = self.batch.start + item.rows.start + row;
-        self.heads.visible(item.chunk, query_tile)
+    pub(super) fn keys(&self, item: &Item) -> Grid<'a, Tile> {
+        self.head_of(self.keys, item)
+    }
+
+    fn head_of(&self, (tiles, step): (&'a [Tile], usize), item: &Item) -> Grid<'a, Tile> {
+        let own = &tiles[item.key_head * step..];
+        grid(own, self.heads.key_tiles(), self.heads.width())
+    }
+
+    fn start_jobs(&self, queries: &mut [Tile], statistics: &mut [Statistics]) -> impl Jobs {
+        let softmax = self.softmax;
+        let rows = zip(queries.chunks_mut(self.heads.width()), statistics);
+        jobs(rows, |(queries, statistics)| {
+            transpose(queries);
+            softmax.start(queries, statistics);
+        })
     }
 
     fn fetch_keys<'p>(
@@ -192,21 +174,17 @@ impl KeyStream<'_> {
         lead: &mut Lead<'_, 'p>,
         item: &Item,
         keys: &'p mut [Tile],
-        mask: &'p mut [Tile],
+        masks: &'p mut [Tile],
     ) {
         if !item.fetch.is_empty() {
             let to = grid_mut(keys, item.fetch.len(), self.heads.width());
-            lead.copy(self.keys.row_range(item.fetch.clone()), to);
+            lead.copy(self.keys(item).row_range(item.fetch.clone()), to);
         }
-        let Some(Mask { tiles, head, .. }) = self.mask else {
-            return;
-        };
-        let rows = mask.chunks_mut(self.heads.chunk_tiles());
+        let Some(mask) = self.mask else { return };
+        let rows = masks.chunks_mut(self.heads.chunk_tiles());
         for (row, to) in rows.take(item.rows.len()).enumerate() {
-            let index = self.batch.start + item.rows.start + row;
-            let head = head + index / self.heads.query_tiles();
-            let from = tiles.row(head, self.heads.query_tile(index));
-            let from = from.get(self.visible(item, row)).unwrap_or_default();
+            let from = mask.row(self.heads, item.key_head, item.rows.start + row);
+            let from = from.get(item.visible(self.heads, row)).unwrap_or_default();
             lead.copy(Grid::from(from), grid_mut(to, 1, from.len()));
         }
     }
@@ -216,8 +194,9 @@ impl KeyStream<'_> {
         if item.fetch.is_empty() {
             return;
         }
+        let all = self.head_of(self.values, item);
         for (channel, to) in values.chunks_mut(self.heads.chunk_tiles()).enumerate() {
-            let from = self.values.part(item.fetch.clone(), channel..channel + 1);
+            let from = all.part(item.fetch.clone(), channel..channel + 1);
             lead.copy(from, grid_mut(to, item.fetch.len(), 1));
         }
     }
@@ -226,19 +205,19 @@ impl KeyStream<'_> {
     fn score(
         &self,
         lead: &mut Lead<'_, '_>,
+        operands: Operands<'_>,
         item: &Item,
         chosen: u32,
-        operands: Operands<'_>,
         statistics: &[Statistics],
         scores: &mut [Tile],
     ) {
         let (chunk, width) = (self.heads.chunk_tiles(), self.heads.width());
         for (row, statistics) in statistics.iter().enumerate() {
-            if chosen >> row & 1 == 0 {
+            let scores = &mut scores[row * chunk..][..item.visible(self.heads, row).len()];
+            if chosen >> row & 1 == 0 || scores.is_empty() {
                 continue;
             }
-            let queries = &operands.queries[(item.rows.start + row) * width..][..width];
-            let scores = &mut scores[row * chunk..][..self.visible(item, row).len()];
+            let queries = &operands.queries[row * width..][..width];
             lead.bias(&statistics.bias);
             let keys = &operands.keys[..scores.len() * width];
             let Some(Mask { gain, .. }) = self.mask else {
@@ -266,39 +245,39 @@ impl KeyStream<'_> {
         let rows = scores.chunks_mut(self.heads.chunk_tiles());
         let rows = rows.zip(statistics).zip(rescales).enumerate();
         let (heads, softmax) = (self.heads, self.softmax);
-        let first = self.batch.start + item.rows.start;
         jobs(rows, move |(row, ((scores, statistics), rescale))| {
-            let keys = heads.visible(item.chunk, first + row);
+            let keys = item.visible(heads, row);
             if chosen >> row & 1 == 0 || keys.is_empty() {
                 return;
             }
             let scores = &mut scores[..keys.len()];
-            softmax.trim(scores, heads.query_tile(first + row), keys.start);
+            softmax.trim(scores, heads.query_tile(item.rows.start + row), keys.start);
             if softmax.weigh(scores, statistics, rescale) == Outcome::TooFar {
                 far.fetch_or(1 << row, Relaxed);
             }
         })
     }
 
-    /// Repeats both stages for the rows in `far`, whose references have moved. The pipeline waits.
+    /// Repeats both stages for the rows in `chosen`, whose references have moved. The pipeline waits.
     #[cold]
     fn retry(
         &self,
         item: &Item,
-        far: &AtomicU32,
+        mut chosen: u32,
         operands: Operands<'_>,
         scores: &mut [Tile],
         statistics: &mut [Statistics],
         rescales: &mut [Rescale],
     ) {
         for _ in 0..RETRIES {
-            let chosen = far.swap(0, Relaxed);
             self.threads.phase((), |lead| {
-                self.score(lead, item, chosen, operands, statistics, scores);
+                self.score(lead, operands, item, chosen, statistics, scores);
             });
-            let jobs = self.softmax_jobs(item, chosen, scores, statistics, rescales, far);
+            let far = AtomicU32::new(0);
+            let jobs = self.softmax_jobs(item, chosen, scores, statistics, rescales, &far);
             self.threads.phase(jobs, |_| ());
-            if far.load(Relaxed) == 0 {
+            chosen = far.into_inner();
+            if chosen == 0 {
                 return;
             }
         }
@@ -317,7 +296,7 @@ impl KeyStream<'_> {
     ) {
         let (chunk, width) = (self.heads.chunk_tiles(), self.heads.width());
         for (row, partials) in partials.chunks_mut(width).take(item.rows.len()).enumerate() {
-            let depth = self.visible(item, row).len();
+            let depth = item.visible(self.heads, row).len();
             if depth == 0 {
                 continue;
             }
@@ -329,67 +308,30 @@ impl KeyStream<'_> {
         }
     }
 
+    /// After a group's last chunk, the result takes the place of `partials`. Only then are there
+    /// `finished` statistics.
     fn merge_jobs(
         &self,
         item: &Item,
-        partials: &[Tile],
+        partials: &mut [Tile],
         rescales: &[Rescale],
+        finished: &[Statistics],
         accumulators: &mut [Accumulator],
     ) -> impl Jobs {
-        let (heads, fault, width) = (self.heads, self.threads.fault(), self.heads.width());
-        let partials = grid(partials, item.rows.len(), width);
-        let tiles = item.rows.start * width..item.rows.end * width;
-        let rows = accumulators[tiles].chunks_mut(width);
-        let first = self.batch.start + item.rows.start;
-        jobs(rows.enumerate(), move |(row, own)| {
-            if !heads.visible(item.chunk, first + row).is_empty() {
-                fault.check_halves(merge::add(partials.row(row), &rescales[row], own));
+        let (heads, softmax, fault) = (self.heads, self.softmax, self.threads.fault());
+        let width = heads.width();
+        let rows = zip(partials.chunks_mut(width), accumulators.chunks_mut(width));
+        jobs(rows.enumerate(), move |(row, (partials, own))| {
+            if item.chunk == 0 {
+                merge::clear(own);
+            }
+            if !item.visible(heads, row).is_empty() {
+                fault.check_halves(merge::add(partials, &rescales[row], own));
+            }
+            if let Some(statistics) = finished.get(row) {
+                merge::normalise(own, softmax.total(statistics), partials);
+                transpose(partials);
             }
         })
-    }
-}
-
-/// Rings in VTCM, the newest first.
-struct Buffers<'v> {
-    keys: [&'v mut [Tile]; 2],
-    values: [&'v mut [Tile]; 2],
-    masks: [&'v mut [Tile]; 3],
-    scores: [&'v mut [Tile]; 3],
-    partials: [&'v mut [Tile]; 2],
-    rescales: [&'v mut [Rescale]; 3],
-}
-
-impl<'v> Buffers<'v> {
-    fn new(vtcm: &mut Arena<'v>, stream: &KeyStream<'_>) -> Result<Self, Error> {
-        let (chunk, width) = (stream.heads.chunk_tiles(), stream.heads.width());
-        let group = stream.plan.group;
-        Ok(Self {
-            keys: vtcm.take_each(chunk * width)?,
-            values: vtcm.take_each(chunk * width)?,
-            masks: vtcm.take_each(stream.mask.map_or(0, |_| group * chunk))?,
-            scores: vtcm.take_each(group * chunk)?,
-            partials: vtcm.take_each(group * width)?,
-            rescales: vtcm.take_each(group)?,
-        })
-    }
-
-    fn advance(&mut self, keys_arrived: bool, values_arrived: bool) {
-        self.keys.rotate_right(keys_arrived.into());
-        self.values.rotate_right(values_arrived.into());
-        self.masks.rotate_right(1);
-        self.scores.rotate_right(1);
-        self.partials.rotate_right(1);
-        self.rescales.rotate_right(1);
-    }
-}
-
-/// Two ranges of `all` that share no element.
-fn apart<'a, T>(all: &'a mut [T], a: &Range<usize>, b: &Range<usize>) -> (&'a [T], &'a mut [T]) {
-    if a.end <= b.start {
-        let (low, high) = all.split_at_mut(b.start);
-        (&low[a.clone()], &mut high[..b.len()])
-    } else {
-        let (low, high) = all.split_at_mut(a.start);
-        (&high[..a.len()], &mut low[b.clone()])
     }
 }

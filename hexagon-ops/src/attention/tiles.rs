@@ -3,14 +3,14 @@
 use hvx_hmx_sys::{Tile, Vector, hvx};
 
 use super::heads::Heads;
-use super::plan::Footprint;
+use super::items::Item;
+use super::plan::{Buffers, Footprint};
 use super::queries::Queries;
 use super::softmax::{QUERY_OF_LANE, Softmax};
-use super::stream::{KeyStream, Mask};
+use super::stream::KeyStream;
 use crate::arena::Arena;
 use crate::jobs::jobs;
 use crate::npu::Threads;
-use crate::pipeline::{grid, pieces};
 use crate::tiled::SIDE;
 use crate::{Error, Grid, Npu};
 
@@ -25,10 +25,20 @@ pub(crate) struct MaskTiles<'a> {
     pub(crate) per_query: bool,
 }
 
-impl<'a> MaskTiles<'a> {
-    pub(super) fn row(&self, head: usize, query_tile: usize) -> &'a [Tile] {
-        let within = query_tile * usize::from(self.per_query);
-        self.tiles.row(head * self.head_step + within)
+/// An additive mask, which HMX adds to the scores before it rounds them.
+#[derive(Clone, Copy)]
+pub(super) struct Mask<'a> {
+    tiles: MaskTiles<'a>,
+    /// In VTCM: a diagonal that undoes the scale of the scores.
+    pub(super) gain: &'a [Tile],
+}
+
+impl<'a> Mask<'a> {
+    /// The key tiles for query tile `index` of the heads that share `key_head`.
+    pub(super) fn row(&self, heads: &Heads, key_head: usize, index: usize) -> &'a [Tile] {
+        let head = key_head * heads.group() + index / heads.query_tiles();
+        let within = heads.query_tile(index) * usize::from(self.tiles.per_query);
+        self.tiles.tiles.row(head * self.tiles.head_step + within)
     }
 }
 
@@ -57,41 +67,29 @@ pub(crate) fn tiled(
     let (threads, mut vtcm) = npu.parts();
     let footprint = Footprint::of(heads, mask.is_some());
     vtcm.require(footprint.least_aligned())?;
-    let group_tiles = (heads.group() * heads.query_tiles() * head_rows).div_ceil(SIDE);
-    let plan = footprint.plan(vtcm.remaining(), group_tiles);
+    let rows = (heads.group() * heads.query_tiles() * head_rows).div_ceil(SIDE);
+    let group = footprint.group(vtcm.remaining());
+    let softmax = Softmax::new(heads, threads.fault(), mask.is_some(), head_rows);
     let gain = match mask {
-        Some(_) => diagonal(&threads, &mut vtcm, 1.0 / heads.scale())?,
+        Some(_) => diagonal(&threads, &mut vtcm, softmax.mask_gain())?,
         None => &[],
     };
-    let softmax = Softmax::new(heads, threads.fault(), mask.is_some(), head_rows);
-
-    let width = heads.width();
-    for (key_head, tiles) in queries.chunks_mut(query_tiles / heads.kv_count).enumerate() {
-        let [keys, values] = keys_values.map(|tiles| {
-            let own = &tiles[key_head * (tiles.len() / heads.kv_count)..];
-            grid(own, heads.key_tiles(), width)
-        });
-        let head = key_head * heads.group();
-        let mut group = Queries {
-            tiles,
-            width,
+    let [keys, values] = keys_values.map(|tiles| (tiles, tiles.len() / heads.kv_count));
+    let stream = KeyStream {
+        threads: &threads,
+        heads,
+        softmax: &softmax,
+        queries: Queries {
+            per_key_head: query_tiles / heads.kv_count,
+            width: heads.width(),
             head_rows,
-        };
-        for batch in pieces(group_tiles, plan.batch) {
-            let (threads, softmax) = (&threads, &softmax);
-            let stream = KeyStream {
-                threads,
-                heads,
-                softmax,
-                plan,
-                batch,
-                keys,
-                values,
-                mask: mask.map(|tiles| Mask { tiles, head, gain }),
-            };
-            stream.run(vtcm.lend(), &mut group)?;
-        }
-    }
+        },
+        keys,
+        values,
+        mask: mask.map(|tiles| Mask { tiles, gain }),
+    };
+    let buffers = Buffers::new(&mut vtcm, heads, mask.is_some(), group)?;
+    stream.run(Item::all(heads, rows, group), buffers, queries);
     Ok(())
 }
 

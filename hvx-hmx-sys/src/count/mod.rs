@@ -36,6 +36,12 @@ cfg_select! {
             false
         }
 
+        #[doc(hidden)]
+        #[inline(always)]
+        pub fn dry_retries(_: u32) -> u32 {
+            0
+        }
+
         pub(crate) fn dma(_: usize, _: bool) {}
         pub(crate) fn dma_poll() {}
         pub(crate) fn dma_wait() {}
@@ -46,6 +52,8 @@ cfg_select! {
     _ => {
         mod recorder;
         pub use recorder::{Counts, HmxWork, Loop, Mode, Queued, hot, is_dry, plain_bytes, record, take};
+        #[doc(hidden)]
+        pub use recorder::{Retries, dry_retries, plant_retries};
         pub(crate) use recorder::{dma, dma_poll, dma_wait, extract, hmx, hmx_split, instruction};
     }
 }

@@ -75,6 +75,8 @@ pub struct Counts {
 std::thread_local! {
     static MODE: Cell<Option<Mode>> = const { Cell::new(None) };
     static INSTRUCTIONS: Cell<u64> = const { Cell::new(0) };
+    /// With the score blocks that have been seen.
+    static RETRIES: Cell<Option<(Retries, u64)>> = const { Cell::new(None) };
     static COUNTS: RefCell<Counts> = RefCell::default();
 }
 
@@ -87,6 +89,7 @@ pub fn record<R>(mode: Mode, work: impl FnOnce() -> R) -> R {
         }
     }
     take();
+    RETRIES.set(None);
     let _restore = Restore(MODE.replace(Some(mode)));
     work()
 }
@@ -103,6 +106,36 @@ pub fn take() -> Counts {
 #[inline]
 pub fn is_dry() -> bool {
     MODE.get() == Some(Mode::Dry)
+}
+
+/// A dry run has no scores, so it is told how many of attention's score blocks to retry.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Retries {
+    /// Of all score blocks.
+    pub share: f64,
+    /// So many in a row.
+    pub run: u64,
+}
+
+/// Holds for the rest of the dry run under way.
+pub fn plant_retries(retries: Retries) {
+    RETRIES.set((is_dry() && retries.share > 0.0).then_some((retries, 0)));
+}
+
+/// The planted retries among `blocks`, each of which is one bit.
+pub fn dry_retries(blocks: u32) -> u32 {
+    let Some((retries, mut seen)) = RETRIES.get().filter(|_| is_dry()) else {
+        return 0;
+    };
+    let period = (retries.run as f64 / retries.share) as u64;
+    let mut planted = 0;
+    for bit in (0..u32::BITS).filter(|bit| blocks >> bit & 1 == 1) {
+        // In the middle of each period, so that a short run is not charged more than its share.
+        planted |= u32::from((seen + period / 2) % period < retries.run) << bit;
+        seen += 1;
+    }
+    RETRIES.set(Some((retries, seen)));
+    planted
 }
 
 #[inline]

@@ -62,11 +62,13 @@ pub struct Report {
     pub heartbeat: u32,
     /// Pieces that the run had to map.
     pub mappings: u32,
+    /// The run's [`ScoreBlocks`](crate::program::ScoreBlocks): those made, and those retried.
+    pub score_blocks: [u64; 2],
     cause: u32,
     operation: u32,
     needed: u32,
     found: u32,
-    what: Text<104>,
+    what: Text<216>,
 }
 
 impl Report {
@@ -109,4 +111,4 @@ impl Report {
 
 const_assert_eq!(size_of::<Run>(), 40);
 const_assert_eq!(core::mem::offset_of!(Mailbox, report), 128);
-const_assert_eq!(core::mem::offset_of!(Mailbox, slots), 256);
+const_assert_eq!(core::mem::offset_of!(Mailbox, slots), 384);

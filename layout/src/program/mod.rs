@@ -30,6 +30,7 @@ mod check;
 mod error;
 mod operation;
 mod record;
+mod retries;
 mod tensor;
 
 pub use binding::{Binding, Use};
@@ -41,6 +42,7 @@ pub use operation::{
     Rope,
 };
 pub use record::{Record, TensorRecord, code};
+pub use retries::ScoreBlocks;
 pub use tensor::{Element, Matrix, Place, Shape, Size, Tensor};
 
 /// A checked list of operations. Every device accepts every `Program`.

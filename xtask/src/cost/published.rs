@@ -1,5 +1,7 @@
 //! A V79's rates in the three cases, each with its basis, and the counts that a dry run cannot see.
 
+use hexagon_ops::hvx_hmx_sys::count::Retries;
+
 use super::rates::{Cases, NpuRates};
 
 pub const VTCM_BYTES: usize = 8 << 20;
@@ -68,9 +70,20 @@ rates! {
     extract_cycles: "Reading a vector's lane, cycles" in 1.0 = 20.0, 40.0, 80.0, "Assumed";
 }
 
-/// The share of score blocks that attention makes twice.
-pub const RETRY_SHARES: Cases<f64> = Cases::new(0.0, 0.0, 0.0);
-pub const RETRY_BASIS: &str = "Assumed";
+/// The score blocks that attention makes twice.
+pub const RETRIES: Cases<Retries> = Cases::new(
+    Retries { share: 0.0, run: 1 },
+    Retries {
+        share: 0.006,
+        run: 18,
+    },
+    Retries {
+        share: 0.02,
+        run: 1,
+    },
+);
+pub const RETRY_BASIS: &str = "[Seen](#retries) in SmolLM2; seen in dinov2, in runs of 18 as there; \
+                               the tests' bound, each retry stopping the pipeline by itself";
 
 /// Operations a second.
 pub fn hmx_peak(rates: &NpuRates) -> f64 {

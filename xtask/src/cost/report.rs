@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use heterovdiff_layout::{Context, Expert};
+use hexagon_ops::hvx_hmx_sys::count::{self, Retries};
 use hexagon_ops::{Error, Npu, Operation, block};
 use serde::Serialize;
 
@@ -12,7 +13,7 @@ use super::llama::{LLAMA_3_2_1B, PROMPT};
 use super::meter::Meter;
 use super::packets::{LoopCost, plain_name};
 use super::phase::Chip;
-use super::published::{RETRY_SHARES, hmx_peak};
+use super::published::{RETRIES, hmx_peak};
 use super::rates::{Cases, NpuRates};
 use super::recording::{Cost, Recording, Run};
 use super::times::{Video, dcm_block};
@@ -86,10 +87,16 @@ struct Recorder<'a> {
 }
 
 impl Recorder<'_> {
-    fn block(&mut self, expert: Expert, frames: usize, retries: f64) -> anyhow::Result<Recording> {
-        let key = (expert as u32, frames, retries.to_bits());
+    fn block(
+        &mut self,
+        expert: Expert,
+        frames: usize,
+        retries: Retries,
+    ) -> anyhow::Result<Recording> {
+        let key = (expert as u32, frames, retries.share.to_bits());
         if !self.blocks.contains_key(&key) {
             let block = self.meter.record(|npu| {
+                count::plant_retries(retries);
                 workloads::block(npu, dcm_block(), expert, tokens(frames), CONTEXT_ROWS)
             })?;
             self.blocks.insert(key, block);
@@ -97,7 +104,7 @@ impl Recorder<'_> {
         Ok(self.blocks[&key].clone())
     }
 
-    fn video(&mut self, frames: usize, retries: f64) -> anyhow::Result<Video<Recording>> {
+    fn video(&mut self, frames: usize, retries: Retries) -> anyhow::Result<Video<Recording>> {
         Ok(Video {
             block: self.block(Expert::Semantic, frames, retries)?,
             detail_block: self.block(Expert::Detail, frames, retries)?,
@@ -137,14 +144,14 @@ impl Report {
             blocks: BTreeMap::new(),
             decoder: Decoder::default(),
         };
-        recorder.block(Expert::Semantic, HEADLINE_FRAMES, RETRY_SHARES.central)?;
+        recorder.block(Expert::Semantic, HEADLINE_FRAMES, RETRIES.central)?;
         let uses: BTreeMap<_, _> = (meter.loops().iter())
             .map(|(&name, found)| (name, (found.entries, found.trips)))
             .collect();
-        let videos = RETRY_SHARES.map(|&retries| recorder.video(HEADLINE_FRAMES, retries));
+        let videos = RETRIES.map(|&retries| recorder.video(HEADLINE_FRAMES, retries));
         let videos = Cases::new(videos.best?, videos.central?, videos.worst?);
         let clips = FRAMES.iter().map(|&frames| {
-            let video = recorder.video(frames, RETRY_SHARES.central)?;
+            let video = recorder.video(frames, RETRIES.central)?;
             anyhow::Ok(Clip::new(&video, frames, chip))
         });
         let llama = |tokens, keys| meter.record(|npu| LLAMA_3_2_1B.run(npu, tokens, keys));

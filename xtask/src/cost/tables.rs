@@ -2,7 +2,7 @@
 
 use super::budget::TARGETS;
 use super::phase::THREADS;
-use super::published::{CALL_PACKETS, RETRY_BASIS, RETRY_SHARES, ROWS};
+use super::published::{CALL_PACKETS, RETRIES, RETRY_BASIS, ROWS};
 use super::rates::Cases;
 use super::recording::{Cost, Run};
 use super::report::Report;
@@ -49,7 +49,7 @@ pub fn rates(report: &Report) -> String {
         let values = report.rates.map(|rates| (row.of)(rates) / row.unit);
         (row.name, values, row.basis)
     });
-    let retries = RETRY_SHARES.map(|share| 100.0 * share);
+    let retries = RETRIES.map(|retries| 100.0 * retries.share);
     for (name, values, basis) in rows.chain([("Score blocks retried, %", retries, RETRY_BASIS)]) {
         let Cases {
             best,

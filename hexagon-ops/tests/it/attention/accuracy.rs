@@ -2,8 +2,9 @@
 
 use heterovdiff_reference::attention::{Case, Problem, Shape};
 use heterovdiff_reference::metrics::relative_l1;
+use hvx_hmx_sys::model::EarlyRounding;
 
-use super::{attend, check, least_vtcm};
+use super::{attend, attend_counting, check, check_on, heads, least_vtcm};
 use crate::fixture::Fixture;
 
 #[test]
@@ -73,8 +74,33 @@ fn scores_keep_their_bits_however_far_the_peak_moves() {
 }
 
 #[test]
+fn scores_do_not_rest_on_the_output_bias() {
+    let mut fixture = Fixture::default();
+    fixture.settings.early_rounding = Some(EarlyRounding::BeforeOutputBias);
+    check_on(&fixture, &staircase(0.0, 300.0));
+    check_on(&fixture, &staircase(-9000.0, 6000.0));
+}
+
+#[test]
+fn only_a_peak_that_the_seed_missed_is_retried() {
+    // The queries' own keys are the last, and each of their three tiles meets four chunks.
+    let counts = |problem: &Problem| {
+        let (_, counts) = attend_counting(&Fixture::default(), &heads(problem), problem).unwrap();
+        (counts.made, counts.retried)
+    };
+    assert_eq!(counts(&staircase(900.0, -300.0)), (12, 0));
+    assert_eq!(counts(&staircase(-900.0, 0.0)), (12, 0));
+    for (high_keys, retried) in [(3020..3100, 0), (3030..3031, 2), (1500..1501, 3)] {
+        let mut problem = staircase(0.0, 0.0);
+        high_keys.for_each(|key| problem.k[key * 64] = 300.0);
+        check(&problem);
+        assert_eq!(counts(&problem), (12, retried));
+    }
+}
+
+#[test]
 fn no_bit_depends_on_workers_vtcm_or_completion() {
-    let plain = Case::LargeScores.problem(Shape::new(200, 2100, 1, 32), 8);
+    let plain = Case::LargeScores.problem(Shape::new(200, 2100, 2, 32), 8);
     let mut masked = plain.clone();
     masked.causal = true;
     masked.mask = Some(super::forms::random_mask(masked.shape, 9));

@@ -5,6 +5,7 @@ mod forms;
 mod limits;
 
 use half::f16;
+use heterovdiff_layout::program::ScoreBlocks;
 use heterovdiff_reference::attention::{Problem, Shape};
 use heterovdiff_reference::{bounds, metrics::relative_l1};
 use hexagon_ops::attention::{self, Heads, Inputs};
@@ -46,8 +47,16 @@ fn attend(fixture: &Fixture, problem: &Problem) -> Result<Vec<f32>, Error> {
     attend_as(fixture, &heads(problem), problem)
 }
 
-/// With exactly the scratch asked for, misaligned and full of NaN.
 fn attend_as(fixture: &Fixture, heads: &Heads, problem: &Problem) -> Result<Vec<f32>, Error> {
+    attend_counting(fixture, heads, problem).map(|(values, _)| values)
+}
+
+/// With exactly the scratch asked for, misaligned and full of NaN.
+fn attend_counting(
+    fixture: &Fixture,
+    heads: &Heads,
+    problem: &Problem,
+) -> Result<(Vec<f32>, ScoreBlocks), Error> {
     let Shape { queries, keys, .. } = problem.shape;
     let q = with_gaps(&problem.q, queries);
     let [k, v] = [&problem.k, &problem.v].map(|values| with_gaps(values, keys));
@@ -59,13 +68,15 @@ fn attend_as(fixture: &Fixture, heads: &Heads, problem: &Problem) -> Result<Vec<
     let (mut output, width) = (vec![f16::NAN; q.len()], problem.q.len() / queries);
     let to = GridMut::new(&mut output, queries, width, width + GAP)?;
     let mut scratch = dirty(attention::scratch_bytes(heads, mask.is_some())? + 1);
-    fixture.run(|npu| attention::forward(npu, heads, inputs, to, &mut scratch[1..]))?;
+    let counts = fixture.run(|npu| {
+        attention::forward(npu, heads, inputs, to, &mut scratch[1..]).map(|()| npu.score_blocks())
+    })?;
     let values = output.chunks(width + GAP).flat_map(|row| {
         let (row, gap) = row.split_at(width);
         assert!(gap.iter().all(|value| value.is_nan()), "a gap was written");
         row
     });
-    Ok(values.map(|value| value.to_f32()).collect())
+    Ok((values.map(|value| value.to_f32()).collect(), counts))
 }
 
 /// The error of the worst query and head, so that one wrong row cannot hide among many.

@@ -141,6 +141,17 @@ fn masks(list: &mut List) {
         d.fill(mask, move |_, [_, query, ..]| terms[query % 4]);
         d.output(F16, op.with_mask(mask));
     });
+    list.case("attention, a moving peak", |d| {
+        let op = operands(d, F16, shape(1, 6, 1, 32), 1100, 1);
+        let mask = d.tensor(F16, Shape::rows(6, 1100));
+        // Far from the first keys and from the queries' own, and higher again after 1,024 keys.
+        d.fill(mask, |_, [_, query, _, key]| match key {
+            500..540 => 150.0 * query as f32,
+            1030..1050 if query % 2 == 1 => 300.0 * query as f32,
+            _ => 0.0,
+        });
+        d.output(F16, op.with_mask(mask));
+    });
     list.case("attention, every option at once", |d| {
         let op = operands(d, Form(F32, Gapped), shape(2, 7, 4, 40), 38, 2);
         let mask = d.mask(F32, shape(1, 7, 4, 38));
