@@ -39,6 +39,8 @@ mod norm;
 mod npu;
 mod parameter;
 mod pipeline;
+#[doc(hidden)]
+pub mod probe;
 pub mod program;
 mod rows;
 mod tiled;

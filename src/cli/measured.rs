@@ -20,6 +20,9 @@ pub struct MeasuredNpu {
     pub rates: NpuRates,
     tokens: usize,
     block: Timed,
+    /// The rates that the probes did not give, for which the published ones stand in.
+    #[serde(skip)]
+    unmeasured: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -50,11 +53,26 @@ impl MeasuredNpu {
                 "its version is {version}, and this build reads version {VERSION}"
             ),
         }
+        let is_hardware = report["is_hardware"] == true;
         let rates = report["rates"].as_object().context("it has no `rates`")?;
+        let (mut filled, mut unmeasured) = (report.clone(), Vec::new());
         for (name, rate) in rates {
-            check_rate(name, rate, report["is_hardware"] == true)?;
+            let mut probes = report["probes"].as_array().into_iter().flatten();
+            if let Some(probe) = probes.find(|probe| rate.is_null() && probe["name"] == **name) {
+                let doubt = &probe["doubt"];
+                unmeasured.push(format!("`{name}`"));
+                ensure!(
+                    !is_hardware || unmeasured.len() < rates.len(),
+                    "its probes gave no rate: {doubt}"
+                );
+                filled["rates"][name] = probe["central"].clone();
+            }
+            check_rate(name, &filled["rates"][name], is_hardware)?;
         }
-        Ok(Self::deserialize(report)?)
+        Ok(Self {
+            unmeasured,
+            ..Self::deserialize(filled)?
+        })
     }
 
     /// The time of the report's own block, if that had `tokens`.
@@ -65,9 +83,13 @@ impl MeasuredNpu {
     /// What times at these rates are, in words that follow "modelled".
     pub fn origin(&self) -> String {
         let device = self.device.replace(char::is_control, " ");
-        match self.is_hardware {
-            true => format!("for a V79's six threads, at the rates measured on {device}"),
-            false => format!("at an EMULATOR's rates, so they say nothing of a phone: {device}"),
+        let measured = format!("for a V79's six threads, at the rates measured on {device}");
+        match (self.is_hardware, self.unmeasured.join(", ")) {
+            (true, names) if names.is_empty() => measured,
+            (true, names) => format!("{measured}; NOT MEASURED, so as published: {names}"),
+            (false, _) => {
+                format!("from an EMULATOR's report, so they say nothing of a phone: {device}")
+            }
         }
     }
 }

@@ -125,7 +125,21 @@ fn an_emulators_report_is_flagged() {
     let mut command = plan_with(&folder, &[&report]);
     assert!(command.warns(&["emulator"]).starts_with("NOT A PHONE"));
     let plan = command.arg("--json").prints_json();
-    assert_eq!(plan["source"], "modelled at an emulator's rates");
+    assert_eq!(plan["source"], "modelled from an emulator's report");
+}
+
+#[test]
+fn a_rate_that_was_not_measured_is_named() {
+    let (folder, mut report) = (Folder::new(), npu_report("central"));
+    let rates = report["rates"].as_object().unwrap().clone();
+    let probe = |(name, rate)| json!({ "name": name, "central": rate, "doubt": "planted" });
+    report["probes"] = rates.iter().map(probe).collect();
+    report["rates"]["job_cycles"] = Value::Null;
+    plan_with(&folder, &[&report]).prints(&["NOT MEASURED, so as published: `job_cycles`\n"]);
+    for name in rates.keys() {
+        report["rates"][name] = Value::Null;
+    }
+    plan_with(&folder, &[&report]).refuses(&["gave no rate", "planted"]);
 }
 
 #[test]

@@ -280,5 +280,22 @@ fn bench_prints_the_dsp_s_times_beside_the_modelled_ones() {
     }
     assert!(kernels.iter().map(seconds).sum::<f64>() <= seconds(&report["block"]));
     assert!(seconds(&report["block"]) <= report["wall_seconds"].number());
-    heterovdiff("bench npu --small --npu model").prints(&["modelled ms"]);
+    // The probes have run, and checked their results.
+    assert_eq!(report["version"], 1);
+    let probes = report["probes"].items();
+    assert_eq!(probes.len(), report["rates"].as_object().unwrap().len());
+    assert!(report["probes"].named("hmx_step_cycles")["measured"].is_f64());
+    for probe in probes {
+        assert_eq!(
+            report["rates"].get(probe["name"].text()),
+            Some(&Value::Null)
+        );
+        assert_eq!(probe["doubt"], "an emulator's");
+        assert!(probe["central"].number() > 0.0);
+    }
+    let (folder, mut plan) = (Folder::new(), heterovdiff("plan"));
+    plan.flag("--rates", folder.write("npu.json", report.to_string()));
+    assert!(plan.warns(&["emulator"]).starts_with("NOT A PHONE"));
+    let words = ["modelled ms", "best to worst", "unusable: an emulator's"];
+    heterovdiff("bench npu --small --npu model").prints(&words);
 }

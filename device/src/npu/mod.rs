@@ -6,6 +6,7 @@
 mod fastrpc;
 mod kernels;
 pub mod link;
+mod measure;
 pub mod model;
 mod program;
 mod space;

@@ -12,6 +12,7 @@
 
 mod dispatch;
 mod failure;
+mod measure;
 mod pool;
 mod program;
 mod progress;

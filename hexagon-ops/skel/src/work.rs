@@ -11,10 +11,10 @@ use hexagon_ops::half::f16;
 use hexagon_ops::{Grid, GridMut, Npu, block, cast, decoder, dequant, exp2};
 use hvx_hmx_sys::{check, model};
 
-use crate::Failure;
 use crate::progress::Timed;
 use crate::regions::{RegionLoans, Regions};
 use crate::sharing::patiently;
+use crate::{Failure, measure};
 
 /// The cache must be clean.
 pub(crate) fn run(
@@ -27,6 +27,9 @@ pub(crate) fn run(
         return run_probe(probe, vtcm, workers);
     }
     regions.declare_clean();
+    if let Request::Measure(call) = request {
+        return measure::run(&call, regions.loans(), vtcm, workers);
+    }
     let npu = &mut Npu::new(vtcm, workers).bypassing_cache();
     match request {
         Request::Blocks(blocks, buffers) => run_blocks(npu, regions, &blocks, buffers, workers),

@@ -9,4 +9,5 @@ mod dequant;
 mod exp2;
 mod fixture;
 mod gemm;
+mod probe;
 mod program;

@@ -5,6 +5,7 @@
 //! body, and for some kinds a tail. It holds no address: buffers are [`Span`]s of mapped regions.
 
 mod body;
+mod measure;
 mod reply;
 mod request;
 mod run;
@@ -12,6 +13,8 @@ mod run;
 mod tests;
 
 pub use body::{BlockBuffers, Blocks, Decode, Kernel, KernelCall, Map, Probe, Span, Start};
+#[doc(hidden)]
+pub use measure::{Measure, RateProbe};
 pub use reply::{Counters, Device, Reply, Status, Text};
 pub use request::{MessageError, Request, RequestBuffer};
 #[doc(hidden)]

@@ -5,7 +5,8 @@ use core::fmt;
 use bytemuck::{Pod, bytes_of, cast_slice};
 
 use super::{
-    BlockBuffers, Blocks, Decode, KernelCall, Mailbox, Map, PROTOCOL, Probe, Run, Span, Start,
+    BlockBuffers, Blocks, Decode, KernelCall, Mailbox, Map, Measure, PROTOCOL, Probe, Run, Span,
+    Start,
 };
 use crate::program::limits;
 use crate::{BlockLayout, LayoutError, PassInputs, REGION_ALIGN};
@@ -39,6 +40,9 @@ pub enum Request<'a> {
     /// Gives up VTCM, HMX and the power votes, until a request needs them again.
     #[doc(hidden)]
     Release,
+    /// A probe of a rate.
+    #[doc(hidden)]
+    Measure(Measure),
 }
 
 /// Why bytes are not a request.
@@ -89,6 +93,7 @@ impl<'a> Request<'a> {
             }
             9 => Self::Evict(whole(rest)?),
             10 => whole(rest).map(|()| Self::Release)?,
+            11 => Self::Measure(whole(rest)?),
             _ => return Err(MessageError::Malformed("its kind is unknown")),
         };
         request.validate()?;
@@ -108,6 +113,7 @@ impl<'a> Request<'a> {
             Self::Probe(_) => "probing an instruction",
             Self::Run(..) => "running a program",
             Self::Release => "releasing the hardware",
+            Self::Measure(_) => "measuring a rate",
         }
     }
 
@@ -123,6 +129,7 @@ impl<'a> Request<'a> {
             Self::Run(body, lengths) => (8, bytes_of(body), cast_slice(lengths)),
             Self::Evict(body) => (9, bytes_of(body), &[]),
             Self::Release => (10, &[], &[]),
+            Self::Measure(body) => (11, bytes_of(body), &[]),
         }
     }
 
@@ -139,6 +146,7 @@ impl<'a> Request<'a> {
                 require(probe.rounds <= Probe::MAX_ROUNDS, "it has too many rounds")
             }
             Self::Run(run, lengths) => validate_run(run, lengths),
+            Self::Measure(measure) => validate_measure(measure),
             Self::Start(_) | Self::Unmap(_) | Self::Evict(_) | Self::Decode(..) => Ok(()),
             Self::Release => Ok(()),
         }
@@ -183,6 +191,19 @@ fn validate_run(run: &Run, lengths: &[u32]) -> Result<(), MessageError> {
     require(
         piece.is_multiple_of(Run::GRAIN) && (1..=Run::MAX_END + 1).contains(&piece),
         "its pieces have a length that cannot be mapped",
+    )
+}
+
+fn validate_measure(measure: &Measure) -> Result<(), MessageError> {
+    require(measure.probe().is_some(), "its probe is unknown")?;
+    require(
+        (1..=Measure::MAX_THREADS).contains(&measure.threads),
+        "its thread count is out of range",
+    )?;
+    require(
+        measure.rounds.max(measure.size) <= Measure::MAX_COUNT
+            && measure.rounds * measure.size <= Measure::MAX_UNITS,
+        "it would take too long",
     )
 }
 

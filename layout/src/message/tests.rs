@@ -29,6 +29,15 @@ fn run() -> Run {
     }
 }
 
+fn measure() -> Measure {
+    Measure {
+        rounds: 32,
+        size: Measure::MAX_COUNT,
+        threads: 6,
+        ..Measure::zeroed()
+    }
+}
+
 fn for_each_kind(check: impl Fn(Request<'_>, &[u8])) {
     let buffers = [BlockBuffers::zeroed(); Blocks::MAX_COUNT];
     for request in [
@@ -45,6 +54,7 @@ fn for_each_kind(check: impl Fn(Request<'_>, &[u8])) {
         Request::Run(run(), &[7, 9]),
         Request::Evict(5),
         Request::Release,
+        Request::Measure(measure()),
     ] {
         check(request, RequestBuffer::default().write(&request).unwrap());
     }
@@ -124,6 +134,22 @@ fn a_run_whose_own_memory_is_unsound_is_refused() {
         refusal(Request::Run(run, &[]));
     }
     refusal(Request::Run(run(), &[1; 17]));
+}
+
+#[test]
+fn an_unknown_or_endless_probe_is_refused() {
+    let edits: [fn(&mut Measure); 5] = [
+        |measure| measure.probe = RateProbe::ALL.len() as u32,
+        |measure| measure.threads = 0,
+        |measure| measure.threads = u32::MAX,
+        |measure| measure.rounds += 1,
+        |measure| measure.size = 1 << 31,
+    ];
+    for edit in edits {
+        let mut measure = measure();
+        edit(&mut measure);
+        refusal(Request::Measure(measure));
+    }
 }
 
 #[test]

@@ -16,7 +16,7 @@ pub struct Args {
 enum Target {
     /// The GPU's kernels beside its dp4a ceiling
     Gpu(gpu::Args),
-    /// The NPU's kernels beside their modelled times
+    /// The NPU's rates and kernels beside the published and modelled ones
     Npu(npu::Args),
     /// The five ways to spread a stream of videos over both engines
     Stream(stream::Args),

@@ -101,7 +101,7 @@ impl Modelled {
     /// What comes before the plan.
     pub fn print_npu_alone(&self) {
         match self.is_of_emulator() {
-            true => println!("NOT A PHONE: these times are modelled at an emulator's rates"),
+            true => println!("NOT A PHONE: these times are modelled from an emulator's report"),
             false => println!("Modelled, not measured: {}", Self::HEADING),
         }
         println!("The NPU alone:");
@@ -144,7 +144,7 @@ impl Modelled {
         json["source"] = json!(match &self.measured_npu {
             None => "modelled",
             Some(measured) if measured.is_hardware => "modelled at measured rates",
-            Some(_) => "modelled at an emulator's rates",
+            Some(_) => "modelled from an emulator's report",
         });
         json["workload"] = json!(Self::HEADING);
         json["assumptions"] = json!(self.assumptions);

@@ -13,6 +13,8 @@ mod meter;
 mod packets;
 #[path = "../../../src/cli/phase.rs"]
 mod phase;
+#[cfg(test)]
+mod probes;
 mod prose;
 mod publish;
 mod published;

@@ -7,9 +7,11 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use heterovdiff_files::StagedFile;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -24,8 +26,18 @@ const PROPERTIES: [&str; 3] = [
     "ro.soc.model",
     "ro.build.version.release",
 ];
-/// A phone that has no FastRPC must fail these, not fall back on the instruction model.
-const COMMANDS: [&str; 3] = ["doctor", "selftest", "bench npu"];
+/// A phone that has no FastRPC must fail, not fall back on the instruction model.
+const ON_NPU: &str = "--npu fastrpc";
+const BENCH_NPU: &str = "bench npu";
+const BENCH_GPU: &str = "bench gpu";
+/// Each command and its flags. The GPU comes last, so that its heat and its faults spare the NPU's
+/// results, and runs single blocks: a whole trajectory may take it half an hour.
+const COMMANDS: [(&str, &str); 4] = [
+    ("doctor", ON_NPU),
+    ("selftest", ON_NPU),
+    (BENCH_NPU, ON_NPU),
+    (BENCH_GPU, "--tokens 20280 --steps 0 --repeats 3"),
+];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,7 +56,7 @@ pub struct Args {
     /// Sign the libraries with this signer, for a device that needs it
     #[arg(long, value_name = "FILE")]
     signer: Option<PathBuf>,
-    /// The report [default: target/device-test.json]
+    /// The report, beside which go those of the two benchmarks [default: target/device-test.json]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 }
@@ -70,17 +82,39 @@ struct Run {
 pub fn run(args: Args) -> Result<()> {
     // Before minutes of building.
     let adb = Adb::connect(args.adb, args.serial)?;
-    let program = args.program.map_or_else(android::build, Ok)?;
-    let manifest = sign::prepare(&args.arch, args.signer.as_deref())?;
     let output = args
         .output
         .unwrap_or_else(|| dsp::target_folder().join("device-test.json"));
-    test(&adb, &program, manifest, &output)
+    StagedFile::create(&output).with_context(|| cannot_write(&output))?;
+    let program = args.program.map_or_else(android::build, Ok)?;
+    let manifest = sign::prepare(&args.arch, args.signer.as_deref())?;
+    test(&adb, &program, manifest, &output, &mut io::stdout())
 }
 
 /// The report is written whether or not the checks pass.
-fn test(adb: &Adb, program: &Path, manifest: Manifest, output: &Path) -> Result<()> {
+fn test(
+    adb: &Adb,
+    program: &Path,
+    manifest: Manifest,
+    output: &Path,
+    console: &mut dyn Write,
+) -> Result<()> {
     push(adb, program, &manifest)?;
+    let benchmarks = [BENCH_NPU, BENCH_GPU].map(|command| beside(output, command));
+    // An earlier phone's results must not pass for this one's.
+    for path in benchmarks.iter().filter(|path| path.exists()) {
+        fs::remove_file(path).with_context(|| cannot_write(path))?;
+    }
+    let run = |(command, flags)| {
+        let run = run_on(adb, command, flags)?;
+        let verdict = if run.passed { "passed" } else { "FAILED" };
+        writeln!(console, "{command}: {verdict}")?;
+        eprint!("{}", run.messages);
+        if run.passed && [BENCH_NPU, BENCH_GPU].contains(&command) {
+            save(&beside(output, command), &run.report, console)?;
+        }
+        Ok(run)
+    };
     let property = |name| Ok((name, adb.run(["shell", &format!("getprop {name}")])?));
     let report = Report {
         device: PROPERTIES
@@ -88,16 +122,23 @@ fn test(adb: &Adb, program: &Path, manifest: Manifest, output: &Path) -> Result<
             .map(property)
             .collect::<Result<_>>()?,
         manifest,
-        runs: COMMANDS
-            .into_iter()
-            .map(|command| run_on(adb, command))
-            .collect::<Result<_>>()?,
+        runs: COMMANDS.into_iter().map(run).collect::<Result<_>>()?,
         log: adb
             .run(["logcat", "-d", "-s", "adsprpc"])
             .unwrap_or_else(|error| error.to_string()),
     };
-    fs::write(output, serde_json::to_string_pretty(&report)?)?;
-    println!("{}", output.display());
+    save(output, &report, console)?;
+    let [npu, gpu] = benchmarks.map(|path| match path.exists() {
+        true => format!(" --rates {}", quoted(&path)),
+        false => String::new(),
+    });
+    if !npu.is_empty() {
+        writeln!(console, "To model a video at this phone's rates, run:")?;
+        writeln!(
+            console,
+            "  cargo xtask cost{npu}\n  heterovdiff plan{npu}{gpu}"
+        )?;
+    }
     let failed: Vec<_> = report
         .runs
         .iter()
@@ -110,6 +151,32 @@ fn test(adb: &Adb, program: &Path, manifest: Manifest, output: &Path) -> Result<
         failed.join(", ")
     );
     Ok(())
+}
+
+/// Where a benchmark's own report goes: `device-test.json` gives `device-test-npu.json`.
+fn beside(output: &Path, command: &str) -> PathBuf {
+    let mut name = output.file_stem().unwrap_or_default().to_owned();
+    name.push(command.replace("bench ", "-") + ".json");
+    output.with_file_name(name)
+}
+
+fn save(path: &Path, report: &impl Serialize, console: &mut dyn Write) -> Result<()> {
+    let json = serde_json::to_vec_pretty(report)?;
+    StagedFile::write_whole(path, &json).with_context(|| cannot_write(path))?;
+    Ok(writeln!(console, "wrote {}", path.display())?)
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+/// `path` as one word of a shell.
+fn quoted(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    match text.contains(|letter: char| !letter.is_alphanumeric() && !"/._-".contains(letter)) {
+        true => format!("'{}'", text.replace('\'', r"'\''")),
+        false => text.into(),
+    }
 }
 
 fn push(adb: &Adb, program: &Path, manifest: &Manifest) -> Result<()> {
@@ -132,16 +199,13 @@ fn push(adb: &Adb, program: &Path, manifest: &Manifest) -> Result<()> {
     Ok(())
 }
 
-fn run_on(adb: &Adb, command: &'static str) -> Result<Run> {
-    let line = format!(
-        "cd {FOLDER} && HETEROVDIFF_CACHE=cache ./heterovdiff {command} --npu fastrpc --json"
-    );
+fn run_on(adb: &Adb, command: &'static str, flags: &str) -> Result<Run> {
+    let line =
+        format!("cd {FOLDER} && HETEROVDIFF_CACHE=cache ./heterovdiff {command} {flags} --json");
     let output = adb.output(["shell", &line])?;
     let report = serde_json::from_slice(&output.stdout).unwrap_or(Value::Null);
     let passed = output.status.success() && !report.is_null();
     let messages = String::from_utf8_lossy(&output.stderr).into_owned();
-    println!("{command}: {}", if passed { "passed" } else { "FAILED" });
-    eprint!("{messages}");
     Ok(Run {
         command,
         passed,

@@ -6,9 +6,12 @@ use super::*;
 
 /// A program for the fake phone, which reports its arguments and the library beside it.
 const PROGRAM: &str = r#"#!/bin/sh
-[ "$1" = "$(cat ../../../../failing)" ] && { echo "error: planted" >&2; exit 1; }
+case "$*" in "$(cat ../../../../failing) "*) echo "error: planted" >&2; exit 1 ;; esac
 echo "{\"arguments\": \"$*\", \"library\": \"$(cat v*/libheterovdiff_skel.so)\"}"
 "#;
+
+const NPU: &str = "my report-npu.json";
+const GPU: &str = "my report-gpu.json";
 
 /// A folder that `fake-adb.sh` takes for the phone `ABC`.
 struct Phone(TempDir);
@@ -31,9 +34,21 @@ impl Phone {
     fn test(&self, arch: Arch) -> (Result<()>, Value) {
         let adb = Adb::connect(self.path("adb"), Some("ABC".into())).unwrap();
         let manifest = sign::manifest(&[(arch, self.path("library"))], None).unwrap();
-        let outcome = test(&adb, &self.path("program"), manifest, &self.path("report"));
-        let report = fs::read(self.path("report")).unwrap();
-        (outcome, serde_json::from_slice(&report).unwrap())
+        let (program, output) = (self.path("program"), self.path("my report.json"));
+        let mut console = fs::File::create(self.path("console")).unwrap();
+        let outcome = test(&adb, &program, manifest, &output, &mut console);
+        (outcome, self.json("my report.json").unwrap())
+    }
+
+    fn json(&self, name: &str) -> Option<Value> {
+        Some(serde_json::from_slice(&fs::read(self.path(name)).ok()?).unwrap())
+    }
+
+    /// How many commands were offered that read this report.
+    fn offers(&self, name: &str) -> usize {
+        let flag = format!(" --rates '{}'", self.path(name).display());
+        let console = fs::read_to_string(self.path("console")).unwrap();
+        console.matches(&flag).count()
     }
 }
 
@@ -46,10 +61,26 @@ fn pushes_runs_and_collects_one_report() {
     assert_eq!(report["device"]["ro.soc.model"], "value of ro.soc.model");
     assert_eq!(report["manifest"]["libraries"][0]["arch"], "v79");
     assert_eq!(report["log"], "a line of the log");
-    for (index, command) in COMMANDS.into_iter().enumerate() {
+    for (index, (command, flags)) in COMMANDS.into_iter().enumerate() {
         let run = &report["runs"][index]["report"];
-        assert_eq!(run["arguments"], format!("{command} --npu fastrpc --json"));
+        assert_eq!(run["arguments"], format!("{command} {flags} --json"));
         assert_eq!(run["library"], "new", "only this run's library is there");
+    }
+    assert_eq!(phone.json(NPU).unwrap(), report["runs"][2]["report"]);
+    assert_eq!(phone.json(GPU).unwrap(), report["runs"][3]["report"]);
+    assert_eq!([NPU, GPU].map(|name| phone.offers(name)), [2, 1]);
+}
+
+#[test]
+fn a_failed_benchmark_leaves_the_other_s_report_and_no_old_one() {
+    let phone = Phone::new("");
+    phone.test(Arch::V79).0.unwrap();
+    for (failing, lost, kept, offers) in [(BENCH_GPU, GPU, NPU, 2), (BENCH_NPU, NPU, GPU, 0)] {
+        fs::write(phone.path("failing"), failing).unwrap();
+        let error = phone.test(Arch::V79).0.unwrap_err().to_string();
+        assert!(error.starts_with(&format!("{failing} failed")), "{error}");
+        assert!(phone.json(lost).is_none() && phone.json(kept).is_some());
+        assert_eq!([NPU, GPU].map(|name| phone.offers(name)), [offers, 0]);
     }
 }
 

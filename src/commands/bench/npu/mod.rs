@@ -1,5 +1,8 @@
 //! `heterovdiff bench npu`.
 
+mod derive;
+mod rates;
+
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -11,8 +14,10 @@ use heterovdiff_reference::{SyntheticPass, block::FloatBlock};
 use hexagon_ops::Operation;
 use serde::Serialize;
 
+use self::rates::Rates;
 use crate::cli::costs::NpuCosts;
 use crate::cli::engines::NpuFlag;
+use crate::cli::rates::NpuRates;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,7 +26,7 @@ pub struct Args {
     /// Tokens of a Wan2.1 1.3B block; 7800, 20280 and 32760 have modelled times
     #[arg(long, default_value_t = 20_280, value_parser = clap::value_parser!(u32).range(1..=1 << 17))]
     tokens: u32,
-    /// A narrow block of 70 tokens, which an emulator runs in seconds
+    /// A narrow block of 70 tokens and the least probes, which an emulator runs in seconds
     #[arg(long, conflicts_with = "tokens")]
     small: bool,
     /// Runs of the block, of which the median counts
@@ -34,6 +39,7 @@ pub struct Args {
 
 #[derive(Serialize)]
 struct NpuReport {
+    version: u32,
     device: String,
     /// Otherwise the measured times are an emulator's, and say nothing of a phone.
     is_hardware: bool,
@@ -44,6 +50,8 @@ struct NpuReport {
     block: KernelTime,
     /// The block as the host sees it, with the copy of its inputs and the call.
     wall_seconds: f64,
+    #[serde(flatten)]
+    rates: Rates,
 }
 
 #[derive(Serialize)]
@@ -85,6 +93,12 @@ pub fn run(args: Args) -> Result<()> {
             "note: this NPU is emulated, so this size may take hours; see --small and --tokens"
         );
     }
+    let distrust = match is_hardware {
+        true => args.small.then_some("`--small` is too small to measure"),
+        false => Some("an emulator's"),
+    };
+    // Before the block has heated the chip.
+    let rates = Rates::measure(&npu, &costs.rates, distrust)?;
     let (timings, wall_seconds) = measure(&npu, shape, tokens, args.repeats.into())?;
     ensure!(
         timings.total().microseconds > 0,
@@ -97,6 +111,7 @@ pub fn run(args: Args) -> Result<()> {
         KernelTime::new(operation.name(), timings.of(operation), modelled.copied())
     };
     let report = NpuReport {
+        version: 1,
         device: npu.describe(),
         is_hardware,
         tokens,
@@ -112,6 +127,7 @@ pub fn run(args: Args) -> Result<()> {
             modelled.as_ref().map(|clip| clip.block),
         ),
         wall_seconds,
+        rates,
     };
     if args.json {
         println!("{}", serde_json::to_string_pretty(&report)?);
@@ -149,6 +165,7 @@ fn print(report: &NpuReport) {
     if !report.is_hardware {
         println!("the measured times are an emulator's, and say nothing of a phone");
     }
+    println!("\n{}", report.rates);
     println!(
         "{:<36}{:>13}{:>13}{:>10}{:>10}",
         format!("{} tokens", report.tokens),
