@@ -191,13 +191,18 @@ impl Plan {
             return plan;
         }
         // Latency need not rise with the cut when the experts are priced apart, so look at all.
-        let all = decoders
-            .iter()
-            .flat_map(|&on| (0..=rates.blocks).map(move |cut| Self::at(rates, cut, on)));
+        let all = Self::all(rates);
         let in_time = all.clone().filter(|plan| plan.meets(deadline));
         least(in_time, |plan| plan.period)
             .or_else(|| least(all, |plan| plan.latency))
             .expect("cut 0 always exists")
+    }
+
+    /// Every cut, with every place for the decoder.
+    #[doc(hidden)]
+    pub fn all(rates: &Rates) -> impl Iterator<Item = Self> + Clone {
+        let cuts = move |on| (0..=rates.blocks).map(move |cut| Self::at(rates, cut, on));
+        rates.decoders().into_iter().flat_map(cuts)
     }
 
     /// Whether a video is done within `deadline` seconds of its start.
@@ -207,7 +212,7 @@ impl Plan {
     }
 }
 
-fn least(plans: impl Iterator<Item = Plan>, key: impl Fn(&Plan) -> f64) -> Option<Plan> {
+pub(crate) fn least(plans: impl Iterator<Item = Plan>, key: impl Fn(&Plan) -> f64) -> Option<Plan> {
     plans.min_by(|a, b| key(a).total_cmp(&key(b)))
 }
 

@@ -4,11 +4,14 @@
 //! work before and after each. One scheduler decides which engine does what next. [`run`] drives it
 //! with a thread per engine, and [`simulate`] drives it with given times.
 
+mod drift;
+mod ladder;
 mod picture;
 mod probe;
 mod record;
 mod run;
 mod scheduler;
+mod signs;
 mod simulate;
 mod trace;
 mod trajectory;
@@ -18,5 +21,5 @@ pub use probe::measure_rates;
 pub use record::{Failure, Record, Span, Stage, VideoRecord};
 pub use run::{Observer, Outcome, Stop, run};
 pub use scheduler::Schedule;
-pub use simulate::simulate;
+pub use simulate::{simulate, simulate_slowed};
 pub use trajectory::{Carrier, Extent, Trajectory, Worker};

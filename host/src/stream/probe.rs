@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, TryLockError};
 use std::{panic, thread, thread::Builder, time::Instant};
 
-use super::{Carrier, Trajectory, Worker, tuner::median};
+use super::{Carrier, Trajectory, Worker, drift::median};
 use crate::plan::{EngineRates, Rates};
 use crate::{Allocator, Error, Monitor, Result};
 

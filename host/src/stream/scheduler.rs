@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use super::{Failure, Record, Span, Stage, VideoRecord, tuner::Tuner};
-use crate::{Engine, Error, Result, plan::Rates};
+use crate::plan::{Plan, Rates};
+use crate::{Engine, Error, Result};
 
 /// Hand-off buffers: the GPU fills one while the NPU works in the other.
 pub(super) const BUFFERS: usize = 2;
@@ -34,6 +35,7 @@ pub enum Schedule {
         decode_on: Engine,
     },
     /// A pipeline that the planner places, and places again between videos as the rates drift.
+    /// At a sign of throttling it also tries less of the GPU, and keeps what shortens the period.
     /// A lone video has nothing to overlap with, so it takes the plan of the shortest latency.
     Adaptive {
         /// The rates to start from.
@@ -119,6 +121,14 @@ impl Scheduler {
             }
             _ => None,
         };
+        // With one engine there is nothing to try.
+        let has_both = ACCELERATORS.iter().all(|one| engines.contains(one));
+        let (schedule, tuner) = match tuner.as_ref().map(|tuner| tuner.plan) {
+            Some(Plan { cut, decode_on, .. }) if !has_both => {
+                (Schedule::Pipeline { cut, decode_on }, None)
+            }
+            _ => (schedule, tuner),
+        };
         let scheduler = Self {
             schedule,
             tuner,
@@ -149,6 +159,10 @@ impl Scheduler {
         let oldest = self.jobs.iter_mut().find(|job| job.waits_for(engine));
         let job = oldest.expect("one was waiting or has been admitted");
         job.running_since = Some(now);
+        // Only the decode follows these blocks, and the next video has yet to start.
+        if let (Some(tuner), 2) = (&mut self.tuner, job.route.len()) {
+            tuner.end_round(now);
+        }
         Next::Run(Task {
             video: job.record.video,
             stage: job.route[0].1.clone(),
@@ -189,6 +203,9 @@ impl Scheduler {
     /// single cut makes.
     pub(super) fn fail(&mut self, engine: Engine, now: f64, error: &Error, is_lost: bool) -> bool {
         let (index, _) = self.stop_running(engine);
+        if let Some(tuner) = &mut self.tuner {
+            tuner.observe_failure();
+        }
         self.alive.retain(|&alive| alive != engine || !is_lost);
         let job = &mut self.jobs[index];
         let in_decoder = job.route[0].1 == Stage::Decode;

@@ -1,109 +1,162 @@
-//! Follows the engines' rates as they drift, and moves the cut when that pays.
+//! Plans each video: the rates give the balanced cut, and measured periods say how much of it pays.
 
+use super::drift::Drift;
+use super::ladder::{LONGEST_WAIT, Ladder, TOP};
+use super::signs::{Sign, Signs};
 use super::{Span, Stage};
 use crate::Engine;
-use crate::plan::{EngineRates, Plan, Rates};
+use crate::plan::{EngineRates, Plan, Rates, least};
 
 /// The share of the period that a new cut must save. Below it, noise would move the cut to and fro.
 const WORTH_MOVING: f64 = 0.02;
+/// The share of a deadline that is left for deeper throttling, once the NPU has slowed that much.
+const SPARE: f64 = 0.05;
+/// No plan is tried whose period, with no throttling, is longer than this many of the best. So a
+/// whole video never goes to an NPU that is far slower than the GPU, such as an emulated one.
+const DEAREST_TRIAL: f64 = 1.75;
 
-/// Measured time over expected time, for one kind of stage on one engine.
+/// The work between two hand-offs: the end of one video, and beside it the start of the next. When
+/// the cut moves that is not one video's worth, so a round's time counts only for its work.
 #[derive(Default)]
-struct Slowness {
-    recent: Vec<f64>,
-}
-
-impl Slowness {
-    const WINDOW: usize = 7;
-    /// Two samples in a row this far to one side are a change of pace; one is a hiccup.
-    const JUMP: f64 = 1.1;
-
-    fn observe(&mut self, sample: f64) {
-        if let [older @ .., previous] = &self.recent[..] {
-            let before = median(older);
-            let has_jumped = previous.min(sample) > before * Self::JUMP
-                || previous.max(sample) < before / Self::JUMP;
-            let keep = if has_jumped { 1 } else { Self::WINDOW - 1 };
-            self.recent.drain(..self.recent.len().saturating_sub(keep));
-        }
-        self.recent.push(sample);
-    }
-}
-
-/// Of an even count, the lower middle: interference only ever adds time. Of nothing, 1.
-pub(super) fn median(samples: &[f64]) -> f64 {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    let middle = sorted.len().saturating_sub(1) / 2;
-    sorted.get(middle).copied().unwrap_or(1.0)
-}
-
-#[derive(Default)]
-struct Drift {
-    blocks: Slowness,
-    decode: Slowness,
-}
-
-impl Drift {
-    fn apply(&self, initial: EngineRates) -> EngineRates {
-        let (blocks, decode) = (median(&self.blocks.recent), median(&self.decode.recent));
-        EngineRates {
-            block: initial.block * blocks,
-            detail_block: initial.detail_block * blocks,
-            decode: initial.decode.map(|time| time * decode),
-        }
-    }
+struct Round {
+    start: f64,
+    /// What the engines finished, in the NPU's seconds at its initial rates.
+    work: f64,
+    /// The most that a stage of the GPU, and one of the NPU, took over its expected time.
+    changes: [Option<f64>; 2],
+    has_gpu_decode: bool,
+    has_failure: bool,
 }
 
 pub(super) struct Tuner {
     initial: Rates,
     pub(super) deadline: Option<f64>,
-    gpu: Drift,
-    npu: Drift,
+    /// The GPU's and the NPU's.
+    drifts: [Drift; 2],
+    /// The best plan if the cut did not change the rates.
+    balanced: Plan,
+    ladder: Ladder,
+    round: Round,
+    /// The rounds in a row whose time said little of their plan.
+    odd_rounds: usize,
+    signs: Signs,
     pub(super) plan: Plan,
 }
 
 impl Tuner {
     pub(super) fn new(initial: Rates, deadline: Option<f64>) -> crate::Result<Self> {
+        let plan = Plan::best(&initial, deadline)?;
         Ok(Self {
             initial,
             deadline,
-            gpu: Drift::default(),
-            npu: Drift::default(),
-            plan: Plan::best(&initial, deadline)?,
+            drifts: Default::default(),
+            balanced: plan,
+            ladder: Ladder::new(TOP),
+            round: Round::default(),
+            odd_rounds: 0,
+            signs: Signs::default(),
+            plan,
         })
     }
 
     pub(super) fn rates(&self) -> Rates {
+        self.rates_by(Drift::now)
+    }
+
+    fn rates_by(&self, apply: fn(&Drift, EngineRates) -> EngineRates) -> Rates {
         Rates {
-            gpu: self.gpu.apply(self.initial.gpu),
-            npu: self.npu.apply(self.initial.npu),
+            gpu: apply(&self.drifts[0], self.initial.gpu),
+            npu: apply(&self.drifts[1], self.initial.npu),
             ..self.initial
         }
     }
 
     pub(super) fn observe(&mut self, span: &Span) {
         let sample = span.seconds() / span.stage.seconds(&self.initial, span.engine);
-        let drift = match span.engine {
-            Engine::Gpu if sample.is_normal() => &mut self.gpu,
-            Engine::Npu if sample.is_normal() => &mut self.npu,
+        self.round.work += span.stage.seconds(&self.initial, Engine::Npu);
+        self.round.has_gpu_decode |= span.engine == Engine::Gpu && span.stage == Stage::Decode;
+        let index = match span.engine {
+            Engine::Gpu if sample.is_normal() => 0,
+            Engine::Npu if sample.is_normal() => 1,
             _ => return,
         };
-        match span.stage {
-            Stage::Blocks(_) => drift.blocks.observe(sample),
-            Stage::Decode => drift.decode.observe(sample),
-        }
-        // Heat slows an engine's blocks and its decoder alike, so judge when both have been seen.
-        if span.stage == Stage::Decode || self.plan.decode_on == Engine::Cpu {
-            self.reconsider();
+        let change = self.drifts[index].observe(&span.stage, sample);
+        let most = &mut self.round.changes[index];
+        *most = Some(most.map_or(change, |most| most.max(change)));
+    }
+
+    pub(super) fn observe_failure(&mut self) {
+        self.round.has_failure = true;
+    }
+
+    /// A video starts its last blocks, so it is time to plan the next.
+    pub(super) fn end_round(&mut self, now: f64) {
+        let round = std::mem::take(&mut self.round);
+        self.round.start = now;
+        self.judge(&round, now);
+        let rates = self.rates();
+        let kept = Plan::at(&rates, self.balanced.cut, self.balanced.decode_on);
+        let best = Plan::best_of_valid(&rates, self.deadline);
+        let stay = kept.meets(self.deadline) && best.period > kept.period * (1.0 - WORTH_MOVING);
+        self.balanced = if stay { kept } else { best };
+        self.plan = self.on_rung(&rates);
+    }
+
+    /// Moves the ladder. A strong sign sends it to the bottom: under a tight budget each video at
+    /// the top loses far more than one at the bottom does without.
+    fn judge(&mut self, round: &Round, now: f64) {
+        let slowdown = self.drifts.iter().map(Drift::slowdown).product();
+        let sign = self.signs.read(round.changes, slowdown);
+        let video = Plan::at(&self.initial, 0, Engine::Npu).period;
+        let period = (now - round.start) * video / round.work;
+        // The NPU has no work in the first round, and the decoder moves up to two rounds after the
+        // plan does. An oddity that lasts longer is how this stream runs.
+        let is_odd = round.has_failure
+            || round.changes[1].is_none()
+            || round.has_gpu_decode != (self.plan.decode_on == Engine::Gpu);
+        self.odd_rounds = if is_odd { self.odd_rounds + 1 } else { 0 };
+        let bottom_age = self.ladder.bottom_age();
+        let is_exploring = bottom_age.is_some_and(|age| age < LONGEST_WAIT);
+        if sign == Sign::Strong && self.ladder.rung == TOP && !is_exploring {
+            self.ladder = Ladder::new(0);
+        } else if period.is_normal() && !matches!(self.odd_rounds, 1 | 2) {
+            self.ladder.step(period, is_exploring || sign == Sign::Weak);
         }
     }
 
-    fn reconsider(&mut self) {
-        let rates = self.rates();
-        let kept = Plan::at(&rates, self.plan.cut, self.plan.decode_on);
-        let best = Plan::best_of_valid(&rates, self.deadline);
-        let stay = kept.meets(self.deadline) && best.period > kept.period * (1.0 - WORTH_MOVING);
-        self.plan = if stay { kept } else { best };
+    /// The best plan that keeps the deadline, and gives the GPU no more than the rung's share.
+    fn on_rung(&self, rates: &Rates) -> Plan {
+        let rung = self.ladder.rung;
+        if rung == TOP && (self.deadline.is_none() || self.ladder.bottom_age().is_none()) {
+            return self.balanced;
+        }
+        let at = |rates, plan: &Plan| Plan::at(rates, plan.cut, plan.decode_on);
+        // Throttling moves the balance, so the rungs are set by the engines at their fastest.
+        let fastest = self.rates_by(Drift::fastest);
+        let top = Plan::best_of_valid(&fastest, self.deadline);
+        let load = |plan: &Plan| at(&fastest, plan).gpu_seconds;
+        // More GPU may throttle the phone again, so a plan must be in time even then.
+        let slowest = self.rates_by(Drift::slowest);
+        let spare = SPARE.min(slowest.npu.block / fastest.npu.block - 1.0);
+        let deadline = self.deadline.map(|limit| limit * (1.0 - spare));
+        let plans = Plan::all(rates).filter(|plan| {
+            at(&slowest, plan).meets(deadline)
+                && at(&fastest, plan).period <= DEAREST_TRIAL * top.period
+        });
+        let Some(bottom) = least(plans.clone(), load) else {
+            return at(rates, &Plan::best_of_valid(&fastest, Some(0.0)));
+        };
+        let low = load(&bottom);
+        if rung == 0 || top.gpu_seconds <= low {
+            return bottom;
+        }
+        // Rungs past the present balance would all be one plan.
+        let step = ((top.gpu_seconds - low) / TOP as f64)
+            .min((load(&self.balanced) - low) / (TOP - 1) as f64);
+        let above = plans.filter(|plan| load(plan) > low);
+        let on_rung = (above.clone()).filter(|plan| load(plan) <= low + step * rung as f64);
+        // The GPU gets some work however slow it was, or it could never show that it has recovered.
+        let best = least(on_rung, |plan| plan.period).or_else(|| least(above, load));
+        best.unwrap_or(bottom)
     }
 }

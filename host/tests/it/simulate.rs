@@ -87,6 +87,48 @@ fn noise_and_hiccups_do_not_move_the_cut_to_and_fro() {
 }
 
 #[test]
+fn a_hiccup_of_the_gpu_starts_no_trial() {
+    let pace = |engine, video| {
+        Some(if engine == Gpu && video % 10 == 9 {
+            1.6
+        } else {
+            1.0
+        })
+    };
+    let record = play(adaptive(paper(), None), &paper(), 40, pace);
+    assert_eq!(cuts(&record), [51; 40]);
+}
+
+#[test]
+fn a_slower_gpu_that_is_not_heat_costs_little_and_keeps_the_deadline() {
+    let pace = |engine, video| {
+        Some(if engine == Gpu && video >= 5 {
+            1.4
+        } else {
+            1.0
+        })
+    };
+    let slowed = Rates::new(180, 13.255 * 1.4, 3.163, 267.0);
+    for deadline in [None, Some(1200.0)] {
+        let mut record = play(adaptive(paper(), deadline), &paper(), 60, pace);
+        record.videos.drain(..7);
+        let (cuts, best) = (cuts(&record), Plan::best(&slowed, deadline).unwrap());
+        assert!(cuts.contains(&0) && cuts.contains(&best.cut), "{cuts:?}");
+        assert!(record.period().unwrap() <= 1.03 * best.period, "{cuts:?}");
+        assert!(deadline.is_none_or(|deadline| record.worst_latency() <= deadline));
+    }
+}
+
+#[test]
+fn no_trial_gives_a_video_to_a_far_slower_npu() {
+    let mut rates = Rates::new(180, 0.05, 100.0, 5000.0);
+    rates.gpu.decode = Some(2.0);
+    // A first stage that is unlike the probe is a sign of heat.
+    let record = play(adaptive(rates, None), &rates, 20, |_, _| Some(1.5));
+    assert_eq!(record.engines(), [Gpu]);
+}
+
+#[test]
 fn no_video_of_a_stream_misses_a_deadline_that_can_be_met() {
     for deadline in [840.0, 1000.0, 1200.0, 1375.0] {
         let record = play(adaptive(paper(), Some(deadline)), &paper(), 10, steady);

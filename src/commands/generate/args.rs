@@ -109,7 +109,7 @@ pub struct Request {
     /// Which engines run the blocks
     #[arg(long, value_enum, default_value_t, help_heading = "Engines")]
     pub(super) schedule: Placement,
-    /// The block executions that the pipeline gives to the GPU; auto follows measured rates
+    /// The block executions that the pipeline gives to the GPU; auto follows measured rates and periods
     #[arg(
         long,
         value_name = "K|auto",
