@@ -11,6 +11,7 @@ pub mod output;
 pub mod overwrite;
 #[allow(dead_code, reason = "only `cargo xtask cost` sums the units' times")]
 pub mod phase;
+pub mod power;
 pub mod rates;
 pub mod recipe;
 pub mod study;

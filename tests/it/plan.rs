@@ -31,6 +31,45 @@ fn plan_gives_the_papers_cuts() {
 }
 
 #[test]
+fn a_power_budget_bounds_the_plan_and_the_simulated_stream_agrees() {
+    let plan = run("plan --watts 5");
+    let within = &plan["within_watts"];
+    let (period, joules) = (within["period"].number(), within["joules"].number());
+    assert!(within["cut"] == 0 && (joules / period - (5.0 - 0.65)).abs() < 1e-9);
+    assert!(within["balanced"]["period"].number() > 1.4 * period);
+    let cooled = &run("plan --watts 100")["within_watts"];
+    assert!(cooled["period"] == plan["period"] && cooled["cut"] == plan["cut"]);
+    assert_eq!(
+        run("plan --watts 5 --deadline 100")["within_watts"]["meets_deadline"],
+        false
+    );
+    assert!(
+        heterovdiff("plan --watts 5")
+            .succeeds()
+            .contains("5 W, modelled")
+    );
+
+    let simulated = run("bench stream --simulate --watts 5");
+    let phones = simulated["phones"].items();
+    for phone in phones {
+        let best = phone["best_fixed"]["period"].number();
+        assert!(phone["auto_period"].number() <= 1.05 * best, "{phone}");
+    }
+    let warm = phones
+        .iter()
+        .find(|phone| phone["start"] == "warm")
+        .unwrap();
+    assert!((warm["npu_only"]["period"].number() / period - 1.0).abs() < 0.02);
+
+    for watts in ["0", "-3", "NaN", "inf"] {
+        heterovdiff(&format!("plan --watts {watts}")).refuses(&["1 to 1000"]);
+    }
+    heterovdiff("plan --watts 5 --gpu 1 --npu 1").refuses(&["--watts"]);
+    heterovdiff("bench stream --watts 5").refuses(&["--simulate"]);
+    heterovdiff("bench stream --simulate rates.json --watts 5").refuses(&["no file"]);
+}
+
+#[test]
 fn the_papers_rates_give_the_papers_periods_and_gains() {
     let clip = &run("bench stream --simulate --frames 49")["clips"][0];
     let figure = |name, key| clip["configurations"].named(name)[key].number();

@@ -1,5 +1,6 @@
 //! `heterovdiff plan`.
 
+mod energy;
 mod modelled;
 
 use std::path::PathBuf;
@@ -8,7 +9,21 @@ use anyhow::{Result, ensure};
 use heterovdiff::host::plan::{Plan, Rates};
 use serde_json::{Value, json};
 
-use self::modelled::Modelled;
+use self::energy::WithinWatts;
+pub use self::modelled::Modelled;
+use crate::cli::power::parse_watts;
+
+/// The flags that replace the modelled rates.
+const GIVEN_RATES: [&str; 8] = [
+    "blocks",
+    "gpu",
+    "npu",
+    "decode",
+    "decode_gpu",
+    "gpu_detail",
+    "npu_detail",
+    "detail_from",
+];
 
 /// Times are seconds, measured while both engines run.
 #[derive(clap::Args)]
@@ -39,10 +54,11 @@ pub struct Args {
     #[arg(long, value_name = "K", requires = "gpu")]
     detail_from: Option<usize>,
     /// Model the times from a phone's report of `bench npu --json`; give it again for that of `bench gpu --json`
-    #[arg(long = "rates", value_name = "REPORT", conflicts_with_all = [
-        "blocks", "gpu", "npu", "decode", "decode_gpu", "gpu_detail", "npu_detail", "detail_from",
-    ])]
+    #[arg(long = "rates", value_name = "REPORT", conflicts_with_all = GIVEN_RATES)]
     reports: Vec<PathBuf>,
+    /// Also bound the modelled period by energy, for a phone that sheds this much heat: 4 to 6 without a cooler
+    #[arg(long, value_name = "W", value_parser = parse_watts, conflicts_with_all = GIVEN_RATES)]
+    watts: Option<f64>,
     /// Move the cut so that no video takes longer than this
     #[arg(long, value_name = "S")]
     deadline: Option<f64>,
@@ -83,10 +99,15 @@ fn print_modelled(args: &Args) -> Result<()> {
     let modelled = Modelled::new(&args.reports)?;
     let planned = Planned::new(modelled.rates, args.deadline)?;
     let slow = Plan::best(&modelled.slow_gpu, args.deadline)?;
+    let within = |watts| WithinWatts::new(watts, &planned.rates, planned.plan, args.deadline);
+    let within = args.watts.map(within);
     if args.json {
         let mut json = planned.to_json();
         modelled.describe(&mut json, args.deadline)?;
         json["with_the_papers_gpu"] = json!(slow);
+        if let Some(within) = within {
+            json["within_watts"] = json!(within);
+        }
         println!("{json:#}");
         return Ok(());
     }
@@ -97,8 +118,10 @@ fn print_modelled(args: &Args) -> Result<()> {
         "With a GPU no faster than the paper's: cut {}, period {:.1} s",
         slow.cut, slow.period
     );
+    within.iter().for_each(WithinWatts::print);
     println!("Assumptions:");
-    for assumption in modelled.assumptions {
+    let of_power = within.iter().flat_map(|within| &within.assumptions);
+    for assumption in modelled.assumptions.iter().chain(of_power) {
         println!("- {assumption}");
     }
     Ok(())

@@ -261,7 +261,7 @@ impl CutResult {
     }
 }
 
-fn period(record: &Record) -> f64 {
+pub fn period(record: &Record) -> f64 {
     record.period().expect("a stream has at least two videos")
 }
 

@@ -1,6 +1,7 @@
 //! `heterovdiff bench stream`: the paper's evaluation, on the engines present or from rates.
 
 mod evaluation;
+mod heat;
 mod hetero_tensor;
 mod measured;
 mod print;
@@ -19,6 +20,7 @@ use self::{
 };
 use crate::cli::{
     engines::EngineFlags, model::Steps, output::write_trace, overwrite::check_output,
+    power::parse_watts,
 };
 
 /// More would make a picture unreadable.
@@ -30,6 +32,10 @@ pub struct Args {
     #[arg(long, value_name = "RATES.json", conflicts_with_all = ["model", "width", "height", "Steps"])]
     #[allow(clippy::option_option, reason = "the flag's value is optional")]
     simulate: Option<Option<PathBuf>>,
+    /// With --simulate: `--cut auto` against every fixed cut, at the modelled rates, on a phone that sheds this much heat
+    #[arg(long, value_name = "W", value_parser = parse_watts)]
+    #[arg(conflicts_with_all = ["frames", "slo", "quick", "trace"])]
+    watts: Option<f64>,
     /// A checkpoint or MODEL.hvd [default: the demo's model, without its decoder]
     #[arg(long)]
     model: Option<PathBuf>,
@@ -42,7 +48,7 @@ pub struct Args {
     /// Pixels [default: 480, or 64 with the demo's model]
     #[arg(long, value_name = "H")]
     height: Option<usize>,
-    /// Videos in each stream [default: 10, or 1000 simulated]
+    /// Videos in each stream [default: 10, 1000 simulated, or 20 with --watts]
     #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u16).range(2..=10_000))]
     videos: Option<u16>,
@@ -102,6 +108,13 @@ pub fn run(args: Args) -> Result<()> {
         args.slo > 0.0 && args.slo.is_finite(),
         "--slo must be a positive number"
     );
+    if let Some(watts) = args.watts {
+        ensure!(
+            args.simulate == Some(None),
+            "--watts needs --simulate, with no file: it plays the modelled rates"
+        );
+        return heat::run(watts, args.videos.unwrap_or(heat::VIDEOS).into(), args.json);
+    }
     if let Some(path) = &args.trace {
         let inputs = [args.model.clone(), args.simulate.clone().flatten()];
         check_output(path, &Vec::from_iter(inputs.into_iter().flatten()))?;
