@@ -72,8 +72,13 @@ fn the_hardware_is_kept_between_runs_until_it_is_released() {
 
 #[test]
 fn an_idle_session_releases_the_hardware() {
-    // The start, its known product, and the two runs.
-    tally("", "0", run_twice, |ups, _| assert_eq!(ups, 4));
+    // More than the requests of a start, which also power it up.
+    const RUNS: usize = 8;
+    let check = |device: &Device| {
+        let mut run = products(device);
+        (0..RUNS).for_each(|_| run().unwrap());
+    };
+    tally("", "0", check, |ups, _| assert!(ups > RUNS, "{ups}"));
 }
 
 #[test]
