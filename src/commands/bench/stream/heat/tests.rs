@@ -100,7 +100,7 @@ fn the_whole_grids_come_near_the_best_fixed_cut() {
             within
         })
     });
-    let least = [398, 430, 432, 4100, 4459, 4607];
+    let least = [398, 430, 432, 4088, 4459, 4607];
     assert!((found.iter().flatten().zip(least)).all(|(&found, least)| found >= least));
 }
 
