@@ -65,6 +65,8 @@ fn the_report_and_the_trace_account_for_the_time() {
         .iter()
         .filter(|event| event["ph"] == "X");
     assert_eq!(slices.clone().count(), 9);
+    let [made, retried] = ["made", "retried"].map(|key| report["score_blocks"][key].number());
+    assert!(retried < made, "{retried} of {made}");
     for (track, engine) in (1..).zip(report["engines"].items()) {
         let [busy, idle] = ["busy", "idle"].map(|key| engine[key].number());
         let own = slices.clone().filter(|slice| slice["tid"] == track);

@@ -44,6 +44,9 @@ pub struct Report {
     pub record: Record,
     /// The rates from which a measured cut started.
     pub rates: Option<Rates>,
+    /// What the NPU's attention has counted since its session began.
+    #[doc(hidden)]
+    pub score_blocks: heterovdiff_layout::program::ScoreBlocks,
     /// Why the stream ended early, if it did.
     pub stop: Option<Error>,
     /// The latent of each video that was denoised but not finished.
@@ -142,7 +145,10 @@ impl Pipeline {
         };
         let allocator = self.engines.allocator();
         let Engines {
-            opened, options, ..
+            opened,
+            options,
+            npu,
+            ..
         } = &mut *self.engines;
         opened.sort_by_key(|opened| opened.executor.engine());
         let mut executors: Vec<&mut dyn Executor> = opened
@@ -201,6 +207,10 @@ impl Pipeline {
         Ok(Report {
             record: outcome.record,
             rates,
+            score_blocks: npu
+                .as_ref()
+                .map(host::npu::Npu::score_blocks)
+                .unwrap_or_default(),
             stop: outcome.stop.map(|stop| Error::Stopped {
                 video: stop.video,
                 step: stop.pass.map(|pass| pass / job.schedule.passes_per_step()),

@@ -276,7 +276,9 @@ fn conclude(videos: &RequestedVideos<'_>, reporter: &Reporter<'_>, outcome: Repo
         error = error.map(|error| anyhow!("{error:#}; {kept}"));
     }
     let message = error.as_ref().map(|error| format!("{error:#}"));
-    let report = reporter.report(record, outcome.rates, message);
+    let mut report = reporter.report(record, outcome.rates, message);
+    let counts = outcome.score_blocks;
+    report["score_blocks"] = serde_json::json!({ "made": counts.made, "retried": counts.retried });
     let reported = (request.report.as_ref()).map(|path| report::write_report(path, &report));
     let title = files.clip.to_string();
     let traced = (request.trace.as_ref()).map(|path| write_trace(path, record, &title));
