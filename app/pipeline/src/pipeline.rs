@@ -209,7 +209,7 @@ impl Pipeline {
             rates,
             score_blocks: npu
                 .as_ref()
-                .map(host::npu::Npu::score_blocks)
+                .map(|npu| npu.score_blocks())
                 .unwrap_or_default(),
             stop: outcome.stop.map(|stop| Error::Stopped {
                 video: stop.video,
