@@ -63,11 +63,16 @@ impl CacheState {
 #[inline]
 pub fn declare_clean(bytes: Range<usize>) {
     if cfg!(any(feature = "qemu", not(target_feature = "hvx"))) {
-        with_units(|Units { cache, .. }| {
-            cache.clean.set(&bytes, true);
-            cache.stale.set(&bytes, false);
-        });
+        note_clean(bytes);
     }
+}
+
+/// [`declare_clean`] in any build. The opcode level runs the instruction model in one for silicon.
+pub fn note_clean(bytes: Range<usize>) {
+    with_units(|Units { cache, .. }| {
+        cache.clean.set(&bytes, true);
+        cache.stale.set(&bytes, false);
+    });
 }
 
 /// `dccleaninva(address)`.
@@ -81,7 +86,7 @@ pub unsafe fn cache_clean(address: *const u8) {
         // SAFETY: as on silicon, no other thread may be using the line.
         return unsafe { view.clean(address) };
     }
-    declare_clean(address.addr()..address.addr() + 1);
+    note_clean(address.addr()..address.addr() + 1);
 }
 
 /// `l2fetch`, which stands for the loads that follow it.

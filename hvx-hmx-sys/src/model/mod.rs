@@ -34,7 +34,7 @@ pub use vtcm::{Locked, Vtcm};
 
 /// A function for each of [`crate::units`].
 pub(crate) mod units {
-    pub(crate) use super::{bypass::*, dma::*, hmx::*};
+    pub use super::{bypass::*, dma::*, hmx::*};
 }
 
 /// How a qfloat sum or product is rounded.

@@ -5,6 +5,7 @@ use core::ffi::{c_int, c_long, c_void};
 use core::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
 
 use hvx_hmx_sys::model::{self, Completion};
+use hvx_hmx_sys::raw::note_clean;
 use spin::mutex::SpinMutex;
 
 use crate::Frame;
@@ -51,7 +52,7 @@ unsafe extern "C" fn opcode_HAP_mmap(
 ) -> *mut c_void {
     // SAFETY: the arguments are the library's own.
     let address = unsafe { HAP_mmap(fixed, len, protection, flags, region, offset) };
-    model::declare_clean(address.addr()..address.addr().saturating_add(len as usize));
+    note_clean(address.addr()..address.addr().saturating_add(len as usize));
     address
 }
 
@@ -79,7 +80,7 @@ extern "C" fn opcode_compute_resource_hmx_lock(id: u32) -> c_int {
         // SAFETY: the guest keeps VTCM until HMX is unlocked.
         unsafe { model::lock_hmx(VTCM_START.load(SeqCst), VTCM_BYTES.load(SeqCst)) };
         // A request begins with a clean cache. DMA may bypass it for the host's memory, and no other.
-        heterovdiff_guest::each_mapping(model::declare_clean);
+        heterovdiff_guest::each_mapping(note_clean);
     }
     status
 }
