@@ -10,6 +10,7 @@ mod golden;
 mod gpu;
 mod modelled;
 mod npu;
+mod overlap;
 mod phone;
 mod plan;
 mod processes;

@@ -57,7 +57,9 @@ fn without_rates_the_plan_is_labelled_as_modelled_and_starts_with_the_npu() {
 #[test]
 fn the_evidence_page_has_the_planners_figures() {
     let page = String::from_utf8(read(&in_repository("docs/evidence.md"))).unwrap();
-    let plan = heterovdiff("plan --json").prints_json();
+    let waits = heterovdiff("plan --json").prints_json()["cpu_seconds"].number();
+    assert!(page.contains(&format!("`plan` takes {waits} s")));
+    let plan = heterovdiff("plan --cpu 0 --json").prints_json();
     for (key, value, decimals) in [
         ("video_seconds", &plan["npu_alone"]["video"]["central"], 0),
         ("gpu_block_seconds", &plan["rates"]["gpu"]["block"], 1),

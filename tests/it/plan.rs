@@ -70,6 +70,20 @@ fn a_power_budget_bounds_the_plan_and_the_simulated_stream_agrees() {
 }
 
 #[test]
+fn each_engine_waits_for_the_cpu_in_proportion_to_its_blocks() {
+    let plan = run("plan --blocks 100 --gpu 2.5 --npu 0.5 --cpu 50");
+    let figures = ["cut", "gpu_seconds", "npu_seconds"].map(|key| plan[key].number());
+    assert_eq!(figures, [25.0, 75.0, 75.0]);
+    let [usual, without] = ["plan", "plan --cpu 0"].map(run);
+    for key in ["period", "period_best", "period_worst"] {
+        assert!(usual[key].number() > without[key].number(), "{key}");
+    }
+    heterovdiff("plan").prints(&["for the CPU, as measured", "not on a phone"]);
+    heterovdiff("plan --cpu -1").refuses(&["--cpu"]);
+    heterovdiff("plan --gpu -0.1 --npu 1 --cpu 900").refuses(&["positive"]);
+}
+
+#[test]
 fn the_papers_rates_give_the_papers_periods_and_gains() {
     let clip = &run("bench stream --simulate --frames 49")["clips"][0];
     let figure = |name, key| clip["configurations"].named(name)[key].number();

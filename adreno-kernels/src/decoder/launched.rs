@@ -1,6 +1,6 @@
 //! A decoder's plan on a launcher.
 
-use std::ops::DerefMut;
+use std::{ops::DerefMut, time::Duration};
 
 use heterovdiff_layout::decoder::{
     self, Activation, Conv, Engine, EngineError, Input, Op, Program, Step,
@@ -8,9 +8,12 @@ use heterovdiff_layout::decoder::{
 use heterovdiff_reference::decoder::Case;
 use heterovdiff_reference::{bounds, metrics};
 
-use super::{BANKS, FORMAT, Steps, Tiling};
+use super::{BANKS, FORMAT, Programs, Steps, Tiling};
 use crate::Kernels;
 use crate::launcher::{Buffer, Error, Launcher};
+
+/// How long a batch may grow, in seconds.
+const MOMENT: f64 = 0.05;
 
 /// The arena of one decode, and the engine that a [`decoder::Decoding`] drives. `L` is a
 /// `&mut Launcher`, or a guard of one.
@@ -20,6 +23,9 @@ pub struct Launched<L> {
     launcher: L,
     kernels: Kernels,
     tiling: Option<Tiling>,
+    programs: Programs,
+    /// What the batches so far have done, and their time on the device.
+    work: (u64, Duration),
     readback: Vec<u8>,
 }
 
@@ -43,6 +49,8 @@ impl<L: DerefMut<Target = Launcher>> Launched<L> {
             launcher,
             kernels: *kernels,
             tiling: None,
+            programs: Programs::new(),
+            work: (0, Duration::ZERO),
             readback: Vec::new(),
         })
     }
@@ -63,12 +71,22 @@ impl<L: DerefMut<Target = Launcher>> Engine for Launched<L> {
 
     fn run(&mut self, steps: &[Step]) -> Result<(), EngineError> {
         let tiling = self.tiling;
-        let plan = Steps { steps, tiling }.plan(&self.kernels)?;
+        let plan = Steps { steps, tiling }.plan_with(&self.kernels, &mut self.programs)?;
         let banks = BANKS.iter().copied().zip(&self.banks);
         let buffers = banks.chain([("weights", &self.weights)]);
         let used = buffers.filter(|(name, _)| plan.buffer_bytes(name) > 0);
-        self.launcher.run(&plan, &Vec::from_iter(used))?;
+        self.work.1 += self.launcher.run(&plan, &Vec::from_iter(used))?.span;
+        self.work.0 += plan.operations();
         Ok(())
+    }
+
+    fn operations_at_once(&self) -> u64 {
+        let (operations, time) = self.work;
+        // A queue without profiling gives no time.
+        match time.is_zero() {
+            true => 0,
+            false => (operations as f64 * MOMENT / time.as_secs_f64()) as u64,
+        }
     }
 
     fn read(&mut self, source: decoder::Buffer) -> Result<&[u8], EngineError> {

@@ -6,6 +6,8 @@ mod attend;
 mod launched;
 mod tiling;
 
+use std::collections::HashMap;
+
 use heterovdiff_layout::decoder::{Buffer, Convolve, Format, Prepare, Step, Work};
 use heterovdiff_layout::tile;
 
@@ -31,6 +33,9 @@ const FORMAT: Format = Format::Quantised;
 const LANES: usize = 64;
 /// Bytes of the `uint4` that offsets count.
 const UNIT: usize = 16;
+
+/// Each tiling's convolution. Writing its source takes longer than planning a step.
+type Programs = HashMap<Tiling, Program>;
 
 /// Steps of a decoder's plan, in order.
 ///
@@ -64,6 +69,11 @@ impl<'a> Steps<'a> {
     /// # Errors
     /// If there is none, or one does not agree with its buffers.
     pub fn plan(&self, kernels: &Kernels) -> Result<Plan, PlanError> {
+        self.plan_with(kernels, &mut Programs::new())
+    }
+
+    /// `programs` are those of earlier plans for the same `kernels`.
+    fn plan_with(&self, kernels: &Kernels, programs: &mut Programs) -> Result<Plan, PlanError> {
         require(!self.steps.is_empty(), "a decoder's batch needs a step")?;
         let tiling = self.tiling.unwrap_or_else(|| Tiling::of(kernels));
         let mut builder = Builder::new(kernels, "");
@@ -78,7 +88,7 @@ impl<'a> Steps<'a> {
             )?;
             match &step.work {
                 Work::Prepare(work) => prepare(&mut builder, step, work),
-                Work::Convolve(work) => convolve(&mut builder, step, work, tiling),
+                Work::Convolve(work) => convolve(&mut builder, step, work, tiling, programs),
                 Work::Attend(work) => attend::plan(&mut builder, step, work),
             }
         }
@@ -125,7 +135,13 @@ fn prepare(builder: &mut Builder, step: &Step, work: &Prepare) {
         .done(0, Traffic::streamed(work.source.len + target.len));
 }
 
-fn convolve(builder: &mut Builder, step: &Step, work: &Convolve, tiling: Tiling) {
+fn convolve(
+    builder: &mut Builder,
+    step: &Step,
+    work: &Convolve,
+    tiling: Tiling,
+    programs: &mut Programs,
+) {
     builder.stage = "decoder convolution";
     let (
         Step {
@@ -151,8 +167,8 @@ fn convolve(builder: &mut Builder, step: &Step, work: &Convolve, tiling: Tiling)
         + Traffic::common(matrix.tiles().len(), down, WAVE.div_ceil(across))
         + Traffic::streamed(target.len + work.residual.map_or(0, |buffer| buffer.len));
 
-    let program = tiling.program(&builder.kernels);
-    let call = builder.call(&program, "convolve", down * across);
+    let program = (programs.entry(tiling)).or_insert_with(|| tiling.program(&builder.kernels));
+    let call = builder.call(program, "convolve", down * across);
     let call = call.words([rows, width, kernel.outputs]);
     // A buffer that is never read still needs an argument.
     let or_unused = |buffer: Option<Buffer>| buffer.unwrap_or(target);

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::sync_channel;
 use std::time::{Duration, Instant};
+use std::{panic, thread};
 
 use heterovdiff_host::decoder::{Backend, plan};
 use heterovdiff_host::gpu::cancellable;
@@ -21,6 +23,10 @@ const TRIAL: Duration = Duration::from_millis(1500);
 /// Room for whoever takes the frames. On x86-64, OpenH264 takes 6 MiB at 128x128.
 const ENCODER_BYTES: u64 = 6 << 20;
 const ENCODER_BYTES_PER_PIXEL: u64 = 32;
+/// The most for frames that wait for their writer. 49 frames of 832x480 take 28 MiB as YUV.
+const QUEUE_BYTES: u64 = 32 << 20;
+/// Bands that may wait to be joined into frames. A latent frame gives four at once.
+const QUEUED_BANDS: usize = 4;
 
 /// Which decoder to use, and in how much memory.
 #[derive(Clone, Debug, Default)]
@@ -39,6 +45,8 @@ pub struct VideoDecoder {
     decoder: Decoder,
     clip: Clip,
     memory: Option<u64>,
+    /// Each engine's, since finding the bands takes several tries.
+    plans: [OnceLock<Plan>; 3],
     /// The one INT8 copy, which the NPU and the GPU share.
     weights: OnceLock<Region>,
     /// Whether the CPU has passed its rehearsal.
@@ -67,6 +75,7 @@ impl VideoDecoder {
             decoder,
             clip,
             memory,
+            plans: Default::default(),
             weights: OnceLock::new(),
             is_sound: false.into(),
             has_decoded: false.into(),
@@ -85,8 +94,31 @@ impl VideoDecoder {
     /// # Errors
     /// If no tiling fits the memory limit; the message says how much is needed.
     pub fn plan(&self, engine: Engine) -> Result<Plan> {
-        let [_, shape @ ..] = self.clip.latent_shape();
-        plan(self.decoder.program(), shape, engine, self.memory)
+        self.kept_plan(engine).cloned()
+    }
+
+    fn kept_plan(&self, engine: Engine) -> Result<&Plan> {
+        let (kept, [_, shape @ ..]) = (&self.plans[engine as usize], self.clip.latent_shape());
+        if let Some(plan) = kept.get() {
+            return Ok(plan);
+        }
+        let plan = plan(self.decoder.program(), shape, engine, self.memory)?;
+        Ok(kept.get_or_init(|| plan))
+    }
+
+    /// Bytes for the bands that wait to be joined, and for the frames that wait for their writer. They
+    /// come from what the plan leaves of the memory limit. The CPU gets none, having no idle cores.
+    pub(crate) fn queue_bytes(&self, engine: Engine) -> [u64; 2] {
+        let (Ok(plan), false) = (self.kept_plan(engine), engine == Engine::Cpu) else {
+            return [0, 0];
+        };
+        let left = (self.memory).map_or(u64::MAX, |limit| limit.saturating_sub(plan.memory()));
+        let [frames, height, width] = plan.video_shape();
+        // One more is being made, and one joined.
+        let bands = ((QUEUED_BANDS + 2) * 3 * plan.band_rows() * width * size_of::<f32>()) as u64;
+        let bands = if bands <= left { bands } else { 0 };
+        let as_rgb = (3 * frames * height * width) as u64;
+        [bands, (left - bands).min(QUEUE_BYTES).min(as_rgb)]
     }
 
     /// Refuses, before any work, a decode that cannot fit on `engine`.
@@ -94,13 +126,13 @@ impl VideoDecoder {
     /// # Errors
     /// As for [`plan`](Self::plan), or if the process has less memory available than the plan takes.
     pub fn check(&self, engine: Engine) -> Result<()> {
-        let plan = self.plan(engine)?;
+        let plan = self.kept_plan(engine)?;
         if self.has_decoded.load(Relaxed) && engine != Engine::Cpu {
             // The engine has kept its memory, which would no longer count as available.
             return Ok(());
         }
         let work = format_args!("on the {engine}, this decode");
-        let needed = plan.memory() + self.headroom();
+        let needed = plan.memory() + self.headroom(engine);
         let from = match engine {
             Engine::Cpu => Source::Heap,
             _ => Source::Shared,
@@ -118,10 +150,10 @@ impl VideoDecoder {
         let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
         self.check(engine)?;
         if let Some(backend) = backend {
-            drop(self.open(Some(&mut *backend), &self.plan(engine)?)?);
+            drop(self.open(Some(&mut *backend), self.kept_plan(engine)?)?);
             backend.release();
         } else if !self.is_sound.load(Relaxed) {
-            drop(self.open(None, &self.plan(engine)?)?);
+            drop(self.open(None, self.kept_plan(engine)?)?);
             self.is_sound.store(true, Relaxed);
         }
         Ok(())
@@ -147,6 +179,49 @@ impl VideoDecoder {
             progress.frame.map_or(Ok(()), &mut *on_frame)?;
             Ok(true)
         })
+    }
+
+    /// [`decode`](Self::decode), in which another thread joins the bands and calls `on_frame` while
+    /// the engine goes on, if there is memory for that and the thread starts.
+    pub(crate) fn decode_in_background(
+        &self,
+        mut backend: Option<&mut dyn Backend>,
+        latent: &[f32],
+        monitor: &dyn Monitor,
+        on_frame: &mut (dyn FnMut(&[f32]) -> Result<()> + Send),
+        on_progress: &mut dyn FnMut(f64),
+    ) -> Result<()> {
+        let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
+        if self.queue_bytes(engine)[0] == 0 {
+            return self.decode(backend, latent, monitor, on_frame, on_progress);
+        }
+        self.has_decoded.store(true, Relaxed);
+        let (plan, lent) = (self.kept_plan(engine)?, backend.as_deref_mut());
+        let open = || self.open(lent.map(|backend| backend as _), plan);
+        let mut kernels = cancellable(&|| monitor.is_cancelled(), open)?;
+        let mut decoding = Decoding::new(plan, latent).map_err(|e| failure(engine, e))?;
+        let (feed, assembly) = decoding.parts();
+        let outcome = thread::scope(|scope| {
+            let (sender, bands) = sync_channel(QUEUED_BANDS);
+            let join = || {
+                let mut bands = bands.into_iter();
+                bands.try_for_each(|band| assembly.add(&band).map_or(Ok(()), &mut *on_frame))
+            };
+            let joiner = thread::Builder::new().spawn_scoped(scope, join).ok()?;
+            let mut fed = Ok(());
+            while fed.is_ok() && !feed.is_finished() {
+                fed = watched(engine, monitor, || feed.advance(&mut *kernels)).and_then(|band| {
+                    on_progress(feed.done());
+                    // Only an error ends that thread early, and its own is the one to report.
+                    band.map_or(Ok(()), |band| sender.send(band).or(Err(Error::Cancelled)))
+                });
+            }
+            drop(sender);
+            let joined = joiner.join().unwrap_or_else(|e| panic::resume_unwind(e));
+            Some(joined.and(fed))
+        });
+        drop((kernels, decoding));
+        outcome.unwrap_or_else(|| self.decode(backend, latent, monitor, on_frame, on_progress))
     }
 
     /// Estimates the seconds of a decode from its first moments, and gives its memory back.
@@ -187,17 +262,12 @@ impl VideoDecoder {
         observe: &mut dyn FnMut(Progress<'_>) -> Result<bool>,
     ) -> Result<()> {
         let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
-        let plan = self.plan(engine)?;
+        let plan = self.kept_plan(engine)?;
         let is_cancelled = || monitor.is_cancelled();
-        let mut kernels = cancellable(&is_cancelled, || self.open(backend, &plan))?;
-        let mut decoding = Decoding::new(&plan, latent).map_err(|e| failure(engine, e))?;
+        let mut kernels = cancellable(&is_cancelled, || self.open(backend, plan))?;
+        let mut decoding = Decoding::new(plan, latent).map_err(|e| failure(engine, e))?;
         loop {
-            monitor.check()?;
-            let progress = cancellable(&is_cancelled, || decoding.advance(&mut *kernels));
-            let progress = progress.map_err(|cause| match is_cancelled() {
-                true => Error::Cancelled,
-                false => failure(engine, cause),
-            })?;
+            let progress = watched(engine, monitor, || decoding.advance(&mut *kernels))?;
             if !progress.map_or(Ok(false), &mut *observe)? {
                 return Ok(());
             }
@@ -211,6 +281,7 @@ impl VideoDecoder {
         backend: Option<&'a mut (dyn Backend + '_)>,
         plan: &Plan,
     ) -> Result<Box<dyn steps::Engine + 'a>> {
+        let headroom = self.headroom(backend.as_ref().map_or(Engine::Cpu, |b| b.engine()));
         let int8 = self.decoder.program().weights_len() as u64;
         let arena: u64 = plan.banks().iter().map(|&bytes| bytes as u64).sum();
         let (kernels, weights): (Box<dyn steps::Engine>, _) = match backend {
@@ -223,14 +294,15 @@ impl VideoDecoder {
             }
         };
         let frames_and_scratch = plan.memory() - weights - arena;
-        memory::try_heap("the decoder's frames", frames_and_scratch + self.headroom())?;
+        memory::try_heap("the decoder's frames", frames_and_scratch + headroom)?;
         Ok(kernels)
     }
 
     /// What a decode takes beyond its plan. An emulated engine works on the CPU's threads too.
-    fn headroom(&self) -> u64 {
+    fn headroom(&self, engine: Engine) -> u64 {
         let pixels = (self.clip.width() * self.clip.height()) as u64;
-        ENCODER_BYTES + ENCODER_BYTES_PER_PIXEL * pixels + CpuEngine::thread_bytes()
+        let queues: u64 = self.queue_bytes(engine).iter().sum();
+        ENCODER_BYTES + ENCODER_BYTES_PER_PIXEL * pixels + queues + CpuEngine::thread_bytes()
     }
 
     /// Loads the INT8 weights that the NPU and the GPU share, unless they are loaded. The first
@@ -247,6 +319,19 @@ impl VideoDecoder {
         (self.decoder.fill_weights(&mut region.write()?)).map_err(Error::caller)?;
         Ok(self.weights.get_or_init(|| region))
     }
+}
+
+/// A piece of a decode's work, which `monitor` can cancel.
+fn watched<T>(
+    engine: Engine,
+    monitor: &dyn Monitor,
+    work: impl FnOnce() -> Result<T, DecodeError>,
+) -> Result<T> {
+    monitor.check()?;
+    cancellable(&|| monitor.is_cancelled(), work).map_err(|cause| match monitor.is_cancelled() {
+        true => Error::Cancelled,
+        false => failure(engine, cause),
+    })
 }
 
 fn failure(engine: Engine, cause: DecodeError) -> Error {

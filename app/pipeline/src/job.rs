@@ -7,6 +7,7 @@ use crate::{
     decoding::VideoDecoder,
     host::{
         self, Engine, Executor, Monitor,
+        decoder::Backend,
         stream::{Extent, Observer},
     },
     wan::{Clip, Embeddings, Model, Schedule, sampler::Euler},
@@ -153,6 +154,19 @@ pub trait Videos: Sync {
     /// Pass on those of [`Denoised::decode`] unchanged: if the engine failed, this is called again
     /// on another, and the frames come again from the first.
     fn finish(&self, video: usize, denoised: Denoised<'_>) -> host::Result<()>;
+
+    /// Whether another thread may ask for the next video's inputs early, and is to call
+    /// [`complete`](Self::complete), while the engines go on.
+    #[doc(hidden)]
+    fn works_in_background(&self) -> bool {
+        false
+    }
+
+    /// Ends what a successful [`finish`](Self::finish) began.
+    #[doc(hidden)]
+    fn complete(&self, _video: usize) -> host::Result<()> {
+        Ok(())
+    }
 }
 
 /// A final latent, on the engine that is to decode it.
@@ -186,19 +200,55 @@ impl Denoised<'_> {
         self.executor.engine()
     }
 
+    /// Bytes of frames that may wait for their writer.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn queue_bytes(&self) -> usize {
+        (self.decoder).map_or(0, |decoder| decoder.queue_bytes(self.engine())[1] as usize)
+    }
+
     /// Gives each frame to `on_frame`, in order: RGB as `[3][height][width]`, from -1 to 1.
     ///
     /// # Errors
     /// If the job has no decoder, or the first error of the engine or of `on_frame`.
     pub fn decode(self, mut on_frame: impl FnMut(&[f32]) -> host::Result<()>) -> host::Result<()> {
+        let (latent, monitor) = (self.latent, self.monitor);
+        self.with_decoder(|decoder, backend, is_callers, on_progress| {
+            let on_frame = &mut |frame: &_| on_frame(frame).inspect_err(|_| *is_callers = true);
+            decoder.decode(backend, latent, monitor, on_frame, on_progress)
+        })
+    }
+
+    /// [`decode`](Self::decode), which may call `on_frame` on another thread while the engine goes on.
+    #[doc(hidden)]
+    pub fn decode_in_background(
+        self,
+        mut on_frame: impl FnMut(&[f32]) -> host::Result<()> + Send,
+    ) -> host::Result<()> {
+        let (latent, monitor) = (self.latent, self.monitor);
+        self.with_decoder(|decoder, backend, is_callers, on_progress| {
+            let on_frame = &mut |frame: &_| on_frame(frame).inspect_err(|_| *is_callers = true);
+            decoder.decode_in_background(backend, latent, monitor, on_frame, on_progress)
+        })
+    }
+
+    /// `decode` sets its flag if its error is the caller's, which no other engine could make good.
+    fn with_decoder(
+        self,
+        decode: impl FnOnce(
+            &VideoDecoder,
+            Option<&mut dyn Backend>,
+            &mut bool,
+            &mut dyn FnMut(f64),
+        ) -> host::Result<()>,
+    ) -> host::Result<()> {
         let missing = || host::Error::Invalid("the job has no decoder".into());
         let (decoder, engine) = (self.decoder.ok_or_else(missing)?, self.engine());
         let (mut backend, mut is_callers) = (decoders::backend(self.executor)?, false);
-        let outcome = decoder.decode(
+        let outcome = decode(
+            decoder,
             backend.as_deref_mut().map(|backend| backend as _),
-            self.latent,
-            self.monitor,
-            &mut |frame| on_frame(frame).inspect_err(|_| is_callers = true),
+            &mut is_callers,
             &mut |share| self.observer.decode_progress(self.video, share),
         );
         let (Err(error), Some(backend), false) = (&outcome, backend, is_callers) else {

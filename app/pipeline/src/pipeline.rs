@@ -3,7 +3,7 @@
 use std::{
     ops::Range,
     os::unix::net::UnixStream,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use heterovdiff_layout::PassInputs;
@@ -54,6 +54,9 @@ pub struct Report {
     /// The [cut](Denoised::cut) that made each of `undecoded`, in the same order.
     #[doc(hidden)]
     pub undecoded_cuts: Vec<usize>,
+    /// The time of the stream's kernels on a GPU in this process, by its own clock.
+    #[doc(hidden)]
+    pub gpu_kernel_seconds: Option<f64>,
 }
 
 impl Pipeline {
@@ -142,7 +145,10 @@ impl Pipeline {
             extent: job.extent(&self.model),
             job,
             videos,
+            prepared: Mutex::default(),
         };
+        let gpu = self.engines.gpu.clone().filter(|_| setup.uses(Engine::Gpu));
+        let kernel_seconds = || gpu.as_ref().map(host::gpu::Gpu::kernel_seconds);
         let allocator = self.engines.allocator();
         let Engines {
             opened,
@@ -191,7 +197,7 @@ impl Pipeline {
             (fixed, _) => (fixed.unwrap_or(setup.only(Engine::Npu)), None),
         };
         let mut workers: Vec<_> = workers.iter_mut().map(|w| w as &mut dyn Worker).collect();
-        let count = videos.count();
+        let (count, before) = (videos.count(), kernel_seconds());
         let outcome = stream::run(
             &trajectory,
             count,
@@ -218,6 +224,7 @@ impl Pipeline {
             }),
             undecoded,
             undecoded_cuts: outcome.undecoded_cuts,
+            gpu_kernel_seconds: kernel_seconds().zip(before).map(|(now, then)| now - then),
         })
     }
 

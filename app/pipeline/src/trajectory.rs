@@ -1,17 +1,70 @@
 //! A job's videos and Wan's sampler, in the form that the stream runs.
 
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
 use heterovdiff_layout::PassInputs;
 
-use crate::host::stream::{Extent, Trajectory};
+use crate::host::stream::{Background, Extent, Trajectory};
 use crate::host::{Error, Result};
 use crate::wan::sampler::{Euler, Prompt};
 use crate::{Job, Videos};
+
+/// The next video, and the one that each engine has: the second engine needs the prompt too.
+const PREPARED_VIDEOS: usize = 3;
+
+/// A video's inputs, made ahead. Whoever needs them while they are being made waits for the lock.
+#[derive(Default)]
+pub(crate) struct Prepared {
+    noise: Option<Vec<f32>>,
+    prompt: Option<Prompt>,
+}
 
 pub(crate) struct JobTrajectory<'a> {
     pub(crate) sampler: Euler<'a>,
     pub(crate) extent: Extent,
     pub(crate) job: &'a Job<'a>,
     pub(crate) videos: &'a dyn Videos,
+    pub(crate) prepared: Mutex<BTreeMap<usize, Arc<Mutex<Prepared>>>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl JobTrajectory<'_> {
+    fn ready<T>(&self, video: usize, part: fn(&mut Prepared) -> Option<T>) -> Option<T> {
+        let inputs = Arc::clone(lock(&self.prepared).get(&video)?);
+        part(&mut lock(&inputs))
+    }
+
+    /// The prompt as each expert reads it.
+    fn projected_prompt(&self, video: usize) -> Option<Prompt> {
+        let mut prompt = self.videos.prompt(video).ok()?.into();
+        for pass in 0..self.extent.passes {
+            self.sampler.inputs(pass, &mut prompt).ok()?;
+        }
+        Some(prompt)
+    }
+}
+
+impl Background for JobTrajectory<'_> {
+    fn prepare(&self, video: usize) {
+        let (inputs, mut prepared) = (Arc::<Mutex<Prepared>>::default(), lock(&self.prepared));
+        let mut made = lock(&inputs);
+        prepared.insert(video, Arc::clone(&inputs));
+        if prepared.len() > PREPARED_VIDEOS {
+            prepared.pop_first();
+        }
+        drop(prepared);
+        // The engine's thread will meet any error again, and name its place.
+        made.noise = self.videos.noise(video).ok();
+        made.prompt = self.projected_prompt(video);
+    }
+
+    fn complete(&self, video: usize) -> Result<()> {
+        self.videos.complete(video)
+    }
 }
 
 impl Trajectory for JobTrajectory<'_> {
@@ -22,7 +75,9 @@ impl Trajectory for JobTrajectory<'_> {
     }
 
     fn start(&self, video: usize, state: &mut [f32]) -> Result<()> {
-        let (noise, needed) = (self.videos.noise(video)?, self.job.clip.latent_len());
+        let ready = self.ready(video, |inputs| inputs.noise.take());
+        let noise = ready.map_or_else(|| self.videos.noise(video), Ok)?;
+        let needed = self.job.clip.latent_len();
         if noise.len() != needed {
             let found = noise.len();
             return Err(Error::Invalid(format!(
@@ -45,7 +100,10 @@ impl Trajectory for JobTrajectory<'_> {
     ) -> Result<PassInputs<'b>> {
         let prompt = match cache {
             Some(known) => known,
-            None => cache.insert(self.videos.prompt(video)?.into()),
+            None => cache.insert(match self.ready(video, |inputs| inputs.prompt.clone()) {
+                Some(ready) => ready,
+                None => self.videos.prompt(video)?.into(),
+            }),
         };
         self.sampler.inputs(pass, prompt).map_err(Error::caller)
     }
@@ -53,5 +111,9 @@ impl Trajectory for JobTrajectory<'_> {
     fn update(&self, pass: usize, hidden: &[f32], state: &mut [f32]) -> Result<()> {
         let updated = self.sampler.update(pass, hidden, state);
         updated.map_err(Error::caller)
+    }
+
+    fn background(&self) -> Option<&dyn Background> {
+        self.videos.works_in_background().then_some(self)
     }
 }

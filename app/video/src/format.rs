@@ -2,6 +2,7 @@
 
 use std::{io, path::Path};
 
+use crate::colour::{self, Matrix};
 use crate::{Result, refuse, writing};
 
 /// The size and rate of a video.
@@ -53,6 +54,29 @@ impl Format {
             Some("") => Ok(Self::PngFolder),
             _ => refuse("the name must end in .mp4, .y4m or .safetensors, or in / for PNG frames"),
         })
+    }
+
+    /// A frame in the form from which this format is written.
+    pub(crate) fn pack(self, frame: &[f32], spec: Spec) -> Vec<u8> {
+        match self {
+            Self::Mp4 => Matrix::BT709.yuv420(frame, spec),
+            // The header cannot name a matrix, and readers assume this one.
+            Self::Y4m => Matrix::BT601.yuv420(frame, spec),
+            Self::PngFolder => colour::rgb8(frame),
+            Self::Safetensors => {
+                let values = frame.iter().map(|v| v.clamp(-1.0, 1.0).to_le_bytes());
+                Vec::from_iter(values).into_flattened()
+            }
+        }
+    }
+
+    /// The bytes that [`pack`](Self::pack) gives.
+    pub(crate) fn packed_len(self, spec: Spec) -> usize {
+        match self {
+            Self::Mp4 | Self::Y4m => 3 * spec.pixels() / 2,
+            Self::PngFolder => 3 * spec.pixels(),
+            Self::Safetensors => 3 * spec.pixels() * size_of::<f32>(),
+        }
     }
 
     pub(crate) fn check(self, spec: Spec) -> io::Result<()> {

@@ -73,9 +73,9 @@ impl PngFolder {
 }
 
 impl Sink for PngFolder {
-    fn push(&mut self, index: usize, frame: &[f32]) -> io::Result<()> {
+    fn push(&mut self, index: usize, frame: Vec<u8>) -> io::Result<()> {
         let Spec { width, height, .. } = self.spec;
-        let bytes = pictures::encode(width, height, frame, self.recipe.as_deref())?;
+        let bytes = pictures::encode(width, height, &frame, self.recipe.as_deref())?;
         self.frames.add(&frame_name(index), &bytes[..])
     }
 

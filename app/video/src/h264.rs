@@ -15,7 +15,6 @@ use openh264::{
 use crate::{
     Sink, Spec, StagedFile,
     boxes::{io_error, put_index_first},
-    colour::Matrix,
 };
 
 /// Close to what the eye cannot tell from the source: a clip is short, and took minutes to make.
@@ -123,11 +122,12 @@ fn track(spec: Spec, first_frame: &[Vec<u8>]) -> io::Result<TrackConfig> {
 }
 
 impl Sink for Mp4 {
-    fn push(&mut self, index: usize, frame: &[f32]) -> io::Result<()> {
+    fn push(&mut self, index: usize, frame: Vec<u8>) -> io::Result<()> {
         let (width, height) = (self.spec.width, self.spec.height);
-        let [luma, blue, red] = Matrix::BT709.yuv420(frame, self.spec);
+        let (luma, chroma) = frame.split_at(width * height);
+        let (blue, red) = chroma.split_at(chroma.len() / 2);
         let strides = (width, width / 2, width / 2);
-        let picture = YUVSlices::new((&luma, &blue, &red), (width, height), strides);
+        let picture = YUVSlices::new((luma, blue, red), (width, height), strides);
         let (units, is_sync) = self.encode(&picture)?;
         if index == 0 {
             let track = track(self.spec, &units)?;

@@ -23,6 +23,7 @@ mod format;
 mod frames;
 mod h264;
 mod pictures;
+mod queue;
 mod recipe;
 mod tensor;
 mod writer;
@@ -92,8 +93,9 @@ fn writing<T>(path: &Path, work: impl FnOnce() -> io::Result<T>) -> Result<T> {
     })
 }
 
-/// One output format. Frames arrive checked, and exactly as many as the spec says.
+/// One output format. Frames arrive checked and [packed](Format::pack), and exactly as many as the
+/// spec says.
 trait Sink: Send {
-    fn push(&mut self, index: usize, frame: &[f32]) -> io::Result<()>;
+    fn push(&mut self, index: usize, frame: Vec<u8>) -> io::Result<()>;
     fn finish(self: Box<Self>) -> io::Result<()>;
 }

@@ -22,14 +22,15 @@ const END: &[u8] = b"\0\0\0\0IEND\xae\x42\x60\x82";
 /// If the size does not match, or the file cannot be written.
 pub fn write_png(path: &Path, width: usize, height: usize, picture: &[f32]) -> Result<()> {
     writing(path, || {
-        StagedFile::write_whole(path, &encode(width, height, picture, None)?)
+        let bytes = encode(width, height, &colour::rgb8(picture), None)?;
+        StagedFile::write_whole(path, &bytes)
     })
 }
 
 pub(crate) fn encode(
     width: usize,
     height: usize,
-    picture: &[f32],
+    rgb: &[u8],
     recipe: Option<&str>,
 ) -> io::Result<Vec<u8>> {
     let side = |pixels| u32::try_from(pixels).map_err(io::Error::other);
@@ -40,7 +41,7 @@ pub(crate) fn encode(
         encoder.add_itxt_chunk(recipe::KEY.into(), recipe.into())?;
     }
     let mut writer = encoder.write_header()?;
-    writer.write_image_data(&colour::rgb8(picture))?;
+    writer.write_image_data(rgb)?;
     writer.finish()?;
     Ok(bytes)
 }

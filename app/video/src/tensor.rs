@@ -38,16 +38,12 @@ impl Tensor {
 }
 
 impl Sink for Tensor {
-    fn push(&mut self, index: usize, frame: &[f32]) -> io::Result<()> {
-        for (channel, plane) in frame.chunks(self.spec.pixels()).enumerate() {
+    fn push(&mut self, index: usize, frame: Vec<u8>) -> io::Result<()> {
+        for (channel, plane) in frame.chunks(frame.len() / 3).enumerate() {
             let planes_before = (channel * self.spec.frames + index) as u64;
             let start = self.data_start + planes_before * plane_bytes(self.spec);
-            let bytes: Vec<_> = plane
-                .iter()
-                .map(|value| value.clamp(-1.0, 1.0).to_le_bytes())
-                .collect();
             self.file.seek(SeekFrom::Start(start))?;
-            self.file.write_all(bytes.as_flattened())?;
+            self.file.write_all(plane)?;
         }
         Ok(())
     }

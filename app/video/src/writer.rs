@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    Format, Result, Sink, Spec, StagedFile, frames::PngFolder, h264::Mp4, recipe, refuse,
-    tensor::Tensor, writing, y4m::Y4m,
+    Format, Result, Sink, Spec, StagedFile, frames::PngFolder, h264::Mp4, queue::Queue, recipe,
+    refuse, tensor::Tensor, writing, y4m::Y4m,
 };
 
 /// A video being written. Dropping it before [`finish`](Self::finish) leaves nothing behind.
 pub struct VideoWriter {
     path: PathBuf,
+    format: Format,
     spec: Spec,
     written: usize,
     sink: Box<dyn Sink>,
@@ -54,10 +55,21 @@ impl VideoWriter {
         })?;
         Ok(Self {
             path: path.into(),
+            format,
             spec,
             written: 0,
             sink,
         })
+    }
+
+    /// Leaves encoding and writing to a new thread, for which up to `bytes` of frames may wait. An
+    /// error of that thread comes from a later call.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn queued(self, bytes: usize) -> Self {
+        let frames = (bytes / self.format.packed_len(self.spec)).min(self.spec.frames);
+        let sink = Queue::before(self.sink, frames);
+        Self { sink, ..self }
     }
 
     /// Appends a frame: planar RGB, `[3][height][width]`. Values are clamped to `[-1, 1]`.
@@ -72,10 +84,11 @@ impl VideoWriter {
             } else if frame.len() != expected {
                 let found = frame.len();
                 refuse(format!("frame {index} has {found} values, not {expected}"))
-            } else if !frame.iter().all(|value| value.is_finite()) {
+            } else if !frame.iter().fold(true, |all, v| all & v.is_finite()) {
+                // That has no early exit, so that it is vectorised.
                 refuse(format!("a value in frame {index} is not finite"))
             } else {
-                self.sink.push(index, frame)
+                self.sink.push(index, self.format.pack(frame, self.spec))
             }
         })?;
         self.written += 1;

@@ -5,7 +5,7 @@ use std::{
     io::{self, BufRead, BufReader, Read, Write},
 };
 
-use crate::{Sink, Spec, StagedFile, colour::Matrix, recipe::damaged};
+use crate::{Sink, Spec, StagedFile, recipe::damaged};
 
 const MAGIC: &str = "YUV4MPEG2 ";
 const FRAME: &[u8] = b"FRAME\n";
@@ -16,7 +16,6 @@ const MAX_RECIPE_BYTES: usize = 22;
 
 pub(crate) struct Y4m {
     file: StagedFile,
-    spec: Spec,
 }
 
 impl Y4m {
@@ -31,7 +30,7 @@ impl Y4m {
             file,
             "{MAGIC}W{width} H{height} F{fps}:1 Ip A1:1 C420jpeg XCOLORRANGE=LIMITED{tag}"
         )?;
-        Ok(Self { file, spec })
+        Ok(Self { file })
     }
 }
 
@@ -59,11 +58,9 @@ pub(crate) fn read_recipe(file: &File) -> io::Result<Option<String>> {
 }
 
 impl Sink for Y4m {
-    fn push(&mut self, _index: usize, frame: &[f32]) -> io::Result<()> {
+    fn push(&mut self, _index: usize, frame: Vec<u8>) -> io::Result<()> {
         self.file.write_all(FRAME)?;
-        // The header cannot name a matrix, and readers assume this one.
-        let planes = Matrix::BT601.yuv420(frame, self.spec);
-        self.file.write_all(&planes.concat())
+        self.file.write_all(&frame)
     }
 
     fn finish(self: Box<Self>) -> io::Result<()> {

@@ -4,14 +4,44 @@ use crate::clip::{LATENT_CHANNELS, PATCH_VALUES};
 use crate::config::{self, Config};
 use crate::error::{check_finite, check_len};
 use crate::files::Tensors;
-use crate::{Clip, Model, Result, Step, math};
+use crate::math::{self, Mat, MatMut};
+use crate::{Clip, Model, Result, Step};
 
-/// Tokens that the head normalises at a time.
+/// Tokens that one thread takes through the head at a time. The last band's size sets its bits.
 const HEAD_BAND: usize = 1024;
 
 struct Linear {
     weights: Vec<f32>,
+    /// `[inputs][outputs]`, which is quicker for a product to pack.
+    transposed: Vec<f32>,
     bias: Vec<f32>,
+}
+
+impl Linear {
+    fn new(weights: Vec<f32>, bias: Vec<f32>) -> Self {
+        let inputs = weights.len() / bias.len();
+        let columns = (0..inputs).flat_map(|input| weights[input..].iter().step_by(inputs));
+        Self {
+            transposed: columns.copied().collect(),
+            weights,
+            bias,
+        }
+    }
+
+    /// Adds the product of the rows of `x` to `y`, without the bias.
+    fn add_product(&self, y: &mut [f32], x: &[f32]) {
+        let (outputs, inputs) = (self.bias.len(), self.weights.len() / self.bias.len());
+        let rows = y.len() / outputs;
+        if rows <= math::FEW_ROWS {
+            // Their kernel, and so their bits, depend on the layout.
+            return math::add_product(y, x, &self.weights, inputs);
+        }
+        let (x, weights) = (
+            Mat::new(x, rows, inputs),
+            Mat::new(&self.transposed, inputs, outputs),
+        );
+        math::matmul(MatMut::new(y, rows, outputs), x, weights, true);
+    }
 }
 
 /// The small layers that every pass needs, kept in memory.
@@ -26,10 +56,8 @@ impl PatchLayers {
     pub(crate) fn read(config: &Config, tensors: &Tensors) -> Result<Self> {
         let whole = |name: &str| tensors.read(name, tensors.shape(name)?);
         let linear = |layer: &str| -> Result<Linear> {
-            Ok(Linear {
-                weights: whole(&format!("{layer}.weight"))?,
-                bias: whole(&format!("{layer}.bias"))?,
-            })
+            let part = |name| whole(&format!("{layer}.{name}"));
+            Ok(Linear::new(part("weight")?, part("bias")?))
         };
         let experts = config.experts().iter();
         let heads = experts.map(|&expert| linear(config::head(expert)));
@@ -69,18 +97,20 @@ impl Model {
     pub fn embed_patches(&self, clip: Clip, latent: &[f32], hidden: &mut [f32]) -> Result<()> {
         self.check_buffers(clip, latent, hidden)?;
         check_finite("the latent", latent)?;
-        let mut patches = Vec::with_capacity(latent.len());
-        for position in clip.positions() {
-            for channel in 0..LATENT_CHANNELS {
-                patches.extend(patch_offsets(clip, position, channel).map(|at| latent[at]));
+        let layer @ Linear { bias, .. } = &self.patches.embedding;
+        let (dim, band) = (bias.len(), math::cached_rows(clip.tokens()));
+        let positions = Vec::from_iter(clip.positions());
+        math::try_for_each_chunk(hidden, band * dim, |index, rows| {
+            let mut patches = Vec::with_capacity(band * PATCH_VALUES);
+            for (row, &position) in rows.chunks_mut(dim).zip(&positions[index * band..]) {
+                row.copy_from_slice(bias);
+                for channel in 0..LATENT_CHANNELS {
+                    patches.extend(patch_offsets(clip, position, channel).map(|at| latent[at]));
+                }
             }
-        }
-        let Linear { weights, bias } = &self.patches.embedding;
-        hidden
-            .chunks_mut(bias.len())
-            .for_each(|row| row.copy_from_slice(bias));
-        math::add_product(hidden, &patches, weights, PATCH_VALUES);
-        check_finite("the patch embedding", hidden)
+            layer.add_product(rows, &patches);
+            check_finite("the patch embedding", rows)
+        })
     }
 
     /// Ends a pass: adds `scale` times the velocity that `hidden` predicts to `target`, which has
@@ -107,19 +137,27 @@ impl Model {
         let mut modulation = step.embedding.repeat(2);
         math::add(&mut modulation, &self.patches.table);
         let (norm_shift, norm_scale) = modulation.split_at(dim);
-        let Linear { weights, bias } = &self.patches.heads[step.expert as usize];
-        let mut positions = clip.positions();
-        for band in hidden.chunks(HEAD_BAND * dim) {
-            let normed = math::modulated_norm(band, norm_shift, norm_scale, self.config.eps);
-            let velocity = math::linear(&normed, weights, bias);
-            check_finite("the output of the last block or of the head", &velocity)?;
-            // Unlike a patch's inputs, its outputs have the channel fastest.
-            for (patch, position) in velocity.chunks(PATCH_VALUES).zip(&mut positions) {
-                for channel in 0..LATENT_CHANNELS {
-                    let offsets = patch_offsets(clip, position, channel);
-                    for (corner, at) in offsets.into_iter().enumerate() {
-                        target[at] += scale * patch[corner * LATENT_CHANNELS + channel];
-                    }
+        let layer @ Linear { bias, .. } = &self.patches.heads[step.expert as usize];
+        let mut velocity = bias.repeat(clip.tokens());
+        math::try_for_each_chunk(&mut velocity, HEAD_BAND * PATCH_VALUES, |index, patches| {
+            let tokens = patches.len() / PATCH_VALUES;
+            let (band, rows) = (
+                &hidden[index * HEAD_BAND * dim..],
+                math::cached_rows(tokens),
+            );
+            let band = band[..tokens * dim].chunks(rows * dim);
+            for (patches, rows) in patches.chunks_mut(rows * PATCH_VALUES).zip(band) {
+                let normed = math::modulated_norm(rows, norm_shift, norm_scale, self.config.eps);
+                layer.add_product(patches, &normed);
+            }
+            check_finite("the output of the last block or of the head", patches)
+        })?;
+        // Unlike a patch's inputs, its outputs have the channel fastest.
+        for (patch, position) in velocity.chunks(PATCH_VALUES).zip(clip.positions()) {
+            for channel in 0..LATENT_CHANNELS {
+                let offsets = patch_offsets(clip, position, channel);
+                for (corner, at) in offsets.into_iter().enumerate() {
+                    target[at] += scale * patch[corner * LATENT_CHANNELS + channel];
                 }
             }
         }

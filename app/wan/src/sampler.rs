@@ -11,6 +11,7 @@ use heterovdiff_layout::{Expert, PassInputs};
 use crate::{Clip, Embeddings, Model, ProjectedContext, Result, Schedule, Step};
 
 /// One video's prompt, and its projection by each expert that has needed it so far.
+#[derive(Clone)]
 pub struct Prompt(Embeddings, HashMap<Expert, ProjectedContext>);
 
 impl From<Embeddings> for Prompt {

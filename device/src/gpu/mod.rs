@@ -137,6 +137,13 @@ impl Gpu {
         self.lock().views.copied_bytes
     }
 
+    /// The time of all its kernels so far, by device events.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn kernel_seconds(&self) -> f64 {
+        self.lock().launcher.usage().busy.as_secs_f64()
+    }
+
     /// Waits until no one else uses the device, and for any work that a cancel left on it.
     #[doc(hidden)]
     pub fn session(&self) -> MutexGuard<'_, Session> {

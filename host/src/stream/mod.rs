@@ -22,4 +22,6 @@ pub use record::{Failure, Record, Span, Stage, VideoRecord};
 pub use run::{Observer, Outcome, Stop, run};
 pub use scheduler::Schedule;
 pub use simulate::{simulate, simulate_slowed};
+#[doc(hidden)]
+pub use trajectory::Background;
 pub use trajectory::{Carrier, Extent, Trajectory, Worker};

@@ -13,7 +13,7 @@ const ENOUGH_CALLS: usize = 5;
 
 /// Times a block of each expert on both engines at once, with the inputs of video 0, and
 /// [`Worker::time_decode`] on one at a time, as a stream would run it. An engine that has to wait
-/// for the other keeps running blocks.
+/// for the other keeps running blocks. A block's time has its share of the CPU's work in a pass.
 ///
 /// # Errors
 /// The first of either engine, or if a thread cannot start.
@@ -104,7 +104,19 @@ impl<T: Trajectory> Probe<'_, T> {
         while samples.len() < ENOUGH_CALLS && samples.iter().sum::<f64>() < ENOUGH_SECONDS {
             samples.push(self.time_block(pass)?);
         }
-        Ok(median(&samples).max(1e-9))
+        let share = self.time_around_blocks(pass)? / self.trajectory.extent().stack as f64;
+        Ok((median(&samples) + share).max(1e-9))
+    }
+
+    /// The CPU's work after and before the blocks of a pass, which the engine waits for.
+    fn time_around_blocks(&self, pass: usize) -> Result<f64> {
+        let Carrier { hidden, state } = &self.buffer;
+        let (mut state, started) = (state.read()?.floats().to_vec(), Instant::now());
+        let mut hidden = hidden.write()?;
+        self.trajectory
+            .update(pass, hidden.floats_mut(), &mut state)?;
+        self.trajectory.embed(pass, &state, hidden.floats_mut())?;
+        Ok(started.elapsed().as_secs_f64())
     }
 
     fn time_block(&mut self, pass: usize) -> Result<f64> {

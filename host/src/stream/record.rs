@@ -57,9 +57,19 @@ pub struct VideoRecord {
     pub video: usize,
     /// The stages that made it, in order; the last is the decode.
     pub spans: Vec<Span>,
+    /// From the end of the decode until the result was whole. No engine waited for that.
+    pub(super) completing: f64,
 }
 
 impl VideoRecord {
+    pub(super) fn new(video: usize, spans: Vec<Span>) -> Self {
+        Self {
+            video,
+            spans,
+            completing: 0.0,
+        }
+    }
+
     /// The block executions that the GPU ran. Running at this cut makes the same latent.
     #[must_use]
     pub fn cut(&self) -> usize {
@@ -80,10 +90,10 @@ impl VideoRecord {
     /// When it was finished.
     #[must_use]
     pub fn end(&self) -> f64 {
-        self.spans.last().map_or(0.0, |span| span.end)
+        self.spans.last().map_or(0.0, |span| span.end) + self.completing
     }
 
-    /// The time from its first block to its last frame.
+    /// The time from its first block until it was finished.
     #[must_use]
     pub fn latency(&self) -> f64 {
         self.end() - self.spans.first().map_or(0.0, |span| span.start)

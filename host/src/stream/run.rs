@@ -1,6 +1,6 @@
-//! The scheduler on the real clock, with a thread per engine.
+//! The scheduler on the real clock, with a thread per engine and one for background work.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -8,7 +8,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::scheduler::{BUFFERS, Next, Scheduler, Task};
-use super::{Carrier, Failure, Record, Schedule, Stage, Trajectory, Worker};
+use super::{
+    Background, Carrier, Failure, Record, Schedule, Stage, Trajectory, VideoRecord, Worker,
+};
 use crate::{Allocator, Engine, Error, Monitor, Result};
 
 /// Hears of a stream's progress, from every engine's thread, and can stop it.
@@ -88,6 +90,7 @@ pub fn run<T: Trajectory>(
         trajectory,
         allocator,
         observer,
+        videos,
         started: Instant::now(),
         stopping: AtomicBool::new(false),
         changed: Condvar::new(),
@@ -95,28 +98,44 @@ pub fn run<T: Trajectory>(
             scheduler,
             buffers: Default::default(),
             denoised: BTreeMap::new(),
+            decoded: VecDeque::new(),
+            upcoming: None,
+            serving: 0,
+            finished: Record::default(),
             stop: None,
         }),
     };
     thread::scope(|scope| {
         // No thread takes work until all have started.
-        let _gate = stream.lock();
+        let (stream, mut gate) = (&stream, stream.lock());
         let started = workers.iter_mut().try_for_each(|worker| {
             let serve = || stream.serve(*worker);
-            thread::Builder::new().spawn_scoped(scope, serve).map(drop)
+            let thread = thread::Builder::new().spawn_scoped(scope, serve);
+            thread.map(|_| gate.serving += 1)
+        });
+        let started = started.and_then(|()| {
+            let Some(work) = trajectory.background() else {
+                return Ok(());
+            };
+            let help = move || stream.help(work);
+            thread::Builder::new().spawn_scoped(scope, help).map(drop)
         });
         stream.stopping.store(started.is_err(), Relaxed);
         started.map_err(|cause| Error::system("start a thread", cause))
     })?;
     let shared = stream.shared.into_inner();
     let shared = shared.unwrap_or_else(PoisonError::into_inner);
-    let cuts = shared.denoised.keys().map(|&v| shared.scheduler.cut(v));
-    let (undecoded_cuts, denoised) = (cuts.collect(), shared.denoised.into_iter());
+    let denoised = shared.denoised.iter();
     Ok(Outcome {
-        undecoded_cuts,
-        record: shared.scheduler.record,
+        undecoded_cuts: denoised.clone().map(|(_, &(cut, _))| cut).collect(),
+        undecoded: denoised
+            .map(|(&v, (_, state))| (v, state.to_vec()))
+            .collect(),
+        record: Record {
+            failures: shared.scheduler.record.failures,
+            ..shared.finished
+        },
         stop: shared.stop,
-        undecoded: denoised.map(|(v, state)| (v, state.to_vec())).collect(),
     })
 }
 
@@ -124,8 +143,17 @@ struct Shared {
     scheduler: Scheduler,
     /// Allocated on first use, since one engine alone needs only one.
     buffers: [Option<Carrier>; BUFFERS],
-    /// Final states leave their hand-off buffer, so that the next video can have it.
-    denoised: BTreeMap<usize, Arc<[f32]>>,
+    /// The cut and the final state of each video, until it is finished. States leave their hand-off
+    /// buffer, so that the next video can have it.
+    denoised: BTreeMap<usize, (usize, Arc<[f32]>)>,
+    /// Videos that the background has yet to complete. It is at work on the first.
+    decoded: VecDeque<VideoRecord>,
+    /// The video that it should prepare.
+    upcoming: Option<usize>,
+    /// Engines whose threads have not ended.
+    serving: usize,
+    /// The scheduler's record, less the videos that are not whole.
+    finished: Record,
     stop: Option<Stop>,
 }
 
@@ -133,6 +161,7 @@ struct Running<'a, T> {
     trajectory: &'a T,
     allocator: &'a dyn Allocator,
     observer: &'a dyn Observer,
+    videos: usize,
     started: Instant,
     stopping: AtomicBool,
     changed: Condvar,
@@ -156,8 +185,7 @@ impl<T: Trajectory> Running<'_, T> {
             let engine = worker.executor().engine();
             while let Some(task) = self.next_task(engine) {
                 let watch = last.insert(Watch {
-                    observer: self.observer,
-                    stopping: &self.stopping,
+                    stream: self,
                     engine,
                     video: task.video,
                     next_block: match &task.stage {
@@ -174,11 +202,73 @@ impl<T: Trajectory> Running<'_, T> {
             let (video, block) = last.map_or((0, None), |watch| (watch.video, watch.next_block));
             let extent = self.trajectory.extent();
             let pass = block.map(|next| (next.into_inner() / extent.stack).min(extent.passes - 1));
-            // The first cause is the one to report; the other thread's is only `Cancelled`.
-            self.lock().stop.get_or_insert(Stop { video, pass, error });
-            self.stopping.store(true, Relaxed);
-            self.changed.notify_all();
+            self.halt(Stop { video, pass, error });
         }
+        self.lock().serving -= 1;
+        self.changed.notify_all();
+    }
+
+    /// The background's thread. It outlasts the engines', so that a stop loses no decoded video.
+    fn help(&self, work: &dyn Background) {
+        loop {
+            let mut shared = self.wait_until(|shared| {
+                !shared.decoded.is_empty() || shared.upcoming.is_some() || shared.serving == 0
+            });
+            if let Some(made) = shared.decoded.front().cloned() {
+                drop(shared);
+                self.complete(work, made);
+            } else if let Some(video) = shared.upcoming.take().filter(|_| shared.serving > 0) {
+                drop(shared);
+                // The engine's thread will meet the same fault, and name its place.
+                let _ = catch_unwind(AssertUnwindSafe(|| work.prepare(video)));
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn complete(&self, work: &dyn Background, mut made: VideoRecord) {
+        let video = made.video;
+        let completed = catch_unwind(AssertUnwindSafe(|| {
+            work.complete(video)?;
+            made.completing = self.now() - made.end();
+            self.publish(&mut self.lock(), made);
+            Ok(())
+        }));
+        if let Err(error) = completed.unwrap_or_else(|panic| Err(Error::panicked(&*panic))) {
+            let pass = None;
+            self.halt(Stop { video, pass, error });
+        }
+        self.lock().decoded.pop_front();
+        self.changed.notify_all();
+    }
+
+    fn publish(&self, shared: &mut Shared, made: VideoRecord) {
+        shared.denoised.remove(&made.video);
+        let (finished, failures) = (&mut shared.finished, &shared.scheduler.record.failures);
+        (finished.failures).extend_from_slice(&failures[finished.failures.len()..]);
+        finished.videos.push(made);
+        self.observer.video_done(finished);
+    }
+
+    /// The first cause is the one to report, but a request to stop must not hide a failed write.
+    fn halt(&self, stop: Stop) {
+        let first = &mut self.lock().stop;
+        let is_cancel = |stop: &Stop| matches!(stop.error, Error::Cancelled);
+        let is_write = stop.pass.is_none() && matches!(stop.error, Error::Caller(_));
+        if first
+            .as_ref()
+            .is_none_or(|first| is_cancel(first) && is_write)
+        {
+            *first = Some(stop);
+        }
+        self.stopping.store(true, Relaxed);
+        self.changed.notify_all();
+    }
+
+    fn wait_until(&self, holds: impl Fn(&Shared) -> bool) -> MutexGuard<'_, Shared> {
+        let shared = self.changed.wait_while(self.lock(), |now| !holds(now));
+        shared.unwrap_or_else(PoisonError::into_inner)
     }
 
     fn next_task(&self, engine: Engine) -> Option<Task> {
@@ -202,14 +292,14 @@ impl<T: Trajectory> Running<'_, T> {
         None
     }
 
-    fn perform(&self, worker: &mut dyn Worker, task: &Task, watch: &Watch<'_>) -> Result<()> {
+    fn perform(&self, worker: &mut dyn Worker, task: &Task, watch: &Watch<'_, T>) -> Result<()> {
         let Stage::Blocks(blocks) = &task.stage else {
-            let state = Arc::clone(&self.lock().denoised[&task.video]);
-            let cut = self.lock().scheduler.cut(task.video);
+            // A slow disk holds up the decoder, so that frames cannot pile up.
+            let shared = self.wait_until(|shared| shared.decoded.is_empty());
+            let (cut, state) = shared.denoised[&task.video].clone();
+            drop(shared);
             watch.check()?;
-            worker.decode_of_cut(task.video, cut, &state, watch)?;
-            self.lock().denoised.remove(&task.video);
-            return Ok(());
+            return worker.decode_of_cut(task.video, cut, &state, watch);
         };
         // Only success puts it back: an engine that was given up on may yet wake and write to it.
         let (buffer, extent) = (
@@ -221,7 +311,11 @@ impl<T: Trajectory> Running<'_, T> {
         buffer.advance(self.trajectory, executor, task.video, blocks.clone(), watch)?;
         if blocks.end == extent.blocks() {
             let state = buffer.state.read()?.floats().into();
-            self.lock().denoised.insert(task.video, state);
+            let shared = &mut *self.lock();
+            // The scheduler does not yet count this task.
+            let own = blocks.len() * usize::from(watch.engine == Engine::Gpu);
+            let cut = shared.scheduler.cut(task.video) + own;
+            shared.denoised.insert(task.video, (cut, state));
         }
         self.lock().buffers[task.buffer] = Some(buffer);
         Ok(())
@@ -229,7 +323,8 @@ impl<T: Trajectory> Running<'_, T> {
 
     /// Passes on an error that no other engine can make good.
     fn conclude(&self, task: &Task, engine: Engine, result: Result<()>) -> Result<()> {
-        let (scheduler, now) = (&mut self.lock().scheduler, self.now());
+        let (shared, now) = (&mut *self.lock(), self.now());
+        let scheduler = &mut shared.scheduler;
         if let Err(error) = result {
             let is_lost = match error {
                 _ if self.stopping.load(Relaxed) => return Err(error),
@@ -243,8 +338,11 @@ impl<T: Trajectory> Running<'_, T> {
             }
             let failures = &scheduler.record.failures;
             self.observer.engine_failed(&failures[failures.len() - 1]);
-        } else if scheduler.finish(engine, now).is_some() {
-            self.observer.video_done(&scheduler.record);
+        } else if let Some(made) = scheduler.finish(engine, now).cloned() {
+            match self.trajectory.background() {
+                Some(_) => shared.decoded.push_back(made),
+                None => self.publish(shared, made),
+            }
         }
         self.changed.notify_all();
         Ok(())
@@ -252,25 +350,30 @@ impl<T: Trajectory> Running<'_, T> {
 }
 
 /// The observer, as one task's executor sees it.
-struct Watch<'a> {
-    observer: &'a dyn Observer,
-    stopping: &'a AtomicBool,
+struct Watch<'a, T> {
+    stream: &'a Running<'a, T>,
     engine: Engine,
     video: usize,
     /// `None` in the decoder.
     next_block: Option<AtomicUsize>,
 }
 
-impl Monitor for Watch<'_> {
+impl<T: Trajectory> Monitor for Watch<'_, T> {
     fn block_done(&self, _in_stack: usize) {
         let block = self
             .next_block
             .as_ref()
             .map_or(0, |n| n.fetch_add(1, Relaxed));
-        self.observer.block_done(self.engine, self.video, block);
+        let (stream, next) = (self.stream, self.video + 1);
+        stream.observer.block_done(self.engine, self.video, block);
+        // No sooner, or it would take cores from the work that this video's first block waits for.
+        if block == 0 && next < stream.videos && stream.trajectory.background().is_some() {
+            stream.lock().upcoming = Some(next);
+            stream.changed.notify_all();
+        }
     }
 
     fn is_cancelled(&self) -> bool {
-        self.stopping.load(Relaxed) || self.observer.is_cancelled()
+        self.stream.stopping.load(Relaxed) || self.stream.observer.is_cancelled()
     }
 }

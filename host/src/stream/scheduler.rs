@@ -311,7 +311,7 @@ impl Scheduler {
         let video = self.unstarted.next().ok_or(None)?;
         let spans = Vec::new();
         self.jobs.push(Job {
-            record: VideoRecord { video, spans },
+            record: VideoRecord::new(video, spans),
             route,
             running_since: None,
             buffer,

@@ -65,6 +65,23 @@ pub trait Trajectory: Sync {
     /// # Errors
     /// See [`start`](Self::start).
     fn update(&self, pass: usize, hidden: &[f32], state: &mut [f32]) -> Result<()>;
+
+    /// Its work that no engine need wait for. A stream gives that a thread.
+    #[doc(hidden)]
+    fn background(&self) -> Option<&dyn Background> {
+        None
+    }
+}
+
+/// The CPU's work before and after a video, done while the engines run other videos.
+#[doc(hidden)]
+pub trait Background: Sync {
+    /// Gets the inputs of `video` ready. The stream does not wait for this, and may leave it out.
+    fn prepare(&self, video: usize);
+
+    /// Ends what a successful [`Worker::decode`] of `video` began, such as writing its file. Only
+    /// then is it finished. This is called even if the stream has stopped, and an error stops it.
+    fn complete(&self, video: usize) -> Result<()>;
 }
 
 /// One engine's side of a stream.

@@ -10,8 +10,8 @@ use std::{
 };
 
 use heterovdiff_host::{
-    Allocator, Engine, Error, Executor, Memfd, Monitor, Region, Result,
-    stream::{self, Extent, Observer, Outcome, Schedule, Trajectory, Worker},
+    Allocator, Engine, Error, Executor, Memfd, Monitor, Region, Result, Unwatched,
+    stream::{self, Background, Extent, Observer, Outcome, Schedule, Trajectory, Worker},
 };
 use heterovdiff_layout::{Context, Expert, PassInputs};
 
@@ -35,9 +35,9 @@ fn expected(video: usize, cut: usize) -> f32 {
     })
 }
 
-struct Sums;
+struct Sums<'a>(Option<&'a dyn Background>);
 
-impl Trajectory for Sums {
+impl Trajectory for Sums<'_> {
     type Cache = ();
 
     fn extent(&self) -> Extent {
@@ -70,6 +70,10 @@ impl Trajectory for Sums {
 
     fn update(&self, pass: usize, hidden: &[f32], state: &mut [f32]) -> Result<()> {
         self.embed(pass, hidden, state)
+    }
+
+    fn background(&self) -> Option<&dyn Background> {
+        self.0
     }
 }
 
@@ -159,7 +163,7 @@ fn run_in(heap: &dyn Allocator, hook: Hook<'_>, observer: &dyn Observer) -> Outc
         decode_on: Engine::Npu,
     };
     let outcome = stream::run(
-        &Sums,
+        &Sums(None),
         6,
         schedule,
         &mut [&mut gpu, &mut npu],
@@ -196,7 +200,7 @@ fn the_gpu_starts_the_next_video_while_the_npu_decodes() {
         }
         Ok(())
     };
-    let outcome = run(&hook, &heterovdiff_host::Unwatched);
+    let outcome = run(&hook, &Unwatched);
     assert!(outcome.stop.is_none() && outcome.record.videos.iter().map(|v| v.cut()).eq([5; 6]));
 }
 
@@ -207,7 +211,7 @@ fn a_failure_at_any_moment_is_made_good_by_the_other_engine() {
             true => Err(Error::engine(engine, "planted")),
             false => Ok(()),
         };
-        let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
+        let Outcome { record, stop, .. } = run(&hook, &Unwatched);
         assert!(stop.is_none(), "{failing} at {moment}");
         let failed = Vec::from_iter(record.failures.iter().map(|failure| failure.engine));
         assert_eq!((record.videos.len(), failed), (6, vec![failing]));
@@ -221,14 +225,14 @@ fn an_engine_that_wakes_and_writes_to_its_buffer_spoils_no_video() {
         (Engine::Gpu, 12) => Err(Error::engine(engine, "frozen")),
         _ => Ok(()),
     };
-    let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
+    let Outcome { record, stop, .. } = run(&hook, &Unwatched);
     assert!(stop.is_none() && record.videos.len() == 6 && record.failures.len() == 1);
 }
 
 #[test]
 fn a_stream_goes_on_when_the_heap_has_no_room_for_its_buffers() {
     let heap = crate::executors::FullHeap;
-    let outcome = run_in(&heap, &|_, _| Ok(()), &heterovdiff_host::Unwatched);
+    let outcome = run_in(&heap, &|_, _| Ok(()), &Unwatched);
     assert!(outcome.stop.is_none() && outcome.record.videos.len() == 6);
 }
 
@@ -238,7 +242,7 @@ fn when_both_engines_fail_the_latent_in_hand_is_returned() {
         (Engine::Gpu, 5..) | (Engine::Npu, 7..) => Err(Error::engine(engine, "planted")),
         _ => Ok(()),
     };
-    let outcome = run(&hook, &heterovdiff_host::Unwatched);
+    let outcome = run(&hook, &Unwatched);
     assert!(matches!(outcome.stop.unwrap().error, Error::Engine { .. }));
     assert_eq!(outcome.undecoded, [(0, vec![expected(0, 5)])]);
     assert_eq!(outcome.undecoded_cuts, [5]);
@@ -253,7 +257,7 @@ fn an_overflow_at_any_moment_moves_that_video_alone() {
             true => Err(Error::NotFinite { engine, block: 1 }),
             false => Ok(()),
         };
-        let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
+        let Outcome { record, stop, .. } = run(&hook, &Unwatched);
         assert!(stop.is_none() && record.videos.len() == 6, "{moment}");
         let [failure] = &record.failures[..] else {
             panic!("{:?}", record.failures);
@@ -276,7 +280,7 @@ fn a_video_that_overflows_on_both_engines_stops_the_stream_and_is_placed() {
         (Engine::Gpu, 5) | (Engine::Npu, 14) => Err(Error::NotFinite { engine, block: 1 }),
         _ => Ok(()),
     };
-    let Outcome { record, stop, .. } = run(&hook, &heterovdiff_host::Unwatched);
+    let Outcome { record, stop, .. } = run(&hook, &Unwatched);
     let stop = stop.unwrap();
     assert_eq!((record.videos.len(), record.failures.len()), (1, 2));
     assert_eq!((stop.video, stop.pass), (1, Some(1)));
@@ -290,7 +294,7 @@ fn the_latent_survives_a_panic_and_a_cancel_in_the_decoder() {
             (Engine::Npu, 7) => Err(Error::Cancelled),
             _ => Ok(()),
         };
-        let outcome = run(&hook, &heterovdiff_host::Unwatched);
+        let outcome = run(&hook, &Unwatched);
         let said = outcome.stop.unwrap().error.to_string();
         assert!(said.ends_with(if panics { "planted" } else { "cancelled" }));
         assert_eq!(outcome.undecoded, [(0, vec![expected(0, 5)])]);
@@ -303,4 +307,53 @@ fn cancelling_stops_each_engine_within_a_block() {
     let outcome = run(&|_, _| Ok(()), &observer);
     assert!(matches!(outcome.stop.unwrap().error, Error::Cancelled));
     assert!((30..=31).contains(&observer.0.into_inner()));
+}
+
+/// Completes videos as its function does.
+struct Writer<F>(F);
+
+impl<F: Fn(usize) -> Result<()> + Sync> Background for Writer<F> {
+    fn prepare(&self, _: usize) {}
+
+    fn complete(&self, video: usize) -> Result<()> {
+        self.0(video)
+    }
+}
+
+#[test]
+fn a_decoded_video_is_completed_after_a_cancel_and_keeps_its_latent_if_that_fails() {
+    for fails in [false, true] {
+        // Video 0 is completed only once the NPU has been cancelled in the blocks of video 1.
+        let meeting = Barrier::new(2);
+        let hook = |_, operation| {
+            if operation != EXTENT.blocks() + 2 {
+                return Ok(());
+            }
+            meeting.wait();
+            Err(Error::Cancelled)
+        };
+        let writer = Writer(|_| {
+            meeting.wait();
+            Error::unless(!fails, "the disk is full").map_err(Error::caller)
+        });
+        let (results, haunted, engine) = (Mutex::default(), Mutex::default(), Engine::Npu);
+        let mut npu = Adder {
+            engine,
+            operations: 0,
+            hook: &hook,
+            results: &results,
+            haunted: &haunted,
+        };
+        let (sums, decode_on) = (Sums(Some(&writer)), engine);
+        let schedule = Schedule::Only { engine, decode_on };
+        let outcome = stream::run(&sums, 3, schedule, &mut [&mut npu], &Memfd, &Unwatched).unwrap();
+        let stop = outcome.stop.unwrap();
+        let found = (outcome.record.videos.len(), stop.video, outcome.undecoded);
+        if fails {
+            assert_eq!(found, (0, 0, vec![(0, vec![expected(0, 0)])]));
+            assert_eq!(stop.error.to_string(), "the disk is full");
+        } else {
+            assert_eq!(found, (1, 1, vec![]));
+        }
+    }
 }

@@ -87,6 +87,34 @@ impl Format {
         }
     }
 
+    /// [`get`](Self::get) of each pixel of an RGB row, in loops that the compiler can vectorise. An
+    /// FP16 infinity or NaN becomes a number above [`largest`](Self::largest).
+    pub(crate) fn get_rgb(self, row: &[u8], channel: usize, pixels: &mut [f32]) {
+        let shape = [pixels.len(), 3];
+        match self {
+            Self::Float => {
+                for (x, pixel) in pixels.iter_mut().enumerate() {
+                    *pixel = self.get(row, shape, x, channel);
+                }
+            }
+            Self::Quantised => {
+                for (pixel, bytes) in pixels.iter_mut().zip(row.as_chunks::<8>().0) {
+                    *pixel = widen((u64::from_le_bytes(*bytes) >> (16 * channel)) as u16);
+                }
+            }
+            Self::HalfTiles => {
+                let columns = pixels.len().div_ceil(tile::SIDE);
+                let to_next_column = self.offset([2 * tile::SIDE, 3], 1, 0);
+                for (lane, run) in pixels.chunks_mut(columns).enumerate() {
+                    let first = self.offset(shape, lane * columns, channel);
+                    for (pixel, at) in run.iter_mut().zip(row[first..].chunks(to_next_column)) {
+                        *pixel = widen(u16::from_le_bytes([at[0], at[1]]));
+                    }
+                }
+            }
+        }
+    }
+
     /// Writes `channel` of pixel `x` to a value's row of `[width, channels]`.
     #[inline]
     pub fn set(self, row: &mut [u8], shape: [usize; 2], x: usize, channel: usize, value: f32) {
@@ -109,6 +137,40 @@ impl Format {
                 let (lane, column) = (x / columns, x % columns);
                 let tile = column * channels.div_ceil(tile::SIDE) + channel / tile::SIDE;
                 2 * (tile * 1024 + lane / 2 * 64 + channel % tile::SIDE * 2 + lane % 2)
+            }
+        }
+    }
+}
+
+/// A finite FP16 value, exactly and with no branch: its fields move to FP32's places, and a product
+/// makes up for the 112 by which the exponents' biases differ.
+#[inline]
+fn widen(bits: u16) -> f32 {
+    const REBIAS: f32 = (1_u128 << 112) as f32;
+    let bits = u32::from(bits);
+    f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * REBIAS
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::{vec, vec::Vec};
+
+    use super::Format;
+
+    #[test]
+    fn a_whole_row_reads_as_its_pixels_do_for_every_fp16_value() {
+        for (format, width) in [(Format::Quantised, 65_536), (Format::HalfTiles, 1000)] {
+            let halves = (0..format.value_row(width, 3) / 2).map(|at| (at / 4 + at % 4 * 7) as u16);
+            let row: Vec<u8> = halves.flat_map(u16::to_le_bytes).collect();
+            let mut pixels = vec![0.0; width];
+            for channel in 0..3 {
+                format.get_rgb(&row, channel, &mut pixels);
+                for (x, pixel) in pixels.iter().enumerate() {
+                    match format.get(&row, [width, 3], x, channel) {
+                        exact if exact.is_finite() => assert_eq!(pixel.to_bits(), exact.to_bits()),
+                        _ => assert!(pixel.abs() > format.largest()),
+                    }
+                }
             }
         }
     }

@@ -1,8 +1,10 @@
 //! `heterovdiff bench`.
 
 mod decode;
+mod generate;
 mod gpu;
 mod npu;
+mod seeded;
 mod stream;
 
 #[derive(clap::Args)]
@@ -22,6 +24,8 @@ enum Target {
     Stream(stream::Args),
     /// The video decoder on the GPU beside its dp4a ceiling
     Decode(decode::Args),
+    /// The period of `generate` on the GPU beside its kernels' time
+    Generate(generate::Args),
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -30,5 +34,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Target::Npu(args) => npu::run(args),
         Target::Stream(args) => stream::run(args),
         Target::Decode(args) => decode::run(args),
+        Target::Generate(args) => generate::run(args),
     }
 }

@@ -16,7 +16,7 @@ mod way_out;
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -129,6 +129,7 @@ pub fn run(mut args: Args) -> Result<()> {
         original,
         encoded,
         preview,
+        unwritten: Mutex::default(),
     };
     let progress = Progress::new(&files, &reporter, blocks);
     let outcome = pipeline.run_prepared(&setup, &job, &videos, &progress)?;
@@ -279,6 +280,7 @@ fn conclude(videos: &RequestedVideos<'_>, reporter: &Reporter<'_>, outcome: Repo
     let mut report = reporter.report(record, outcome.rates, message);
     let counts = outcome.score_blocks;
     report["score_blocks"] = serde_json::json!({ "made": counts.made, "retried": counts.retried });
+    report["gpu_kernel_seconds"] = outcome.gpu_kernel_seconds.into();
     let reported = (request.report.as_ref()).map(|path| report::write_report(path, &report));
     let title = files.clip.to_string();
     let traced = (request.trace.as_ref()).map(|path| write_trace(path, record, &title));

@@ -1,6 +1,10 @@
 //! What the stream reads for each video, and the files that it writes.
 
-use std::path::Path;
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use heterovdiff::{
     Denoised, Setup, Videos,
@@ -8,6 +12,7 @@ use heterovdiff::{
     host,
     wan::{self, Embeddings},
 };
+use heterovdiff_video::VideoWriter;
 
 use super::{Files, inputs::Encoded, recipes::Recipes, remake::Original, rescue::Rescue};
 use crate::cli::{interrupt::Interruptible, recipe::Recipe};
@@ -19,9 +24,20 @@ pub struct RequestedVideos<'a> {
     pub original: Option<Original>,
     pub encoded: Encoded<'a>,
     pub preview: Option<Preview>,
+    pub unwritten: Mutex<BTreeMap<usize, Unwritten>>,
+}
+
+/// A video that has all its frames, some of which may still wait to be encoded.
+pub struct Unwritten {
+    writer: VideoWriter,
+    doubt: Option<String>,
 }
 
 impl RequestedVideos<'_> {
+    fn unwritten(&self) -> MutexGuard<'_, BTreeMap<usize, Unwritten>> {
+        (self.unwritten.lock()).unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// That of the latent at `place` in the stream.
     pub fn recipe(&self, place: usize, cut: usize) -> Recipe {
         let asked = self.recipes.asked(self.files, self.files.videos[place]);
@@ -65,8 +81,7 @@ impl Videos for RequestedVideos<'_> {
         if let Some(path) = outputs.latent(video) {
             save(&path).map_err(host::Error::caller)?;
         }
-        let rescue = Rescue::of(outputs, video);
-        rescue.hold(self.files.clip, save);
+        Rescue::of(outputs, video).hold(self.files.clip, save);
         match self.write_preview(video, denoised.latent(), &recipe) {
             outcome @ (Ok(()) | Err(host::Error::Cancelled)) => outcome?,
             Err(error) => eprintln!("warning: there is no preview: {error}"),
@@ -78,10 +93,22 @@ impl Videos for RequestedVideos<'_> {
             .and_then(|video| video.doubt(&recipe));
         let carried = &self.files.request.carried;
         let writer = carried.writer(&outputs.video(video), outputs.spec, &[recipe]);
-        let mut writer = writer.map_err(host::Error::caller)?;
-        denoised.decode(|frame| writer.push(frame).map_err(host::Error::caller))?;
+        let writer = writer.map_err(host::Error::caller)?;
+        let mut writer = writer.queued(denoised.queue_bytes());
+        denoised.decode_in_background(|frame| writer.push(frame).map_err(host::Error::caller))?;
+        self.unwritten().insert(place, Unwritten { writer, doubt });
+        Ok(())
+    }
+
+    fn works_in_background(&self) -> bool {
+        true
+    }
+
+    fn complete(&self, place: usize) -> host::Result<()> {
+        let unwritten = self.unwritten().remove(&place);
+        let Unwritten { writer, doubt } = unwritten.expect("the video was decoded");
         writer.finish().map_err(host::Error::caller)?;
-        rescue.release();
+        Rescue::of(&self.files.outputs, self.files.videos[place]).release();
         if let Some(doubt) = doubt {
             eprintln!("warning: {doubt}");
         }

@@ -59,6 +59,9 @@ pub struct Args {
     /// Also bound the modelled period by energy, for a phone that sheds this much heat: 4 to 6 without a cooler
     #[arg(long, value_name = "W", value_parser = parse_watts, conflicts_with_all = GIVEN_RATES)]
     watts: Option<f64>,
+    /// Seconds in a video that the engines wait for the CPU, from `bench generate` [default: 0 with --gpu, else an H100 host's]
+    #[arg(long, value_name = "S")]
+    cpu: Option<f64>,
     /// Move the cut so that no video takes longer than this
     #[arg(long, value_name = "S")]
     deadline: Option<f64>,
@@ -84,10 +87,14 @@ pub fn run(args: Args) -> Result<()> {
         args.deadline != Some(0.0),
         "a deadline must be a positive number of seconds"
     );
+    ensure!(
+        (args.cpu).is_none_or(|seconds| seconds >= 0.0 && seconds.is_finite()),
+        "--cpu must be zero or a positive number of seconds"
+    );
     let Some(rates) = args.rates() else {
         return print_modelled(&args);
     };
-    let planned = Planned::new(rates, args.deadline)?;
+    let planned = Planned::new(rates, args.cpu.unwrap_or(0.0), args.deadline)?;
     match args.json {
         true => println!("{:#}", planned.to_json()),
         false => planned.print(),
@@ -96,10 +103,11 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn print_modelled(args: &Args) -> Result<()> {
-    let modelled = Modelled::new(&args.reports)?;
-    let planned = Planned::new(modelled.rates, args.deadline)?;
-    let slow = Plan::best(&modelled.slow_gpu, args.deadline)?;
-    let within = |watts| WithinWatts::new(watts, &planned.rates, planned.plan, args.deadline);
+    let modelled = Modelled::new(&args.reports, args.cpu)?;
+    let planned = Planned::new(modelled.rates, modelled.cpu, args.deadline)?;
+    let slow = Plan::best(&with_cpu(modelled.slow_gpu, modelled.cpu), args.deadline)?;
+    let whole = with_cpu(planned.rates, planned.cpu);
+    let within = |watts| WithinWatts::new(watts, &whole, planned.plan, args.deadline);
     let within = args.watts.map(within);
     if args.json {
         let mut json = planned.to_json();
@@ -127,19 +135,34 @@ fn print_modelled(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// Most of the CPU's `seconds` in a video pass between sampling steps, so each block takes a share.
+fn with_cpu(mut rates: Rates, seconds: f64) -> Rates {
+    let share = seconds / rates.blocks as f64;
+    for engine in [&mut rates.gpu, &mut rates.npu] {
+        engine.block += share;
+        engine.detail_block += share;
+    }
+    rates
+}
+
 struct Planned {
+    /// The engines' own.
     rates: Rates,
+    cpu: f64,
     deadline: Option<f64>,
     plan: Plan,
     npu_only: Plan,
 }
 
 impl Planned {
-    fn new(rates: Rates, deadline: Option<f64>) -> Result<Self> {
+    fn new(rates: Rates, cpu: f64, deadline: Option<f64>) -> Result<Self> {
+        rates.validate()?;
+        let whole = with_cpu(rates, cpu);
         Ok(Self {
-            plan: Plan::best(&rates, deadline)?,
-            npu_only: Plan::at(&rates, 0, heterovdiff::host::Engine::Npu),
+            plan: Plan::best(&whole, deadline)?,
+            npu_only: Plan::at(&whole, 0, heterovdiff::host::Engine::Npu),
             rates,
+            cpu,
             deadline,
         })
     }
@@ -154,6 +177,7 @@ impl Planned {
         json["gain"] = json!(self.gain());
         json["meets_deadline"] = json!(self.plan.meets(self.deadline));
         json["rates"] = json!(self.rates);
+        json["cpu_seconds"] = json!(self.cpu);
         json
     }
 
@@ -171,6 +195,13 @@ impl Planned {
         println!("cut      {cut} of {blocks} blocks on the GPU, the decoder on the {decode_on}");
         println!("period   {period:.1} s, or {hourly:.1} videos an hour");
         println!("stages   GPU {gpu_seconds:.1} s, NPU {npu_seconds:.1} s");
+        if self.cpu > 0.0 {
+            let (cpu, gpu) = (self.cpu, self.cpu * cut as f64 / blocks as f64);
+            println!(
+                "waits    of those, GPU {gpu:.1} s and NPU {:.1} s for the CPU",
+                cpu - gpu
+            );
+        }
         println!("latency  {latency:.1} s");
         println!(
             "gain     {:.2}x over the NPU alone at these rates",

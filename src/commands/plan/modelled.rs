@@ -8,6 +8,7 @@ use heterovdiff::host::plan::{Plan, Rates};
 use heterovdiff_layout::Expert;
 use serde_json::{Value, json};
 
+use super::with_cpu;
 use crate::cli::costs::{
     EXPERT_BLOCKS, GPU_SHARES, HEADLINE_TOKENS, NpuCosts, NpuPhases, Video, gpu_blocks,
 };
@@ -18,12 +19,16 @@ use crate::cli::rates::Cases;
 const ADRENO_PEAK: f64 = Traffic::ADRENO_OPERATIONS_PER_SECOND;
 /// The paper's own kernels, measured on a phone.
 const PAPER_GPU_BLOCK: f64 = 13.255;
+/// The waits of `bench generate` on an H100, with four server cores.
+const CPU_SECONDS: f64 = 0.9;
 
 pub struct Modelled {
     /// Of the central case.
     pub rates: Rates,
     /// The same, with the GPU no faster than the paper's.
     pub slow_gpu: Rates,
+    /// The time in a video that the engines wait for the CPU.
+    pub cpu: f64,
     pub assumptions: Vec<String>,
     npu: Cases<Video<f64>>,
     /// A block of each expert.
@@ -41,7 +46,7 @@ impl Modelled {
     pub const HEADING: &str = "Snapdragon 8 Elite, DCM-Wan2.1, 49 frames of 832x480";
 
     /// `reports` are those of `bench npu` and `bench gpu`, which replace the published rates.
-    pub fn new(reports: &[PathBuf]) -> Result<Self> {
+    pub fn new(reports: &[PathBuf], cpu: Option<f64>) -> Result<Self> {
         let (measured_npu, measured_gpu) = read_reports(reports)?;
         let costs = NpuCosts::read()?;
         let mut assumptions = costs.assumptions;
@@ -69,11 +74,17 @@ impl Modelled {
                 GPU_SHARES.map(|&share| gpu_blocks(share * ADRENO_PEAK))
             }
         };
-        assumptions
-            .push("the engines do not slow each other, and the CPU's part takes no time".into());
+        assumptions.push("the engines do not slow each other".into());
+        assumptions.push(match cpu {
+            Some(seconds) => format!("they wait {seconds} s a video for the CPU, as --cpu says"),
+            None => format!(
+                "they wait {CPU_SECONDS} s a video for the CPU, as measured with four cores beside an H100, not on a phone"
+            ),
+        });
         Ok(Self {
             rates: rates(&npu.central, gpu.central),
             slow_gpu: rates(&npu.central, [PAPER_GPU_BLOCK; 2]),
+            cpu: cpu.unwrap_or(CPU_SECONDS),
             assumptions,
             npu,
             gpu,
@@ -89,9 +100,11 @@ impl Modelled {
         self.measured_npu.as_ref()?.block_seconds(HEADLINE_TOKENS)
     }
 
-    /// The engines' periods, with both at their best and at their worst.
+    /// The periods, with both engines at their best and at their worst.
     fn periods(&self, deadline: Option<f64>) -> Result<[f64; 2]> {
-        let period = |npu, gpu| Plan::best(&rates(npu, gpu), deadline).map(|plan| plan.period);
+        let period = |npu, gpu| {
+            Plan::best(&with_cpu(rates(npu, gpu), self.cpu), deadline).map(|plan| plan.period)
+        };
         Ok([
             period(&self.npu.best, self.gpu.best)?,
             period(&self.npu.worst, self.gpu.worst)?,
@@ -124,6 +137,7 @@ impl Modelled {
             println!("         the report's own took {seconds:.3} s, {ratio:.2} times as long");
         }
         line("decoder", 1, |video| video.decode);
+        println!("CPU      {:.1} s more for a video", self.cpu);
         let gpu = self.gpu.central[0];
         println!("A stream on both engines, with a GPU block of {gpu:.3} s:");
     }
@@ -131,9 +145,7 @@ impl Modelled {
     pub fn print_range(&self, deadline: Option<f64>) -> Result<()> {
         let [best, worst] = self.periods(deadline)?;
         if best < worst {
-            println!(
-                "range    the engines' period is {best:.1} s at best and {worst:.1} s at worst"
-            );
+            println!("range    the period is {best:.1} s at best and {worst:.1} s at worst");
         }
         Ok(())
     }

@@ -207,6 +207,6 @@ fn a_stream_or_a_probe_without_a_thread_ends_in_good_order() {
         assert_eq!(names(folder).len(), usize::from(succeeded));
         refusals += usize::from(!succeeded);
     });
-    // The probe's two and the stream's three.
-    assert!(refusals >= 5, "{refusals}");
+    // The probe's two and the stream's four.
+    assert!(refusals >= 6, "{refusals}");
 }

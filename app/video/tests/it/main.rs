@@ -57,6 +57,28 @@ fn entries(folder: &Path) -> usize {
 }
 
 #[test]
+fn a_queued_video_has_the_same_bytes_and_a_dropped_one_leaves_nothing() {
+    for (name, queue_bytes) in NAMES.into_iter().zip([usize::MAX, 0, 50_000, 5_000]) {
+        let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [plain, path] = folders.each_ref().map(|folder| folder.path().join(name));
+        let queued = || {
+            VideoWriter::create(&path, SPEC)
+                .unwrap()
+                .queued(queue_bytes)
+        };
+        let mut dropped = queued();
+        (0..SPEC.frames).for_each(|index| dropped.push(&frame(SPEC, index)).unwrap());
+        drop(dropped);
+        assert_eq!(entries(folders[1].path()), 0);
+        write(&plain, SPEC);
+        fill(queued(), SPEC);
+        let last =
+            |video: &Path| fs::read(video).or_else(|_| fs::read(video.join("frame-00036.png")));
+        assert!(last(&plain).unwrap() == last(&path).unwrap(), "{name}");
+    }
+}
+
+#[test]
 fn ffmpeg_sees_every_frame_in_its_colours() {
     let folder = tempfile::tempdir().unwrap();
     for (name, input, tolerance) in [

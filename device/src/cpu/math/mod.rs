@@ -7,8 +7,7 @@ mod threads;
 pub(super) use attention::QUERY_BAND;
 pub use attention::{Attention, attend};
 pub use matmul::{Mat, MatMut, matmul};
-pub(super) use threads::try_for_each_chunk;
-pub use threads::{for_each_chunk, start_threads, threads, try_for_each};
+pub use threads::{for_each_chunk, start_threads, threads, try_for_each, try_for_each_chunk};
 
 #[inline]
 pub fn silu(x: f32) -> f32 {

@@ -57,7 +57,7 @@ pub fn for_each_chunk(values: &mut [f32], len: usize, work: impl Fn(usize, &mut 
 }
 
 /// Likewise, until one fails.
-pub(crate) fn try_for_each_chunk<E: Send>(
+pub fn try_for_each_chunk<E: Send>(
     values: &mut [f32],
     len: usize,
     work: impl Fn(usize, &mut [f32]) -> Result<(), E> + Sync,

@@ -4,13 +4,12 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::ops::{Range, RangeInclusive};
 
+use super::assembly::{Assembly, Band};
 use super::unroll::Action;
 use crate::decoder::{Buffer, DecodeError, EngineError, MAX_BATCH, Plan, Step};
 
 /// A batch ends once it has this many operations, so that a caller can cancel between batches.
 const BATCH_OPERATIONS: u64 = 200_000_000_000;
-/// Rows that wait for the last band are kept as multiples of one over this.
-const PIXEL_RANGE: f32 = i16::MAX as f32;
 
 /// Runs steps on an arena with a plan's banks, and on its program's weights.
 pub trait Engine {
@@ -31,6 +30,12 @@ pub trait Engine {
     /// # Errors
     /// If the device fails.
     fn read(&mut self, source: Buffer) -> Result<&[u8], EngineError>;
+
+    /// The operations that it does in a moment, if it knows. A fast engine then idles less often.
+    #[doc(hidden)]
+    fn operations_at_once(&self) -> u64 {
+        0
+    }
 }
 
 /// What a call of [`Decoding::advance`] achieved.
@@ -46,16 +51,23 @@ pub struct Progress<'a> {
 /// A decode under way. To cancel, drop it.
 #[derive(Debug)]
 pub struct Decoding<'a> {
+    feed: Feed<'a>,
+    assembly: Assembly<'a>,
+}
+
+/// The part of a decode that drives the engine.
+#[derive(Debug)]
+pub struct Feed<'a> {
     plan: &'a Plan,
     latent: &'a [f32],
     actions: &'a [Action],
     latent_frame: usize,
     operations_done: u64,
     operations: u64,
-    /// `[frame][3][row][x]` of the rows above the last band.
-    waiting: Vec<i16>,
-    frame: Vec<f32>,
 }
+
+/// A frame, some of its rows, and their bytes as the engine stores them.
+type Emitted<'e> = (usize, Range<usize>, &'e [u8]);
 
 impl<'a> Decoding<'a> {
     /// Starts on `latent`, which is `[channels][frames][height][width]`.
@@ -71,17 +83,22 @@ impl<'a> Decoding<'a> {
         if !latent.iter().all(|value| value.is_finite()) {
             return Err(DecodeError::Latent("it holds a NaN or an infinity"));
         }
-        let [frames, height, width] = plan.video_shape();
-        Ok(Self {
+        let feed = Feed {
             plan,
             latent,
             actions: &plan.actions,
             latent_frame: 0,
             operations_done: 0,
             operations: plan.operations(),
-            waiting: vec![0; frames * 3 * plan.waiting_rows() * width],
-            frame: vec![0.0; 3 * height * width],
-        })
+        };
+        let assembly = Assembly::new(plan);
+        Ok(Self { feed, assembly })
+    }
+
+    /// Its two parts, which may work on different threads.
+    #[doc(hidden)]
+    pub fn parts(&mut self) -> (&mut Feed<'a>, &mut Assembly<'a>) {
+        (&mut self.feed, &mut self.assembly)
     }
 
     /// Does the next short piece of work, or returns `None` after the last frame.
@@ -92,30 +109,18 @@ impl<'a> Decoding<'a> {
         &mut self,
         engine: &mut dyn Engine,
     ) -> Result<Option<Progress<'_>>, DecodeError> {
-        let Some(action) = self.actions.first() else {
+        let (feed, assembly) = self.parts();
+        if feed.is_finished() {
             return Ok(None);
-        };
-        let (mut taken, mut complete) = (1, false);
-        match action {
-            Action::Begin(latent_frame) => self.latent_frame = *latent_frame,
-            Action::Load(target) => self.load(engine, *target)?,
-            Action::Run(_) => taken = self.run_batch(engine)?,
-            Action::Emit {
-                frame,
-                rows,
-                source,
-            } => {
-                let bytes = engine
-                    .read(*source)
-                    .map_err(|cause| self.failure(None, cause))?;
-                self.unpack(bytes, *frame, rows)?;
-                complete = self.gather(*frame, rows);
-            }
         }
-        self.actions = &self.actions[taken..];
+        let mut complete = false;
+        if let Some(emitted) = feed.act(engine)? {
+            unpack(feed.plan, &emitted, &mut assembly.frame, emitted.1.start)?;
+            complete = assembly.gather(emitted.0, &emitted.1);
+        }
         Ok(Some(Progress {
-            done: self.operations_done as f64 / self.operations as f64,
-            frame: complete.then_some(&self.frame),
+            done: feed.done(),
+            frame: complete.then_some(&assembly.frame),
         }))
     }
 
@@ -133,6 +138,60 @@ impl<'a> Decoding<'a> {
             }
         }
         Ok(planes.concat())
+    }
+}
+
+impl Feed<'_> {
+    /// Whether every band has been given.
+    #[must_use]
+    pub fn is_finished(&self) -> bool {
+        self.actions.is_empty()
+    }
+
+    /// The share of the work that is done, from 0 to 1.
+    #[must_use]
+    pub fn done(&self) -> f64 {
+        self.operations_done as f64 / self.operations as f64
+    }
+
+    /// Does the next short piece of work, which may give a band.
+    ///
+    /// # Errors
+    /// As for [`Decoding::advance`].
+    pub fn advance(&mut self, engine: &mut dyn Engine) -> Result<Option<Band>, DecodeError> {
+        let Some(emitted) = self.act(engine)? else {
+            return Ok(None);
+        };
+        let mut pixels = vec![0.0; 3 * emitted.1.len() * self.plan.video_shape()[2]];
+        unpack(self.plan, &emitted, &mut pixels, 0)?;
+        let (frame, rows, _) = emitted;
+        Ok(Some(Band {
+            frame,
+            rows,
+            pixels,
+        }))
+    }
+
+    fn act<'e>(&mut self, engine: &'e mut dyn Engine) -> Result<Option<Emitted<'e>>, DecodeError> {
+        let (mut taken, mut emitted) = (1, None);
+        match self.actions.first() {
+            None => return Ok(None),
+            Some(Action::Begin(latent_frame)) => self.latent_frame = *latent_frame,
+            Some(Action::Load(target)) => self.load(engine, *target)?,
+            Some(Action::Run(_)) => taken = self.run_batch(engine)?,
+            Some(Action::Emit {
+                frame,
+                rows,
+                source,
+            }) => {
+                let bytes = engine
+                    .read(*source)
+                    .map_err(|cause| self.failure(None, cause))?;
+                emitted = Some((*frame, rows.clone(), bytes));
+            }
+        }
+        self.actions = &self.actions[taken..];
+        Ok(emitted)
     }
 
     fn failure(&self, ops: Option<RangeInclusive<usize>>, cause: EngineError) -> DecodeError {
@@ -175,9 +234,10 @@ impl<'a> Decoding<'a> {
     /// Returns the number of steps run.
     fn run_batch(&mut self, engine: &mut dyn Engine) -> Result<usize, DecodeError> {
         let (mut steps, mut operations) = (Vec::new(), 0);
+        let enough = engine.operations_at_once().max(BATCH_OPERATIONS);
         for action in self.actions.iter().take(MAX_BATCH) {
             match action {
-                Action::Run(step) if operations < BATCH_OPERATIONS => {
+                Action::Run(step) if operations < enough => {
                     operations += step.operations();
                     steps.push(*step);
                 }
@@ -191,50 +251,32 @@ impl<'a> Decoding<'a> {
         self.operations_done = self.operations_done.saturating_add(operations);
         Ok(steps.len())
     }
+}
 
-    /// Converts `rows` of a frame from the engine's format.
-    fn unpack(
-        &mut self,
-        bytes: &[u8],
-        frame: usize,
-        rows: &Range<usize>,
-    ) -> Result<(), DecodeError> {
-        let format = self.plan.format();
-        let [_, height, width] = self.plan.video_shape();
-        for (y, row) in rows.clone().zip(bytes.chunks(format.value_row(width, 3))) {
-            for x in 0..width {
-                for channel in 0..3 {
-                    let value = format.get(row, [width, 3], x, channel);
-                    if !is_below(value, format.largest()) {
-                        return Err(DecodeError::NotFinite { frame });
-                    }
-                    self.frame[(channel * height + y) * width + x] = value.clamp(-1.0, 1.0);
-                }
+/// Converts rows from the engine's format into three `planes`, from row `first` of each on.
+fn unpack(
+    plan: &Plan,
+    (frame, rows, bytes): &Emitted<'_>,
+    planes: &mut [f32],
+    first: usize,
+) -> Result<(), DecodeError> {
+    let (format, width, plane) = (plan.format(), plan.video_shape()[2], planes.len() / 3);
+    for (y, row) in (first..first + rows.len()).zip(bytes.chunks(format.value_row(width, 3))) {
+        for channel in 0..3 {
+            let pixels = &mut planes[channel * plane + y * width..][..width];
+            format.get_rgb(row, channel, pixels);
+            // No early exit, so that the loop is vectorised.
+            let mut is_sound = true;
+            for pixel in pixels {
+                is_sound &= is_below(*pixel, format.largest());
+                *pixel = pixel.clamp(-1.0, 1.0);
+            }
+            if !is_sound {
+                return Err(DecodeError::NotFinite { frame: *frame });
             }
         }
-        Ok(())
     }
-
-    /// Puts `rows` aside, or if they are the last band, completes the frame with those put aside.
-    fn gather(&mut self, frame: usize, rows: &Range<usize>) -> bool {
-        let [_, height, width] = self.plan.video_shape();
-        let waiting_len = self.plan.waiting_rows() * width;
-        let is_last = rows.end == height;
-        for (channel, plane) in self.frame.chunks_mut(height * width).enumerate() {
-            let waiting = &mut self.waiting[(3 * frame + channel) * waiting_len..][..waiting_len];
-            if is_last {
-                for (pixel, &quantised) in plane.iter_mut().zip(&*waiting) {
-                    *pixel = f32::from(quantised) / PIXEL_RANGE;
-                }
-            } else {
-                let band = rows.start * width..rows.end * width;
-                for (quantised, pixel) in waiting[band.clone()].iter_mut().zip(&plane[band]) {
-                    *quantised = (pixel * PIXEL_RANGE + 0.5f32.copysign(*pixel)) as i16;
-                }
-            }
-        }
-        is_last
-    }
+    Ok(())
 }
 
 /// False for NaN, and for the largest value too, which is what a saturating engine leaves.

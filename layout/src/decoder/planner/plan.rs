@@ -217,6 +217,13 @@ impl Plan {
         Self::build(&self.program, self.latent, self.format, usize::MAX).operations()
     }
 
+    /// The most rows in a band.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn band_rows(&self) -> usize {
+        self.band_rows
+    }
+
     /// The rows above the last band.
     pub(super) fn waiting_rows(&self) -> usize {
         (self.bands() - 1) * self.band_rows
