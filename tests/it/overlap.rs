@@ -149,7 +149,7 @@ fn bands_that_are_joined_apart_from_their_engine_give_the_same_frames() {
     let ((feed, assembly), mut frames) = (apart.parts(), 0);
     while let Some(progress) = whole.advance(&mut engines[0]).unwrap() {
         let band = feed.advance(&mut engines[1]).unwrap();
-        assert!(band.and_then(|band| assembly.add(&band)) == progress.frame);
+        assert!(band.and_then(|band| assembly.add(&band).unwrap()) == progress.frame);
         frames += usize::from(progress.frame.is_some());
     }
     assert!(feed.is_finished() && frames == 5);

@@ -204,8 +204,10 @@ impl VideoDecoder {
         let outcome = thread::scope(|scope| {
             let (sender, bands) = sync_channel(QUEUED_BANDS);
             let join = || {
-                let mut bands = bands.into_iter();
-                bands.try_for_each(|band| assembly.add(&band).map_or(Ok(()), &mut *on_frame))
+                bands.into_iter().try_for_each(|band| {
+                    let frame = assembly.add(&band).map_err(|e| failure(engine, e))?;
+                    frame.map_or(Ok(()), &mut *on_frame)
+                })
             };
             let joiner = thread::Builder::new().spawn_scoped(scope, join).ok()?;
             let mut fed = Ok(());

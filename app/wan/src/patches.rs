@@ -138,9 +138,10 @@ impl Model {
         math::add(&mut modulation, &self.patches.table);
         let (norm_shift, norm_scale) = modulation.split_at(dim);
         let layer @ Linear { bias, .. } = &self.patches.heads[step.expert as usize];
-        let mut velocity = bias.repeat(clip.tokens());
+        let mut velocity = vec![0.0; clip.tokens() * PATCH_VALUES];
         math::try_for_each_chunk(&mut velocity, HEAD_BAND * PATCH_VALUES, |index, patches| {
             let tokens = patches.len() / PATCH_VALUES;
+            (patches.chunks_mut(PATCH_VALUES)).for_each(|patch| patch.copy_from_slice(bias));
             let (band, rows) = (
                 &hidden[index * HEAD_BAND * dim..],
                 math::cached_rows(tokens),
@@ -152,16 +153,17 @@ impl Model {
             }
             check_finite("the output of the last block or of the head", patches)
         })?;
-        // Unlike a patch's inputs, its outputs have the channel fastest.
-        for (patch, position) in velocity.chunks(PATCH_VALUES).zip(clip.positions()) {
-            for channel in 0..LATENT_CHANNELS {
-                let offsets = patch_offsets(clip, position, channel);
-                for (corner, at) in offsets.into_iter().enumerate() {
-                    target[at] += scale * patch[corner * LATENT_CHANNELS + channel];
+        let positions = Vec::from_iter(clip.positions());
+        let plane_len = target.len() / LATENT_CHANNELS;
+        math::try_for_each_chunk(target, plane_len, |channel, plane| {
+            for (patch, &position) in velocity.chunks(PATCH_VALUES).zip(&positions) {
+                for (corner, at) in patch_offsets(clip, position, 0).into_iter().enumerate() {
+                    // Unlike a patch's inputs, its outputs have the channel fastest.
+                    plane[at] += scale * patch[corner * LATENT_CHANNELS + channel];
                 }
             }
-        }
-        check_finite("the updated latent", target)
+            check_finite("the updated latent", plane)
+        })
     }
 
     fn check_buffers(&self, clip: Clip, latent: &[f32], hidden: &[f32]) -> Result<()> {

@@ -20,7 +20,7 @@ const ADRENO_PEAK: f64 = Traffic::ADRENO_OPERATIONS_PER_SECOND;
 /// The paper's own kernels, measured on a phone.
 const PAPER_GPU_BLOCK: f64 = 13.255;
 /// The waits of `bench generate` on an H100, with four server cores.
-const CPU_SECONDS: f64 = 0.9;
+const CPU_SECONDS: f64 = 0.6;
 
 pub struct Modelled {
     /// Of the central case.

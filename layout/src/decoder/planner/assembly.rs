@@ -4,7 +4,8 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::decoder::Plan;
+use super::driver::unpack;
+use crate::decoder::{DecodeError, Plan};
 
 /// Rows that wait for the last band are kept as multiples of one over this.
 const PIXEL_RANGE: f32 = i16::MAX as f32;
@@ -14,8 +15,16 @@ const PIXEL_RANGE: f32 = i16::MAX as f32;
 pub struct Band {
     pub(super) frame: usize,
     pub(super) rows: Range<usize>,
+    pub(super) pixels: Pixels,
+}
+
+/// Whichever form is smaller, and so quicker for the engine's thread to make.
+#[derive(Debug)]
+pub(super) enum Pixels {
+    /// In the engine's format.
+    Stored(Vec<u8>),
     /// `[3][row][x]`.
-    pub(super) pixels: Vec<f32>,
+    Planes(Vec<f32>),
 }
 
 /// The part of a decode that needs no engine.
@@ -38,13 +47,24 @@ impl<'a> Assembly<'a> {
     }
 
     /// Takes the decode's next band, and returns its frame if that is now complete.
-    pub fn add(&mut self, band: &Band) -> Option<&[f32]> {
-        let [_, height, width] = self.plan.video_shape();
-        let planes = self.frame.chunks_mut(height * width);
-        for (plane, rows) in planes.zip(band.pixels.chunks(band.rows.len() * width)) {
-            plane[band.rows.start * width..][..rows.len()].copy_from_slice(rows);
+    ///
+    /// # Errors
+    /// If a value has overflowed.
+    pub fn add(&mut self, band: &Band) -> Result<Option<&[f32]>, DecodeError> {
+        let ([_, height, width], rows) = (self.plan.video_shape(), &band.rows);
+        match &band.pixels {
+            Pixels::Stored(bytes) => {
+                let emitted = (band.frame, rows.clone(), &bytes[..]);
+                unpack(self.plan, &emitted, &mut self.frame, rows.start)?;
+            }
+            Pixels::Planes(pixels) => {
+                let planes = self.frame.chunks_mut(height * width);
+                for (plane, part) in planes.zip(pixels.chunks(rows.len() * width)) {
+                    plane[rows.start * width..][..part.len()].copy_from_slice(part);
+                }
+            }
         }
-        self.gather(band.frame, &band.rows).then_some(&self.frame)
+        Ok(self.gather(band.frame, rows).then_some(&self.frame))
     }
 
     /// Puts `rows` aside, or if they are the last band, completes the frame with those put aside.

@@ -4,7 +4,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::ops::{Range, RangeInclusive};
 
-use super::assembly::{Assembly, Band};
+use super::assembly::{Assembly, Band, Pixels};
 use super::unroll::Action;
 use crate::decoder::{Buffer, DecodeError, EngineError, MAX_BATCH, Plan, Step};
 
@@ -162,8 +162,14 @@ impl Feed<'_> {
         let Some(emitted) = self.act(engine)? else {
             return Ok(None);
         };
-        let mut pixels = vec![0.0; 3 * emitted.1.len() * self.plan.video_shape()[2]];
-        unpack(self.plan, &emitted, &mut pixels, 0)?;
+        let values = 3 * emitted.1.len() * self.plan.video_shape()[2];
+        let pixels = if emitted.2.len() <= values * size_of::<f32>() {
+            Pixels::Stored(emitted.2.into())
+        } else {
+            let mut planes = vec![0.0; values];
+            unpack(self.plan, &emitted, &mut planes, 0)?;
+            Pixels::Planes(planes)
+        };
         let (frame, rows, _) = emitted;
         Ok(Some(Band {
             frame,
@@ -254,7 +260,7 @@ impl Feed<'_> {
 }
 
 /// Converts rows from the engine's format into three `planes`, from row `first` of each on.
-fn unpack(
+pub(super) fn unpack(
     plan: &Plan,
     (frame, rows, bytes): &Emitted<'_>,
     planes: &mut [f32],
