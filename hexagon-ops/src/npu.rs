@@ -60,7 +60,8 @@ impl<'a> Npu<'a> {
     ///   before a kernel gets it, and a result before the DSP loads it or stores to it;
     /// - stores nothing else, a program's plan included, in the 128-byte lines of those buffers.
     ///
-    /// Otherwise results are wrong. Nothing needs cleaning between kernels. Use
+    /// Otherwise results are wrong. Nothing needs cleaning between kernels that all bypass; one that
+    /// does not counts as the DSP's own loads and stores. Use
     /// [`hvx_hmx_sys::clean`], or the system's call and then
     /// [`declare_clean`](hvx_hmx_sys::model::declare_clean): the instruction model panics on a
     /// bypass over memory that it does not know to be clean.

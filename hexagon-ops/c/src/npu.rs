@@ -63,7 +63,8 @@ pub struct ExtendedNpu {
     /// Non-zero makes DMA bypass the DSP's cache, which is faster. In return, flush and invalidate
     /// a buffer or scratch that the DSP has stored to before a call gets it, and a result before the
     /// DSP loads it or stores to it. Store nothing else, `plan` included, in their 128-byte lines.
-    /// Otherwise results are wrong, which a host cannot show. Nothing needs it between calls.
+    /// Otherwise results are wrong, which a host cannot show. Nothing needs it between calls that all
+    /// bypass; one that does not counts as the DSP's own loads and stores.
     pub bypass_cache: usize,
 }
 

@@ -23,6 +23,7 @@ mod queries;
 mod seed;
 mod softmax;
 mod stream;
+mod subtraction;
 mod tiles;
 
 use half::f16;

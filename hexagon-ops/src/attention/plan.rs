@@ -19,7 +19,7 @@ const LARGEST_GROUP: usize = u32::BITS as usize;
 const QUERY_SLOTS: usize = 6;
 const STATISTICS_SLOTS: usize = 7;
 
-/// Bytes of VTCM for [`Buffers`] and the mask's gain.
+/// Bytes of VTCM for [`Buffers`] and the diagonal gain.
 pub(super) struct Footprint {
     fixed: usize,
     per_query_tile: usize,
@@ -35,7 +35,7 @@ impl Footprint {
         let channels = (QUERY_SLOTS + 2 + 3 + 2 * 2) * width;
         Self {
             fixed: ((4 * chunk + 2) * width + 1) * TILE,
-            per_query_tile: (scores + masks + channels) * TILE
+            per_query_tile: (scores + masks + channels + 1) * TILE
                 + 3 * size_of::<Rescale>()
                 + STATISTICS_SLOTS * size_of::<Statistics>(),
         }
@@ -71,6 +71,8 @@ pub(super) struct Buffers<'v> {
     /// read the weights.
     pub(super) scores: [&'v mut [Tile]; 2],
     pub(super) partials: [&'v mut [Tile]; 3],
+    /// For each query tile that is to be retried, its reference as a mask.
+    pub(super) references: &'v mut [Tile],
     pub(super) rescales: [&'v mut [Rescale]; 3],
     pub(super) statistics: Slots<'v, Statistics, STATISTICS_SLOTS>,
 }
@@ -95,6 +97,7 @@ impl<'v> Buffers<'v> {
             masks: vtcm.take_each(masked_rows * chunk)?,
             scores: vtcm.take_each(group * chunk)?,
             partials: vtcm.take_each(group * width)?,
+            references: vtcm.take(group)?,
             rescales: vtcm.take_each(group)?,
             statistics: Slots(vtcm.take_each(group)?),
         })

@@ -80,8 +80,8 @@ impl KeyStream<'_> {
             for (at, scores) in scores[..seed_tiles(own)].iter_mut().enumerate() {
                 let keys = &operands.keys[at * (1 + row) * width..][..width];
                 lead.accumulate(keys, queries);
-                if let Some(mask) = self.mask {
-                    lead.accumulate(mask.gain, &operands.mask[row * SEED_TILES + at..][..1]);
+                if self.mask.is_some() {
+                    lead.accumulate(self.gain, &operands.mask[row * SEED_TILES + at..][..1]);
                 }
                 lead.store(scores);
             }

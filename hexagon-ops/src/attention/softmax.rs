@@ -15,10 +15,10 @@
 //! `top`, not to the peak, so that a chunk of low scores still has FP16's range.
 
 use bytemuck::{Pod, Zeroable};
-use half::f16;
 use hvx_hmx_sys::{Bias, Tile, Vector, count, hot, hvx};
 
 use super::heads::Heads;
+use super::subtraction::{Subtraction, size};
 use crate::exp2::{FRACTION_BITS, HALF_BIAS, exp2_fixed, to_fixed};
 use crate::fault::{Fault, any_bits};
 use crate::lanes::{self, HALF_ONE};
@@ -37,9 +37,6 @@ const LIMIT: i16 = 16000;
 /// The least exponent of the factor on earlier chunks. It keeps that factor inside FP32, and loses
 /// nothing: their total is at most 2^24, and the chunk that raised the peak adds at least 2^3.
 const LEAST_DECAY: i16 = -60;
-
-/// The least scale of HMX's sums. Divided by it, a reference of [`LIMIT`] still fits FP16.
-const LEAST_SCALE: f32 = 0.25;
 
 /// The score of a key that is not seen.
 const HIDDEN: f32 = -65504.0;
@@ -70,6 +67,14 @@ impl Statistics {
     fn reference(&self) -> Vector {
         hvx::vh_vshuffo_vhvh(self.levels, self.levels)
     }
+
+    /// Returns the reference: `wanted`, or an FP16 number within 8 of it.
+    fn set_levels(&mut self, peak: Vector, wanted: Vector) -> Vector {
+        let wanted = hvx::vh_vmin_vhvh(wanted, halves(LIMIT));
+        let reference = hvx::vh_equals_vhf(hvx::vhf_equals_vh(wanted));
+        self.levels = hvx::vh_vshuffe_vhvh(reference, peak);
+        reference
+    }
 }
 
 /// How one chunk's result joins the earlier ones.
@@ -98,11 +103,7 @@ pub(super) struct Softmax<'a> {
     fault: &'a Fault,
     /// Whether a query may see no key at all.
     may_be_blind: bool,
-    /// The queries are multiplied by this power of two, which takes a part of a small scale.
-    query_scale: f32,
-    /// FP16: from a dot product to a power of two, and its inverse.
-    scale: u16,
-    inverse_scale: u16,
+    pub(super) subtraction: Subtraction,
     last_key_bonus: f32,
     /// Keeps those bits of a lane's number that count queries, and not folded heads.
     query_bits: i16,
@@ -111,36 +112,19 @@ pub(super) struct Softmax<'a> {
 impl<'a> Softmax<'a> {
     /// Each query head has `head_rows` rows of a tile.
     pub(super) fn new(heads: &'a Heads, fault: &'a Fault, masked: bool, head_rows: usize) -> Self {
-        let (mut scale, mut query_scale) = (heads.scale() * core::f32::consts::LOG2_E, 1.0);
-        while scale < LEAST_SCALE {
-            (scale, query_scale) = (scale * 2.0, query_scale / 2.0);
-        }
         Self {
             heads,
             fault,
             may_be_blind: masked || heads.horizon(0) <= 0,
-            query_scale,
-            scale: f16::from_f32(scale).to_bits(),
-            inverse_scale: f16::from_f32(1.0 / scale).to_bits(),
+            subtraction: Subtraction::new(heads.scale()),
             last_key_bonus: log2(heads.last_key_count),
             query_bits: head_rows as i16 - 1,
         }
     }
 
-    /// What a mask is multiplied by to join the dot products.
-    pub(super) fn mask_gain(&self) -> f32 {
-        self.query_scale / self.heads.scale()
-    }
-
-    /// Readies a tile's queries, with a reference of zero for their seed scores.
-    pub(super) fn start(&self, queries: &mut [Tile], statistics: &mut Statistics) {
-        if self.query_scale < 1.0 {
-            softmax_scale(queries, Vector::splat_hf(self.query_scale));
-        }
-        statistics.bias = Bias {
-            low: Vector::splat_w(self.scale.into()),
-            high: Vector::zero(),
-        };
+    /// Readies a tile's queries for their seed scores, with a reference of zero.
+    pub(super) fn start(&self, statistics: &mut Statistics) {
+        statistics.bias = self.subtraction.of_zero();
         statistics.total = Vector::zero();
     }
 
@@ -148,12 +132,12 @@ impl<'a> Softmax<'a> {
     pub(super) fn seed(&self, scores: &[Tile], statistics: &mut Statistics) {
         // FP16 may have rounded a score up, and the peak must stay near one that is really there.
         let top = ceiling(softmax_maximum(scores));
-        let size = hvx::vh_vmax_vhvh(top, hvx::vh_vsub_vhvh(Vector::zero(), top));
-        let top = hvx::vh_vsub_vhvh_sat(top, hvx::vh_vasr_vhr(size, FRACTION_BITS));
+        let top = hvx::vh_vsub_vhvh_sat(top, hvx::vh_vasr_vhr(size(top), FRACTION_BITS));
         // A query that saw none of the sample knows nothing, and keeps its reference of zero.
         let seen = hvx::q_vcmp_gt_vhvh(top, halves(-LIMIT));
         let peak = hvx::vh_vmax_vhvh(top, halves(-LIMIT));
-        self.refer_to(hvx::v_vand_qv(seen, top), peak, statistics);
+        let reference = statistics.set_levels(peak, hvx::v_vand_qv(seen, top));
+        statistics.bias = self.subtraction.by_input_bias(reference);
     }
 
     /// The final sums of weights, or 1 for a query that saw nothing.
@@ -189,12 +173,14 @@ impl<'a> Softmax<'a> {
         }
     }
 
-    /// Replaces a chunk's scores by weights.
+    /// Replaces a chunk's scores by weights, or else readies `for_retry` with the new reference.
     pub(super) fn weigh(
         &self,
+        is_retry: bool,
         scores: &mut [Tile],
         statistics: &mut Statistics,
         rescale: &mut Rescale,
+        for_retry: &mut Tile,
     ) -> Outcome {
         // Find the new peak, and make it the next reference. `top` and `rise` count from the old.
         let (reference, old_peak) = (statistics.reference(), statistics.peak());
@@ -202,11 +188,20 @@ impl<'a> Softmax<'a> {
         let peak = hvx::vh_vmax_vhvh(old_peak, hvx::vh_vadd_vhvh_sat(reference, top));
         let rise = hvx::vh_vsub_vhvh_sat(peak, reference);
         let near = hvx::vh_vmin_vhvh(hvx::vh_vmax_vhvh(rise, halves(-BELOW)), halves(ABOVE));
-        if any(hvx::v_vxor_vv(rise, near)) {
-            self.refer_to(peak, old_peak, statistics);
+        let mut faults = hvx::v_vxor_vv(rise, near);
+        if !is_retry {
+            // A reference that was subtracted only roughly will do for a query that has seen nothing.
+            let seen = hvx::q_vcmp_gt_vhvh(peak, halves(-LIMIT));
+            let rough = hvx::v_vand_qv(seen, self.subtraction.excess(reference));
+            faults = hvx::v_vor_vv(faults, rough);
+        }
+        if any(faults) {
+            let reference = statistics.set_levels(old_peak, peak);
+            statistics.bias = self.subtraction.by_tile(reference, for_retry);
             return Outcome::TooFar;
         }
-        self.refer_to(peak, peak, statistics);
+        let next = statistics.set_levels(peak, peak);
+        statistics.bias = self.subtraction.by_input_bias(next);
 
         // Make the weights. Those of a chunk far below the peak are taken from a higher top. They
         // keep fewer bits, but every exponent from here on is bounded.
@@ -236,33 +231,6 @@ impl<'a> Softmax<'a> {
         let added = lanes::mul(sum, single_power(shortfall));
         statistics.total = lanes::mul_add(statistics.total, rescale.earlier, added);
         Outcome::Weighed
-    }
-
-    /// Makes HMX subtract `reference`, or an FP16 number within 8 of it, from the next scores.
-    ///
-    /// Only HMX's input bias is added to the whole sum, so it takes the reference, divided by the
-    /// scale. The output bias, which comes after the sum has been cut, takes what that division
-    /// rounded away. Together they subtract a whole number.
-    fn refer_to(&self, reference: Vector, peak: Vector, statistics: &mut Statistics) {
-        let reference = hvx::vh_vmin_vhvh(reference, halves(LIMIT));
-        let offset = hvx::vhf_equals_vh(hvx::vh_vsub_vhvh(Vector::zero(), reference));
-        let scale = Vector::splat_h(self.scale);
-        let before = lanes::half_mul(offset, Vector::splat_h(self.inverse_scale));
-        let rest = lanes::sub(lanes::widen(offset)[0], lanes::wide_mul(before, scale)[0]);
-        statistics.bias = Bias {
-            low: hvx::vh_vshuffe_vhvh(lanes::narrow([rest, Vector::zero()]), scale),
-            high: hvx::vh_vshuffe_vhvh(before, Vector::zero()),
-        };
-        let reference = hvx::vh_vsub_vhvh(Vector::zero(), hvx::vh_equals_vhf(offset));
-        statistics.levels = hvx::vh_vshuffe_vhvh(reference, peak);
-    }
-}
-
-#[inline(never)]
-fn softmax_scale(queries: &mut [Tile], factor: Vector) {
-    for four in hot!(256, bytemuck::cast_slice_mut::<_, [Vector; 4]>(queries)) {
-        let product = |at: usize| lanes::half_mul(four[at], factor);
-        *four = [product(0), product(1), product(2), product(3)];
     }
 }
 

@@ -30,7 +30,7 @@ use super::merge::{self, Accumulator};
 use super::plan::Buffers;
 use super::queries::Queries;
 use super::softmax::{Outcome, Rescale, Softmax, Statistics};
-use super::tiles::Mask;
+use super::tiles::MaskTiles;
 use crate::Grid;
 use crate::jobs::{Jobs, jobs};
 use crate::lead::Lead;
@@ -53,7 +53,10 @@ pub(super) struct KeyStream<'a> {
     pub(super) keys: (&'a [Tile], usize),
     /// As `keys`, each tile transposed.
     pub(super) values: (&'a [Tile], usize),
-    pub(super) mask: Option<Mask<'a>>,
+    /// HMX adds it to the scores before it rounds them.
+    pub(super) mask: Option<MaskTiles<'a>>,
+    /// In VTCM: a diagonal that undoes the scale of the scores, for what is added to them.
+    pub(super) gain: &'a [Tile],
 }
 
 /// What HMX multiplies to make an item's scores, in VTCM.
@@ -63,6 +66,17 @@ pub(super) struct Operands<'a> {
     pub(super) keys: &'a [Tile],
     pub(super) mask: &'a [Tile],
 }
+
+/// What the softmax of an item works on, in VTCM.
+struct Weighing<'a> {
+    scores: &'a mut [Tile],
+    statistics: &'a mut [Statistics],
+    rescales: &'a mut [Rescale],
+    references: &'a mut [Tile],
+}
+
+/// The rows that a retry is for, each one bit, with their references as masks.
+type Retry<'a> = Option<(u32, &'a [Tile])>;
 
 impl<'a> KeyStream<'a> {
     /// Replaces `tiles`, the queries, by the result.
@@ -95,6 +109,7 @@ impl<'a> KeyStream<'a> {
             masks: [next_mask, mask, last_mask],
             scores: [weights, raw],
             partials: [new_partials, partials, results],
+            references,
             rescales: [new_rescales, rescales, last_rescales],
             statistics,
         } = buffers;
@@ -114,8 +129,14 @@ impl<'a> KeyStream<'a> {
 
         // Bit `n` asks for a retry of the `n`th query tile of `weigh`.
         let far = AtomicU32::new(0);
+        let mut weighing = Weighing {
+            scores: raw,
+            statistics: weighed,
+            rescales: new_rescales,
+            references,
+        };
         let jobs = self
-            .softmax_jobs(weigh, u32::MAX, raw, weighed, new_rescales, &far)
+            .softmax_jobs(weigh, None, &mut weighing, &far)
             .and(self.merge_jobs(merge, partials, last_rescales, finished, accumulators))
             .and(self.start_jobs(arrived, started))
             .and(self.seed_jobs(seed, seed_scores, seeded));
@@ -131,7 +152,7 @@ impl<'a> KeyStream<'a> {
             let seeds = operands(sampling, seed_keys, seed_masks);
             self.score_seeds(lead, seeds, sample, sampled, new_seed_scores);
             let operands = operands(scoring, keys, mask);
-            self.score(lead, operands, score, u32::MAX, scored, weights);
+            self.score(lead, operands, score, None, scored, weights);
         });
 
         let rows = 0..weigh.rows.len();
@@ -146,7 +167,7 @@ impl<'a> KeyStream<'a> {
             let same_chunk = score.fetch.is_empty();
             let keys = if same_chunk { &*keys } else { &*other_keys };
             let operands = operands(retrying, keys, last_mask);
-            self.retry(weigh, far, operands, raw, weighed, new_rescales);
+            self.retry(weigh, far, operands, weighing);
         }
         buffers.advance(!load.fetch.is_empty(), !weigh.fetch.is_empty());
     }
@@ -165,7 +186,7 @@ impl<'a> KeyStream<'a> {
         let rows = zip(queries.chunks_mut(self.heads.width()), statistics);
         jobs(rows, |(queries, statistics)| {
             transpose(queries);
-            softmax.start(queries, statistics);
+            softmax.start(statistics);
         })
     }
 
@@ -201,83 +222,100 @@ impl<'a> KeyStream<'a> {
         }
     }
 
-    /// Scores for the rows with a bit in `chosen`: a key a row, and a query a column.
+    /// A key a row, and a query a column.
     fn score(
         &self,
         lead: &mut Lead<'_, '_>,
         operands: Operands<'_>,
         item: &Item,
-        chosen: u32,
+        retry: Retry<'_>,
         statistics: &[Statistics],
         scores: &mut [Tile],
     ) {
         let (chunk, width) = (self.heads.chunk_tiles(), self.heads.width());
         for (row, statistics) in statistics.iter().enumerate() {
             let scores = &mut scores[row * chunk..][..item.visible(self.heads, row).len()];
-            if chosen >> row & 1 == 0 || scores.is_empty() {
+            if retry.is_some_and(|(rows, _)| rows >> row & 1 == 0) || scores.is_empty() {
                 continue;
             }
             let queries = &operands.queries[row * width..][..width];
             lead.bias(&statistics.bias);
             let keys = &operands.keys[..scores.len() * width];
-            let Some(Mask { gain, .. }) = self.mask else {
+            if self.mask.is_none() && retry.is_none() {
                 lead.products(keys, queries, scores);
                 continue;
-            };
+            }
             for (at, (keys, scores)) in keys.chunks_exact(width).zip(scores).enumerate() {
                 lead.accumulate(keys, queries);
-                lead.accumulate(gain, &operands.mask[row * chunk + at..][..1]);
+                if self.mask.is_some() {
+                    lead.accumulate(self.gain, &operands.mask[row * chunk + at..][..1]);
+                }
+                if let Some((_, references)) = retry {
+                    lead.accumulate(self.gain, &references[row..][..1]);
+                }
                 lead.store(scores);
             }
         }
     }
 
-    /// Turns the chosen rows' scores into weights, or sets their bit in `far`.
+    /// Turns each row's scores into weights, or sets its bit in `far`. A retry has only some rows.
     fn softmax_jobs(
         &self,
         item: &Item,
-        chosen: u32,
-        scores: &mut [Tile],
-        statistics: &mut [Statistics],
-        rescales: &mut [Rescale],
+        retried: Option<u32>,
+        weighing: &mut Weighing<'_>,
         far: &AtomicU32,
     ) -> impl Jobs {
-        let rows = scores.chunks_mut(self.heads.chunk_tiles());
-        let rows = rows.zip(statistics).zip(rescales).enumerate();
         let (heads, softmax) = (self.heads, self.softmax);
-        jobs(rows, move |(row, ((scores, statistics), rescale))| {
-            let keys = item.visible(heads, row);
-            if chosen >> row & 1 == 0 || keys.is_empty() {
-                return;
-            }
-            let scores = &mut scores[..keys.len()];
-            softmax.trim(scores, heads.query_tile(item.rows.start + row), keys.start);
-            if softmax.weigh(scores, statistics, rescale) == Outcome::TooFar {
-                far.fetch_or(1 << row, Relaxed);
-            }
-        })
+        let tiles = zip(
+            weighing.scores.chunks_mut(heads.chunk_tiles()),
+            &mut *weighing.references,
+        );
+        let rows = tiles.zip(zip(&mut *weighing.statistics, &mut *weighing.rescales));
+        jobs(
+            rows.enumerate(),
+            move |(row, ((scores, reference), (statistics, rescale)))| {
+                let keys = item.visible(heads, row);
+                if retried.is_some_and(|rows| rows >> row & 1 == 0) || keys.is_empty() {
+                    return;
+                }
+                let scores = &mut scores[..keys.len()];
+                softmax.trim(scores, heads.query_tile(item.rows.start + row), keys.start);
+                let outcome =
+                    softmax.weigh(retried.is_some(), scores, statistics, rescale, reference);
+                if outcome == Outcome::TooFar {
+                    far.fetch_or(1 << row, Relaxed);
+                }
+            },
+        )
     }
 
-    /// Repeats both stages for the rows in `chosen`, whose references have moved. The pipeline waits.
+    /// Repeats both stages for `rows`, whose references have moved. The pipeline waits.
     #[cold]
     fn retry(
         &self,
         item: &Item,
-        mut chosen: u32,
+        mut rows: u32,
         operands: Operands<'_>,
-        scores: &mut [Tile],
-        statistics: &mut [Statistics],
-        rescales: &mut [Rescale],
+        mut weighing: Weighing<'_>,
     ) {
         for _ in 0..RETRIES {
             self.threads.phase((), |lead| {
-                self.score(lead, operands, item, chosen, statistics, scores);
+                let retry = Some((rows, &*weighing.references));
+                self.score(
+                    lead,
+                    operands,
+                    item,
+                    retry,
+                    weighing.statistics,
+                    weighing.scores,
+                );
             });
             let far = AtomicU32::new(0);
-            let jobs = self.softmax_jobs(item, chosen, scores, statistics, rescales, &far);
+            let jobs = self.softmax_jobs(item, Some(rows), &mut weighing, &far);
             self.threads.phase(jobs, |_| ());
-            chosen = far.into_inner();
-            if chosen == 0 {
+            rows = far.into_inner();
+            if rows == 0 {
                 return;
             }
         }

@@ -25,20 +25,12 @@ pub(crate) struct MaskTiles<'a> {
     pub(crate) per_query: bool,
 }
 
-/// An additive mask, which HMX adds to the scores before it rounds them.
-#[derive(Clone, Copy)]
-pub(super) struct Mask<'a> {
-    tiles: MaskTiles<'a>,
-    /// In VTCM: a diagonal that undoes the scale of the scores.
-    pub(super) gain: &'a [Tile],
-}
-
-impl<'a> Mask<'a> {
+impl<'a> MaskTiles<'a> {
     /// The key tiles for query tile `index` of the heads that share `key_head`.
     pub(super) fn row(&self, heads: &Heads, key_head: usize, index: usize) -> &'a [Tile] {
         let head = key_head * heads.group() + index / heads.query_tiles();
-        let within = heads.query_tile(index) * usize::from(self.tiles.per_query);
-        self.tiles.tiles.row(head * self.tiles.head_step + within)
+        let within = heads.query_tile(index) * usize::from(self.per_query);
+        self.tiles.row(head * self.head_step + within)
     }
 }
 
@@ -70,10 +62,7 @@ pub(crate) fn tiled(
     let rows = (heads.group() * heads.query_tiles() * head_rows).div_ceil(SIDE);
     let group = footprint.group(vtcm.remaining());
     let softmax = Softmax::new(heads, threads.fault(), mask.is_some(), head_rows);
-    let gain = match mask {
-        Some(_) => diagonal(&threads, &mut vtcm, softmax.mask_gain())?,
-        None => &[],
-    };
+    let gain = diagonal(&threads, &mut vtcm, softmax.subtraction.gain)?;
     let [keys, values] = keys_values.map(|tiles| (tiles, tiles.len() / heads.kv_count));
     let stream = KeyStream {
         threads: &threads,
@@ -86,25 +75,26 @@ pub(crate) fn tiled(
         },
         keys,
         values,
-        mask: mask.map(|tiles| Mask { tiles, gain }),
+        mask,
+        gain,
     };
     let buffers = Buffers::new(&mut vtcm, heads, mask.is_some(), group)?;
     stream.run(Item::all(heads, rows, group), buffers, queries);
     Ok(())
 }
 
-/// One tile with `value` along its diagonal.
+/// One tile with the FP16 `value` along its diagonal.
 fn diagonal<'v>(
     threads: &Threads<'_>,
     vtcm: &mut Arena<'v>,
-    value: f32,
+    value: u16,
 ) -> Result<&'v [Tile], Error> {
     let tiles = vtcm.take::<Tile>(1)?;
     let fill = jobs(tiles.iter_mut(), |Tile(pairs)| {
         for (pair, even) in pairs.iter_mut().zip((0..).step_by(2)) {
             let rows = Vector::splat_w((even + 1) << 16 | even);
             let diagonal = hvx::q_vcmp_eq_vhvh(rows, QUERY_OF_LANE);
-            *pair = hvx::v_vand_qv(diagonal, Vector::splat_hf(value));
+            *pair = hvx::v_vand_qv(diagonal, Vector::splat_h(value));
         }
     });
     threads.phase(fill, |_| ());

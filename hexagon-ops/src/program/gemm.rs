@@ -88,8 +88,10 @@ impl Run<'_, '_> {
         let in_room = Stored::dense(sums, Element::F32, [1, rows, 1, width]);
 
         let inputs = padded(gemm.weights.inputs);
+        // By the whole layer's rows, so that bands change no bit.
+        let [batches, tokens, ..] = fused.output.shape.at(self.places.lengths);
         let slab = match !direct || sums_slabs(&output) {
-            true => slab_inputs(rows, inputs),
+            true => slab_inputs(batches * tokens, inputs),
             false => SLAB,
         };
         let parts = pieces(width, most_outputs(gemm))

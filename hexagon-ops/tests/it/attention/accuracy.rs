@@ -4,8 +4,10 @@ use heterovdiff_reference::attention::{Case, Problem, Shape};
 use heterovdiff_reference::metrics::relative_l1;
 use hvx_hmx_sys::model::EarlyRounding;
 
-use super::{attend, attend_counting, check, check_on, heads, least_vtcm};
-use crate::fixture::Fixture;
+use super::{
+    BOUND, attend, attend_as, attend_counting, check, check_on, heads, least_vtcm, worst_error,
+};
+use crate::fixture::{Fixture, scale};
 
 #[test]
 fn every_case_keeps_its_bound_at_20280_keys_under_each_rounding() {
@@ -95,6 +97,47 @@ fn only_a_peak_that_the_seed_missed_is_retried() {
         high_keys.for_each(|key| problem.k[key * 64] = 300.0);
         check(&problem);
         assert_eq!(counts(&problem), (12, retried));
+    }
+}
+
+#[test]
+fn a_seed_that_fp16_rounded_up_is_no_peak() {
+    for key in (7400..7500).step_by(8) {
+        let mut problem = Problem::gaussian(Shape::new(32, 1, 1, 64), 1);
+        problem.q.iter_mut().step_by(64).for_each(|q| *q = 8.0);
+        problem.k[0] = key as f32;
+        check(&problem);
+    }
+}
+
+#[test]
+fn a_query_that_sees_no_seed_starts_from_zero() {
+    let mut problem = Problem::gaussian(Shape::new(8, 200, 1, 32), 1);
+    let mut row = [f32::NEG_INFINITY; 200];
+    row[50..100].fill(0.0);
+    problem.mask = Some(row.repeat(8));
+    let (_, counts) = attend_counting(&Fixture::default(), &heads(&problem), &problem).unwrap();
+    assert_eq!((counts.made, counts.retried), (1, 0));
+}
+
+/// The input bias then reaches a score of 15, and tiny queries meet huge keys.
+#[test]
+fn the_least_scale_keeps_the_bound() {
+    let mut opposed = Problem::gaussian(Shape::new(1, 2, 1, 64), 1);
+    opposed.q.fill(1.0 / 4096.0 / 8.0);
+    opposed.k.fill(60_000.0);
+    opposed.k[64..].fill(-60_000.0);
+    let large = [staircase(100.0, 2.0), staircase(-20.0, 15.0)].map(|mut problem| {
+        scale(&mut problem.q, 512.0);
+        problem
+    });
+    for mut problem in large.into_iter().chain([opposed]) {
+        let least = heads(&problem).with_scale(1.0 / 4096.0);
+        let found = attend_as(&Fixture::default(), &least, &problem).unwrap();
+        // The same scores at the usual scale.
+        scale(&mut problem.q, 1.0 / 512.0);
+        let error = worst_error(&found, &problem);
+        assert!(error <= BOUND / 2.0, "{error}");
     }
 }
 
