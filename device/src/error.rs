@@ -65,6 +65,14 @@ pub enum Error {
     #[doc(hidden)]
     #[error("a thread panicked: {0}")]
     Panicked(String),
+    /// Another client kept the engine for too long. It is sound, and the work may be tried again.
+    #[error("the {engine} is busy: {message}")]
+    Busy {
+        /// The engine that was waited for.
+        engine: Engine,
+        /// The operation and what it lacked.
+        message: String,
+    },
 }
 
 impl Error {
@@ -111,14 +119,19 @@ impl Error {
     #[doc(hidden)]
     #[must_use]
     pub fn in_block(self, engine: Engine, block: usize) -> Self {
+        // The NPU's messages open with the name of their request.
+        let bare = |message: String| message.replacen("running a program: ", "", 1);
         let why = match self {
             Self::Program(error) => match error.cause {
                 Cause::Cancelled => return Self::Cancelled,
                 Cause::Overflow | Cause::NotFinite => return Self::NotFinite { engine, block },
                 _ => error.to_string(),
             },
-            // The NPU's messages open with the name of their request.
-            Self::Engine { message, .. } => message.replacen("running a program: ", "", 1),
+            Self::Engine { message, .. } => bare(message),
+            Self::Busy { message, .. } => {
+                let message = format!("running block {block}: {}", bare(message));
+                return Self::Busy { engine, message };
+            }
             other => return other,
         };
         Self::engine(engine, format_args!("running block {block}: {why}"))

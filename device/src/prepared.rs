@@ -53,6 +53,7 @@ impl Prepared {
     ///   and the device can go on.
     /// - [`Error::Invalid`] if this thread holds a guard for which the run would wait.
     /// - [`Error::Engine`] if the engine or its driver fails.
+    /// - [`Error::Busy`] if another client keeps the NPU. The buffers may be partly written.
     pub fn run(&mut self, buffers: &[&Buffer], lengths: &[usize]) -> Result<()> {
         self.run_until(buffers, lengths, &|| false)
     }

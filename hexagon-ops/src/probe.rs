@@ -3,6 +3,8 @@
 //! A probe gives each of HMX, HVX and memory one kind of work, or none. It fills its buffers, runs
 //! its rounds between two readings of a clock, and then checks what they left. The host times each
 //! at two sizes, so that what does not grow with the size cancels.
+//!
+//! DMA is timed only on long contiguous copies. Kernels also issue strided ones, which may be slower.
 
 use core::iter::{once, zip};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -74,7 +74,7 @@ pub trait Executor: Send {
     /// argument. After an error `hidden` is unspecified.
     ///
     /// # Errors
-    /// [`Error::NotFinite`], [`Error::Cancelled`], [`Error::Engine`], or what
+    /// [`Error::NotFinite`], [`Error::Cancelled`], [`Error::Engine`], [`Error::Busy`], or what
     /// [`Weights::check_call`](crate::Weights::check_call) refuses.
     fn run_blocks(
         &mut self,

@@ -19,7 +19,8 @@ pub struct MeasuredNpu {
     pub is_hardware: bool,
     pub rates: NpuRates,
     tokens: usize,
-    block: Timed,
+    /// None on a chip that cannot run attention.
+    block: Option<Timed>,
     /// The rates that the probes did not give, for which the published ones stand in.
     #[serde(skip)]
     unmeasured: Vec<String>,
@@ -77,7 +78,7 @@ impl MeasuredNpu {
 
     /// The time of the report's own block, if that had `tokens`.
     pub fn block_seconds(&self, tokens: usize) -> Option<f64> {
-        (self.tokens == tokens).then_some(self.block.seconds)
+        (self.tokens == tokens).then_some(self.block.as_ref()?.seconds)
     }
 
     /// What times at these rates are, in words that follow "modelled".

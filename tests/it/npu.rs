@@ -176,7 +176,6 @@ fn each_fault_is_a_clear_error() {
 
 #[test]
 fn an_hmx_that_rounds_early_fails_the_self_test() {
-    selftest("round-before-scale", "DMA").refuses(&["start-up", "before the scale"]);
     let output = selftest("round-before-bias", "DMA").output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert_eq!(output.status.code(), Some(1), "{report}");
@@ -184,6 +183,38 @@ fn an_hmx_that_rounds_early_fails_the_self_test() {
         report.contains("before the output bias differs"),
         "{report}"
     );
+}
+
+#[test]
+fn a_chip_that_fails_a_vital_probe_is_refused_only_attention() {
+    let (dsp, words) = (
+        "round-before-scale",
+        ["before the scale", "attention needs"],
+    );
+    let mut command = selftest(dsp, "DMA,dequant,DominantKey,block,decoder");
+    let [report, _] = command.flags("--keys 2 --json").exits_with(&[1]);
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let checks = report["engines"][0]["checks"].items();
+    let check = |part: &str| {
+        let found = checks.iter().find(|one| one["name"].text().contains(part));
+        found.expect(part)
+    };
+    assert_eq!(check("dequant")["verdict"], "passed");
+    assert_mentions(check("DMA")["detail"].text(), &["before the scale differs"]);
+    for refused in ["DominantKey", "block", "decoder"] {
+        assert_mentions(check(refused)["detail"].text(), &words);
+    }
+    on_qemu(heterovdiff("doctor"), dsp).refuses(&words);
+
+    let [report, warning] = on_qemu(heterovdiff("bench npu --small --json"), dsp).exits_with(&[0]);
+    assert_mentions(&warning, &words);
+    let folder = Folder::new();
+    let mut plan = heterovdiff("plan");
+    plan.flag("--rates", folder.write("npu.json", &report))
+        .warns(&["emulator"]);
+    let report: Value = serde_json::from_str(&report).unwrap();
+    assert!(report["probes"].named("hmx_step_cycles")["measured"].is_f64());
+    assert!(report["block"].is_null());
 }
 
 #[test]

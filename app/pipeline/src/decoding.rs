@@ -163,7 +163,7 @@ impl VideoDecoder {
     /// `[3][height][width]` from -1 to 1, and `on_progress` the share of the work that is done.
     ///
     /// # Errors
-    /// [`Error::Engine`] if the engine failed or overflowed, so that another may try;
+    /// [`Error::Engine`] if the engine failed or overflowed, so that another may try; [`Error::Busy`];
     /// [`Error::Cancelled`]; the first error of `on_frame`; or a refusal of the latent.
     pub fn decode(
         &self,
@@ -337,8 +337,30 @@ fn watched<T>(
 }
 
 fn failure(engine: Engine, cause: DecodeError) -> Error {
+    if let DecodeError::Engine { cause, .. } = &cause
+        && let Some(Error::Busy { message, .. }) = cause.downcast_ref()
+    {
+        let message = message.clone();
+        return Error::Busy { engine, message };
+    }
     match cause {
         DecodeError::Engine { .. } | DecodeError::NotFinite { .. } => Error::engine(engine, cause),
         _ => Error::Invalid(cause.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_decoder_that_was_only_busy_says_so() {
+        let (engine, message) = (Engine::Npu, "planted".into());
+        let cause = DecodeError::Engine {
+            latent_frame: 0,
+            ops: None,
+            cause: Error::Busy { engine, message }.into(),
+        };
+        assert!(matches!(failure(engine, cause), Error::Busy { .. }));
     }
 }

@@ -125,16 +125,22 @@ impl Engines {
         Ok(opened.expect("it has been opened"))
     }
 
-    /// Opens `engine`, or says why a job must do without it.
+    /// Refuses an open NPU that cannot run attention. It may still run a decoder that has none.
+    pub(crate) fn check_blocks(&self, engine: Engine) -> host::Result<()> {
+        let npu = self.npu.as_ref().filter(|_| engine == Engine::Npu);
+        npu.map_or(Ok(()), |npu| npu.check_attention())
+    }
+
+    /// Opens `engine`, or says why a job's blocks must do without it.
     pub(crate) fn try_open(
         &mut self,
         engine: Engine,
         monitor: &dyn Monitor,
     ) -> Result<Option<String>> {
         use host::Error::{Engine as Failed, System, Unavailable};
-        if self.get(engine).is_none() && !self.down.contains_key(&engine) {
+        if !self.down.contains_key(&engine) {
             let reason = match self.open(engine, monitor) {
-                Ok(_) => return Ok(None),
+                Ok(_) => return Ok(self.check_blocks(engine).err().map(|e| e.to_string())),
                 // `auto` always finds an NPU, so this is a backend that the caller asked for.
                 Err(error @ Error::Host(Unavailable { .. })) if engine == Engine::Npu => {
                     return Err(error);

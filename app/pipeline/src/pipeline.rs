@@ -187,7 +187,11 @@ impl Pipeline {
                 let measured = stream::measure_rates(&trajectory, gpu, npu, &*allocator, &monitor);
                 let measured = match measured {
                     // The stream will meet the same fault, and name its place or use the other engine.
-                    Err(host::Error::Engine { .. } | host::Error::NotFinite { .. }) => None,
+                    Err(
+                        host::Error::Engine { .. }
+                        | host::Error::NotFinite { .. }
+                        | host::Error::Busy { .. },
+                    ) => None,
                     measured => Some(measured?),
                 };
                 let rates = measured.unwrap_or_else(|| setup.even_rates(job.blocks(&self.model)));

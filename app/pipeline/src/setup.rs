@@ -82,6 +82,7 @@ impl Setup {
         };
         for &engine in setup.block_engines() {
             let is_hardware = engines.open(engine, monitor)?.is_hardware;
+            engines.check_blocks(engine)?;
             setup.emulates_npu |= engine == Engine::Npu && !is_hardware;
         }
         let most = if setup.is_fixed() { 1 } else { usize::MAX };

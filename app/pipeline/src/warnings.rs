@@ -10,8 +10,8 @@ use crate::host::{Engine, stream::Failure};
 #[doc(hidden)]
 #[derive(Default)]
 pub struct Warnings {
-    /// The engine, whether it was lost, and whether it was decoding.
-    given: Mutex<BTreeSet<(Engine, bool, bool)>>,
+    /// The engine, and whether it was lost, was decoding, and tries again.
+    given: Mutex<BTreeSet<(Engine, [bool; 3])>>,
 }
 
 impl Warnings {
@@ -28,8 +28,13 @@ impl Warnings {
     pub fn of_failure(&self, failure: &Failure) -> Option<String> {
         let (message, successor) = (&failure.message, failure.successor?);
         let mut given = self.given.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_first = given.insert((failure.engine, failure.is_lost, failure.in_decoder));
+        let tries_again = successor == failure.engine;
+        let is_first = given.insert((
+            failure.engine,
+            [failure.is_lost, failure.in_decoder, tries_again],
+        ));
         is_first.then(|| match (failure.is_lost, failure.in_decoder) {
+            _ if tries_again => format!("{message}; the {successor} tries this video again"),
             (true, _) => format!("{message}; the {successor} takes over"),
             (_, true) => format!("{message}; the {successor} decodes this video, and any like it"),
             _ => format!("{message}; the {successor} makes this video again, and any like it"),

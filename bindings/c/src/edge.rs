@@ -45,7 +45,7 @@ fn model_status(error: &wan::Error) -> Status {
 fn host_status(error: &host::Error) -> Status {
     match error {
         host::Error::Unavailable { .. } => HVD_UNAVAILABLE,
-        host::Error::Engine { .. } => HVD_ENGINE,
+        host::Error::Engine { .. } | host::Error::Busy { .. } => HVD_ENGINE,
         host::Error::NotFinite { .. } => HVD_NOT_FINITE,
         host::Error::Cancelled => HVD_CANCELLED,
         host::Error::Program(error) => Failure::Program(*error).status(),

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use heterovdiff_layout::decoder::{self, Buffer, EngineError, Plan, Record, Step};
+use heterovdiff_layout::decoder::{self, Buffer, EngineError, Plan, Record, Step, Work};
 
 use super::{Backend, check_plan, no_room};
 use crate::memory::{Allocator, Arena, Region};
@@ -48,6 +48,12 @@ impl<N: Deref<Target = Npu> + Clone> Backend for NpuDecoder<N> {
         plan: &Plan,
     ) -> Result<Box<dyn decoder::Engine + 'a>> {
         check_plan(plan, Engine::Npu)?;
+        if plan
+            .steps()
+            .any(|step| matches!(step.work, Work::Attend(_)))
+        {
+            self.npu.check_attention()?;
+        }
         let banks = self.map_banks(weights, plan).map_err(|cause| {
             // Half an arena would only take the denoiser's address space.
             self.release();

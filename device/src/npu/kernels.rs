@@ -96,6 +96,7 @@ impl Npu {
 
     /// Unmasked attention on Q, K and V.
     pub fn attention(&self, shape: Shape, tensors: [&[f16]; 3]) -> Result<Vec<f16>> {
+        self.check_attention()?;
         let heads = Heads::new(shape.heads, shape.head_dim, shape.queries, shape.keys);
         let sizes = [shape.queries, shape.keys, shape.heads, shape.head_dim];
         let mut call = Call::new(Kernel::Attention, sizes, tensors[0].len());
@@ -115,15 +116,21 @@ impl Npu {
         })
     }
 
-    /// Without these, attention would be wrong and might not notice.
-    pub(super) fn check_vital_behaviours(&self) -> Result<()> {
+    /// Refuses attention on a chip where it would be wrong, and might not notice.
+    pub fn check_attention(&self) -> Result<()> {
+        self.0.failed_probe.get().map_or(Ok(()), |name| {
+            Err(failed(format!(
+                "this chip fails the probe \"{name}\", which attention needs"
+            )))
+        })
+    }
+
+    /// Finds the answer of [`check_attention`](Self::check_attention).
+    pub(super) fn probe_vital_behaviours(&self) -> Result<()> {
         let behaviours = (check::instructions().count()..).zip(check::BEHAVIOURS);
         for (index, behaviour) in behaviours.filter(|(_, one)| one.is_vital()) {
             if self.probe(index, 1)?.mismatches > 0 {
-                return Err(failed(format!(
-                    "start-up: this chip fails the probe \"{}\", which attention needs",
-                    behaviour.name()
-                )));
+                self.0.failed_probe.get_or_init(|| behaviour.name());
             }
         }
         Ok(())

@@ -201,6 +201,10 @@ fn call(transport: &mut dyn Transport, request: &Request<'_>, watch: Watch<'_>) 
     }
     match reply.status() {
         Some(Status::Done) => Ok(reply),
+        Some(Status::Busy) => Err(Error::Busy {
+            engine: Engine::Npu,
+            message: format!("{}: {}", request.name(), reply.text),
+        }),
         _ => Err(fail(&reply.text)),
     }
 }

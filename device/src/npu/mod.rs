@@ -14,9 +14,10 @@ mod space;
 mod tests;
 mod timings;
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread;
 
+use heterovdiff_layout::decoder::{Record, Step, Work};
 use heterovdiff_layout::message::{Decode, Device, Request, Start};
 use heterovdiff_skel::BUILD_ID;
 
@@ -49,6 +50,8 @@ struct Session {
     backend: Backend,
     arch: Option<u32>,
     device: Device,
+    /// The first probe that attention needs and the chip failed.
+    failed_probe: OnceLock<&'static str>,
 }
 
 /// What a process has of one DSP.
@@ -141,6 +144,19 @@ impl Npu {
         backend: Backend,
         arch: Option<u32>,
     ) -> Result<Self> {
+        Self::greet(link, allocator, backend, arch).map_err(|error| match error {
+            // There is no session to try again with.
+            Error::Busy { message, .. } => failed(message),
+            other => other,
+        })
+    }
+
+    fn greet(
+        link: Link,
+        allocator: Arc<dyn Allocator>,
+        backend: Backend,
+        arch: Option<u32>,
+    ) -> Result<Self> {
         let device = link
             .call(&Request::Start(Start { most_threads: 0 }))?
             .device;
@@ -158,9 +174,10 @@ impl Npu {
             backend,
             arch,
             device,
+            failed_probe: OnceLock::new(),
         }));
         npu.check_known_answer()?;
-        npu.check_vital_behaviours()?;
+        npu.probe_vital_behaviours()?;
         Ok(npu)
     }
 
@@ -251,6 +268,14 @@ impl Npu {
                 "a decoder may have {} banks, each a region of its own",
                 Decode::MAX_BANKS
             )));
+        }
+        let mut steps = records.chunks_exact(size_of::<Record>());
+        let attends = |bytes| {
+            let step = Step::from_record(&bytemuck::pod_read_unaligned(bytes));
+            step.is_ok_and(|step| matches!(step.work, Work::Attend(_)))
+        };
+        if self.0.failed_probe.get().is_some() && steps.any(attends) {
+            self.check_attention()?;
         }
         let _guards = (
             weights.read()?,

@@ -61,7 +61,8 @@ impl From<Npu> for Device {
 }
 
 impl Windowed {
-    /// The kind of device, and its VTCM, whose size sets the order of sums.
+    /// The kind of device, and its VTCM. No result depends on that, but recipes' digests cover the
+    /// text, so it stays.
     #[must_use]
     pub fn arithmetic(&self) -> String {
         let mebibytes = self.npu.vtcm_bytes() >> 20;
@@ -132,6 +133,12 @@ impl Windowed {
     }
 
     fn upload(&self, program: Program<'_>, labels: &[u8]) -> Result<Uploaded> {
+        if program
+            .operations()
+            .any(|one| matches!(one.op, Op::Attention(_)))
+        {
+            self.npu.check_attention()?;
+        }
         let mut plan = vec![0; plan_bytes(program)];
         let scratch_bytes = dsp::Prepared::new(program, &mut plan)?.scratch_bytes();
         let needed = heterovdiff_skel::work_bytes(program, scratch_bytes);

@@ -3,6 +3,8 @@
 //! The guest dies if they are used while not held, or without the votes that its chip takes. It
 //! spoils VTCM each time that it is taken, and moves it for each new context.
 
+use heterovdiff_device::NpuBackend;
+use heterovdiff_device::npu::Npu;
 use heterovdiff_device::program::{Gemm, Matrix};
 
 use super::qemu::{DSP, on_dsp};
@@ -105,7 +107,9 @@ fn without_cache_mode_a_rival_has_its_turn_between_requests() {
 fn a_rival_that_stays_fails_one_run_with_a_clear_error() {
     let check = |device: &Device| {
         let mut run = products(device);
-        let message = run().unwrap_err().to_string();
+        let error = run().unwrap_err();
+        assert!(matches!(error, Error::Busy { .. }), "{error}");
+        let message = error.to_string();
         assert!(message.contains("another process may hold"), "{message}");
         run().unwrap();
     };
@@ -116,6 +120,39 @@ fn a_rival_that_stays_fails_one_run_with_a_clear_error() {
 fn less_vtcm_after_a_release_gives_the_same_bits() {
     let dsp = "vtcm=8,late-busy-vtcm";
     tally(dsp, NEVER, release_between_runs, |_, _| ());
+}
+
+#[test]
+fn the_next_request_takes_all_of_vtcm_once_it_is_free() {
+    let check = |device: &Device| {
+        let mut run = products(device);
+        device.release_hardware().unwrap();
+        run().unwrap();
+        // Half of VTCM is taken only during programs.
+        Npu::open(Backend::Qemu).unwrap().probe(0, 1).unwrap();
+    };
+    for (dsp, last) in [("late-busy-vtcm", 8), ("busy-vtcm", 4)] {
+        // The child repeats this loop, and has only its own DSP.
+        let dsp = format!("tally,{dsp}");
+        if std::env::var(DSP).is_ok_and(|own| own != dsp) {
+            continue;
+        }
+        if let Some(log) = on_dsp(&[(DSP, &dsp), (IDLE, NEVER)], None, check) {
+            assert!(log.contains(&format!("last VTCM: {last} MiB")), "{log}");
+        }
+    }
+}
+
+#[test]
+fn a_device_releases_the_session_that_a_pipeline_opened() {
+    let check = |device: &Device| {
+        // As a pipeline opens it.
+        let npu = Npu::open_or_emulate(NpuBackend::Qemu).unwrap();
+        npu.probe(0, 1).unwrap();
+        device.release_hardware().unwrap();
+        npu.probe(0, 1).unwrap();
+    };
+    tally("", NEVER, check, |ups, _| assert_eq!(ups, 2));
 }
 
 #[test]

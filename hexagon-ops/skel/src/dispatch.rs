@@ -10,7 +10,7 @@ use hexagon_ops::Workers;
 
 use crate::progress::{Progress, Timed};
 use crate::regions::Regions;
-use crate::sharing::patiently;
+use crate::sharing::Patience;
 use crate::window::{Mapper, Window};
 use crate::{BUILD_ID, Crash, Failure, program, work};
 
@@ -216,7 +216,7 @@ impl<P: Platform> Session<P> {
                 let (window, mapper) = (&mut self.window, mapper?);
                 mapper.clean(None)?;
                 window.begin(mapper, &run);
-                let outcome = patiently(|has_waited| {
+                let outcome = Patience::default().repeat(|has_waited| {
                     if has_waited {
                         program::beat_while_waiting(&run, window, mapper)?;
                     }
@@ -227,11 +227,11 @@ impl<P: Platform> Session<P> {
                 mapper.clean(None).and(outcome)
             }
             _ => {
-                let regions = &mut self.regions;
+                let (regions, patience) = (&mut self.regions, &Patience::default());
                 self.platform.clean_caches()?;
-                let outcome = patiently(|_| {
+                let outcome = patience.repeat(|_| {
                     compute(&mut self.platform, progress, &mut |vtcm, workers| {
-                        work::run(request, regions, vtcm, workers)
+                        work::run(request, regions, vtcm, workers, patience)
                     })
                 });
                 self.platform.clean_caches().and(outcome)

@@ -29,6 +29,9 @@ pub enum Failure {
     /// Another client still has VTCM and HMX after a short wait. It is worth trying again.
     #[doc(hidden)]
     Busy,
+    /// Another client still has them after the longest wait.
+    #[doc(hidden)]
+    GaveUp,
 }
 
 impl Failure {
@@ -41,7 +44,7 @@ impl Failure {
             Self::Message(_) | Self::Refused(_) | Self::Buffer(..) | Self::Kernel(_) => {
                 Status::Refused
             }
-            Self::Busy => Status::Resource,
+            Self::Busy | Self::GaveUp => Status::Busy,
             Self::Panic => Status::Panic,
             Self::Program(error) => match error.cause {
                 Cause::Overflow | Cause::NotFinite => Status::NotFinite,
@@ -83,6 +86,9 @@ impl fmt::Display for Failure {
             Self::Withheld(what, code) => write!(f, "the DSP withheld {what} (code {code:#x})"),
             Self::Missing(name) => write!(f, "the DSP's image lacks the function {name}"),
             Self::Busy => f.write_str("another process holds VTCM and HMX"),
+            Self::GaveUp => f.write_str(
+                "the DSP withheld VTCM and HMX, which another process may hold and not give up",
+            ),
             Self::Panic => f.write_str("the library panicked"),
         }
     }

@@ -16,7 +16,7 @@ use hexagon_ops::{Npu, Operation, Workers};
 
 use crate::Failure;
 use crate::progress::Timed;
-use crate::sharing::{GiveWay, patiently};
+use crate::sharing::{GiveWay, Patience};
 use crate::window::{Mapper, Window};
 
 /// A phase lasts tens of microseconds, so a long kernel still beats many times a second.
@@ -209,7 +209,9 @@ unsafe impl Buffers for Slots<'_, '_> {
 
     fn release(&mut self) -> Result<(), Cause> {
         self.window.release();
-        patiently(|_| self.host.go_on().and_then(|()| (self.give_way)())).map_err(|failure| {
+        // The heartbeat restarts the host's time limit, so each wait may be a whole one.
+        let attempt = |_| self.host.go_on().and_then(|()| (self.give_way)());
+        Patience::default().repeat(attempt).map_err(|failure| {
             self.withheld = Some(failure).filter(|failure| *failure != CANCELLED);
             Cause::Cancelled
         })

@@ -13,7 +13,7 @@ use hvx_hmx_sys::{check, model};
 
 use crate::progress::Timed;
 use crate::regions::{RegionLoans, Regions};
-use crate::sharing::patiently;
+use crate::sharing::Patience;
 use crate::{Failure, measure};
 
 /// The cache must be clean.
@@ -22,6 +22,7 @@ pub(crate) fn run(
     regions: &mut Regions,
     vtcm: &mut [u8],
     workers: &Timed<'_, '_>,
+    patience: &Patience,
 ) -> Result<(), Failure> {
     if let Request::Probe(probe) = request {
         return run_probe(probe, vtcm, workers);
@@ -32,9 +33,11 @@ pub(crate) fn run(
     }
     let npu = &mut Npu::new(vtcm, workers).bypassing_cache();
     match request {
-        Request::Blocks(blocks, buffers) => run_blocks(npu, regions, &blocks, buffers, workers),
+        Request::Blocks(blocks, buffers) => {
+            run_blocks(npu, regions, &blocks, buffers, workers, patience)
+        }
         Request::Decode(decode, records) => {
-            run_decoder(npu, regions.loans(), &decode, records, workers)
+            run_decoder(npu, regions.loans(), &decode, records, workers, patience)
         }
         Request::Kernel(call) => run_kernel(npu, regions.loans(), &call),
         _ => Err(Failure::Refused("this library lacks the request")),
@@ -84,6 +87,7 @@ fn run_blocks(
     blocks: &Blocks,
     buffers: &[BlockBuffers],
     workers: &Timed<'_, '_>,
+    patience: &Patience,
 ) -> Result<(), Failure> {
     let layout = BlockLayout::new(blocks.shape)?;
     // A bad span of a late block must not leave the early ones applied.
@@ -92,7 +96,7 @@ fn run_blocks(
     }
     for (buffers, index) in buffers.iter().zip(blocks.first..) {
         workers.report(|reply| reply.block = index);
-        patiently(|_| (workers.give_way)())?;
+        patience.repeat(|_| (workers.give_way)())?;
         let BlockCall {
             weights,
             pass,
@@ -114,6 +118,7 @@ fn run_decoder(
     decode: &Decode,
     records: &[u8],
     workers: &Timed<'_, '_>,
+    patience: &Patience,
 ) -> Result<(), Failure> {
     let weights = loans.read("weight", decode.weights)?;
     let mut banks: [&mut [u8]; Decode::MAX_BANKS] = Default::default();
@@ -127,7 +132,7 @@ fn run_decoder(
     } else {
         usize::MAX
     }) {
-        patiently(|_| (workers.give_way)())?;
+        patience.repeat(|_| (workers.give_way)())?;
         decoder::run(npu, step, weights, &mut banks)?;
     }
     Ok(())

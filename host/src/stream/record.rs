@@ -112,11 +112,11 @@ pub struct Failure {
     pub time: f64,
     /// Its error.
     pub message: String,
-    /// Whether it did no more work. After an overflow or a failed decode it goes on with other videos.
+    /// Whether it did no more work. It goes on after an overflow, a failed decode or a busy spell.
     pub is_lost: bool,
     /// Whether it was decoding.
     pub in_decoder: bool,
-    /// The engine that took the video, if any could.
+    /// The engine that took the video, if any could. After a busy spell it may be the same.
     pub successor: Option<Engine>,
 }
 

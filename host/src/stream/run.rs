@@ -330,6 +330,7 @@ impl<T: Trajectory> Running<'_, T> {
                 _ if self.stopping.load(Relaxed) => return Err(error),
                 // A decoder reports an overflow this way too. The engine's next task will tell.
                 Error::Engine { .. } => task.stage != Stage::Decode,
+                Error::Busy { .. } => false,
                 Error::NotFinite { .. } if engine != Engine::Cpu => false,
                 _ => return Err(error),
             };

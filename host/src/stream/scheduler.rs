@@ -10,6 +10,8 @@ use crate::{Engine, Error, Result};
 pub(super) const BUFFERS: usize = 2;
 /// The engines that may take over blocks, the faster first.
 const ACCELERATORS: [Engine; 2] = [Engine::Npu, Engine::Gpu];
+/// How often a video is tried again on an engine that was busy. The NPU waits 10 s each time.
+const BUSY_RETRIES: usize = 5;
 
 /// How videos are spread over the engines.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,6 +74,7 @@ struct Job {
     buffer: usize,
     /// The engines that failed at its blocks, and those that failed to decode it.
     failed: [Vec<Engine>; 2],
+    busy_retries: usize,
 }
 
 impl Job {
@@ -200,7 +203,7 @@ impl Scheduler {
 
     /// Gives the video at which `engine` failed to another, and all its other work too if it
     /// `is_lost`. Returns false if none can take it. Every video still equals the one that some
-    /// single cut makes.
+    /// single cut makes. An engine that was only busy first gets the video again, a few times.
     pub(super) fn fail(&mut self, engine: Engine, now: f64, error: &Error, is_lost: bool) -> bool {
         let (index, _) = self.stop_running(engine);
         if let Some(tuner) = &mut self.tuner {
@@ -210,12 +213,17 @@ impl Scheduler {
         let job = &mut self.jobs[index];
         let in_decoder = job.route[0].1 == Stage::Decode;
         let failed = &mut job.failed[usize::from(in_decoder)];
-        failed.push(engine);
+        let is_retried = matches!(error, Error::Busy { .. }) && job.busy_retries < BUSY_RETRIES;
+        match is_retried {
+            true => job.busy_retries += 1,
+            false => failed.push(engine),
+        }
         let first = |able: &[Engine], but: &[Engine]| {
             let is_fit = |one: &Engine| self.alive.contains(one) && !but.contains(one);
             able.iter().copied().find(is_fit)
         };
         let successor = match in_decoder {
+            _ if is_retried => Some(engine),
             true => first(&self.decoders, failed),
             false => first(&ACCELERATORS, failed),
         };
@@ -316,6 +324,7 @@ impl Scheduler {
             running_since: None,
             buffer,
             failed: Default::default(),
+            busy_retries: 0,
         });
         Ok(())
     }

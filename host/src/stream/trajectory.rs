@@ -92,7 +92,8 @@ pub trait Worker: Send {
     /// Turns the final state of `video` into its result.
     ///
     /// # Errors
-    /// After [`Error::Engine`] another engine is asked; any other error stops the stream.
+    /// After [`Error::Engine`] another engine is asked, and after [`Error::Busy`] first this one
+    /// again; any other error stops the stream.
     fn decode(&mut self, video: usize, state: &[f32], monitor: &dyn Monitor) -> Result<()>;
 
     /// What a stream calls: [`decode`](Self::decode), with the block executions that the GPU ran.

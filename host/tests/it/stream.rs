@@ -273,6 +273,70 @@ fn an_overflow_at_any_moment_moves_that_video_alone() {
     }
 }
 
+fn busy(engine: Engine) -> Result<()> {
+    let message = "planted".into();
+    Err(Error::Busy { engine, message })
+}
+
+#[test]
+fn a_busy_engine_tries_its_video_again_before_another_does_and_is_not_lost() {
+    // The NPU's eighth operation is a decode.
+    for (spell, last) in [
+        (2..3, Engine::Npu),
+        (7..12, Engine::Npu),
+        (2..8, Engine::Gpu),
+    ] {
+        let hook = |engine, operation| match engine == Engine::Npu && spell.contains(&operation) {
+            true => busy(engine),
+            false => Ok(()),
+        };
+        let Outcome { record, stop, .. } = run(&hook, &Unwatched);
+        assert!(stop.is_none() && record.videos.len() == 6, "{spell:?}");
+        let mut successors = vec![(0, false, Some(Engine::Npu)); spell.len() - 1];
+        successors.push((0, false, Some(last)));
+        let failures = record.failures.iter();
+        let failures = failures.map(|one| (one.video, one.is_lost, one.successor));
+        assert_eq!(Vec::from_iter(failures), successors);
+        let mut later = record.videos.iter().filter(|made| made.video > 0);
+        assert!(later.all(|made| made.cut() == 5), "{spell:?}");
+    }
+}
+
+#[test]
+fn a_lone_engine_outlasts_a_busy_spell_but_does_not_wait_for_ever() {
+    for (spell, videos, failures) in [(3..8, 2, 5), (3..usize::MAX, 0, 6)] {
+        let hook = |engine, operation| match spell.contains(&operation) {
+            true => busy(engine),
+            false => Ok(()),
+        };
+        let (results, haunted, engine) = (Mutex::default(), Mutex::default(), Engine::Npu);
+        let mut npu = Adder {
+            engine,
+            operations: 0,
+            hook: &hook,
+            results: &results,
+            haunted: &haunted,
+        };
+        let decode_on = engine;
+        let schedule = Schedule::Only { engine, decode_on };
+        let Outcome { record, stop, .. } = stream::run(
+            &Sums(None),
+            2,
+            schedule,
+            &mut [&mut npu],
+            &Memfd,
+            &Unwatched,
+        )
+        .unwrap();
+        assert_eq!(
+            (record.videos.len(), record.failures.len()),
+            (videos, failures)
+        );
+        let is_busy = stop.map(|stop| matches!(stop.error, Error::Busy { .. }));
+        assert_eq!(is_busy, (videos == 0).then_some(true));
+    }
+}
+
 #[test]
 fn a_video_that_overflows_on_both_engines_stops_the_stream_and_is_placed() {
     // The NPU's eight operations on video 0, and then block 6 of video 1.

@@ -26,10 +26,12 @@ pub enum Status {
     Panic,
     /// The host asked a program to stop.
     Cancelled,
+    /// Another client kept VTCM and HMX for too long. The session goes on.
+    Busy,
 }
 
 impl Status {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Done,
         Self::Protocol,
         Self::Refused,
@@ -37,6 +39,7 @@ impl Status {
         Self::NotFinite,
         Self::Panic,
         Self::Cancelled,
+        Self::Busy,
     ];
 }
 

@@ -156,5 +156,9 @@ fn examine_npu(mut backend: Backend, report: &mut Diagnosis) -> Option<Npu> {
             })?;
         }
     }
-    report.step("session", Npu::open(backend), Npu::describe)
+    let npu = report.step("session", Npu::open(backend), Npu::describe)?;
+    if let Err(error) = npu.check_attention() {
+        report.add("attention", State::Fault, error);
+    }
+    Some(npu)
 }

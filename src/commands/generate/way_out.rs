@@ -8,13 +8,16 @@ use super::args::Request;
 
 /// `error`, with the earlier `failures` of the same video, and the flag that avoids them all.
 pub fn advise(request: &Request, error: Error, failures: &[Failure]) -> anyhow::Error {
-    use host::Error::{Engine as Failed, NotFinite, Unavailable};
+    use host::Error::{Busy, Engine as Failed, NotFinite, Unavailable};
     let (cause, in_decoder) = match &error {
         Error::Stopped { cause, step, .. } => (cause, Some(step.is_none())),
         Error::Host(cause) => (cause, None),
         _ => return error.into(),
     };
-    let (Failed { engine, .. } | NotFinite { engine, .. } | Unavailable { engine, .. }) = *cause
+    let (Failed { engine, .. }
+    | Busy { engine, .. }
+    | NotFinite { engine, .. }
+    | Unavailable { engine, .. }) = *cause
     else {
         return error.into();
     };
@@ -31,7 +34,10 @@ pub fn advise(request: &Request, error: Error, failures: &[Failure]) -> anyhow::
     };
     let video = failures.last().map(|last| last.video);
     let is_earlier = |failure: &&Failure| {
-        failure.engine != engine && (failure.is_lost || Some(failure.video) == video)
+        let was_retried = failure.successor == Some(failure.engine);
+        failure.engine != engine
+            && !was_retried
+            && (failure.is_lost || Some(failure.video) == video)
     };
     let earlier = failures.iter().filter(is_earlier);
     let earlier = String::from_iter(earlier.map(|one| format!("; before that, {}", one.message)));

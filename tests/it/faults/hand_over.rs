@@ -38,7 +38,11 @@ fn an_npu_that_cannot_start_leaves_the_job_to_the_gpu() {
     let generate = || Golden::small().generate_speck(&folder, 1);
     let mut alone = generate();
     alone.flags("--schedule gpu -o gpu.safetensors").succeeds();
-    for (dsp, words) in [("refuse-open", "refused"), ("no-vtcm", "VTCM")] {
+    for (dsp, words) in [
+        ("refuse-open", "refused"),
+        ("no-vtcm", "VTCM"),
+        ("round-before-scale", "attention needs"),
+    ] {
         let (report, warnings) = outcome(on_phone(generate(), dsp).flags("-o v.safetensors"));
         assert_eq!((report["schedule"].text(), warnings.len()), ("gpu", 1));
         assert_mentions(report["no_npu"].text(), &[words]);
@@ -52,6 +56,15 @@ fn an_npu_that_cannot_start_leaves_the_job_to_the_gpu() {
         assert_eq!(report["videos"][0]["cut"], 8, "{dsp}");
         assert!(video(&folder, "v") == video(&folder, "gpu"), "{dsp}");
     }
+}
+
+#[test]
+fn a_named_npu_that_stays_busy_is_tried_again_before_the_job_ends() {
+    let folder = Folder::new();
+    let mut command = Golden::small().generate_speck(&folder, 1);
+    command.flags("--schedule npu --decode-on cpu -o v.y4m");
+    let said = on_phone(command, "vtcm=4,late-rival,stay=99").refuses(&["tries this video again"]);
+    assert_mentions(said.lines().last().unwrap(), &["is busy", "--schedule gpu"]);
 }
 
 #[test]

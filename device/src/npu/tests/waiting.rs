@@ -115,3 +115,16 @@ fn each_wait_is_a_heartbeat_and_a_chance_to_cancel_and_the_tenth_is_the_last() {
         assert_eq!(run(0, 99).unwrap(), usual);
     }
 }
+
+#[test]
+fn the_waits_of_a_request_without_a_heartbeat_share_one_limit() {
+    let machine = Machine::new(1, MODEL_VTCM_BYTES);
+    let (npu, _) = start(Watched(Model::new(Contested(machine))));
+    // The DSP waits before each step, and only then finds that this is none.
+    let step = [0; size_of::<heterovdiff_layout::decoder::Record>()];
+    for (waits, is_busy) in [([5, 4], false), ([5, 5], true), ([0, 9], false)] {
+        WAITS.with(|all| all.iter().zip(waits).for_each(|(one, left)| one.set(left)));
+        let error = npu.run_decoder(&region(4096), &[], &step).unwrap_err();
+        assert_eq!(matches!(error, Error::Busy { .. }), is_busy, "{error}");
+    }
+}

@@ -35,6 +35,8 @@ struct Context {
     id: u32,
     vtcm: NonNull<[u8]>,
     is_cached: bool,
+    /// Whether it makes do with [`LEAST_VTCM`].
+    is_partial: bool,
     state: State,
 }
 
@@ -53,13 +55,18 @@ unsafe impl Send for Context {}
 /// another address and size than before.
 pub(super) fn lock() -> Result<NonNull<[u8]>, Failure> {
     let mut slot = CONTEXT.lock();
+    // The rest of VTCM may be free by now. It was waited for in vain once, so it is not again.
+    let (for_whole, for_least) = match slot.take_if(|context| context.is_partial).map(drop) {
+        Some(()) => (0, WAIT_MICROSECONDS),
+        None => (WAIT_MICROSECONDS, 0),
+    };
     let whole = match &mut *slot {
-        Some(context) => context.take(WAIT_MICROSECONDS),
-        None => Context::new(all_vtcm()?, WAIT_MICROSECONDS).map(|new| *slot = Some(new)),
+        Some(context) => context.take(for_whole),
+        None => Context::new(all_vtcm()?, for_whole).map(|new| *slot = Some(new)),
     };
     match whole {
         Err(Failure::Busy) if all_vtcm()? > LEAST_VTCM => {
-            *slot = Some(Context::new(LEAST_VTCM, 0)?);
+            slot.insert(Context::new(LEAST_VTCM, for_least)?).is_partial = true;
         }
         other => other?,
     }
@@ -137,6 +144,7 @@ impl Context {
             id,
             vtcm: NonNull::from(&[][..]),
             is_cached,
+            is_partial: false,
             state: State::HandedOver,
         };
         context.take(wait)?;

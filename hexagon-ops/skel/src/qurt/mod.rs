@@ -21,7 +21,7 @@ use self::imports::{granted, import};
 use self::mapper::Hap;
 use self::power::Power;
 use self::threads::ThreadPool;
-use crate::sharing::patiently;
+use crate::sharing::Patience;
 use crate::{Crash, Failure, Mapper, Platform, Resources, Task};
 
 /// The one value of this type lies in `entry`.
@@ -71,7 +71,8 @@ unsafe impl Platform for Dsp {
         let pool = unsafe { ThreadPool::start(most_threads)? };
         let (threads, mut vtcm_bytes) = (self.pool.insert(pool).count(), 0);
         // What is withheld should fail the start, not the first block.
-        patiently(|_| self.lead(&mut |vtcm, _| vtcm_bytes = vtcm.len() as u32))
+        Patience::default()
+            .repeat(|_| self.lead(&mut |vtcm, _| vtcm_bytes = vtcm.len() as u32))
             .inspect_err(|_| self.stop())?;
         Ok(Resources {
             threads,

@@ -54,6 +54,13 @@ impl Drop for Power {
     fn drop(&mut self) {
         // Not every image can destroy a client, so the votes are undone first, as MNN does.
         let off = HAP_power_hvx_payload { power_up: 0 };
+        let hmx_off = HAP_power_hmx_payload_v2 {
+            set_power: 1,
+            power_up: 0,
+            ..Default::default()
+        };
+        // A chip before V75 refuses this, as it did the clock vote.
+        let _ = send(HAP_power_set_HMX_v2, |to| to.hmx_v2 = hmx_off);
         let _ = send(HAP_power_set_HMX, |to| to.hmx = off);
         let _ = send(HAP_power_set_HVX, |to| to.hvx = off);
         let _ = send(HAP_power_set_DCVS_v3, |to| to.dcvs_v3 = usual_clocks());

@@ -47,9 +47,12 @@ struct NpuReport {
     operations: u64,
     kernels: Vec<KernelTime>,
     /// With its cache upkeep.
-    block: KernelTime,
+    block: Option<KernelTime>,
     /// The block as the host sees it, with the copy of its inputs and the call.
-    wall_seconds: f64,
+    wall_seconds: Option<f64>,
+    /// Why the chip cannot run a block.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    no_block: Option<String>,
     #[serde(flatten)]
     rates: Rates,
 }
@@ -99,16 +102,30 @@ pub fn run(args: Args) -> Result<()> {
     };
     // Before the block has heated the chip.
     let rates = Rates::measure(&npu, &costs.rates, distrust)?;
-    let (timings, wall_seconds) = measure(&npu, shape, tokens, args.repeats.into())?;
+    let no_block = npu.check_attention().err().map(|error| error.to_string());
+    let (timings, wall_seconds) = match &no_block {
+        Some(reason) => {
+            eprintln!("warning: {reason}; no block is timed");
+            None
+        }
+        None => Some(measure(&npu, shape, tokens, args.repeats.into())?),
+    }
+    .unzip();
+    let total = timings.as_ref().map(Timings::total);
     ensure!(
-        timings.total().microseconds > 0,
+        total.is_none_or(|total| total.microseconds > 0),
         "this DSP has no clock that the library can read"
     );
     let row = |&operation: &Operation| {
         let modelled = modelled
             .as_ref()
             .and_then(|clip| clip.kernels.get(operation.name()));
-        KernelTime::new(operation.name(), timings.of(operation), modelled.copied())
+        let counters = timings.as_ref()?.of(operation);
+        Some(KernelTime::new(
+            operation.name(),
+            counters,
+            modelled.copied(),
+        ))
     };
     let report = NpuReport {
         version: 1,
@@ -118,15 +135,13 @@ pub fn run(args: Args) -> Result<()> {
         operations: shape.operations(Expert::Semantic, tokens, Context::MAX_ROWS),
         kernels: Operation::ALL
             .iter()
-            .map(row)
+            .filter_map(row)
             .filter(|row| row.seconds > 0.0)
             .collect(),
-        block: KernelTime::new(
-            "block",
-            timings.total(),
-            modelled.as_ref().map(|clip| clip.block),
-        ),
+        block: total
+            .map(|total| KernelTime::new("block", total, modelled.as_ref().map(|clip| clip.block))),
         wall_seconds,
+        no_block,
         rates,
     };
     if args.json {
@@ -166,6 +181,9 @@ fn print(report: &NpuReport) {
         println!("the measured times are an emulator's, and say nothing of a phone");
     }
     println!("\n{}", report.rates);
+    let (Some(block), Some(wall_seconds)) = (&report.block, report.wall_seconds) else {
+        return;
+    };
     println!(
         "{:<36}{:>13}{:>13}{:>10}{:>10}",
         format!("{} tokens", report.tokens),
@@ -175,7 +193,7 @@ fn print(report: &NpuReport) {
         "Mcycles"
     );
     let cell = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.3}"));
-    for row in report.kernels.iter().chain([&report.block]) {
+    for row in report.kernels.iter().chain([block]) {
         let modelled = cell(row.modelled_seconds.map(|seconds| seconds * 1e3));
         let ratio = row.modelled_seconds.map_or("-".into(), |seconds| {
             format!("{:.2}", row.seconds / seconds)
@@ -187,9 +205,6 @@ fn print(report: &NpuReport) {
             row.seconds * 1e3
         );
     }
-    let rate = report.operations as f64 / report.block.seconds / 1e9;
-    println!(
-        "{rate:.1} GFLOP/s; {:.3} s by the host's clock",
-        report.wall_seconds
-    );
+    let rate = report.operations as f64 / block.seconds / 1e9;
+    println!("{rate:.1} GFLOP/s; {wall_seconds:.3} s by the host's clock");
 }

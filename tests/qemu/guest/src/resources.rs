@@ -30,6 +30,7 @@ pub static RESOURCES: SpinMutex<Resources> = SpinMutex::new(Resources {
     hmx_owner: None,
     rival_stay: 0,
     power_ups: 0,
+    last_bytes: 0,
 });
 /// How often the rival has had VTCM and HMX.
 static RIVAL_TURNS: AtomicU32 = AtomicU32::new(0);
@@ -65,6 +66,8 @@ pub struct Resources {
     /// How many more attempts to take them the rival will outlast.
     rival_stay: u32,
     power_ups: u32,
+    /// The VTCM that was last taken.
+    last_bytes: u32,
 }
 
 impl Resources {
@@ -93,18 +96,28 @@ impl Resources {
             // The client's class costs no power.
             HAP_power_set_apptype => false,
             HAP_power_set_DCVS_v3 => clocks.sleep_disable | clocks.core_params.min_corner != 0,
-            HAP_power_set_HMX_v2 => hmx.set_clock != 0,
+            HAP_power_set_HMX_v2 if hmx.set_power != 0 && hmx.power_up == 0 => {
+                assert!(self.holder.is_none(), "HMX lost power while it was held");
+                false
+            }
+            // Nothing else is known to withdraw it.
+            HAP_power_set_HMX_v2 => hmx.set_clock != 0 || self.votes >> kind & 1 == 1,
             _ => power.power_up != 0,
         };
         self.set_votes(self.votes & !(1 << kind) | u32::from(is_up) << kind);
         0
     }
 
-    pub fn set_votes(&mut self, mut votes: u32) {
+    pub fn destroy_client(&mut self) {
+        let has_hmx_clock = self.votes >> HAP_power_set_HMX_v2 & 1 == 1;
+        assert!(!has_hmx_clock, "HMX's clock vote was not withdrawn");
+        self.set_votes(0);
+    }
+
+    fn set_votes(&mut self, votes: u32) {
         let [was_on, is_on] = [self.votes, votes].map(|votes| votes >> HAP_power_set_HMX & 1 == 1);
         if !is_on {
             assert!(self.holder.is_none(), "HMX lost power while it was held");
-            votes &= !(1 << HAP_power_set_HMX_v2);
         }
         self.power_ups += u32::from(is_on && !was_on);
         self.votes = votes;
@@ -186,6 +199,7 @@ impl Resources {
         if shows(fault::TALLY) {
             let (ups, turns) = (self.power_ups, RIVAL_TURNS.load(SeqCst));
             linux::log(format_args!("power-ups: {ups}, rival's turns: {turns}."));
+            linux::log(format_args!("last VTCM: {} MiB", self.last_bytes >> 20));
         }
     }
 
@@ -209,6 +223,7 @@ impl Resources {
         if shows(fault::NO_VTCM) || bytes > free {
             return false;
         }
+        self.last_bytes = bytes;
         self.protect(context, linux::READ_WRITE);
         // SAFETY: nobody holds the pages. A phone's VTCM holds what its last user left.
         unsafe { (self.pages[context] as *mut u8).write_bytes(0xFF, bytes as usize) };

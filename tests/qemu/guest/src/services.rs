@@ -160,7 +160,7 @@ services! {
     }
 
     HAP_power_destroy_client_fn: fn HAP_power_destroy_client(_: *mut c_void) -> c_int {
-        RESOURCES.lock().set_votes(0);
+        RESOURCES.lock().destroy_client();
         0
     }
 
