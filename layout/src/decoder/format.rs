@@ -89,6 +89,7 @@ impl Format {
 
     /// [`get`](Self::get) of each pixel of an RGB row, in loops that the compiler can vectorise. An
     /// FP16 infinity or NaN becomes a number above [`largest`](Self::largest).
+    #[cfg(feature = "alloc")]
     pub(crate) fn get_rgb(self, row: &[u8], channel: usize, pixels: &mut [f32]) {
         let shape = [pixels.len(), 3];
         match self {
@@ -145,13 +146,14 @@ impl Format {
 /// A finite FP16 value, exactly and with no branch: its fields move to FP32's places, and a product
 /// makes up for the 112 by which the exponents' biases differ.
 #[inline]
+#[cfg(feature = "alloc")]
 fn widen(bits: u16) -> f32 {
     const REBIAS: f32 = (1_u128 << 112) as f32;
     let bits = u32::from(bits);
     f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * REBIAS
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "alloc"))]
 mod tests {
     use alloc::{vec, vec::Vec};
 
