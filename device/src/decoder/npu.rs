@@ -100,4 +100,10 @@ impl decoder::Engine for Open<'_> {
         self.banks[source.bank].read()?[source.bytes()].clone_into(&mut self.readback);
         Ok(&self.readback)
     }
+
+    /// A frame uses 3 of its tiles' 32 channels, so most of a copy would be padding.
+    fn show(&mut self, source: Buffer, look: &mut dyn FnMut(&[u8])) -> Result<(), EngineError> {
+        look(&self.banks[source.bank].read()?[source.bytes()]);
+        Ok(())
+    }
 }

@@ -31,6 +31,12 @@ pub trait Engine {
     /// If the device fails.
     fn read(&mut self, source: Buffer) -> Result<&[u8], EngineError>;
 
+    /// Shows `look` what [`read`](Self::read) gives, with no copy if the engine shares its memory.
+    #[doc(hidden)]
+    fn show(&mut self, source: Buffer, look: &mut dyn FnMut(&[u8])) -> Result<(), EngineError> {
+        self.read(source).map(look)
+    }
+
     /// The operations that it does in a moment, if it knows. A fast engine then idles less often.
     #[doc(hidden)]
     fn operations_at_once(&self) -> u64 {
@@ -113,14 +119,14 @@ impl<'a> Decoding<'a> {
         if feed.is_finished() {
             return Ok(None);
         }
-        let mut complete = false;
-        if let Some(emitted) = feed.act(engine)? {
-            unpack(feed.plan, &emitted, &mut assembly.frame, emitted.1.start)?;
-            complete = assembly.gather(emitted.0, &emitted.1);
-        }
+        let plan = feed.plan;
+        let complete = feed.act(engine, |emitted| {
+            unpack(plan, &emitted, &mut assembly.frame, emitted.1.start)?;
+            Ok(assembly.gather(emitted.0, &emitted.1))
+        })?;
         Ok(Some(Progress {
             done: feed.done(),
-            frame: complete.then_some(&assembly.frame),
+            frame: (complete == Some(true)).then_some(&assembly.frame),
         }))
     }
 
@@ -159,27 +165,32 @@ impl Feed<'_> {
     /// # Errors
     /// As for [`Decoding::advance`].
     pub fn advance(&mut self, engine: &mut dyn Engine) -> Result<Option<Band>, DecodeError> {
-        let Some(emitted) = self.act(engine)? else {
-            return Ok(None);
-        };
-        let values = 3 * emitted.1.len() * self.plan.video_shape()[2];
-        let pixels = if emitted.2.len() <= values * size_of::<f32>() {
-            Pixels::Stored(emitted.2.into())
-        } else {
-            let mut planes = vec![0.0; values];
-            unpack(self.plan, &emitted, &mut planes, 0)?;
-            Pixels::Planes(planes)
-        };
-        let (frame, rows, _) = emitted;
-        Ok(Some(Band {
-            frame,
-            rows,
-            pixels,
-        }))
+        let plan = self.plan;
+        self.act(engine, |emitted| {
+            let values = 3 * emitted.1.len() * plan.video_shape()[2];
+            let pixels = if emitted.2.len() <= values * size_of::<f32>() {
+                Pixels::Stored(emitted.2.into())
+            } else {
+                let mut planes = vec![0.0; values];
+                unpack(plan, &emitted, &mut planes, 0)?;
+                Pixels::Planes(planes)
+            };
+            let (frame, rows, _) = emitted;
+            Ok(Band {
+                frame,
+                rows,
+                pixels,
+            })
+        })
     }
 
-    fn act<'e>(&mut self, engine: &'e mut dyn Engine) -> Result<Option<Emitted<'e>>, DecodeError> {
-        let (mut taken, mut emitted) = (1, None);
+    /// Returns what `convert` makes of a band, if the next action gives one.
+    fn act<T>(
+        &mut self,
+        engine: &mut dyn Engine,
+        mut convert: impl FnMut(Emitted<'_>) -> Result<T, DecodeError>,
+    ) -> Result<Option<T>, DecodeError> {
+        let (mut taken, mut converted) = (1, None);
         match self.actions.first() {
             None => return Ok(None),
             Some(Action::Begin(latent_frame)) => self.latent_frame = *latent_frame,
@@ -190,14 +201,15 @@ impl Feed<'_> {
                 rows,
                 source,
             }) => {
-                let bytes = engine
-                    .read(*source)
-                    .map_err(|cause| self.failure(None, cause))?;
-                emitted = Some((*frame, rows.clone(), bytes));
+                let shown = engine.show(*source, &mut |bytes| {
+                    converted = Some(convert((*frame, rows.clone(), bytes)));
+                });
+                shown.map_err(|cause| self.failure(None, cause))?;
             }
         }
+        let converted = converted.transpose()?;
         self.actions = &self.actions[taken..];
-        Ok(emitted)
+        Ok(converted)
     }
 
     fn failure(&self, ops: Option<RangeInclusive<usize>>, cause: EngineError) -> DecodeError {
