@@ -245,6 +245,7 @@ impl<T: Trajectory> Running<'_, T> {
 
     fn publish(&self, shared: &mut Shared, made: VideoRecord) {
         shared.denoised.remove(&made.video);
+        shared.scheduler.complete(&made);
         let (finished, failures) = (&mut shared.finished, &shared.scheduler.record.failures);
         (finished.failures).extend_from_slice(&failures[finished.failures.len()..]);
         finished.videos.push(made);

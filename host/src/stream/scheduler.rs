@@ -201,6 +201,13 @@ impl Scheduler {
         self.record.videos.last()
     }
 
+    /// Hears that `made` is whole, which may be well after its last stage.
+    pub(super) fn complete(&mut self, made: &VideoRecord) {
+        if let Some(tuner) = &mut self.tuner {
+            tuner.observe_completion(made.completing);
+        }
+    }
+
     /// Gives the video at which `engine` failed to another, and all its other work too if it
     /// `is_lost`. Returns false if none can take it. Every video still equals the one that some
     /// single cut makes. An engine that was only busy first gets the video again, a few times.

@@ -30,6 +30,8 @@ struct Round {
 
 pub(super) struct Tuner {
     initial: Rates,
+    whole_deadline: Option<f64>,
+    /// What the engines have of it.
     pub(super) deadline: Option<f64>,
     /// The GPU's and the NPU's.
     drifts: [Drift; 2],
@@ -48,6 +50,7 @@ impl Tuner {
         let plan = Plan::best(&initial, deadline)?;
         Ok(Self {
             initial,
+            whole_deadline: deadline,
             deadline,
             drifts: Default::default(),
             balanced: plan,
@@ -83,6 +86,11 @@ impl Tuner {
         let change = self.drifts[index].observe(&span.stage, sample);
         let most = &mut self.round.changes[index];
         *most = Some(most.map_or(change, |most| most.max(change)));
+    }
+
+    /// A video was whole only `seconds` after its decode, and so the next will be.
+    pub(super) fn observe_completion(&mut self, seconds: f64) {
+        self.deadline = self.whole_deadline.map(|whole| (whole - seconds).max(0.0));
     }
 
     pub(super) fn observe_failure(&mut self) {
@@ -158,5 +166,20 @@ impl Tuner {
         // The GPU gets some work however slow it was, or it could never show that it has recovered.
         let best = least(on_rung, |plan| plan.period).or_else(|| least(above, load));
         best.unwrap_or(bottom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Rates, Tuner};
+
+    #[test]
+    fn the_time_that_a_video_takes_to_be_written_counts_against_its_deadline() {
+        let mut tuner = Tuner::new(Rates::new(100, 2.0, 1.0, 0.0), Some(120.0)).unwrap();
+        for (writing, latency) in [(0.0, 120.0), (5.0, 115.0), (500.0, 100.0), (2.0, 118.0)] {
+            tuner.observe_completion(writing);
+            tuner.end_round(0.0);
+            assert_eq!(tuner.plan.latency, latency, "{writing}");
+        }
     }
 }
