@@ -35,7 +35,11 @@ fn expected(video: usize, cut: usize) -> f32 {
     })
 }
 
-struct Sums<'a>(Option<&'a dyn Background>);
+#[derive(Default)]
+struct Sums<'a> {
+    background: Option<&'a dyn Background>,
+    refuses_updates: bool,
+}
 
 impl Trajectory for Sums<'_> {
     type Cache = ();
@@ -69,11 +73,12 @@ impl Trajectory for Sums<'_> {
     }
 
     fn update(&self, pass: usize, hidden: &[f32], state: &mut [f32]) -> Result<()> {
+        Error::unless(!self.refuses_updates, "no update")?;
         self.embed(pass, hidden, state)
     }
 
     fn background(&self) -> Option<&dyn Background> {
-        self.0
+        self.background
     }
 }
 
@@ -163,7 +168,7 @@ fn run_in(heap: &dyn Allocator, hook: Hook<'_>, observer: &dyn Observer) -> Outc
         decode_on: Engine::Npu,
     };
     let outcome = stream::run(
-        &Sums(None),
+        &Sums::default(),
         6,
         schedule,
         &mut [&mut gpu, &mut npu],
@@ -373,6 +378,23 @@ fn cancelling_stops_each_engine_within_a_block() {
     assert!((30..=31).contains(&observer.0.into_inner()));
 }
 
+#[test]
+fn rates_are_measured_even_if_the_sampler_refuses_one_blocks_output() {
+    let (results, haunted) = (Mutex::default(), Mutex::default());
+    let [mut gpu, mut npu] = [Engine::Gpu, Engine::Npu].map(|engine| Adder {
+        engine,
+        operations: 0,
+        hook: &|_, _| Ok(()),
+        results: &results,
+        haunted: &haunted,
+    });
+    let sums = Sums {
+        background: None,
+        refuses_updates: true,
+    };
+    stream::measure_rates(&sums, &mut gpu, &mut npu, &Memfd, &Unwatched).unwrap();
+}
+
 /// Completes videos as its function does.
 struct Writer<F>(F);
 
@@ -408,7 +430,8 @@ fn a_decoded_video_is_completed_after_a_cancel_and_keeps_its_latent_if_that_fail
             results: &results,
             haunted: &haunted,
         };
-        let (sums, decode_on) = (Sums(Some(&writer)), engine);
+        let (mut sums, decode_on) = (Sums::default(), engine);
+        sums.background = Some(&writer);
         let schedule = Schedule::Only { engine, decode_on };
         let outcome = stream::run(&sums, 3, schedule, &mut [&mut npu], &Memfd, &Unwatched).unwrap();
         let stop = outcome.stop.unwrap();
