@@ -4,7 +4,7 @@ use std::sync::{Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use heterovdiff::decoding::VideoDecoder;
+use heterovdiff::decoding::{Options, VideoDecoder};
 use heterovdiff::host::stream::{Observer, Record};
 use heterovdiff::host::{Engine, Result, Unwatched};
 use heterovdiff::wan::{Clip, Embeddings, decoder::CpuEngine};
@@ -109,7 +109,8 @@ impl Observer for Script {
 #[test]
 fn one_engine_goes_on_while_the_next_video_is_prepared_and_the_last_is_written() {
     let (model, clip) = (Golden::small().model(), Clip::new(1, 16, 16).unwrap());
-    let decoder = VideoDecoder::new(&model, clip, &Default::default()).unwrap();
+    let decoder = VideoDecoder::new(&model, clip, &Default::default());
+    let decoder = decoder.unwrap().with_queues();
     let mut job = Job::new(clip, own_schedule(&model));
     (job.placement, job.decoder, job.decode_on) =
         (Placement::Fp32, Some(&decoder), Some(Engine::Npu));
@@ -136,6 +137,54 @@ fn one_engine_goes_on_while_the_next_video_is_prepared_and_the_last_is_written()
     events.retain(|(event, _)| ending.contains(event));
     let expected = (0..COUNT).flat_map(|video| ending.map(|event| (event, video)));
     assert_eq!(events, Vec::from_iter(expected));
+}
+
+/// One video, which notes the memory that its frames may wait in.
+struct Room(Embeddings, Clip, Mutex<usize>);
+
+impl Videos for Room {
+    fn count(&self) -> usize {
+        1
+    }
+
+    fn prompt(&self, _: usize) -> Result<Embeddings> {
+        Ok(self.0.clone())
+    }
+
+    fn noise(&self, _: usize) -> Result<Vec<f32>> {
+        Ok(self.1.noise(0))
+    }
+
+    fn finish(&self, _: usize, denoised: Denoised<'_>) -> Result<()> {
+        *self.2.lock().unwrap() = denoised.queue_bytes();
+        Ok(())
+    }
+}
+
+#[test]
+fn queues_take_memory_only_if_asked_for_and_only_what_the_plan_leaves() {
+    let (model, clip) = (Golden::small().model(), Clip::new(1, 16, 16).unwrap());
+    let decoder = |memory| {
+        let mut options = Options::default();
+        options.memory = memory;
+        VideoDecoder::new(&model, clip, &options).unwrap()
+    };
+    let planned = decoder(None).plan(Engine::Npu).unwrap().memory();
+    let cases = [
+        (decoder(None), 0),
+        (decoder(None).with_queues(), 3 * 16 * 16),
+        (decoder(Some(planned + 100)).with_queues(), 100),
+    ];
+    let prompt = Embeddings::new(model.text_dim(), vec![1.0; model.text_dim()]).unwrap();
+    let mut job = Job::new(clip, own_schedule(&model));
+    (job.placement, job.decode_on) = (Placement::Fp32, Some(Engine::Npu));
+    let (room, mut pipeline) = (Room(prompt, clip, Mutex::new(1)), pipeline(model));
+    for (decoder, bytes) in &cases {
+        job.decoder = Some(decoder);
+        let stop = pipeline.run(&job, &room, &Unwatched).unwrap().stop;
+        assert!(stop.is_none(), "{stop:?}");
+        assert_eq!(*room.2.lock().unwrap(), *bytes);
+    }
 }
 
 #[test]

@@ -45,6 +45,7 @@ pub struct VideoDecoder {
     decoder: Decoder,
     clip: Clip,
     memory: Option<u64>,
+    has_queues: bool,
     /// Each engine's, since finding the bands takes several tries.
     plans: [OnceLock<Plan>; 3],
     /// The one INT8 copy, which the NPU and the GPU share.
@@ -75,11 +76,20 @@ impl VideoDecoder {
             decoder,
             clip,
             memory,
+            has_queues: false,
             plans: Default::default(),
             weights: OnceLock::new(),
             is_sound: false.into(),
             has_decoded: false.into(),
         }
+    }
+
+    /// Sets memory aside for bands and frames that wait while the engine goes on.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_queues(mut self) -> Self {
+        self.has_queues = true;
+        self
     }
 
     /// The decoder's weights and program.
@@ -109,7 +119,8 @@ impl VideoDecoder {
     /// Bytes for the bands that wait to be joined, and for the frames that wait for their writer. They
     /// come from what the plan leaves of the memory limit. The CPU gets none, having no idle cores.
     pub(crate) fn queue_bytes(&self, engine: Engine) -> [u64; 2] {
-        let (Ok(plan), false) = (self.kept_plan(engine), engine == Engine::Cpu) else {
+        let is_queued = self.has_queues && engine != Engine::Cpu;
+        let (Ok(plan), true) = (self.kept_plan(engine), is_queued) else {
             return [0, 0];
         };
         let left = (self.memory).map_or(u64::MAX, |limit| limit.saturating_sub(plan.memory()));

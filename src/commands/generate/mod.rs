@@ -82,7 +82,7 @@ pub fn run(mut args: Args) -> Result<()> {
         negative: None,
         encoders: Vec::from_iter(files.prompts.check(&model)?),
     };
-    let decoder = VideoDecoder::new(&model, files.clip, &request.decoding)?;
+    let decoder = VideoDecoder::new(&model, files.clip, &request.decoding)?.with_queues();
     (job.decoder, job.decode_on) = (Some(&decoder), request.decode_on.engine());
     let preview = request
         .preview
