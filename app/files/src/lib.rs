@@ -19,7 +19,7 @@ use std::{
 
 pub use claim::claim;
 pub use folder::StagedFolder;
-pub use partial::discard_partials;
+pub use partial::{ScratchFolder, discard_partials};
 pub use place::{real_path, refuse_dash};
 use rustix::fs::{Mode, OFlags};
 use safetensors::Dtype;

@@ -122,6 +122,22 @@ impl Drop for Partial {
     }
 }
 
+/// A hidden folder for work that is not kept. It goes as any partial does.
+pub struct ScratchFolder(Partial);
+
+impl ScratchFolder {
+    /// Makes one in `parent`, and clears what killed processes left there.
+    pub fn create(parent: &Path) -> io::Result<Self> {
+        sweep(parent);
+        Partial::folder(parent).map(Self)
+    }
+
+    /// Where the files go.
+    pub fn path(&self) -> PathBuf {
+        self.0.contents()
+    }
+}
+
 fn lock_of(path: &Path) -> PathBuf {
     match path.is_dir() {
         true => path.join(LOCK),

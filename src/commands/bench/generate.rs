@@ -7,6 +7,7 @@ use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use heterovdiff::wan::{Embeddings, Model};
+use heterovdiff_files::ScratchFolder;
 use heterovdiff_reference::Rng;
 use serde_json::{Value, json};
 
@@ -37,14 +38,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    // So that Ctrl-C removes the folder.
+    // So that after Ctrl-C the folder stays until `generate` has ended.
     interrupt::catch();
     let parent = args.keep.clone().unwrap_or_else(env::temp_dir);
-    let folder = (tempfile::Builder::new().prefix("heterovdiff-"))
-        .disable_cleanup(args.keep.is_some())
-        .tempdir_in(&parent)
-        .with_context(|| format!("cannot make a folder in {}", parent.display()))?;
-    let report = generate(&args, folder.path())?;
+    let refusal = || format!("cannot make a folder in {}", parent.display());
+    let report = if args.keep.is_some() {
+        let folder = (tempfile::Builder::new().prefix("heterovdiff-")).tempdir_in(&parent);
+        generate(&args, &folder.with_context(refusal)?.keep())?
+    } else {
+        let folder = ScratchFolder::create(&parent).with_context(refusal)?;
+        generate(&args, &folder.path())?
+    };
 
     let is_gpus = |video: &Value| video["cut"] == report["blocks"] && video["decode_on"] == "gpu";
     let videos = report["videos"].as_array().map_or(&[][..], Vec::as_slice);

@@ -40,7 +40,10 @@ fn no_partial_file_outlives_a_signal_that_can_be_caught() {
     let encodes = alone.map(|signal| (encode(&folder, "e"), 1, vec![signal]));
     // The first of two only asks it to stop.
     let twice = || vec![Signal::INT, Signal::TERM];
+    let mut bench = Golden::small().command("bench generate");
+    bench.env("TMPDIR", &*folder);
     let others = [
+        (bench, 1, twice()),
         (convert(&folder), 1, twice()),
         (generate("v.mp4"), 2, twice()),
         (generate("v.mp4 --save-latent z"), 1, twice()),
