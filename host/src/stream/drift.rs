@@ -15,11 +15,13 @@ impl Slowness {
     const WINDOW: usize = 7;
     /// Two samples in a row this far to one side are a change of pace; one is a hiccup.
     const JUMP: f64 = 1.1;
-    /// What is left of the highest sample after each later one.
+    /// What is left of the highest after each round.
     const FADE: f64 = 0.995;
 
     fn observe(&mut self, sample: f64) -> f64 {
         let change = sample / self.now();
+        // One slow sample may be a pause of the whole process.
+        let lasting = sample.min(self.recent.last().copied().unwrap_or(1.0));
         if let [older @ .., previous] = &self.recent[..] {
             let before = median(older);
             let has_jumped = previous.min(sample) > before * Self::JUMP
@@ -29,7 +31,7 @@ impl Slowness {
         }
         self.recent.push(sample);
         self.lowest = Some(self.now().min(self.lowest()));
-        self.highest = Some(sample.max(self.highest() * Self::FADE));
+        self.highest = Some(lasting.max(self.highest.unwrap_or(1.0)));
         change
     }
 
@@ -42,9 +44,13 @@ impl Slowness {
         self.lowest.unwrap_or(1.0)
     }
 
-    /// The most that it has been lately.
+    /// The most that it has been lately, for two samples in a row.
     fn highest(&self) -> f64 {
-        self.highest.unwrap_or(1.0).max(self.now())
+        let lasting = self.highest.unwrap_or(1.0);
+        match self.recent.len() {
+            0 | 1 => lasting,
+            _ => lasting.max(self.now()),
+        }
     }
 }
 
@@ -75,6 +81,13 @@ impl Drift {
             self.decode.recent.clear();
         }
         change
+    }
+
+    /// Ends a round. An engine with no work must also lose its past, or it might never get any.
+    pub(super) fn fade(&mut self) {
+        for slowness in [&mut self.blocks, &mut self.decode] {
+            slowness.highest = slowness.highest.map(|highest| highest * Slowness::FADE);
+        }
     }
 
     /// How much slower the blocks are than at their fastest.

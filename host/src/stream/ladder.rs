@@ -46,14 +46,16 @@ impl Ladder {
         self.known[0].map(|known| known.age)
     }
 
-    /// Takes the period on the current rung, and chooses the next.
-    pub(super) fn step(&mut self, period: f64, may_leave_top: bool) {
+    /// Takes the period on the current rung, and chooses that of the next of the `left` videos.
+    pub(super) fn step(&mut self, period: f64, may_leave_top: bool, left: usize) {
         for known in self.known.iter_mut().flatten() {
             known.age += 1.0;
         }
         let previous = std::mem::replace(&mut self.previous, self.rung);
         // Heat that is saved shows only in the next period, so a trial below home lasts two.
-        if self.rung < previous.min(self.home) {
+        // So does heat that is stored, so a climb past the first rung lasts two unless it has lost.
+        let may_win = self.known[self.home].is_some_and(|home| period < home.period * NOISE);
+        if self.rung < previous.min(self.home) || self.rung > previous.max(1) && may_win {
             return;
         }
         let period = self.learn(period);
@@ -63,11 +65,14 @@ impl Ladder {
         }
         let best = period.min(at_home);
         let is_due = |&rung: &usize| {
-            let wait = |known: Known| SHORTEST_WAIT + WAIT_FOR_LOSS * (known.period / best - 1.0);
-            let has_waited = |known: Known| known.age >= wait(known).min(LONGEST_WAIT);
+            let has_waited = |known: Known| {
+                let wait = SHORTEST_WAIT + WAIT_FOR_LOSS * (known.period / best - 1.0);
+                // Near the stream's end, too few videos are left to repay a trial.
+                wait.min(LONGEST_WAIT) <= known.age.min(2.0 * left as f64)
+            };
             (self.known.get(rung)).is_some_and(|known| known.is_none_or(has_waited))
         };
-        // One rung gains about as much as noise hides, so a climb ends only at a clear loss.
+        // One rung gains about as much as noise hides, so only a clear loss ends a climb at the first.
         let onwards = (self.rung > previous && period < best * NOISE).then_some(self.rung + 1);
         let below = (self.home.checked_sub(1)).filter(|_| self.home < TOP || may_leave_top);
         let mut trials = [onwards, below, Some(self.home + 1)].into_iter().flatten();

@@ -164,7 +164,7 @@ impl Scheduler {
         job.running_since = Some(now);
         // Only the decode follows these blocks, and the next video has yet to start.
         if let (Some(tuner), 2) = (&mut self.tuner, job.route.len()) {
-            tuner.end_round(now);
+            tuner.end_round(now, self.unstarted.len());
         }
         Next::Run(Task {
             video: job.record.video,

@@ -10,10 +10,10 @@ use crate::plan::{EngineRates, Plan, Rates, least};
 /// The share of the period that a new cut must save. Below it, noise would move the cut to and fro.
 const WORTH_MOVING: f64 = 0.02;
 /// The share of a deadline that is left for deeper throttling, once the NPU has slowed that much.
-const SPARE: f64 = 0.05;
-/// No plan is tried whose period, with no throttling, is longer than this many of the best. So a
-/// whole video never goes to an NPU that is far slower than the GPU, such as an emulated one.
-const DEAREST_TRIAL: f64 = 1.75;
+const SPARE: f64 = 0.1;
+/// No plan is tried whose period, at the fastest rates seen, is longer than this many of the best.
+/// So a whole video never goes to an emulated NPU, but may go to one that was probed while throttled.
+const DEAREST_TRIAL: f64 = 3.0;
 
 /// The work between two hand-offs: the end of one video, and beside it the start of the next. When
 /// the cut moves that is not one video's worth, so a round's time counts only for its work.
@@ -24,6 +24,8 @@ struct Round {
     work: f64,
     /// The most that a stage of the GPU, and one of the NPU, took over its expected time.
     changes: [Option<f64>; 2],
+    /// The same for the NPU's decode by itself.
+    npu_decode: Option<f64>,
     has_gpu_decode: bool,
     has_failure: bool,
 }
@@ -84,6 +86,9 @@ impl Tuner {
             _ => return,
         };
         let change = self.drifts[index].observe(&span.stage, sample);
+        if span.engine == Engine::Npu && span.stage == Stage::Decode {
+            self.round.npu_decode = Some(change);
+        }
         let most = &mut self.round.changes[index];
         *most = Some(most.map_or(change, |most| most.max(change)));
     }
@@ -97,11 +102,12 @@ impl Tuner {
         self.round.has_failure = true;
     }
 
-    /// A video starts its last blocks, so it is time to plan the next.
-    pub(super) fn end_round(&mut self, now: f64) {
+    /// A video starts its last blocks, so it is time to plan the next of the `left`.
+    pub(super) fn end_round(&mut self, now: f64, left: usize) {
         let round = std::mem::take(&mut self.round);
         self.round.start = now;
-        self.judge(&round, now);
+        self.judge(&round, now, left);
+        self.drifts.iter_mut().for_each(Drift::fade);
         let rates = self.rates();
         let kept = Plan::at(&rates, self.balanced.cut, self.balanced.decode_on);
         let best = Plan::best_of_valid(&rates, self.deadline);
@@ -112,9 +118,9 @@ impl Tuner {
 
     /// Moves the ladder. A strong sign sends it to the bottom: under a tight budget each video at
     /// the top loses far more than one at the bottom does without.
-    fn judge(&mut self, round: &Round, now: f64) {
+    fn judge(&mut self, round: &Round, now: f64, left: usize) {
         let slowdown = self.drifts.iter().map(Drift::slowdown).product();
-        let sign = self.signs.read(round.changes, slowdown);
+        let sign = self.signs.read(round.changes, round.npu_decode, slowdown);
         let video = Plan::at(&self.initial, 0, Engine::Npu).period;
         let period = (now - round.start) * video / round.work;
         // The NPU has no work in the first round, and the decoder moves up to two rounds after the
@@ -128,7 +134,8 @@ impl Tuner {
         if sign == Sign::Strong && self.ladder.rung == TOP && !is_exploring {
             self.ladder = Ladder::new(0);
         } else if period.is_normal() && !matches!(self.odd_rounds, 1 | 2) {
-            self.ladder.step(period, is_exploring || sign == Sign::Weak);
+            self.ladder
+                .step(period, is_exploring || sign == Sign::Weak, left);
         }
     }
 

@@ -99,6 +99,32 @@ fn a_hiccup_of_the_gpu_starts_no_trial() {
     assert_eq!(cuts(&record), [51; 40]);
 }
 
+/// As after Ctrl-Z: the GPU's stage of one video, and the NPU's of the video before.
+#[test]
+fn one_pause_does_not_cost_an_engine() {
+    for rates in [paper(), Rates::new(180, 1.0, 1.0, 20.0)] {
+        let unhurried = Plan::best(&rates, None).unwrap().latency;
+        for deadline in [None, Some(1.01 * unhurried), Some(1.2 * unhurried)] {
+            for paused in [0, 1, 2, 5] {
+                let mut is_over = false;
+                let pace = |engine, video| {
+                    let is_paused = match engine {
+                        Gpu => video == paused,
+                        _ => video + 1 == paused && !std::mem::replace(&mut is_over, true),
+                    };
+                    Some(if is_paused { 10.0 } else { 1.0 })
+                };
+                let mut record = play(adaptive(rates, deadline), &rates, 45, pace);
+                let (cuts, best) = (cuts(&record), Plan::best(&rates, deadline).unwrap());
+                record.videos.drain(..paused + 10);
+                let over = record.period().unwrap() / best.period;
+                assert!(over <= 1.03, "{over} with {deadline:?}, {paused}: {cuts:?}");
+                assert!(deadline.is_none_or(|deadline| record.worst_latency() <= deadline));
+            }
+        }
+    }
+}
+
 #[test]
 fn a_slower_gpu_that_is_not_heat_costs_little_and_keeps_the_deadline() {
     let pace = |engine, video| {

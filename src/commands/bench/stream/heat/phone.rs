@@ -18,19 +18,22 @@ use crate::cli::power::{Draw, IDLE_WATTS};
 pub enum Policy {
     /// Both by one factor.
     Alike,
-    /// The GPU down to [`GPU_FLOOR`], and only then the NPU.
+    /// The GPU down to [`FLOOR`], and only then the NPU.
     GpuFirst,
+    /// The reverse, as when the NPU's sensor is the hot one.
+    NpuFirst,
     /// Both by one factor, with power as its square: a slower clock needs less voltage.
     Voltage,
 }
 
 impl Policy {
-    pub const ALL: [Self; 3] = [Self::Alike, Self::GpuFirst, Self::Voltage];
+    pub const ALL: [Self; 4] = [Self::Alike, Self::GpuFirst, Self::NpuFirst, Self::Voltage];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Alike => "both alike",
             Self::GpuFirst => "GPU first",
+            Self::NpuFirst => "NPU first",
             Self::Voltage => "with voltage",
         }
     }
@@ -41,8 +44,12 @@ impl Policy {
         match self {
             _ if share >= 1.0 => [1.0; 2],
             Self::GpuFirst if gpu > 0.0 => {
-                let of_gpu = ((allowed - npu) / gpu).max(GPU_FLOOR.min(share));
+                let of_gpu = ((allowed - npu) / gpu).max(FLOOR.min(share));
                 [of_gpu, ((allowed - of_gpu * gpu) / npu).min(1.0)]
+            }
+            Self::NpuFirst => {
+                let [of_npu, of_gpu] = Self::GpuFirst.speeds([npu, gpu], allowed);
+                [of_gpu, of_npu]
             }
             Self::Alike | Self::GpuFirst => [share; 2],
             Self::Voltage => [share.sqrt(); 2],
@@ -50,8 +57,8 @@ impl Policy {
     }
 }
 
-/// The GPU's lowest clock, as a share of its highest.
-const GPU_FLOOR: f64 = 0.2;
+/// An engine's lowest clock, as a share of its highest.
+const FLOOR: f64 = 0.2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Phone {

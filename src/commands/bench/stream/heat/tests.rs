@@ -85,28 +85,30 @@ fn without_a_cooler_twenty_videos_do_and_the_balanced_cut_does_not() {
     assert!(row.balanced.period > 1.4 * row.best_fixed.period);
 }
 
-/// Prints the table of `docs/evidence.md`, and holds its counts.
 #[test]
 #[ignore = "takes minutes without --release"]
-fn the_whole_grids_come_near_the_best_fixed_cut() {
-    let grids = [without_a_cooler(), whole_grid()];
-    let found = grids.map(|phones| {
-        [10, 20, 50].map(|videos| {
+fn the_whole_grids_give_the_evidence_pages_table() {
+    let mut table = String::new();
+    for (name, phones) in [("No cooler", without_a_cooler()), ("All", whole_grid())] {
+        for videos in [10, 20, 50] {
             let overs = Vec::from_iter(phones.iter().map(|phone| over_best_fixed(phone, videos)));
             let within = overs.iter().filter(|&&over| over <= BOUND).count();
             let (all, worst) = (phones.len(), overs.iter().copied().fold(0.0, f64::max));
             let mean = overs.iter().sum::<f64>() / all as f64;
-            println!("{videos} videos: {within} of {all}, mean {mean:.3}, worst {worst:.3}");
-            within
-        })
-    });
-    let least = [398, 430, 432, 4088, 4459, 4607];
-    assert!((found.iter().flatten().zip(least)).all(|(&found, least)| found >= least));
+            let [mean, worst] = [mean, worst].map(|over| 100.0 * (over - 1.0));
+            let row =
+                format!("| {name} | {videos} | {within} of {all} | {mean:.1}% | {worst:.1}% |\n");
+            table.push_str(&row);
+        }
+    }
+    let page = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/evidence.md");
+    let page = std::fs::read_to_string(page).unwrap();
+    assert!(page.contains(&table), "the page lacks these rows:\n{table}");
 }
 
 #[test]
 fn a_throttled_phone_spends_its_budget_and_its_store() {
-    for policy in [Policy::Alike, Policy::GpuFirst] {
+    for policy in [Policy::Alike, Policy::GpuFirst, Policy::NpuFirst] {
         let mut phone = Phone::new(rates(0.25), 5.0);
         (phone.policy, phone.noise) = (policy, 0.0);
         let Plan { cut, decode_on, .. } = Plan::best(&phone.rates, None).unwrap();
