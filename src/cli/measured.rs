@@ -16,7 +16,6 @@ const MAX_BYTES: u64 = 4 << 20;
 #[derive(Deserialize)]
 pub struct MeasuredNpu {
     pub device: String,
-    pub is_hardware: bool,
     pub rates: NpuRates,
     tokens: usize,
     /// None on a chip that cannot run attention.
@@ -54,25 +53,34 @@ impl MeasuredNpu {
                 "its version is {version}, and this build reads version {VERSION}"
             ),
         }
-        let is_hardware = report["is_hardware"] == true;
         let rates = report["rates"].as_object().context("it has no `rates`")?;
         let (mut filled, mut unmeasured) = (report.clone(), Vec::new());
+        let mut doubt = None;
         for (name, rate) in rates {
             let mut probes = report["probes"].as_array().into_iter().flatten();
             if let Some(probe) = probes.find(|probe| rate.is_null() && probe["name"] == **name) {
-                let doubt = &probe["doubt"];
                 unmeasured.push(format!("`{name}`"));
-                ensure!(
-                    !is_hardware || unmeasured.len() < rates.len(),
-                    "its probes gave no rate: {doubt}"
-                );
+                doubt = Some(&probe["doubt"]);
                 filled["rates"][name] = probe["central"].clone();
             }
-            check_rate(name, &filled["rates"][name], is_hardware)?;
+            check_rate(name, &filled["rates"][name])?;
+        }
+        let measured = Self::deserialize(filled)?;
+        let seconds = measured.block.seconds;
+        ensure!(
+            (1e-6..1e6).contains(&seconds),
+            "its `block.seconds` is {seconds:?}; it must be from 0.000001 to 1000000"
+        );
+        ensure!(
+            report["is_hardware"] == true,
+            "it is an emulator's report, which has no rate; run `bench npu` on a phone"
+        );
+        if let Some(doubt) = doubt.filter(|_| unmeasured.len() == rates.len()) {
+            bail!("its probes gave no rate: {doubt}");
         }
         Ok(Self {
             unmeasured,
-            ..Self::deserialize(filled)?
+            ..measured
         })
     }
 
@@ -85,27 +93,21 @@ impl MeasuredNpu {
     pub fn origin(&self) -> String {
         let device = self.device.replace(char::is_control, " ");
         let measured = format!("for a V79's six threads, at the rates measured on {device}");
-        match (self.is_hardware, self.unmeasured.join(", ")) {
-            (true, names) if names.is_empty() => measured,
-            (true, names) => format!("{measured}; NOT MEASURED, so as published: {names}"),
-            (false, _) => {
-                format!("from an EMULATOR's report, so they say nothing of a phone: {device}")
-            }
+        match self.unmeasured.join(", ") {
+            names if names.is_empty() => measured,
+            names => format!("{measured}; NOT MEASURED, so as published: {names}"),
         }
     }
 }
 
 /// The limits are wide: they catch a wrong unit or a failed probe, not a slow phone.
-fn check_rate(name: &str, rate: &Value, is_hardware: bool) -> Result<()> {
-    let slack = if is_hardware { 1.0 } else { 1e6 };
+fn check_rate(name: &str, rate: &Value) -> Result<()> {
     let (least, most) = match name {
         "hvx_load_loss" => (0.0, 0.99),
-        "hmx_step_cycles" | "hvx_packet_cycles" => (0.1 / slack, 1e3 * slack),
-        _ if name.ends_with("_cycles") => (0.0, 1e6 * slack),
-        _ if name.ends_with("_seconds") => (0.0, 0.01 * slack),
-        _ if name.ends_with("_hertz") || name.ends_with("_per_second") => {
-            (1e7 / slack, 1e12 * slack)
-        }
+        "hmx_step_cycles" | "hvx_packet_cycles" => (0.1, 1e3),
+        _ if name.ends_with("_cycles") => (0.0, 1e6),
+        _ if name.ends_with("_seconds") => (0.0, 0.01),
+        _ if name.ends_with("_hertz") || name.ends_with("_per_second") => (1e7, 1e12),
         _ => return Ok(()),
     };
     ensure!(

@@ -18,8 +18,8 @@ fn npu_report(case: &str) -> Value {
         "version": 1,
         "device": "Made-up V79",
         "is_hardware": true,
-        "tokens": 20_280,
-        "block": { "seconds": 0.5 },
+        "tokens": 7800,
+        "block": { "seconds": 0.9 },
         "rates": costs()["rates"][case],
     })
 }
@@ -59,8 +59,13 @@ fn the_evidence_page_has_the_planners_figures() {
     let page = String::from_utf8(read(&in_repository("docs/evidence.md"))).unwrap();
     let waits = heterovdiff("plan --json").prints_json()["cpu_seconds"].number();
     assert!(page.contains(&format!("`plan` takes {waits} s")));
-    let plan = heterovdiff("plan --cpu 0 --json").prints_json();
+    let plan = heterovdiff("plan --cpu 0 --watts 5 --json").prints_json();
     for (key, value, decimals) in [
+        (
+            "video_seconds_at_5_watts",
+            &plan["within_watts"]["period"],
+            0,
+        ),
         ("video_seconds", &plan["npu_alone"]["video"]["central"], 0),
         ("gpu_block_seconds", &plan["rates"]["gpu"]["block"], 1),
         ("stream_cut", &plan["cut"], 0),
@@ -82,7 +87,7 @@ fn a_reports_rates_give_the_times_of_the_whole_dry_run() {
     ] {
         let folder = Folder::new();
         let mut command = plan_with(&folder, &[&npu_report(case)]);
-        command.prints(&["Made-up V79", "the report's own took 0.500 s"]);
+        command.prints(&["Made-up V79"]);
         let plan = command.arg("--json").prints_json();
         assert_eq!(plan["source"], "modelled at measured rates");
         for part in PARTS {
@@ -121,13 +126,33 @@ fn a_report_is_read_as_a_shell_saved_it() {
 }
 
 #[test]
-fn an_emulators_report_is_flagged() {
+fn a_reports_own_block_scales_both_blocks() {
     let (folder, mut report) = (Folder::new(), npu_report("central"));
-    report["is_hardware"] = json!(false);
+    let npu = |report: &Value| {
+        let plan = plan_with(&folder, &[report]).arg("--json").prints_json();
+        let video = plan["npu_alone"]["video"]["central"].number();
+        (PARTS.map(|part| plan["rates"]["npu"][part].number()), video)
+    };
+    let ([block, detail_block, decode], _) = npu(&report);
+    report["tokens"] = json!(20_280);
+    let (scaled, video) = npu(&report);
+    assert_eq!([scaled[0], scaled[2]], [0.9, decode]);
+    assert!((scaled[1] / detail_block - 0.9 / block).abs() < 1e-9);
+    assert!((video - 90.0 * (scaled[0] + scaled[1]) - decode).abs() < 1e-9);
+    plan_with(&folder, &[&report]).prints(&["the report's own took 0.900 s"]);
+}
+
+#[test]
+fn a_gpu_that_is_no_adreno_is_flagged() {
+    let (folder, mut report) = (Folder::new(), gpu_report(20_280, 2.12));
+    plan_with(&folder, &[&report]).prints(&["Snapdragon"]);
+    report["device"] = json!("NVIDIA H100");
     let mut command = plan_with(&folder, &[&report]);
-    assert!(command.warns(&["emulator"]).starts_with("NOT A PHONE"));
+    let said = command.warns(&["NVIDIA H100 is not an Adreno"]);
+    assert!(said.starts_with("NOT A PHONE") && !said.contains("Snapdragon"));
     let plan = command.arg("--json").prints_json();
-    assert_eq!(plan["source"], "modelled from an emulator's report");
+    assert_eq!(plan["source"], "modelled with a GPU that is not an Adreno");
+    assert!(plan["workload"].text().contains("NVIDIA H100"));
 }
 
 #[test]
@@ -151,6 +176,9 @@ fn a_bad_report_is_refused() {
         ("/version", json!(2), "its version is 2"),
         ("/version", Value::Null, "an older `bench npu`"),
         ("/is_hardware", Value::Null, "not a report"),
+        ("/block/seconds", json!(-1), "`block.seconds` is -1"),
+        ("/block/seconds", json!(0), "`block.seconds` is 0"),
+        ("/block/seconds", json!(1e308), "`block.seconds` is 1e308"),
         ("/rates", Value::Null, "no `rates`"),
         ("/rates", json!({}), "core_hertz"),
         ("/rates/core_hertz", json!(2.1), "`core_hertz` is 2.1"),

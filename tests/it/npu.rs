@@ -326,7 +326,8 @@ fn bench_prints_the_dsp_s_times_beside_the_modelled_ones() {
     }
     let (folder, mut plan) = (Folder::new(), heterovdiff("plan"));
     plan.flag("--rates", folder.write("npu.json", report.to_string()));
-    assert!(plan.warns(&["emulator"]).starts_with("NOT A PHONE"));
+    // This is the last check, after the whole report has been read.
+    plan.refuses(&["an emulator's report, which has no rate"]);
     let words = ["modelled ms", "best to worst", "unusable: an emulator's"];
     heterovdiff("bench npu --small --npu model").prints(&words);
 }

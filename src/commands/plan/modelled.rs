@@ -16,6 +16,7 @@ use crate::cli::measured::{MeasuredNpu, read_report};
 use crate::cli::phase::Chip;
 use crate::cli::rates::Cases;
 
+const CLIP: &str = "DCM-Wan2.1, 49 frames of 832x480";
 const ADRENO_PEAK: f64 = Traffic::ADRENO_OPERATIONS_PER_SECOND;
 /// The paper's own kernels, measured on a phone.
 const PAPER_GPU_BLOCK: f64 = 13.255;
@@ -33,7 +34,11 @@ pub struct Modelled {
     npu: Cases<Video<f64>>,
     /// A block of each expert.
     gpu: Cases<[f64; 2]>,
-    measured_npu: Option<MeasuredNpu>,
+    has_npu_report: bool,
+    /// The time of that report's own block, and its ratio to the model's at the report's rates.
+    measured_block: Option<(f64, f64)>,
+    /// The device of a GPU's report, if that is no Adreno.
+    other_gpu: Option<String>,
 }
 
 /// What `bench gpu --json` measured.
@@ -43,20 +48,37 @@ struct MeasuredGpu {
 }
 
 impl Modelled {
-    pub const HEADING: &str = "Snapdragon 8 Elite, DCM-Wan2.1, 49 frames of 832x480";
+    pub fn phone_heading() -> String {
+        format!("Snapdragon 8 Elite, {CLIP}")
+    }
 
     /// `reports` are those of `bench npu` and `bench gpu`, which replace the published rates.
     pub fn new(reports: &[PathBuf], cpu: Option<f64>) -> Result<Self> {
         let (measured_npu, measured_gpu) = read_reports(reports)?;
         let costs = NpuCosts::read()?;
         let mut assumptions = costs.assumptions;
+        let mut measured_block = None;
         let npu = match &measured_npu {
             Some(measured) => {
                 assumptions[0] = format!("NPU times are modelled {}", measured.origin());
-                Cases::all(NpuPhases::read()?.seconds(&Chip::new(measured.rates)))
+                let mut video = NpuPhases::read()?.seconds(&Chip::new(measured.rates));
+                if let Some(seconds) = measured.block_seconds(HEADLINE_TOKENS) {
+                    let ratio = seconds / video.block;
+                    measured_block = Some((seconds, ratio));
+                    (video.block, video.detail_block) = (seconds, ratio * video.detail_block);
+                    assumptions.push(format!(
+                        "both experts' NPU blocks take {ratio:.2} times their modelled time, as the report's own did; the decoder is not scaled"
+                    ));
+                }
+                Cases::all(video)
             }
             None => costs.video,
         };
+        let other_gpu = measured_gpu.as_ref().filter(|gpu| !gpu.is_adreno());
+        let other_gpu = other_gpu.map(|gpu| gpu.device.clone());
+        if let Some(device) = &other_gpu {
+            eprintln!("warning: {device} is not an Adreno, so the stream is no phone's");
+        }
         let gpu = match measured_gpu {
             Some(MeasuredGpu { device, blocks }) => {
                 assumptions.push(format!("the GPU's blocks are as measured on {device}"));
@@ -88,16 +110,17 @@ impl Modelled {
             assumptions,
             npu,
             gpu,
-            measured_npu,
+            has_npu_report: measured_npu.is_some(),
+            measured_block,
+            other_gpu,
         })
     }
 
-    fn is_of_emulator(&self) -> bool {
-        (self.measured_npu.as_ref()).is_some_and(|measured| !measured.is_hardware)
-    }
-
-    fn measured_block(&self) -> Option<f64> {
-        self.measured_npu.as_ref()?.block_seconds(HEADLINE_TOKENS)
+    fn heading(&self) -> String {
+        match &self.other_gpu {
+            Some(gpu) => format!("a V79's NPU beside {gpu}, {CLIP}"),
+            None => Self::phone_heading(),
+        }
     }
 
     /// The periods, with both engines at their best and at their worst.
@@ -113,9 +136,9 @@ impl Modelled {
 
     /// What comes before the plan.
     pub fn print_npu_alone(&self) {
-        match self.is_of_emulator() {
-            true => println!("NOT A PHONE: these times are modelled from an emulator's report"),
-            false => println!("Modelled, not measured: {}", Self::HEADING),
+        match self.other_gpu {
+            Some(_) => println!("NOT A PHONE: modelled for {}", self.heading()),
+            None => println!("Modelled, not measured: {}", self.heading()),
         }
         println!("The NPU alone:");
         let line = |name: &str, digits: usize, part: fn(&Video<f64>) -> f64| {
@@ -132,9 +155,10 @@ impl Modelled {
         };
         line("video", 1, Video::total);
         line("block", 3, |video| video.block);
-        if let Some(seconds) = self.measured_block() {
-            let ratio = seconds / self.npu.central.block;
-            println!("         the report's own took {seconds:.3} s, {ratio:.2} times as long");
+        if let Some((seconds, ratio)) = self.measured_block {
+            println!(
+                "         the report's own took {seconds:.3} s, {ratio:.2} times the model's at its rates"
+            );
         }
         line("decoder", 1, |video| video.decode);
         println!("CPU      {:.1} s more for a video", self.cpu);
@@ -153,19 +177,19 @@ impl Modelled {
     /// Adds to a plan's keys.
     pub fn describe(&self, json: &mut Value, deadline: Option<f64>) -> Result<()> {
         let [best, worst] = self.periods(deadline)?;
-        json["source"] = json!(match &self.measured_npu {
-            None => "modelled",
-            Some(measured) if measured.is_hardware => "modelled at measured rates",
-            Some(_) => "modelled from an emulator's report",
+        json["source"] = json!(match (&self.other_gpu, self.has_npu_report) {
+            (Some(_), _) => "modelled with a GPU that is not an Adreno",
+            (None, true) => "modelled at measured rates",
+            (None, false) => "modelled",
         });
-        json["workload"] = json!(Self::HEADING);
+        json["workload"] = json!(self.heading());
         json["assumptions"] = json!(self.assumptions);
         json["npu_alone"] = json!({
             "video": self.npu.map(Video::total),
             "block": self.npu.map(|video| video.block),
             "detail_block": self.npu.map(|video| video.detail_block),
             "decode": self.npu.map(|video| video.decode),
-            "measured_block": self.measured_block(),
+            "measured_block": self.measured_block.map(|(seconds, _)| seconds),
         });
         json["period_best"] = json!(best);
         json["period_worst"] = json!(worst);
@@ -192,13 +216,15 @@ fn read_reports(paths: &[PathBuf]) -> Result<(Option<MeasuredNpu>, Option<Measur
             Ok(())
         })?;
     }
-    if npu.as_ref().is_some_and(|npu| !npu.is_hardware) {
-        eprintln!("warning: the NPU's rates are an emulator's, and say nothing of a phone");
-    }
     Ok((npu, gpu))
 }
 
 impl MeasuredGpu {
+    /// By the names that its drivers give it.
+    fn is_adreno(&self) -> bool {
+        self.device.contains("Adreno") || self.device.contains("QUALCOMM")
+    }
+
     fn new(report: &Value, sizes: &[Value]) -> Result<Self> {
         let size = sizes.iter().find(|size| size["tokens"] == HEADLINE_TOKENS);
         let rows = size.and_then(|size| size["rows"].as_array());

@@ -81,9 +81,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let source = format!("modelled from the V79 library's packets and a dry run, {origin}");
     let mut report = Report::new(&library, rates, source)?;
     if let Some(measured) = &measured {
-        if !measured.is_hardware {
-            eprintln!("warning: the rates are an emulator's, and say nothing of a phone");
-        }
         let seconds = measured.block_seconds(report.headline().tokens);
         (report.figures).extend(seconds.map(|seconds| ("block_seconds_measured".into(), seconds)));
     }

@@ -10,7 +10,10 @@ use super::times::{EXPERT_BLOCKS, GPU_SHARES, Video, dcm_block, gpu_blocks};
 /// A test of `heterovdiff plan`, which takes this from `adreno-kernels`, holds it to our periods.
 const ADRENO_PEAK: f64 = 8.78e12;
 /// Packets and stalls of ggml's softmax for 64 scores, and the packets that tile keys and values.
-const GGML_SLOTS: f64 = 25.80 + 2.24 + 3.6;
+const GGML_SLOTS: f64 = GGML_PACKETS + 2.24 + 3.6;
+const GGML_PACKETS: f64 = 25.80;
+/// What 5 W leave the NPU, at 1 pJ an operation. The same test holds this to `plan --watts 5`.
+const OPERATIONS_AT_5_WATTS: f64 = (5.0 - 0.65) * 1e12;
 
 /// The shortest period of a stream, and its cut.
 fn stream(npu: &Video<f64>, gpu: [f64; 2]) -> (f64, usize) {
@@ -37,7 +40,14 @@ pub fn figures(report: &Report) -> BTreeMap<String, f64> {
     let attention = clip.self_attention().seconds.overlapped;
     let ggml = scores / 64.0 * GGML_SLOTS * rates.hvx_packet_cycles / rates.core_hertz;
     let ggml = ggml / THREADS as f64;
+    let video = &report.video.central;
+    let slowness = (gpu_blocks(OPERATIONS_AT_5_WATTS)[0] / video.block).max(1.0);
     let more = [
+        ("video_seconds_at_5_watts", slowness * video.total()),
+        (
+            "ggml_over_softmax_packets",
+            GGML_PACKETS / report.figures["softmax_packets_per_64"],
+        ),
         ("hmx_teraflops", hmx_peak(rates) / 1e12),
         ("block_share_of_peak", clip.share_of_hmx_peak),
         ("attention_seconds", attention),

@@ -117,7 +117,7 @@ pub fn run(watts: f64, videos: usize, as_json: bool) -> Result<()> {
     if as_json {
         let json = json!({
             "source": "simulated from modelled rates",
-            "workload": Modelled::HEADING,
+            "workload": Modelled::phone_heading(),
             "watts": watts,
             "videos": videos,
             "phones": rows,
@@ -126,7 +126,10 @@ pub fn run(watts: f64, videos: usize, as_json: bool) -> Result<()> {
         println!("{json:#}");
         return Ok(());
     }
-    println!("Simulated from modelled rates: {}", Modelled::HEADING);
+    println!(
+        "Simulated from modelled rates: {}",
+        Modelled::phone_heading()
+    );
     println!("The mean period of {videos} videos, on a phone that sheds {watts} W\n");
     println!(
         "start  throttling    NPU alone      balanced cut    best fixed cut        --cut auto"
