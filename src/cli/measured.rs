@@ -66,11 +66,12 @@ impl MeasuredNpu {
             check_rate(name, &filled["rates"][name])?;
         }
         let measured = Self::deserialize(filled)?;
-        let seconds = measured.block.seconds;
-        ensure!(
-            (1e-6..1e6).contains(&seconds),
-            "its `block.seconds` is {seconds:?}; it must be from 0.000001 to 1000000"
-        );
+        if let Some(Timed { seconds }) = measured.block {
+            ensure!(
+                (1e-6..1e6).contains(&seconds),
+                "its `block.seconds` is {seconds:?}; it must be from 0.000001 to 1000000"
+            );
+        }
         ensure!(
             report["is_hardware"] == true,
             "it is an emulator's report, which has no rate; run `bench npu` on a phone"
