@@ -211,7 +211,7 @@ fn a_chip_that_fails_a_vital_probe_is_refused_only_attention() {
     let folder = Folder::new();
     let mut plan = heterovdiff("plan");
     plan.flag("--rates", folder.write("npu.json", &report))
-        .warns(&["emulator"]);
+        .refuses(&["which has no rate"]);
     let report: Value = serde_json::from_str(&report).unwrap();
     assert!(report["probes"].named("hmx_step_cycles")["measured"].is_f64());
     assert!(report["block"].is_null());

@@ -185,7 +185,7 @@ mod tests {
         let mut tuner = Tuner::new(Rates::new(100, 2.0, 1.0, 0.0), Some(120.0)).unwrap();
         for (writing, latency) in [(0.0, 120.0), (5.0, 115.0), (500.0, 100.0), (2.0, 118.0)] {
             tuner.observe_completion(writing);
-            tuner.end_round(0.0);
+            tuner.end_round(0.0, 10);
             assert_eq!(tuner.plan.latency, latency, "{writing}");
         }
     }

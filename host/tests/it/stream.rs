@@ -325,7 +325,7 @@ fn a_lone_engine_outlasts_a_busy_spell_but_does_not_wait_for_ever() {
         let decode_on = engine;
         let schedule = Schedule::Only { engine, decode_on };
         let Outcome { record, stop, .. } = stream::run(
-            &Sums(None),
+            &Sums::default(),
             2,
             schedule,
             &mut [&mut npu],
