@@ -158,7 +158,7 @@ impl VideoDecoder {
     /// # Errors
     /// What [`decode`](Self::decode) would meet before its first operation.
     pub fn rehearse(&self, backend: Option<&mut dyn Backend>) -> Result<()> {
-        let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
+        let engine = engine_of(backend.as_deref());
         self.check(engine)?;
         if let Some(backend) = backend {
             drop(self.open(Some(&mut *backend), self.kept_plan(engine)?)?);
@@ -202,15 +202,13 @@ impl VideoDecoder {
         on_frame: &mut (dyn FnMut(&[f32]) -> Result<()> + Send),
         on_progress: &mut dyn FnMut(f64),
     ) -> Result<()> {
-        let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
+        let engine = engine_of(backend.as_deref());
         if self.queue_bytes(engine)[0] == 0 {
             return self.decode(backend, latent, monitor, on_frame, on_progress);
         }
         self.has_decoded.store(true, Relaxed);
-        let (plan, lent) = (self.kept_plan(engine)?, backend.as_deref_mut());
-        let open = || self.open(lent.map(|backend| backend as _), plan);
-        let mut kernels = cancellable(&|| monitor.is_cancelled(), open)?;
-        let mut decoding = Decoding::new(plan, latent).map_err(|e| failure(engine, e))?;
+        let lent = backend.as_deref_mut().map(|backend| backend as _);
+        let (mut kernels, mut decoding) = self.begin(lent, latent, monitor)?;
         let (feed, assembly) = decoding.parts();
         let outcome = thread::scope(|scope| {
             let (sender, bands) = sync_channel(QUEUED_BANDS);
@@ -274,17 +272,28 @@ impl VideoDecoder {
         monitor: &dyn Monitor,
         observe: &mut dyn FnMut(Progress<'_>) -> Result<bool>,
     ) -> Result<()> {
-        let engine = backend.as_ref().map_or(Engine::Cpu, |b| b.engine());
-        let plan = self.kept_plan(engine)?;
-        let is_cancelled = || monitor.is_cancelled();
-        let mut kernels = cancellable(&is_cancelled, || self.open(backend, plan))?;
-        let mut decoding = Decoding::new(plan, latent).map_err(|e| failure(engine, e))?;
+        let engine = engine_of(backend.as_deref());
+        let (mut kernels, mut decoding) = self.begin(backend, latent, monitor)?;
         loop {
             let progress = watched(engine, monitor, || decoding.advance(&mut *kernels))?;
             if !progress.map_or(Ok(false), &mut *observe)? {
                 return Ok(());
             }
         }
+    }
+
+    /// The kernels, and a decode of `latent` that is ready for its first operation.
+    fn begin<'a>(
+        &'a self,
+        backend: Option<&'a mut (dyn Backend + '_)>,
+        latent: &'a [f32],
+        monitor: &dyn Monitor,
+    ) -> Result<(Box<dyn steps::Engine + 'a>, Decoding<'a>)> {
+        let engine = engine_of(backend.as_deref());
+        let plan = self.kept_plan(engine)?;
+        let kernels = cancellable(&|| monitor.is_cancelled(), || self.open(backend, plan))?;
+        let decoding = Decoding::new(plan, latent).map_err(|e| failure(engine, e))?;
+        Ok((kernels, decoding))
     }
 
     /// The kernels for `plan`, with their memory. A lack of memory here, or in what the decode
@@ -294,7 +303,7 @@ impl VideoDecoder {
         backend: Option<&'a mut (dyn Backend + '_)>,
         plan: &Plan,
     ) -> Result<Box<dyn steps::Engine + 'a>> {
-        let headroom = self.headroom(backend.as_ref().map_or(Engine::Cpu, |b| b.engine()));
+        let headroom = self.headroom(engine_of(backend.as_deref()));
         let int8 = self.decoder.program().weights_len() as u64;
         let arena: u64 = plan.banks().iter().map(|&bytes| bytes as u64).sum();
         let (kernels, weights): (Box<dyn steps::Engine>, _) = match backend {
@@ -332,6 +341,10 @@ impl VideoDecoder {
         (self.decoder.fill_weights(&mut region.write()?)).map_err(Error::caller)?;
         Ok(self.weights.get_or_init(|| region))
     }
+}
+
+fn engine_of(backend: Option<&dyn Backend>) -> Engine {
+    backend.map_or(Engine::Cpu, Backend::engine)
 }
 
 /// A piece of a decode's work, which `monitor` can cancel.
