@@ -154,6 +154,19 @@ fn run(hook: Hook<'_>, observer: &dyn Observer) -> Outcome {
     run_in(&Memfd, hook, observer)
 }
 
+fn run_on_npu(sums: &Sums<'_>, videos: usize, hook: Hook<'_>) -> Outcome {
+    let (engine, decode_on) = (Engine::Npu, Engine::Npu);
+    let mut npu = Adder {
+        engine,
+        operations: 0,
+        hook,
+        results: &Mutex::default(),
+        haunted: &Mutex::default(),
+    };
+    let schedule = Schedule::Only { engine, decode_on };
+    stream::run(sums, videos, schedule, &mut [&mut npu], &Memfd, &Unwatched).unwrap()
+}
+
 fn run_in(heap: &dyn Allocator, hook: Hook<'_>, observer: &dyn Observer) -> Outcome {
     let (results, haunted) = (Mutex::default(), Mutex::default());
     let [mut gpu, mut npu] = [Engine::Gpu, Engine::Npu].map(|engine| Adder {
@@ -314,25 +327,7 @@ fn a_lone_engine_outlasts_a_busy_spell_but_does_not_wait_for_ever() {
             true => busy(engine),
             false => Ok(()),
         };
-        let (results, haunted, engine) = (Mutex::default(), Mutex::default(), Engine::Npu);
-        let mut npu = Adder {
-            engine,
-            operations: 0,
-            hook: &hook,
-            results: &results,
-            haunted: &haunted,
-        };
-        let decode_on = engine;
-        let schedule = Schedule::Only { engine, decode_on };
-        let Outcome { record, stop, .. } = stream::run(
-            &Sums::default(),
-            2,
-            schedule,
-            &mut [&mut npu],
-            &Memfd,
-            &Unwatched,
-        )
-        .unwrap();
+        let Outcome { record, stop, .. } = run_on_npu(&Sums::default(), 2, &hook);
         assert_eq!(
             (record.videos.len(), record.failures.len()),
             (videos, failures)
@@ -422,18 +417,12 @@ fn a_decoded_video_is_completed_after_a_cancel_and_keeps_its_latent_if_that_fail
             meeting.wait();
             Error::unless(!fails, "the disk is full").map_err(Error::caller)
         });
-        let (results, haunted, engine) = (Mutex::default(), Mutex::default(), Engine::Npu);
-        let mut npu = Adder {
-            engine,
-            operations: 0,
-            hook: &hook,
-            results: &results,
-            haunted: &haunted,
+        let background = Some(&writer as _);
+        let sums = Sums {
+            background,
+            ..Sums::default()
         };
-        let (mut sums, decode_on) = (Sums::default(), engine);
-        sums.background = Some(&writer);
-        let schedule = Schedule::Only { engine, decode_on };
-        let outcome = stream::run(&sums, 3, schedule, &mut [&mut npu], &Memfd, &Unwatched).unwrap();
+        let outcome = run_on_npu(&sums, 3, &hook);
         let stop = outcome.stop.unwrap();
         let found = (outcome.record.videos.len(), stop.video, outcome.undecoded);
         if fails {
