@@ -14,7 +14,7 @@
 use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
-use heterovdiff_layout::program::ScoreBlocks;
+use heterovdiff_layout::program::{Precision, ScoreBlocks};
 use hvx_hmx_sys::{Descriptor, Dma};
 
 use crate::arena::Arena;
@@ -35,6 +35,7 @@ pub struct Npu<'a> {
     workers: &'a dyn Workers,
     fault: Fault,
     bypasses: bool,
+    precision: Precision,
     score_blocks: Cell<ScoreBlocks>,
     /// Kept here, since clearing them in each phase would delay HMX and DMA.
     descriptors: RefCell<[Descriptor; DESCRIPTORS]>,
@@ -49,6 +50,7 @@ impl<'a> Npu<'a> {
             workers,
             fault: Fault::default(),
             bypasses: false,
+            precision: Precision::F16,
             score_blocks: Cell::default(),
             descriptors: RefCell::new([Descriptor::EMPTY; DESCRIPTORS]),
         }
@@ -69,6 +71,20 @@ impl<'a> Npu<'a> {
     pub fn bypassing_cache(mut self) -> Self {
         self.bypasses = true;
         self
+    }
+
+    /// Lets the kernels use HMX's integer mode, which is faster. Without this call they keep to
+    /// [`Precision::F16`], since some chips' integer tiles differ.
+    #[must_use]
+    pub fn with_precision(mut self, precision: Precision) -> Self {
+        self.precision = precision;
+        self
+    }
+
+    /// The narrowest arithmetic that the kernels may use.
+    #[must_use]
+    pub fn precision(&self) -> Precision {
+        self.precision
     }
 
     /// Cleans what this crate has stored in the caller's memory, which DMA may be given later.

@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use hexagon_ops::layout::program::Precision;
 use hexagon_ops::{Npu, Workers};
 use hvx_hmx_sys::model::{self, Settings, Vtcm};
 use hvx_hmx_sys::{Tile, Vector};
@@ -16,6 +17,7 @@ pub struct Fixture {
     pub settings: Settings,
     /// Whether DMA bypasses the cache. All memory must then be [`Behind`](crate::cache::Behind) one.
     pub bypasses: bool,
+    pub precision: Precision,
 }
 
 impl Default for Fixture {
@@ -25,6 +27,7 @@ impl Default for Fixture {
             vtcm: 8 << 20,
             settings: Settings::DEFAULT,
             bypasses: false,
+            precision: Precision::default(),
         }
     }
 }
@@ -42,6 +45,10 @@ impl Fixture {
             bypasses: true,
             ..Self::default()
         }
+    }
+
+    pub fn at(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// Each rounding that public sources leave open.
@@ -70,7 +77,7 @@ impl Fixture {
         // An odd start shows that size queries allow for alignment.
         let mut vtcm = Vtcm::new(self.vtcm + 1);
         let mut vtcm = vtcm.lock();
-        let mut npu = Npu::new(&mut vtcm[1..], self);
+        let mut npu = Npu::new(&mut vtcm[1..], self).with_precision(self.precision);
         if self.bypasses {
             npu = npu.bypassing_cache();
         }

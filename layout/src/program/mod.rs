@@ -29,6 +29,7 @@ mod builder;
 mod check;
 mod error;
 mod operation;
+mod precision;
 mod record;
 mod retries;
 mod tensor;
@@ -41,6 +42,7 @@ pub use operation::{
     Access, Activate, Activation, Attention, Gemm, Kind, Norm, NormKind, Op, Operation, Pairing,
     Rope,
 };
+pub use precision::Precision;
 pub use record::{Record, TensorRecord, code};
 pub use retries::ScoreBlocks;
 pub use tensor::{Element, Matrix, Place, Shape, Size, Tensor};

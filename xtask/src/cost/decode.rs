@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use heterovdiff_layout::decoder::{Format, Input, Plan, Program, Step, VaeShape, Work};
+use heterovdiff_layout::program::Precision;
 use hexagon_ops::hvx_hmx_sys::Tile;
 use hexagon_ops::hvx_hmx_sys::count::Mode;
 use hexagon_ops::{Error, Npu, decoder};
@@ -71,7 +72,7 @@ impl Decoder {
         let plan = Plan::new(&program, latent, Format::HalfTiles)?;
         let mut memory = Memory::new(&program, &plan);
         let mut uses: HashMap<Kind, u64> = HashMap::new();
-        counted(Mode::Dry, meter, |npu| {
+        counted(Mode::Dry, Precision::default(), meter, |npu| {
             for step in plan.steps() {
                 let kind = kind(step);
                 if !self.known.contains_key(&kind) {

@@ -3,6 +3,7 @@
 use std::cell::{RefCell, RefMut};
 use std::collections::HashMap;
 
+use heterovdiff_layout::program::Precision;
 use hexagon_ops::hvx_hmx_sys::count::{self, Counts, Mode, Queued};
 use hexagon_ops::{Npu, Operation, Workers};
 
@@ -43,12 +44,20 @@ impl<'a> Meter<'a> {
         }
     }
 
-    /// A dry run of `kernel`.
+    /// A dry run of `kernel`, at the default precision.
     pub fn record<E: Into<anyhow::Error>>(
         &self,
         kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), E>,
     ) -> anyhow::Result<Recording> {
-        workloads::counted(Mode::Dry, self, kernel)?;
+        self.record_at(Precision::default(), kernel)
+    }
+
+    pub fn record_at<E: Into<anyhow::Error>>(
+        &self,
+        precision: Precision,
+        kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), E>,
+    ) -> anyhow::Result<Recording> {
+        workloads::counted(Mode::Dry, precision, self, kernel)?;
         Ok(self.take())
     }
 

@@ -117,6 +117,7 @@ fn print(report: &Report, is_published: bool) {
             tables::kernels(&report.block_worst)
         );
     }
+    println!("In int8:\n\n{}", tables::kernels(&report.block_int8));
     println!("{}", tables::kernels(&report.decode));
     println!("{}", tables::kernels(&report.prefill));
     println!("{}", tables::clips(report));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use heterovdiff_layout::program::Precision;
 use heterovdiff_layout::{Context, Expert};
 use hexagon_ops::hvx_hmx_sys::count::{self, Retries};
 use hexagon_ops::{Error, Npu, Operation, block};
@@ -39,6 +40,7 @@ pub struct Report {
     pub clips: Vec<Clip>,
     /// Of the headline clip.
     pub block_worst: Run,
+    pub block_int8: Run,
     pub decode: Run,
     pub small_block: Run,
     /// Llama's layers on a prompt, and on the token after it.
@@ -158,12 +160,18 @@ impl Report {
         let small_block = meter.record(|npu| {
             workloads::block(npu, SMALL, Expert::Semantic, SMALL_TOKENS, CONTEXT_ROWS)
         })?;
+        let block_int8 = meter.record_at(Precision::Int8, |npu| {
+            count::plant_retries(RETRIES.central);
+            let tokens = tokens(HEADLINE_FRAMES);
+            workloads::block(npu, dcm_block(), Expert::Semantic, tokens, CONTEXT_ROWS)
+        })?;
         let mut report = Self {
             source,
             rates,
             figures: BTreeMap::new(),
             clips: clips.collect::<Result<_, _>>()?,
             block_worst: videos.worst.block.price(&chips.worst),
+            block_int8: block_int8.price(chip),
             small_block: small_block.price(chip),
             decode: videos.central.decode.price(chip),
             prefill: llama(PROMPT, PROMPT)?.price(chip),
@@ -238,6 +246,10 @@ impl Report {
             (
                 "softmax_stalls_per_64",
                 work.all_stalls(&self.rates.central) / vectors,
+            ),
+            (
+                "block_seconds_int8",
+                self.block_int8.total.seconds.overlapped,
             ),
             ("block_seconds_serial", clip.block.total.seconds.serial),
             ("least_share_of_hmx_peak", shares.fold(1.0, f64::min)),

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use heterovdiff_layout::decoder::{Format, Plan};
+use heterovdiff_layout::program::Precision;
 use heterovdiff_layout::{BlockShape, Expert};
 use hexagon_ops::hvx_hmx_sys::count::{self, Counts, Mode};
 use hexagon_ops::{Error, Npu, Workers};
@@ -27,11 +28,12 @@ impl Workers for Log {
 }
 
 fn assert_dry_equals_real<E: Into<anyhow::Error>>(
+    precision: Precision,
     mut kernel: impl FnMut(&mut Npu<'_>) -> Result<(), E>,
 ) {
     let [dry, real] = [Mode::Dry, Mode::Real].map(|mode| {
         let log = Log::default();
-        workloads::counted(mode, &log, &mut kernel).unwrap();
+        workloads::counted(mode, precision, &log, &mut kernel).unwrap();
         log.0.into_inner()
     });
     assert!(real.iter().any(|counts| !counts.loops.is_empty()));
@@ -45,8 +47,14 @@ fn assert_dry_equals_real<E: Into<anyhow::Error>>(
 #[test]
 fn a_dry_block_counts_what_a_real_one_does() {
     let shape = BlockShape::new(2, 64, 288).with_detail_rank(32);
-    for (expert, tokens) in [(Expert::Semantic, 1100), (Expert::Detail, 75)] {
-        assert_dry_equals_real(|npu| workloads::block(npu, shape, expert, tokens, 21));
+    for (precision, expert, tokens) in [
+        (Precision::Int16, Expert::Semantic, 1100),
+        (Precision::Int8, Expert::Semantic, 1100),
+        (Precision::F16, Expert::Detail, 75),
+    ] {
+        assert_dry_equals_real(precision, |npu| {
+            workloads::block(npu, shape, expert, tokens, 21)
+        });
     }
 }
 
@@ -60,7 +68,7 @@ fn a_dry_program_counts_what_a_real_one_does() {
         ffn: 288,
     };
     for (tokens, keys) in [(75, 75), (1, 76)] {
-        assert_dry_equals_real(|npu| llama.run(npu, tokens, keys));
+        assert_dry_equals_real(Precision::default(), |npu| llama.run(npu, tokens, keys));
     }
 }
 
@@ -69,7 +77,9 @@ fn a_dry_decode_counts_what_a_real_one_does() {
     let program = decode::program(8).unwrap();
     let plan = Plan::new(&program, [2, 2, 3], Format::HalfTiles).unwrap();
     let mut memory = decode::Memory::new(&program, &plan);
-    assert_dry_equals_real(|npu| plan.steps().try_for_each(|step| memory.run(npu, step)));
+    assert_dry_equals_real(Precision::default(), |npu| {
+        plan.steps().try_for_each(|step| memory.run(npu, step))
+    });
 }
 
 #[test]
@@ -78,7 +88,7 @@ fn decoder_steps_of_one_kind_count_the_same() {
     let plan = Plan::with_band_rows(&program, [4, 6, 3], Format::HalfTiles, 10).unwrap();
     let mut memory = decode::Memory::new(&program, &plan);
     let (log, mut known) = (Log::default(), HashMap::new());
-    workloads::counted(Mode::Dry, &log, |npu| {
+    workloads::counted(Mode::Dry, Precision::default(), &log, |npu| {
         plan.steps().try_for_each(|step| {
             memory.run(npu, step)?;
             let counts = log.0.take();

@@ -1,6 +1,6 @@
 //! The kernels that are modelled, called as their users call them.
 
-use heterovdiff_layout::program::{self, Builder, Element, Program, Tensor};
+use heterovdiff_layout::program::{self, Builder, Element, Precision, Program, Tensor};
 use heterovdiff_layout::wan::{BlockProgram, Part};
 use heterovdiff_layout::{BlockLayout, BlockShape, Expert, QuantMatrix};
 use hexagon_ops::half::f16;
@@ -34,6 +34,7 @@ pub fn tokens(frames: usize) -> usize {
 /// Runs `kernel` on a V79's VTCM while counting.
 pub fn counted<E: Into<anyhow::Error>>(
     mode: Mode,
+    precision: Precision,
     workers: &dyn Workers,
     kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), E>,
 ) -> anyhow::Result<()> {
@@ -41,7 +42,8 @@ pub fn counted<E: Into<anyhow::Error>>(
     let mut vtcm = vtcm.lock();
     // As the DSP library runs them, after it has cleaned the cache.
     declare_clean(0..usize::MAX);
-    let npu = &mut Npu::new(&mut vtcm, workers).bypassing_cache();
+    let npu = Npu::new(&mut vtcm, workers).bypassing_cache();
+    let npu = &mut npu.with_precision(precision);
     count::record(mode, || kernel(npu)).map_err(Into::into)
 }
 
