@@ -27,5 +27,6 @@ pub mod decoding;
 
 #[doc(inline)]
 pub use heterovdiff_pipeline::{
-    Denoised, Error, Job, Options, Pipeline, Placement, Report, Result, Setup, Videos, host, wan,
+    Denoised, Error, Job, Options, Pipeline, Placement, Precision, Report, Result, Setup, Videos,
+    host, wan,
 };

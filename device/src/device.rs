@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::engine::{Counts, Prepare};
 use crate::fork::Bound;
-use crate::program::{Element, Program, ScoreBlocks};
+use crate::program::{Element, Precision, Program, ScoreBlocks};
 use crate::{Backend, Buffer, Error, Prepared, Result};
 
 /// How to open a device. Each backend reads only what concerns it.
@@ -19,6 +19,8 @@ pub struct Options {
     /// The most bytes of buffers and scratch that the NPU maps at once, from 1 MiB to under 4 GiB.
     /// By default 3,000 MiB. A run may use more, which is then mapped in turn.
     pub npu_window_bytes: Option<usize>,
+    /// The precision of the NPU's programs. With `F16`, opening runs no integer HMX instruction.
+    pub npu_precision: Precision,
 }
 
 /// An open engine. Clones share it, and their runs take turns.
@@ -51,7 +53,8 @@ impl Device {
             #[cfg(feature = "npu")]
             Backend::FastRpc | Backend::Qemu | Backend::Model => {
                 use crate::npu::{Npu, Windowed};
-                Windowed::new(Npu::open(backend)?, options.npu_window_bytes).map(Self::from)
+                let npu = Npu::open(backend, options.npu_precision)?;
+                Windowed::new(npu, options.npu_window_bytes).map(Self::from)
             }
             #[cfg(feature = "gpu")]
             Backend::Gpu => crate::gpu::Gpu::open(&options.gpu).map(Self::from),
@@ -95,6 +98,30 @@ impl Device {
     #[must_use]
     pub fn score_blocks(&self) -> ScoreBlocks {
         self.counts().score_blocks
+    }
+
+    /// A clone whose programs run at `precision` on an NPU. Programs that are prepared already keep
+    /// theirs, and buffers serve both. Other engines ignore it.
+    ///
+    /// # Errors
+    /// If the DSP has died or hangs.
+    pub fn with_npu_precision(&self, precision: Precision) -> Result<Self> {
+        let engine = self.engine.check("the device")?;
+        let changed = engine.with_npu_precision(precision)?;
+        Ok(changed.unwrap_or_else(|| self.clone()))
+    }
+
+    /// The precision that its programs really get, if it is an NPU. That is `F16`, whatever was
+    /// asked, on a chip that fails the integer known answer.
+    #[must_use]
+    pub fn npu_precision(&self) -> Option<Precision> {
+        self.engine.npu_precision()
+    }
+
+    /// What to tell the user if that is not the precision that was asked for.
+    #[must_use]
+    pub fn npu_precision_note(&self) -> Option<String> {
+        self.engine.npu_precision_note()
     }
 
     /// The type in which a key-value cache loses nothing here: `F32` on the CPU, else `F16`.

@@ -1,4 +1,4 @@
-//! What an engine implements to stand behind a [`Device`](crate::Device).
+//! What an engine implements to stand behind a [`Device`].
 
 #![allow(
     dead_code,
@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use crate::buffer::Memory;
 use crate::memory::{Allocator, CpuView, Hold, Memfd, Region};
-use crate::program::{Element, Program, ScoreBlocks};
-use crate::{Buffer, Result};
+use crate::program::{Element, Precision, Program, ScoreBlocks};
+use crate::{Buffer, Device, Result};
 
 /// An open engine.
 pub(crate) trait Prepare: Send + Sync {
@@ -22,7 +22,7 @@ pub(crate) trait Prepare: Send + Sync {
         Arc::new(Memfd)
     }
 
-    /// See [`Device::allocate`](crate::Device::allocate).
+    /// See [`Device::allocate`].
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         Buffer::of_guarded(&Region::new(&*self.allocator(), "buffer", bytes)?)
     }
@@ -35,7 +35,7 @@ pub(crate) trait Prepare: Send + Sync {
         Ok(buffer)
     }
 
-    /// See [`Device::cache_element`](crate::Device::cache_element).
+    /// See [`Device::cache_element`].
     fn cache_element(&self) -> Element {
         Element::F16
     }
@@ -43,7 +43,22 @@ pub(crate) trait Prepare: Send + Sync {
     /// Fuses, plans and takes scratch. Each run is given the same program again.
     fn prepare(&self, program: Program<'_>) -> Result<Box<dyn Execute>>;
 
-    /// See [`Device::release_hardware`](crate::Device::release_hardware).
+    /// See [`Device::npu_precision`].
+    fn npu_precision(&self) -> Option<Precision> {
+        None
+    }
+
+    /// See [`Device::npu_precision_note`].
+    fn npu_precision_note(&self) -> Option<String> {
+        None
+    }
+
+    /// See [`Device::with_npu_precision`]. `None` if the engine has no such choice.
+    fn with_npu_precision(&self, _: Precision) -> Result<Option<Device>> {
+        Ok(None)
+    }
+
+    /// See [`Device::release_hardware`].
     fn release_hardware(&self) -> Result<()> {
         Ok(())
     }
@@ -60,7 +75,7 @@ pub struct Counts {
     pub round_trips: u64,
     /// Pieces that the window has mapped.
     pub mappings: u64,
-    /// See [`Device::score_blocks`](crate::Device::score_blocks).
+    /// See [`Device::score_blocks`].
     pub score_blocks: ScoreBlocks,
 }
 

@@ -12,7 +12,7 @@ pub use heterovdiff_device::npu::{Driver, Probed};
 use heterovdiff_device::{Buffer, Prepared};
 #[doc(inline)]
 pub use heterovdiff_device::{NpuBackend as Backend, npu::Timings};
-use heterovdiff_layout::program::{Builder, Element};
+use heterovdiff_layout::program::{Builder, Element, Precision};
 use heterovdiff_layout::wan::{BlockProgram, Part, slot};
 use heterovdiff_layout::{Context, Expert, PassInputs};
 
@@ -35,7 +35,16 @@ impl Npu {
     /// # Errors
     /// [`Unavailable`](Error::Unavailable) if the machine lacks the backend, else what went wrong.
     pub fn open(backend: Backend) -> Result<Self> {
-        session::Npu::open_or_emulate(backend).map(Self)
+        Self::open_at(backend, Precision::default())
+    }
+
+    /// [`open`](Self::open), for blocks and decoders at `precision`. A chip that fails the integer
+    /// known answer keeps to FP16, which [`describe`](Self::describe) shows.
+    ///
+    /// # Errors
+    /// As for that.
+    pub fn open_at(backend: Backend, precision: Precision) -> Result<Self> {
+        session::Npu::open_or_emulate(backend, precision).map(Self)
     }
 
     /// The backend in use, which is never [`Backend::Auto`].

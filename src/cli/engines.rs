@@ -1,9 +1,9 @@
 //! The flags that choose the engines.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use heterovdiff::Options;
 use heterovdiff::host::npu::{Backend, Npu};
 use heterovdiff::host::{self, Engine, gpu};
+use heterovdiff::{Options, Precision};
 
 /// Which NPU and which GPU.
 #[derive(clap::Args)]
@@ -28,17 +28,20 @@ pub struct GpuSettings {
     pub float_blocks: Vec<usize>,
 }
 
-/// `--npu`.
+/// `--npu` and `--npu-precision`.
 #[derive(clap::Args)]
 pub struct NpuFlag {
     /// The NPU, or what stands in for it; auto is FastRPC on a phone and the instruction model elsewhere
     #[arg(id = "npu", long, value_name = "NPU", default_value = "auto", value_parser = backends())]
     pub backend: Backend,
+    /// The NPU's arithmetic: f16 is the paper's, int16 is faster within the same bounds, and int8 is faster still within the GPU's [default: int16]
+    #[arg(id = "npu_precision", long = "npu-precision", value_name = "PRECISION", value_parser = precisions())]
+    pub precision: Option<Precision>,
 }
 
 impl NpuFlag {
     pub fn open(&self) -> host::Result<Npu> {
-        Npu::open(self.backend)
+        Npu::open_at(self.backend, self.precision.unwrap_or_default())
     }
 }
 
@@ -101,11 +104,16 @@ pub fn backends() -> impl TypedValueParser<Value = Backend> {
     PossibleValuesParser::new(Backend::NAMES).try_map(|name| name.parse::<Backend>())
 }
 
+fn precisions() -> impl TypedValueParser<Value = Precision> {
+    PossibleValuesParser::new(Precision::NAMES).try_map(|name| name.parse::<Precision>())
+}
+
 impl EngineFlags {
     /// The library's form.
     pub fn options(&self) -> Options {
         let mut options = self.gpu.options();
         options.npu = self.npu.backend;
+        options.npu_precision = self.npu.precision.unwrap_or_default();
         options
     }
 }

@@ -206,7 +206,10 @@ impl<'a> Engines<'a> {
                 Err(error @ Error::Unavailable { .. }) => return Err(error),
                 opened => Some(opened),
             },
-            _ => Some(Npu::open(FastRpc)),
+            _ => Some(Npu::open_at(
+                FastRpc,
+                args.npu.precision.unwrap_or_default(),
+            )),
         };
         if let Some(Err(Error::Unavailable { .. })) = npu {
             left.retain(|&engine| engine != Engine::Npu);

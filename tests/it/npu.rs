@@ -83,7 +83,7 @@ fn selftest_passes_under_qemu() {
     let report = selftest("", "").arg("--json").prints_json();
     assert_eq!(
         report["engines"][0]["device"],
-        "Hexagon under QEMU, 6 threads, 8 MiB of VTCM"
+        "Hexagon under QEMU, 6 threads, 8 MiB of VTCM, int16"
     );
     let (npu, programs) = (&report["engines"][0], conformance(Engine::Npu).count());
     assert_eq!(verdicts(npu), vec!["passed"; programs + 7]);

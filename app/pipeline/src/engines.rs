@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, os::unix::net::UnixStream, sync::Arc, thread};
 
+use heterovdiff_layout::program::Precision;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::{Error, Result, fp32::Fp32Executor};
@@ -21,6 +22,8 @@ use crate::{
 pub struct Options {
     /// The NPU, or what stands in for it.
     pub npu: Backend,
+    /// The arithmetic of the NPU's blocks and decoder.
+    pub npu_precision: Precision,
     /// The OpenCL device.
     pub gpu: gpu::Options,
     /// Whether the GPU quantises with the scales that `calibrate` stored, not each token's own.
@@ -192,8 +195,8 @@ impl Engines {
         if let Some(npu) = &self.npu {
             return Ok(npu.clone());
         }
-        let backend = self.options.npu;
-        let npu = on_core(self.options.core(Engine::Npu), || Npu::open(backend))?;
+        let open = || Npu::open_at(self.options.npu, self.options.npu_precision);
+        let npu = on_core(self.options.core(Engine::Npu), open)?;
         Ok(self.npu.insert(npu).clone())
     }
 

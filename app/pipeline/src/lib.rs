@@ -24,6 +24,7 @@ mod worker;
 pub use engines::Options;
 pub use error::{Error, Result};
 pub use heterovdiff_host as host;
+pub use heterovdiff_layout::program::Precision;
 pub use heterovdiff_wan as wan;
 pub use job::{Denoised, Job, Placement, Videos};
 pub use pipeline::{ExecutorWrapper, Pipeline, Report};

@@ -12,7 +12,7 @@ use hexagon_ops::gemm::{self, Linear};
 use hvx_hmx_sys::check;
 
 use super::Npu;
-use super::link::{failed, lock, part_of};
+use super::link::{failed, part_of};
 use crate::memory::Region;
 use crate::{Error, Result};
 
@@ -176,7 +176,7 @@ impl Npu {
         in_place: &[(&Region, Range<usize>)],
         inputs: &[&[u8]],
     ) -> Result<Vec<f16>> {
-        let arena = lock(&self.0.exclusive);
+        let arena = self.take_turn()?;
         let region = |slot, bytes: usize| -> Result<(Region, Span)> {
             let region = arena.region(slot, bytes.max(1))?;
             let span = self.0.link.span(&region)?;

@@ -8,6 +8,7 @@ mod kernels;
 pub mod link;
 mod measure;
 pub mod model;
+mod precision;
 mod program;
 mod space;
 #[cfg(test)]
@@ -31,14 +32,16 @@ pub use self::program::Windowed;
 pub use self::timings::Timings;
 use crate::fork::{self, Owner};
 use crate::memory::{Allocator, Arena, Memfd, Region};
+use crate::program::Precision;
 use crate::{Backend, Error, NpuBackend, Result};
 
 /// A V79's.
 const MODEL_VTCM_BYTES: usize = 8 << 20;
 
-/// An open session with the NPU. Clones share it, and their calls run one at a time.
+/// An open session with the NPU. Clones share it, and their calls run one at a time. Each has
+/// the precision that was asked of it.
 #[derive(Clone)]
-pub struct Npu(Arc<Session>);
+pub struct Npu(Arc<Session>, Precision);
 
 struct Session {
     link: Link,
@@ -52,6 +55,7 @@ struct Session {
     device: Device,
     /// The first probe that attention needs and the chip failed.
     failed_probe: OnceLock<&'static str>,
+    precisions: precision::Shared,
 }
 
 /// What a process has of one DSP.
@@ -72,53 +76,54 @@ impl Dsp {
 }
 
 impl Npu {
-    /// Opens a session, checks the library's build, and runs a quick known-answer test. A DSP has
+    /// Opens a session, checks the library's build, and runs quick known-answer tests. A DSP has
     /// one session per process, which this returns if it is open already.
     ///
     /// # Errors
     /// [`Error::Unavailable`] if the machine lacks the backend, else what went wrong.
-    pub fn open(backend: Backend) -> Result<Self> {
+    pub fn open(backend: Backend, precision: Precision) -> Result<Self> {
         static FASTRPC: Dsp = Dsp::new();
         static QEMU: Dsp = Dsp::new();
         match backend {
-            Backend::FastRpc => Self::open_dsp(backend, &FASTRPC),
-            Backend::Qemu => Self::open_dsp(backend, &QEMU),
+            Backend::FastRpc => Self::open_dsp(backend, &FASTRPC, precision),
+            Backend::Qemu => Self::open_dsp(backend, &QEMU, precision),
             Backend::Model => {
                 let cores = thread::available_parallelism().map_or(1, usize::from);
-                Self::open_model(cores.min(8), MODEL_VTCM_BYTES)
+                Self::open_model(cores.min(8), MODEL_VTCM_BYTES, precision)
             }
             Backend::Gpu | Backend::Cpu => Err(Error::Invalid(format!("`{backend}` is no NPU"))),
         }
     }
 
     /// [`open`](Self::open), where `auto` is the instruction model on a machine without FastRPC.
-    pub fn open_or_emulate(backend: NpuBackend) -> Result<Self> {
-        match Self::open(backend.first_choice()) {
+    pub fn open_or_emulate(backend: NpuBackend, precision: Precision) -> Result<Self> {
+        match Self::open(backend.first_choice(), precision) {
             Err(Error::Unavailable { .. }) if backend == NpuBackend::Auto => {
-                Self::open(Backend::Model)
+                Self::open(Backend::Model, precision)
             }
             outcome => outcome,
         }
     }
 
     /// The instruction model, with the given resources and the calling thread's settings for it.
-    pub fn open_model(threads: usize, vtcm_bytes: usize) -> Result<Self> {
+    pub fn open_model(threads: usize, vtcm_bytes: usize, precision: Precision) -> Result<Self> {
         Self::start(
             Link::new(Model::new(Machine::new(threads, vtcm_bytes))),
             Arc::new(Memfd),
             Backend::Model,
             None,
+            precision,
         )
     }
 
-    fn open_dsp(backend: Backend, dsp: &Dsp) -> Result<Self> {
+    fn open_dsp(backend: Backend, dsp: &Dsp, precision: Precision) -> Result<Self> {
         if dsp.owner.is_ancestor() {
             // Not `Unavailable`, which would have the instruction model stand in.
             return Err(failed(fork::refusal("FastRPC")));
         }
         let mut opened = lock(&dsp.opened);
         if let Some(session) = opened.0.upgrade() {
-            return Ok(Self(session));
+            return Self(session, Precision::F16).with_precision(precision);
         }
         // Another thread may still be closing the last session.
         while opened.1.strong_count() > 0 {
@@ -132,6 +137,7 @@ impl Npu {
             driver.allocator(),
             backend,
             driver.arch(),
+            precision,
         )?;
         opened.0 = Arc::downgrade(&npu.0);
         Ok(npu)
@@ -143,12 +149,15 @@ impl Npu {
         allocator: Arc<dyn Allocator>,
         backend: Backend,
         arch: Option<u32>,
+        precision: Precision,
     ) -> Result<Self> {
-        Self::greet(link, allocator, backend, arch).map_err(|error| match error {
-            // There is no session to try again with.
-            Error::Busy { message, .. } => failed(message),
-            other => other,
-        })
+        let npu = Self::greet(link, allocator, backend, arch);
+        npu.and_then(|npu| npu.with_precision(precision))
+            .map_err(|error| match error {
+                // There is no session to try again with.
+                Error::Busy { message, .. } => failed(message),
+                other => other,
+            })
     }
 
     fn greet(
@@ -166,7 +175,7 @@ impl Npu {
                 "the DSP library is version {theirs} and this program {BUILD_ID}; {REBUILD}"
             )));
         }
-        let npu = Self(Arc::new(Session {
+        let session = Session {
             link,
             exclusive: Arena::new(Arc::clone(&allocator)).into(),
             programs: program::Shared::default(),
@@ -175,7 +184,9 @@ impl Npu {
             arch,
             device,
             failed_probe: OnceLock::new(),
-        }));
+            precisions: precision::Shared::default(),
+        };
+        let npu = Self(Arc::new(session), Precision::F16);
         npu.check_known_answer()?;
         npu.probe_vital_behaviours()?;
         Ok(npu)
@@ -225,9 +236,10 @@ impl Npu {
             refused => format!(", optional power votes {refused:#x} refused"),
         };
         format!(
-            "{device}, {} threads, {} MiB of VTCM{votes}",
+            "{device}, {} threads, {} MiB of VTCM, {}{votes}",
             self.threads(),
-            self.vtcm_bytes() >> 20
+            self.vtcm_bytes() >> 20,
+            self.precision()
         )
     }
 
@@ -281,7 +293,7 @@ impl Npu {
             weights.read()?,
             Vec::from_iter(banks.iter().map(Region::lend)),
         );
-        let (link, _exclusive) = (&self.0.link, lock(&self.0.exclusive));
+        let (link, _exclusive) = (&self.0.link, self.take_turn()?);
         let mut decode = Decode {
             weights: link.span(weights)?,
             banks: Default::default(),

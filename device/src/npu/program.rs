@@ -14,7 +14,9 @@ use super::link::lock;
 use super::{Npu, Timings};
 use crate::engine::{Counts, Execute, Prepare, Run};
 use crate::memory::{Access, Allocator, Arena, Region};
-use crate::program::{Builder, Cause, Element, Op, Program, ScoreBlocks, Shape, Tensor, limits};
+use crate::program::{
+    Builder, Cause, Element, Op, Precision, Program, ScoreBlocks, Shape, Tensor, limits,
+};
 use crate::{Device, Error, Prepared, Result};
 
 const GRAIN: usize = message::Run::GRAIN;
@@ -221,6 +223,25 @@ impl Prepare for Windowed {
         Ok(Box::new(self.upload(program, &[])?))
     }
 
+    fn npu_precision(&self) -> Option<Precision> {
+        Some(self.npu.precision())
+    }
+
+    fn npu_precision_note(&self) -> Option<String> {
+        self.npu.precision_note()
+    }
+
+    fn with_npu_precision(&self, precision: Precision) -> Result<Option<Device>> {
+        let npu = self.npu.with_precision(precision)?;
+        Ok(Some(
+            Self {
+                npu,
+                ..self.clone()
+            }
+            .into(),
+        ))
+    }
+
     fn release_hardware(&self) -> Result<()> {
         self.npu.link().call(&Request::Release).map(drop)
     }
@@ -286,7 +307,7 @@ impl Uploaded {
         }
         self.version = Some(work.version() + 1);
 
-        let (link, own) = (npu.link(), lock(&npu.0.exclusive));
+        let (link, own) = (npu.link(), npu.take_turn()?);
         let mut contents = Box::new(Mailbox::zeroed());
         for (span, buffer) in contents.slots.iter_mut().zip(buffers) {
             *span = buffer.map_or(Ok(Span::default()), |region| link.offer(region))?;

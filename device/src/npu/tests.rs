@@ -98,7 +98,7 @@ fn the_dsp_checks_for_itself_before_anything_is_written() {
         (|it| it.slots[1].offset = u32::MAX, "ends past 2 GiB"),
         (|it| it.slots[1].offset = 1 << 16, "DSP address space"),
     ];
-    let npu = Npu::open_model(1, MODEL_VTCM_BYTES).unwrap();
+    let npu = Npu::open_model(1, MODEL_VTCM_BYTES, Precision::default()).unwrap();
     for (edit, words) in edits {
         let (outcome, has_written) = send(&npu, edit);
         let message = outcome.unwrap_err().to_string();
@@ -110,7 +110,10 @@ fn the_dsp_checks_for_itself_before_anything_is_written() {
 
 #[test]
 fn no_change_to_a_run_makes_the_library_panic() {
-    let (npu, mut rng) = (Npu::open_model(1, MODEL_VTCM_BYTES).unwrap(), Rng::new(7));
+    let (npu, mut rng) = (
+        Npu::open_model(1, MODEL_VTCM_BYTES, Precision::default()).unwrap(),
+        Rng::new(7),
+    );
     let mut refused = 0;
     for round in 0..600 {
         let (outcome, _) = send(&npu, |parts| {
@@ -199,7 +202,14 @@ fn model() -> Model<Machine> {
 }
 
 fn start(transport: impl Transport + 'static) -> (Npu, Device) {
-    let npu = Npu::start(Link::new(transport), Arc::new(Memfd), Backend::Model, None).unwrap();
+    let npu = Npu::start(
+        Link::new(transport),
+        Arc::new(Memfd),
+        Backend::Model,
+        None,
+        Precision::default(),
+    )
+    .unwrap();
     let windowed = Windowed::new(npu.clone(), Some(MIB)).unwrap();
     (npu, windowed.into())
 }

@@ -5,7 +5,7 @@
 
 use heterovdiff_device::NpuBackend;
 use heterovdiff_device::npu::Npu;
-use heterovdiff_device::program::{Gemm, Matrix};
+use heterovdiff_device::program::{Gemm, Matrix, Precision};
 
 use super::qemu::{DSP, on_dsp};
 use super::*;
@@ -129,7 +129,10 @@ fn the_next_request_takes_all_of_vtcm_once_it_is_free() {
         device.release_hardware().unwrap();
         run().unwrap();
         // Half of VTCM is taken only during programs.
-        Npu::open(Backend::Qemu).unwrap().probe(0, 1).unwrap();
+        Npu::open(Backend::Qemu, Precision::default())
+            .unwrap()
+            .probe(0, 1)
+            .unwrap();
     };
     for (dsp, last) in [("late-busy-vtcm", 8), ("busy-vtcm", 4)] {
         // The child repeats this loop, and has only its own DSP.
@@ -147,7 +150,7 @@ fn the_next_request_takes_all_of_vtcm_once_it_is_free() {
 fn a_device_releases_the_session_that_a_pipeline_opened() {
     let check = |device: &Device| {
         // As a pipeline opens it.
-        let npu = Npu::open_or_emulate(NpuBackend::Qemu).unwrap();
+        let npu = Npu::open_or_emulate(NpuBackend::Qemu, Precision::default()).unwrap();
         npu.probe(0, 1).unwrap();
         device.release_hardware().unwrap();
         npu.probe(0, 1).unwrap();
@@ -160,7 +163,7 @@ fn a_v73_that_lacks_every_optional_function_works_and_alarms_nobody() {
     let lacking = "futex hvx_get_units sysenv sysmon destroy_client _cache_mode callback update";
     let lacking = Vec::from_iter(lacking.split(' ').map(|part| format!("lacks={part}")));
     let check = |device: &Device| {
-        let described = "Hexagon under QEMU, 4 threads, 5 MiB of VTCM";
+        let described = "Hexagon under QEMU, 4 threads, 5 MiB of VTCM, int16";
         assert_eq!(device.describe(), described);
         release_between_runs(device);
     };

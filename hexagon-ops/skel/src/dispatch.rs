@@ -6,6 +6,7 @@ use core::cell::RefCell;
 use core::ptr::NonNull;
 
 use heterovdiff_layout::message::{Counters, Device, Map, Reply, Request, RequestBuffer, Text};
+use heterovdiff_layout::program::Precision;
 use hexagon_ops::Workers;
 
 use crate::progress::{Progress, Timed};
@@ -92,6 +93,7 @@ struct Session<P> {
     platform: P,
     regions: Regions,
     window: Window,
+    precision: Precision,
     started: bool,
 }
 
@@ -102,6 +104,7 @@ impl<P: Platform> Dispatcher<P> {
             platform,
             regions: Regions::new(),
             window: Window::new(),
+            precision: Precision::F16,
             started: false,
         };
         Self {
@@ -188,6 +191,7 @@ impl<P: Platform> Session<P> {
         progress: &mut Progress<'_>,
     ) -> Result<(), Failure> {
         let mapper = mapper.ok_or(Failure::Refused("this platform runs no programs"));
+        let precision = self.precision;
         match request {
             Request::Evict(region) => {
                 self.window.evict(mapper?, (region >= 0).then_some(region));
@@ -208,6 +212,10 @@ impl<P: Platform> Session<P> {
             }
             Request::Start(start) => self.start(start.most_threads, &mut progress.reply.device),
             _ if !self.started => Err(Failure::Refused("the session has not started")),
+            Request::Precision(precision) => {
+                self.precision = precision;
+                Ok(())
+            }
             // SAFETY: `Platform` vouches for the address until `unmap`, which follows the removal.
             Request::Map(map) => unsafe { self.regions.add(map, || self.platform.map(map)) },
             // The host and DMA go past the DSP's cache. So drop what that holds of earlier requests
@@ -221,7 +229,7 @@ impl<P: Platform> Session<P> {
                         program::beat_while_waiting(&run, window, mapper)?;
                     }
                     compute(&mut self.platform, progress, &mut |vtcm, workers| {
-                        program::run(&run, lengths, (window, mapper), vtcm, workers)
+                        program::run(&run, lengths, precision, (window, mapper), vtcm, workers)
                     })
                 });
                 mapper.clean(None).and(outcome)
@@ -231,7 +239,7 @@ impl<P: Platform> Session<P> {
                 self.platform.clean_caches()?;
                 let outcome = patience.repeat(|_| {
                     compute(&mut self.platform, progress, &mut |vtcm, workers| {
-                        work::run(request, regions, vtcm, workers, patience)
+                        work::run(request, precision, regions, vtcm, workers, patience)
                     })
                 });
                 self.platform.clean_caches().and(outcome)
@@ -244,6 +252,7 @@ impl<P: Platform> Session<P> {
         device.threads = granted.threads;
         device.vtcm_bytes = granted.vtcm_bytes;
         device.refused_votes = granted.refused_votes;
+        self.precision = Precision::F16;
         self.started = true;
         Ok(())
     }

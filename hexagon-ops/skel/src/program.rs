@@ -10,7 +10,7 @@ use core::ptr::NonNull;
 use heapless::Vec;
 use heterovdiff_layout::REGION_ALIGN;
 use heterovdiff_layout::message::{Mailbox, Run, Span};
-use heterovdiff_layout::program::{Binding, Cause, Program, Record, limits};
+use heterovdiff_layout::program::{Binding, Cause, Precision, Program, Record, limits};
 use hexagon_ops::program::{Buffers, Prepared, plan_bytes};
 use hexagon_ops::{Npu, Operation, Workers};
 
@@ -70,6 +70,7 @@ fn whole(
 pub(crate) fn run(
     run: &Run,
     lengths: &[u32],
+    precision: Precision,
     (window, mapper): (&mut Window, &mut dyn Mapper),
     vtcm: &mut [u8],
     workers: &Timed<'_, '_>,
@@ -108,7 +109,8 @@ pub(crate) fn run(
         phases: Cell::new(0),
     };
     let lengths: Vec<_, { limits::LENGTHS }> = lengths.iter().map(|&one| one as usize).collect();
-    let npu = &mut Npu::new(vtcm, &workers).bypassing_cache();
+    let npu = Npu::new(vtcm, &workers).bypassing_cache();
+    let npu = &mut npu.with_precision(precision);
     let outcome = execute(
         npu,
         work,

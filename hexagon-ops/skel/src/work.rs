@@ -4,6 +4,7 @@ use heterovdiff_layout::decoder::Record;
 use heterovdiff_layout::message::{
     BlockBuffers, Blocks, Decode, Kernel, KernelCall, Probe, Request, Text,
 };
+use heterovdiff_layout::program::Precision;
 use heterovdiff_layout::{BlockLayout, BlockWeights, Context, PassInputs, QuantMatrix, tile};
 use hexagon_ops::attention::{self, Heads, Inputs};
 use hexagon_ops::gemm::{self, Linear};
@@ -19,6 +20,7 @@ use crate::{Failure, measure};
 /// The cache must be clean.
 pub(crate) fn run(
     request: Request<'_>,
+    precision: Precision,
     regions: &mut Regions,
     vtcm: &mut [u8],
     workers: &Timed<'_, '_>,
@@ -31,7 +33,8 @@ pub(crate) fn run(
     if let Request::Measure(call) = request {
         return measure::run(&call, regions.loans(), vtcm, workers);
     }
-    let npu = &mut Npu::new(vtcm, workers).bypassing_cache();
+    let npu = Npu::new(vtcm, workers).bypassing_cache();
+    let npu = &mut npu.with_precision(precision);
     match request {
         Request::Blocks(blocks, buffers) => {
             run_blocks(npu, regions, &blocks, buffers, workers, patience)

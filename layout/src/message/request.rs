@@ -8,10 +8,12 @@ use super::{
     BlockBuffers, Blocks, Decode, KernelCall, Mailbox, Map, Measure, PROTOCOL, Probe, Run, Span,
     Start,
 };
-use crate::program::limits;
+use crate::program::{Precision, limits};
 use crate::{BlockLayout, LayoutError, PassInputs, REGION_ALIGN};
 
 const HEADER_BYTES: usize = 12;
+/// The word for each of [`Precision::ALL`], where a request can borrow it.
+static PRECISIONS: [u32; Precision::ALL.len()] = [0, 1, 2];
 
 /// One thing for the DSP to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,6 +45,9 @@ pub enum Request<'a> {
     /// A probe of a rate.
     #[doc(hidden)]
     Measure(Measure),
+    /// Sets the precision of the requests that follow. A session starts with FP16.
+    #[doc(hidden)]
+    Precision(Precision),
 }
 
 /// Why bytes are not a request.
@@ -94,6 +99,10 @@ impl<'a> Request<'a> {
             9 => Self::Evict(whole(rest)?),
             10 => whole(rest).map(|()| Self::Release)?,
             11 => Self::Measure(whole(rest)?),
+            12 => {
+                let known = Precision::ALL.get(whole::<u32>(rest)? as usize);
+                Self::Precision(*known.ok_or(MessageError::Malformed("its precision is unknown"))?)
+            }
             _ => return Err(MessageError::Malformed("its kind is unknown")),
         };
         request.validate()?;
@@ -114,6 +123,7 @@ impl<'a> Request<'a> {
             Self::Run(..) => "running a program",
             Self::Release => "releasing the hardware",
             Self::Measure(_) => "measuring a rate",
+            Self::Precision(_) => "setting the precision",
         }
     }
 
@@ -130,6 +140,7 @@ impl<'a> Request<'a> {
             Self::Evict(body) => (9, bytes_of(body), &[]),
             Self::Release => (10, &[], &[]),
             Self::Measure(body) => (11, bytes_of(body), &[]),
+            Self::Precision(which) => (12, bytes_of(&PRECISIONS[*which as usize]), &[]),
         }
     }
 
@@ -148,7 +159,7 @@ impl<'a> Request<'a> {
             Self::Run(run, lengths) => validate_run(run, lengths),
             Self::Measure(measure) => validate_measure(measure),
             Self::Start(_) | Self::Unmap(_) | Self::Evict(_) | Self::Decode(..) => Ok(()),
-            Self::Release => Ok(()),
+            Self::Release | Self::Precision(_) => Ok(()),
         }
     }
 }

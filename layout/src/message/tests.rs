@@ -54,6 +54,7 @@ fn for_each_kind(check: impl Fn(Request<'_>, &[u8])) {
         Request::Run(run(), &[7, 9]),
         Request::Evict(5),
         Request::Release,
+        Request::Precision(crate::program::Precision::Int8),
         Request::Measure(measure()),
     ] {
         check(request, RequestBuffer::default().write(&request).unwrap());

@@ -16,7 +16,8 @@ fn no_bit_depends_on_threads_vtcm_or_the_order_of_completion() {
         for mebibytes in [4, 8] {
             let settings = Settings::completions()[(index + mebibytes) % 3];
             let vtcm = mebibytes << 20;
-            let npu = Npu(settings.apply(|| session::Npu::open_model(threads, vtcm).unwrap()));
+            let npu = Npu(settings
+                .apply(|| session::Npu::open_model(threads, vtcm, Precision::default()).unwrap()));
             assert_eq!((npu.threads(), npu.vtcm_bytes()), (threads, vtcm));
             assert!(run(&mut executor(&npu), &pass, Expert::Detail).unwrap() == expected);
         }

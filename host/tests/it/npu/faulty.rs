@@ -121,7 +121,14 @@ fn faulty(planted: Option<Fault>, stale_lines: Arc<Mutex<usize>>) -> Npu {
         stale_lines,
     };
     let link = Link::new(Model::new(cached));
-    let npu = session::Npu::start(link, Arc::new(Memfd), Backend::Model, None).unwrap();
+    let npu = session::Npu::start(
+        link,
+        Arc::new(Memfd),
+        Backend::Model,
+        None,
+        Precision::default(),
+    )
+    .unwrap();
     *lock(&fault) = planted;
     Npu(npu)
 }

@@ -8,7 +8,7 @@ mod sharing;
 use heterovdiff_device::npu::{self as session, model::Machine, model::Model};
 use heterovdiff_host::npu::{Npu, NpuExecutor};
 use heterovdiff_host::{Arena, Error, Executor, Memfd, Region, Result, Unwatched, Weights};
-use heterovdiff_layout::{BlockShape, Expert};
+use heterovdiff_layout::{BlockShape, Expert, program::Precision};
 use heterovdiff_reference::SyntheticPass;
 
 use crate::support::{self, Stack, region_of};
@@ -29,7 +29,7 @@ fn pass(tokens: usize, context_rows: usize, seed: u64) -> SyntheticPass {
 }
 
 fn model() -> Npu {
-    Npu(session::Npu::open_model(2, MODEL_VTCM_BYTES).unwrap())
+    Npu(session::Npu::open_model(2, MODEL_VTCM_BYTES, Precision::default()).unwrap())
 }
 
 fn executor(npu: &Npu) -> NpuExecutor {

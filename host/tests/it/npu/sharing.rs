@@ -44,7 +44,14 @@ impl Transport for Small {
 fn steady_pass(window_bytes: usize) -> (Vec<f32>, [u64; 2]) {
     let model = Model::new(Machine::new(1, MODEL_VTCM_BYTES));
     let link = Link::new(Small(model, window_bytes as u32, BTreeMap::new()));
-    let npu = Npu(session::Npu::start(link, Arc::new(Memfd), Backend::Model, None).unwrap());
+    let npu = Npu(session::Npu::start(
+        link,
+        Arc::new(Memfd),
+        Backend::Model,
+        None,
+        Precision::default(),
+    )
+    .unwrap());
     let (mut executor, mut pass) = (executor(&npu), pass(9, 5, 1));
     let (device, hidden) = (Device::from(npu.0.clone()), region_of(&pass.hidden));
     // This pins what the blocks then reach through the window.
