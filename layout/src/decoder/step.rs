@@ -193,6 +193,17 @@ impl Step {
         }
     }
 
+    /// Whether this step prepares the newest operand of `next`. The NPU runs such a pair as one
+    /// kernel, whose bits differ from those of the two, so nothing may come between them.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn feeds(&self, next: &Self) -> bool {
+        let (Work::Prepare(_), Work::Convolve(work)) = (self.work, next.work) else {
+            return false;
+        };
+        work.operands.into_iter().flatten().last() == Some(self.target)
+    }
+
     /// The target, then every buffer that it reads.
     pub fn buffers(&self) -> impl Iterator<Item = Buffer> + use<> {
         let ([a, b, c], d) = match self.work {

@@ -262,6 +262,9 @@ impl Feed<'_> {
                 _ => break,
             }
         }
+        if let Some(Action::Run(next)) = self.actions.get(steps.len()) {
+            steps.pop_if(|last| last.feeds(next));
+        }
         let ops = steps[0].op..=steps[steps.len() - 1].op;
         engine
             .run(&steps)

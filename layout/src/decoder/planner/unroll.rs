@@ -268,19 +268,30 @@ impl<'s, 'a> Pass<'s, 'a> {
         }
     }
 
+    /// The NPU [runs a pair of steps as one](Step::feeds). So there the source outlives the target's
+    /// making, and each part of a convolution without a cache has an operand of its own.
     fn convolve(&mut self, op: usize, conv: &Conv) {
-        let operand = self.prepare(op, conv);
-        if conv.residual != Some(conv.source) {
-            self.release_after(conv.source, op);
-        }
-        self.history[op].push_back(operand);
-        let mut operands = [None; 3];
-        let taps = operands[..conv.kernel.time].iter_mut().rev();
-        for (tap, &cached) in taps.zip(self.history[op].iter().rev()) {
-            *tap = Some(cached);
-        }
+        let fuses = self.unroller.format == Format::HalfTiles;
+        let parts = conv.frames.parts();
+        let prepared_parts = if fuses && conv.kernel.time == 1 {
+            parts
+        } else {
+            1
+        };
         let operand_rows = self.operand_rows(op, conv);
-        for part in 0..conv.frames.parts() {
+        for part in 0..parts {
+            if part < prepared_parts {
+                let operand = self.prepare(op, conv);
+                self.history[op].push_back(operand);
+            }
+            if !fuses && part == 0 && conv.residual != Some(conv.source) {
+                self.release_after(conv.source, op);
+            }
+            let mut operands = [None; 3];
+            let taps = operands[..conv.kernel.time].iter_mut().rev();
+            for (tap, &cached) in taps.zip(self.history[op].iter().rev()) {
+                *tap = Some(cached);
+            }
             let work = Work::Convolve(Convolve {
                 kernel: conv.kernel,
                 weights: conv.part_offset(self.unroller.weight_starts[op], part),
@@ -292,10 +303,13 @@ impl<'s, 'a> Pass<'s, 'a> {
                 relu: conv.relu,
             });
             self.compute(op, work);
+            if part + 1 == prepared_parts {
+                self.release_after(conv.source, op);
+            }
             if let Some(residual) = conv.residual {
                 self.release_after(residual, op);
             }
-            if part + 1 == conv.frames.parts() {
+            if part + 1 == parts || part + 1 < prepared_parts {
                 self.retire_oldest(op, conv);
             }
             self.run_from(op + 1);
