@@ -10,7 +10,7 @@
 use core::marker::PhantomData;
 
 use bytemuck::Pod;
-use hvx_hmx_sys::{Bias, Dma, Hmx, Tile, Transfer};
+use hvx_hmx_sys::{Bias, Convert, Dma, Hmx, Tile, Transfer, Weights};
 
 use crate::area::{Area, Pattern};
 use crate::{Grid, GridMut};
@@ -146,6 +146,65 @@ impl<'p> Lead<'_, 'p> {
     #[inline(always)]
     fn hmx(&mut self) -> &mut Hmx {
         self.hmx.get_or_insert_with(Hmx::new)
+    }
+}
+
+/// Integer work. Each method is that of [`Hmx`], and polls DMA as the FP16 ones do.
+#[allow(dead_code)]
+impl Lead<'_, '_> {
+    #[inline(always)]
+    pub(crate) fn integer_bias(&mut self, set: u32, bias: &Bias) {
+        self.hmx().integer_bias(set, bias);
+    }
+
+    #[inline(always)]
+    pub(crate) fn accumulate_integers<W: Weights>(&mut self, activations: &[Tile], weights: &[W]) {
+        self.hmx().accumulate_integers(activations, weights);
+        // Two stores of each accumulator may follow.
+        self.pace(weights.len() + 2 * W::ACCUMULATORS * STORE_STEPS);
+    }
+
+    /// Only HMX may read `tile` in this phase.
+    #[inline(always)]
+    pub(crate) fn store_integers(&mut self, convert: Convert, tile: &mut Tile) {
+        self.hmx().store_integers(convert, tile);
+    }
+
+    #[inline(always)]
+    pub(crate) fn integer_products<W: Weights, const N: usize, const A: usize>(
+        &mut self,
+        mut activations: &[Tile],
+        weights: &[W],
+        converts: [[Convert; N]; A],
+        mut to: [&mut [Tile]; A],
+    ) {
+        let steps = weights.len() + A * N * STORE_STEPS;
+        loop {
+            let mut run = to[0].len() / N;
+            // Most runs are short, and need no division.
+            if run * steps > STEPS_PER_POLL {
+                run = (STEPS_PER_POLL / steps).max(1);
+                self.poll();
+            }
+            let (now, later) = activations.split_at(run * weights.len());
+            let results = to.each_mut().map(|tiles| {
+                let (results, rest) = core::mem::take(tiles).split_at_mut(run * N);
+                *tiles = rest;
+                results
+            });
+            self.hmx().integer_products(now, weights, converts, results);
+            self.pace(run * steps);
+            if to[0].len() < N {
+                return assert!(later.is_empty() && to.iter().all(|rest| rest.is_empty()));
+            }
+            activations = later;
+        }
+    }
+
+    /// Comes before FP16 products that follow integer ones in a phase.
+    #[inline(always)]
+    pub(crate) fn clear(&mut self) {
+        self.hmx().clear();
     }
 }
 

@@ -53,6 +53,7 @@ mod units;
 mod vector;
 
 pub use dma::{Descriptor, Dma, Transfer, clean, prefetch};
+pub use hmx::integer::{Convert, NarrowTile, Weights, WideTile};
 pub use hmx::{Bias, Hmx, Tile};
 pub use units::fence;
 pub use vector::{Pair, Pred, Vector};

@@ -5,7 +5,7 @@
 //! [`BEHAVIOURS`](crate::check::BEHAVIOURS) issues it, so the self-test covers it on a phone.
 
 use crate::model::units as modelled;
-use crate::{Bias, Descriptor, Tile};
+use crate::{Bias, Descriptor, NarrowTile, Tile, WideTile};
 
 /// An HMX or DMA packet.
 pub struct Packet {
@@ -80,6 +80,20 @@ packets! {
         = "activation.hf = mxmem(R,R):deep; weight.hf = mxmem(R,R)" as ".word 0x920041E2, 0x9202E3EF";
     hmx_convert(control: u32 = "r4") = "cvt.hf = acc(R)" as ".word 0xA6E4DA10";
     hmx_store(tile: *mut Tile = "r0", mask: u32 = "r5") = "mxmem(R,R) = cvt" as ".word 0xA6E0C518";
+
+    hmx_clear_integers() = "mxclracc" as ".word 0xA6E0C011";
+    hmx_multiply_narrow(a: *const Tile = "r0", a_range: u32 = "r1", w: *const NarrowTile = "r2", w_range: u32 = "r3")
+        = "activation.ub = mxmem(R,R):deep; weight.b = mxmem(R,R)" as ".word 0x920041E0, 0x9202E3E0";
+    hmx_multiply_wide(a: *const Tile = "r0", a_range: u32 = "r1", w: *const WideTile = "r2", w_range: u32 = "r3")
+        = "activation.ub = mxmem(R,R):deep; weight.b = mxmem(R,R):deep" as ".word 0x920041E0, 0x9202E3E8";
+    hmx_convert_bytes(control: u32 = "r4") = "cvt.ub = acc(R)" as ".word 0xA6E4D710";
+    hmx_convert_fine(control: u32 = "r4") = "cvt.uh = acc(R):2x2" as ".word 0xA6E4D910";
+    hmx_store_saturated(tile: *mut Tile = "r0", mask: u32 = "r5")
+        = "mxmem(R,R):after:sat.uh = acc:2x1" as ".word 0xA6E0E50A";
+    hmx_store_wrapped(tile: *mut Tile = "r0", mask: u32 = "r5")
+        = "mxmem(R,R):after.uh = acc:2x1" as ".word 0xA6E0E50B";
+    hmx_store_wrapped_kept(tile: *mut Tile = "r0", mask: u32 = "r5")
+        = "mxmem(R,R):after:retain.uh = acc:2x1" as ".word 0xA6E0E50F";
 
     // The release makes the descriptor visible to the DMA engine.
     dma_start(first: *mut Descriptor = reg) = "dmstart(R)" as "release({0}):at\ndmstart({0})";

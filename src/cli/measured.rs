@@ -79,6 +79,9 @@ impl MeasuredNpu {
         if let Some(doubt) = doubt.filter(|_| unmeasured.len() == rates.len()) {
             bail!("its probes gave no rate: {doubt}");
         }
+        let later = ["hmx_narrow_step_cycles", "hmx_wide_step_cycles"].into_iter();
+        let absent = later.filter(|name| !rates.contains_key(*name));
+        unmeasured.extend(absent.map(|name| format!("`{name}`")));
         Ok(Self {
             unmeasured,
             ..measured
@@ -105,7 +108,7 @@ impl MeasuredNpu {
 fn check_rate(name: &str, rate: &Value) -> Result<()> {
     let (least, most) = match name {
         "hvx_load_loss" => (0.0, 0.99),
-        "hmx_step_cycles" | "hvx_packet_cycles" => (0.1, 1e3),
+        _ if name.ends_with("_step_cycles") || name == "hvx_packet_cycles" => (0.1, 1e3),
         _ if name.ends_with("_cycles") => (0.0, 1e6),
         _ if name.ends_with("_seconds") => (0.0, 0.01),
         _ if name.ends_with("_hertz") || name.ends_with("_per_second") => (1e7, 1e12),

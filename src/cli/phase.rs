@@ -43,7 +43,12 @@ impl From<Code> for [u64; 4] {
 #[serde(rename_all = "snake_case")]
 pub enum Issued {
     Hmx {
+        /// In FP16.
         steps: u64,
+        #[serde(default)]
+        narrow_steps: u64,
+        #[serde(default)]
+        wide_steps: u64,
         stores: u64,
         biases: u64,
         /// The lead's packets, to issue them.
@@ -127,11 +132,15 @@ impl Chip {
             match issued {
                 Issued::Hmx {
                     steps,
+                    narrow_steps,
+                    wide_steps,
                     stores,
                     biases,
                     feed,
                 } => {
                     let busy = steps as f64 * rates.hmx_step_cycles
+                        + narrow_steps as f64 * rates.hmx_narrow_step_cycles
+                        + wide_steps as f64 * rates.hmx_wide_step_cycles
                         + stores as f64 * rates.hmx_store_cycles
                         + biases as f64 * rates.hmx_bias_cycles;
                     let feed = feed as f64 * rates.hvx_packet_cycles;

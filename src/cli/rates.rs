@@ -9,6 +9,12 @@ pub struct NpuRates {
     pub core_hertz: f64,
     /// One product of two FP16 tiles.
     pub hmx_step_cycles: f64,
+    /// One integer product of 64 rows, 32 inputs and 32 columns.
+    #[serde(default = "narrow_step")]
+    pub hmx_narrow_step_cycles: f64,
+    /// The same with 64 columns.
+    #[serde(default = "wide_step")]
+    pub hmx_wide_step_cycles: f64,
     /// What converting and storing a tile adds to its steps.
     pub hmx_store_cycles: f64,
     pub hmx_bias_cycles: f64,
@@ -28,6 +34,16 @@ pub struct NpuRates {
     pub dma_bypass_bytes_per_second: f64,
     /// Loads and stores in ordinary memory.
     pub plain_bytes_per_second: f64,
+}
+
+/// The published central rate, which also stands in where a report is older than its probe.
+pub const fn narrow_step() -> f64 {
+    6.98
+}
+
+/// As [`narrow_step`].
+pub const fn wide_step() -> f64 {
+    8.76
 }
 
 /// One value for each case.

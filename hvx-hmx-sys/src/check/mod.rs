@@ -3,9 +3,10 @@
 //! Under QEMU that proves the integer instructions, and on a phone it shows where the instruction
 //! model is wrong. On a host it compares that model's fast and portable forms.
 
+mod integer;
 mod units;
 
-pub use self::units::{BEHAVIOURS, Behaviour};
+pub use self::units::{BEHAVIOURS, Behaviour, integer_known_answer};
 use crate::model::lanes::at;
 use crate::model::qfloat::{self, Hf, Sf};
 use crate::{Pair, Pred, Vector, hvx};

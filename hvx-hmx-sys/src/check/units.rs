@@ -2,10 +2,12 @@
 
 use half::f16;
 
-use super::Samples;
+use super::{Samples, integer};
 use crate::model::product::{self, Columns};
 use crate::model::{lanes, settings};
-use crate::{Bias, Descriptor, Dma, Hmx, Tile, Transfer, Vector, clean, fence};
+use crate::{
+    Bias, Convert, Descriptor, Dma, Hmx, NarrowTile, Tile, Transfer, Vector, WideTile, clean, fence,
+};
 
 const DEPTH: usize = 3;
 
@@ -14,6 +16,7 @@ pub struct Behaviour {
     name: &'static str,
     exact: bool,
     vital: bool,
+    integer: bool,
     agrees: fn(&mut Samples, &mut [Tile]) -> bool,
 }
 
@@ -78,7 +81,45 @@ pub const BEHAVIOURS: &[Behaviour] = &[
     Behaviour::open("HMX saturation", |samples, vtcm| {
         product(samples, vtcm, [small, |word| 1024.0 * small(word)])
     }),
+    Behaviour::integer("integer HMX planes of a narrow product", |samples, vtcm| {
+        let planes = [0, 1, 2, 3].map(|set| Convert::Plane { set, keep: set < 3 });
+        integer::agrees::<NarrowTile>(samples, vtcm, integer::PLANES, &planes)
+    }),
+    Behaviour::integer("integer HMX planes of a wide product", |samples, vtcm| {
+        let planes = [0, 1, 2, 3].map(|set| Convert::Plane {
+            set,
+            keep: set % 2 == 0,
+        });
+        integer::agrees::<WideTile>(samples, vtcm, integer::PLANES, &planes)
+    }),
+    Behaviour::integer("integer HMX scaled bytes", |samples, vtcm| {
+        let converts = [0, 1].map(|set| Convert::Bytes { set, keep: false });
+        integer::agrees::<WideTile>(samples, vtcm, integer::BYTES, &converts)
+    }),
+    Behaviour::integer("integer HMX wrapped halfwords", |samples, vtcm| {
+        let converts = [true, false, true, false].map(|keep| Convert::WrappedHalfwords { keep });
+        integer::agrees::<WideTile>(samples, vtcm, integer::PLANES, &converts)
+    }),
+    Behaviour::integer("integer HMX scaled halfwords", |samples, vtcm| {
+        let converts = [
+            Convert::Halfwords,
+            Convert::WrappedHalfwords { keep: false },
+        ];
+        integer::agrees::<WideTile>(samples, vtcm, integer::HALFWORDS, &converts)
+    }),
+    Behaviour::integer("integer HMX fine halfwords", |samples, vtcm| {
+        let converts = [0, 2].map(|set| Convert::FineHalfwords { set });
+        integer::agrees::<WideTile>(samples, vtcm, integer::FINE, &converts)
+    }),
 ];
+
+/// Whether this chip's integer HMX is the one that the kernels were written for.
+///
+/// The calling thread must hold the HMX lock, and `vtcm` must have [`Behaviour::VTCM_BYTES`].
+pub fn integer_known_answer(vtcm: &mut [u8]) -> bool {
+    let mut behaviours = BEHAVIOURS.iter().filter(|one| one.integer);
+    behaviours.all(|one| one.mismatches(vtcm, 1) == 0)
+}
 
 impl Behaviour {
     /// The VTCM that [`Behaviour::mismatches`] needs, with any alignment.
@@ -89,6 +130,7 @@ impl Behaviour {
             name,
             exact: true,
             vital: false,
+            integer: false,
             agrees,
         }
     }
@@ -102,10 +144,16 @@ impl Behaviour {
 
     const fn open(name: &'static str, agrees: fn(&mut Samples, &mut [Tile]) -> bool) -> Self {
         Self {
-            name,
             exact: false,
-            vital: false,
-            agrees,
+            ..Self::exact(name, agrees)
+        }
+    }
+
+    /// A V73 differs, and works in FP16 instead.
+    const fn integer(name: &'static str, agrees: fn(&mut Samples, &mut [Tile]) -> bool) -> Self {
+        Self {
+            integer: true,
+            ..Self::open(name, agrees)
         }
     }
 
@@ -119,8 +167,8 @@ impl Behaviour {
         cfg!(all(target_feature = "hvx", not(feature = "qemu")))
     }
 
-    /// Whether a mismatch is a failure. Otherwise the sources leave the behaviour open, and a
-    /// mismatch tells how this chip differs from the instruction model.
+    /// Whether a mismatch is a failure. Otherwise the sources leave the behaviour open, or the
+    /// kernels can do without it, and a mismatch tells how this chip differs from the instruction model.
     pub fn must_match(&self) -> bool {
         self.exact
     }
@@ -129,6 +177,12 @@ impl Behaviour {
     #[doc(hidden)]
     pub fn is_vital(&self) -> bool {
         self.vital
+    }
+
+    /// Whether it is a part of [`integer_known_answer`].
+    #[doc(hidden)]
+    pub fn is_integer(&self) -> bool {
+        self.integer
     }
 
     /// Counts the seeded rounds in which the unit and its model differ. The calling thread must
@@ -210,7 +264,7 @@ fn multiply(
 }
 
 /// Copies into or out of VTCM with HVX, as kernels do: scalar accesses may linger in the L1 cache.
-fn move_vectors(from: &[Vector], to: &mut [Vector]) {
+pub(super) fn move_vectors(from: &[Vector], to: &mut [Vector]) {
     for (from, to) in from.iter().zip(to) {
         // SAFETY: both are references. Being volatile, the accesses stay whole vectors.
         unsafe { core::ptr::write_volatile(to, core::ptr::read_volatile(from)) };

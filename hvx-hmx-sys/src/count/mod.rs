@@ -47,6 +47,7 @@ cfg_select! {
         pub(crate) fn dma_wait() {}
         pub(crate) fn extract() {}
         pub(crate) fn hmx(_: usize, _: u64, _: u64) {}
+        pub(crate) fn hmx_integers(_: usize, _: bool) {}
         pub(crate) fn hmx_split() {}
     }
     _ => {
@@ -54,6 +55,6 @@ cfg_select! {
         pub use recorder::{Counts, HmxWork, Loop, Mode, Queued, hot, is_dry, plain_bytes, record, take};
         #[doc(hidden)]
         pub use recorder::{Retries, dry_retries, plant_retries};
-        pub(crate) use recorder::{dma, dma_poll, dma_wait, extract, hmx, hmx_split, instruction};
+        pub(crate) use recorder::{dma, dma_poll, dma_wait, extract, hmx, hmx_integers, hmx_split, instruction};
     }
 }

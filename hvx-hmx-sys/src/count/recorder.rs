@@ -44,8 +44,12 @@ pub enum Queued {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct HmxWork {
-    /// Products of two tiles.
+    /// Products of two FP16 tiles.
     pub steps: u64,
+    /// Integer products of 32 columns.
+    pub narrow_steps: u64,
+    /// Integer products of 64 columns.
+    pub wide_steps: u64,
     /// Tiles converted and stored.
     pub stores: u64,
     /// Loads of scales and biases.
@@ -180,6 +184,13 @@ pub(crate) fn hmx(steps: usize, stores: u64, biases: u64) {
         run.steps += steps as u64;
         run.stores += stores;
         run.biases += biases;
+    });
+}
+
+pub(crate) fn hmx_integers(steps: usize, is_wide: bool) {
+    add_to_hmx(|run| match is_wide {
+        true => run.wide_steps += steps as u64,
+        false => run.narrow_steps += steps as u64,
     });
 }
 

@@ -1,27 +1,57 @@
-//! HMX's instructions and the rules for their operands.
+//! HMX's state, the rules for its operands, and its FP16 instructions.
 
 use core::ops::Range;
 
 use bytemuck::zeroed;
 
+use super::hmx_integer::reachable;
+use super::integer::Sums;
 use super::poison::{self, Readable};
 use super::product::{self, Columns, Matrix};
 use super::state::{Units, with_units};
 use super::{Completion, settings};
-use crate::hmx::{DEEPEST, PAGE, SIGNED};
+use crate::hmx::integer::SETS;
+use crate::hmx::{DEEPEST, PAGE, SIGNED, range};
 use crate::{Bias, Tile, Vector, count};
 
 /// Stores that can be in flight. One more makes the oldest finish.
 const QUEUE: usize = 8;
 
+pub(super) const NO_BIAS: &str = "HMX converts before a bias was loaded";
+
+/// What the accumulators hold. The sources leave open what one kind of sum does to the other.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sum {
+    /// Nothing, and they are ready for FP16.
+    FloatsRead,
+    Floats,
+    /// Nothing, and they are ready for integers.
+    Cleared,
+    /// A sum in `width` accumulators, of which `read` are finished.
+    Integers {
+        width: usize,
+        read: usize,
+    },
+    /// Nothing, and they are to be cleared.
+    IntegersRead,
+}
+
 pub(super) struct HmxState {
     /// Empty unless the lock is held.
     vtcm: Range<usize>,
     accumulator: Matrix,
-    bias: Option<Columns>,
-    converted: Option<usize>,
+    /// The selected integer accumulator of a sum's products, and the other one.
+    pub(super) sums: [Sums; 2],
+    pub(super) sum: Sum,
+    pub(super) biases: [Option<Bias>; SETS],
+    /// Set 0 as FP16 reads it, once it has.
+    columns: Option<Columns>,
+    /// The result that a store would write, and the mask that it needs.
+    pub(super) converted: Option<(usize, u32)>,
+    /// The same, while it lacks its odd columns.
+    pub(super) even_columns: Option<(usize, u32)>,
     /// A ring of results, with their destinations while they are in flight.
-    results: [[Vector; 16]; QUEUE],
+    pub(super) results: [[Vector; 16]; QUEUE],
     destinations: [*mut Tile; QUEUE],
     next: usize,
 }
@@ -30,8 +60,12 @@ impl HmxState {
     pub(super) const IDLE: Self = Self {
         vtcm: 0..0,
         accumulator: zeroed(),
-        bias: None,
+        sums: zeroed(),
+        sum: Sum::FloatsRead,
+        biases: [None; SETS],
+        columns: None,
         converted: None,
+        even_columns: None,
         results: zeroed(),
         destinations: zeroed(),
         next: 0,
@@ -46,6 +80,35 @@ impl HmxState {
     pub(super) fn unfinished(&self) -> impl Iterator<Item = Range<usize>> {
         let tiles = self.destinations.iter().filter(|tile| !tile.is_null());
         tiles.map(|tile| tile.addr()..tile.addr() + Tile::BYTES)
+    }
+
+    /// Notes a clear.
+    pub(super) fn begin(&mut self, next: Sum) {
+        let is_lost = match core::mem::replace(&mut self.sum, next) {
+            Sum::Integers { .. } => true,
+            last => last == Sum::Floats && next == Sum::Cleared,
+        };
+        assert!(!is_lost, "HMX clears a sum that was not all stored");
+    }
+
+    /// Notes an FP16 instruction.
+    fn use_floats(&mut self, next: Sum) {
+        assert!(
+            matches!(
+                core::mem::replace(&mut self.sum, next),
+                Sum::Floats | Sum::FloatsRead
+            ),
+            "HMX goes from integers to FP16 without a clear"
+        );
+    }
+
+    /// Makes room for a conversion whose store needs `mask`.
+    pub(super) fn next_result(&mut self, mask: u32) -> usize {
+        let slot = self.next;
+        self.next = (slot + 1) % QUEUE;
+        self.finish(slot);
+        self.converted = Some((slot, mask));
+        slot
     }
 
     fn finish(&mut self, slot: usize) {
@@ -67,7 +130,7 @@ impl HmxState {
     }
 }
 
-fn with_lock<R>(work: impl FnOnce(&mut Units) -> R) -> R {
+pub(super) fn with_lock<R>(work: impl FnOnce(&mut Units) -> R) -> R {
     with_units(|units| {
         assert!(!units.hmx.vtcm.is_empty(), "HMX was used without its lock");
         work(units)
@@ -75,7 +138,7 @@ fn with_lock<R>(work: impl FnOnce(&mut Units) -> R) -> R {
 }
 
 /// Checks an operand, and returns its bytes.
-fn operand<T>(units: &mut Units, start: *const T, count: usize) -> Range<usize> {
+pub(super) fn operand<T>(units: &mut Units, start: *const T, count: usize) -> Range<usize> {
     let bytes = start.addr()..start.addr() + count * size_of::<T>();
     let vtcm = &units.hmx.vtcm;
     assert!(start.is_aligned(), "an HMX operand is misaligned");
@@ -97,6 +160,23 @@ fn operand<T>(units: &mut Units, start: *const T, count: usize) -> Range<usize> 
     bytes
 }
 
+/// Checks the operands of a product, and returns their depth.
+pub(super) fn deep_operands<W>(
+    units: &mut Units,
+    (activations, activation_range): (*const Tile, u32),
+    (weights, weight_range): (*const W, u32),
+) -> usize {
+    let depth = activation_range as usize / Tile::BYTES + 1;
+    assert!(
+        activation_range == range::<Tile>(depth) && weight_range == range::<W>(depth),
+        "HMX ranges are not equal, whole tiles"
+    );
+    assert!(depth <= DEEPEST, "HMX multiplies at most 32 tiles at once");
+    operand(units, activations, depth);
+    operand(units, weights, depth);
+    depth
+}
+
 /// Takes the HMX lock, with `bytes` from `start` as VTCM. On a host, prefer `Vtcm::lock`.
 ///
 /// # Safety
@@ -108,7 +188,8 @@ pub unsafe fn lock_hmx(start: *mut u8, bytes: usize) {
         hmx.vtcm = start.addr()..start.addr() + bytes;
         // The last owner may have left anything.
         hmx.accumulator.as_flattened_mut().fill(f32::NAN);
-        (hmx.bias, hmx.converted) = (None, None);
+        (hmx.biases, hmx.columns) = ([None; SETS], None);
+        (hmx.sum, hmx.converted, hmx.even_columns) = (Sum::FloatsRead, None, None);
     });
 }
 
@@ -122,15 +203,20 @@ pub fn unlock_hmx() {
 
 /// `mxclracc.hf`.
 pub fn hmx_clear() {
-    with_lock(|units| units.hmx.accumulator = zeroed());
+    with_lock(|Units { hmx, .. }| {
+        hmx.begin(Sum::FloatsRead);
+        hmx.accumulator = zeroed();
+    });
 }
 
-/// `bias = mxmem2(bias)`.
+/// `bias = mxmem2(bias)`. The last two bits of the address choose the set.
 ///
 /// # Safety
 ///
 /// Nothing may be writing the operand.
 pub unsafe fn hmx_bias(bias: *const Bias) {
+    let set = bias.addr() % SETS;
+    let bias = bias.wrapping_byte_sub(set);
     with_lock(|units| {
         operand(units, bias, 1);
         count::hmx(0, 0, 1);
@@ -140,7 +226,7 @@ pub unsafe fn hmx_bias(bias: *const Bias) {
         // SAFETY: it is aligned, and in VTCM.
         let bias = unsafe { &*bias };
         bias.low.check();
-        units.hmx.bias = Some(Columns::new(bias));
+        (units.hmx.biases[reachable(set)], units.hmx.columns) = (Some(*bias), None);
     });
 }
 
@@ -155,16 +241,13 @@ pub unsafe fn hmx_multiply(
     weights: *const Tile,
     weight_range: u32,
 ) {
-    let depth = activation_range as usize / Tile::BYTES + 1;
-    let whole = activation_range as usize == depth * Tile::BYTES - 1;
-    assert!(
-        whole && weight_range == activation_range,
-        "HMX ranges are not equal, whole tiles"
-    );
-    assert!(depth <= DEEPEST, "HMX multiplies at most 32 tiles at once");
     with_lock(|units| {
-        operand(units, activations, depth);
-        operand(units, weights, depth);
+        let depth = deep_operands(
+            units,
+            (activations, activation_range),
+            (weights, weight_range),
+        );
+        units.hmx.use_floats(Sum::Floats);
         count::hmx(depth, 0, 0);
         if count::is_dry() {
             return;
@@ -187,17 +270,13 @@ pub fn hmx_convert(control: u32) {
         "an HMX conversion has options that are not modelled"
     );
     with_lock(|Units { hmx, .. }| {
-        let slot = hmx.next;
-        hmx.next = (slot + 1) % QUEUE;
-        hmx.finish(slot);
-        hmx.converted = Some(slot);
+        hmx.use_floats([Sum::FloatsRead, Sum::Floats][control as usize & 1]);
+        let slot = hmx.next_result(0);
         if count::is_dry() {
             return;
         }
-        let bias = hmx
-            .bias
-            .as_ref()
-            .expect("HMX converts before a bias was loaded");
+        let decode = || Columns::new(hmx.biases[0].as_ref().expect(NO_BIAS));
+        let bias = hmx.columns.get_or_insert_with(decode);
         let least = if control & SIGNED == 0 {
             0.0
         } else {
@@ -226,14 +305,17 @@ pub fn hmx_convert(control: u32) {
 ///
 /// Nothing else may be using the tile.
 pub unsafe fn hmx_store(tile: *mut Tile, mask: u32) {
-    assert!(mask == 0, "an HMX store has a mask that is not modelled");
     with_lock(|units| {
         let bytes = operand(units, tile, 1);
-        let slot = units
+        let (slot, whole) = units
             .hmx
             .converted
             .take()
             .expect("HMX stores without a conversion");
+        assert!(
+            mask == whole,
+            "an HMX store has a mask that is not modelled"
+        );
         count::hmx(0, 1, 0);
         if count::is_dry() {
             return;

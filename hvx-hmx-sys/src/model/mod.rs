@@ -14,6 +14,8 @@ pub(crate) mod cpu;
 mod dma;
 pub(crate) mod fp16;
 mod hmx;
+mod hmx_integer;
+pub(crate) mod integer;
 pub(crate) mod lanes;
 mod lines;
 pub(crate) mod poison;
@@ -34,7 +36,7 @@ pub use vtcm::{Locked, Vtcm};
 
 /// A function for each of [`crate::units`].
 pub(crate) mod units {
-    pub use super::{bypass::*, dma::*, hmx::*};
+    pub use super::{bypass::*, dma::*, hmx::*, hmx_integer::*};
 }
 
 /// How a qfloat sum or product is rounded.
@@ -69,6 +71,16 @@ pub enum EarlyRounding {
     BeforeOutputBias,
 }
 
+/// A chip whose integer HMX is not a V79's, which the integer known answer must notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IntegerFault {
+    /// Every bias set is set 0, as on a V73.
+    OneBiasSet,
+    /// A result has only 32 rows of bytes, as on an SM7750.
+    ShortTiles,
+}
+
 /// When DMA copies and HMX stores reach memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -91,10 +103,12 @@ pub struct Settings {
     pub hmx: HmxRounding,
     /// See [`Completion`].
     pub completion: Completion,
-    /// HMX stores only zeros, as on chips whose HMX has no FP16.
+    /// FP16 stores give only zeros, as on chips whose HMX has no FP16.
     pub zero_hmx: bool,
     /// See [`EarlyRounding`].
     pub early_rounding: Option<EarlyRounding>,
+    /// See [`IntegerFault`].
+    pub integer_fault: Option<IntegerFault>,
 }
 
 impl Settings {
@@ -105,6 +119,7 @@ impl Settings {
         completion: Completion::Delayed,
         zero_hmx: false,
         early_rounding: None,
+        integer_fault: None,
     };
 
     /// Every rounding at least once.

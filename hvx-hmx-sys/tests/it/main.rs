@@ -6,6 +6,7 @@ mod count;
 mod dma;
 mod hmx;
 mod hvx;
+mod integer;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -148,10 +148,14 @@ fn issued(queued: &[Queued], work: &mut Work) -> Vec<Issued> {
                     + run.polls * POLL_PACKETS;
                 work.feed_packets += feed;
                 work.hmx_steps += run.steps;
+                work.hmx_narrow_steps += run.narrow_steps;
+                work.hmx_wide_steps += run.wide_steps;
                 work.hmx_stores += run.stores;
                 work.hmx_biases += run.biases;
                 issued.push(Issued::Hmx {
                     steps: run.steps,
+                    narrow_steps: run.narrow_steps,
+                    wide_steps: run.wide_steps,
                     stores: run.stores,
                     biases: run.biases,
                     feed,

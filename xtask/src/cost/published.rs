@@ -2,7 +2,7 @@
 
 use hexagon_ops::hvx_hmx_sys::count::Retries;
 
-use super::rates::{Cases, NpuRates};
+use super::rates::{Cases, NpuRates, narrow_step, wide_step};
 
 pub const VTCM_BYTES: usize = 8 << 20;
 /// Operations in one product of two tiles.
@@ -29,7 +29,7 @@ pub struct Rate {
 }
 
 macro_rules! rates {
-    ($($field:ident: $name:literal in $unit:literal = $best:literal, $central:literal, $worst:literal, $basis:literal;)*) => {
+    ($($field:ident: $name:literal in $unit:literal = $best:literal, $central:expr, $worst:literal, $basis:literal;)*) => {
         pub const RATES: Cases<NpuRates> = Cases::new(
             NpuRates { $($field: $best * $unit,)* },
             NpuRates { $($field: $central * $unit,)* },
@@ -49,6 +49,11 @@ rates! {
         "2.112 in [EXP-0310] and 2.11 in [cdsp_peak], rounded down";
     hmx_step_cycles: "HMX step of 32x32x32, cycles" in 1.0 = 7.79, 8.16, 8.35,
         "[TileLang]'s bare loop; [EXP-0310]'s stream; TileLang's slowest GEMM";
+    hmx_narrow_step_cycles: "HMX narrow integer step of 64x32x32, cycles" in 1.0 = 6.68, narrow_step(), 7.52,
+        "[TileLang]'s bare loop; [cdsp_peak]'s 39.6 TOP/s; TileLang's slowest GEMM";
+    hmx_wide_step_cycles: "HMX wide integer step of 64x32x64, cycles" in 1.0 = 8.28, wide_step(), 9.32,
+        "[TileLang]'s bare loop; [cdsp_peak]'s 63.2 TOP/s, which it prints as half that; \
+         the best, slowed as the worst narrow step is";
     hmx_store_cycles: "HMX convert and store, cycles" in 1.0 = 13.4, 24.5, 75.0,
         "What output adds in [TileLang]; what a 16-bit store adds in [cdsp_peak]; \
          all that its FP16 row takes beyond its steps";

@@ -33,7 +33,10 @@ work! {
     /// By HVX, in the functions of hot loops.
     loads,
     extracts,
+    /// In FP16.
     hmx_steps,
+    hmx_narrow_steps,
+    hmx_wide_steps,
     hmx_stores,
     hmx_biases,
     /// Scalar, to issue HMX's work.

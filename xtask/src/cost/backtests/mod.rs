@@ -53,6 +53,8 @@ impl BackTest {
 fn hmx(steps: u64, stores: u64, biases: u64) -> Issued {
     Issued::Hmx {
         steps,
+        narrow_steps: 0,
+        wide_steps: 0,
         stores,
         biases,
         feed: 0,

@@ -1,4 +1,6 @@
-//! The matrix unit, in FP16.
+//! The matrix unit, and its FP16 work.
+
+pub(crate) mod integer;
 
 use core::marker::PhantomData;
 
@@ -14,7 +16,7 @@ pub(crate) const DEEPEST: usize = 32;
 pub(crate) const SIGNED: u32 = 2;
 
 /// 32 x 32 FP16 values. Each vector holds two rows, interleaved: element `[r][c]` is halfword
-/// `2 c + r % 2` of vector `r / 2`.
+/// `2 c + r % 2` of vector `r / 2`. Integer activations and results are tiles too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C, align(2048))]
 pub struct Tile(pub [Vector; 16]);
@@ -30,6 +32,8 @@ impl Tile {
 }
 
 /// What a store does to each column: `scale * shape(sum + input bias) + output bias`.
+///
+/// These are its fields for FP16. [`Convert`](crate::Convert) gives those for integers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C, align(256))]
 pub struct Bias {
@@ -54,6 +58,8 @@ impl Bias {
 /// Work is queued: until [`Hmx::wait`], only HMX itself may read a result or overwrite an operand.
 pub struct Hmx {
     last_store: *const Tile,
+    /// Whether an integer product adds to a sum that is under way.
+    is_summing: bool,
     thread: PhantomData<*mut ()>,
 }
 
@@ -67,8 +73,16 @@ impl Hmx {
         unsafe { units::hmx_clear() };
         Self {
             last_store: core::ptr::null(),
+            is_summing: false,
             thread: PhantomData,
         }
+    }
+
+    /// Clears the accumulators for FP16 products, which must be done after integer ones.
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        // SAFETY: it changes only the accumulators.
+        unsafe { units::hmx_clear() }
     }
 
     /// Chooses the scales and biases of the stores that follow.
@@ -80,42 +94,48 @@ impl Hmx {
 
     /// Adds `activations[i] x weights[i]`, for every `i`, to the accumulator.
     #[inline(always)]
-    pub fn accumulate(&mut self, mut activations: &[Tile], mut weights: &[Tile]) {
-        assert!(activations.len() == weights.len());
-        while !weights.is_empty() {
-            count::hmx_split();
-            let depth = weights.len().min(DEEPEST);
-            let depth = depth.min(room(activations)).min(room(weights));
-            // SAFETY: both slices hold `depth` tiles.
-            unsafe { multiply(activations.as_ptr(), weights.as_ptr(), depth) };
-            (activations, weights) = (&activations[depth..], &weights[depth..]);
-        }
+    pub fn accumulate(&mut self, activations: &[Tile], weights: &[Tile]) {
+        cut(activations, weights);
     }
 
     /// For each tile of `results`: [`Hmx::accumulate`] on the next `weights.len()` activations,
     /// then [`Hmx::store`]. On short products, separate calls take as long as HMX does.
     #[inline(never)]
-    pub fn products(&mut self, mut activations: &[Tile], weights: &[Tile], results: &mut [Tile]) {
+    pub fn products(&mut self, activations: &[Tile], weights: &[Tile], results: &mut [Tile]) {
+        self.runs(activations, weights, results.iter_mut(), || (), Self::store);
+    }
+
+    /// For each of `results`: `begin`, the product of the next activations, and `finish`.
+    #[inline(always)]
+    fn runs<W: Operand, R>(
+        &mut self,
+        mut activations: &[Tile],
+        weights: &[W],
+        mut results: impl ExactSizeIterator<Item = R>,
+        begin: impl Fn(),
+        finish: impl Fn(&mut Self, R),
+    ) {
         let depth = weights.len();
         assert!(depth > 0 && results.len().checked_mul(depth) == Some(activations.len()));
         let weights_are_one_load = depth <= DEEPEST.min(room(weights));
-        let mut results = results.iter_mut();
         loop {
             if weights_are_one_load {
                 count::hmx_split();
                 let run = results.len().min(room(activations) / depth);
                 let mut next = activations.as_ptr();
                 for result in results.by_ref().take(run) {
+                    begin();
                     // SAFETY: `activations` holds `depth` tiles for each result that is left.
-                    unsafe { multiply(next, weights.as_ptr(), depth) };
-                    self.store(result);
+                    unsafe { W::multiply(next, weights.as_ptr(), depth) };
+                    finish(self, result);
                     next = next.wrapping_add(depth);
                 }
                 activations = &activations[run * depth..];
             }
             let Some(result) = results.next() else { return };
-            self.accumulate(&activations[..depth], weights);
-            self.store(result);
+            begin();
+            cut(&activations[..depth], weights);
+            finish(self, result);
             activations = &activations[depth..];
         }
     }
@@ -143,21 +163,47 @@ impl Hmx {
     }
 }
 
-/// Tiles from the first of `tiles` up to the next page.
-#[inline(always)]
-fn room(tiles: &[Tile]) -> usize {
-    (PAGE - tiles.as_ptr().addr() % PAGE) / Tile::BYTES
+/// A tile of weights.
+pub(crate) trait Operand: Sized {
+    /// One instruction.
+    ///
+    /// # Safety
+    /// Both operands must hold `depth` tiles.
+    unsafe fn multiply(activations: *const Tile, weights: *const Self, depth: usize);
 }
 
-/// One instruction.
-///
-/// # Safety
-/// Both operands must hold `depth` tiles.
+impl Operand for Tile {
+    #[inline(always)]
+    unsafe fn multiply(a: *const Tile, w: *const Self, depth: usize) {
+        // SAFETY: the caller vouches for both.
+        unsafe { units::hmx_multiply(a, range::<Tile>(depth), w, range::<Self>(depth)) }
+    }
+}
+
+/// Multiplies by as few instructions as their depth and the pages allow.
 #[inline(always)]
-unsafe fn multiply(activations: *const Tile, weights: *const Tile, depth: usize) {
-    let range = (depth * Tile::BYTES - 1) as u32;
-    // SAFETY: the caller vouches for both.
-    unsafe { units::hmx_multiply(activations, range, weights, range) }
+fn cut<W: Operand>(mut activations: &[Tile], mut weights: &[W]) {
+    assert!(activations.len() == weights.len());
+    while !weights.is_empty() {
+        count::hmx_split();
+        let depth = weights.len().min(DEEPEST);
+        let depth = depth.min(room(activations)).min(room(weights));
+        // SAFETY: both slices hold `depth` tiles.
+        unsafe { W::multiply(activations.as_ptr(), weights.as_ptr(), depth) };
+        (activations, weights) = (&activations[depth..], &weights[depth..]);
+    }
+}
+
+/// Tiles from the first of `tiles` up to the next page.
+#[inline(always)]
+fn room<T>(tiles: &[T]) -> usize {
+    (PAGE - tiles.as_ptr().addr() % PAGE) / size_of::<T>()
+}
+
+/// The offset of the last byte of `depth` tiles.
+#[inline(always)]
+pub(crate) fn range<T>(depth: usize) -> u32 {
+    (depth * size_of::<T>() - 1) as u32
 }
 
 impl Drop for Hmx {

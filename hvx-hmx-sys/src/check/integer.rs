@@ -1,0 +1,149 @@
+//! Integer HMX against the instruction model. Together these are the integer known answer.
+
+use bytemuck::{cast_mut, cast_slice, cast_slice_mut};
+
+use super::Samples;
+use super::units::move_vectors;
+use crate::hmx::integer::SETS;
+use crate::model::integer::{self, Scaling, Sums};
+use crate::{Bias, Convert, Hmx, NarrowTile, Tile, Vector, Weights};
+
+const DEPTH: usize = 2;
+
+/// The low and the high word of each column of a bias set.
+pub(super) type Words = fn(&mut Samples, usize) -> [u32; 2];
+
+/// Each set gives other bits of a sum with any input bias.
+pub(super) const PLANES: Words = |samples, set| [(24 - 8 * set as u32) << 10, samples.word()];
+
+/// Any significand and output bias, at exponents where most bytes do not saturate.
+pub(super) const BYTES: Words = |samples, _| {
+    let (word, bias) = (samples.word(), samples.word().cast_signed() >> 16);
+    [
+        word & 0xFFF8_03FF | (10 + word % 4) << 10,
+        bias.cast_unsigned(),
+    ]
+};
+
+/// The same for halfwords, whose input bias brings them to the middle of their range.
+pub(super) const HALFWORDS: Words = |samples, _| {
+    let (word, bias) = (samples.word(), samples.word() >> 16);
+    let exponent = 11 + word % 3;
+    [
+        word & 0x8040_03FF | exponent << 10,
+        (1 << (30 - exponent)) + bias,
+    ]
+};
+
+/// The same with an output bias, in each word of a pair.
+pub(super) const FINE: Words = |samples, _| {
+    let (word, bias) = (samples.word(), samples.word().cast_signed() >> 16);
+    [
+        word & 0xFFF8_03FF | (11 + word % 3) << 10,
+        bias.cast_unsigned(),
+    ]
+};
+
+/// Multiplies seeded operands, of which no two bytes need be equal, and stores by each of `converts`.
+pub(super) fn agrees<W: Weights>(
+    samples: &mut Samples,
+    vtcm: &mut [Tile],
+    words: Words,
+    converts: &[Convert],
+) -> bool {
+    let [result, slot, operands @ ..] = vtcm else {
+        return false;
+    };
+    let (activations, weights) = operands[..2 * DEPTH].split_at_mut(DEPTH);
+    let weights = &mut cast_slice_mut::<_, W>(weights)[..DEPTH];
+    let slots = &mut cast_mut::<Tile, [Bias; 8]>(slot)[..SETS];
+    let mut biases = [Bias::default(); SETS];
+    for (set, bias) in biases.iter_mut().enumerate() {
+        draw_bias(samples, bias, set, words, converts[0]);
+    }
+    move_vectors(cast_slice(&biases), cast_slice_mut(slots));
+    for operands in [cast_slice_mut(activations), cast_slice_mut(weights)] {
+        for vector in operands.chunks_mut(1) {
+            move_vectors(&[samples.vector()], vector);
+        }
+    }
+
+    let mut hmx = Hmx::new();
+    for (set, slot) in (0..).zip(&*slots) {
+        hmx.integer_bias(set, slot);
+    }
+    hmx.accumulate_integers(activations, weights);
+    let (mut sums, mut is_right): (Sums, _) = (bytemuck::zeroed(), true);
+    let each = converts.split_inclusive(|convert| !convert.keeps());
+    for (accumulator, converts) in each.enumerate() {
+        let weights = cast_slice::<_, NarrowTile>(weights)[accumulator..].iter();
+        sum(
+            activations.iter().zip(weights.step_by(W::ACCUMULATORS)),
+            &mut sums,
+        );
+        for &convert in converts {
+            // These read only set 0, which kernels load again in the middle of a sum.
+            if matches!(
+                convert,
+                Convert::WrappedHalfwords { .. } | Convert::Halfwords
+            ) {
+                biases.rotate_left(1);
+                move_vectors(cast_slice(&biases[..1]), cast_slice_mut(&mut slots[..1]));
+                hmx.integer_bias(0, &slots[0]);
+            }
+            hmx.store_integers(convert, result);
+            hmx.wait();
+            is_right &= is_converted(result, &sums, &biases, convert);
+        }
+    }
+    is_right
+}
+
+fn draw_bias(samples: &mut Samples, bias: &mut Bias, set: usize, words: Words, first: Convert) {
+    for column in 0..32 {
+        let [mut low, mut high] = words(samples, set);
+        if matches!(first, Convert::FineHalfwords { .. }) && column % 2 == 1 {
+            (low, high) = (low & 0x7F80_03FF, 0);
+        }
+        (bias.low.lanes_mut()[column], bias.high.lanes_mut()[column]) = (low, high);
+    }
+}
+
+#[inline(never)]
+fn sum<'a>(steps: impl Iterator<Item = (&'a Tile, &'a NarrowTile)>, sums: &mut Sums) {
+    bytemuck::write_zeroes(sums);
+    let (mut activation, mut weight) = (Tile::default(), NarrowTile::default());
+    for step in steps {
+        move_vectors(&step.0.0, &mut activation.0);
+        move_vectors(&step.1.0, &mut weight.0);
+        integer::accumulate(sums, &activation, &weight);
+    }
+}
+
+#[inline(never)]
+fn is_converted(result: &Tile, sums: &Sums, biases: &[Bias; SETS], convert: Convert) -> bool {
+    let [mut expected, mut found] = [[Vector::zero(); 16]; 2];
+    let wraps = matches!(
+        convert,
+        Convert::Plane { .. } | Convert::WrappedHalfwords { .. }
+    );
+    match convert {
+        Convert::Plane { set, .. } | Convert::Bytes { set, .. } => {
+            integer::to_bytes(
+                sums,
+                &Scaling::bytes(&biases[set as usize], wraps),
+                &mut expected,
+            );
+        }
+        Convert::WrappedHalfwords { .. } | Convert::Halfwords => {
+            integer::to_halfwords(sums, &Scaling::halfwords(&biases[0], wraps), &mut expected);
+        }
+        Convert::FineHalfwords { set } => {
+            let [even, odd] = [set, set + 1].map(|set| Scaling::fine(&biases[set as usize]));
+            integer::to_halfwords(sums, &even, &mut expected);
+            integer::to_odd_halfwords(sums, &odd, &mut expected);
+        }
+    }
+    move_vectors(&result.0, &mut found);
+    found == expected
+}
