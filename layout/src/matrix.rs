@@ -71,13 +71,7 @@ impl MatrixLayout {
         let (tiles, scales) = stored.split_at_mut(self.tiles().len());
         let scales = scales.chunks_exact_mut(size_of::<f32>());
         for (output, (row, scale_bytes)) in weights.chunks_exact(inputs).zip(scales).enumerate() {
-            // Magnitudes order as their bits do, with NaN above infinity.
-            let peak = row
-                .iter()
-                .map(|weight| weight.abs().to_bits())
-                .max()
-                .unwrap_or(0);
-            let scale = f32::from_bits(peak) / 127.0;
+            let scale = scale_of(row);
             if !scale.is_finite() {
                 return Err(LayoutError::NotFinite("weights"));
             }
@@ -89,7 +83,7 @@ impl MatrixLayout {
             let column = &mut tiles[tile::weight_offset(0, output, self.inputs)..];
             for (group, word) in row.chunks(4).zip(column.chunks_mut(128)) {
                 for (weight, byte) in group.iter().zip(word) {
-                    *byte = round_to_byte(weight / scale);
+                    *byte = round_to_level(weight / scale) as u8;
                 }
             }
         }
@@ -102,11 +96,18 @@ impl MatrixLayout {
     }
 }
 
+/// The quantisation scale of one output's weights. It is not finite if one of them is not.
+pub(crate) fn scale_of(row: &[f32]) -> f32 {
+    // Magnitudes order as their bits do, with NaN above infinity.
+    let peak = row.iter().map(|weight| weight.abs().to_bits()).max();
+    f32::from_bits(peak.unwrap_or(0)) / 127.0
+}
+
 /// Rounds to nearest, ties to even, which `core` does not offer: the sum's last place is worth 1.
 #[inline]
-fn round_to_byte(value: f32) -> u8 {
+pub(crate) fn round_to_level(value: f32) -> i8 {
     const UNIT_SPACING: f32 = 12_582_912.0;
-    (value + UNIT_SPACING).to_bits() as u8
+    (value + UNIT_SPACING).to_bits() as i8
 }
 
 /// A borrowed INT8 matrix. Weight (i, j) is `tiles[weight_offset(i, j, inputs)] * scales[j]`.

@@ -92,6 +92,16 @@ impl VideoDecoder {
         self
     }
 
+    /// See [`Decoder::unrefined`].
+    #[doc(hidden)]
+    #[must_use]
+    pub fn unrefined(self) -> Self {
+        Self {
+            has_queues: self.has_queues,
+            ..Self::of(self.decoder.unrefined(), self.clip, self.memory)
+        }
+    }
+
     /// The decoder's weights and program.
     #[doc(hidden)]
     #[must_use]
@@ -309,7 +319,7 @@ impl VideoDecoder {
         let (kernels, weights): (Box<dyn steps::Engine>, _) = match backend {
             Some(backend) => (backend.open(self.load(backend.allocator())?, plan)?, int8),
             None => {
-                let fp32 = int8 * size_of::<f32>() as u64;
+                let fp32 = self.decoder.program().fp32_bytes();
                 memory::try_heap("the decoder's weights", fp32 + int8)?;
                 let engine = self.decoder.cpu_engine(plan).map_err(Error::caller)?;
                 (Box::new(engine), fp32)

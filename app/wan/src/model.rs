@@ -29,7 +29,11 @@ pub struct Model {
 /// Where a model's decoder comes from.
 pub(crate) enum DecoderSource {
     Checkpoint(Part),
-    Stored { program: Vec<u8>, weights: Blob },
+    Stored {
+        program: Vec<u8>,
+        weights: Blob,
+        refined: Vec<String>,
+    },
 }
 
 impl Model {

@@ -15,7 +15,11 @@ use crate::support::*;
 
 /// Written by release 0.1.0. It is never regenerated: every later release must open it.
 fn version_1() -> Vec<u8> {
-    let packed = read(&in_repository("tests/golden/version-1.hvd.gz"));
+    unpacked("tests/golden/version-1.hvd.gz")
+}
+
+pub fn unpacked(path: &str) -> Vec<u8> {
+    let packed = read(&in_repository(path));
     let mut bytes = Vec::new();
     flate2::read::GzDecoder::new(&packed[..])
         .read_to_end(&mut bytes)
@@ -81,7 +85,9 @@ fn an_artifact_holds_what_its_checkpoint_gives() {
     for section in report["sections"].items() {
         assert_eq!(section["offset"].number() % 16384.0, 0.0);
     }
-    command(&[&"inspect", &file]).prints(&["all 7 sections verified"]);
+    // No layer needs more bits, so the first release can read it.
+    assert_eq!(report["format_version"], 1);
+    command(&[&"inspect", &file]).prints(&["all 7 sections verified", "refined layers   none"]);
 }
 
 #[test]
@@ -152,7 +158,7 @@ fn damage_is_named() {
         );
     };
     let with_byte = |at: usize, byte| [&whole[..at], &[byte], &whole[at + 1..]].concat();
-    refused(&with_byte(8, 2), &["format version 2", "newer"]);
+    refused(&with_byte(8, 3), &["format version 3", "newer"]);
     refused(
         &with_byte(whole.len() - 20_000, 0x80),
         &["block.1", "checksum"],

@@ -10,6 +10,7 @@ mod limits;
 mod lora;
 mod names;
 mod real_size;
+mod refined;
 mod sampling;
 pub mod synthetic;
 mod text;

@@ -95,6 +95,26 @@ fn the_cpu_matches_the_oracle() {
     }
 }
 
+/// Every option of a convolution meets a remainder.
+#[test]
+fn any_convolution_can_be_refined() {
+    let mut engines = both_engines();
+    for seed in 0..8 {
+        let mut case = Case::random(seed);
+        case.shape[2] = case.shape[2].min(17);
+        case.program = case.program.with_refined(|_| true);
+        let case = Case::new(case.program, case.shape);
+        let expected = on_cpu(&case.clone().rounded(), WHOLE);
+        at_least(80.0, seed, &expected, &on_cpu(&case, WHOLE));
+        // Each new shape costs the GPU a compilation.
+        for (backend, bound) in engines.iter_mut().take(if seed < 2 { 2 } else { 1 }) {
+            let [whole, banded] = [WHOLE, 3].map(|rows| on(&mut **backend, &case, rows));
+            at_least(*bound, (seed, backend.engine()), &whole, &expected);
+            at_least(DECODER_TILED_DB, seed, &banded, &whole);
+        }
+    }
+}
+
 /// The CPU's arena starts full of NaN, and the NPU's holds the decode before.
 #[test]
 fn bands_leave_no_seam() {

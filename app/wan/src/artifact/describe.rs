@@ -1,10 +1,11 @@
 //! What `inspect` reports.
 
 use std::fmt;
+use std::iter::{once, repeat};
 
 use serde::Serialize;
 
-use super::format::{Section, VERSION};
+use super::format::Section;
 use crate::error::excerpt;
 use crate::{Model, Result, Sampling};
 
@@ -36,6 +37,8 @@ struct FileFacts {
     file_bytes: u64,
     /// Opening an artifact checks all of it, so there is no description of an unverified one.
     verified: bool,
+    /// The decoder's layers that have more than 8 bits.
+    refined_layers: Vec<String>,
     sections: Vec<Section>,
 }
 
@@ -73,10 +76,11 @@ impl Model {
             timesteps: schedule.map(|own| own.steps.iter().map(|step| step.timestep).collect()),
             calibrated: self.is_calibrated(),
             file: self.artifact.as_ref().map(|artifact| FileFacts {
-                format_version: VERSION,
+                format_version: artifact.version,
                 generator: excerpt(&artifact.manifest.generator, 80),
                 file_bytes: artifact.file.len(),
                 verified: true,
+                refined_layers: artifact.manifest.refined_layers.clone(),
                 sections: artifact.manifest.sections.clone(),
             }),
         })
@@ -100,6 +104,13 @@ impl fmt::Display for Description {
                 if !section.name.starts_with("block.") {
                     row(&excerpt(&section.name, 40), &mebibytes(section.bytes))?;
                 }
+            }
+            if file.refined_layers.is_empty() {
+                row("refined layers", &"none")?;
+            }
+            let labels = once("refined layers").chain(repeat(""));
+            for (label, name) in labels.zip(&file.refined_layers) {
+                row(label, &excerpt(name, 80))?;
             }
         } else {
             row(

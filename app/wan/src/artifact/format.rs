@@ -9,7 +9,8 @@ use crate::digest::MergedLora;
 
 /// Like PNG's, it shows a transfer that changed line ends or dropped the top bit.
 pub(super) const MAGIC: [u8; 8] = *b"\x89HVD\r\n\x1a\n";
-pub(super) const VERSION: u32 = 1;
+/// The newest, which differs from version 1 only in that its decoder may have refined layers.
+pub(super) const VERSION: u32 = 2;
 /// The header and every section are padded with zeros to a multiple of this.
 pub(super) const PAGE: u64 = REGION_ALIGN as u64;
 
@@ -56,6 +57,9 @@ pub(crate) struct Manifest {
     pub(super) calibrated: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) loras: Vec<MergedLora>,
+    /// The names of the decoder's refined layers, for people. Its program has the facts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) refined_layers: Vec<String>,
     pub(super) schedule: Option<StoredSchedule>,
     pub(super) sections: Vec<Section>,
 }

@@ -15,6 +15,7 @@ const MAX_DECODER_PROGRAM: u64 = 16 << 20;
 
 pub(crate) struct Artifact {
     pub(super) file: Blob,
+    pub(super) version: u32,
     pub(crate) manifest: Manifest,
     pub(crate) schedule: Option<Schedule>,
 }
@@ -33,6 +34,7 @@ impl Artifact {
         let mut artifact = Self {
             manifest: read_manifest(file, &header)?,
             file: file.clone(),
+            version: header.version,
             schedule: None,
         };
         let config = artifact.manifest.denoiser.clone();
@@ -60,6 +62,7 @@ impl Artifact {
         Ok(DecoderSource::Stored {
             program: program.to_vec_within(MAX_DECODER_PROGRAM)?,
             weights: self.contents(format::DECODER_WEIGHTS)?,
+            refined: self.manifest.refined_layers.clone(),
         })
     }
 

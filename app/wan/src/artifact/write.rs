@@ -6,10 +6,10 @@ use std::path::Path;
 use heterovdiff_layout::BlockVector;
 
 use super::format::{self, Header, Manifest, PAGE, Section, StoredSchedule, StoredStep};
+use crate::decoder::Decoder;
 use crate::error::check_len;
-use crate::files::{Blob, Output, tensor_header};
-use crate::model::DecoderSource;
-use crate::{Error, Model, Result, Sampling, Schedule, decoder};
+use crate::files::{Output, tensor_header};
+use crate::{Error, Model, Result, Sampling, Schedule};
 
 /// What an artifact holds besides the model's weights.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -43,7 +43,8 @@ impl Model {
             .transpose()?;
         let mut writer = SectionWriter::create(path.as_ref())?;
         // The decoder goes first, so that a fault in it shows before the long part.
-        self.write_decoder(&mut writer)?;
+        let decoder = self.decoder()?;
+        write_decoder(&mut writer, &decoder)?;
         self.write_tensors(&mut writer, schedule.as_ref())?;
         let mut region = self.empty_region();
         for index in 0..self.blocks() {
@@ -59,14 +60,17 @@ impl Model {
                 return Err(Error::Cancelled);
             }
         }
-        writer.finish(Manifest {
+        let manifest = Manifest {
             generator: concat!("heterovdiff ", env!("CARGO_PKG_VERSION")).into(),
             denoiser: self.config.clone(),
             calibrated: options.static_scales.is_some() || self.is_calibrated(),
             loras: self.loras.clone(),
+            refined_layers: decoder.refined_layers().to_vec(),
             schedule: schedule.as_ref().map(stored),
             sections: Vec::new(),
-        })
+        };
+        // Only the decoder has changed since version 1, and the two have risen together.
+        writer.finish(manifest, decoder.program().stored_version())
     }
 
     /// Whether its blocks hold [`BlockVector::StaticScales`].
@@ -84,20 +88,6 @@ impl Model {
             None => Ok(()),
             Some(block) => bail!("the static scales of block {block} must be finite and above 0"),
         }
-    }
-
-    fn write_decoder(&self, writer: &mut SectionWriter) -> Result<()> {
-        let (program, weights) = match self.decoder_source()? {
-            DecoderSource::Stored { program, weights } => (program, weights),
-            DecoderSource::Checkpoint(part) => {
-                let (program, weights) = decoder::compile(&part)?;
-                (program, Blob::in_memory(part.tensors.label(), weights))
-            }
-        };
-        writer.write(&program)?;
-        writer.end_section(format::DECODER_PROGRAM)?;
-        weights.stream(|chunk| writer.write(chunk))?;
-        writer.end_section(format::DECODER_WEIGHTS)
     }
 
     fn write_tensors(&self, writer: &mut SectionWriter, schedule: Option<&Schedule>) -> Result<()> {
@@ -122,6 +112,13 @@ impl Model {
         }
         writer.end_section(format::TENSORS)
     }
+}
+
+fn write_decoder(writer: &mut SectionWriter, decoder: &Decoder) -> Result<()> {
+    writer.write(&decoder.program().to_bytes())?;
+    writer.end_section(format::DECODER_PROGRAM)?;
+    (decoder.stored_weights()?).stream(|chunk| writer.write(chunk))?;
+    writer.end_section(format::DECODER_WEIGHTS)
 }
 
 fn stored(schedule: &Schedule) -> StoredSchedule {
@@ -177,12 +174,12 @@ impl SectionWriter {
         Ok(())
     }
 
-    fn finish(mut self, mut manifest: Manifest) -> Result<()> {
+    fn finish(mut self, mut manifest: Manifest, version: u32) -> Result<()> {
         manifest.sections = self.sections;
         let json = serde_json::to_vec(&manifest).expect("names and numbers are valid JSON");
         let mut header = Header {
             magic: format::MAGIC,
-            version: format::VERSION,
+            version,
             manifest_crc32: crc32fast::hash(&json),
             manifest_offset: self.position,
             manifest_bytes: json.len() as u32,

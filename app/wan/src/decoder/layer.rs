@@ -1,6 +1,8 @@
 //! Where a convolution's weights lie in a checkpoint, and how they are reordered.
 
-use heterovdiff_layout::decoder::{Conv, ConvWeights, Kernel};
+use std::ops::Range;
+
+use heterovdiff_layout::decoder::{Conv, ConvWeights, Kernel, int8_cosine};
 
 use crate::files::Tensors;
 use crate::{Error, Result};
@@ -17,7 +19,7 @@ pub(super) enum Axes {
 /// The tensors of one convolution.
 pub(super) struct Layer {
     /// Without `.weight` or `.bias`.
-    name: String,
+    pub(super) name: String,
     axes: Axes,
     kernel: Kernel,
     /// The stored outputs that it uses.
@@ -70,8 +72,19 @@ impl Layer {
         self.norm.as_ref().map(|norm| format!("{norm}.gamma"))
     }
 
+    fn rows(&self) -> Range<usize> {
+        self.unused[0]..self.unused[0] + self.outputs
+    }
+
+    /// What INT8 keeps of its weights. Their order and their stretching make no difference to that.
+    pub(super) fn int8_cosine(&self, tensors: &Tensors) -> Result<f64> {
+        let matrix = tensors.read_rows(&self.tensor("weight"), self.rows())?;
+        let depth = self.kernel.taps() * self.kernel.inputs;
+        Ok(int8_cosine(&matrix, depth))
+    }
+
     pub(super) fn read(&self, tensors: &Tensors) -> Result<ConvWeights> {
-        let rows = self.unused[0]..self.unused[0] + self.outputs;
+        let rows = self.rows();
         let mut weights = ConvWeights {
             matrix: self.reordered(&tensors.read_rows(&self.tensor("weight"), rows.clone())?),
             bias: vec![0.0; self.outputs],

@@ -5,10 +5,11 @@ mod layer;
 mod taehv;
 mod vae;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use heterovdiff_layout::decoder::{ConvWeights, DecodeError, Plan, Program};
+use heterovdiff_layout::decoder::{ConvWeights, DecodeError, MIN_WEIGHT_COSINE, Plan, Program};
 
 pub use self::cpu::CpuEngine;
 use self::layer::Layer;
@@ -20,10 +21,12 @@ use crate::files::{Blob, Tensors};
 use crate::model::DecoderSource;
 use crate::{Error, Model, Result};
 
-/// An open decoder whose tensors are known to fit. Weights are read when asked for.
+/// An open decoder whose tensors are known to fit. It keeps no weights, and reads them when asked.
 pub struct Decoder {
     program: Program,
     weights: WeightSource,
+    /// The names of the layers that the program refines.
+    refined: Vec<String>,
 }
 
 enum WeightSource {
@@ -41,23 +44,34 @@ impl Model {
     pub fn decoder(&self) -> Result<Decoder> {
         match self.decoder_source()? {
             DecoderSource::Checkpoint(part) => Decoder::of_part(&part),
-            DecoderSource::Stored { program, weights } => {
+            DecoderSource::Stored {
+                program,
+                weights,
+                refined,
+            } => {
                 let label = weights.label().to_owned();
                 let program = Program::from_bytes(&program).map_err(unusable(&label))?;
                 if weights.len() != program.weights_len() as u64 {
                     return Err(Error::damaged(label, "its decoder's weights are misstated"));
                 }
-                Decoder::new(&label, program, WeightSource::Stored(weights))
+                check_shape(&label, &program)?;
+                let weights = WeightSource::Stored(weights);
+                Ok(Decoder {
+                    program,
+                    weights,
+                    refined,
+                })
             }
         }
     }
 }
 
 impl Decoder {
-    /// Opens Wan's VAE or TAEHV: a file, a folder, or the one in a checkpoint.
+    /// Opens Wan's VAE or TAEHV: a file, a folder, or the one in a checkpoint. It reads each
+    /// layer once, to find those that need more than 8 bits on the NPU and the GPU.
     ///
     /// # Errors
-    /// If its tensors are not those of a decoder for Wan2.1's latents.
+    /// If its tensors are not those of a decoder for Wan2.1's latents, or a weight is not finite.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::of_part(&Part::open_vae(path.as_ref())?)
     }
@@ -72,19 +86,52 @@ impl Decoder {
         for layer in layers.iter().flatten() {
             layer.check(tensors)?;
         }
-        let weights = WeightSource::Checkpoint(tensors.clone(), layers);
-        Self::new(tensors.label(), program, weights)
+        check_shape(tensors.label(), &program)?;
+        let mut coarse = BTreeMap::new();
+        for (op, layer) in layers.iter().enumerate() {
+            if let Some(layer) = layer
+                && layer.int8_cosine(tensors)? < MIN_WEIGHT_COSINE
+            {
+                coarse.insert(op, layer.name.clone());
+            }
+        }
+        let program = program.with_refined(|op| coarse.contains_key(&op));
+        let mut refined = Vec::from_iter(coarse.into_values());
+        // Attention's query, key and value are parts of one layer.
+        refined.dedup();
+        Ok(Self {
+            program,
+            weights: WeightSource::Checkpoint(tensors.clone(), layers),
+            refined,
+        })
     }
 
-    fn new(label: &str, program: Program, weights: WeightSource) -> Result<Self> {
-        let shapes = [1, 2].map(|frames| program.video_shape([frames, 1, 1]));
-        if program.channels() != LATENT_CHANNELS || shapes != [[1, 8, 8], [5, 8, 8]] {
-            return Err(Error::unsupported(format!(
-                "{label} is not a decoder for Wan2.1, which has {LATENT_CHANNELS} latent channels \
-                 and enlarges space 8 times and time 4 times"
-            )));
+    /// A checkpoint's decoder with one INT8 matrix in every layer, as a recipe may ask for. An
+    /// artifact's stays as it is stored.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn unrefined(mut self) -> Self {
+        if let WeightSource::Checkpoint(..) = self.weights {
+            self.program = self.program.with_refined(|_| false);
+            self.refined.clear();
         }
-        Ok(Self { program, weights })
+        self
+    }
+
+    /// The names of the layers that have more than 8 bits.
+    pub(crate) fn refined_layers(&self) -> &[String] {
+        &self.refined
+    }
+
+    /// The weight region, as an artifact holds it.
+    pub(crate) fn stored_weights(&self) -> Result<Blob> {
+        let label = match &self.weights {
+            WeightSource::Stored(blob) => return Ok(blob.clone()),
+            WeightSource::Checkpoint(tensors, _) => tensors.label(),
+        };
+        let mut region = vec![0; self.program.weights_len()];
+        self.fill_weights(&mut region)?;
+        Ok(Blob::in_memory(label, region))
     }
 
     /// The operations.
@@ -162,10 +209,13 @@ fn unusable(label: &str) -> impl Fn(DecodeError) -> Error {
     move |cause| Error::unsupported(format!("{label}: {cause}"))
 }
 
-/// The stored program and the weight region, as an artifact holds them.
-pub(crate) fn compile(part: &Part) -> Result<(Vec<u8>, Vec<u8>)> {
-    let decoder = Decoder::of_part(part)?;
-    let mut region = vec![0; decoder.program.weights_len()];
-    decoder.fill_weights(&mut region)?;
-    Ok((decoder.program.to_bytes(), region))
+fn check_shape(label: &str, program: &Program) -> Result<()> {
+    let shapes = [1, 2].map(|frames| program.video_shape([frames, 1, 1]));
+    if program.channels() != LATENT_CHANNELS || shapes != [[1, 8, 8], [5, 8, 8]] {
+        return Err(Error::unsupported(format!(
+            "{label} is not a decoder for Wan2.1, which has {LATENT_CHANNELS} latent channels \
+             and enlarges space 8 times and time 4 times"
+        )));
+    }
+    Ok(())
 }

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use crate::decoder::step::is_channel_count;
 use crate::decoder::{Activation, DecodeError, Kernel};
 
-/// Keeps the weight region under 4 GiB.
+/// Keeps the weight region under 4 GiB, unless convolutions are refined.
 const MAX_OPS: usize = 256;
 /// The most times that a program may double the frames, and the most that it may double the sides.
 const MAX_DOUBLINGS: usize = 4;
@@ -165,6 +165,7 @@ pub struct Program {
     input: Input,
     ops: Vec<Op>,
     skipped_frames: usize,
+    pub(super) refined: Vec<usize>,
     pub(in crate::decoder) values: Vec<Value>,
 }
 
@@ -224,6 +225,7 @@ impl Program {
             input,
             ops,
             skipped_frames,
+            refined: Vec::new(),
             values,
         };
         require(

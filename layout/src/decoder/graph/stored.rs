@@ -9,15 +9,26 @@ use crate::decoder::{
 };
 
 const MAGIC: u32 = u32::from_le_bytes(*b"HVDD");
-/// Covers the order of the weight region too.
-const VERSION: u32 = 1;
+/// The newest. It covers the order of the weight region too.
+const VERSION: u32 = 2;
+/// An operation's first word. Only version 2 has the last.
+const CONV: usize = 0;
+const ATTENTION: usize = 1;
+const REFINED_CONV: usize = 2;
 const DAMAGED: &str = "its stored form is damaged";
 
 impl Program {
+    /// The oldest version that can hold it, so that earlier releases read all that they can.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn stored_version(&self) -> u32 {
+        if self.refined.is_empty() { 1 } else { VERSION }
+    }
+
     /// The stored form.
     #[must_use]
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut words = vec![MAGIC, VERSION];
+        let mut words = vec![MAGIC, self.stored_version()];
         words.extend([self.channels(), self.skipped_frames(), self.ops().len()].map(|n| n as u32));
         match self.input() {
             Input::Affine { matrix, bias } => {
@@ -26,10 +37,11 @@ impl Program {
             }
             Input::SoftClamp { limit } => words.extend([1, limit.to_bits()]),
         }
-        for op in self.ops() {
+        for (index, op) in self.ops().iter().enumerate() {
+            let is_refined = self.refined.contains(&index);
             let fields = match *op {
                 Op::Conv(conv) => vec![
-                    0,
+                    if is_refined { REFINED_CONV } else { CONV },
                     conv.source,
                     conv.activation as usize,
                     conv.upsample.into(),
@@ -41,7 +53,7 @@ impl Program {
                     conv.residual.map_or(0, |value| value + 1),
                     conv.relu.into(),
                 ],
-                Op::Attention([query, key, value]) => vec![1, query, key, value],
+                Op::Attention([query, key, value]) => vec![ATTENTION, query, key, value],
             };
             words.extend(fields.into_iter().map(|field| field as u32));
         }
@@ -56,7 +68,7 @@ impl Program {
         let mut reader = Reader(bytes);
         require(reader.word()? == MAGIC, DAMAGED)?;
         let version = reader.word()?;
-        if version != VERSION {
+        if !(1..=VERSION).contains(&version) {
             return Err(DecodeError::Version(version));
         }
         let (channels, skipped_frames, count) = (reader.size()?, reader.size()?, reader.size()?);
@@ -70,9 +82,17 @@ impl Program {
                 bias: reader.floats(channels)?,
             }
         };
-        let ops = (0..count).map(|_| reader.op()).collect::<Result<_, _>>()?;
+        let (mut ops, mut kinds) = (Vec::new(), Vec::new());
+        for _ in 0..count {
+            let kind = reader.choice(&[CONV, ATTENTION, REFINED_CONV])?;
+            ops.push(reader.op(kind)?);
+            kinds.push(kind);
+        }
         require(reader.0.is_empty(), DAMAGED)?;
-        Self::new(channels, input, ops, skipped_frames)
+        let program = Self::new(channels, input, ops, skipped_frames)?;
+        let program = program.with_refined(|index| kinds[index] == REFINED_CONV);
+        require(program.stored_version() <= version, DAMAGED)?;
+        Ok(program)
     }
 }
 
@@ -103,8 +123,8 @@ impl Reader<'_> {
             .collect()
     }
 
-    fn op(&mut self) -> Result<Op, DecodeError> {
-        if self.flag()? {
+    fn op(&mut self, kind: usize) -> Result<Op, DecodeError> {
+        if kind == ATTENTION {
             return Ok(Op::Attention([self.size()?, self.size()?, self.size()?]));
         }
         Ok(Op::Conv(Conv {

@@ -1,14 +1,17 @@
 //! The decoder's weight region, which the NPU and the GPU read in place.
 //!
 //! Each convolution in turn has its norm's gain, if it has a norm, then for each frame that it makes
-//! an INT8 matrix, the matrix's scales and a bias.
+//! an INT8 matrix, the matrix's scales and a bias. A refined one then has the same again for its
+//! remainders.
 
 use alloc::vec;
 use alloc::vec::Vec;
+use core::iter::{once, zip};
 
 use crate::decoder::step::channel_floats;
 use crate::decoder::{Activation, Conv, Op, Program};
-use crate::{LayoutError, REGION_ALIGN, tile};
+use crate::matrix::{round_to_level, scale_of};
+use crate::{LayoutError, QuantMatrix, REGION_ALIGN, tile};
 
 /// One operation's weights in FP32. Those of an attention are empty.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,11 +39,17 @@ impl Conv {
         channel_floats(start, self.gain_len()).end + part * self.kernel.bias(0).end
     }
 
+    /// Where the remainder of `part` lies, if the convolution is refined.
+    pub(in crate::decoder) fn remainder_offset(&self, start: usize, part: usize) -> usize {
+        self.part_offset(start, self.frames.parts() + part)
+    }
+
     fn store(
         &self,
         region: &mut [u8],
         start: usize,
         weights: &ConvWeights,
+        is_refined: bool,
     ) -> Result<(), LayoutError> {
         let kernel = self.kernel;
         let columns = self.frames.parts() * kernel.outputs;
@@ -67,29 +76,59 @@ impl Conv {
             let layout = kernel.matrix(offset);
             layout.quantise(region, &padded, layout.inputs)?;
             store_floats(&mut region[kernel.bias(offset)], bias)?;
+            if is_refined {
+                padded.chunks_mut(layout.inputs).for_each(keep_remainder);
+                let remainder = kernel.matrix(self.remainder_offset(start, part));
+                remainder.quantise(region, &padded, layout.inputs)?;
+            }
         }
         Ok(())
     }
 
-    fn load(&self, region: &[u8], start: usize) -> Result<ConvWeights, LayoutError> {
+    fn load(
+        &self,
+        region: &[u8],
+        start: usize,
+        is_refined: bool,
+    ) -> Result<ConvWeights, LayoutError> {
         let kernel = self.kernel;
-        let mut weights = ConvWeights::default();
-        weights
-            .gain
-            .extend(floats(&region[start..], self.gain_len()));
-        for part in 0..self.frames.parts() {
-            let offset = self.part_offset(start, part);
-            let matrix = kernel.matrix(offset).view(region)?;
-            for (output, scale) in matrix.scales[..kernel.outputs].iter().enumerate() {
-                for tap in (0..matrix.inputs).step_by(tile::padded(kernel.inputs)) {
-                    let quantised =
-                        (tap..tap + kernel.inputs).map(|input| matrix.level(input, output));
-                    (weights.matrix).extend(quantised.map(|value| f32::from(value) * scale));
-                }
+        let part_len = kernel.outputs * kernel.taps() * kernel.inputs;
+        let mut weights = ConvWeights {
+            matrix: vec![0.0; self.frames.parts() * part_len],
+            bias: vec![0.0; self.frames.parts() * kernel.outputs],
+            gain: floats(&region[start..], self.gain_len()).collect(),
+        };
+        let biases = weights.bias.chunks_mut(kernel.outputs);
+        for (part, (sums, bias)) in weights.matrix.chunks_mut(part_len).zip(biases).enumerate() {
+            let remainder = is_refined.then(|| self.remainder_offset(start, part));
+            for offset in once(self.part_offset(start, part)).chain(remainder) {
+                self.add_matrix(kernel.matrix(offset).view(region)?, sums);
+                let stored = floats(&region[kernel.bias(offset)], kernel.outputs);
+                zip(&mut *bias, stored).for_each(|(sum, value)| *sum += value);
             }
-            (weights.bias).extend(floats(&region[kernel.bias(offset)], kernel.outputs));
         }
         Ok(weights)
+    }
+
+    /// Adds the values of `matrix`, without its padding, to `sums`.
+    fn add_matrix(&self, matrix: QuantMatrix<'_>, sums: &mut [f32]) {
+        let (inputs, taps) = (self.kernel.inputs, self.kernel.taps());
+        for (index, sums) in sums.chunks_mut(inputs).enumerate() {
+            let (output, first) = (index / taps, index % taps * tile::padded(inputs));
+            for (sum, input) in zip(sums, first..) {
+                *sum += f32::from(matrix.level(input, output)) * matrix.scales[output];
+            }
+        }
+    }
+}
+
+/// Leaves of one output's weights what INT8 loses.
+fn keep_remainder(row: &mut [f32]) {
+    let scale = scale_of(row);
+    if scale.is_normal() {
+        for weight in row {
+            *weight -= f32::from(round_to_level(*weight / scale)) * scale;
+        }
     }
 }
 
@@ -114,6 +153,9 @@ impl Program {
         let mut starts = vec![0];
         for (index, op) in self.ops().iter().enumerate() {
             starts.push(match op {
+                Op::Conv(conv) if self.refined.contains(&index) => {
+                    conv.remainder_offset(starts[index], conv.frames.parts())
+                }
                 Op::Conv(conv) => conv.part_offset(starts[index], conv.frames.parts()),
                 Op::Attention(_) => starts[index],
             });
@@ -125,6 +167,14 @@ impl Program {
     #[must_use]
     pub fn weights_len(&self) -> usize {
         self.weight_starts()[self.ops().len()].next_multiple_of(REGION_ALIGN)
+    }
+
+    /// At least the bytes of the weights in FP32, in which a refined convolution is one matrix.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn fp32_bytes(&self) -> u64 {
+        let plain = self.clone().with_refined(|_| false);
+        size_of::<f32>() as u64 * plain.weights_len() as u64
     }
 
     /// Fills the weight region, asking `weights_of` for one convolution at a time, by its index.
@@ -140,7 +190,8 @@ impl Program {
         region.fill(0);
         for (index, (op, start)) in self.ops().iter().zip(self.weight_starts()).enumerate() {
             if let Op::Conv(conv) = op {
-                conv.store(region, start, &weights_of(index)?)?;
+                let is_refined = self.refined.contains(&index);
+                conv.store(region, start, &weights_of(index)?, is_refined)?;
             }
         }
         Ok(())
@@ -152,13 +203,14 @@ impl Program {
     /// If the region has another length or is not aligned to 4 bytes.
     pub fn load_weights(&self, region: &[u8]) -> Result<Vec<ConvWeights>, LayoutError> {
         self.check_region(region)?;
-        let load = |(op, start): (&Op, usize)| match op {
-            Op::Conv(conv) => conv.load(region, start),
+        let load = |(index, (op, start)): (usize, (&Op, usize))| match op {
+            Op::Conv(conv) => conv.load(region, start, self.refined.contains(&index)),
             Op::Attention(_) => Ok(ConvWeights::default()),
         };
         self.ops()
             .iter()
             .zip(self.weight_starts())
+            .enumerate()
             .map(load)
             .collect()
     }

@@ -181,10 +181,9 @@ impl Plan {
     pub fn memory(&self) -> u64 {
         let [frames, height, width] = self.video_shape().map(|size| size as u64);
         let arena: u64 = self.banks.iter().map(|&bytes| bytes as u64).sum();
-        let weights = self.program.weights_len() as u64;
         let engine = match self.format {
-            Format::Float => 4 * weights + self.cpu_scratch(),
-            _ => weights,
+            Format::Float => self.program.fp32_bytes() + self.cpu_scratch(),
+            _ => self.program.weights_len() as u64,
         };
         engine + arena + 3 * width * (frames * self.waiting_rows() as u64 * 2 + height * 4)
     }

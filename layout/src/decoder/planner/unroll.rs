@@ -268,52 +268,80 @@ impl<'s, 'a> Pass<'s, 'a> {
         }
     }
 
+    /// Each part is one product. In a refined convolution a second one follows, of the remainder,
+    /// which adds the first one's result as its residual. In FP32 the weights are whole.
+    ///
     /// The NPU [runs a pair of steps as one](Step::feeds). So there the source outlives the target's
-    /// making, and each part of a convolution without a cache has an operand of its own.
+    /// making, and each product of a convolution without a cache has an operand of its own.
     fn convolve(&mut self, op: usize, conv: &Conv) {
-        let fuses = self.unroller.format == Format::HalfTiles;
-        let parts = conv.frames.parts();
-        let prepared_parts = if fuses && conv.kernel.time == 1 {
-            parts
+        let (format, start) = (self.unroller.format, self.unroller.weight_starts[op]);
+        let is_refined = format != Format::Float && self.unroller.program.refined().contains(&op);
+        let each_part = 1 + usize::from(is_refined);
+        let products = each_part * conv.frames.parts();
+        let fuses = format == Format::HalfTiles;
+        let prepared = if fuses && conv.kernel.time == 1 {
+            products
         } else {
             1
         };
-        let operand_rows = self.operand_rows(op, conv);
-        for part in 0..parts {
-            if part < prepared_parts {
+        let (rows, operand_rows) = (self.rows[op + 1].clone(), self.operand_rows(op, conv));
+        // The result that awaits its remainder.
+        let mut coarse = None;
+        for product in 0..products {
+            if product < prepared {
                 let operand = self.prepare(op, conv);
                 self.history[op].push_back(operand);
             }
-            if !fuses && part == 0 && conv.residual != Some(conv.source) {
+            if !fuses && product == 0 && conv.residual != Some(conv.source) {
                 self.release_after(conv.source, op);
             }
-            let mut operands = [None; 3];
-            let taps = operands[..conv.kernel.time].iter_mut().rev();
-            for (tap, &cached) in taps.zip(self.history[op].iter().rev()) {
-                *tap = Some(cached);
-            }
+            let (part, ends_part) = (product / each_part, coarse.is_some() || !is_refined);
             let work = Work::Convolve(Convolve {
                 kernel: conv.kernel,
-                weights: conv.part_offset(self.unroller.weight_starts[op], part),
+                weights: match coarse {
+                    None => conv.part_offset(start, part),
+                    Some(_) => conv.remainder_offset(start, part),
+                },
                 part,
-                operands,
+                operands: self.operands(op, conv),
                 operand_rows: operand_rows.len(),
-                row_above: operand_rows.start < self.rows[op + 1].start,
-                residual: (conv.residual).map(|value| self.view(value, &self.rows[op + 1])),
-                relu: conv.relu,
+                row_above: operand_rows.start < rows.start,
+                residual: coarse.or_else(|| conv.residual.map(|value| self.view(value, &rows))),
+                relu: conv.relu && ends_part,
             });
-            self.compute(op, work);
-            if part + 1 == prepared_parts {
+            if ends_part {
+                self.compute(op, work);
+                if let Some(added) = coarse.take() {
+                    self.unroller.arena.release(added);
+                }
+            } else {
+                let len = self.unroller.room(op + 1, rows.len());
+                let target = *coarse.insert(self.unroller.arena.take(len));
+                self.push_step(op, rows.len(), target, work);
+            }
+            if product + 1 == prepared {
                 self.release_after(conv.source, op);
             }
-            if let Some(residual) = conv.residual {
+            if let Some(residual) = conv.residual.filter(|_| ends_part) {
                 self.release_after(residual, op);
             }
-            if part + 1 == parts || part + 1 < prepared_parts {
+            if product + 1 == products || product + 1 < prepared {
                 self.retire_oldest(op, conv);
             }
-            self.run_from(op + 1);
+            if ends_part {
+                self.run_from(op + 1);
+            }
         }
+    }
+
+    /// The operand under each time tap, oldest first.
+    fn operands(&self, op: usize, conv: &Conv) -> [Option<Buffer>; 3] {
+        let mut operands = [None; 3];
+        let taps = operands[..conv.kernel.time].iter_mut().rev();
+        for (tap, &cached) in taps.zip(self.history[op].iter().rev()) {
+            *tap = Some(cached);
+        }
+        operands
     }
 
     fn prepare(&mut self, op: usize, conv: &Conv) -> Buffer {
