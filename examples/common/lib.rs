@@ -6,9 +6,22 @@ mod manual;
 mod weights;
 
 pub use folder::{Folder, save};
-use heterovdiff_device::{Device, program::ScoreBlocks};
+use heterovdiff_device::program::{Precision, ScoreBlocks};
+use heterovdiff_device::{Backend, Device, Options};
 use rayon::prelude::*;
 pub use weights::Weights;
+
+/// Opens a device, and says which it is.
+pub fn open(backend: Backend, npu_precision: Precision) -> heterovdiff_device::Result<Device> {
+    let mut options = Options::default();
+    options.npu_precision = npu_precision;
+    let device = Device::open_with(backend, &options)?;
+    eprintln!("{}", device.describe());
+    if let Some(note) = device.npu_precision_note() {
+        eprintln!("warning: {note}");
+    }
+    Ok(device)
+}
 
 /// How often an NPU's attention was retried.
 pub fn retries(device: &Device) -> Option<String> {

@@ -13,8 +13,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use clap::Parser;
-use heterovdiff_device::{Backend, Device};
-use heterovdiff_examples::{Folder, linear, retries, save};
+use heterovdiff_device::{Backend, program::Precision};
+use heterovdiff_examples::{Folder, linear, open, retries, save};
 use tokenizers::Tokenizer;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
@@ -29,6 +29,9 @@ struct Args {
     /// fastrpc, qemu, model, gpu or cpu
     #[arg(long)]
     device: Backend,
+    /// The NPU's arithmetic: f16, int16 or int8
+    #[arg(long, default_value_t)]
+    npu_precision: Precision,
     /// The text to continue. No chat template is applied
     #[arg(long, allow_hyphen_values = true)]
     prompt: String,
@@ -61,8 +64,7 @@ fn main() -> Result<()> {
     let prompt = prompt.map_err(Error::from_boxed)?.get_ids().to_vec();
     ensure!(!prompt.is_empty(), "the prompt has no tokens");
 
-    let device = Device::open(args.device)?;
-    eprintln!("{}", device.describe());
+    let device = open(args.device, args.npu_precision)?;
     let chunk = prompt.len().min(args.chunk.get());
     let capacity = prompt.len().saturating_add(args.tokens);
     let mut llama = Llama::load(&folder, &config, &device, chunk, capacity)?;

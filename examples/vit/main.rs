@@ -14,8 +14,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use heterovdiff_device::{Backend, Device};
-use heterovdiff_examples::{Folder, dot, retries, save};
+use heterovdiff_device::{Backend, program::Precision};
+use heterovdiff_examples::{Folder, dot, open, retries, save};
 
 use crate::model::Config;
 use crate::picture::Preprocessor;
@@ -30,6 +30,9 @@ struct Args {
     /// fastrpc, qemu, model, gpu or cpu
     #[arg(long)]
     device: Backend,
+    /// The NPU's arithmetic: f16, int16 or int8
+    #[arg(long, default_value_t)]
+    npu_precision: Precision,
     /// Scale the shorter side to so many pixels and keep the middle square, in place of the sizes
     /// in preprocessor_config.json. 518 gives 1,370 tokens
     #[arg(long)]
@@ -61,8 +64,7 @@ fn main() -> Result<()> {
         "the size must be at least one patch, {patch} pixels"
     );
 
-    let device = Device::open(args.device)?;
-    eprintln!("{}", device.describe());
+    let device = open(args.device, args.npu_precision)?;
     let tokens = embed::embed(&folder, &config, &picture)?;
     let tokens = model::forward(&folder, &config, &device, &tokens)?;
     retries(&device).inspect(|line| eprintln!("{line}"));

@@ -39,6 +39,7 @@ mod norm;
 mod npu;
 mod parameter;
 mod pipeline;
+mod precision;
 #[doc(hidden)]
 pub mod probe;
 pub mod program;
@@ -51,6 +52,7 @@ pub use grid::{Grid, GridMut};
 #[doc(hidden)]
 pub use ledger::Ledger;
 pub use npu::Npu;
+pub use precision::CheckedPrecision;
 pub use workers::{Serial, Workers};
 // Their types appear in this crate's interface.
 pub use {half, heterovdiff_layout as layout, hvx_hmx_sys};

@@ -73,8 +73,8 @@ impl<'a> Npu<'a> {
         self
     }
 
-    /// Lets the kernels use HMX's integer mode, which is faster. Without this call they keep to
-    /// [`Precision::F16`], since some chips' integer tiles differ.
+    /// [`at`](Self::at), for a caller that has run the integer known answer in its own way.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_precision(mut self, precision: Precision) -> Self {
         self.precision = precision;

@@ -10,7 +10,7 @@ use heterovdiff::{Options, Precision};
 #[command(next_help_heading = "Engines")]
 pub struct EngineFlags {
     #[command(flatten)]
-    npu: NpuFlag,
+    pub npu: NpuFlag,
     #[command(flatten)]
     pub gpu: GpuSettings,
 }
@@ -28,20 +28,40 @@ pub struct GpuSettings {
     pub float_blocks: Vec<usize>,
 }
 
-/// `--npu` and `--npu-precision`.
+/// `--npu`.
 #[derive(clap::Args)]
-pub struct NpuFlag {
+pub struct NpuBackendFlag {
     /// The NPU, or what stands in for it; auto is FastRPC on a phone and the instruction model elsewhere
     #[arg(id = "npu", long, value_name = "NPU", default_value = "auto", value_parser = backends())]
     pub backend: Backend,
-    /// The NPU's arithmetic: f16 is the paper's, int16 is faster within the same bounds, and int8 is faster still within the GPU's [default: int16]
-    #[arg(id = "npu_precision", long = "npu-precision", value_name = "PRECISION", value_parser = precisions())]
-    pub precision: Option<Precision>,
+}
+
+/// `--npu` and `--npu-precision`.
+#[derive(clap::Args)]
+pub struct NpuFlag {
+    #[command(flatten)]
+    pub device: NpuBackendFlag,
+    /// The NPU's arithmetic: f16 is the paper's, int16 is faster within the same bounds, and int8 is faster still within the GPU's
+    #[arg(id = "npu_precision", long = "npu-precision", value_name = "PRECISION")]
+    #[arg(default_value_t, value_parser = precisions())]
+    pub precision: Precision,
 }
 
 impl NpuFlag {
     pub fn open(&self) -> host::Result<Npu> {
-        Npu::open_at(self.backend, self.precision.unwrap_or_default())
+        self.open_on(self.device.backend)
+    }
+
+    /// Warns if the chip keeps to FP16.
+    pub fn open_on(&self, backend: Backend) -> host::Result<Npu> {
+        Npu::open_at(backend, self.precision).inspect(|npu| warn(npu.precision_note().as_ref()))
+    }
+}
+
+/// Prints a note on the NPU's precision, if there is one.
+pub fn warn(note: Option<&String>) {
+    if let Some(note) = note {
+        eprintln!("warning: {note}");
     }
 }
 
@@ -104,7 +124,8 @@ pub fn backends() -> impl TypedValueParser<Value = Backend> {
     PossibleValuesParser::new(Backend::NAMES).try_map(|name| name.parse::<Backend>())
 }
 
-fn precisions() -> impl TypedValueParser<Value = Precision> {
+/// The values of `--npu-precision`.
+pub fn precisions() -> impl TypedValueParser<Value = Precision> {
     PossibleValuesParser::new(Precision::NAMES).try_map(|name| name.parse::<Precision>())
 }
 
@@ -112,8 +133,8 @@ impl EngineFlags {
     /// The library's form.
     pub fn options(&self) -> Options {
         let mut options = self.gpu.options();
-        options.npu = self.npu.backend;
-        options.npu_precision = self.npu.precision.unwrap_or_default();
+        options.npu = self.npu.device.backend;
+        options.npu_precision = self.npu.precision;
         options
     }
 }

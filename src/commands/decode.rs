@@ -3,6 +3,7 @@
 use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Result, bail};
+use heterovdiff::Precision;
 use heterovdiff::decoding::{self, VideoDecoder};
 use heterovdiff::host::decoder::{Backend, GpuDecoder, NpuDecoder};
 use heterovdiff::host::gpu::{Gpu, cancellable};
@@ -76,8 +77,9 @@ pub fn run(args: Args) -> Result<()> {
     let mut engine = engines.next().expect("there is the named one, or the CPU");
     let (video, device, started) = loop {
         // Each engine starts a new file, so that the video is one engine's.
-        let recipe =
-            (recipe.as_ref()).map(|(latent, decoding)| latent.decoded(decoding.on(engine)));
+        let recipe = recipe.as_ref().map(|(latent, decoding)| {
+            latent.decoded(decoding.at(engines.npu_precision()).on(engine))
+        });
         let mut video = args.carried.writer(&args.output, spec, recipe.as_slice())?;
         let opened = engines.open(engine, &decoder);
         let is_open = opened.is_ok();
@@ -111,6 +113,7 @@ pub fn run(args: Args) -> Result<()> {
             "height": spec.height,
             "decode_on": engine,
             "device": device,
+            "npu_precision": engines.npu_precision().filter(|_| engine == Engine::Npu).map(|used| used.to_string()),
             "bands": plan.bands(),
             "memory_bytes": plan.memory(),
             "seconds": started.elapsed().as_secs_f64(),
@@ -199,23 +202,24 @@ impl<'a> Engines<'a> {
         let named = args.decode_on.engine();
         let mut left = vec![Engine::Npu, Engine::Gpu, Engine::Cpu];
         left.sort_by_key(|&engine| Some(engine) != named);
-        let wants_npu = named.map_or(args.npu.backend != Auto, |one| one == Engine::Npu);
+        let wants_npu = named.map_or(args.npu.device.backend != Auto, |one| one == Engine::Npu);
         let npu = match named {
             Some(Engine::Cpu) => None,
             _ if wants_npu => match args.npu.open() {
                 Err(error @ Error::Unavailable { .. }) => return Err(error),
                 opened => Some(opened),
             },
-            _ => Some(Npu::open_at(
-                FastRpc,
-                args.npu.precision.unwrap_or_default(),
-            )),
+            _ => Some(args.npu.open_on(FastRpc)),
         };
         if let Some(Err(Error::Unavailable { .. })) = npu {
             left.retain(|&engine| engine != Engine::Npu);
         }
         let left = left.into_iter();
         Ok(Self { args, left, npu })
+    }
+
+    fn npu_precision(&self) -> Option<Precision> {
+        Some(self.npu.as_ref()?.as_ref().ok()?.precision())
     }
 
     fn next(&mut self) -> Option<Engine> {

@@ -13,6 +13,7 @@ mod npu;
 mod overlap;
 mod phone;
 mod plan;
+mod precision;
 mod processes;
 mod recipes;
 mod refusals;

@@ -37,7 +37,10 @@ pub fn on_qemu(mut command: Command, dsp: &str) -> Command {
 }
 
 fn selftest(dsp: &str, only: &str) -> Command {
-    let mut command = on_qemu(heterovdiff("selftest --gpu none"), dsp);
+    let mut command = on_qemu(
+        heterovdiff("selftest --gpu none --npu-precision int16"),
+        dsp,
+    );
     command.flag("--only", only);
     command
 }
@@ -86,7 +89,7 @@ fn selftest_passes_under_qemu() {
         "Hexagon under QEMU, 6 threads, 8 MiB of VTCM, int16"
     );
     let (npu, programs) = (&report["engines"][0], conformance(Engine::Npu).count());
-    assert_eq!(verdicts(npu), vec!["passed"; programs + 7]);
+    assert_eq!(verdicts(npu), vec!["passed"; programs + 8]);
     let instructions = npu["checks"].named("HVX instructions")["detail"].text();
     let (count, _) = instructions.split_once(' ').unwrap();
     assert!(count.parse::<u32>().unwrap() > 100, "{instructions}");
@@ -97,7 +100,11 @@ fn selftest_passes_on_the_instruction_model_and_the_gpu() {
     // Drawing 20,280 keys takes seconds, so the GPU gets only its hardest case.
     let line = "selftest --npu model --only exp2,dequant,Llama,block,DominantKey --json";
     let report = heterovdiff(line).prints_json();
-    assert_eq!(verdicts(&report["engines"][0]), ["passed"; 11]);
+    // Two checks are the same at every precision.
+    assert_eq!(verdicts(&report["engines"][0]), ["passed"; 2 + 3 * 9]);
+    for name in ["block", "block, in int8", "block, in f16"] {
+        report["engines"][0]["checks"].named(name);
+    }
     assert_eq!(verdicts(&report["engines"][1]), ["passed"; 9]);
     for (engine, keys, bound) in [(0, 700, "1.00e-2"), (1, 20_280, "3.00e-2")] {
         let name = format!("attention, DominantKey, {keys} keys");

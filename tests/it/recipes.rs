@@ -230,7 +230,7 @@ fn a_flag_keeps_the_prompt_out_of_every_file() {
 
 /// Users' videos hold recipes and stamps like these, so the digests must never change.
 #[test]
-fn a_recipe_of_version_1_is_followed_and_others_are_refused() {
+fn a_recipe_of_a_known_version_is_followed_and_others_are_refused() {
     let folder = Folder::new();
     let stored = json(&in_repository("tests/golden/recipe-1.json"));
     let carry = |text: String| {
@@ -252,8 +252,20 @@ fn a_recipe_of_version_1_is_followed_and_others_are_refused() {
     );
     assert_eq!(probe(&folder.join("a.y4m"), "width,nb_read_frames"), "32,1");
 
+    let mut second = stored.clone();
+    second["version"] = json!(2);
+    second["engines"] = json!({ "npu": "" });
+    second["npu_precision"] = json!("int8");
+    second["decoding"]["engine"] = json!("npu");
+    second["decoding"]["npu_precision"] = json!("int8");
+    carry(second.to_string()).succeeds();
+    assert_eq!(
+        recipe(&folder.join("a.y4m")),
+        json!({ "stamp": "1d5bdd01d5e9-0-npu" })
+    );
+
     let mut newer = stored.clone();
-    newer["version"] = json!(2);
+    newer["version"] = json!(3);
     carry(newer.to_string());
     let mut resume = Golden::small().generate_speck(&folder, 1);
     resume
@@ -261,7 +273,8 @@ fn a_recipe_of_version_1_is_followed_and_others_are_refused() {
         .refuses(&["a newer heterovdiff"]);
 
     for (key, value, words) in [
-        ("version", json!(2), "a newer heterovdiff"),
+        ("version", json!(3), "a newer heterovdiff"),
+        ("npu_precision", json!("int4"), "damaged"),
         ("width", json!("wide"), "damaged"),
         ("width", json!(17), "16"),
         ("generator", json!("another program"), "has no recipe"),

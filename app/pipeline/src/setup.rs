@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Job, Placement, Result,
+    Job, Placement, Precision, Result,
     decoders::{self, Decoders},
     engines::Engines,
 };
@@ -32,6 +32,10 @@ pub struct Setup {
     pub decoder_moved: Option<String>,
     /// Whether the NPU's blocks run on the instruction model or QEMU.
     pub emulates_npu: bool,
+    /// The precision that the NPU really has, if it is among the `engines`.
+    pub npu_precision: Option<Precision>,
+    /// Why that is not the one that was asked for.
+    pub npu_precision_note: Option<String>,
     /// Where the decoder may go, the default first.
     pub(crate) decoders: Vec<Engine>,
     /// Where else it may go if it fails.
@@ -56,6 +60,8 @@ impl Setup {
             no_npu: None,
             decoder_moved: None,
             emulates_npu: false,
+            npu_precision: None,
+            npu_precision_note: None,
             decoders: Vec::new(),
             spare_decoders: Vec::new(),
             cut: job.cut,
@@ -93,6 +99,10 @@ impl Setup {
             let executor = &engines.open(engine, monitor)?.executor;
             setup.engines.insert(engine, executor.describe());
             setup.arithmetic.insert(engine, executor.arithmetic());
+        }
+        if let Some(npu) = engines.npu.as_ref().filter(|_| setup.uses(Engine::Npu)) {
+            setup.npu_precision = Some(npu.precision());
+            setup.npu_precision_note = npu.precision_note();
         }
         Ok(setup)
     }

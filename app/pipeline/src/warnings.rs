@@ -15,13 +15,14 @@ pub struct Warnings {
 }
 
 impl Warnings {
-    /// One for each engine that a job must do without.
+    /// One for each engine that a job must do without, and for an NPU that keeps to FP16.
     pub fn of_setup(setup: &Setup) -> impl Iterator<Item = String> {
         let missing = [(&setup.no_gpu, Engine::Npu), (&setup.no_npu, Engine::Gpu)];
         let missing = missing.into_iter().filter_map(|(reason, left)| {
             Some(format!("{}; running on the {left} alone", reason.as_ref()?))
         });
-        missing.chain(setup.decoder_moved.clone())
+        let others = [&setup.decoder_moved, &setup.npu_precision_note];
+        missing.chain(others.into_iter().flatten().cloned())
     }
 
     /// Only for the first of its kind, since an engine may overflow on every video.

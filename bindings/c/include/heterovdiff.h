@@ -83,6 +83,8 @@ typedef struct hvd_device_options {
   // For "gpu": null, or your in-order `cl_command_queue`, which then chooses the context and the
   // device. The library retains it. A run follows what is queued already.
   void *cl_queue;
+  // For an NPU: an `HVD_PRECISION_` constant, or zero for `HVD_PRECISION_INT16`.
+  uint32_t npu_precision;
 } hvd_device_options;
 
 // Videos of one size, and the functions that take them.
@@ -201,6 +203,16 @@ typedef struct hvd_self_test_options {
   void *user;
 } hvd_self_test_options;
 
+// `hvd_pipeline_options` with more settings. Set `options.size` to
+// `sizeof(hvd_extended_pipeline_options)`, and pass `&options`.
+typedef struct hvd_extended_pipeline_options {
+  // What `hvd_pipeline_open` takes.
+  struct hvd_pipeline_options options;
+  // An `HVD_PRECISION_` constant, or zero for `HVD_PRECISION_INT16`. A chip that fails the integer
+  // known answer keeps to FP16, with a warning in the first job.
+  uint32_t npu_precision;
+} hvd_extended_pipeline_options;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -255,6 +267,18 @@ hvd_status hvd_device_open(const char *name,
                            const struct hvd_device_options *options,
                            struct hvd_device **device,
                            hvd_message *message);
+
+// Gives another handle to the same device, whose programs run at `precision`, an `HVD_PRECISION_`
+// constant. Programs that are prepared already keep theirs, and buffers serve both. Only an NPU
+// heeds it. Close each handle.
+hvd_status hvd_device_with_npu_precision(const struct hvd_device *device,
+                                         uint32_t precision,
+                                         struct hvd_device **other,
+                                         hvd_message *message);
+
+// The precision that its programs really get. That is `HVD_PRECISION_F16`, whatever was asked, on a
+// chip that fails the integer known answer. Null, and a device that is no NPU, give zero.
+uint32_t hvd_device_npu_precision(const struct hvd_device *device);
 
 // The device in one line, which says so if it is an emulator. The text lasts until the device is
 // closed. Null gives an empty one.

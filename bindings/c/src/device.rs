@@ -1,9 +1,12 @@
 //! A device that runs programs.
 
 use std::ffi::{CString, c_char, c_void};
+use std::mem::offset_of;
 
-use heterovdiff_device::{self as device, Backend, fork::Bound};
-use hexagon_ops_c::{Failure, Growing, Message, Status, element_code};
+use heterovdiff_device::{self as device, Backend, fork::Bound, program::Precision};
+use hexagon_ops_c::{
+    Failure, Growing, Message, Status, element_code, precision_code, precision_of,
+};
 use static_assertions::assert_eq_size;
 
 use crate::GpuOptions;
@@ -26,11 +29,32 @@ pub struct DeviceOptions {
     /// For "gpu": null, or your in-order `cl_command_queue`, which then chooses the context and the
     /// device. The library retains it. A run follows what is queued already.
     pub cl_queue: *mut c_void,
+    /// For an NPU: an `HVD_PRECISION_` constant, or zero for `HVD_PRECISION_INT16`.
+    pub npu_precision: u32,
 }
 
-assert_eq_size!(DeviceOptions, [usize; 3]);
+assert_eq_size!(DeviceOptions, [usize; 4]);
 
-impl Growing for DeviceOptions {}
+impl Growing for DeviceOptions {
+    const FIRST_BYTES: usize = offset_of!(Self, npu_precision);
+}
+
+impl Device {
+    fn new(device: device::Device) -> Bound<Self> {
+        Bound::new(Self {
+            description: CString::new(device.describe()).unwrap_or_default(),
+            device,
+        })
+    }
+}
+
+/// What a field `npu_precision` asks for.
+pub(crate) fn precision_or_default(code: u32) -> Result<Precision> {
+    match code {
+        0 => Ok(Precision::default()),
+        _ => Ok(precision_of("npu_precision", code)?),
+    }
+}
 
 fn open(call: Call, name: *const c_char, given: *const DeviceOptions) -> Result<device::Device> {
     let backend: Backend = call.text(name).ok_or(Failure::Null("name"))?.parse()?;
@@ -40,6 +64,7 @@ fn open(call: Call, name: *const c_char, given: *const DeviceOptions) -> Result<
     let given = call.loans().growing("options", given)?;
     let mut options = device::Options::default();
     options.gpu = GpuOptions::read(call, given.gpu)?;
+    options.npu_precision = precision_or_default(given.npu_precision)?;
     if given.cl_queue.is_null() {
         Ok(device::Device::open_with(backend, &options)?)
     } else if backend == Backend::Gpu {
@@ -64,15 +89,38 @@ pub unsafe extern "C" fn hvd_device_open(
     device: *mut *mut Device,
     message: *mut Message,
 ) -> Status {
-    let make = |call| {
-        let device = open(call, name, options)?;
-        Ok(Bound::new(Device {
-            description: CString::new(device.describe()).unwrap_or_default(),
-            device,
-        }))
-    };
+    let make = |call| open(call, name, options).map(Device::new);
     // SAFETY: the crate's contract.
     unsafe { export(message, |call| call.open("device", device, || make(call))) }
+}
+
+/// Gives another handle to the same device, whose programs run at `precision`, an `HVD_PRECISION_`
+/// constant. Programs that are prepared already keep theirs, and buffers serve both. Only an NPU
+/// heeds it. Close each handle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_device_with_npu_precision(
+    device: *const Device,
+    precision: u32,
+    other: *mut *mut Device,
+    message: *mut Message,
+) -> Status {
+    let make = |call: Call| {
+        let device = &call.handle("device", device)?.device;
+        let precision = precision_of("precision", precision)?;
+        Ok(Device::new(device.with_npu_precision(precision)?))
+    };
+    // SAFETY: the crate's contract.
+    unsafe { export(message, |call| call.open("other", other, || make(call))) }
+}
+
+/// The precision that its programs really get. That is `HVD_PRECISION_F16`, whatever was asked, on a
+/// chip that fails the integer known answer. Null, and a device that is no NPU, give zero.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hvd_device_npu_precision(device: *const Device) -> u32 {
+    // SAFETY: the crate's contract.
+    let device = unsafe { peek(device) };
+    let precision = device.and_then(|device| device.device.npu_precision());
+    precision.map_or(0, precision_code)
 }
 
 /// The device in one line, which says so if it is an emulator. The text lasts until the device is

@@ -20,6 +20,7 @@ use static_assertions::const_assert_eq;
 
 use crate::{
     GpuOptions, Model,
+    device::precision_or_default,
     edge::{Call, Result, close, export, invalid},
 };
 
@@ -73,7 +74,24 @@ pub struct PipelineOptions {
 const_assert_eq!(size_of::<SharedPages>(), 2 * size_of::<usize>() + 8);
 const_assert_eq!(size_of::<PipelineOptions>(), 5 * size_of::<usize>());
 
-impl Growing for PipelineOptions {}
+/// `hvd_pipeline_options` with more settings. Set `options.size` to
+/// `sizeof(hvd_extended_pipeline_options)`, and pass `&options`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct ExtendedPipelineOptions {
+    /// What `hvd_pipeline_open` takes.
+    pub options: PipelineOptions,
+    /// An `HVD_PRECISION_` constant, or zero for `HVD_PRECISION_INT16`. A chip that fails the integer
+    /// known answer keeps to FP16, with a warning in the first job.
+    pub npu_precision: u32,
+}
+
+const_assert_eq!(size_of::<ExtendedPipelineOptions>(), 6 * size_of::<usize>());
+
+impl Growing for ExtendedPipelineOptions {
+    const FIRST_BYTES: usize = size_of::<PipelineOptions>();
+}
 
 struct Lent {
     address: NonNull<u8>,
@@ -167,7 +185,11 @@ pub unsafe extern "C" fn hvd_pipeline_open(
     let make = |call: Call| {
         let (model, mut chosen) = (call.handle("model", model)?, Options::default());
         if !options.is_null() {
-            let options = call.loans().growing("options", options)?;
+            let ExtendedPipelineOptions {
+                options,
+                npu_precision,
+            } = call.loans().growing("options", options.cast())?;
+            chosen.npu_precision = precision_or_default(npu_precision)?;
             if let Some(name) = call.text(options.npu) {
                 chosen.npu = name.parse().map_err(invalid)?;
             }

@@ -4,6 +4,7 @@
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use heterovdiff_layout::message::Request;
+use hvx_hmx_sys::check;
 
 use super::Npu;
 use super::link::lock;
@@ -73,6 +74,12 @@ impl Npu {
     }
 
     fn passes_integer_known_answer(&self) -> Result<bool> {
+        let behaviours = (check::instructions().count()..).zip(check::BEHAVIOURS);
+        for (index, _) in behaviours.filter(|(_, one)| one.is_integer()) {
+            if self.probe(index, 1)?.mismatches > 0 {
+                return Ok(false);
+            }
+        }
         Ok(true)
     }
 }

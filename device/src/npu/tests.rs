@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod precision;
 mod waiting;
 
 use std::cell::Cell;

@@ -91,6 +91,15 @@
 // In RoPE's `flags`: a pair is channel `i` of each half of a head, and not `2i` and `2i + 1`.
 #define HVD_SPLIT_HALF 8
 
+// FP16 everywhere.
+#define HVD_PRECISION_F16 1
+
+// 16-bit integer activations where they are faster, within the bounds of FP16.
+#define HVD_PRECISION_INT16 2
+
+// 8-bit activations and integer scores, within the GPU's bounds.
+#define HVD_PRECISION_INT8 3
+
 // The bytes of a message, with its final zero.
 #define HVD_MESSAGE_BYTES 256
 
@@ -302,6 +311,21 @@ typedef struct hvd_operation {
   struct hvd_tensor output;
 } hvd_operation;
 
+// An `hvd_npu` with more settings. Set `npu.size` to `sizeof(hvd_extended_npu)`, and pass `&npu`.
+typedef struct hvd_extended_npu {
+  // What every call takes.
+  struct hvd_npu npu;
+  // Non-zero makes DMA bypass the DSP's cache, which is faster. In return, flush and invalidate
+  // a buffer or scratch that the DSP has stored to before a call gets it, and a result before the
+  // DSP loads it or stores to it. Store nothing else, `plan` included, in their 128-byte lines.
+  // Otherwise results are wrong, which a host cannot show. Nothing needs it between calls that all
+  // bypass; one that does not counts as the DSP's own loads and stores.
+  size_t bypass_cache;
+  // Zero is FP16. Only `hvd_set_precision` may write anything else, which you may then copy for as
+  // long as you run on this chip.
+  size_t checked_precision;
+} hvd_extended_npu;
+
 // One run of a program. Nothing is kept between runs but what the program writes in `buffers`.
 typedef struct hvd_program_args {
   // `sizeof(hvd_program_args)`.
@@ -345,18 +369,6 @@ typedef struct hvd_shape {
   uint32_t channels_length;
 } hvd_shape;
 
-// An `hvd_npu` with more settings. Set `npu.size` to `sizeof(hvd_extended_npu)`, and pass `&npu`.
-typedef struct hvd_extended_npu {
-  // What every call takes.
-  struct hvd_npu npu;
-  // Non-zero makes DMA bypass the DSP's cache, which is faster. In return, flush and invalidate
-  // a buffer or scratch that the DSP has stored to before a call gets it, and a result before the
-  // DSP loads it or stores to it. Store nothing else, `plan` included, in their 128-byte lines.
-  // Otherwise results are wrong, which a host cannot show. Nothing needs it between calls that all
-  // bypass; one that does not counts as the DSP's own loads and stores.
-  size_t bypass_cache;
-} hvd_extended_npu;
-
 // Success.
 #define HVD_OK 0
 
@@ -390,7 +402,7 @@ typedef struct hvd_extended_npu {
 // A bug in this library.
 #define HVD_INTERNAL 10
 
-// The machine has no such engine. Only the functions of `heterovdiff.h` give this code.
+// The machine has no such engine, or the chip no such precision.
 #define HVD_UNAVAILABLE 11
 
 // An engine or its driver failed.
@@ -508,6 +520,13 @@ hvd_status hvd_program_slot_bytes(const struct hvd_operation *operations,
                                   size_t slot,
                                   size_t *bytes,
                                   struct hvd_message *message);
+
+// Makes the calls that take `npu` run at `precision`, an `HVD_PRECISION_` constant. Call it once, on
+// the thread that holds the HMX lock. For integers it first runs their known answer, in VTCM. A chip
+// that fails gives `HVD_UNAVAILABLE`, and `npu` is then set to FP16.
+hvd_status hvd_set_precision(struct hvd_extended_npu *npu,
+                             uint32_t precision,
+                             struct hvd_message *message);
 
 // Checks a program, and gives the `bytes` of its plan: a few words for each operation.
 hvd_status hvd_program_plan_bytes(const struct hvd_operation *operations,

@@ -1,7 +1,8 @@
 //! The caller's memory, and the checks that turn it into Rust references.
 
 use core::ffi::c_void;
-use core::ptr::NonNull;
+use core::mem::MaybeUninit;
+use core::ptr::{self, NonNull};
 use core::slice;
 
 use bytemuck::Pod;
@@ -118,9 +119,13 @@ pub fn check_pointer<T>(name: &'static str, pointer: *const T) -> Result<(), Fai
     }
 }
 
-/// A struct that starts with its size, so that later versions can add fields.
+/// A struct that starts with its size, so that later versions can add fields. Its fields are words or
+/// shorter, and each may be zero.
 #[doc(hidden)]
-pub trait Growing: Copy {}
+pub trait Growing: Copy {
+    /// Its size before it first grew.
+    const FIRST_BYTES: usize = size_of::<Self>();
+}
 
 /// The most bytes of a struct, beyond which `size` is taken for garbage.
 const LARGEST_STRUCT: usize = 4096;
@@ -149,11 +154,20 @@ impl Loans {
         Ok(unsafe { from.read() })
     }
 
-    /// Copies a struct. That of a later version will do if it leaves its new fields zero.
+    /// Copies a struct. That of a later version will do if it leaves its new fields zero, and the
+    /// fields that an earlier version lacks are zero.
     pub fn growing<T: Growing>(&self, name: &'static str, from: *const T) -> Result<T, Failure> {
         let size = self.fixed(name, from.cast::<usize>())?;
-        if !(size_of::<T>()..=LARGEST_STRUCT).contains(&size) {
+        if !(T::FIRST_BYTES..=LARGEST_STRUCT).contains(&size) {
             return Err(Failure::StructSize(name));
+        } else if size < size_of::<T>() {
+            let (mut copy, words) = (MaybeUninit::<T>::zeroed(), size / size_of::<usize>());
+            // SAFETY: the struct has `size` bytes by the contract, and its first word is aligned.
+            // Each field of the copy is then the caller's or zero.
+            return Ok(unsafe {
+                ptr::copy_nonoverlapping(from.cast::<usize>(), copy.as_mut_ptr().cast(), words);
+                copy.assume_init()
+            });
         }
         // SAFETY: the struct has `size` bytes by the contract.
         let unknown =

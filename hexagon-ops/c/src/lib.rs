@@ -22,13 +22,14 @@ mod elementwise;
 mod gemm;
 mod npu;
 mod operation;
+mod precision;
 mod program;
 mod status;
 mod tensor;
 
 pub use self::{
-    attention::*, buffers::*, elementwise::*, gemm::*, npu::*, operation::*, program::*, status::*,
-    tensor::*,
+    attention::*, buffers::*, elementwise::*, gemm::*, npu::*, operation::*, precision::*,
+    program::*, status::*, tensor::*,
 };
 
 /// Nothing can unwind on the DSP. Arguments are checked first, so only a DMA fault or a bug in the

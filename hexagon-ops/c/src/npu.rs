@@ -9,6 +9,7 @@ use spin::mutex::SpinMutex;
 use static_assertions::{assert_eq_size, const_assert};
 
 use crate::buffers::{Buffer, Growing, Loans};
+use crate::precision;
 use crate::status::{Failure, contain};
 
 /// This much VTCM is enough for attention, for GEMM up to 16,384 inputs, and for all other calls.
@@ -51,8 +52,6 @@ pub struct Npu {
 
 assert_eq_size!(Npu, [usize; 5]);
 
-impl Growing for Npu {}
-
 /// An `hvd_npu` with more settings. Set `npu.size` to `sizeof(hvd_extended_npu)`, and pass `&npu`.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -66,11 +65,16 @@ pub struct ExtendedNpu {
     /// Otherwise results are wrong, which a host cannot show. Nothing needs it between calls that all
     /// bypass; one that does not counts as the DSP's own loads and stores.
     pub bypass_cache: usize,
+    /// Zero is FP16. Only `hvd_set_precision` may write anything else, which you may then copy for as
+    /// long as you run on this chip.
+    pub checked_precision: usize,
 }
 
-assert_eq_size!(ExtendedNpu, [usize; 6]);
+assert_eq_size!(ExtendedNpu, [usize; 7]);
 
-impl Growing for ExtendedNpu {}
+impl Growing for ExtendedNpu {
+    const FIRST_BYTES: usize = size_of::<Npu>();
+}
 
 impl Loans {
     /// Runs `kernel`, once all its other buffers are lent.
@@ -88,7 +92,12 @@ impl Loans {
         npu: *const Npu,
         work: impl FnOnce(&Self, &mut hexagon_ops::Npu<'_>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let ExtendedNpu { npu, bypass_cache } = self.extended(npu)?;
+        let ExtendedNpu {
+            npu,
+            bypass_cache,
+            checked_precision,
+        } = self.growing("npu", npu.cast())?;
+        let precision = precision::of_checked(checked_precision)?;
         // Even empty VTCM must have an address, so that a null one is called that.
         let vtcm = self.write::<u8>("npu.vtcm", npu.vtcm, npu.vtcm.bytes.max(1))?;
         let pool = Pool {
@@ -97,7 +106,7 @@ impl Loans {
         };
         #[cfg(any(feature = "qemu", not(target_arch = "hexagon")))]
         let _lock = ModelLock::new(vtcm);
-        let mut kernels = hexagon_ops::Npu::new(vtcm, &pool);
+        let mut kernels = hexagon_ops::Npu::new(vtcm, &pool).with_precision(precision);
         if bypass_cache != 0 {
             // The instruction model cannot see a C caller's upkeep.
             hvx_hmx_sys::model::declare_clean(0..usize::MAX);
@@ -105,16 +114,6 @@ impl Loans {
         }
         let outcome = work(&self, &mut kernels);
         pool.failure.get().map_or(outcome, Err)
-    }
-
-    fn extended(&self, npu: *const Npu) -> Result<ExtendedNpu, Failure> {
-        if self.fixed("npu", npu.cast::<usize>())? >= size_of::<ExtendedNpu>() {
-            return self.growing("npu", npu.cast());
-        }
-        Ok(ExtendedNpu {
-            npu: self.growing("npu", npu)?,
-            bypass_cache: 0,
-        })
     }
 }
 

@@ -33,7 +33,7 @@ pub const HVD_NOT_FINITE: Status = 8;
 pub const HVD_POOL: Status = 9;
 /// A bug in this library.
 pub const HVD_INTERNAL: Status = 10;
-/// The machine has no such engine. Only the functions of `heterovdiff.h` give this code.
+/// The machine has no such engine, or the chip no such precision.
 pub const HVD_UNAVAILABLE: Status = 11;
 /// An engine or its driver failed.
 pub const HVD_ENGINE: Status = 12;
@@ -99,6 +99,7 @@ pub enum Failure {
     Invalid(&'static str, &'static str),
     Kernel(Error),
     Program(program::Error),
+    NoIntegers,
     Pool,
     Panic,
 }
@@ -125,6 +126,7 @@ impl Failure {
                 Cause::Cancelled => HVD_CANCELLED,
                 _ => HVD_REFUSED,
             },
+            Self::NoIntegers => HVD_UNAVAILABLE,
             Self::Pool => HVD_POOL,
             Self::Panic | Self::Kernel(_) => HVD_INTERNAL,
         }
@@ -152,6 +154,9 @@ impl fmt::Display for Failure {
             Self::Invalid(name, rule) => write!(f, "{name} {rule}"),
             Self::Kernel(error) => error.fmt(f),
             Self::Program(error) => error.fmt(f),
+            Self::NoIntegers => {
+                f.write_str("this chip fails the integer known answer; it runs in FP16")
+            }
             Self::Pool => {
                 f.write_str("run_phase must call each job and the lead once before it returns")
             }

@@ -1,17 +1,19 @@
 //! How an output was made, as JSON that the output itself carries. See `docs/recipes.md`.
 
+mod precision;
 mod print;
 mod prompts;
 mod stamp;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Not,
     path::Path,
 };
 
 use anyhow::{Context, Result, ensure};
 use heterovdiff::{
-    Job, Options, Placement, Setup,
+    Job, Options, Placement, Precision, Setup,
     decoding::VideoDecoder,
     host::{Arithmetic, Engine},
     wan::{
@@ -25,8 +27,9 @@ use serde_json::{Value, json};
 
 pub use self::{prompts::EncodedPrompts, stamp::Stamp};
 
-/// Rises when a key changes its meaning, or a new one changes the video.
-const VERSION: u32 = 1;
+/// Rises when a key changes its meaning, or a new one changes the video. A recipe states the lowest
+/// that has all its keys.
+const VERSION: u32 = 2;
 
 /// `--no-recipe`.
 #[derive(clap::Args)]
@@ -66,6 +69,13 @@ pub struct Recipe {
     pub cut: usize,
     /// The devices that ran blocks.
     pub engines: BTreeMap<Engine, String>,
+    /// That of the NPU's blocks. It is FP16 once it is known that the NPU ran none.
+    #[serde(
+        default = "precision::absent",
+        skip_serializing_if = "precision::is_absent",
+        with = "precision"
+    )]
+    pub npu_precision: Precision,
     pub static_scales: bool,
     pub float_blocks: BTreeSet<usize>,
     /// A latent has none.
@@ -104,6 +114,16 @@ pub struct Sampling {
 pub struct Decoding {
     pub decoder: Digest,
     pub engine: Engine,
+    /// FP16 unless the NPU decoded.
+    #[serde(
+        default = "precision::absent",
+        skip_serializing_if = "precision::is_absent",
+        with = "precision"
+    )]
+    pub npu_precision: Precision,
+    /// Whether the NPU or the GPU decoded, and had more than 8 bits for some layers.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub refined: bool,
     /// `--memory`, which sets the bands.
     pub memory: Option<u64>,
     pub fps: u32,
@@ -137,7 +157,7 @@ pub enum Unreadable {
 impl Signature {
     fn new() -> Self {
         Self {
-            version: VERSION,
+            version: 1,
             generator: concat!("heterovdiff ", env!("CARGO_PKG_VERSION")).into(),
         }
     }
@@ -162,18 +182,39 @@ impl Start {
 }
 
 impl Decoding {
-    /// On the CPU, until [`on`](Self::on) says otherwise.
+    /// What any engine would use. [`on`](Self::on) settles which does.
     pub fn new(decoder: &VideoDecoder, memory: Option<u64>, fps: u32) -> Result<Self> {
         Ok(Self {
             decoder: decoder.network().digest()?,
             engine: Engine::Cpu,
+            npu_precision: Precision::F16,
+            refined: !decoder.network().program().refined().is_empty(),
             memory,
             fps,
         })
     }
 
+    /// With the precision of the NPU, if there is one.
+    pub fn at(self, npu_precision: Option<Precision>) -> Self {
+        let npu_precision = npu_precision.unwrap_or(self.npu_precision);
+        Self {
+            npu_precision,
+            ..self
+        }
+    }
+
     pub fn on(self, engine: Engine) -> Self {
-        Self { engine, ..self }
+        Self {
+            engine,
+            npu_precision: precision::if_used(engine == Engine::Npu, self.npu_precision),
+            refined: self.refined && engine != Engine::Cpu,
+            ..self
+        }
+    }
+
+    /// Whether version 1 lacks a key for it.
+    fn is_new(self) -> bool {
+        self.refined || self.npu_precision != Precision::F16
     }
 }
 
@@ -207,6 +248,7 @@ impl Recipe {
             blocks: job.blocks(model),
             cut: 0,
             engines: BTreeMap::new(),
+            npu_precision: options.npu_precision,
             static_scales: options.static_scales,
             float_blocks: options.float_blocks.iter().copied().collect(),
             decoding: None,
@@ -222,7 +264,8 @@ impl Recipe {
     }
 
     /// With the engines that ran its blocks, of which the GPU ran `cut`.
-    pub fn denoised(self, setup: &Setup, cut: usize) -> Self {
+    pub fn denoised(mut self, setup: &Setup, cut: usize) -> Self {
+        self.npu_precision = setup.npu_precision.unwrap_or(self.npu_precision);
         self.on(
             &setup.arithmetic,
             (setup.placement != Placement::Fp32).then_some(cut),
@@ -239,25 +282,40 @@ impl Recipe {
         };
         let engines = devices.iter().filter(|(engine, _)| ran(**engine));
         self.engines = engines.map(|(&e, own)| (e, own.device.clone())).collect();
+        self.npu_precision = precision::if_used(ran(Engine::Npu), self.npu_precision);
         self.cut = cut;
-        self
+        self.versioned()
     }
 
-    pub fn decoded(&self, decoding: Decoding) -> Self {
+    /// `None` gives the latent's.
+    pub fn decoded(&self, decoding: impl Into<Option<Decoding>>) -> Self {
+        let decoding = decoding.into();
         Self {
-            decoding: Some(decoding),
+            decoding,
             ..self.clone()
         }
+        .versioned()
+    }
+
+    fn versioned(mut self) -> Self {
+        let is_new =
+            self.npu_precision != Precision::F16 || self.decoding.is_some_and(Decoding::is_new);
+        self.signature.version = if is_new { VERSION } else { 1 };
+        self
     }
 
     pub fn is_fp32(&self) -> bool {
         self.engines.contains_key(&Engine::Cpu)
     }
 
-    /// The first thing that `other` asks for differently, whichever engines do the work.
+    /// The first thing that `other` asks for differently. The NPU's precision counts only if the NPU
+    /// has run some of these blocks, and the rest whichever engines do the work.
     pub fn difference(&self, other: &Self) -> Option<&'static str> {
         let mut pairs = self.request().into_iter().zip(other.request());
-        pairs.find(|(a, b)| a != b).map(|((name, _), _)| name)
+        let first = pairs.find(|(a, b)| a != b).map(|((name, _), _)| name);
+        let is_rounded_otherwise =
+            self.engines.contains_key(&Engine::Npu) && self.npu_precision != other.npu_precision;
+        first.or(is_rounded_otherwise.then_some("NPU precision"))
     }
 
     /// What was asked for, under the names that messages use. Stamps are digests of these values.

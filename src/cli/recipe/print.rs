@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use heterovdiff::host::Engine;
+
 use super::{EncodedPrompts, Prompt, Recipe, Start, Stored};
 
 /// A file's text may hold anything, so what would steer a terminal is escaped.
@@ -61,6 +63,9 @@ impl Display for Recipe {
         for (engine, device) in &self.engines {
             row(f, &engine.to_string(), device)?;
         }
+        if self.engines.contains_key(&Engine::Npu) {
+            row(f, "NPU precision", self.npu_precision)?;
+        }
         if self.static_scales {
             row(f, "scales", "static")?;
         }
@@ -68,7 +73,13 @@ impl Display for Recipe {
             row(f, "float blocks", listed(&self.float_blocks))?;
         }
         if let Some(used) = self.decoding {
-            let decoder = format_args!("{}, on the {}", used.decoder, used.engine);
+            let mut decoder = format!("{}, on the {}", used.decoder, used.engine);
+            if used.engine == Engine::Npu {
+                decoder += &format!(" in {}", used.npu_precision);
+            }
+            if used.refined {
+                decoder += ", with refined layers";
+            }
             row(f, "decoder", decoder)?;
             row(f, "frames a second", used.fps)?;
         }

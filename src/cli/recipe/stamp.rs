@@ -4,9 +4,9 @@ use std::{fmt, str::FromStr};
 
 use heterovdiff::{host::Engine, wan::digest::Digest};
 use serde::{Serialize, Serializer};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::Recipe;
+use super::{Recipe, precision::is_absent};
 
 /// With more, a stamp would not fit in a Y4M header.
 const DIGITS: usize = 12;
@@ -21,7 +21,7 @@ const DECODERS: [(Option<Engine>, &str); 4] = [
 /// Written as `3fa9c1d2e4b5-51-npu`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stamp {
-    /// The start of a digest of what was asked for.
+    /// The start of a digest of what was asked of these engines.
     pub request: String,
     /// `None` in FP32.
     pub cut: Option<usize>,
@@ -31,11 +31,27 @@ pub struct Stamp {
 
 impl Stamp {
     pub fn of(recipe: &Recipe) -> Self {
-        let values = Value::from_iter(recipe.request().map(|(_, value)| value));
+        let cut = (!recipe.is_fp32()).then_some(recipe.cut);
+        Self::on(recipe, cut, recipe.decoding.map(|decoding| decoding.engine))
+    }
+
+    /// What the stamp of `asked` would be on these engines.
+    pub fn on(asked: &Recipe, cut: Option<usize>, decoded_on: Option<Engine>) -> Self {
+        let mut values = Vec::from_iter(asked.request().map(|(_, value)| value));
+        // Version 2's keys count only where they are written, so that older stamps still match.
+        if cut.is_some_and(|cut| cut < asked.blocks) && !is_absent(&asked.npu_precision) {
+            values.push(asked.npu_precision.to_string().into());
+        }
+        let decoding = asked.decoding.zip(decoded_on);
+        let decoding = decoding.map(|(decoding, engine)| decoding.on(engine));
+        if let Some(used) = decoding.filter(|used| used.is_new()) {
+            values.push(json!([used.npu_precision.to_string(), used.refined]));
+        }
+        let digest = Digest::of(Value::from(values).to_string().as_bytes());
         Self {
-            request: Digest::of(values.to_string().as_bytes()).to_string()[..DIGITS].into(),
-            cut: (!recipe.is_fp32()).then_some(recipe.cut),
-            decoded_on: recipe.decoding.map(|decoding| decoding.engine),
+            request: digest.to_string()[..DIGITS].into(),
+            cut,
+            decoded_on,
         }
     }
 }

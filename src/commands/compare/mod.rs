@@ -21,7 +21,7 @@ use self::picture::Picture;
 use self::recipes::PathRecipes;
 use self::report::{BlockError, Score, Scoreboard, VideoScores};
 use self::vbench::VBench;
-use crate::cli::engines::EngineFlags;
+use crate::cli::engines::{EngineFlags, warn};
 use crate::cli::model::{Named, progress_bar};
 use crate::cli::recipe::RecipeFlag;
 use crate::cli::study::{Execution, Sample, Samples};
@@ -94,6 +94,7 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(reason) = &setup.no_npu {
         anyhow::bail!("{reason}");
     }
+    warn(setup.npu_precision_note.as_ref());
     let vbench = vbench.map(|vbench| {
         let models = [&model, pipeline.model()];
         anyhow::Ok((
@@ -115,7 +116,7 @@ pub fn run(args: Args) -> Result<()> {
     let bar = progress_bar("comparing", study.videos() * (paths.len() + 1));
     let mut comparison = Comparison {
         model: &model,
-        report: Scoreboard::new(setup.engines, cut, blocks),
+        report: Scoreboard::new(&setup, cut, blocks),
         finished: &|| bar.inc(1),
         job,
         pipeline,

@@ -31,11 +31,12 @@ impl PathRecipes {
         setup: &Setup,
     ) -> Result<Self> {
         let text_encoder = exact.text_encoder()?.digest()?;
-        let decoding = Decoding::new(decoder, None, FPS)?;
+        let decoding = Decoding::new(decoder, None, FPS)?.on(Engine::Cpu);
         let negative = Prompt::Text(study.negative.clone().unwrap_or_default());
         let common = |model| {
             let mut recipe = Recipe::new(model, job, &study.sampling, options)?;
             recipe.negative_prompt = job.is_guided().then(|| negative.clone());
+            recipe.npu_precision = setup.npu_precision.unwrap_or(recipe.npu_precision);
             recipe.text_encoder = Some(text_encoder);
             anyhow::Ok(recipe.decoded(decoding))
         };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use heterovdiff::host::Engine;
+use heterovdiff::{Setup, host::Engine};
 use serde::Serialize;
 
 use crate::cli::study::Sample;
@@ -15,6 +15,7 @@ const VERSION: u32 = 1;
 pub struct Scoreboard {
     version: u32,
     pub engines: BTreeMap<Engine, String>,
+    npu_precision: Option<String>,
     cut: usize,
     blocks: usize,
     /// The mean over the videos.
@@ -60,10 +61,11 @@ impl VideoScores {
 }
 
 impl Scoreboard {
-    pub fn new(engines: BTreeMap<Engine, String>, cut: usize, blocks: usize) -> Self {
+    pub fn new(setup: &Setup, cut: usize, blocks: usize) -> Self {
         Self {
             version: VERSION,
-            engines,
+            engines: setup.engines.clone(),
+            npu_precision: setup.npu_precision.map(|used| used.to_string()),
             cut,
             blocks,
             paths: BTreeMap::new(),

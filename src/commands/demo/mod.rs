@@ -17,7 +17,11 @@ use serde_json::json;
 
 use crate::cli::overwrite::check_video;
 use crate::cli::recipe::{Decoding, Prompt, Recipe, RecipeFlag, Start};
-use crate::cli::{engines::EngineFlags, model::progress_bar, output::numbered};
+use crate::cli::{
+    engines::{EngineFlags, warn},
+    model::progress_bar,
+    output::numbered,
+};
 
 /// All frames are in memory until the last is made.
 const MAX_PROMPTS: usize = 100;
@@ -78,11 +82,14 @@ pub fn run(args: Args) -> Result<()> {
     let options = args.engines.options();
     let mut common = Recipe::new(&model, &job, &Default::default(), &options)?;
     common.text_encoder = Some(stream.text_encoder);
-    let decoding = Decoding::new(&decoder, None, FPS)?;
 
     let mut pipeline = Pipeline::new(Arc::new(model), &options);
     let progress = BlockCounter(progress_bar("generating", blocks * args.prompt.len()));
     let setup = pipeline.prepare(&job, &progress)?;
+    progress
+        .0
+        .suspend(|| warn(setup.npu_precision_note.as_ref()));
+    let decoding = Decoding::new(&decoder, None, FPS)?.at(setup.npu_precision);
     let mut report = pipeline.run_prepared(&setup, &job, &stream, &progress)?;
     drop(progress);
     report.stop.map_or(Ok(()), Err)?;
@@ -140,6 +147,7 @@ pub fn run(args: Args) -> Result<()> {
         let summary = json!({
             "version": 1,
             "engines": setup.engines,
+            "npu_precision": setup.npu_precision.map(|used| used.to_string()),
             "no_gpu": setup.no_gpu,
             "no_npu": setup.no_npu,
             "weight_bytes": weights,

@@ -5,11 +5,12 @@ mod library;
 use std::{env, fs};
 
 use anyhow::{Result, bail};
+use heterovdiff::Precision;
 use heterovdiff::host::npu::{Backend, Driver, Npu};
 use heterovdiff::host::{Error, gpu};
 use serde::Serialize;
 
-use crate::cli::engines::backends;
+use crate::cli::engines::{backends, precisions};
 
 /// Variables that decide which libraries load, on either side.
 const VARIABLES: [&str; 10] = [
@@ -30,6 +31,9 @@ pub struct Args {
     /// The NPU to examine; with auto, a machine that has none is not at fault
     #[arg(long, default_value = "auto", value_parser = backends())]
     npu: Backend,
+    /// With f16, the NPU's integer mode is not tried
+    #[arg(long, value_name = "PRECISION", default_value_t, value_parser = precisions())]
+    npu_precision: Precision,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -102,7 +106,7 @@ pub fn run(args: Args) -> Result<()> {
         Err(error @ Error::Unavailable { .. }) => report.add("OpenCL", State::Absent, error),
         Err(error) => report.add("OpenCL", State::Fault, error),
     }
-    examine_npu(args.npu, &mut report);
+    examine_npu(args.npu, args.npu_precision, &mut report);
 
     if args.json {
         println!("{}", serde_json::to_string_pretty(&report)?);
@@ -121,7 +125,7 @@ pub fn run(args: Args) -> Result<()> {
 
 /// A phone gives one code for a missing file, a bad layout and a missing import, so each is ruled
 /// out here before the DSP is asked. Stops at the first fault.
-fn examine_npu(mut backend: Backend, report: &mut Diagnosis) -> Option<Npu> {
+fn examine_npu(mut backend: Backend, precision: Precision, report: &mut Diagnosis) -> Option<Npu> {
     match (backend, Driver::load(backend.first_choice())) {
         (Backend::Model, _) => {}
         (Backend::Auto, Err(error)) => {
@@ -156,9 +160,13 @@ fn examine_npu(mut backend: Backend, report: &mut Diagnosis) -> Option<Npu> {
             })?;
         }
     }
-    let npu = report.step("session", Npu::open(backend), Npu::describe)?;
+    let opened = Npu::open_at(backend, precision);
+    let npu = report.step("session", opened, Npu::describe)?;
     if let Err(error) = npu.check_attention() {
         report.add("attention", State::Fault, error);
+    }
+    if let Some(note) = npu.precision_note() {
+        report.add("integer HMX", State::Absent, note);
     }
     Some(npu)
 }

@@ -10,7 +10,7 @@ use crate::cli::{
     recipe::RecipeFlag,
 };
 
-const SET_BY_A_RECIPE: [&str; 16] = [
+const SET_BY_A_RECIPE: [&str; 17] = [
     "prompt",
     "prompts",
     "negative_prompt",
@@ -25,6 +25,7 @@ const SET_BY_A_RECIPE: [&str; 16] = [
     "sigmas",
     "guidance",
     "deadline",
+    "npu_precision",
     "static_scales",
     "float_blocks",
 ];

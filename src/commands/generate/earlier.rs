@@ -83,9 +83,7 @@ pub fn contradicts(entry: &Value, asked: &Recipe) -> bool {
 /// The stamp of `asked` on the engines that such an entry names. One that was skipped names none.
 pub fn on_reported_engines(entry: &Value, asked: &Recipe) -> Option<Stamp> {
     let cut = usize::deserialize(&entry["cut"]).ok()?;
-    Some(Stamp {
-        cut: (entry["stages"][0]["engine"] != "cpu").then_some(cut),
-        decoded_on: Deserialize::deserialize(&entry["decode_on"]).ok()?,
-        ..Stamp::of(asked)
-    })
+    let cut = (entry["stages"][0]["engine"] != "cpu").then_some(cut);
+    let decoded_on = Deserialize::deserialize(&entry["decode_on"]).ok()?;
+    Some(Stamp::on(asked, cut, decoded_on))
 }

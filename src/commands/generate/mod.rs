@@ -82,7 +82,13 @@ pub fn run(mut args: Args) -> Result<()> {
         negative: None,
         encoders: Vec::from_iter(files.prompts.check(&model)?),
     };
-    let decoder = VideoDecoder::new(&model, files.clip, &request.decoding)?.with_queues();
+    let mut decoder = VideoDecoder::new(&model, files.clip, &request.decoding)?.with_queues();
+    if original
+        .as_ref()
+        .is_some_and(Original::had_plain_int8_decoder)
+    {
+        decoder = decoder.unrefined();
+    }
     (job.decoder, job.decode_on) = (Some(&decoder), request.decode_on.engine());
     let preview = request
         .preview
@@ -101,7 +107,7 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let setup = pipeline.prepare(&job, &Interruptible);
     let setup = setup.map_err(|error| way_out::advise(request, error, &[]))?;
-    recipes.ask_gpu(&setup);
+    recipes.ask_engines(&setup);
     let found = resume::find(&files, &recipes, &setup)?;
     files.skip(&found, &model_files)?;
     recover_latents(&files);

@@ -44,13 +44,15 @@ impl Recipes {
         let decoding = |decoder| Decoding::new(decoder, request.decoding.memory, request.fps);
         Ok(Self {
             common,
-            decoding: decoding(decoder)?,
+            decoding: decoding(decoder)?.at(Some(options.npu_precision)),
             preview: preview.map(Preview::decoder).map(decoding).transpose()?,
         })
     }
 
-    /// With `--gpu-socket`, the GPU's flags are the other process's.
-    pub fn ask_gpu(&mut self, setup: &Setup) {
+    /// The NPU may keep to FP16. With `--gpu-socket`, the GPU's flags are the other process's.
+    pub fn ask_engines(&mut self, setup: &Setup) {
+        self.common.npu_precision = setup.npu_precision.unwrap_or(self.common.npu_precision);
+        self.decoding = self.decoding.at(setup.npu_precision);
         if let Some(gpu) = setup.arithmetic.get(&Engine::Gpu) {
             self.common.static_scales = gpu.static_scales;
             self.common.float_blocks.clone_from(&gpu.float_blocks);

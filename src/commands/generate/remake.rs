@@ -58,6 +58,12 @@ impl Original {
             request.fps = decoding.fps;
             request.decoding.memory = request.decoding.memory.or(decoding.memory);
         }
+        let on_npu = recipe.decoding.filter(|used| used.engine == Engine::Npu);
+        if recipe.engines.contains_key(&Engine::Npu) {
+            request.engines.npu.precision = recipe.npu_precision;
+        } else if let Some(decoding) = on_npu {
+            request.engines.npu.precision = decoding.npu_precision;
+        }
         request.engines.gpu.static_scales = recipe.static_scales;
         request.engines.gpu.float_blocks = recipe.float_blocks.iter().copied().collect();
         self.fill_engines(args);
@@ -100,6 +106,11 @@ impl Original {
         Ok(())
     }
 
+    /// Whether an engine decoded it with 8 bits in every layer, whatever `convert` would now choose.
+    pub fn had_plain_int8_decoder(&self) -> bool {
+        (self.recipe.decoding).is_some_and(|used| used.engine != Engine::Cpu && !used.refined)
+    }
+
     /// Refuses to make another video than the original.
     pub fn check(&self, asked: &Recipe) -> Result<()> {
         let Some(what) = self.comparable(asked).difference(&self.recipe) else {
@@ -115,8 +126,8 @@ impl Original {
     pub fn doubt(&self, made: &Recipe) -> Option<String> {
         (self.comparable(made) != self.recipe).then(|| {
             format!(
-                "{} was made on other engines, in other bands or by another release, so the new \
-                 video may round differently",
+                "{} was made on other engines, at another precision, in other bands or by another \
+                 release, so the new video may round differently",
                 self.path.display()
             )
         })
@@ -124,8 +135,6 @@ impl Original {
 
     /// `recipe` without what a latent leaves open, if the original is one.
     fn comparable(&self, recipe: &Recipe) -> Recipe {
-        let mut recipe = recipe.clone();
-        recipe.decoding = self.recipe.decoding.and(recipe.decoding);
-        recipe
+        recipe.decoded(self.recipe.decoding.and(recipe.decoding))
     }
 }

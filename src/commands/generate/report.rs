@@ -55,6 +55,7 @@ impl<'a> Reporter<'a> {
             "guidance": job.schedule.guidance,
             "blocks": blocks,
             "schedule": setup.placement,
+            "npu_precision": setup.npu_precision.map(|used| used.to_string()),
             "no_gpu": setup.no_gpu,
             "no_npu": setup.no_npu,
             "weight_bytes": weight_bytes,

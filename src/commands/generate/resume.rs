@@ -186,6 +186,6 @@ impl Judge<'_> {
         let is_allowed = (allows(request.schedule) || allows(self.setup.placement))
             && (decoder.is_none() || decoder == stamp.decoded_on);
         let had_same_flags = entry.is_some_and(|e| e["asked"] == report::asked_engines(request));
-        stamp.request == Stamp::of(asked).request && (is_allowed || had_same_flags)
+        *stamp == Stamp::on(asked, stamp.cut, stamp.decoded_on) && (is_allowed || had_same_flags)
     }
 }

@@ -54,7 +54,7 @@ impl RequestedVideos<'_> {
             return Ok(());
         };
         let (outputs, carried) = (&self.files.outputs, &self.files.request.carried);
-        let recipes = [recipe.decoded(decoding)];
+        let recipes = [recipe.decoded(decoding.on(host::Engine::Cpu))];
         let writer = carried.writer(&outputs.preview(video), outputs.spec, &recipes);
         preview.write_to(writer.map_err(host::Error::caller)?, latent, &Interruptible)
     }

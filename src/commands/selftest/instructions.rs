@@ -6,7 +6,7 @@ use hexagon_ops::hvx_hmx_sys::check::{self, BEHAVIOURS};
 
 use super::report::{Checklist, Outcome, Verdict};
 
-pub fn check(npu: &Npu, report: &mut Checklist) {
+pub fn check(npu: &Npu, tries_integers: bool, report: &mut Checklist) {
     if npu.backend() == Backend::Model {
         return;
     }
@@ -19,11 +19,19 @@ pub fn check(npu: &Npu, report: &mut Checklist) {
     report.run("HVX instructions", || {
         compare(npu, (0..).zip(instructions), rounds)
     });
-    let behaviours = BEHAVIOURS.iter().map(|one| one.must_match());
-    let indices = check::instructions().count()..;
-    report.run("HMX and DMA instructions", || {
-        compare(npu, indices.zip(behaviours), rounds / 8)
-    });
+    let behaviours = |is_integer| {
+        let all = (check::instructions().count()..).zip(BEHAVIOURS);
+        let chosen = all.filter(|(_, one)| one.is_integer() == is_integer);
+        compare(
+            npu,
+            chosen.map(|(index, one)| (index, one.must_match())),
+            rounds / 8,
+        )
+    };
+    report.run("HMX and DMA instructions", || behaviours(false));
+    if tries_integers {
+        report.run("integer HMX instructions", || behaviours(true));
+    }
 }
 
 /// The names give the types of the operands, and public sources leave float rounding open.

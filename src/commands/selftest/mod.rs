@@ -5,17 +5,23 @@ mod npu;
 mod report;
 
 use anyhow::{Result, ensure};
+use heterovdiff::Precision;
 use heterovdiff::host::gpu::Gpu;
+use heterovdiff::host::npu::{Backend, Npu};
 use heterovdiff::host::{Engine, Error};
 use heterovdiff_device::{Device, SelfTestOptions};
 
 use self::report::{Checklist, Outcome};
-use crate::cli::engines::{GpuFlag, NpuFlag};
+use crate::cli::engines::{GpuFlag, NpuBackendFlag, precisions, warn};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    npu: NpuFlag,
+    npu: NpuBackendFlag,
+    /// The precisions at which the NPU is tested; with f16 alone, its integer mode is not tried
+    #[arg(long, value_name = "PRECISION,...", value_delimiter = ',')]
+    #[arg(default_value = "int16,int8,f16", value_parser = precisions())]
+    npu_precision: Vec<Precision>,
     #[command(flatten)]
     gpu: GpuFlag,
     /// Keys of the attention cases [default: 20280, or 700 on an emulated NPU]
@@ -34,12 +40,21 @@ pub fn run(args: Args) -> Result<()> {
     programs.only.clone_from(&args.only);
     programs.keys = args.keys.map(|keys| keys as usize);
     let mut report = Checklist::new(args.only, !args.json);
-    match args.npu.open() {
-        Ok(npu) => {
-            report.begin(Engine::Npu, npu.describe());
-            check_programs(&(*npu).clone().into(), &programs, &mut report);
-            npu::check(&npu, &mut report);
-            instructions::check(&npu, &mut report);
+    match open_npus(args.npu.backend, &args.npu_precision) {
+        Ok(npus) => {
+            let first = &npus[0];
+            report.begin(Engine::Npu, first.describe());
+            for npu in &npus {
+                // The heading names the first precision, so only the others' checks do.
+                report.suffix = (npu.precision() != first.precision())
+                    .then(|| format!(", in {}", npu.precision()));
+                check_programs(&npu.0.clone().into(), &programs, &mut report);
+                npu::check_products(npu, &mut report);
+            }
+            report.suffix = None;
+            npu::check_elementwise(first, &mut report);
+            let tries_integers = args.npu_precision.iter().any(|&one| one != Precision::F16);
+            instructions::check(first, tries_integers, &mut report);
         }
         Err(error) => report.cannot_open(Engine::Npu, &error),
     }
@@ -73,6 +88,24 @@ pub fn run(args: Args) -> Result<()> {
         println!("selftest passed");
     }
     Ok(())
+}
+
+/// A handle for each precision that the chip really has, of those `asked`.
+fn open_npus(backend: Backend, asked: &[Precision]) -> Result<Vec<Npu>, Error> {
+    let (session, mut npus) = (Npu::open_at(backend, Precision::F16)?, Vec::<Npu>::new());
+    let mut note = None;
+    for &precision in asked {
+        let npu = Npu(session.with_precision(precision)?);
+        note = note.or(npu.precision_note());
+        if npus
+            .iter()
+            .all(|other| other.precision() != npu.precision())
+        {
+            npus.push(npu);
+        }
+    }
+    warn(note.as_ref());
+    Ok(npus)
 }
 
 /// Holds programs to FP64, in every operation and form.

@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 use half::f16;
+use heterovdiff::Precision;
 use heterovdiff::host::decoder::{Backend, NpuDecoder};
 use heterovdiff::host::npu::Npu;
 use heterovdiff::host::{Arena, Executor, Region, Unwatched, Weights};
@@ -14,10 +15,14 @@ use heterovdiff_reference::{SyntheticPass, bounds, decoder, ops};
 
 use super::report::{Checklist, Outcome};
 
-pub fn check(npu: &Npu, report: &mut Checklist) {
+/// What no precision changes.
+pub fn check_elementwise(npu: &Npu, report: &mut Checklist) {
     report.run("exp2", || exp2(npu));
     report.run("cast", || cast(npu));
     report.run("dequantisation", || dequantisation(npu));
+}
+
+pub fn check_products(npu: &Npu, report: &mut Checklist) {
     report.run("block", || block(npu));
     report.run("decoder", || decode(npu));
 }
@@ -120,11 +125,11 @@ fn block(npu: &Npu) -> Result<Outcome> {
         hidden.read()?.floats(),
         &floats.forward(&inputs, &pass.hidden),
     );
-    Ok(Outcome::within(
-        "update's relative L2",
-        error,
-        bounds::BLOCK_UPDATE_NPU,
-    ))
+    let bound = match npu.precision() {
+        Precision::Int8 => bounds::BLOCK_UPDATE_GPU,
+        _ => bounds::BLOCK_UPDATE_NPU,
+    };
+    Ok(Outcome::within("update's relative L2", error, bound))
 }
 
 /// A narrow VAE on a tiny latent.

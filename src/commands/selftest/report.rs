@@ -14,6 +14,9 @@ pub struct Checklist {
     only: Vec<String>,
     #[serde(skip)]
     prints: bool,
+    /// Ends the names of the checks that are added.
+    #[serde(skip)]
+    pub suffix: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -98,6 +101,7 @@ impl Checklist {
             engines: Vec::new(),
             only,
             prints,
+            suffix: None,
         }
     }
 
@@ -127,16 +131,14 @@ impl Checklist {
     }
 
     pub fn add(&mut self, name: &str, outcome: Outcome) {
+        let name = format!("{name}{}", self.suffix.as_deref().unwrap_or_default());
         self.passed &= outcome.verdict != Verdict::Failed;
         if self.prints {
             let word = ["ok", "FAILED", "differs"][outcome.verdict as usize];
             println!("  {word:<8}{name:<44} {}", outcome.detail);
         }
         let tested = self.engines.last_mut().expect("an engine has begun");
-        tested.checks.push(Check {
-            name: name.into(),
-            outcome,
-        });
+        tested.checks.push(Check { name, outcome });
     }
 
     pub fn checks(&self) -> usize {

@@ -69,6 +69,7 @@ impl Config {
             "one-mapping" => self.faults |= fault::ONE_MAPPING,
             "round-before-scale" => self.faults |= fault::ROUND_BEFORE_SCALE,
             "round-before-bias" => self.faults |= fault::ROUND_BEFORE_BIAS,
+            "one-bias-set" => self.faults |= fault::ONE_BIAS_SET,
             "zero-hmx" => self.faults |= fault::ZERO_HMX,
             "die" => self.block_faults |= fault::DIE,
             "hang" => self.block_faults |= fault::HANG,

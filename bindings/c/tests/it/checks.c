@@ -72,6 +72,11 @@ static int32_t note_latent(void *user, size_t video, const float *latent, size_t
 static void check_generate(const hvd_model *model, size_t text_dim) {
     static float values[1024] = {0.5f}, poisoned[1024] = {NAN};
     hvd_pipeline *pipeline;
+    hvd_extended_pipeline_options extended = {{.size = sizeof extended}, .npu_precision = 99};
+    GIVES(HVD_INVALID, hvd_pipeline_open(model, &extended.options, &pipeline, &message));
+    extended.npu_precision = HVD_PRECISION_INT8;
+    GIVES(HVD_OK, hvd_pipeline_open(model, &extended.options, &pipeline, &message));
+    hvd_pipeline_close(pipeline);
     GIVES(HVD_OK, hvd_pipeline_open(model, NULL, &pipeline, &message));
     hvd_matrix good = {values, sizeof values, 2, text_dim, 0, HVD_F32}, prompts[2] = {good, good};
     struct seen seen = {.cancel_at = 3};

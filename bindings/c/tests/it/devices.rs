@@ -73,12 +73,18 @@ fn misuse_is_clean_under_valgrind() {
 
 #[test]
 fn programs_run_on_the_instruction_model() {
-    check(Command::new, "model layer refusals cancel self_test");
+    check(
+        Command::new,
+        "model layer refusals cancel self_test precision",
+    );
 }
 
 #[test]
 fn programs_run_on_the_cpu() {
-    check(Command::new, "cpu layer memfd refusals misuse cancel");
+    check(
+        Command::new,
+        "cpu layer memfd refusals misuse cancel precision",
+    );
 }
 
 #[test]

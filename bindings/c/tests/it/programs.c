@@ -409,6 +409,26 @@ static void check_self_test(void) {
     GIVES(HVD_NULL, hvd_device_self_test(NULL, NULL, &message));
 }
 
+static void check_precision(void) {
+    hvd_device *other;
+    int is_npu = !is("cpu");
+    CHECK(hvd_device_npu_precision(device) == (is_npu ? HVD_PRECISION_INT16 : 0));
+    OK(hvd_device_with_npu_precision(device, HVD_PRECISION_INT8, &other, &message));
+    CHECK(hvd_device_npu_precision(other) == (is_npu ? HVD_PRECISION_INT8 : 0));
+    hvd_device_close(other);
+    SAYS(HVD_INVALID, "precision", hvd_device_with_npu_precision(device, 0, &other, &message));
+
+    hvd_device_options options = {.size = sizeof options, .npu_precision = HVD_PRECISION_F16};
+    OK(hvd_device_open(name, &options, &other, &message));
+    CHECK(hvd_device_npu_precision(other) == (is_npu ? HVD_PRECISION_F16 : 0));
+    hvd_device_close(other);
+    options.npu_precision = 99;
+    SAYS(HVD_INVALID, "npu_precision", hvd_device_open(name, &options, &other, &message));
+    options.size = offsetof(hvd_device_options, npu_precision);
+    OK(hvd_device_open(name, &options, &other, &message));
+    hvd_device_close(other);
+}
+
 // For a DSP that dies in its first program.
 static void check_dying(void) {
     hvd_self_test_options options = {.size = sizeof options, .only = "RoPE"};
@@ -422,7 +442,7 @@ int main(int argc, char **argv) {
     } parts[] = {
         {"layer", check_layer},   {"memfd", check_memfd},   {"refusals", check_refusals},
         {"misuse", check_misuse}, {"cancel", check_cancel}, {"cl_mem", check_cl_mem},
-        {"self_test", check_self_test}, {"dying", check_dying},
+        {"self_test", check_self_test}, {"dying", check_dying}, {"precision", check_precision},
     };
     name = argv[1];
     OK(hvd_device_open(name, NULL, &device, &message));

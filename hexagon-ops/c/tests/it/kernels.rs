@@ -174,3 +174,38 @@ fn an_extended_npu_asks_for_dma_past_the_cache() {
         );
     }
 }
+
+#[test]
+fn integers_are_granted_only_to_a_chip_that_passes_their_known_answer() {
+    use hexagon_ops::hvx_hmx_sys::model::{IntegerFault, Settings};
+    let memory = &mut Memory::default();
+    let (npu, args, _) = gemm(memory, [HVD_F32, HVD_F32]);
+    let mut extended: ExtendedNpu = unsafe { mem::zeroed() };
+    extended.npu = npu;
+    let set =
+        |npu: &mut ExtendedNpu, code| unsafe { hvd_set_precision(npu, code, std::ptr::null_mut()) };
+    let run = |npu: &ExtendedNpu| unsafe {
+        hvd_gemm(std::ptr::from_ref(npu).cast(), &args, std::ptr::null_mut())
+    };
+    assert_eq!(set(&mut extended, HVD_PRECISION_INT8), HVD_STRUCT_SIZE);
+    extended.npu.size = size_of::<ExtendedNpu>();
+    assert_eq!(set(&mut extended, 0), HVD_INVALID);
+    assert_eq!(
+        [set(&mut extended, HVD_PRECISION_INT8), run(&extended)],
+        [HVD_OK; 2]
+    );
+    assert_ne!(extended.checked_precision, 0);
+
+    let mut settings = Settings::DEFAULT;
+    settings.integer_fault = Some(IntegerFault::ShortTiles);
+    let mut on_other_chip =
+        |code| settings.apply(|| (set(&mut extended, code), extended.checked_precision));
+    assert_eq!(on_other_chip(HVD_PRECISION_INT16), (HVD_UNAVAILABLE, 0));
+    assert_eq!(on_other_chip(HVD_PRECISION_F16), (HVD_OK, 0));
+
+    extended.checked_precision = HVD_PRECISION_INT16 as usize;
+    assert_eq!(run(&extended), HVD_INVALID);
+    // The struct before it had that field.
+    extended.npu.size -= size_of::<usize>();
+    assert_eq!(run(&extended), HVD_OK);
+}

@@ -2,7 +2,7 @@
 
 use core::ptr::NonNull;
 
-use hvx_hmx_sys::model::{self, EarlyRounding, Settings};
+use hvx_hmx_sys::model::{self, EarlyRounding, IntegerFault, Settings};
 
 type Question = Option<extern "C" fn() -> bool>;
 
@@ -15,6 +15,8 @@ unsafe extern "C" {
     #[linkage = "extern_weak"]
     safe static emulator_rounds_before_bias: Question;
     #[linkage = "extern_weak"]
+    safe static emulator_has_one_bias_set: Question;
+    #[linkage = "extern_weak"]
     safe static emulator_plants_panic: Question;
 }
 
@@ -25,6 +27,9 @@ pub(super) fn lock_hmx(vtcm: NonNull<[u8]>) {
         settings.early_rounding = Some(EarlyRounding::BeforeScale);
     } else if emulator_rounds_before_bias.is_some_and(|ask| ask()) {
         settings.early_rounding = Some(EarlyRounding::BeforeOutputBias);
+    }
+    if emulator_has_one_bias_set.is_some_and(|ask| ask()) {
+        settings.integer_fault = Some(IntegerFault::OneBiasSet);
     }
     model::set_settings(settings);
     // SAFETY: VTCM is held whenever a kernel of this request runs.

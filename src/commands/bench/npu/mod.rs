@@ -6,6 +6,7 @@ mod rates;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use heterovdiff::Precision;
 use heterovdiff::host::npu::{Backend, Npu, Timings};
 use heterovdiff::host::{Arena, Executor, Region, Unwatched, Weights};
 use heterovdiff_layout::message::Counters;
@@ -23,7 +24,7 @@ use crate::cli::rates::NpuRates;
 pub struct Args {
     #[command(flatten)]
     npu: NpuFlag,
-    /// Tokens of a Wan2.1 1.3B block; 7800, 20280 and 32760 have modelled times
+    /// Tokens of a Wan2.1 1.3B block; 7800, 20280 and 32760 have modelled times, in int16
     #[arg(long, default_value_t = 20_280, value_parser = clap::value_parser!(u32).range(1..=1 << 17))]
     tokens: u32,
     /// A narrow block of 70 tokens and the least probes, which an emulator runs in seconds
@@ -41,6 +42,8 @@ pub struct Args {
 struct NpuReport {
     version: u32,
     device: String,
+    /// That of the block.
+    npu_precision: String,
     /// Otherwise the measured times are an emulator's, and say nothing of a phone.
     is_hardware: bool,
     tokens: usize,
@@ -63,7 +66,7 @@ struct KernelTime {
     seconds: f64,
     /// Where the DSP has a cycle counter.
     cycles: Option<u64>,
-    /// For a V79, where the shape has been modelled.
+    /// For a V79, where the shape has been modelled. Only the default precision has.
     modelled_seconds: Option<f64>,
 }
 
@@ -90,6 +93,7 @@ pub fn run(args: Args) -> Result<()> {
         (BlockShape::WAN, tokens, modelled)
     };
     let npu = args.npu.open()?;
+    let modelled = modelled.filter(|_| npu.precision() == Precision::default());
     let is_hardware = npu.backend() == Backend::FastRpc;
     if !is_hardware && !args.small {
         eprintln!(
@@ -130,6 +134,7 @@ pub fn run(args: Args) -> Result<()> {
     let report = NpuReport {
         version: 1,
         device: npu.describe(),
+        npu_precision: npu.precision().to_string(),
         is_hardware,
         tokens,
         operations: shape.operations(Expert::Semantic, tokens, Context::MAX_ROWS),

@@ -17,6 +17,7 @@ use super::{
     evaluation::{Times, Workload},
     hetero_tensor::split_gemms,
 };
+use crate::cli::engines::warn;
 use crate::commands::demo;
 
 /// The paper's clip lengths.
@@ -55,6 +56,7 @@ impl Measured {
         };
         let mut pipeline = Pipeline::new(Arc::new(model), &options);
         let setup = pipeline.prepare(&job, &Unwatched)?;
+        warn(setup.npu_precision_note.as_ref());
         if let Some(reason) = setup.no_gpu.as_ref().or(setup.no_npu.as_ref()) {
             bail!("{reason}; --simulate needs no engine");
         }

@@ -120,6 +120,10 @@ services! {
         shows(fault::ROUND_BEFORE_BIAS)
     }
 
+    question_fn: fn emulator_has_one_bias_set() -> bool {
+        shows(fault::ONE_BIAS_SET)
+    }
+
     question_fn: fn emulator_plants_panic() -> bool {
         let is_lead = || RESOURCES.lock().hmx_owner == Some(linux::thread_id());
         shows(fault::PANIC_LEAD) && is_lead() || shows(fault::PANIC_WORKER) && !is_lead()

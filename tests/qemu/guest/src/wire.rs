@@ -86,6 +86,8 @@ pub mod fault {
     pub const ROUND_BEFORE_SCALE: u64 = 1 << 20;
     /// HMX rounds the scaled sum to FP16 before it adds the output bias.
     pub const ROUND_BEFORE_BIAS: u64 = 1 << 21;
+    /// Integer HMX has one bias set, as a V73's does.
+    pub const ONE_BIAS_SET: u64 = 1 << 22;
     /// The third thread cannot be made.
     pub const NO_THREAD: u64 = 1 << 4;
     /// The DSP's process ends inside a call.
