@@ -1,6 +1,5 @@
 //! The requests that run on the lead thread: their spans become slices, and a kernel gets those.
 
-use heterovdiff_layout::decoder::Record;
 use heterovdiff_layout::message::{
     BlockBuffers, Blocks, Decode, Kernel, KernelCall, Probe, Request, Text,
 };
@@ -128,15 +127,9 @@ fn run_decoder(
     for (bank, span) in banks.iter_mut().zip(decode.banks) {
         *bank = loans.write("bank", span)?;
     }
-    // Records that are cut short go in together, to be refused before any runs.
-    let is_whole = records.len().is_multiple_of(size_of::<Record>());
-    for step in records.chunks(if is_whole {
-        size_of::<Record>()
-    } else {
-        usize::MAX
-    }) {
+    for piece in decoder::pieces(records) {
         patience.repeat(|_| (workers.give_way)())?;
-        decoder::run(npu, step, weights, &mut banks)?;
+        decoder::run(npu, piece, weights, &mut banks)?;
     }
     Ok(())
 }

@@ -95,3 +95,16 @@ pub(super) fn copy_lanes(from: &[Pairs], to: &mut [Pairs], lanes: usize) {
         }
     }
 }
+
+/// Zeroes all but the first `lanes` pixels of a column.
+#[inline(never)]
+pub(super) fn keep_lanes(column: &mut [Pairs], lanes: usize) {
+    let first_pair = hvx::vh_vsub_vhvh(Vector::splat_h(lanes as u16), Vector::splat_w(1 << 16));
+    for tile in hot!(1024, column) {
+        let mut left = first_pair;
+        for pair in tile {
+            *pair = hvx::v_vand_qv(hvx::q_vcmp_gt_vhvh(left, Vector::zero()), *pair);
+            left = hvx::vh_vsub_vhvh(left, Vector::splat_h(2));
+        }
+    }
+}

@@ -55,7 +55,7 @@ mod stream;
 
 use hvx_hmx_sys::Tile;
 
-pub(crate) use self::column::Scaling;
+pub(crate) use self::column::{Column, Scaling};
 pub(crate) use self::epilogue::{Addend, Finish, Gated, Output};
 pub use self::linear::Linear;
 pub(crate) use self::panel::Panel;

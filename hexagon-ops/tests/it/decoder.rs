@@ -1,12 +1,16 @@
 //! The decoder's kernels, against the FP64 oracle on the same INT8 weights.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use heterovdiff_layout::decoder::{Buffer, DecodeError, Engine, EngineError, Format, Plan, Step};
+use heterovdiff_layout::decoder::{
+    Activation, Buffer, Conv, DecodeError, Engine, EngineError, Format, Frames, Input, Op, Plan,
+    Program, Step,
+};
+use heterovdiff_layout::program::Precision;
 use heterovdiff_reference::decoder::Case;
 use heterovdiff_reference::metrics::psnr;
 use hexagon_ops::{Error, Npu, decoder};
 use hvx_hmx_sys::Tile;
-use hvx_hmx_sys::count::{self, Mode};
+use hvx_hmx_sys::count::{self, Mode, Queued};
 
 use crate::cache::Behind;
 use crate::fixture::{Fixture, scale, tiles};
@@ -20,6 +24,8 @@ struct Kernels<'a, 'b> {
     weights: Vec<u32>,
     banks: Vec<Vec<Tile>>,
     bypasses: bool,
+    /// Whether each step has a call of its own, so that none is fused.
+    is_stepwise: bool,
 }
 
 impl Engine for Kernels<'_, '_> {
@@ -32,6 +38,10 @@ impl Engine for Kernels<'_, '_> {
         let records: Vec<_> = steps.iter().map(Step::to_record).collect();
         let mut banks = Vec::from_iter(self.banks.iter_mut().map(|bank| cast_slice_mut(bank)));
         let (records, weights) = (cast_slice(&records), cast_slice_mut(&mut self.weights));
+        if self.is_stepwise {
+            let run = |step| decoder::run_step(self.npu, step, weights, &mut banks);
+            return Ok(steps.iter().try_for_each(run)?);
+        }
         if !self.bypasses {
             return Ok(decoder::run(self.npu, records, weights, &mut banks)?);
         }
@@ -50,8 +60,17 @@ impl Engine for Kernels<'_, '_> {
     }
 }
 
-/// Decodes in an arena that is full of NaN.
 fn decode(fixture: Fixture, case: &Case, band_rows: usize) -> Result<Vec<f32>, DecodeError> {
+    decode_by(fixture, case, band_rows, false)
+}
+
+/// Decodes in an arena that is full of NaN.
+fn decode_by(
+    fixture: Fixture,
+    case: &Case,
+    band_rows: usize,
+    is_stepwise: bool,
+) -> Result<Vec<f32>, DecodeError> {
     let plan = case.plan(Format::HalfTiles, band_rows);
     let banks = plan.banks().iter().map(|bytes| tiles(bytes / Tile::BYTES));
     fixture.run(|npu| {
@@ -60,6 +79,7 @@ fn decode(fixture: Fixture, case: &Case, band_rows: usize) -> Result<Vec<f32>, D
             weights: case.region(),
             banks: banks.collect(),
             bypasses: fixture.bypasses,
+            is_stepwise,
         };
         case.decode(&plan, &mut kernels)
     })
@@ -77,6 +97,50 @@ fn check(fixture: Fixture, case: &Case) -> Vec<f32> {
     video
 }
 
+/// What a decode asks of HMX and DMA.
+#[derive(Debug, Default, PartialEq)]
+struct Asked {
+    half_steps: u64,
+    narrow_steps: u64,
+    wide_steps: u64,
+    bytes: u64,
+}
+
+fn counted(decode: impl FnOnce() -> Vec<f32>) -> (Vec<f32>, Asked) {
+    let (video, mut asked) = (count::record(Mode::Real, decode), Asked::default());
+    for queued in count::take().queued {
+        match queued {
+            Queued::Hmx(run) => {
+                asked.half_steps += run.steps;
+                asked.narrow_steps += run.narrow_steps;
+                asked.wide_steps += run.wide_steps;
+            }
+            Queued::Dma(bytes) => asked.bytes += bytes,
+            _ => {}
+        }
+    }
+    (video, asked)
+}
+
+/// As [`check`].
+#[track_caller]
+fn check_and_count(precision: Precision, case: &Case) -> Asked {
+    counted(|| check(Fixture::default().at(precision), case)).1
+}
+
+fn case_of(channels: usize, convs: &[Conv], shape: [usize; 3]) -> Case {
+    let ops = convs.iter().copied().map(Op::Conv).collect();
+    let program = Program::new(channels, Input::SoftClamp { limit: 1e4 }, ops, 0);
+    Case::new(program.unwrap(), shape)
+}
+
+/// One convolution after a norm and SiLU, and one that mixes its 33 outputs.
+fn normed(channels: usize, shape: [usize; 3]) -> Case {
+    let mut first = Conv::new(0, [3, 3], channels, 33);
+    first.activation = Activation::NormSilu;
+    case_of(channels, &[first, Conv::new(1, [1, 1], 33, 3)], shape)
+}
+
 #[test]
 fn matches_the_oracle_whole_and_in_bands() {
     for (seed, fixture) in (0..12).zip(Fixture::each_rounding().cycle()) {
@@ -91,17 +155,159 @@ fn matches_the_oracle_whole_and_in_bands() {
 #[test]
 fn workers_strips_and_panels_change_no_bit() {
     let case = Case::chain(&[([1, 1], 40), ([3, 3], 70), ([1, 1], 3)], [3, 2, 100]).rounded();
-    let usual = check(Fixture::default(), &case);
     let cramped = [330, 400, 520].map(|kib| Fixture::with_vtcm(kib << 10));
-    for fixture in Fixture::each_machine().step_by(3).chain(cramped) {
-        let found = decode(fixture, &case, WHOLE).unwrap();
-        assert!(found == usual, "{fixture:?}");
+    for (precision, machines) in [(Precision::Int16, 3), (Precision::F16, 0)] {
+        let usual = check(Fixture::default().at(precision), &case);
+        let machines = Fixture::each_machine().step_by(3).take(machines);
+        for fixture in machines.chain(cramped) {
+            let found = decode(fixture.at(precision), &case, WHOLE).unwrap();
+            assert!(found == usual, "{fixture:?} at {precision:?}");
+        }
+    }
+}
+
+#[test]
+fn the_fast_paths_do_less_work() {
+    // 2 frames of 5 rows of one column.
+    let case = Case::fused([2, 5, 17]).rounded();
+    let asked = check_and_count(Precision::Int16, &case);
+    // Two tiles of inputs under each tap, on 2 frames and then on 3.
+    assert_eq!(asked.wide_steps, 5 * 9 * 2 * (2 + 3));
+    assert_eq!(asked.narrow_steps, 5 * 9 * 2 * 3);
+    // The first layer, and 2x2 taps of 3 tiles for 2 columns of 10 rows, less the padding.
+    assert_eq!(asked.half_steps, 2 * (5 * 2 + (10 * 2 - 2) * 2 * 3 * 2));
+    assert_eq!(check_and_count(Precision::Int8, &case), asked);
+}
+
+#[test]
+fn in_fp16_fusing_saves_copies_and_changes_no_bit() {
+    let fixture = Fixture::default().at(Precision::F16);
+    for case in [Case::fused([2, 3, 17]), Case::random(2), Case::random(3)] {
+        let [(fused, less), (stepwise, more)] = [false, true]
+            .map(|is_stepwise| counted(|| decode_by(fixture, &case, 4, is_stepwise).unwrap()));
+        assert!(fused == stepwise && less.bytes < more.bytes);
+        assert_eq!([less.half_steps, less.wide_steps], [more.half_steps, 0]);
+    }
+}
+
+#[test]
+fn a_folded_upsampling_has_the_same_bits_for_any_bands_and_vtcm() {
+    // Columns that double, then some that do not, then the widest that do.
+    for (width, activation) in [
+        (49, Activation::None),
+        (40, Activation::Norm),
+        (64, Activation::NormSilu),
+    ] {
+        let grow = Conv {
+            activation,
+            upsample: true,
+            frames: Frames::Doubled,
+            relu: true,
+            ..Conv::new(1, [1, 3], 8, 33)
+        };
+        let convs = [
+            Conv::new(0, [1, 1], 8, 8),
+            grow,
+            Conv::new(2, [1, 1], 33, 3),
+        ];
+        let case = case_of(8, &convs, [1, 5, width]).rounded();
+        let (whole, asked) = counted(|| check(Fixture::default(), &case));
+        // Unfolded, the kernel rows that are on the picture would take so many.
+        assert!(asked.half_steps < 2 * (10 * 3 - 2) * 3 * 2 * (2 * width as u64).div_ceil(32));
+        assert!(decode(Fixture::with_vtcm(100 << 10), &case, WHOLE).unwrap() == whole);
+        for band_rows in [1, 3] {
+            let seams = psnr(
+                &decode(Fixture::default(), &case, band_rows).unwrap(),
+                &whole,
+            );
+            assert!(seams >= 100.0, "{width} wide in {band_rows}: {seams} dB");
+        }
+    }
+}
+
+#[test]
+fn integer_convolutions_have_the_same_bits_for_any_bands() {
+    let mut ops = [
+        Conv::new(0, [1, 1], 4, 4),
+        Conv::new(1, [1, 1], 4, 20),
+        Conv::new(2, [2, 3], 20, 40),
+        Conv::new(3, [1, 1], 40, 3),
+    ];
+    (ops[1].upsample, ops[2].activation, ops[2].relu) = (true, Activation::NormSilu, true);
+    let case = case_of(4, &ops, [2, 11, 18]).rounded();
+    let (whole, asked) = counted(|| check(Fixture::default(), &case));
+    assert!(asked.wide_steps > 0);
+    for band_rows in [1, 9] {
+        let seams = psnr(
+            &decode(Fixture::default(), &case, band_rows).unwrap(),
+            &whole,
+        );
+        assert!(seams >= 100.0, "in {band_rows}: {seams} dB");
+    }
+}
+
+#[test]
+fn the_largest_operands_and_sums_stay_in_range() {
+    // Just under the most that a range of 32 holds.
+    const GAIN: f32 = 1.318;
+    let mut case = normed(512, [3, 3, 3]);
+    case.weights[0].gain.fill(GAIN);
+    // Every weight is 127 or -127, so a pixel of equal channels is aligned with them all.
+    for (output, weights) in case.weights[0].matrix.chunks_mut(27 * 512).enumerate() {
+        weights.fill([1.0, 1.0, -1.0][output % 3] / (27.0 * 512.0));
+    }
+    let mut lone = case.clone();
+    case.latent.fill(2.0);
+    assert!(check_and_count(Precision::Int16, &case.rounded()).wide_steps > 0);
+    // All of each pixel's energy is in its first channel.
+    lone.latent[27..].fill(0.0);
+    scale(&mut lone.weights[0].matrix, 30.0);
+    assert!(check_and_count(Precision::Int16, &lone.rounded()).wide_steps > 0);
+}
+
+#[test]
+fn a_gain_that_would_leave_few_bits_stays_in_fp16() {
+    let is_integer = |first: f32, others: f32| {
+        let mut case = normed(96, [1, 2, 20]);
+        scale(&mut case.weights[0].gain, others);
+        case.weights[0].gain[0] = first;
+        scale(&mut case.weights[0].matrix, 1.0 / others);
+        scale(
+            &mut case.weights[1].matrix,
+            (others / first).abs().clamp(0.2, 1.0),
+        );
+        check_and_count(Precision::Int16, &case.rounded()).wide_steps > 0
+    };
+    assert!(is_integer(-6.0, 1.0) && is_integer(1000.0, 1000.0) && is_integer(0.1, 0.1));
+    assert!(!is_integer(50.0, 1.0) && !is_integer(0.01, 0.01));
+}
+
+#[test]
+fn an_integer_convolution_takes_large_biases_and_refuses_what_fp16_does() {
+    let mut case = normed(8, [1, 2, 5]);
+    scale(&mut case.weights[0].bias, 5e4);
+    scale(&mut case.weights[1].matrix, 2e-5);
+    assert!(check_and_count(Precision::Int16, &case.rounded()).wide_steps > 0);
+    let plant: [fn(&mut Case); 3] = [
+        |case| scale(&mut case.weights[0].matrix, 1e6),
+        |case| case.weights[0].bias[32] = 7e4,
+        |case| case.weights[0].matrix[0] = 1e30,
+    ];
+    for plant in plant {
+        let mut case = normed(8, [1, 2, 5]);
+        plant(&mut case);
+        let [integer, half] = [Precision::Int16, Precision::F16].map(|precision| {
+            let outcome = decode(Fixture::default().at(precision), &case, WHOLE);
+            outcome.unwrap_err().to_string()
+        });
+        assert_eq!(integer, half);
     }
 }
 
 #[test]
 fn bypassing_a_cache_that_holds_only_nan_changes_no_bit() {
-    for case in (0..6).map(|seed| Case::random(seed).rounded()) {
+    let cases = (0..5).map(Case::random).chain([Case::fused([2, 3, 17])]);
+    for case in cases {
         let decode = |fixture| decode(fixture, &case, WHOLE).unwrap();
         assert!(decode(Fixture::bypassing()) == decode(Fixture::default()));
     }
@@ -128,6 +334,9 @@ fn the_documented_widths_fit_vtcm() {
                 let run = || decoder::run_step(npu, step, cast_slice(&weights), banks);
                 count::record(Mode::Dry, run).unwrap();
             }
+            let records = Vec::from_iter(plan.steps().map(Step::to_record));
+            let run = || decoder::run(npu, cast_slice(&records), cast_slice(&weights), banks);
+            count::record(Mode::Dry, run).unwrap();
         });
     }
 }

@@ -89,6 +89,28 @@ impl Case {
         Self::new(program.expect("sizes that run"), shape)
     }
 
+    /// The least that takes the NPU's fast paths: integer convolutions of two and of three tiles of
+    /// outputs, and an upsampling that is folded along both axes if the width is from 17 to 32.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn fused(shape: [usize; 3]) -> Self {
+        let mut ops = [
+            Conv::new(0, [1, 1], 5, 33),
+            Conv::new(1, [1, 3], 33, 33),
+            Conv::new(2, [2, 3], 33, 65),
+            Conv::new(3, [1, 3], 65, 3),
+        ];
+        (ops[1].activation, ops[1].residual) = (Activation::NormSilu, Some(1));
+        (ops[2].activation, ops[3].upsample) = (Activation::NormSilu, true);
+        let program = Program::new(
+            5,
+            Input::SoftClamp { limit: 3.0 },
+            ops.map(Op::Conv).into(),
+            0,
+        );
+        Self::new(program.expect("the sizes chain"), shape)
+    }
+
     /// A short program that mixes every option of a convolution, and sizes around a tile's.
     #[must_use]
     pub fn random(seed: u64) -> Self {

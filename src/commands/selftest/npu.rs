@@ -132,17 +132,20 @@ fn block(npu: &Npu) -> Result<Outcome> {
     Ok(Outcome::within("update's relative L2", error, bound))
 }
 
-/// A narrow VAE on a tiny latent.
+/// A narrow VAE on a tiny latent, and a few layers that are wide enough for integer HMX.
 fn decode(npu: &Npu) -> Result<Outcome> {
-    let case = decoder::Case::new(decoder::Case::wan_program(4), [1, 1, 2]);
-    let (allocator, plan) = (npu.allocator(), case.plan(Format::HalfTiles, usize::MAX));
-    let weights = Region::new(&*allocator, "decoder", case.program.weights_len())?;
-    case.store(&mut weights.write()?)?;
-    let video = case.decode(
-        &plan,
-        &mut *NpuDecoder::new(npu, Arena::new(allocator)).open(&weights, &plan)?,
-    )?;
-    let (found, least) = (psnr(&video, &case.expected()), bounds::DECODER_NPU_DB);
+    let vae = decoder::Case::new(decoder::Case::wan_program(4), [1, 1, 2]);
+    let (mut found, least) = (f64::INFINITY, bounds::DECODER_NPU_DB);
+    for case in [vae, decoder::Case::fused([2, 2, 17]).rounded()] {
+        let (allocator, plan) = (npu.allocator(), case.plan(Format::HalfTiles, usize::MAX));
+        let weights = Region::new(&*allocator, "decoder", case.program.weights_len())?;
+        case.store(&mut weights.write()?)?;
+        let video = case.decode(
+            &plan,
+            &mut *NpuDecoder::new(npu, Arena::new(allocator)).open(&weights, &plan)?,
+        )?;
+        found = found.min(psnr(&video, &case.expected()));
+    }
     Ok(Outcome::measured(
         found >= least,
         found,

@@ -27,13 +27,15 @@ impl Memory {
         }
     }
 
-    pub fn run(&mut self, npu: &mut Npu<'_>, step: &Step) -> Result<(), Error> {
+    pub fn run(&mut self, npu: &mut Npu<'_>, steps: &[Step]) -> Result<(), Error> {
         let aligned = self.banks.iter_mut().map(|bank| {
             let padding = bank.as_ptr().align_offset(Tile::BYTES);
             &mut bank[padding..]
         });
         let weights = bytemuck::cast_slice(&self.weights);
-        decoder::run_step(npu, step, weights, &mut aligned.collect::<Vec<_>>())
+        let records = Vec::from_iter(steps.iter().map(Step::to_record));
+        let banks = &mut aligned.collect::<Vec<_>>();
+        decoder::run(npu, bytemuck::cast_slice(&records), weights, banks)
     }
 }
 
@@ -42,10 +44,20 @@ pub fn program(base_dim: usize) -> anyhow::Result<Program> {
     Ok(program)
 }
 
-/// What tells two steps of a program apart, other than where their buffers lie.
-pub type Kind = (usize, usize, usize, String);
+/// The steps of `plan`, with those that run as one kernel together.
+pub fn pieces(plan: &Plan) -> Vec<Vec<Step>> {
+    let steps = Vec::from_iter(plan.steps().copied());
+    steps.chunk_by(Step::feeds).map(Vec::from).collect()
+}
 
-pub fn kind(step: &Step) -> Kind {
+/// What tells two pieces of a plan apart, other than where their buffers lie.
+pub type Kind = Vec<(usize, usize, usize, String)>;
+
+pub fn kind(steps: &[Step]) -> Kind {
+    steps.iter().map(traits).collect()
+}
+
+fn traits(step: &Step) -> (usize, usize, usize, String) {
     let work = match step.work {
         Work::Prepare(work) => format!("prepare {}", work.odd_start),
         Work::Convolve(work) => {
@@ -73,10 +85,10 @@ impl Decoder {
         let mut memory = Memory::new(&program, &plan);
         let mut uses: HashMap<Kind, u64> = HashMap::new();
         counted(Mode::Dry, Precision::default(), meter, |npu| {
-            for step in plan.steps() {
-                let kind = kind(step);
+            for piece in pieces(&plan) {
+                let kind = kind(&piece);
                 if !self.known.contains_key(&kind) {
-                    memory.run(npu, step)?;
+                    memory.run(npu, &piece)?;
                     self.known.insert(kind.clone(), meter.take());
                 }
                 *uses.entry(kind).or_default() += 1;

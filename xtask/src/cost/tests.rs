@@ -74,29 +74,30 @@ fn a_dry_program_counts_what_a_real_one_does() {
 
 #[test]
 fn a_dry_decode_counts_what_a_real_one_does() {
-    let program = decode::program(8).unwrap();
-    let plan = Plan::new(&program, [2, 2, 3], Format::HalfTiles).unwrap();
+    // The narrowest that has integer convolutions.
+    let program = decode::program(9).unwrap();
+    let plan = Plan::new(&program, [2, 1, 3], Format::HalfTiles).unwrap();
     let mut memory = decode::Memory::new(&program, &plan);
     assert_dry_equals_real(Precision::default(), |npu| {
-        plan.steps().try_for_each(|step| memory.run(npu, step))
+        memory.run(npu, &decode::pieces(&plan).concat())
     });
 }
 
 #[test]
 fn decoder_steps_of_one_kind_count_the_same() {
-    let program = decode::program(8).unwrap();
+    let program = decode::program(9).unwrap();
     let plan = Plan::with_band_rows(&program, [4, 6, 3], Format::HalfTiles, 10).unwrap();
     let mut memory = decode::Memory::new(&program, &plan);
-    let (log, mut known) = (Log::default(), HashMap::new());
+    let (log, mut known, pieces) = (Log::default(), HashMap::new(), decode::pieces(&plan));
     workloads::counted(Mode::Dry, Precision::default(), &log, |npu| {
-        plan.steps().try_for_each(|step| {
-            memory.run(npu, step)?;
+        pieces.iter().try_for_each(|piece| {
+            memory.run(npu, piece)?;
             let counts = log.0.take();
-            let first = known.entry(decode::kind(step)).or_insert(counts.clone());
+            let first = known.entry(decode::kind(piece)).or_insert(counts.clone());
             assert_eq!(*first, counts);
             Ok::<_, Error>(())
         })
     })
     .unwrap();
-    assert!(plan.bands() > 1 && known.len() < plan.steps().count());
+    assert!(plan.bands() > 1 && known.len() < pieces.len());
 }

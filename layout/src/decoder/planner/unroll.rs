@@ -404,12 +404,13 @@ impl<'s, 'a> Pass<'s, 'a> {
 
     /// Finds room for the next frame of `value`.
     fn create(&mut self, value: usize) -> Buffer {
-        let owned = value < self.ops.end || self.is_last_pass();
-        let buffer = if owned {
-            let len = self.unroller.room(value, self.rows[value].len());
-            self.unroller.arena.take(len)
+        let len = self.unroller.room(value, self.rows[value].len());
+        let (buffer, owned) = if value == self.ops.end && !self.is_last_pass() {
+            (self.kept[self.frames_seen[value]], false)
+        } else if let Some(slot) = self.idle_slot(value, len) {
+            (Buffer { len, ..slot }, false)
         } else {
-            self.kept[self.frames_seen[value]]
+            (self.unroller.arena.take(len), true)
         };
         self.live[value] = Live {
             buffer,
@@ -417,6 +418,27 @@ impl<'s, 'a> Pass<'s, 'a> {
             owned,
         };
         buffer
+    }
+
+    /// A spare slot of a cache at a larger size, if `value` is upsampled before any such cache needs
+    /// it. That keeps the value out of the NPU's peak, where it lives beside its operand and target.
+    fn idle_slot(&self, value: usize, len: usize) -> Option<Buffer> {
+        let program = self.unroller.program;
+        let Op::Conv(reader) = program.ops()[..self.ops.end].get(value)? else {
+            return None;
+        };
+        let is_read_once =
+            reader.upsample && reader.kernel.time == 1 && reader.frames == Frames::Same;
+        if !is_read_once || self.unroller.format != Format::HalfTiles {
+            return None;
+        }
+        let is_later = |pool: &&Pool| pool.class[2] > program.values[value].doublings;
+        let mut spare = self
+            .pools
+            .iter()
+            .filter(is_later)
+            .flat_map(|pool| &pool.free);
+        spare.find(|slot| slot.len >= len).copied()
     }
 
     fn view(&self, value: usize, rows: &Range<usize>) -> Buffer {
