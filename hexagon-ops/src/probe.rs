@@ -12,7 +12,7 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use heterovdiff_layout::message::RateProbe;
-use hvx_hmx_sys::{Bias, Tile, Vector, hot, hvx, prefetch};
+use hvx_hmx_sys::{Bias, Convert, NarrowTile, Tile, Vector, Weights, WideTile, hot, hvx, prefetch};
 
 use crate::arena::Arena;
 use crate::exp2::exp2_row;
@@ -47,6 +47,9 @@ const SHARED_BYTES: usize = 32 * UNIT_BYTES;
 
 /// Each element of HMX's operands, so that a deep product adds 1.
 const ELEMENT: f32 = 1.0 / 32.0;
+/// Those bytes are 0 and 40 in turn, so a deep integer product adds `512 x 40 x 40 = 25 x 2^15` to
+/// each halfword's sum. The exponent 1 leaves this of it.
+const INTEGER_SUM: u32 = 25;
 /// Each value of a row.
 const EXPONENT: f32 = 3.0;
 
@@ -138,6 +141,8 @@ impl Trial {
         };
         match self.probe {
             RateProbe::Steps => on_hmx(HmxWork::Deep(size)),
+            RateProbe::NarrowSteps => on_hmx(HmxWork::Narrow(size)),
+            RateProbe::WideSteps => on_hmx(HmxWork::Wide(size)),
             RateProbe::Stores => on_hmx(HmxWork::Runs(size)),
             RateProbe::Biases => on_hmx(HmxWork::BiasedRuns(size)),
             RateProbe::LongRows => on_hvx(HvxWork::Exp2(LONG_ROW), all),
@@ -190,6 +195,10 @@ struct Phase {
 enum HmxWork {
     /// This many deep products, into one store.
     Deep(usize),
+    /// The same in integers.
+    Narrow(usize),
+    /// The same, into two stores.
+    Wide(usize),
     /// This many runs of short products.
     Runs(usize),
     /// As `Runs`, each after a bias load.
@@ -217,19 +226,24 @@ struct Products<'a> {
     work: HmxWork,
     operands: &'a [Tile],
     results: &'a mut [Tile],
-    /// With scales of 1 and 2.
+    /// With scales of 1 and 2, and for integers.
     biases: &'a [Bias],
 }
 
 impl<'a> Products<'a> {
     fn new(threads: &Threads<'_>, vtcm: &mut Arena<'a>, work: HmxWork) -> Result<Self, Error> {
         let operands = vtcm.take::<Tile>(DEEP + RUN * SHORT)?;
-        let (results, biases) = (vtcm.take::<Tile>(RUN)?, vtcm.take::<Bias>(2)?);
+        let (results, biases) = (vtcm.take::<Tile>(RUN)?, vtcm.take::<Bias>(3)?);
         Ramp::halves(ELEMENT).fill(threads, cast_slice_mut(operands));
         Ramp::ZERO.fill(threads, cast_slice_mut(results));
         Ramp::ZERO.fill(threads, cast_slice_mut(biases));
-        for (bias, scale) in zip(&mut *biases, [f16::ONE, f16::from_f32_const(2.0)]) {
-            Ramp::words(scale.to_bits().into()).fill(threads, core::slice::from_mut(&mut bias.low));
+        let scales = [
+            f16::ONE.to_bits(),
+            f16::from_f32_const(2.0).to_bits(),
+            1 << 10,
+        ];
+        for (bias, scale) in zip(&mut *biases, scales) {
+            Ramp::words(scale.into()).fill(threads, core::slice::from_mut(&mut bias.low));
         }
         Ok(Self {
             work,
@@ -242,7 +256,9 @@ impl<'a> Products<'a> {
     fn issue(&mut self, lead: &mut Lead<'_, '_>) {
         let (weights, activations) = self.operands.split_at(DEEP);
         match self.work {
-            HmxWork::Deep(0) => {}
+            HmxWork::Deep(0) | HmxWork::Narrow(0) | HmxWork::Wide(0) => {}
+            HmxWork::Narrow(products) => self.integers::<NarrowTile>(lead, products),
+            HmxWork::Wide(products) => self.integers::<WideTile>(lead, products),
             HmxWork::Deep(products) => {
                 lead.bias(&self.biases[0]);
                 for _ in 0..products {
@@ -265,14 +281,28 @@ impl<'a> Products<'a> {
         }
     }
 
+    fn integers<W: Weights>(&mut self, lead: &mut Lead<'_, '_>, products: usize) {
+        let (weights, activations) = self.operands.split_at(DEEP);
+        lead.integer_bias(0, &self.biases[2]);
+        for _ in 0..products {
+            lead.accumulate_integers::<W>(&activations[..DEEP], &cast_slice(weights)[..DEEP]);
+        }
+        for result in &mut self.results[..W::ACCUMULATORS] {
+            lead.store_integers(Convert::WrappedHalfwords { keep: false }, result);
+        }
+    }
+
     fn check(&self, threads: &Threads<'_>) -> bool {
         const SUM: f32 = SHORT as f32 / DEEP as f32;
-        let (tiles, value) = match self.work {
-            HmxWork::Deep(products) => (1, products as f32),
-            HmxWork::Runs(_) => (RUN, SUM),
-            HmxWork::BiasedRuns(_) => (RUN, 2.0 * SUM),
+        let integers = |products| Ramp::words(products as u32 * INTEGER_SUM * 0x1_0001);
+        let (tiles, expected) = match self.work {
+            HmxWork::Deep(products) => (1, Ramp::halves(products as f32)),
+            HmxWork::Narrow(products) => (1, integers(products)),
+            HmxWork::Wide(products) => (2, integers(products)),
+            HmxWork::Runs(_) => (RUN, Ramp::halves(SUM)),
+            HmxWork::BiasedRuns(_) => (RUN, Ramp::halves(2.0 * SUM)),
         };
-        Ramp::halves(value).is_in(threads, cast_slice(&self.results[..tiles]))
+        expected.is_in(threads, cast_slice(&self.results[..tiles]))
     }
 }
 

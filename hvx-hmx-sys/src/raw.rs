@@ -1,5 +1,7 @@
 //! The instruction model on raw registers and addresses, to run a silicon build's own instructions.
 
+#[cfg(not(target_arch = "hexagon"))]
+pub use crate::model::channel_major::*;
 use crate::model::qfloat::{Qf16, Qf32, Qf32Pair};
 pub use crate::model::units::note_clean;
 pub use crate::units::*;

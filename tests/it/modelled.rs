@@ -170,6 +170,21 @@ fn a_rate_that_was_not_measured_is_named() {
 }
 
 #[test]
+fn a_report_from_before_the_integer_probes_is_read() {
+    let (folder, mut report) = (Folder::new(), npu_report("central"));
+    let npu = |report: &Value| {
+        let plan = plan_with(&folder, &[report]).arg("--json").prints_json();
+        plan["rates"]["npu"].clone()
+    };
+    let whole = npu(&report);
+    let rates = report["rates"].as_object_mut().unwrap();
+    rates.retain(|name, _| !name.contains("narrow") && !name.contains("wide"));
+    assert_eq!(npu(&report), whole);
+    let names = "as published: `hmx_narrow_step_cycles`, `hmx_wide_step_cycles`\n";
+    plan_with(&folder, &[&report]).prints(&[names]);
+}
+
+#[test]
 fn a_bad_report_is_refused() {
     let folder = Folder::new();
     for (pointer, value, words) in [

@@ -25,13 +25,13 @@ pub(super) const BYTES: Words = |samples, _| {
     ]
 };
 
-/// The same for halfwords, whose input bias brings them to the middle of their range.
+/// Any significand, with an input bias that makes most halfwords wrap, up to four times.
 pub(super) const HALFWORDS: Words = |samples, _| {
-    let (word, bias) = (samples.word(), samples.word() >> 16);
+    let (word, bias) = (samples.word(), samples.word().cast_signed());
     let exponent = 11 + word % 3;
     [
         word & 0x8040_03FF | exponent << 10,
-        (1 << (30 - exponent)) + bias,
+        (bias >> (exponent - 2)).cast_unsigned(),
     ]
 };
 
@@ -44,59 +44,59 @@ pub(super) const FINE: Words = |samples, _| {
     ]
 };
 
-/// Multiplies seeded operands, of which no two bytes need be equal, and stores by each of `converts`.
+/// Multiplies seeded bytes, which serve as both operands, and stores by each of `converts`.
 pub(super) fn agrees<W: Weights>(
     samples: &mut Samples,
     vtcm: &mut [Tile],
     words: Words,
     converts: &[Convert],
 ) -> bool {
-    let [result, slot, operands @ ..] = vtcm else {
+    let [slot, tiles @ ..] = vtcm else {
         return false;
     };
-    let (activations, weights) = operands[..2 * DEPTH].split_at_mut(DEPTH);
-    let weights = &mut cast_slice_mut::<_, W>(weights)[..DEPTH];
+    let (operands, results) = tiles.split_at_mut(DEPTH);
+    for vector in cast_slice_mut(operands).chunks_mut(1) {
+        move_vectors(&[samples.vector()], vector);
+    }
+    let weights = &cast_slice::<_, W>(operands)[..DEPTH];
     let slots = &mut cast_mut::<Tile, [Bias; 8]>(slot)[..SETS];
     let mut biases = [Bias::default(); SETS];
     for (set, bias) in biases.iter_mut().enumerate() {
         draw_bias(samples, bias, set, words, converts[0]);
     }
     move_vectors(cast_slice(&biases), cast_slice_mut(slots));
-    for operands in [cast_slice_mut(activations), cast_slice_mut(weights)] {
-        for vector in operands.chunks_mut(1) {
-            move_vectors(&[samples.vector()], vector);
-        }
-    }
 
     let mut hmx = Hmx::new();
     for (set, slot) in (0..).zip(&*slots) {
         hmx.integer_bias(set, slot);
     }
-    hmx.accumulate_integers(activations, weights);
-    let (mut sums, mut is_right): (Sums, _) = (bytemuck::zeroed(), true);
-    let each = converts.split_inclusive(|convert| !convert.keeps());
-    for (accumulator, converts) in each.enumerate() {
-        let weights = cast_slice::<_, NarrowTile>(weights)[accumulator..].iter();
-        sum(
-            activations.iter().zip(weights.step_by(W::ACCUMULATORS)),
-            &mut sums,
-        );
-        for &convert in converts {
+    // The second sum shows what the first one leaves behind.
+    for depth in [1, DEPTH] {
+        hmx.accumulate_integers(&operands[..depth], &weights[..depth]);
+        for ((&convert, result), slot) in converts.iter().zip(&mut *results).zip(&*slots) {
             // These read only set 0, which kernels load again in the middle of a sum.
             if matches!(
                 convert,
                 Convert::WrappedHalfwords { .. } | Convert::Halfwords
             ) {
-                biases.rotate_left(1);
-                move_vectors(cast_slice(&biases[..1]), cast_slice_mut(&mut slots[..1]));
-                hmx.integer_bias(0, &slots[0]);
+                hmx.integer_bias(0, slot);
             }
             hmx.store_integers(convert, result);
-            hmx.wait();
-            is_right &= is_converted(result, &sums, &biases, convert);
         }
     }
-    is_right
+    hmx.wait();
+
+    let (mut sums, mut stored) = (bytemuck::zeroed(), results.iter().enumerate());
+    let each = converts.split_inclusive(|convert| !convert.keeps());
+    each.enumerate().all(|(accumulator, converts)| {
+        let weights = cast_slice::<_, NarrowTile>(weights)[accumulator..].iter();
+        sum(
+            operands.iter().zip(weights.step_by(W::ACCUMULATORS)),
+            &mut sums,
+        );
+        let mut stores = converts.iter().zip(&mut stored);
+        stores.all(|(&convert, (at, result))| is_converted(result, &sums, &biases, at, convert))
+    })
 }
 
 fn draw_bias(samples: &mut Samples, bias: &mut Bias, set: usize, words: Words, first: Convert) {
@@ -121,7 +121,13 @@ fn sum<'a>(steps: impl Iterator<Item = (&'a Tile, &'a NarrowTile)>, sums: &mut S
 }
 
 #[inline(never)]
-fn is_converted(result: &Tile, sums: &Sums, biases: &[Bias; SETS], convert: Convert) -> bool {
+fn is_converted(
+    result: &Tile,
+    sums: &Sums,
+    biases: &[Bias; SETS],
+    at: usize,
+    convert: Convert,
+) -> bool {
     let [mut expected, mut found] = [[Vector::zero(); 16]; 2];
     let wraps = matches!(
         convert,
@@ -136,7 +142,7 @@ fn is_converted(result: &Tile, sums: &Sums, biases: &[Bias; SETS], convert: Conv
             );
         }
         Convert::WrappedHalfwords { .. } | Convert::Halfwords => {
-            integer::to_halfwords(sums, &Scaling::halfwords(&biases[0], wraps), &mut expected);
+            integer::to_halfwords(sums, &Scaling::halfwords(&biases[at], wraps), &mut expected);
         }
         Convert::FineHalfwords { set } => {
             let [even, odd] = [set, set + 1].map(|set| Scaling::fine(&biases[set as usize]));

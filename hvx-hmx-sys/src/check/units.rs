@@ -107,6 +107,11 @@ pub const BEHAVIOURS: &[Behaviour] = &[
         ];
         integer::agrees::<WideTile>(samples, vtcm, integer::HALFWORDS, &converts)
     }),
+    Behaviour::integer("HMX product after a narrow integer one", |samples, vtcm| {
+        let converts = [Convert::WrappedHalfwords { keep: false }];
+        integer::agrees::<NarrowTile>(samples, vtcm, integer::HALFWORDS, &converts)
+            && product(samples, vtcm, [small, small])
+    }),
     Behaviour::integer("integer HMX fine halfwords", |samples, vtcm| {
         let converts = [0, 2].map(|set| Convert::FineHalfwords { set });
         integer::agrees::<WideTile>(samples, vtcm, integer::FINE, &converts)

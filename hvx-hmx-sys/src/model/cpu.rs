@@ -9,6 +9,12 @@ pub(crate) fn has_avx2() -> bool {
     *FOUND
 }
 
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn has_vnni() -> bool {
+    std::is_x86_feature_detected!("avx512bw") && std::is_x86_feature_detected!("avx512vnni")
+}
+
 /// Calls an `#[inline(always)]` function, compiled for AVX2 if this CPU has it.
 macro_rules! fastest {
     ($function:path, ($($arg:ident: $type:ty),*) -> $out:ty) => {

@@ -18,6 +18,11 @@ pub(crate) type Sums = [[i32; 32]; 64];
 type Inputs = [i16; 2];
 
 pub(crate) fn accumulate(sums: &mut Sums, activation: &Tile, weight: &NarrowTile) {
+    #[cfg(target_arch = "x86_64")]
+    if super::cpu::has_vnni() {
+        // SAFETY: the CPU has these features.
+        return unsafe { step_by_vnni(sums, activation, weight) };
+    }
     fastest!(step, (sums: &mut Sums, activation: &Tile, weight: &NarrowTile) -> ());
 }
 
@@ -77,6 +82,40 @@ fn two_rows(rows: &mut [[i32; 32]; 2], inputs: &[[u32; 16]; 2], weights: &[[u32;
                 let weight = bytemuck::cast::<u32, Inputs>(weight).map(i32::from);
                 *sum = sum.wrapping_add(input[0] * weight[0] + input[1] * weight[1]);
             }
+        }
+    }
+}
+
+/// x86 has an instruction for these very weights. It needs four inputs of one row side by side.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512bw,avx512vnni")]
+fn step_by_vnni(sums: &mut Sums, activation: &Tile, weight: &NarrowTile) {
+    use core::arch::x86_64::{
+        __m512i, _mm512_dpbusd_epi32, _mm512_set1_epi32, _mm512_shuffle_epi8,
+    };
+    use core::mem::transmute;
+    let transpose: [u8; 64] = from_fn(|at| (at % 4 * 4 + at / 4 % 4) as u8);
+    // SAFETY: each `transmute` is between plain data of one size.
+    unsafe {
+        let weights: [[__m512i; 2]; 8] = transmute(*weight);
+        let mut inputs: [__m512i; 32] = transmute(*activation);
+        let transpose: __m512i = transmute(transpose);
+        for four in &mut inputs {
+            *four = _mm512_shuffle_epi8(*four, transpose);
+        }
+        let inputs: [[[i32; 4]; 8]; 16] = transmute(inputs);
+        // From memory, a broadcast is free.
+        let inputs = core::hint::black_box(&inputs);
+        for (rows, inputs) in sums.as_chunks_mut::<4>().0.iter_mut().zip(inputs) {
+            let mut sums: [[__m512i; 2]; 4] = transmute(*rows);
+            for (inputs, weights) in inputs.iter().zip(&weights) {
+                for (sums, &input) in sums.iter_mut().zip(inputs) {
+                    for (sum, &weight) in sums.iter_mut().zip(weights) {
+                        *sum = _mm512_dpbusd_epi32(*sum, _mm512_set1_epi32(input), weight);
+                    }
+                }
+            }
+            *rows = transmute::<[[__m512i; 2]; 4], [[i32; 32]; 4]>(sums);
         }
     }
 }
@@ -234,4 +273,16 @@ pub(crate) fn to_odd_halfwords(sums: &Sums, scaling: &Scaling, out: &mut [Vector
     for (odd, even) in out.iter_mut().zip(&even) {
         *odd = build(|column| at::<u32>([even, odd][column % 2], column));
     }
+}
+
+/// The other tests reach only the form that this CPU is best at.
+#[test]
+fn every_form_of_a_step_agrees() {
+    let noise = |at: usize| ((at * at * 0x9E37 + at * 0x79B9) >> 7) as u8;
+    let activation = bytemuck::cast(from_fn::<u8, 2048, _>(noise));
+    let weight = bytemuck::cast(from_fn::<u8, 1024, _>(|at| noise(at + 999)));
+    let [mut best, mut other] = [[[i32::MAX; 32]; 64]; 2];
+    accumulate(&mut best, &activation, &weight);
+    step(&mut other, &activation, &weight);
+    assert_eq!(best, other);
 }

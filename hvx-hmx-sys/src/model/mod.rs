@@ -10,6 +10,8 @@
 mod bypass;
 #[cfg(not(target_arch = "hexagon"))]
 mod cache;
+#[cfg(not(target_arch = "hexagon"))]
+pub(crate) mod channel_major;
 pub(crate) mod cpu;
 mod dma;
 pub(crate) mod fp16;

@@ -298,7 +298,6 @@ fn bytes_are_a_v79_s() {
     }
     for (sum, found) in bytes(0xB9C0_3E18, near_128) {
         let t = sum << 15 >> 19 | i64::from(sum << 15 >> 20 != 0);
-        let t = if sum << 15 >> 20 == 0 { 0 } else { t };
         let scaled = (t * 0xC31 + ((16 * 115 + 8) << 12)) >> 16;
         assert_eq!(found, scaled.clamp(0, 255));
     }

@@ -7,6 +7,8 @@ mod dma;
 mod hmx;
 mod hvx;
 mod integer;
+mod integer_rules;
+mod vectors;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -40,11 +40,15 @@ pub enum RateProbe {
     BypassingWrites,
     /// Bytes of ordinary memory that one thread prefetches and loads.
     PlainLoads,
+    /// A deep integer product of 32 columns, with no store.
+    NarrowSteps,
+    /// The same with 64 columns.
+    WideSteps,
 }
 
 impl RateProbe {
     /// Every probe, in the order of their numbers.
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 18] = [
         Self::Steps,
         Self::Stores,
         Self::Biases,
@@ -61,6 +65,8 @@ impl RateProbe {
         Self::BypassingReads,
         Self::BypassingWrites,
         Self::PlainLoads,
+        Self::NarrowSteps,
+        Self::WideSteps,
     ];
 }
 

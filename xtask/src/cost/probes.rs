@@ -20,7 +20,7 @@ use super::recording::Recording;
 use crate::disassembly::Library;
 use crate::dsp::{self, Arch};
 
-static TRIALS: LazyLock<Vec<Trial>> = LazyLock::new(|| derive::trials(THREADS, false));
+static TRIALS: LazyLock<Vec<Trial>> = LazyLock::new(|| derive::trials(THREADS, false, true));
 
 /// The timed part of each trial of one sample, in the least VTCM that a session may have.
 static RECORDINGS: LazyLock<Vec<Recording>> = LazyLock::new(|| {
@@ -113,7 +113,7 @@ fn the_probes_give_back_a_chip_s_rates() {
 fn a_phone_s_trials_are_valid_requests_and_give_right_results() {
     let mut vtcm = Vtcm::new(4 << 20);
     // A V81 has eight threads.
-    for trial in &derive::trials(8, false)[..2 * RateProbe::ALL.len()] {
+    for trial in &derive::trials(8, false, true)[..2 * RateProbe::ALL.len()] {
         let request = Request::Measure(Measure {
             probe: trial.probe as u32,
             rounds: trial.rounds as u32,
@@ -177,11 +177,25 @@ fn nonsense_is_named_and_gives_no_rate() {
 }
 
 #[test]
+fn a_chip_without_integers_lacks_only_their_rates() {
+    let trials = derive::trials(THREADS, false, false);
+    let all = std::iter::zip(&*TRIALS, times(RATES.central));
+    let is_run = |probe| trials.iter().any(|trial| trial.probe == probe);
+    let times = Vec::from_iter(all.filter_map(|(trial, time)| is_run(trial.probe).then_some(time)));
+    let readings = derive::readings(&trials, &times, &RATES.central);
+    let doubts = readings
+        .iter()
+        .filter_map(|one| Some((one.name, one.rate.err()?)));
+    let names = ["hmx_narrow_step_cycles", "hmx_wide_step_cycles"];
+    assert!(doubts.eq(names.map(|name| (name, "the NPU does not run in integers"))));
+}
+
+#[test]
 fn a_cost_that_the_chip_hides_is_zero_and_says_so() {
     let hidden = NpuRates {
         hmx_bias_cycles: -1.0,
         ..RATES.central
     };
-    let bias = &readings(&times(hidden))[3];
+    let bias = &readings(&times(hidden))[5];
     assert!(bias.measured < 0.0 && bias.rate == Ok(0.0) && bias.note.is_some());
 }

@@ -32,7 +32,7 @@ const FARTHEST: f64 = 100.0;
 fn extent(probe: RateProbe) -> (usize, [usize; 2]) {
     use RateProbe::*;
     match probe {
-        Steps => (32, [256, 1024]),
+        Steps | NarrowSteps | WideSteps => (32, [256, 1024]),
         Stores | Biases => (32, [64, 256]),
         Loads | LoadsBesideHmx => (32, [32, 128]),
         LongRows | Extracts => (24, [8, 32]),
@@ -49,7 +49,7 @@ fn extent(probe: RateProbe) -> (usize, [usize; 2]) {
 
 /// What to time. The samples of a probe lie apart, so that one disturbance spoils only one.
 /// `small` only shows that the probes work.
-pub fn trials(threads: usize, small: bool) -> Vec<Trial> {
+pub fn trials(threads: usize, small: bool, integers: bool) -> Vec<Trial> {
     let both = |probe| {
         let (rounds, sizes) = if small { (1, [0, 1]) } else { extent(probe) };
         sizes.map(|size| Trial {
@@ -60,7 +60,10 @@ pub fn trials(threads: usize, small: bool) -> Vec<Trial> {
         })
     };
     let samples = if small { 1 } else { SAMPLES };
-    RateProbe::ALL.map(both).as_flattened().repeat(samples)
+    let is_integer = |probe: &_| matches!(probe, RateProbe::NarrowSteps | RateProbe::WideSteps);
+    let probes = RateProbe::ALL.into_iter();
+    let probes = probes.filter(|probe| integers || !is_integer(probe));
+    Vec::from_iter(probes.flat_map(both)).repeat(samples)
 }
 
 /// One field of [`NpuRates`], as it was measured.
@@ -121,6 +124,8 @@ pub fn readings(trials: &[Trial], times: &[Counters], published: &NpuRates) -> V
     vec![
         clock,
         reading!(positive hmx_step_cycles: step),
+        reading!(positive hmx_narrow_step_cycles: cycles(NarrowSteps) / DEEP),
+        reading!(positive hmx_wide_step_cycles: cycles(WideSteps) / DEEP),
         reading!(added hmx_store_cycles: store),
         reading!(added hmx_bias_cycles: cycles(Biases) - cycles(Stores)),
         reading!(positive hvx_packet_cycles: packet),
@@ -203,7 +208,8 @@ fn unit(
         }
     };
     let (long, short) = (ticks(most), ticks(least));
-    let more = (long - short).unless(long.value == 0.0, "the clock did not advance");
+    let more = (long - short).unless(own().count() == 0, "the NPU does not run in integers");
+    let more = more.unless(long.value == 0.0, "the clock did not advance");
     // The descriptors' bytes do not grow, so their time need not.
     let is_flat = more.value <= 0.0 && probe != RateProbe::Descriptors;
     more.unless(is_flat, "more work took no more time") / (most - least)

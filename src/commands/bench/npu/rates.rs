@@ -5,6 +5,7 @@ use std::fmt;
 
 use anyhow::Result;
 use heterovdiff::host::npu::Npu;
+use heterovdiff_layout::program::Precision;
 use serde::Serialize;
 
 use super::NpuRates;
@@ -45,7 +46,8 @@ impl Rates {
         published: &Cases<NpuRates>,
         distrust: Option<&'static str>,
     ) -> Result<Self> {
-        let trials = derive::trials(npu.threads(), distrust.is_some());
+        let integers = npu.precision() != Precision::F16;
+        let trials = derive::trials(npu.threads(), distrust.is_some(), integers);
         let mut readings = derive::readings(&trials, &npu.0.measure(&trials)?, &published.central);
         if let Some(why) = distrust {
             readings.iter_mut().for_each(|one| one.rate = Err(why));

@@ -61,6 +61,17 @@ fn hmx(steps: u64, stores: u64, biases: u64) -> Issued {
     }
 }
 
+fn integers(narrow_steps: u64, wide_steps: u64, stores: u64, biases: u64) -> Issued {
+    Issued::Hmx {
+        steps: 0,
+        narrow_steps,
+        wide_steps,
+        stores,
+        biases,
+        feed: 0,
+    }
+}
+
 fn dma(descriptors: u64, bytes: u64, bypasses: bool) -> Issued {
     Issued::Dma {
         descriptors,
@@ -78,6 +89,9 @@ fn seconds(chip: &Chip, issued: &[Issued], jobs: &[(u32, Code)], barriers: u64) 
     };
     chip.price(&phase).overlapped
 }
+
+const CHEAP_PLANES: &str = "A plane is priced as a 16-bit store is, but adds only 5 to 10 cycles there. \
+                            The central step is also 5% slower than TileLang's.";
 
 fn units(chip: &Chip) -> Vec<BackTest> {
     let cycles = |work| seconds(chip, &[work], &[], 0) * chip.rates.core_hertz;
@@ -115,9 +129,31 @@ fn units(chip: &Chip) -> Vec<BackTest> {
             cycles(hmx(64, 1, 1)),
         ),
         BackTest::independent(
+            "[TileLang]: a narrow GEMM of 256x256x2048 to four planes, cycles for 32x32x32",
+            3.65,
+            cycles(integers(2048, 0, 128, 4)) / 4096.0,
+        )
+        .misses(CHEAP_PLANES),
+        BackTest::independent(
+            "[TileLang]: the same of 128x256x8192",
+            3.56,
+            cycles(integers(4096, 0, 64, 4)) / 8192.0,
+        ),
+        BackTest::independent(
+            "[TileLang]: 64 wide steps and two planes of each half, cycles for 32x32x32",
+            2.17,
+            cycles(integers(0, 64, 4, 0)) / 256.0,
+        )
+        .misses(CHEAP_PLANES),
+        BackTest::source(
+            "[cdsp_peak]: 16 narrow steps and a 16-bit store, cycles",
+            136.2,
+            cycles(integers(16, 0, 1, 0)),
+        ),
+        BackTest::independent(
             "[cdsp_peak]: one integer step and a 16-bit store, cycles",
             43.7,
-            cycles(hmx(1, 1, 0)),
+            cycles(integers(1, 0, 1, 0)),
         )
         .misses(
             "That loop calls a function and clears the accumulator for each tile, which takes 27 \
