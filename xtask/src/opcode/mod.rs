@@ -19,6 +19,9 @@ use crate::dsp::toolchain::Build;
 use crate::dsp::{self, Arch, LIBRARY, qemu};
 use crate::{cargo, execute, llvm};
 
+/// The checks that run other code there than at the default precision.
+const OTHER_PRECISIONS: [(&str, &str); 2] = [("int8", "block"), ("f16", "block,decoder")];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Only build it, and print the folder to give `--npu qemu` in HETEROVDIFF_QEMU
@@ -37,9 +40,13 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
 /// Runs `program`'s self-test on the library as it is, and with each fault.
 pub fn check(program: &Path) -> anyhow::Result<()> {
-    execute(&mut selftest(program, &build(None)?))?;
+    let folder = build(None)?;
+    execute(&mut selftest(program, &folder, "int16"))?;
+    for (precision, checks) in OTHER_PRECISIONS {
+        execute(selftest(program, &folder, precision).args(["--only", checks]))?;
+    }
     for fault in Fault::ALL {
-        let mut selftest = selftest(program, &build(Some(fault))?);
+        let mut selftest = selftest(program, &build(Some(fault))?, "f16");
         let output = selftest.args(["--only", "block"]).output()?;
         let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         ensure!(
@@ -67,10 +74,11 @@ fn build(fault: Option<Fault>) -> anyhow::Result<PathBuf> {
     Ok(folder)
 }
 
-fn selftest(program: &Path, folder: &Path) -> Command {
+fn selftest(program: &Path, folder: &Path, precision: &str) -> Command {
     let mut command = Command::new(program);
     command
         .args(["selftest", "--npu", "qemu", "--gpu", "none"])
+        .args(["--npu-precision", precision])
         .env("HETEROVDIFF_QEMU", folder);
     command
 }
