@@ -57,6 +57,16 @@ pub(crate) fn add_half_squares([a, b]: [Vector; 2], [even, odd]: [Vector; 2]) ->
     ]
 }
 
+/// As [`wide_mul`], plus an FP32 row for the even lanes and one for the odd lanes.
+#[inline(always)]
+pub(crate) fn wide_mul_add(a: Vector, b: Vector, [even, odd]: [Vector; 2]) -> [Vector; 2] {
+    let products = hvx::wqf32_vmpy_vhfvhf(a, b);
+    [
+        hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(products.lo(), even)),
+        hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(products.hi(), odd)),
+    ]
+}
+
 #[inline(always)]
 fn add_products(a: Qf32, b: Qf32, sum: Vector) -> Vector {
     let both = hvx::vqf32_vadd_vqf32vqf32(a, b);
@@ -160,6 +170,12 @@ pub(crate) fn total(mut values: Vector) -> Vector {
         values = add(values, hvx::v_vror_vr(values, bytes));
     }
     values
+}
+
+/// One over positive FP32 values whose squares are normal, within 1e-5.
+#[inline(always)]
+pub(crate) fn inverse(values: Vector) -> Vector {
+    inverse_root(mul(values, values))
 }
 
 /// One over the square root of positive FP32 values, within 1e-5.

@@ -43,6 +43,7 @@ mod precision;
 #[doc(hidden)]
 pub mod probe;
 pub mod program;
+mod row_set;
 mod rows;
 mod tiled;
 mod workers;

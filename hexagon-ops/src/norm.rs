@@ -18,7 +18,8 @@ use crate::lanes::{self, WORDS, mul, mul_add, sub};
 use crate::map::Map;
 use crate::npu::Threads;
 use crate::parameter::Parameter;
-use crate::pipeline::{PairVectors, RowPair, StagedRows, grid, grid_mut, rows_of, stages};
+use crate::pipeline::{PairVectors, RowPair, StagedRows, grid, grid_mut, rows_of};
+use crate::row_set::RowSet;
 use crate::tiled::{PAIRS, SIDE, TiledMut};
 use crate::{Error, Grid, GridMut, Npu};
 
@@ -103,13 +104,14 @@ impl Norm<'_> {
         })
     }
 
-    /// A pass of its own, in place on `tiles`, which hold `rows` rows. `rope` is `[rows][head_dim]`,
+    /// A pass of its own, in place on `set` of `tiles`, which hold `rows` rows. `rope` is `[rows][head_dim]`,
     /// as [`heterovdiff_layout::PassInputs::rope`].
     pub(crate) fn run_on_tiles(
         &self,
         npu: &mut Npu<'_>,
         mut tiles: TiledMut<'_>,
         rows: usize,
+        set: RowSet<'_>,
         rope: Option<Grid<'_, f32>>,
     ) -> Result<(), Error> {
         let (threads, mut vtcm) = npu.parts();
@@ -124,7 +126,7 @@ impl Norm<'_> {
         let per_stage = (vtcm.remaining() / row_bytes).clamp(1, height);
         let mut buffers = vtcm.take_each::<Tile, 3>(per_stage * width)?;
         let mut table = vtcm.take_each::<Vector, 2>(per_stage * SIDE * head)?;
-        for [load, work, store] in stages(height, per_stage) {
+        for [load, work, store] in set.stages(per_stage) {
             let ([arriving, arrived, finished], [next_table, this_table]) =
                 (&mut buffers, &mut table);
             let piece = StagedRows {

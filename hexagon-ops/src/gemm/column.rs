@@ -11,7 +11,7 @@ use crate::Error;
 use crate::arena::Arena;
 use crate::dequant::Multiplier;
 use crate::fault::Fault;
-use crate::jobs::jobs;
+use crate::jobs::{Jobs, jobs};
 use crate::lanes::{self, mul};
 use crate::npu::Threads;
 use crate::parameter;
@@ -23,6 +23,7 @@ pub(super) const HEADROOM: f32 = 4096.0;
 pub(super) const LEAST_POWER: f32 = 1.0 / (1_u64 << 60) as f32;
 /// The powers of two that are normal FP16 numbers.
 const HALF_POWERS: [f32; 2] = [1.0 / 16384.0, 32768.0];
+const DEFERRED_POWERS: [f32; 2] = [LEAST_POWER, 1.0 / LEAST_POWER];
 const COLUMNS_PER_JOB: usize = 8;
 
 /// What HMX stores.
@@ -54,43 +55,71 @@ pub(super) fn prepare(
     scaling: Scaling<'_>,
     columns: &mut [Column],
 ) -> Result<(), Error> {
-    let mut fetch = |values: &[f32]| {
-        parameter::fetch(threads, &mut vtcm, values, linear.outputs()).map(|vectors| &*vectors)
-    };
-    // What is missing is the base scales times zero.
-    let base = (fetch(linear.base.scales)?, linear.base.gain);
-    let mut optional = |values: Option<(&[f32], f32)>| {
-        values.map_or(Ok((base.0, 0.0)), |(values, gain)| {
-            fetch(values).map(|values| (values, gain))
-        })
-    };
-    let adapter = optional(linear.up().map(|up| (up.scales, up.gain)))?;
-    let bias = optional(linear.bias.map(|bias| (bias, 1.0)))?;
-    let fault = threads.fault();
-    let work = |(job, columns): (usize, &mut [Column])| {
-        let first = job * COLUMNS_PER_JOB;
-        let sources = Sources([base, adapter, bias].map(|(values, gain)| (&values[first..], gain)));
-        match scaling {
-            Scaling::Whole => set_whole(columns, &sources, fault),
-            Scaling::Deferred(gate) => {
-                set_deferred(columns, &sources, fault);
-                if let Some(gate) = gate {
-                    apply_gate(columns, &gate[first..]);
-                }
-            }
-        }
-    };
-    threads.phase(
-        jobs(columns.chunks_mut(COLUMNS_PER_JOB).enumerate(), work),
-        |_| (),
-    );
+    let sources = Sources::fetch(threads, &mut vtcm, linear)?;
+    threads.phase(sources.jobs(scaling, columns, threads.fault()), |_| ());
     Ok(())
 }
 
 /// The base scales, the adapter's scales and the bias, each with a factor.
-struct Sources<'v>([(&'v [Vector], f32); 3]);
+pub(super) struct Sources<'v>([(&'v [Vector], f32); 3]);
 
-impl Sources<'_> {
+impl<'v> Sources<'v> {
+    pub(super) fn fetch(
+        threads: &Threads<'_>,
+        vtcm: &mut Arena<'v>,
+        linear: &Linear<'_>,
+    ) -> Result<Self, Error> {
+        let mut fetch = |values: &[f32]| {
+            parameter::fetch(threads, vtcm, values, linear.outputs()).map(|vectors| &*vectors)
+        };
+        // What is missing is the base scales times zero.
+        let base = (fetch(linear.base.scales)?, linear.base.gain);
+        let mut optional = |values: Option<(&[f32], f32)>| {
+            values.map_or(Ok((base.0, 0.0)), |(values, gain)| {
+                fetch(values).map(|values| (values, gain))
+            })
+        };
+        let adapter = optional(linear.up().map(|up| (up.scales, up.gain)))?;
+        let bias = optional(linear.bias.map(|bias| (bias, 1.0)))?;
+        Ok(Self([base, adapter, bias]))
+    }
+
+    /// Jobs that fill `columns`.
+    pub(super) fn jobs(
+        &self,
+        scaling: Scaling<'_>,
+        columns: &mut [Column],
+        fault: &Fault,
+    ) -> impl Jobs {
+        let work = move |(job, columns): (usize, &mut [Column])| {
+            let first = job * COLUMNS_PER_JOB;
+            let sources = Sources(self.0.map(|(values, gain)| (&values[first..], gain)));
+            match scaling {
+                Scaling::Whole => set_whole(columns, &sources, fault),
+                Scaling::Deferred(gate) => {
+                    set_deferred(columns, &sources, fault);
+                    if let Some(gate) = gate {
+                        apply_gate(columns, &gate[first..]);
+                    }
+                }
+            }
+        };
+        jobs(columns.chunks_mut(COLUMNS_PER_JOB).enumerate(), work)
+    }
+
+    /// What HMX stores in column tile `at` is the sum of the base matrix's INT8 values times their
+    /// inputs, times the first of these, plus the second.
+    #[inline(always)]
+    pub(super) fn stored(&self, at: usize, scaling: Scaling<'_>) -> [Vector; 2] {
+        let [base, adapter, bias] = self.read(at, &mut Vector::zero());
+        if let Scaling::Whole = scaling {
+            return [base, bias];
+        }
+        let [_, inverse] = shared_power([base, adapter], DEFERRED_POWERS);
+        let scale = mul(mul(base, inverse), Vector::splat_sf(1.0 / HEADROOM));
+        [scale, lanes::opaque_zero()]
+    }
+
     /// Column tile `at` of each. `peak` takes in what was read.
     #[inline(always)]
     fn read(&self, at: usize, peak: &mut Vector) -> [Vector; 3] {
@@ -121,7 +150,7 @@ fn set_deferred(columns: &mut [Column], sources: &Sources<'_>, fault: &Fault) {
     let mut read = Vector::zero();
     for (at, column) in hot!(32, columns.iter_mut().enumerate()) {
         let [base, adapter, bias] = sources.read(at, &mut read);
-        let power = column.set_multipliers([base, adapter], [LEAST_POWER, 1.0 / LEAST_POWER]);
+        let power = column.set_multipliers([base, adapter], DEFERRED_POWERS);
         column.set_hmx(Vector::splat_sf(1.0 / HEADROOM), Vector::zero());
         (column.gain, column.offset) = (mul(power, Vector::splat_sf(HEADROOM)), bias);
     }
@@ -147,14 +176,7 @@ impl Column {
     /// Divides both scales by the larger one's power of two, kept in `range`, and returns it.
     #[inline(always)]
     fn set_multipliers(&mut self, [base, adapter]: [Vector; 2], range: [f32; 2]) -> Vector {
-        // Infinity's bits are the exponent's mask. Positive floats order as integers.
-        let power = hvx::v_vand_vv(largest(base, adapter), Vector::splat_sf(f32::INFINITY));
-        let power = hvx::vw_vmin_vwvw(
-            hvx::vw_vmax_vwvw(power, Vector::splat_sf(range[0])),
-            Vector::splat_sf(range[1]),
-        );
-        // Mirroring the exponent about that of 1 inverts a power of two.
-        let inverse = hvx::vw_vsub_vwvw(Vector::splat_w(2 * 1_f32.to_bits()), power);
+        let [power, inverse] = shared_power([base, adapter], range);
         self.base = Multiplier::new(mul(base, inverse));
         self.adapter = Multiplier::new(mul(adapter, inverse));
         power
@@ -174,6 +196,20 @@ impl Column {
             high: Vector::zero(),
         };
     }
+}
+
+/// The larger scale's power of two, kept in `range`, and its inverse.
+#[inline(always)]
+fn shared_power([base, adapter]: [Vector; 2], range: [f32; 2]) -> [Vector; 2] {
+    // Infinity's bits are the exponent's mask. Positive floats order as integers.
+    let power = hvx::v_vand_vv(largest(base, adapter), Vector::splat_sf(f32::INFINITY));
+    let power = hvx::vw_vmin_vwvw(
+        hvx::vw_vmax_vwvw(power, Vector::splat_sf(range[0])),
+        Vector::splat_sf(range[1]),
+    );
+    // Mirroring the exponent about that of 1 inverts a power of two.
+    let inverse = hvx::vw_vsub_vwvw(Vector::splat_w(2 * 1_f32.to_bits()), power);
+    [power, inverse]
 }
 
 #[inline(always)]

@@ -16,7 +16,8 @@ use crate::lanes::{self, WORDS};
 use crate::norm::{Norm, Staged};
 use crate::npu::Threads;
 use crate::parameter::Parameter;
-use crate::pipeline::{RowPair, StagedRows, clear_rows, grid_mut};
+use crate::pipeline::{RowPair, StagedRows, clear_rows, grid_mut, rows_of};
+use crate::row_set::RowSet;
 use crate::tiled::{SIDE, Tiled, TiledMut, transpose};
 use crate::{Error, Grid, GridMut, Npu};
 
@@ -150,14 +151,23 @@ impl<'a> Output<'a> {
         }
     }
 
-    /// Runs the norm that [`Output::without_norm`] left out. It gives the same bits.
-    pub(super) fn normalise(self, npu: &mut Npu<'_>, rows: usize) -> Result<(), Error> {
+    /// Runs the norm that [`Output::without_norm`] left out, on `set`. It gives the same bits.
+    pub(super) fn normalise(
+        self,
+        npu: &mut Npu<'_>,
+        rows: usize,
+        set: RowSet<'_>,
+    ) -> Result<(), Error> {
         match (self.finish, self.residual, self.tiles) {
             (Finish::RmsNorm(norm, rope), _, Some(tiles)) => {
-                norm.run_on_tiles(npu, tiles, rows, rope)
+                norm.run_on_tiles(npu, tiles, rows, set, rope)
             }
-            (Finish::LayerNorm(norm), Some(rows), Some(tiles)) => {
-                norm.run_on_rows(npu, rows.into(), tiles.into_plain())
+            (Finish::LayerNorm(norm), Some(sums), Some(tiles)) => {
+                let mut tiles = tiles.into_plain();
+                set.runs(0..tiles.rows()).try_for_each(|run| {
+                    let sums = sums.as_grid().row_range(rows_of(&run, rows));
+                    norm.run_on_rows(npu, sums, tiles.reborrow().row_range(run))
+                })
             }
             _ => Ok(()),
         }

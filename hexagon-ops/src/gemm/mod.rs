@@ -46,6 +46,7 @@
 
 mod column;
 mod epilogue;
+mod integer;
 mod linear;
 mod panel;
 mod plan;
@@ -57,6 +58,7 @@ use hvx_hmx_sys::Tile;
 
 pub(crate) use self::column::{Column, Scaling};
 pub(crate) use self::epilogue::{Addend, Finish, Gated, Output};
+pub(crate) use self::integer::IntegerPanel;
 pub use self::linear::Linear;
 pub(crate) use self::panel::Panel;
 use self::plan::{Extent, Side};
@@ -94,7 +96,8 @@ pub(crate) fn slab_inputs(rows: usize, inputs: usize) -> usize {
 /// The least VTCM that any function here needs for `linear`. More makes them faster.
 #[must_use]
 pub fn vtcm_bytes(linear: &Linear<'_>) -> usize {
-    (Extent::of(linear, Side::Residual).least_bytes() + ALIGN).max(convert::VTCM_BYTES)
+    let halves = Extent::of(linear, Side::Residual).least_bytes();
+    (halves.max(integer::least_bytes(linear, Side::Residual)) + ALIGN).max(convert::VTCM_BYTES)
 }
 
 /// Bytes of scratch for [`tiled`] and [`accumulate`] on `rows` rows; none without an adapter.
@@ -220,11 +223,7 @@ pub fn half_weights(
         return Ok(());
     }
     let extent = Extent::new(weights.columns(), weights.rows(), Side::Fixed(0));
-    let operand = LeftOperand {
-        rows: input.rows() * SIDE,
-        input: Tiled::new(input, 1),
-        low_rank: None,
-    };
+    let operand = LeftOperand::new(input.rows() * SIDE, Tiled::new(input, 1));
     let output = Output::tiles(TiledMut::new(output, 1), Finish::Check);
     npu.scope(Operation::Gemm, |npu| {
         product::sweep(
@@ -257,6 +256,7 @@ fn run(
     let low_rank = Arena::new(scratch).take(input.rows().saturating_mul(linear.rank_tiles()))?;
     let product = Product {
         rows,
+        layer_rows: rows,
         input: Tiled::new(input, 1),
         linear: *linear,
     };

@@ -12,11 +12,11 @@ const HMX_STEPS_PER_PHASE: usize = 16384;
 
 /// A V79's cycles for an HMX step, store and bias load, a barrier, and a tile of DMA at a cautious
 /// 40 GB/s. They only choose between plans, which give the same bits.
-const STEP_CYCLES: usize = 8;
-const STORE_CYCLES: usize = 25;
-const BIAS_CYCLES: usize = 60;
-const BARRIER_CYCLES: usize = 5000;
-const TILE_CYCLES: usize = 108;
+pub(super) const STEP_CYCLES: usize = 8;
+pub(super) const STORE_CYCLES: usize = 25;
+pub(super) const BIAS_CYCLES: usize = 60;
+pub(super) const BARRIER_CYCLES: usize = 5000;
+pub(super) const TILE_CYCLES: usize = 108;
 /// Filling and draining the pipeline takes as long as so many full phases.
 const PHASES_PER_PANEL: usize = 2;
 

@@ -6,6 +6,7 @@ use hvx_hmx_sys::Tile;
 
 use super::column::{HEADROOM, LEAST_POWER, Scaling};
 use super::epilogue::{Finish, Output};
+use super::integer::{self, Bits};
 use super::linear::Linear;
 use super::panel::Panel;
 use super::plan::Extent;
@@ -14,12 +15,15 @@ use crate::arena::Arena;
 use crate::npu::Threads;
 use crate::parameter::largest_power;
 use crate::pipeline::{grid_mut, pieces};
+use crate::row_set::Marks;
 use crate::tiled::{SIDE, Tiled, TiledMut};
 use crate::{Error, Npu, Operation};
 
 /// `linear` applied to the first `rows` rows of `input`. The others must be finite.
 pub(crate) struct Product<'a> {
     pub(crate) rows: usize,
+    /// Of the whole layer, if these are one band. They decide on the arithmetic.
+    pub(crate) layer_rows: usize,
     pub(crate) input: Tiled<'a>,
     pub(crate) linear: Linear<'a>,
 }
@@ -35,17 +39,15 @@ impl Product<'_> {
     ) -> Result<(), Error> {
         let Self {
             rows,
+            layer_rows,
             input,
             mut linear,
         } = self;
-        let operand = LeftOperand {
-            rows,
-            input,
-            low_rank: None,
-        };
+        let operand = LeftOperand::new(rows, input);
+        let tries = Bits::to_try(npu.precision(), &linear, layer_rows);
         npu.scope(op, |npu| {
             let Some([down, up]) = &mut linear.adapter else {
-                return multiply(npu, operand, &linear, output);
+                return multiply(npu, tries, operand, &linear, output);
             };
             // Only the factors' product has a natural size, so bring the first one's to about 1.
             up.gain = balance(largest_power(npu, down.scales)?);
@@ -53,10 +55,12 @@ impl Product<'_> {
             let tiles = grid_mut(low_rank, input.row_tiles(), up.input_tiles());
             let mut tiles = TiledMut::new(tiles, 1);
             let first = Output::tiles(tiles.reborrow(), Finish::Check);
-            multiply(npu, operand, &Linear::from(*down), first)?;
+            // So few columns take as long as reading the rows does, even in FP16.
+            multiply(npu, &[], operand, &Linear::from(*down), first)?;
             let low_rank = Some(tiles.as_tiled());
             multiply(
                 npu,
+                tries,
                 LeftOperand {
                     low_rank,
                     ..operand
@@ -76,9 +80,39 @@ fn balance(power: f32) -> f32 {
     }
 }
 
-/// Multiplies by `linear`, of whose adapter only `up` is read.
+/// Multiplies by `linear`, of whose adapter only `up` is read. Each row tile is made with the first
+/// of `tries` whose guard it passes, or else in FP16.
 fn multiply(
     npu: &mut Npu<'_>,
+    tries: &[Bits],
+    operand: LeftOperand<'_>,
+    linear: &Linear<'_>,
+    mut output: Output<'_>,
+) -> Result<(), Error> {
+    if tries.is_empty() {
+        return multiply_in(npu, None, operand, linear, output);
+    }
+    'parts: for mut tiles in operand.tiles.parts() {
+        let marks: [Marks; 2] = Default::default();
+        for (&bits, marks) in tries.iter().zip(&marks) {
+            tiles = tiles.on_trial(marks);
+            let on_trial = LeftOperand { tiles, ..operand };
+            multiply_in(npu, Some(bits), on_trial, linear, output.reborrow())?;
+            let Some(rejected) = tiles.rejected() else {
+                continue 'parts;
+            };
+            tiles = rejected;
+        }
+        let rest = LeftOperand { tiles, ..operand };
+        multiply_in(npu, None, rest, linear, output.reborrow())?;
+    }
+    Ok(())
+}
+
+/// In integers of so many `bits`, or in FP16.
+fn multiply_in(
+    npu: &mut Npu<'_>,
+    bits: Option<Bits>,
     operand: LeftOperand<'_>,
     linear: &Linear<'_>,
     mut output: Output<'_>,
@@ -90,15 +124,23 @@ fn multiply(
         Panel::load(threads, vtcm, &part, scaling)
     };
     // A norm needs whole rows. If VTCM cannot hold the whole matrix, it runs afterwards.
-    if output
-        .norm_bytes()
-        .is_some_and(|bytes| extent.whole_bytes() + bytes <= room)
-    {
-        return sweep(npu, extent, operand, output, load);
+    let is_fused = output.norm_bytes().is_some_and(|bytes| match bits {
+        Some(_) => integer::whole_bytes(linear, output.side()) + bytes <= room,
+        None => extent.whole_bytes() + bytes <= room,
+    });
+    let to = match is_fused {
+        true => output.reborrow(),
+        false => output.reborrow().without_norm(),
+    };
+    match bits {
+        Some(bits) => integer::sweep(npu, bits, operand, linear, to)?,
+        None if is_fused => sweep(npu, extent, operand, to, load)?,
+        None => stream_either(npu, operand, linear, to, load)?,
     }
-    let bare = output.reborrow().without_norm();
-    stream_either(npu, operand, linear, bare, load)?;
-    output.normalise(npu, operand.rows)
+    if is_fused {
+        return Ok(());
+    }
+    output.normalise(npu, operand.rows, operand.tiles)
 }
 
 /// Streams the weights if the rows fit VTCM, and otherwise the rows.
@@ -112,7 +154,9 @@ fn stream_either(
     let extent = Extent::of(linear, output.side());
     let (threads, mut vtcm) = npu.parts();
     let room = vtcm.remaining().saturating_sub(output.gate_bytes());
-    let Some(per_stage) = extent.streamed_columns(operand.input.row_tiles(), room) else {
+    let height = operand.input.row_tiles();
+    let per_stage = extent.streamed_columns(height, room);
+    let Some(per_stage) = per_stage.filter(|_| operand.tiles.is_all(height)) else {
         return sweep(npu, extent, operand, output, load);
     };
     let stream = GemmStream {
@@ -139,7 +183,7 @@ pub(super) fn sweep(
     let (threads, mut vtcm) = npu.parts();
     let epilogue = output.stage(&threads, &mut vtcm)?;
     vtcm.require(extent.least_bytes())?;
-    let (room, height) = (vtcm.remaining(), operand.input.row_tiles());
+    let (room, height) = (vtcm.remaining(), operand.tiles.len());
     let plan = match output.norm_bytes() {
         Some(_) => extent.plan_of(1, room, height),
         None => extent.plan(room, height),

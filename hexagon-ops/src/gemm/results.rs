@@ -13,11 +13,13 @@ use hvx_hmx_sys::{Tile, Vector};
 
 use super::column::Column;
 use super::epilogue::{Addend, Finish, Gated, Output, Products, StagedFinish};
+use super::stream::LeftOperand;
 use crate::arena::Arena;
 use crate::jobs::Jobs;
 use crate::lead::Lead;
 use crate::npu::Threads;
 use crate::pipeline::{grid, grid_mut, rows_of};
+use crate::row_set::RowSet;
 use crate::tiled::SIDE;
 use crate::{Error, Grid, GridMut};
 
@@ -49,6 +51,8 @@ pub(super) struct Results<'v> {
     epilogue: StagedFinish<'v>,
     /// Rows of the whole result.
     rows: usize,
+    /// The row tiles whose FP32 rows may be written.
+    kept: RowSet<'v>,
 }
 
 impl<'v> Results<'v> {
@@ -57,15 +61,26 @@ impl<'v> Results<'v> {
         vtcm: &mut Arena<'v>,
         epilogue: StagedFinish<'v>,
         to: &Output<'_>,
-        rows: usize,
+        operand: LeftOperand<'v>,
         [height, width]: [usize; 2],
     ) -> Result<Self, Error> {
         Ok(Self {
             products: vtcm.take_each(height * width)?,
             sides: vtcm.take_each(height * to.side().tiles(width))?,
             epilogue,
-            rows,
+            rows: operand.rows,
+            kept: operand.tiles,
         })
+    }
+
+    /// Takes the tiles that the next phase would give HMX, which then gets none.
+    pub(super) fn take_fresh(&mut self) -> &'v mut [Tile] {
+        core::mem::take(&mut self.products[2])
+    }
+
+    /// After that phase, puts as many tiles in their place, which hold its products.
+    pub(super) fn give_fresh(&mut self, products: &'v mut [Tile]) {
+        self.products[0] = products;
     }
 
     /// Runs one phase, with the `jobs` and the copies that `fetch` starts for the earlier stages.
@@ -84,6 +99,7 @@ impl<'v> Results<'v> {
         let [fresh, raw, finished] = &mut self.products;
         let [fresh_side, raw_side, finished_side] = &mut self.sides;
         let (rows, side, finish) = (self.rows, to.side(), &stages.finish);
+        let kept = self.kept;
         let products = Products {
             tiles: &mut raw[..finish.len()],
             side: &mut raw_side[..finish.rows.len() * side.tiles(finish.columns.len())],
@@ -114,7 +130,15 @@ impl<'v> Results<'v> {
                 let side_in = grid_mut(cast_slice_mut(fresh_side), loaded.rows.len(), wide_in);
                 let side_out = grid(cast_slice(finished_side), stored.rows.len(), wide_out);
                 if let Some(sums) = to.residual {
-                    exchange(lead, to.addend, sums, (loaded, side_in), (stored, side_out));
+                    let kept = kept.runs(done.rows.clone()).map(|run| rows_of(&run, rows));
+                    exchange(
+                        lead,
+                        to.addend,
+                        sums,
+                        (loaded, side_in),
+                        (stored, side_out),
+                        kept,
+                    );
                 } else if let Finish::RmsNorm(_, Some(rope)) = to.finish {
                     lead.copy(rope.row_range(loaded.rows), side_in);
                 }
@@ -123,19 +147,21 @@ impl<'v> Results<'v> {
                 let results = grid(finished, done.rows.len(), done.columns.len());
                 tiles.store(lead, done.rows.start, done.columns.start, results);
             }
-            multiply(lead, grid_mut(fresh, next.rows.len(), next.columns.len()));
+            let rows = if fresh.is_empty() { 0 } else { next.rows.len() };
+            multiply(lead, grid_mut(fresh, rows, next.columns.len()));
         });
     }
 }
 
 /// Starts to fetch what one block of products is added to, and to store the sums of an earlier one.
-/// These blocks count values, and not tiles.
+/// These blocks count values, and not tiles. Only the `kept` runs of rows are stored.
 fn exchange<'p>(
     lead: &mut Lead<'_, 'p>,
     addend: Addend<'p>,
     sums: GridMut<'p, f32>,
     (loaded, side_in): (ResultBlock, GridMut<'p, Vector>),
     (stored, side_out): (ResultBlock, Grid<'p, Vector>),
+    kept: impl Iterator<Item = Range<usize>>,
 ) {
     let width = sums.columns();
     let within = |columns: &Range<usize>| width.min(columns.start)..width.min(columns.end);
@@ -155,5 +181,12 @@ fn exchange<'p>(
     }
     let columns = within(&stored.columns);
     let values = side_out.cast::<f32>().column_range(0..columns.len());
-    lead.copy(values, before.part(stored.rows, columns));
+    let (mut rest, mut passed) = (before.column_range(columns), 0);
+    for run in kept {
+        let rows;
+        (rows, rest) = rest.split_rows(run.end - passed);
+        let from = values.row_range(run.start - stored.rows.start..run.end - stored.rows.start);
+        lead.copy(from, rows.row_range(run.start - passed..run.end - passed));
+        passed = run.end;
+    }
 }

@@ -20,6 +20,7 @@ use crate::dequant::INT8_VECTORS;
 use crate::lead::Lead;
 use crate::npu::Threads;
 use crate::pipeline::{grid, grid_mut, pieces, stages};
+use crate::row_set::RowSet;
 use crate::tiled::{SIDE, Tiled};
 use crate::{Error, GridMut};
 
@@ -27,11 +28,22 @@ use crate::{Error, GridMut};
 #[derive(Clone, Copy)]
 pub(super) struct LeftOperand<'a> {
     pub(super) rows: usize,
+    /// The row tiles to multiply.
+    pub(super) tiles: RowSet<'a>,
     pub(super) input: Tiled<'a>,
     pub(super) low_rank: Option<Tiled<'a>>,
 }
 
 impl<'a> LeftOperand<'a> {
+    pub(super) fn new(rows: usize, input: Tiled<'a>) -> Self {
+        Self {
+            rows,
+            tiles: RowSet::all(0..input.row_tiles()),
+            input,
+            low_rank: None,
+        }
+    }
+
     /// Starts to copy the row tiles from `first` on into `to`.
     fn load<'p>(self, lead: &mut Lead<'_, 'p>, first: usize, to: GridMut<'p, Tile>)
     where
@@ -65,9 +77,9 @@ impl GemmStream<'_> {
         let (operand, depth) = (self.operand, panel.depth());
         let (mut vtcm, extent) = (vtcm.lend(), [self.per_stage, columns.len()]);
         let mut inputs = vtcm.take_each::<Tile, 2>(self.per_stage * depth)?;
-        let mut results = Results::new(&mut vtcm, self.epilogue, to, operand.rows, extent)?;
+        let mut results = Results::new(&mut vtcm, self.epilogue, to, operand, extent)?;
 
-        for [load, multiply, finish, store] in stages(operand.input.row_tiles(), self.per_stage) {
+        for [load, multiply, finish, store] in operand.tiles.stages(self.per_stage) {
             let [arriving, arrived] = &mut inputs;
             let arrived = grid(arrived, multiply.len(), depth);
             let [multiply, finish, store] = [multiply, finish, store].map(|rows| ResultBlock {
@@ -121,13 +133,8 @@ impl GemmStream<'_> {
             )?;
             let mut weights = vtcm.take_each::<Tile, 2>(per_stage * depth)?;
             let mut int8 = vtcm.take_each::<Vector, 2>(per_stage * depth * INT8_VECTORS)?;
-            let mut results = Results::new(
-                &mut vtcm,
-                self.epilogue,
-                to,
-                operand.rows,
-                [height, per_stage],
-            )?;
+            let mut results =
+                Results::new(&mut vtcm, self.epilogue, to, operand, [height, per_stage])?;
 
             for [load, convert, multiply, finish, store] in stages(constants.len(), per_stage) {
                 let ([arriving, arrived], [fresh, ready]) = (&mut int8, &mut weights);

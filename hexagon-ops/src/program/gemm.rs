@@ -101,6 +101,7 @@ impl Run<'_, '_> {
             let mut loans = self.memory.lend()?;
             let product = Product {
                 rows,
+                layer_rows: batches * tokens,
                 input: loans
                     .tiles(&input)?
                     .column_range(slab.start / SIDE..slab.end / SIDE),

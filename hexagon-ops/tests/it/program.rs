@@ -4,7 +4,9 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use heterovdiff_reference::program::{Case, Draft, Engine, Form, Layout, conformance, random};
+use heterovdiff_reference::program::{
+    Case, Draft, Engine, Form, Layout, conformance, conformance_where, random,
+};
 use hexagon_ops::layout::program::{Element::*, *};
 use hexagon_ops::layout::tile;
 use hexagon_ops::program::{self, Buffer, Buffers, Prepared};
@@ -35,13 +37,20 @@ fn run_on(
 /// Holds `case` to its bound, and gives every byte after each run.
 fn check(fixture: Fixture, case: &Case) -> Result<Vec<Vec<u8>>, String> {
     let mut results = Vec::new();
-    let outcome = case.check(Engine::Npu, |program, buffers, lengths| {
+    let outcome = case.check(engine(fixture), |program, buffers, lengths| {
         fixture.run(|npu| run_on(npu, program, buffers, lengths))?;
         results.push(buffers.concat());
         Ok::<_, Error>(())
     });
     outcome.map_err(|fault| format!("{}, {fixture:?}: {fault}", case.name()))?;
     Ok(results)
+}
+
+fn engine(fixture: Fixture) -> Engine {
+    match fixture.precision {
+        Precision::Int8 => Engine::NpuInt8,
+        _ => Engine::Npu,
+    }
 }
 
 fn least_vtcm() -> Fixture {
@@ -64,19 +73,38 @@ fn every_conformance_case_passes_under_each_rounding() {
 }
 
 #[test]
+fn every_case_with_a_gemm_passes_at_the_other_precisions() {
+    let cases: Vec<_> = conformance_where(2, has_gemm).collect();
+    let fixtures = [Precision::F16, Precision::Int8].map(|precision| least_vtcm().at(precision));
+    let each = |fixture| cases.iter().map(move |case| check(fixture, case));
+    assert_all(fixtures.into_iter().flat_map(each));
+}
+
+fn has_gemm(name: &str) -> bool {
+    name.starts_with("GEMM") || name.starts_with("chain")
+}
+
+#[test]
 fn every_conformance_case_passes_past_a_cache_that_holds_only_nan() {
-    let run = |program: Program<'_>, buffers: &mut [&mut [u8]], lengths: &[usize]| {
-        let mut plan = dirty(program::plan_bytes(program));
-        let prepared = Prepared::new(program, &mut plan)?;
-        let mut scratch = dirty(prepared.scratch_bytes());
-        let mut scratch = Behind::new(&mut scratch);
-        let mut cached = Vec::from_iter(buffers.iter_mut().map(|all| Behind::new(all)));
-        let mut views = Vec::from_iter(cached.iter_mut().map(|all| Buffer::writable(all.view())));
-        Fixture::bypassing()
-            .run(|npu| prepared.run(npu, &mut &mut views[..], lengths, scratch.view()))
-    };
-    for case in conformance(Engine::Npu) {
-        if let Err(fault) = case.check(Engine::Npu, run) {
+    let run =
+        |fixture: Fixture, program: Program<'_>, buffers: &mut [&mut [u8]], lengths: &[usize]| {
+            let mut plan = dirty(program::plan_bytes(program));
+            let prepared = Prepared::new(program, &mut plan)?;
+            let mut scratch = dirty(prepared.scratch_bytes());
+            let mut scratch = Behind::new(&mut scratch);
+            let mut cached = Vec::from_iter(buffers.iter_mut().map(|all| Behind::new(all)));
+            let mut views =
+                Vec::from_iter(cached.iter_mut().map(|all| Buffer::writable(all.view())));
+            fixture.run(|npu| prepared.run(npu, &mut &mut views[..], lengths, scratch.view()))
+        };
+    let in_bytes = conformance_where(2, has_gemm).map(|case| (case, Precision::Int8));
+    let all = conformance(Engine::Npu).map(|case| (case, Precision::default()));
+    for (case, precision) in all.chain(in_bytes) {
+        let fixture = Fixture::bypassing().at(precision);
+        let outcome = case.check(engine(fixture), |program, buffers, lengths| {
+            run(fixture, program, buffers, lengths)
+        });
+        if let Err(fault) = outcome {
             panic!("{}: {fault}", case.name());
         }
     }
@@ -211,6 +239,41 @@ fn large_cases_pass_with_the_same_bits_on_any_machine() {
     for case in large_cases() {
         let [least, most] = [least_vtcm(), machine].map(|fixture| check(fixture, &case).unwrap());
         assert!(least == most, "{}", case.name());
+    }
+}
+
+/// Row tiles that the guard rejects, before each epilogue that could do a row twice. With 2 MiB the
+/// norms are passes of their own.
+#[test]
+fn rejected_rows_are_added_and_normalised_once() {
+    const INPUTS: usize = 2048;
+    let case = case("rejected rows", |draft| {
+        let x = draft.tensor(F16, Shape::rows(130, INPUTS));
+        draft.fill(x, |rng, [_, row, _, column]| match (row, column) {
+            (40 | 129, 7) => 5000.0,
+            (70, 7) => 30.0,
+            _ => rng.gaussian(),
+        });
+        let mut weights = draft.rng.gaussians(512 * INPUTS, 0.0, 0.02);
+        weights
+            .iter_mut()
+            .skip(7)
+            .step_by(INPUTS)
+            .for_each(|x| *x = 0.0);
+        let gemm = Gemm::new(x, draft.matrix_of(INPUTS, &weights));
+        let gain = draft.normal(F32, Shape::vector(512), 1.0, 0.3);
+        let projected = draft.local(gemm);
+        let normalised = draft.local(Norm::rms(projected, 1e-6).with_gain(gain));
+        draft.output(F32, Op::Copy(normalised));
+        let (update, hidden) = (draft.local(gemm), draft.input(F32, Shape::rows(130, 512)));
+        draft.builder.write(Op::Add(hidden, update), hidden);
+        let normalised = draft.local(Norm::layer(hidden, 1e-6));
+        draft.output(F32, Op::Copy(normalised));
+    });
+    for precision in [Precision::Int16, Precision::Int8] {
+        let run = |vtcm| check(Fixture::with_vtcm(vtcm).at(precision), &case).unwrap();
+        let first = run(8 << 20);
+        assert!(first == run(2 << 20), "{precision:?}");
     }
 }
 

@@ -18,10 +18,13 @@ pub enum Engine {
     Gpu,
     /// FP32 on the host.
     Cpu,
+    /// The NPU at [`Precision::Int8`](heterovdiff_layout::program::Precision::Int8), where GEMM and
+    /// attention have the GPU's bounds.
+    NpuInt8,
 }
 
 impl Engine {
-    /// Every engine.
+    /// Every engine, at its default precision.
     pub const ALL: &[Self] = &[Self::Npu, Self::Gpu, Self::Cpu];
 }
 
@@ -57,9 +60,9 @@ pub fn bound(engine: Engine, kind: Kind, element: Element) -> Option<f64> {
     let own = match (kind, engine) {
         (_, Engine::Cpu) => bounds::FP32_OPERATION,
         (Kind::Gemm, Engine::Npu) => bounds::GEMM_NPU,
-        (Kind::Gemm, Engine::Gpu) => bounds::GEMM_GPU,
+        (Kind::Gemm, Engine::Gpu | Engine::NpuInt8) => bounds::GEMM_GPU,
         (Kind::Attention, Engine::Npu) => bounds::ATTENTION_NPU,
-        (Kind::Attention, Engine::Gpu) => bounds::ATTENTION,
+        (Kind::Attention, Engine::Gpu | Engine::NpuInt8) => bounds::ATTENTION,
         (Kind::Append, _) => rounding(engine, Element::F16),
         (Kind::Activate, _) => bounds::ACTIVATION,
         (Kind::Exp2, _) => bounds::EXP2,
@@ -84,7 +87,7 @@ pub(super) const fn passes_through_half(kind: Kind) -> bool {
 /// Half a unit in the last place. How the NPU's float unit rounds is not public, so it gets a whole.
 fn rounding(engine: Engine, element: Element) -> f64 {
     match (element, engine) {
-        (Element::F16, Engine::Npu) => 1.0 / 1024.0,
+        (Element::F16, Engine::Npu | Engine::NpuInt8) => 1.0 / 1024.0,
         (Element::F16, _) => 1.0 / 2048.0,
         (Element::BF16, _) => 1.0 / 256.0,
         _ => 0.0,

@@ -73,6 +73,29 @@ pub(super) fn add(list: &mut List) {
         let op = d.gemm(input, 64);
         d.output(F16, op);
     });
+    // The NPU takes these in integers, with an odd column tile. An outlier that meets only zeros
+    // sends its row tile to wider arithmetic. Its row is small, since the GPU loses the rest of it.
+    for (name, rank, element) in [("rows", 0, F16), ("rows and an adapter", 8, F32)] {
+        list.case(format!("GEMM, outliers in many {name}"), move |d| {
+            let input = d.tensor(F16, Shape::rows(100, 64));
+            d.fill(input, |rng, [_, row, _, column]| match (row, column) {
+                (40, 7) => 2.0,
+                (40, _) => 0.002 * rng.gaussian(),
+                (70, 7) => 3.0,
+                (70, _) => 0.1 * rng.gaussian(),
+                _ => rng.gaussian(),
+            });
+            let mut weights = d.rng.gaussians(96 * 64, 0.0, 0.125);
+            weights
+                .iter_mut()
+                .skip(7)
+                .step_by(64)
+                .for_each(|x| *x = 0.0);
+            let op = Gemm::new(input, d.matrix_of(64, &weights));
+            let op = if rank > 0 { d.adapt(op, rank) } else { op };
+            d.output(element, op);
+        });
+    }
     // Each row of the input picks out one weight of each column.
     list.case("GEMM, dequantisation of every INT8 value", |d| {
         let input = d.tensor(F16, Shape::rows(255, 255));

@@ -1,5 +1,7 @@
 //! GEMM against FP64 on the same quantised weights.
 
+mod integer;
+
 use half::f16;
 use heterovdiff_layout::{MatrixLayout, QuantMatrix};
 use heterovdiff_reference::metrics::relative_l2;
@@ -17,15 +19,20 @@ struct Matrix {
 
 impl Matrix {
     fn new(rng: &mut Rng, inputs: usize, outputs: usize, gain: f32) -> Self {
+        let weights = rng.gaussians(inputs * outputs, 0.0, gain / (inputs as f32).sqrt());
+        Self::of(inputs, &weights)
+    }
+
+    /// `weights` is `[outputs][inputs]`.
+    fn of(inputs: usize, weights: &[f32]) -> Self {
         let layout = MatrixLayout {
             offset: 0,
             inputs,
-            outputs,
+            outputs: weights.len() / inputs,
         };
         let mut words = vec![0; layout.scales().end / 4];
-        let weights = rng.gaussians(inputs * outputs, 0.0, gain / (inputs as f32).sqrt());
         let region = bytemuck::cast_slice_mut(&mut words);
-        layout.quantise(region, &weights, inputs).unwrap();
+        layout.quantise(region, weights, inputs).unwrap();
         Self { layout, words }
     }
 

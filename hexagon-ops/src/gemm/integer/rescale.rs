@@ -1,0 +1,190 @@
+//! From integer sums to the FP16 tiles that HMX would have stored, in place, and the guard.
+//!
+//! The error of a stored sum is the same whatever its size. So a row is accurate just if its sums
+//! are large enough, and the *guard* looks at those of the layer's first 64 columns, which every
+//! first panel has. Outliers pass it if their weights make the results large too.
+
+use hvx_hmx_sys::{Qf32Pair, Tile, Vector, count, hot, hvx};
+
+use super::Bits;
+use super::octet::{Octet, fold, four, spread};
+use super::quantise::RowScales;
+use super::window::Window;
+use crate::fault::Fault;
+use crate::jobs::{Jobs, jobs};
+use crate::lanes::{self, HALF_ONE};
+use crate::row_set::RowSet;
+use crate::tiled::SIDE;
+
+/// The column tiles that the guard looks at.
+pub(super) const SAMPLE: usize = 2;
+
+/// What the jobs of one stage share.
+#[derive(Clone, Copy)]
+pub(super) struct Rescale<'a> {
+    pub(super) bits: Bits,
+    pub(super) windows: &'a [Window],
+    /// In the first panel: the set to reject row tiles from, and the stage's first one.
+    pub(super) guard: Option<(RowSet<'a>, usize)>,
+    pub(super) fault: &'a Fault,
+}
+
+impl Rescale<'_> {
+    /// `sums` is an even number of rows of tiles. `terms` is an adapter's share of each result,
+    /// with the bias, or is empty.
+    pub(super) fn jobs(
+        self,
+        sums: &mut [Tile],
+        terms: &mut [Tile],
+        scales: &[RowScales],
+    ) -> impl Jobs {
+        let (width, windows) = (self.windows.len(), self.windows);
+        let mut terms = Octet::by_job(terms, width);
+        let items = Octet::by_job(sums, width).zip(scales.chunks(Octet::per_job(width)));
+        let items = items.map(move |(octets, scales)| (octets.zip(scales), terms.next()));
+        jobs(items, move |(octets, mut terms)| {
+            for (mut octet, scales) in octets {
+                let mut scales = *scales;
+                if let Some((rows, first)) = self.guard {
+                    let failed = judge(self.bits, &mut octet, windows, &mut scales.verdicts);
+                    for half in (0..2).filter(|&half| failed[half] && !count::is_dry()) {
+                        rows.reject(first + octet.first_row / SIDE + half);
+                    }
+                }
+                let (octet, scales) = (&mut octet, &scales);
+                match (self.bits, terms.as_mut().and_then(Iterator::next)) {
+                    (Bits::Sixteen, None) => halfwords(octet, scales, windows),
+                    (Bits::Eight, None) => planes(octet, scales, windows),
+                    (Bits::Sixteen, Some(mut terms)) => {
+                        halfwords_and_terms(octet, scales, windows, &mut terms, self.fault);
+                    }
+                    (Bits::Eight, Some(mut terms)) => {
+                        planes_and_terms(octet, scales, windows, &mut terms, self.fault);
+                    }
+                }
+            }
+        })
+    }
+}
+
+/// An octet's sums in one column tile, without the zero point.
+#[inline(always)]
+fn signed(bits: Bits, upper: [Vector; 2], lower: [Vector; 2], window: &Window) -> [Vector; 4] {
+    let sums = match bits {
+        Bits::Sixteen => [upper[0], upper[1], lower[0], lower[1]],
+        Bits::Eight => {
+            // The low plane lies in the upper tile, and the upper rows are each plane's even bytes.
+            let first = hvx::wb_vshuffoe_vbvb(lower[0], upper[0]);
+            let second = hvx::wb_vshuffoe_vbvb(lower[1], upper[1]);
+            [first.lo, second.lo, first.hi, second.hi]
+        }
+    };
+    four!(|at| hvx::vh_vsub_vhvh(sums[at], window.offset))
+}
+
+/// Says whether a row of the upper tile fails, and one of the lower. Their verdicts then say so too.
+#[inline(never)]
+fn judge(
+    bits: Bits,
+    octet: &mut Octet<'_>,
+    windows: &[Window],
+    verdicts: &mut Vector,
+) -> [bool; 2] {
+    let mut scores = [Vector::zero(); 4];
+    for ((upper, lower), window) in hot!(256, octet.tiles().zip(&windows[..SAMPLE])) {
+        // A few large sums must not vouch for the others.
+        let most = hvx::vh_vasl_vhr(window.needed, 2);
+        let sums = signed(bits, *upper, *lower, window);
+        scores = four!(|at| {
+            let size = hvx::vh_vmin_vhvh(hvx::vh_vabs_vh_sat(sums[at]), most);
+            hvx::vh_vadd_vhvh(scores[at], hvx::vh_vsub_vhvh(size, window.needed))
+        });
+    }
+    let scores = hvx::vh_vadd_vhvh_sat(fold(scores, hvx::vh_vadd_vhvh_sat), *verdicts);
+    let signs = hvx::v_vand_vv(scores, Vector::splat_h(0x8000));
+    *verdicts = hvx::v_vor_vv(*verdicts, signs);
+    let signs = hvx::v_vor_vv(signs, hvx::v_vror_vr(signs, 4));
+    [
+        hvx::r_vextract_vr(signs, 0) != 0,
+        hvx::r_vextract_vr(signs, 8) != 0,
+    ]
+}
+
+/// The scales of the even rows and of the odd ones, for each vector of an octet.
+struct Scales([[Vector; 4]; 2]);
+
+impl Scales {
+    /// A row with a verdict gets 0, so that nothing in it can overflow.
+    #[inline(always)]
+    fn new(&RowScales { scales, verdicts }: &RowScales) -> Self {
+        let even = hvx::q_vcmp_eq_vwvw(hvx::vw_vasl_vwr(verdicts, 16), Vector::zero());
+        let odd = hvx::q_vcmp_eq_vwvw(hvx::vuw_vlsr_vuwr(verdicts, 16), Vector::zero());
+        Self([
+            spread(hvx::v_vand_qv(even, scales[0])),
+            spread(hvx::v_vand_qv(odd, scales[1])),
+        ])
+    }
+
+    /// The signed `sums` of vector `at`, times both scales. Only a sum over 2^11 is rounded on its
+    /// way through FP16.
+    #[inline(always)]
+    fn times(&self, at: usize, sums: Vector, window: &Window) -> Qf32Pair {
+        let sums = hvx::wqf32_vmpy_vhfvhf(hvx::vhf_equals_vh(sums), Vector::splat_h(HALF_ONE));
+        let even = hvx::vqf32_vmpy_vsfvsf(self.0[0][at], window.scale);
+        let odd = hvx::vqf32_vmpy_vsfvsf(self.0[1][at], window.scale);
+        Qf32Pair::new(
+            hvx::vqf32_vmpy_vqf32vqf32(sums.lo(), even),
+            hvx::vqf32_vmpy_vqf32vqf32(sums.hi(), odd),
+        )
+    }
+}
+
+/// The loops for one kind of sums. The cost model tells loops apart by their functions' names.
+macro_rules! loops {
+    ($bits:expr, $plain:ident, $with_terms:ident) => {
+        #[inline(never)]
+        fn $plain(octet: &mut Octet<'_>, scales: &RowScales, windows: &[Window]) {
+            let scales = Scales::new(scales);
+            for ((upper, lower), window) in hot!(256, octet.tiles().zip(windows)) {
+                let sums = signed($bits, *upper, *lower, window);
+                let [a, b, c, d] = four!(|at| {
+                    let products = scales.times(at, sums[at], window);
+                    hvx::vhf_equals_wqf32(Qf32Pair::new(
+                        hvx::vqf32_vadd_vqf32vsf(products.lo(), window.bias),
+                        hvx::vqf32_vadd_vqf32vsf(products.hi(), window.bias),
+                    ))
+                });
+                (*upper, *lower) = ([a, b], [c, d]);
+            }
+        }
+
+        #[inline(never)]
+        fn $with_terms(
+            octet: &mut Octet<'_>,
+            scales: &RowScales,
+            windows: &[Window],
+            terms: &mut Octet<'_>,
+            fault: &Fault,
+        ) {
+            let (scales, mut peak) = (Scales::new(scales), Vector::zero());
+            let tiles = octet.tiles().zip(terms.tiles()).zip(windows);
+            for (((upper, lower), (&mut [a, b], &mut [c, d])), window) in hot!(256, tiles) {
+                let (sums, terms) = (signed($bits, *upper, *lower, window), [a, b, c, d]);
+                let [a, b, c, d] = four!(|at| {
+                    peak = lanes::half_peak_of(peak, terms[at]);
+                    let products = scales.times(at, sums[at], window);
+                    let terms = hvx::wqf32_vmpy_vhfvhf(terms[at], Vector::splat_h(HALF_ONE));
+                    hvx::vhf_equals_wqf32(Qf32Pair::new(
+                        hvx::vqf32_vadd_vqf32vqf32(products.lo(), terms.lo()),
+                        hvx::vqf32_vadd_vqf32vqf32(products.hi(), terms.hi()),
+                    ))
+                });
+                (*upper, *lower) = ([a, b], [c, d]);
+            }
+            fault.check_halves(peak);
+        }
+    };
+}
+
+loops!(Bits::Sixteen, halfwords, halfwords_and_terms);
+loops!(Bits::Eight, planes, planes_and_terms);

@@ -1,0 +1,120 @@
+//! The row tiles that one sweep of a kernel makes, when it may leave some to another.
+
+use core::iter;
+use core::ops::Range;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+/// Flags that jobs set, and that the lead reads after their phase.
+#[derive(Default)]
+pub(crate) struct Marks([AtomicU32; Self::LEN / 32]);
+
+impl Marks {
+    pub(crate) const LEN: usize = 1024;
+
+    pub(crate) fn set(&self, index: usize) {
+        self.0[index / 32].fetch_or(1 << (index % 32), Relaxed);
+    }
+
+    pub(crate) fn has(&self, index: usize) -> bool {
+        self.0[index / 32].load(Relaxed) >> (index % 32) & 1 == 1
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.iter().all(|word| word.load(Relaxed) == 0)
+    }
+}
+
+/// Row tiles from `first` up to `end`. Marks count from `first`.
+#[derive(Clone, Copy)]
+pub(crate) struct RowSet<'a> {
+    first: usize,
+    end: usize,
+    only: Option<&'a Marks>,
+    rejected: Option<&'a Marks>,
+}
+
+impl<'a> RowSet<'a> {
+    pub(crate) fn all(tiles: Range<usize>) -> Self {
+        Self {
+            first: tiles.start,
+            end: tiles.end,
+            only: None,
+            rejected: None,
+        }
+    }
+
+    /// Itself, in parts that marks can cover. It has none yet.
+    pub(crate) fn parts(self) -> impl Iterator<Item = Self> {
+        let firsts = (self.first..self.end).step_by(Marks::LEN);
+        firsts.map(move |first| Self {
+            first,
+            end: self.end.min(first + Marks::LEN),
+            ..self
+        })
+    }
+
+    /// The same tiles, from which [`RowSet::reject`] can then remove some. `marks` starts empty.
+    pub(crate) fn on_trial(self, marks: &'a Marks) -> Self {
+        assert!(self.end - self.first <= Marks::LEN);
+        Self {
+            rejected: Some(marks),
+            ..self
+        }
+    }
+
+    pub(crate) fn reject(&self, tile: usize) {
+        let marks = self.rejected.expect("the tiles are on trial");
+        marks.set(tile - self.first);
+    }
+
+    /// The tiles that were removed, if there are any.
+    pub(crate) fn rejected(self) -> Option<Self> {
+        let marks = self.rejected.filter(|marks| !marks.is_empty())?;
+        Some(Self {
+            only: Some(marks),
+            rejected: None,
+            ..self
+        })
+    }
+
+    /// Whether it is just the tiles from 0 up to `height`.
+    pub(crate) fn is_all(&self, height: usize) -> bool {
+        self.only.or(self.rejected).is_none() && (self.first, self.end) == (0, height)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.runs(self.first..self.end).map(|run| run.len()).sum()
+    }
+
+    /// Its runs of adjacent tiles among `tiles`.
+    pub(crate) fn runs(self, tiles: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        self.pieces(tiles, usize::MAX)
+    }
+
+    fn pieces(self, mut tiles: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+        tiles = tiles.start.max(self.first)..tiles.end.min(self.end);
+        let has = move |tile: &usize| {
+            let is_marked = |marks: &Marks| marks.has(tile - self.first);
+            self.only.is_none_or(is_marked) && !self.rejected.is_some_and(is_marked)
+        };
+        iter::from_fn(move || {
+            let first = tiles.find(has)?;
+            tiles.start += tiles.clone().take(size - 1).take_while(has).count();
+            Some(first..tiles.start)
+        })
+    }
+
+    /// As [`stages`](crate::pipeline::stages). A piece is adjacent tiles, so it may be short.
+    pub(crate) fn stages<const N: usize>(
+        self,
+        size: usize,
+    ) -> impl Iterator<Item = [Range<usize>; N]> {
+        let drain = iter::repeat_n(self.end..self.end, N - 1);
+        let pieces = self.pieces(self.first..self.end, size).chain(drain);
+        pieces.scan([const { 0..0 }; N], |stages, piece| {
+            stages.rotate_right(1);
+            stages[0] = piece;
+            Some(stages.clone())
+        })
+    }
+}

@@ -1,0 +1,271 @@
+//! GEMM on integer HMX: its accuracy, and which rows its guard leaves to wider arithmetic.
+
+use heterovdiff_reference::metrics::relative_l2;
+use heterovdiff_reference::{Rng, bounds, ops};
+use hexagon_ops::half::f16;
+use hexagon_ops::layout::program::Precision::{self, F16, Int8, Int16};
+use hexagon_ops::{Error, Operation, gemm};
+use hvx_hmx_sys::count::{self, Mode, Queued};
+
+use super::{Matrix, Problem};
+use crate::fixture::{Fixture, scale};
+
+const BOUNDS: [(Precision, f64); 2] = [(Int16, bounds::GEMM_NPU), (Int8, bounds::GEMM_GPU)];
+/// Four row tiles, eight input tiles and two wide steps.
+const SIZES: [usize; 4] = [128, 256, 128, 0];
+
+/// HMX's FP16, narrow and wide steps.
+fn steps(problem: &Problem, precision: Precision) -> [u64; 3] {
+    let fixture = Fixture::default().at(precision);
+    count::take();
+    count::record(Mode::Real, || problem.accumulate(&fixture, 0.0)).unwrap();
+    let each = count::take().queued.into_iter().map(|one| match one {
+        Queued::Hmx(run) => [run.steps, run.narrow_steps, run.wide_steps],
+        _ => [0; 3],
+    });
+    each.fold([0; 3], |all, one| [0, 1, 2].map(|at| all[at] + one[at]))
+}
+
+impl Problem {
+    fn unbiased(sizes: [usize; 4]) -> Self {
+        let mut problem = Self::new(sizes, 1.0);
+        problem.bias.fill(0.0);
+        problem
+    }
+
+    fn row(&mut self, row: usize) -> &mut [f32] {
+        let inputs = self.base.layout.inputs;
+        &mut self.input[row * inputs..][..inputs]
+    }
+
+    /// Gives it normal weights, times `factor` of their output and input.
+    fn reweigh(&mut self, factor: impl Fn(usize, usize) -> f32) {
+        let (inputs, outputs) = (self.base.layout.inputs, self.base.layout.outputs);
+        let mut weights = Rng::new(1).gaussians(inputs * outputs, 0.0, 0.05);
+        for (at, weight) in weights.iter_mut().enumerate() {
+            *weight *= factor(at / inputs, at % inputs);
+        }
+        self.base = Matrix::of(inputs, &weights);
+    }
+
+    /// Both forms keep each precision's bound, and so does each row within a half again.
+    #[track_caller]
+    fn check_rows(&mut self, what: &str) {
+        self.input = Vec::from_iter(self.input.iter().map(|&x| f16::from_f32(x).to_f32()));
+        let (expected, width) = (self.expected(), self.bias.len());
+        for (precision, bound) in BOUNDS {
+            let fixture = Fixture::default().at(precision);
+            let halves = self.row_major(&fixture).unwrap();
+            let halves = Vec::from_iter(halves.into_iter().map(f16::to_f32));
+            for found in [halves, self.accumulate(&fixture, 0.0).unwrap()] {
+                let error = relative_l2(&found, &expected);
+                assert!(error <= bound, "{what}, {precision:?}: {error:e}");
+                for (row, (found, expected)) in
+                    found.chunks(width).zip(expected.chunks(width)).enumerate()
+                {
+                    let is_exact = found.iter().zip(expected).all(|(&x, &y)| f64::from(x) == y);
+                    assert!(
+                        is_exact || relative_l2(found, expected) <= 1.5 * bound,
+                        "{what}, {precision:?}: row {row}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn ordinary_rows_take_only_integer_steps() {
+    let mut problem = Problem::new([128, 1536, 96, 0], 1.0);
+    for _ in 0..2 {
+        assert_eq!(steps(&problem, F16), [4 * 48 * 3, 0, 0]);
+        assert_eq!(steps(&problem, Int16), [0, 4 * 48, 4 * 48]);
+        assert_eq!(steps(&problem, Int8), [0, 2 * 48, 2 * 48]);
+        let gelu = |x: &mut f32| *x = ops::gelu(f64::from(*x)) as f32;
+        problem.input.iter_mut().for_each(gelu);
+    }
+    // Only the adapter's factors are FP16, and so is a decoded token.
+    let adapted = Problem::new([128, 256, 128, 32], 1.0);
+    assert_eq!(steps(&adapted, Int16), [4 * (8 + 4), 0, 4 * 8 * 2]);
+    assert_eq!(
+        steps(&Problem::new([1, 256, 128, 0], 1.0), Int8),
+        [32, 0, 0]
+    );
+}
+
+#[test]
+fn each_rounding_keeps_each_precisions_bound() {
+    for sizes in [[33, 32, 64, 0], [70, 1536, 96, 64], [40, 4608, 64, 0]] {
+        let problem = Problem::unbiased(sizes);
+        let expected = problem.expected();
+        for fixture in Fixture::each_rounding() {
+            for (precision, bound) in [(F16, 0.0006), (Int16, 0.001), (Int8, 0.012)] {
+                let found = problem.row_major(&fixture.at(precision)).unwrap();
+                let error = relative_l2(&found, &expected);
+                println!("{sizes:?}, {precision:?}: {error:.5}");
+                assert!(error <= bound, "{sizes:?}, {precision:?}: {error:e}");
+            }
+        }
+    }
+}
+
+#[test]
+fn only_row_tiles_with_an_outlier_that_no_weight_meets_fall_back() {
+    for outlier in [100.0, 1000.0, 10_000.0] {
+        for weight in [0.0, 0.02, 1.0] {
+            let mut problem = Problem::unbiased(SIZES);
+            problem.reweigh(|_, input| if input == 7 { weight } else { 1.0 });
+            problem.row(70)[7] = outlier;
+            problem.check_rows(&format!("an outlier of {outlier} on weights of {weight}"));
+            let again = u64::from(weight == 0.0 && outlier > 100.0);
+            if weight != 0.02 && outlier > 100.0 {
+                assert_eq!(steps(&problem, Int16), [again * 8 * 4, 0, 4 * 8 * 2]);
+            }
+        }
+    }
+    // What 8 bits cannot hold, 16 still do.
+    let mut problem = Problem::unbiased(SIZES);
+    problem.reweigh(|_, input| (input != 7).into());
+    problem.row(70)[7] = 30.0;
+    assert_eq!(steps(&problem, Int8), [0, 0, (2 + 2) * 8 * 2]);
+}
+
+#[test]
+fn hard_rows_keep_the_bounds() {
+    let mut problem = Problem::unbiased(SIZES);
+    problem.row(3).fill(0.0);
+    scale(problem.row(40), 0.003);
+    scale(problem.row(70), 5000.0);
+    problem.row(70)[0] = 65_472.0;
+    problem.row(100).iter_mut().for_each(|x| *x += 30.0);
+    problem.check_rows("zeros, small and large values, and a mean");
+    assert_eq!(steps(&problem, Int16)[0], 0);
+
+    // Each row lies along a column, which makes the largest sums that there can be.
+    let weights = ops::dequantise(&problem.base.view());
+    for follow in [|weight: f32| -20.0 * weight, f32::signum] {
+        let values = weights.iter().map(|&weight| follow(weight as f32));
+        problem.input = values.collect();
+        problem.check_rows("rows along the columns");
+    }
+
+    // A whole input tile that no weight meets.
+    let mut problem = Problem::unbiased(SIZES);
+    problem.reweigh(|_, input| (input >= 32).into());
+    (0..128).for_each(|row| scale(&mut problem.row(row)[..32], 300.0));
+    problem.check_rows("a block of outliers");
+
+    let mut problem = Problem::new(SIZES, 1e4);
+    scale(&mut problem.input, 1e-6);
+    problem.bias.fill(0.0);
+    problem.input = Vec::from_iter(problem.input.iter().map(|&x| f16::from_f32(x).to_f32()));
+    let found = problem.row_major(&Fixture::default()).unwrap();
+    assert!(relative_l2(&found, &problem.expected()) <= bounds::GEMM_NPU);
+    assert_eq!(steps(&problem, Int16)[0], 0, "subnormal rows");
+}
+
+#[test]
+fn hard_columns_keep_the_bounds() {
+    let mut problem = Problem::unbiased(SIZES);
+    // Each of these has a far smaller norm than the column that it would share a table with.
+    problem.reweigh(|output, input| {
+        if output >= 96 && input == 7 {
+            60.0
+        } else {
+            1.0
+        }
+    });
+    problem.check_rows("columns with one large weight");
+    problem.reweigh(|_, input| if input == 7 { 300.0 } else { 1.0 });
+    (0..128).for_each(|row| problem.row(row)[7] = 0.0);
+    problem.check_rows("large weights that no input meets");
+
+    let mut problem = Problem::unbiased(SIZES);
+    problem.base = Matrix::of(256, &Rng::new(2).gaussians(256 * 128, 0.03, 0.05));
+    problem.check_rows("columns with a mean");
+    problem.bias.fill(30_000.0);
+    problem.check_rows("a large bias");
+
+    problem.bias.fill(0.0);
+    problem.reweigh(|output, _| 10_f32.powi(output as i32 % 16 - 9));
+    let expected = problem.expected();
+    for (precision, bound) in BOUNDS {
+        let found = problem.accumulate(&Fixture::default().at(precision), 0.0);
+        let found = found.unwrap();
+        for column in 0..128 {
+            let found = Vec::from_iter(found[column..].iter().step_by(128).copied());
+            let expected = Vec::from_iter(expected[column..].iter().step_by(128).copied());
+            assert!(relative_l2(&found, &expected) <= bound, "{column}");
+        }
+    }
+}
+
+#[test]
+fn faults_are_those_of_fp16() {
+    let overflow = Some(Error::Overflow(Operation::Gemm));
+    for precision in [Int16, Int8] {
+        let fixture = Fixture::default().at(precision);
+        let mut problem = Problem::new([40, 64, 64, 0], 100.0);
+        problem.row(39).fill(3000.0);
+        assert_eq!(problem.row_major(&fixture).err(), overflow);
+        assert!(problem.accumulate(&fixture, 0.0).is_ok());
+
+        // The error of 8 bits alone would overflow here.
+        let mut problem = Problem::unbiased(SIZES);
+        problem.reweigh(|_, input| if input == 7 { 0.0 } else { 1000.0 });
+        scale(problem.row(5), 10.0);
+        problem.row(5)[7] = 30_000.0;
+        assert!(problem.row_major(&fixture).is_ok());
+
+        // Tiles are not checked on their way in.
+        let linear = problem.linear();
+        for bad in [f16::NAN, f16::NEG_INFINITY] {
+            let (mut input, mut output) = (vec![Default::default(); 16], super::tiles(8));
+            bytemuck::cast_slice_mut::<hvx_hmx_sys::Tile, f16>(&mut input)[9000] = bad;
+            let [found, today] = [precision, F16].map(|precision| {
+                let from = hexagon_ops::Grid::dense(&input, 8);
+                let to = hexagon_ops::GridMut::dense(&mut output, 4);
+                let fixture = fixture.at(precision);
+                fixture.run(|npu| gemm::tiled(npu, from, &linear, to, &mut []))
+            });
+            assert_eq!(found, today);
+        }
+    }
+}
+
+/// Row tiles 1 and 4 need FP16, and tile 2 needs 16 bits.
+fn mixed(sizes: [usize; 4]) -> Problem {
+    let mut problem = Problem::new(sizes, 1.0);
+    problem.reweigh(|_, input| (input != 7).into());
+    for (row, outlier) in [(33, 2000.0), (70, 30.0), (130, 2000.0)] {
+        problem.row(row)[7] = outlier;
+    }
+    problem
+}
+
+#[test]
+fn no_machine_changes_a_bit() {
+    let problem = mixed([200, 288, 224, 32]);
+    let least = Fixture::with_vtcm(gemm::vtcm_bytes(&problem.linear()));
+    for (precision, bound) in BOUNDS {
+        let run = |fixture: Fixture| {
+            let fixture = fixture.at(precision);
+            let sums = problem.accumulate(&fixture, 0.5).unwrap();
+            (problem.row_major(&fixture).unwrap(), sums)
+        };
+        let first = run(least);
+        assert!(relative_l2(&first.1, &problem.expected()) <= bound);
+        assert!(Fixture::each_machine().all(|fixture| run(fixture) == first));
+    }
+}
+
+#[test]
+fn more_rows_than_the_guard_has_marks_for_are_taken_in_parts() {
+    let mut problem = mixed([32_900, 32, 64, 0]);
+    problem.row(32_899)[7] = 2000.0;
+    let found = problem.accumulate(&Fixture::default(), 1.0).unwrap();
+    let expected = problem.expected();
+    for part in [0..64 * 256, 64 * 32_700..64 * 32_900] {
+        assert!(relative_l2(&found[part.clone()], &expected[part]) <= bounds::GEMM_NPU);
+    }
+}
