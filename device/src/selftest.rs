@@ -4,7 +4,7 @@ use std::fmt;
 
 use heterovdiff_reference::program::{self as reference, Case, Fault, Measured};
 
-use crate::program::Program;
+use crate::program::{Precision, Program};
 use crate::{Backend, Buffer, Device, Engine, Prepared, Result};
 
 /// What [`Device::self_test_with`] runs.
@@ -122,6 +122,9 @@ impl Device {
     #[must_use]
     pub fn check(&self, case: &Case) -> Check {
         let engine = match self.backend().engine() {
+            Engine::Npu if self.npu_precision() == Some(Precision::Int8) => {
+                reference::Engine::NpuInt8
+            }
             Engine::Npu => reference::Engine::Npu,
             Engine::Gpu => reference::Engine::Gpu,
             Engine::Cpu => reference::Engine::Cpu,

@@ -91,7 +91,7 @@ fn judge(
     verdicts: &mut Vector,
 ) -> [bool; 2] {
     let mut scores = [Vector::zero(); 4];
-    for ((upper, lower), window) in hot!(256, octet.tiles().zip(&windows[..SAMPLE])) {
+    for ((upper, lower), window) in hot!(256, octet.tiles().zip(windows).take(SAMPLE)) {
         // A few large sums must not vouch for the others.
         let most = hvx::vh_vasl_vhr(window.needed, 2);
         let sums = signed(bits, *upper, *lower, window);
