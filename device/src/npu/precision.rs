@@ -7,10 +7,10 @@ use heterovdiff_layout::message::Request;
 use hvx_hmx_sys::check;
 
 use super::Npu;
-use super::link::lock;
-use crate::Result;
+use super::link::{failed, lock};
 use crate::memory::Arena;
 use crate::program::Precision;
+use crate::{Error, Result};
 
 /// What all of a session's handles share.
 pub(super) struct Shared {
@@ -33,14 +33,16 @@ impl Npu {
     /// Another handle to this session. The first to ask for integers runs their known answer, so a
     /// session that keeps to FP16 issues no integer HMX instruction.
     pub fn with_precision(&self, precision: Precision) -> Result<Self> {
-        let known = &self.0.precisions.has_integers;
+        let (npu, known) = (
+            Self(self.0.clone(), precision),
+            &self.0.precisions.has_integers,
+        );
         if precision != Precision::F16 && known.get().is_none() {
             let passes = self.passes_integer_known_answer()?;
             known.get_or_init(|| passes);
+            // So that the first run is one round trip, like the rest.
+            drop(npu.take_turn()?);
         }
-        let npu = Self(self.0.clone(), precision);
-        // So that the first run is one round trip, like the rest.
-        drop(npu.take_turn()?);
         Ok(npu)
     }
 
@@ -76,10 +78,20 @@ impl Npu {
     fn passes_integer_known_answer(&self) -> Result<bool> {
         let behaviours = (check::instructions().count()..).zip(check::BEHAVIOURS);
         for (index, _) in behaviours.filter(|(_, one)| one.is_integer()) {
-            if self.probe(index, 1)?.mismatches > 0 {
+            if self.probe(index, 1).map_err(advise)?.mismatches > 0 {
                 return Ok(false);
             }
         }
         Ok(true)
+    }
+}
+
+/// A chip may also die of an integer instruction, and take the session with it.
+fn advise(error: Error) -> Error {
+    match error {
+        Error::Engine { message, .. } => failed(format!(
+            "{message}; that was the integer known answer, which the precision f16 does without"
+        )),
+        other => other,
     }
 }

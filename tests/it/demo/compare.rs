@@ -62,6 +62,20 @@ fn each_path_keeps_the_trained_picture() {
 }
 
 #[test]
+fn int8_keeps_the_trained_picture() {
+    let folder = Folder::new();
+    let mut compare = on_checkpoint("compare --json --gpu none --npu-precision int8");
+    compare.args(["--prompt", PROMPT, SEED]);
+    let report = compare.current_dir(&folder).prints_json();
+    assert_eq!(report["npu_precision"], "int8");
+    let scores = &report["paths"]["npu"];
+    assert!(scores["psnr"].number() >= LEAST_NPU_DB, "{scores}");
+    for execution in report["block_errors"].items() {
+        assert!(execution["npu"].number() <= bounds::BLOCK_UPDATE_GPU);
+    }
+}
+
+#[test]
 fn compare_reports_the_videos_that_generate_makes() {
     let folder = Folder::new();
     let flags = [

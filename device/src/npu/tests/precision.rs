@@ -111,5 +111,6 @@ fn a_session_in_fp16_asks_nothing_of_integer_hmx() {
         Npu::start(link, Arc::new(Memfd), Backend::Model, None, precision)
     };
     product(&start(Precision::F16).unwrap().into())();
-    assert!(start(Precision::Int16).is_err());
+    let refusal = start(Precision::Int16).err().unwrap().to_string();
+    assert!(refusal.contains("the precision f16"), "{refusal}");
 }
