@@ -33,7 +33,7 @@ fn each_precision_keeps_the_final_latent_within_its_bound() {
             assert!(error < bound, "{precision}: {error}");
             latent
         });
-        assert!(f16.len() == int16.len() && int16.len() == int8.len());
+        assert!(f16 != int16 && int16 != int8, "a precision changed no bit");
     }
 }
 

@@ -76,6 +76,27 @@ fn the_npu_model_stays_near_fp32() {
     hold("SmolLM2 on model, KL", divergence(&found), 0.003);
 }
 
+/// So the test above is one of integers. It takes more tokens than a tile has.
+#[test]
+fn the_default_precision_is_not_fp16() {
+    let at = |options| logits(&MODEL, "model", &text(32), options);
+    assert!(at("--layers 1") != at("--layers 1 --npu-precision f16"));
+}
+
+#[test]
+#[ignore = "runs the whole model twice more"]
+fn the_other_precisions_keep_their_bounds() {
+    for (precision, bound) in [("f16", 0.003), ("int8", 0.05)] {
+        let options = format!("--npu-precision {precision}");
+        let found = logits(&MODEL, "model", &text(usize::MAX), &options);
+        hold(
+            &format!("SmolLM2 in {precision}, KL"),
+            divergence(&found),
+            bound,
+        );
+    }
+}
+
 #[test]
 fn the_gpu_stays_sane() {
     let found = logits(&MODEL, "gpu", &text(usize::MAX), "");

@@ -48,6 +48,7 @@ fn open(precision: Precision) -> Device {
 fn each_program_keeps_the_precision_that_it_was_prepared_at() {
     let (device, all) = (open(Precision::F16), Precision::ALL.iter());
     let alone = Vec::from_iter(all.clone().map(|&one| product(&open(one))()));
+    assert!(alone[0] != alone[1] && alone[1] != alone[2]);
     let mut shared = Vec::from_iter(all.map(|&one| {
         let device = device.with_npu_precision(one).unwrap();
         assert_eq!(
