@@ -172,10 +172,24 @@ pub(crate) fn total(mut values: Vector) -> Vector {
     values
 }
 
-/// One over positive FP32 values whose squares are normal, within 1e-5.
+/// The largest of all 32-bit integer lanes, in every lane.
+#[inline(always)]
+pub(crate) fn largest(mut values: Vector) -> Vector {
+    for bytes in [64, 32, 16, 8, 4] {
+        values = hvx::vw_vmax_vwvw(values, hvx::v_vror_vr(values, bytes));
+    }
+    values
+}
+
+/// One over positive FP32 values.
 #[inline(always)]
 pub(crate) fn inverse(values: Vector) -> Vector {
-    inverse_root(mul(values, values))
+    // Mirroring the bits is within 12.5%, and each Newton iteration squares the error.
+    let mut inverse = hvx::vw_vsub_vwvw(Vector::splat_w(0x7F00_0000), values);
+    for _ in 0..3 {
+        inverse = mul(inverse, sub(Vector::splat_sf(2.0), mul(values, inverse)));
+    }
+    inverse
 }
 
 /// One over the square root of positive FP32 values, within 1e-5.

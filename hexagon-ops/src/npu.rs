@@ -150,6 +150,13 @@ impl<'a> Threads<'a> {
         self.score_blocks.set(counts);
     }
 
+    pub(crate) fn count_integer_scores(&self, made: usize) {
+        let mut counts = self.score_blocks.get();
+        counts.made += made as u64;
+        counts.integer += made as u64;
+        self.score_blocks.set(counts);
+    }
+
     /// Runs `jobs` on the workers while this thread issues HMX and DMA work, and waits for all
     /// three. Each borrows its buffers for the whole phase, so none can race with another.
     pub(crate) fn phase<'p>(&self, jobs: impl Jobs, issue: impl FnOnce(&mut Lead<'_, 'p>)) {

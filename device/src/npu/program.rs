@@ -345,9 +345,10 @@ impl Uploaded {
         let mappings = &npu.0.programs.mappings;
         mappings.fetch_add(report.mappings.into(), Ordering::Relaxed);
         let mut score_blocks = lock(&npu.0.programs.score_blocks);
-        let [made, retried] = report.score_blocks;
+        let [made, retried, integer] = report.score_blocks;
         score_blocks.made = score_blocks.made.saturating_add(made);
         score_blocks.retried = score_blocks.retried.saturating_add(retried);
+        score_blocks.integer = score_blocks.integer.saturating_add(integer);
         match report.stop(intern) {
             Some((operation, cause)) => Err(program.error(operation, cause).into()),
             None => outcome.map(|reply| lock(timings).add(&reply)),

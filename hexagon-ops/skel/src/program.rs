@@ -122,7 +122,8 @@ pub(crate) fn run(
     // SAFETY: the mailbox is still mapped, and the report is the DSP's to write.
     let report = unsafe { &mut (*mailbox.as_ptr()).report };
     report.mappings = buffers.window.mappings;
-    report.score_blocks = [npu.score_blocks().made, npu.score_blocks().retried];
+    let counts = npu.score_blocks();
+    report.score_blocks = [counts.made, counts.retried, counts.integer];
     if let Err(Failure::Program(error)) = outcome {
         report.set_stop(error.operation, error.cause);
     }

@@ -20,14 +20,21 @@ pub(super) struct Item {
 }
 
 impl Item {
-    /// Every item of a call, in which a key head has `tiles` query tiles and a group at most `most`.
+    /// Every item of `key_heads`, which each have `tiles` query tiles. A group has at most `most` times
+    /// `unit` of them, and only a head's last is no multiple of `unit`.
     ///
     /// Groups come in pairs, which take turns on each chunk. So two items in a row never share a
     /// query tile, whose next scores need the reference that the softmax of its last ones finds.
-    pub(super) fn all(heads: &Heads, tiles: usize, most: usize) -> impl Iterator<Item = Self> {
-        let pairs = tiles.div_ceil(2 * most);
-        let (size, longer) = (tiles / (2 * pairs), tiles % (2 * pairs));
-        let edge = move |group: usize| group * size + group.min(longer);
+    pub(super) fn all(
+        heads: &Heads,
+        key_heads: Range<usize>,
+        tiles: usize,
+        [most, unit]: [usize; 2],
+    ) -> impl Iterator<Item = Self> {
+        let units = tiles.div_ceil(unit);
+        let pairs = units.div_ceil(2 * most);
+        let (size, longer) = (units / (2 * pairs), units % (2 * pairs));
+        let edge = move |group: usize| tiles.min(unit * (group * size + group.min(longer)));
         let pair = move |key_head: usize, pair: usize| {
             let rows = edge(2 * pair)..edge(2 * pair + 2);
             let latest = rows.map(|row| heads.query_tile(row)).max().unwrap_or(0);
@@ -47,7 +54,7 @@ impl Item {
                 }
             })
         };
-        (0..heads.kv_count).flat_map(move |head| (0..pairs).flat_map(move |at| pair(head, at)))
+        key_heads.flat_map(move |head| (0..pairs).flat_map(move |at| pair(head, at)))
     }
 
     /// This item if it is its group's first, and otherwise one with no rows.

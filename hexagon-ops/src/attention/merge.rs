@@ -16,9 +16,6 @@ pub(super) type Accumulator = [[Vector; 2]; PAIRS];
 /// Vectors in a trip of [`add`]. With a whole tile, the compiler spills qfloats.
 const TRIP: usize = 4;
 
-/// Subtracting a positive FP32 number's bits from these gives its inverse within 12.5%.
-const INVERSE_GUESS: u32 = 0x7F00_0000;
-
 #[inline(never)]
 pub(super) fn clear(accumulators: &mut [Accumulator]) {
     for pair in hot!(64, accumulators.as_flattened_mut()) {
@@ -51,18 +48,9 @@ pub(super) fn add(partials: &[Tile], rescale: &Rescale, into: &mut [Accumulator]
 /// Divides the accumulators by each query's `total`, into FP16.
 #[inline(never)]
 pub(super) fn normalise(accumulators: &[Accumulator], total: Vector, tiles: &mut [Tile]) {
-    let inverse = inverse(total);
+    let inverse = lanes::inverse(total);
     let vectors: &mut [Vector] = bytemuck::cast_slice_mut(tiles);
     for (&pair, vector) in hot!(64, accumulators.as_flattened().iter().zip(vectors)) {
         *vector = lanes::narrow_mul(pair, inverse);
     }
-}
-
-/// Newton's method squares the error each time, so three iterations take 2^-3 to 2^-24.
-fn inverse(value: Vector) -> Vector {
-    let guess = hvx::vw_vsub_vwvw(Vector::splat_w(INVERSE_GUESS), value);
-    (0..3).fold(guess, |guess, _| {
-        let correction = lanes::sub(Vector::splat_sf(2.0), lanes::mul(value, guess));
-        lanes::mul(guess, correction)
-    })
 }

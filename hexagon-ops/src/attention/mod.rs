@@ -13,9 +13,12 @@
 //!
 //! The *reference* is a query's peak so far, which starts from a sample of the keys. If a chunk's peak
 //! turns out to be far from it, the scores have lost bits, and HMX retries them with the new peak.
+//!
+//! At [`Precision::Int8`], attention with no mask makes its scores from 8-bit queries and keys instead.
 
 mod append;
 mod heads;
+mod integer;
 mod items;
 mod merge;
 mod plan;
@@ -27,6 +30,7 @@ mod subtraction;
 mod tiles;
 
 use half::f16;
+use heterovdiff_layout::program::Precision;
 use hvx_hmx_sys::{Tile, Vector, hvx};
 
 pub(crate) use self::append::Append;
@@ -86,14 +90,19 @@ pub fn scratch_bytes(heads: &Heads, masked: bool) -> Result<usize, Error> {
     Ok(bytes)
 }
 
-/// The least VTCM for [`forward`], always under 4 MiB. With more, the keys are read less often.
+/// The least VTCM for [`forward`] at any precision, always under 4 MiB. With more, the keys are read less often.
 ///
 /// # Errors
 /// If `heads` is not supported.
 pub fn vtcm_bytes(heads: &Heads, masked: bool) -> Result<usize, Error> {
     heads.validate()?;
-    let least = Footprint::of(heads, masked).least();
-    Ok(least.max(convert::VTCM_BYTES))
+    Ok(least_vtcm(Precision::Int8, heads, masked))
+}
+
+fn least_vtcm(precision: Precision, heads: &Heads, masked: bool) -> usize {
+    let halves = Footprint::of(heads, masked).least();
+    let integers = integer::applies(precision, heads, masked).then(|| integer::least_vtcm(heads));
+    integers.unwrap_or(halves).max(convert::VTCM_BYTES)
 }
 
 /// Writes the attention of each query to `output`, `[queries][heads * head_dim]`.
@@ -103,7 +112,7 @@ pub fn vtcm_bytes(heads: &Heads, masked: bool) -> Result<usize, Error> {
 /// | Layout | Row-major with any stride. Call once a head for tensors that keep their heads apart |
 /// | Alignment | That of `f16`, and none for `scratch` |
 /// | Scratch | [`scratch_bytes`], and [`vtcm_bytes`] of VTCM |
-/// | Error | Relative L1 of at most 0.01 against FP64, for scores up to about 130 |
+/// | Error | Relative L1 of at most 0.01 against FP64, for scores up to about 130. At [`Precision::Int8`], the GPU's 0.03, or 0.05 with such scores |
 ///
 /// A query that sees no key gives zeros. No bit of the result depends on the workers, on the size
 /// of VTCM or on what the scratch held.
@@ -125,7 +134,8 @@ pub fn forward(
     if found < needed {
         return Err(Error::Scratch { needed, found });
     }
-    npu.parts().1.require(vtcm_bytes(heads, masked)? - ALIGN)?;
+    let least = least_vtcm(npu.precision(), heads, masked);
+    npu.parts().1.require(least - ALIGN)?;
 
     let mut scratch = Arena::new(scratch);
     let (query_tiles, key_tiles) = heads.tiles();

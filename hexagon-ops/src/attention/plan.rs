@@ -21,8 +21,9 @@ const STATISTICS_SLOTS: usize = 7;
 
 /// Bytes of VTCM for [`Buffers`] and the diagonal gain.
 pub(super) struct Footprint {
-    fixed: usize,
-    per_query_tile: usize,
+    pub(super) fixed: usize,
+    /// For each query tile of a group.
+    pub(super) per_row: usize,
 }
 
 impl Footprint {
@@ -35,7 +36,7 @@ impl Footprint {
         let channels = (QUERY_SLOTS + 2 + 3 + 2 * 2) * width;
         Self {
             fixed: ((4 * chunk + 2) * width + 1) * TILE,
-            per_query_tile: (scores + masks + channels + 1) * TILE
+            per_row: (scores + masks + channels + 1) * TILE
                 + 3 * size_of::<Rescale>()
                 + STATISTICS_SLOTS * size_of::<Statistics>(),
         }
@@ -47,13 +48,13 @@ impl Footprint {
     }
 
     pub(super) fn least_aligned(&self) -> usize {
-        self.fixed + self.per_query_tile
+        self.fixed + self.per_row
     }
 
     /// The most query tiles in a group. More save barriers and passes over the keys, and change no
     /// bit of the result. `vtcm` is at least [`Footprint::least_aligned`].
     pub(super) fn group(&self, vtcm: usize) -> usize {
-        ((vtcm - self.fixed) / self.per_query_tile).min(LARGEST_GROUP)
+        ((vtcm - self.fixed) / self.per_row).min(LARGEST_GROUP)
     }
 }
 
@@ -118,7 +119,7 @@ impl<'v> Buffers<'v> {
 }
 
 /// Buffers that stay with a group through all its chunks. Groups take them in turn.
-pub(super) struct Slots<'v, T, const N: usize>([&'v mut [T]; N]);
+pub(super) struct Slots<'v, T, const N: usize>(pub(super) [&'v mut [T]; N]);
 
 impl<T, const N: usize> Slots<'_, T, N> {
     /// The slot of each item's group, with `each` elements for each of its rows.
@@ -126,10 +127,16 @@ impl<T, const N: usize> Slots<'_, T, N> {
     /// # Panics
     /// If two items that have rows share a slot.
     pub(super) fn of<const M: usize>(&mut self, items: [&Item; M], each: usize) -> [&mut [T]; M] {
+        let mut slots = self.whole(items).into_iter();
+        items.map(|item| &mut slots.next().unwrap_or_default()[..item.rows.len() * each])
+    }
+
+    /// As [`Slots::of`], however few rows each item has. A second item gets none of a shared slot.
+    pub(super) fn whole<const M: usize>(&mut self, items: [&Item; M]) -> [&mut [T]; M] {
         let mut free = self.0.each_mut().map(|slot| &mut **slot);
         items.map(|item| match item.rows.len() {
             0 => &mut [][..],
-            rows => &mut mem::take(&mut free[item.group % N])[..rows * each],
+            _ => mem::take(&mut free[item.group % N]),
         })
     }
 }

@@ -31,7 +31,7 @@ impl KeyStream<'_> {
         if item.rows.is_empty() {
             return;
         }
-        let (all, width) = (self.keys(item), self.heads.width());
+        let (all, width) = (self.keys(item.key_head), self.heads.width());
         let own = item.rows.clone().map(|row| self.heads.own_key_tile(row));
         // Tiles that follow each other share a copy. An own tile that is the first needs none.
         let mut tiles = core::iter::once(0).chain(own).enumerate().peekable();

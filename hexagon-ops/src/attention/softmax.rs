@@ -25,18 +25,18 @@ use crate::lanes::{self, HALF_ONE};
 use crate::tiled::{PAIRS, SIDE};
 
 /// The largest weight is at most two to this power.
-const HEADROOM: i16 = 4;
+pub(super) const HEADROOM: i16 = 4;
 /// The exponent of the largest sum of a chunk, whose inverse is the least normal FP16 number.
 const LARGEST_SUM: i32 = 14;
 /// How far below and above its reference a peak may lie. FP16 numbers are at most 2^-7 apart
 /// there, and [`softmax_weights`] needs its floor, 19 under the top, to be from -31 to -1.
-const BELOW: i16 = 12;
+pub(super) const BELOW: i16 = 12;
 const ABOVE: i16 = 16;
 /// Scores of this size overflow, and a key is hidden below its negative. It is 11,090 in base e.
 const LIMIT: i16 = 16000;
 /// The least exponent of the factor on earlier chunks. It keeps that factor inside FP32, and loses
 /// nothing: their total is at most 2^24, and the chunk that raised the peak adds at least 2^3.
-const LEAST_DECAY: i16 = -60;
+pub(super) const LEAST_DECAY: i16 = -60;
 
 /// The score of a key that is not seen.
 const HIDDEN: f32 = -65504.0;
@@ -169,7 +169,8 @@ impl<'a> Softmax<'a> {
             let queries = hvx::v_vand_vv(QUERY_OF_LANE, halves(self.query_bits));
             let limits =
                 hvx::vh_vmin_vhvh(hvx::vh_vadd_vhvh(halves(horizon), queries), halves(end));
-            softmax_hide(edge, hvx::vh_vsub_vhvh(limits, halves(2 * clear)));
+            let limits = hvx::vh_vsub_vhvh(limits, halves(2 * clear));
+            softmax_hide(edge, limits, Vector::splat_hf(HIDDEN));
         }
     }
 
@@ -214,17 +215,10 @@ impl<'a> Softmax<'a> {
         let shortfall = words(hvx::vh_vsub_vhvh(top, rise));
         let decay = hvx::vh_vsub_vhvh(old_peak, peak);
         let decay = words(hvx::vh_vmax_vhvh(decay, halves(LEAST_DECAY)));
-        // `sum` is at most `2^size`. HMX divides the PV product by that, and `latest` undoes it.
-        let exponent = hvx::vuw_vlsr_vuwr(sum, SINGLE_FRACTION_BITS);
-        let size = hvx::vw_vsub_vwvw(exponent, hvx::v_vsplat_r(SINGLE_BIAS - 1));
-        let size = hvx::vw_vmax_vwvw(size, Vector::zero());
-        let size = hvx::vw_vmin_vwvw(size, hvx::v_vsplat_r(LARGEST_SUM));
+        let (size, bias) = chunk_size(sum);
         let latest = half_power(hvx::vw_vadd_vwvw(shortfall, size));
         *rescale = Rescale {
-            bias: Bias {
-                low: half_power(hvx::vw_vsub_vwvw(Vector::zero(), size)),
-                high: Vector::zero(),
-            },
+            bias,
             earlier: single_power(decay),
             latest: hvx::vh_vshuffe_vhvh(latest, latest),
         };
@@ -234,14 +228,29 @@ impl<'a> Softmax<'a> {
     }
 }
 
-/// Hides all but the first `limits` keys of each query.
+/// An exponent such that a chunk's `sum` is at most two to it, and the bias that makes HMX divide
+/// the PV product by that power. [`Rescale::latest`] undoes it.
+#[inline(always)]
+pub(super) fn chunk_size(sum: Vector) -> (Vector, Bias) {
+    let exponent = hvx::vuw_vlsr_vuwr(sum, SINGLE_FRACTION_BITS);
+    let size = hvx::vw_vsub_vwvw(exponent, hvx::v_vsplat_r(SINGLE_BIAS - 1));
+    let size = hvx::vw_vmax_vwvw(size, Vector::zero());
+    let size = hvx::vw_vmin_vwvw(size, hvx::v_vsplat_r(LARGEST_SUM));
+    let bias = Bias {
+        low: half_power(hvx::vw_vsub_vwvw(Vector::zero(), size)),
+        high: Vector::zero(),
+    };
+    (size, bias)
+}
+
+/// Gives all but the first `limits` keys of each query the score `hidden`.
 #[inline(never)]
-fn softmax_hide(scores: &mut [Vector], limits: Vector) {
+pub(super) fn softmax_hide(scores: &mut [Vector], limits: Vector, hidden: Vector) {
     // Each lane's key: 0 in the low half of a word, and 1 in the high half.
     let mut key = hvx::v_vsplat_r(1 << 16);
     for scores in hot!(64, scores) {
         let seen = hvx::q_vcmp_gt_vhvh(limits, key);
-        *scores = hvx::v_vmux_qvv(seen, *scores, Vector::splat_hf(HIDDEN));
+        *scores = hvx::v_vmux_qvv(seen, *scores, hidden);
         key = hvx::vh_vadd_vhvh(key, halves(2));
     }
 }
@@ -271,27 +280,37 @@ fn softmax_weights(scores: &mut [Tile], top: Vector) -> Vector {
     let zero_at = hvx::vh_vsub_vhvh(top, halves(HALF_BIAS as i16 + HEADROOM));
     let floor = hvx::vhf_equals_vh(zero_at);
     let origin = hvx::vh_vasl_vhr(zero_at, FRACTION_BITS);
-    let one = Vector::splat_h(HALF_ONE);
     let mut total = Vector::zero();
-    for Tile(vectors) in hot!(SIDE * SIDE, scores) {
-        let mut weigh = |at: usize| {
+    for tile in hot!(SIDE * SIDE, scores) {
+        total = weigh_each(tile, total, |scores| {
             // The floor is negative, so the smaller bit pattern is the larger number.
-            let fixed = to_fixed(hvx::vuh_vmin_vuhvuh(vectors[at], floor));
-            vectors[at] = exp2_fixed(hvx::vh_vsub_vhvh(fixed, origin));
-            // Widened, to sum the very weights that HMX will multiply.
-            hvx::wqf32_vmpy_vhfvhf(vectors[at], one)
-        };
-        let first = weigh(0);
-        let (mut even, mut odd) = (first.lo(), first.hi());
-        for at in 1..PAIRS {
-            let more = weigh(at);
-            even = hvx::vqf32_vadd_vqf32vqf32(even, more.lo());
-            odd = hvx::vqf32_vadd_vqf32vqf32(odd, more.hi());
-        }
-        let both = hvx::vqf32_vadd_vqf32vqf32(even, odd);
-        total = hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(both, total));
+            hvx::vh_vsub_vhvh(to_fixed(hvx::vuh_vmin_vuhvuh(scores, floor)), origin)
+        });
     }
     total
+}
+
+/// Replaces each score by [`exp2_fixed`] of its `exponent`, and adds each query's to its FP32 `total`.
+#[inline(always)]
+pub(super) fn weigh_each(
+    Tile(vectors): &mut Tile,
+    total: Vector,
+    exponent: impl Fn(Vector) -> Vector,
+) -> Vector {
+    let mut weigh = |at: usize| {
+        vectors[at] = exp2_fixed(exponent(vectors[at]));
+        // Widened, to sum the very weights that HMX will multiply.
+        hvx::wqf32_vmpy_vhfvhf(vectors[at], Vector::splat_h(HALF_ONE))
+    };
+    let first = weigh(0);
+    let (mut even, mut odd) = (first.lo(), first.hi());
+    for at in 1..PAIRS {
+        let more = weigh(at);
+        even = hvx::vqf32_vadd_vqf32vqf32(even, more.lo());
+        odd = hvx::vqf32_vadd_vqf32vqf32(odd, more.hi());
+    }
+    let both = hvx::vqf32_vadd_vqf32vqf32(even, odd);
+    hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(both, total))
 }
 
 /// The query within its tile that each FP16 lane belongs to.
@@ -337,7 +356,7 @@ fn log2(count: u32) -> f32 {
     sum
 }
 
-fn halves(value: i16) -> Vector {
+pub(super) fn halves(value: i16) -> Vector {
     hvx::vh_vsplat_r(value.into())
 }
 
@@ -353,7 +372,7 @@ fn half_power(exponent: Vector) -> Vector {
 }
 
 /// Two to each word, as FP32.
-fn single_power(exponent: Vector) -> Vector {
+pub(super) fn single_power(exponent: Vector) -> Vector {
     let biased = hvx::vw_vadd_vwvw(exponent, hvx::v_vsplat_r(SINGLE_BIAS));
     hvx::vw_vasl_vwr(biased, SINGLE_FRACTION_BITS)
 }

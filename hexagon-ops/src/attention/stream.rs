@@ -20,9 +20,10 @@
 //! ring of them rotates. A chunk's keys and values are fetched once for a pair of groups.
 
 use core::iter::{repeat_n, zip};
+use core::slice::Chunks;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use hvx_hmx_sys::{Tile, count};
+use hvx_hmx_sys::{Tile, Vector, count};
 
 use super::heads::Heads;
 use super::items::Item;
@@ -135,9 +136,10 @@ impl<'a> KeyStream<'a> {
             rescales: new_rescales,
             references,
         };
+        let total = |row| finished.get(row).map(|own| self.softmax.total(own));
         let jobs = self
             .softmax_jobs(weigh, None, &mut weighing, &far)
-            .and(self.merge_jobs(merge, partials, last_rescales, finished, accumulators))
+            .and(self.merge_jobs(merge, partials, last_rescales, total, accumulators))
             .and(self.start_jobs(arrived, started))
             .and(self.seed_jobs(seed, seed_scores, seeded));
         self.threads.phase(jobs, |lead| {
@@ -146,7 +148,8 @@ impl<'a> KeyStream<'a> {
             self.queries.load(lead, source, arriving);
             let results = &results[..store.rows.len() * width];
             self.queries.store(lead, results, destination);
-            self.pv_product(lead, pv, values, weights, rescales, new_partials);
+            let weights_by_row = weights.chunks(self.heads.chunk_tiles());
+            self.pv_product(lead, pv, values, weights_by_row, rescales, new_partials);
             // A mask makes many copies, and the queue is short. By now it has room again.
             self.fetch_seeds(lead, start, next_seed_keys, next_seed_masks);
             let seeds = operands(sampling, seed_keys, seed_masks);
@@ -172,12 +175,12 @@ impl<'a> KeyStream<'a> {
         buffers.advance(!load.fetch.is_empty(), !weigh.fetch.is_empty());
     }
 
-    pub(super) fn keys(&self, item: &Item) -> Grid<'a, Tile> {
-        self.head_of(self.keys, item)
+    pub(super) fn keys(&self, key_head: usize) -> Grid<'a, Tile> {
+        self.head_of(self.keys, key_head)
     }
 
-    fn head_of(&self, (tiles, step): (&'a [Tile], usize), item: &Item) -> Grid<'a, Tile> {
-        let own = &tiles[item.key_head * step..];
+    fn head_of(&self, (tiles, step): (&'a [Tile], usize), key_head: usize) -> Grid<'a, Tile> {
+        let own = &tiles[key_head * step..];
         grid(own, self.heads.key_tiles(), self.heads.width())
     }
 
@@ -190,7 +193,7 @@ impl<'a> KeyStream<'a> {
         })
     }
 
-    fn fetch_keys<'p>(
+    pub(super) fn fetch_keys<'p>(
         &'p self,
         lead: &mut Lead<'_, 'p>,
         item: &Item,
@@ -199,7 +202,7 @@ impl<'a> KeyStream<'a> {
     ) {
         if !item.fetch.is_empty() {
             let to = grid_mut(keys, item.fetch.len(), self.heads.width());
-            lead.copy(self.keys(item).row_range(item.fetch.clone()), to);
+            lead.copy(self.keys(item.key_head).row_range(item.fetch.clone()), to);
         }
         let Some(mask) = self.mask else { return };
         let rows = masks.chunks_mut(self.heads.chunk_tiles());
@@ -210,15 +213,29 @@ impl<'a> KeyStream<'a> {
         }
     }
 
-    /// Leaves them as `[channel tile][key tile]`, since HMX reads along the keys.
-    fn fetch_values<'p>(&'p self, lead: &mut Lead<'_, 'p>, item: &Item, values: &'p mut [Tile]) {
-        if item.fetch.is_empty() {
-            return;
+    /// HMX reads them along the keys.
+    pub(super) fn fetch_values<'p>(
+        &'p self,
+        lead: &mut Lead<'_, 'p>,
+        item: &Item,
+        values: &'p mut [Tile],
+    ) {
+        if !item.fetch.is_empty() {
+            let all = self.head_of(self.values, item.key_head);
+            self.fetch_by_channel(lead, all.row_range(item.fetch.clone()), values);
         }
-        let all = self.head_of(self.values, item);
-        for (channel, to) in values.chunks_mut(self.heads.chunk_tiles()).enumerate() {
-            let from = all.part(item.fetch.clone(), channel..channel + 1);
-            lead.copy(from, grid_mut(to, item.fetch.len(), 1));
+    }
+
+    /// Starts to copy a chunk into `to` as `[channel tile][key tile]`.
+    pub(super) fn fetch_by_channel<'p>(
+        &self,
+        lead: &mut Lead<'_, 'p>,
+        chunk: Grid<'p, Tile>,
+        to: &'p mut [Tile],
+    ) {
+        for (channel, to) in to.chunks_mut(self.heads.chunk_tiles()).enumerate() {
+            let from = chunk.column_range(channel..channel + 1);
+            lead.copy(from, grid_mut(to, chunk.rows(), 1));
         }
     }
 
@@ -323,40 +340,41 @@ impl<'a> KeyStream<'a> {
     }
 
     /// Each chunk's own weighted mean of its values: a channel a row, and a query a column.
-    fn pv_product(
+    pub(super) fn pv_product(
         &self,
         lead: &mut Lead<'_, '_>,
         item: &Item,
         values: &[Tile],
-        weights: &[Tile],
+        weights: Chunks<'_, Tile>,
         rescales: &[Rescale],
         partials: &mut [Tile],
     ) {
         let (chunk, width) = (self.heads.chunk_tiles(), self.heads.width());
-        for (row, partials) in partials.chunks_mut(width).take(item.rows.len()).enumerate() {
+        let rows = zip(weights, partials.chunks_mut(width)).take(item.rows.len());
+        for (row, (weights, partials)) in rows.enumerate() {
             let depth = item.visible(self.heads, row).len();
             if depth == 0 {
                 continue;
             }
             lead.bias(&rescales[row].bias);
             for (values, partial) in values.chunks_exact(chunk).zip(partials) {
-                lead.accumulate(&values[..depth], &weights[row * chunk..][..depth]);
+                lead.accumulate(&values[..depth], &weights[..depth]);
                 lead.store(partial);
             }
         }
     }
 
-    /// After a group's last chunk, the result takes the place of `partials`. Only then are there
-    /// `finished` statistics.
-    fn merge_jobs(
+    /// After a group's last chunk, the result takes the place of `partials`. Only then has a
+    /// row a `total` of its weights.
+    pub(super) fn merge_jobs(
         &self,
         item: &Item,
         partials: &mut [Tile],
         rescales: &[Rescale],
-        finished: &[Statistics],
+        total: impl Fn(usize) -> Option<Vector> + Sync,
         accumulators: &mut [Accumulator],
     ) -> impl Jobs {
-        let (heads, softmax, fault) = (self.heads, self.softmax, self.threads.fault());
+        let (heads, fault) = (self.heads, self.threads.fault());
         let width = heads.width();
         let rows = zip(partials.chunks_mut(width), accumulators.chunks_mut(width));
         jobs(rows.enumerate(), move |(row, (partials, own))| {
@@ -366,8 +384,8 @@ impl<'a> KeyStream<'a> {
             if !item.visible(heads, row).is_empty() {
                 fault.check_halves(merge::add(partials, &rescales[row], own));
             }
-            if let Some(statistics) = finished.get(row) {
-                merge::normalise(own, softmax.total(statistics), partials);
+            if let Some(total) = total(row) {
+                merge::normalise(own, total, partials);
                 transpose(partials);
             }
         })

@@ -3,6 +3,7 @@
 use hvx_hmx_sys::{Tile, Vector, hvx};
 
 use super::heads::Heads;
+use super::integer;
 use super::items::Item;
 use super::plan::{Buffers, Footprint};
 use super::queries::Queries;
@@ -56,13 +57,10 @@ pub(crate) fn tiled(
     let is_uniform = mask.is_none_or(|mask| mask.head_step == 0 && !mask.per_query);
     let head_rows = heads.folded_rows().filter(|_| is_uniform).unwrap_or(SIDE);
 
-    let (threads, mut vtcm) = npu.parts();
-    let footprint = Footprint::of(heads, mask.is_some());
-    vtcm.require(footprint.least_aligned())?;
+    let tries_integers = integer::applies(npu.precision(), heads, mask.is_some());
+    let (threads, vtcm) = npu.parts();
     let rows = (heads.group() * heads.query_tiles() * head_rows).div_ceil(SIDE);
-    let group = footprint.group(vtcm.remaining());
     let softmax = Softmax::new(heads, threads.fault(), mask.is_some(), head_rows);
-    let gain = diagonal(&threads, &mut vtcm, softmax.subtraction.gain)?;
     let [keys, values] = keys_values.map(|tiles| (tiles, tiles.len() / heads.kv_count));
     let stream = KeyStream {
         threads: &threads,
@@ -76,11 +74,22 @@ pub(crate) fn tiled(
         keys,
         values,
         mask,
-        gain,
+        gain: &[],
     };
-    let buffers = Buffers::new(&mut vtcm, heads, mask.is_some(), group)?;
-    stream.run(Item::all(heads, rows, group), buffers, queries);
-    Ok(())
+    let in_halves = |mut vtcm: Arena<'_>, key_heads, queries: &mut [Tile]| {
+        let footprint = Footprint::of(heads, mask.is_some());
+        vtcm.require(footprint.least_aligned())?;
+        let group = footprint.group(vtcm.remaining());
+        let gain = diagonal(&threads, &mut vtcm, softmax.subtraction.gain)?;
+        let buffers = Buffers::new(&mut vtcm, heads, mask.is_some(), group)?;
+        let items = Item::all(heads, key_heads, rows, [group, 1]);
+        KeyStream { gain, ..stream }.run(items, buffers, queries);
+        Ok(())
+    };
+    match tries_integers {
+        true => integer::run(&stream, vtcm, queries, in_halves),
+        false => in_halves(vtcm, 0..heads.kv_count, queries),
+    }
 }
 
 /// One tile with the FP16 `value` along its diagonal.

@@ -62,13 +62,13 @@ pub struct Report {
     pub heartbeat: u32,
     /// Pieces that the run had to map.
     pub mappings: u32,
-    /// The run's [`ScoreBlocks`](crate::program::ScoreBlocks): those made, and those retried.
-    pub score_blocks: [u64; 2],
+    /// The run's [`ScoreBlocks`](crate::program::ScoreBlocks): those made, retried, and made in integers.
+    pub score_blocks: [u64; 3],
     cause: u32,
     operation: u32,
     needed: u32,
     found: u32,
-    what: Text<216>,
+    what: Text<208>,
 }
 
 impl Report {

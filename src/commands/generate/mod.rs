@@ -285,7 +285,9 @@ fn conclude(videos: &RequestedVideos<'_>, reporter: &Reporter<'_>, outcome: Repo
     let message = error.as_ref().map(|error| format!("{error:#}"));
     let mut report = reporter.report(record, outcome.rates, message);
     let counts = outcome.score_blocks;
-    report["score_blocks"] = serde_json::json!({ "made": counts.made, "retried": counts.retried });
+    report["score_blocks"] = serde_json::json!({
+        "made": counts.made, "retried": counts.retried, "integer": counts.integer
+    });
     report["gpu_kernel_seconds"] = outcome.gpu_kernel_seconds.into();
     let reported = (request.report.as_ref()).map(|path| report::write_report(path, &report));
     let title = files.clip.to_string();

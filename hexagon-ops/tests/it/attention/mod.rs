@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod forms;
+mod integer;
 mod limits;
 
 use half::f16;

@@ -69,6 +69,11 @@ fn shapes(list: &mut List) {
             d.run(&lengths);
         }
     });
+    // With so many of each, the NPU's 8-bit precision makes the scores in integers.
+    list.case("attention, 65 queries on 70 keys", |d| {
+        let op = operands(d, F16, shape(1, 65, 1, 32), 70, 1);
+        d.output(F16, op);
+    });
     list.case("attention, head-major batches", |d| {
         let op = operands(d, Form(F32, HeadMajor), shape(2, 9, 2, 32), 37, 2);
         d.output(Form(F32, HeadMajor), op);
