@@ -57,8 +57,10 @@ pub struct NpuCosts {
     pub assumptions: Vec<String>,
     /// The published rates. Times are those of the central ones, unless they have cases too.
     pub rates: Cases<NpuRates>,
-    /// The seconds of the paper's clip.
+    /// The seconds of the paper's clip, at the default precision as all else here, and at the others.
     pub video: Cases<Video<f64>>,
+    pub video_f16: Cases<Video<f64>>,
+    pub video_int8: Cases<Video<f64>>,
     pub clips: Vec<ClipCosts>,
     /// The block of `bench npu --small`.
     pub small: BlockCosts,

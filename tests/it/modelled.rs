@@ -53,6 +53,30 @@ fn without_rates_the_plan_is_labelled_as_modelled_and_starts_with_the_npu() {
     assert_eq!(plan["rates"]["npu"]["block"], clip["block"]);
 }
 
+#[test]
+fn each_precision_has_its_own_times() {
+    let plan = |precision| {
+        let mut command = heterovdiff("plan --json");
+        command.flag("--npu-precision", precision).prints_json()
+    };
+    let [f16, int16, int8] = ["f16", "int16", "int8"].map(plan);
+    assert_eq!(int16, heterovdiff("plan --json").prints_json());
+    assert_eq!(
+        f16["npu_alone"]["block"]["worst"],
+        costs()["video_f16"]["worst"]["block"]
+    );
+    assert_eq!(
+        int8["rates"]["npu"]["block"],
+        costs()["video_int8"]["central"]["block"]
+    );
+    heterovdiff("plan --npu-precision int8").prints(&["the NPU's precision is int8"]);
+    for flags in ["--gpu 1 --npu 1", "--rates a.json"] {
+        heterovdiff("plan --npu-precision f16")
+            .flags(flags)
+            .refuses(&["cannot be used with"]);
+    }
+}
+
 /// `cargo xtask cost` works these out for the page without the planner.
 #[test]
 fn the_evidence_page_has_the_planners_figures() {

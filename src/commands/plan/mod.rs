@@ -7,10 +7,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use heterovdiff::host::plan::{Plan, Rates};
+use heterovdiff_layout::program::Precision;
 use serde_json::{Value, json};
 
 use self::energy::WithinWatts;
 pub use self::modelled::Modelled;
+use crate::cli::engines::precisions;
 use crate::cli::power::parse_watts;
 
 /// The flags that replace the modelled rates.
@@ -56,6 +58,9 @@ pub struct Args {
     /// Model the times from a phone's report of `bench npu --json`; give it again for that of `bench gpu --json`
     #[arg(long = "rates", value_name = "REPORT", conflicts_with_all = GIVEN_RATES)]
     reports: Vec<PathBuf>,
+    /// Model the times at this precision of the NPU [default: int16]
+    #[arg(long, value_name = "PRECISION", value_parser = precisions(), conflicts_with = "reports", conflicts_with_all = GIVEN_RATES)]
+    npu_precision: Option<Precision>,
     /// Also bound the modelled period by energy, for a phone that sheds this much heat: 4 to 6 without a cooler
     #[arg(long, value_name = "W", value_parser = parse_watts, conflicts_with_all = GIVEN_RATES)]
     watts: Option<f64>,
@@ -103,7 +108,8 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn print_modelled(args: &Args) -> Result<()> {
-    let modelled = Modelled::new(&args.reports, args.cpu)?;
+    let precision = args.npu_precision.unwrap_or_default();
+    let modelled = Modelled::new(&args.reports, args.cpu, precision)?;
     let planned = Planned::new(modelled.rates, modelled.cpu, args.deadline)?;
     let slow = Plan::best(&with_cpu(modelled.slow_gpu, modelled.cpu), args.deadline)?;
     let whole = with_cpu(planned.rates, planned.cpu);

@@ -6,6 +6,7 @@ use adreno_kernels::Traffic;
 use anyhow::{Context, Result, ensure};
 use heterovdiff::host::plan::{Plan, Rates};
 use heterovdiff_layout::Expert;
+use heterovdiff_layout::program::Precision;
 use serde_json::{Value, json};
 
 use super::with_cpu;
@@ -52,8 +53,9 @@ impl Modelled {
         format!("Snapdragon 8 Elite, {CLIP}")
     }
 
-    /// `reports` are those of `bench npu` and `bench gpu`, which replace the published rates.
-    pub fn new(reports: &[PathBuf], cpu: Option<f64>) -> Result<Self> {
+    /// `reports` are those of `bench npu` and `bench gpu`, which replace the published rates. The
+    /// NPU's is priced only at the default `precision`.
+    pub fn new(reports: &[PathBuf], cpu: Option<f64>, precision: Precision) -> Result<Self> {
         let (measured_npu, measured_gpu) = read_reports(reports)?;
         let costs = NpuCosts::read()?;
         let mut assumptions = costs.assumptions;
@@ -72,8 +74,13 @@ impl Modelled {
                 }
                 Cases::all(video)
             }
-            None => costs.video,
+            None => match precision {
+                Precision::F16 => costs.video_f16,
+                Precision::Int8 => costs.video_int8,
+                _ => costs.video,
+            },
         };
+        assumptions.push(format!("the NPU's precision is {precision}"));
         let other_gpu = measured_gpu.as_ref().filter(|gpu| !gpu.is_adreno());
         let other_gpu = other_gpu.map(|gpu| gpu.device.clone());
         if let Some(device) = &other_gpu {

@@ -5,15 +5,16 @@ use std::ops::RangeInclusive;
 
 use super::report::Report;
 
-pub const TARGETS: [(&str, RangeInclusive<f64>); 10] = [
+pub const TARGETS: [(&str, RangeInclusive<f64>); 11] = [
     ("softmax_packets_per_64", 0.0..=9.0),
     ("exp2_packets_per_64", 0.0..=7.0),
     ("cast_packets_per_64", 0.0..=3.0),
     ("dequant_packets_per_64", 0.0..=3.0),
-    ("block_seconds", 0.0..=0.4),
+    ("block_seconds", 0.0..=0.34),
+    ("block_seconds_int8", 0.0..=0.28),
     ("block_seconds_worst", 0.0..=0.65),
     ("block_seconds_serial", 0.0..=1.0),
-    ("decode_seconds", 0.0..=30.0),
+    ("decode_seconds", 0.0..=11.0),
     ("least_share_of_hmx_peak", 0.4..=1.0),
     ("prefill_share_of_peak", 0.6..=1.0),
 ];
@@ -33,6 +34,7 @@ pub fn of(report: &Report) -> anyhow::Result<Budget> {
     for (name, run) in [
         ("block", &clip.block),
         ("detail block", &clip.detail_block),
+        ("int8 block", &report.block_int8),
         ("decode", &report.decode),
         ("prefill", &report.prefill),
         ("token", &report.token),

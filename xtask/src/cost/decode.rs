@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use heterovdiff_layout::decoder::{Format, Input, Plan, Program, Step, VaeShape, Work};
-use heterovdiff_layout::program::Precision;
 use hexagon_ops::hvx_hmx_sys::Tile;
 use hexagon_ops::hvx_hmx_sys::count::Mode;
 use hexagon_ops::{Error, Npu, decoder};
@@ -84,7 +83,7 @@ impl Decoder {
         let plan = Plan::new(&program, latent, Format::HalfTiles)?;
         let mut memory = Memory::new(&program, &plan);
         let mut uses: HashMap<Kind, u64> = HashMap::new();
-        counted(Mode::Dry, Precision::default(), meter, |npu| {
+        counted(Mode::Dry, meter.precision, meter, |npu| {
             for piece in pieces(&plan) {
                 let kind = kind(&piece);
                 if !self.known.contains_key(&kind) {

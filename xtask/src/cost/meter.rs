@@ -26,6 +26,7 @@ pub struct HotLoop {
 /// Workers that run nothing in parallel, and note what each thread would do.
 pub struct Meter<'a> {
     library: &'a Library,
+    pub precision: Precision,
     state: RefCell<State>,
 }
 
@@ -37,27 +38,20 @@ struct State {
 }
 
 impl<'a> Meter<'a> {
-    pub fn new(library: &'a Library) -> Self {
+    pub fn new(library: &'a Library, precision: Precision) -> Self {
         Self {
             library,
+            precision,
             state: RefCell::default(),
         }
     }
 
-    /// A dry run of `kernel`, at the default precision.
+    /// A dry run of `kernel`.
     pub fn record<E: Into<anyhow::Error>>(
         &self,
         kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), E>,
     ) -> anyhow::Result<Recording> {
-        self.record_at(Precision::default(), kernel)
-    }
-
-    pub fn record_at<E: Into<anyhow::Error>>(
-        &self,
-        precision: Precision,
-        kernel: impl FnOnce(&mut Npu<'_>) -> Result<(), E>,
-    ) -> anyhow::Result<Recording> {
-        workloads::counted(Mode::Dry, precision, self, kernel)?;
+        workloads::counted(Mode::Dry, self.precision, self, kernel)?;
         Ok(self.take())
     }
 

@@ -25,7 +25,7 @@ static TRIALS: LazyLock<Vec<Trial>> = LazyLock::new(|| derive::trials(THREADS, f
 /// The timed part of each trial of one sample, in the least VTCM that a session may have.
 static RECORDINGS: LazyLock<Vec<Recording>> = LazyLock::new(|| {
     let library = Library::read(&dsp::build(Arch::V79).unwrap(), Arch::V79).unwrap();
-    let (meter, mut vtcm) = (Meter::new(&library), Vtcm::new(4 << 20));
+    let (meter, mut vtcm) = (Meter::new(&library, Default::default()), Vtcm::new(4 << 20));
     let record = |trial: &Trial| {
         let (mut memory, mut parts) = (vec![0; trial.memory_bytes() + 128], Vec::new());
         let clock = || {

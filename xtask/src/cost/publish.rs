@@ -8,9 +8,10 @@ use anyhow::Context;
 use serde_json::json;
 
 use super::budget::{self, Budget};
+use super::rates::Cases;
 use super::recording::Run;
 use super::report::Report;
-use super::times::{BlockCosts, ClipCosts, NpuCosts, NpuPhases};
+use super::times::{BlockCosts, ClipCosts, NpuCosts, NpuPhases, Video};
 use super::workloads::SMALL_TOKENS;
 use super::{chart, digest, marks, prose, tables};
 use crate::root;
@@ -24,9 +25,10 @@ const TIMES: &str = "src/cli/npu-cost.json";
 const PHASES: &str = "src/cli/npu-phases.json";
 
 /// `plan --rates` replaces the first.
-const ASSUMPTIONS: [&str; 2] = [
+const ASSUMPTIONS: [&str; 3] = [
     "NPU times are modelled from the V79 library's packets at rates that others measured, and were never checked on silicon",
     "the prompt fills all 512 rows, and nothing throttles",
+    "no outlier sends integer work back to FP16",
 ];
 
 fn read(path: impl AsRef<Path>) -> anyhow::Result<String> {
@@ -88,6 +90,7 @@ fn page(path: &Path, report: &Report, figures: &BTreeMap<String, f64>) -> anyhow
         for (name, table) in [
             ("figures", tables::figures(report)),
             ("block", tables::kernels(&report.headline().block)),
+            ("block-int8", tables::kernels(&report.block_int8)),
             ("clips", tables::clips(report)),
             ("decode", tables::kernels(&report.decode)),
             ("prefill", tables::kernels(&report.prefill)),
@@ -166,10 +169,13 @@ fn times(report: &Report) -> NpuCosts {
         detail_block: rounded(clip.detail_block.total.seconds.overlapped),
         decode: rounded(clip.decode_seconds),
     });
+    let video = |cases: &Cases<Video<f64>>| cases.map(|one| one.map(|&seconds| rounded(seconds)));
     NpuCosts {
         assumptions: ASSUMPTIONS.map(String::from).into(),
         rates: report.rates,
-        video: (report.video).map(|video| video.map(|&seconds| rounded(seconds))),
+        video: video(&report.video),
+        video_f16: video(&report.video_f16),
+        video_int8: video(&report.video_int8),
         clips: clips.collect(),
         small: block(SMALL_TOKENS, &report.small_block),
     }

@@ -29,7 +29,7 @@ const HEADLINE_FRAMES: usize = 49;
 /// The longest prompt, which leaves no padding to collapse.
 const CONTEXT_ROWS: usize = Context::MAX_ROWS;
 
-/// Times are those of the central case, unless their name says otherwise.
+/// Times are those of the central case and the default precision, unless their name says otherwise.
 #[derive(Serialize)]
 pub struct Report {
     pub source: String,
@@ -51,6 +51,10 @@ pub struct Report {
     /// The headline clip's times, and the recordings of its central case.
     #[serde(skip)]
     pub video: Cases<Video<f64>>,
+    #[serde(skip)]
+    pub video_f16: Cases<Video<f64>>,
+    #[serde(skip)]
+    pub video_int8: Cases<Video<f64>>,
     #[serde(skip)]
     pub recordings: Video<Recording>,
     /// Hot loops whose packets could not be counted, so that the figures are too low.
@@ -88,7 +92,21 @@ struct Recorder<'a> {
     decoder: Decoder,
 }
 
-impl Recorder<'_> {
+impl<'a> Recorder<'a> {
+    fn new(meter: &'a Meter<'a>) -> Self {
+        Self {
+            meter,
+            blocks: BTreeMap::new(),
+            decoder: Decoder::default(),
+        }
+    }
+
+    /// The headline clip, with each case's retries.
+    fn cases(&mut self) -> anyhow::Result<Cases<Video<Recording>>> {
+        let videos = RETRIES.map(|&retries| self.video(HEADLINE_FRAMES, retries));
+        Ok(Cases::new(videos.best?, videos.central?, videos.worst?))
+    }
+
     fn block(
         &mut self,
         expert: Expert,
@@ -115,6 +133,14 @@ impl Recorder<'_> {
     }
 }
 
+fn seconds(videos: &Cases<Video<Recording>>, chips: &Cases<Chip>) -> Cases<Video<f64>> {
+    Cases::new(
+        videos.best.map(|part| part.seconds(&chips.best)),
+        videos.central.map(|part| part.seconds(&chips.central)),
+        videos.worst.map(|part| part.seconds(&chips.worst)),
+    )
+}
+
 impl Clip {
     pub fn self_attention(&self) -> &Cost {
         let mut kernels = self.block.kernels.iter();
@@ -139,19 +165,15 @@ impl Clip {
 
 impl Report {
     pub fn new(library: &Library, rates: Cases<NpuRates>, source: String) -> anyhow::Result<Self> {
-        let (meter, chips) = (&Meter::new(library), rates.map(|&rates| Chip::new(rates)));
+        let meter = &Meter::new(library, Precision::default());
+        let chips = rates.map(|&rates| Chip::new(rates));
         let chip = &chips.central;
-        let mut recorder = Recorder {
-            meter,
-            blocks: BTreeMap::new(),
-            decoder: Decoder::default(),
-        };
+        let mut recorder = Recorder::new(meter);
         recorder.block(Expert::Semantic, HEADLINE_FRAMES, RETRIES.central)?;
         let uses: BTreeMap<_, _> = (meter.loops().iter())
             .map(|(&name, found)| (name, (found.entries, found.trips)))
             .collect();
-        let videos = RETRIES.map(|&retries| recorder.video(HEADLINE_FRAMES, retries));
-        let videos = Cases::new(videos.best?, videos.central?, videos.worst?);
+        let videos = recorder.cases()?;
         let clips = FRAMES.iter().map(|&frames| {
             let video = recorder.video(frames, RETRIES.central)?;
             anyhow::Ok(Clip::new(&video, frames, chip))
@@ -160,29 +182,28 @@ impl Report {
         let small_block = meter.record(|npu| {
             workloads::block(npu, SMALL, Expert::Semantic, SMALL_TOKENS, CONTEXT_ROWS)
         })?;
-        let block_int8 = meter.record_at(Precision::Int8, |npu| {
-            count::plant_retries(RETRIES.central);
-            let tokens = tokens(HEADLINE_FRAMES);
-            workloads::block(npu, dcm_block(), Expert::Semantic, tokens, CONTEXT_ROWS)
-        })?;
+        let [f16_meter, int8_meter] =
+            &[Precision::F16, Precision::Int8].map(|at| Meter::new(library, at));
+        let (f16, int8) = (
+            Recorder::new(f16_meter).cases()?,
+            Recorder::new(int8_meter).cases()?,
+        );
         let mut report = Self {
             source,
             rates,
             figures: BTreeMap::new(),
             clips: clips.collect::<Result<_, _>>()?,
             block_worst: videos.worst.block.price(&chips.worst),
-            block_int8: block_int8.price(chip),
+            block_int8: int8.central.block.price(chip),
             small_block: small_block.price(chip),
             decode: videos.central.decode.price(chip),
             prefill: llama(PROMPT, PROMPT)?.price(chip),
             token: llama(1, PROMPT + 1)?.price(chip),
             loops: BTreeMap::new(),
             back_tests: backtests::all(),
-            video: Cases::new(
-                videos.best.map(|part| part.seconds(&chips.best)),
-                videos.central.map(|part| part.seconds(chip)),
-                videos.worst.map(|part| part.seconds(&chips.worst)),
-            ),
+            video: seconds(&videos, &chips),
+            video_f16: seconds(&f16, &chips),
+            video_int8: seconds(&int8, &chips),
             recordings: videos.central,
             problems: Vec::new(),
         };
@@ -192,6 +213,8 @@ impl Report {
         report.add_llama_figures();
         report.add_elementwise_figures(meter, chip)?;
         report.add_loops(meter, &uses);
+        report.add_loops(f16_meter, &BTreeMap::new());
+        report.add_loops(int8_meter, &BTreeMap::new());
         Ok(report)
     }
 
@@ -211,7 +234,14 @@ impl Report {
             central,
             worst,
         } = self.video;
-        for (case, times) in [("_best", best), ("", central), ("_worst", worst)] {
+        for (case, times) in [
+            ("_best", best),
+            ("", central),
+            ("_worst", worst),
+            ("_f16", self.video_f16.central),
+            ("_int8", self.video_int8.central),
+            ("_int8_worst", self.video_int8.worst),
+        ] {
             self.add(format!("block_seconds{case}"), times.block);
             self.add(format!("detail_block_seconds{case}"), times.detail_block);
             self.add(format!("decode_seconds{case}"), times.decode);
@@ -246,10 +276,6 @@ impl Report {
             (
                 "softmax_stalls_per_64",
                 work.all_stalls(&self.rates.central) / vectors,
-            ),
-            (
-                "block_seconds_int8",
-                self.block_int8.total.seconds.overlapped,
             ),
             ("block_seconds_serial", clip.block.total.seconds.serial),
             ("least_share_of_hmx_peak", shares.fold(1.0, f64::min)),
@@ -303,5 +329,6 @@ impl Report {
             }
         }
         self.problems.sort();
+        self.problems.dedup();
     }
 }

@@ -100,7 +100,7 @@ impl Row {
 }
 
 pub fn run(watts: f64, videos: usize, as_json: bool) -> Result<()> {
-    let mut phone = Phone::new(Modelled::new(&[], None)?.rates, watts);
+    let mut phone = Phone::new(Modelled::new(&[], None, Default::default())?.rates, watts);
     let mut rows = Vec::new();
     for is_warm in [false, true] {
         for policy in Policy::ALL {
