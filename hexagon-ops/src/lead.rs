@@ -150,7 +150,6 @@ impl<'p> Lead<'_, 'p> {
 }
 
 /// Integer work. Each method is that of [`Hmx`], and polls DMA as the FP16 ones do.
-#[allow(dead_code)]
 impl Lead<'_, '_> {
     #[inline(always)]
     pub(crate) fn integer_bias(&mut self, set: u32, bias: &Bias) {
@@ -253,6 +252,10 @@ mod tests {
             });
         });
         assert!((0..RESULTS).all(|n| results[n] == all(n % 7 * DEPTH * 32)));
+        counted_polls()
+    }
+
+    fn counted_polls() -> u64 {
         let polls = count::take().queued.into_iter().map(|one| match one {
             Queued::Hmx(run) => run.polls,
             _ => 0,
@@ -265,5 +268,42 @@ mod tests {
         // HMX's work is 2,000 steps' worth. A long run is also polled at both its ends.
         assert_eq!([polls(1, false), polls(1, true)], [3, 5]);
         assert_eq!([polls(0, false), polls(0, true)], [0, 0]);
+    }
+
+    #[test]
+    fn a_long_run_of_integer_products_is_cut_for_polls() {
+        let mut vtcm = Vtcm::new(4 << 20);
+        let mut vtcm = vtcm.lock();
+        let [slot, copied, tiles @ ..] = bytemuck::cast_slice_mut::<u8, Tile>(&mut vtcm) else {
+            unreachable!()
+        };
+        let bias = &mut bytemuck::cast_mut::<Tile, [Bias; 8]>(slot)[0];
+        *bias = Bias::integer(24 - 5);
+        let all = |n| Tile([Vector::from_lanes([n as u8; 128]); 16]);
+        let (weights, tiles) = tiles.split_at_mut(1);
+        let (activations, tiles) = tiles.split_at_mut(RESULTS);
+        weights[0] = all(1);
+        activations
+            .iter_mut()
+            .zip(0..)
+            .for_each(|(tile, n)| *tile = all(n));
+        let weights: &[hvx_hmx_sys::WideTile] = bytemuck::cast_slice(weights);
+        let (results, mut copy) = (&mut tiles[..2 * RESULTS], Some(&mut copied.0[..1]));
+        let (from, mut descriptors) = ([Vector::zero()], [Descriptor::EMPTY]);
+        count::record(Mode::Real, || {
+            Lead::run(Dma::new(&mut descriptors, 0..0), &mut |lead| {
+                lead.copy::<Vector, Vector>(from[..].into(), copy.take().unwrap().into());
+                lead.integer_bias(0, bias);
+                let converts = [[Convert::Plane {
+                    set: 0,
+                    keep: false,
+                }]; 2];
+                let halves = results.split_at_mut(RESULTS).into();
+                lead.integer_products(activations, weights, converts, halves);
+            });
+        });
+        assert!((0..2 * RESULTS).all(|n| results[n] == all(n % RESULTS)));
+        // HMX's work is 1,750 steps' worth.
+        assert_eq!(counted_polls(), 4);
     }
 }

@@ -87,12 +87,9 @@ packets! {
     hmx_multiply_wide(a: *const Tile = "r0", a_range: u32 = "r1", w: *const WideTile = "r2", w_range: u32 = "r3")
         = "activation.ub = mxmem(R,R):deep; weight.b = mxmem(R,R):deep" as ".word 0x920041E0, 0x9202E3E8";
     hmx_convert_bytes(control: u32 = "r4") = "cvt.ub = acc(R)" as ".word 0xA6E4D710";
-    hmx_convert_fine(control: u32 = "r4") = "cvt.uh = acc(R):2x2" as ".word 0xA6E4D910";
-    hmx_store_saturated(tile: *mut Tile = "r0", mask: u32 = "r5")
-        = "mxmem(R,R):after:sat.uh = acc:2x1" as ".word 0xA6E0E50A";
-    hmx_store_wrapped(tile: *mut Tile = "r0", mask: u32 = "r5")
+    hmx_store_halfwords(tile: *mut Tile = "r0", mask: u32 = "r5")
         = "mxmem(R,R):after.uh = acc:2x1" as ".word 0xA6E0E50B";
-    hmx_store_wrapped_kept(tile: *mut Tile = "r0", mask: u32 = "r5")
+    hmx_store_halfwords_kept(tile: *mut Tile = "r0", mask: u32 = "r5")
         = "mxmem(R,R):after:retain.uh = acc:2x1" as ".word 0xA6E0E50F";
 
     // The release makes the descriptor visible to the DMA engine.

@@ -1,4 +1,6 @@
 //! Integer HMX against the instruction model. Together these are the integer known answer.
+//!
+//! The bias words keep to the fields that kernels use, so that no chip loses its integers over the rest.
 
 use bytemuck::{cast_mut, cast_slice, cast_slice_mut};
 
@@ -13,14 +15,17 @@ const DEPTH: usize = 2;
 /// The low and the high word of each column of a bias set.
 pub(super) type Words = fn(&mut Samples, usize) -> [u32; 2];
 
-/// Each set gives other bits of a sum with any input bias.
+/// Each set gives another byte of a sum with any input bias.
 pub(super) const PLANES: Words = |samples, set| [(24 - 8 * set as u32) << 10, samples.word()];
 
-/// Any significand and output bias, at exponents where most bytes do not saturate.
+/// The low and the high half of a sum with any input bias, in both orders.
+pub(super) const HALVES: Words = |samples, set| [[16, 0, 0, 16][set] << 10, samples.word()];
+
+/// Any significand and zero point, rounded, at exponents where most bytes do not saturate.
 pub(super) const BYTES: Words = |samples, _| {
     let (word, bias) = (samples.word(), samples.word().cast_signed() >> 16);
     [
-        word & 0xFFF8_03FF | (10 + word % 4) << 10,
+        word & 0xFF80_03FF | 1 << 22 | (10 + word % 4) << 10,
         bias.cast_unsigned(),
     ]
 };
@@ -30,17 +35,8 @@ pub(super) const HALFWORDS: Words = |samples, _| {
     let (word, bias) = (samples.word(), samples.word().cast_signed());
     let exponent = 11 + word % 3;
     [
-        word & 0x8040_03FF | exponent << 10,
+        word & 0x0040_03FF | exponent << 10,
         (bias >> (exponent - 2)).cast_unsigned(),
-    ]
-};
-
-/// The same with an output bias, in each word of a pair.
-pub(super) const FINE: Words = |samples, _| {
-    let (word, bias) = (samples.word(), samples.word().cast_signed() >> 16);
-    [
-        word & 0xFFF8_03FF | (11 + word % 3) << 10,
-        bias.cast_unsigned(),
     ]
 };
 
@@ -62,7 +58,9 @@ pub(super) fn agrees<W: Weights>(
     let slots = &mut cast_mut::<Tile, [Bias; 8]>(slot)[..SETS];
     let mut biases = [Bias::default(); SETS];
     for (set, bias) in biases.iter_mut().enumerate() {
-        draw_bias(samples, bias, set, words, converts[0]);
+        for column in 0..32 {
+            [bias.low.lanes_mut()[column], bias.high.lanes_mut()[column]] = words(samples, set);
+        }
     }
     move_vectors(cast_slice(&biases), cast_slice_mut(slots));
 
@@ -75,10 +73,7 @@ pub(super) fn agrees<W: Weights>(
         hmx.accumulate_integers(&operands[..depth], &weights[..depth]);
         for ((&convert, result), slot) in converts.iter().zip(&mut *results).zip(&*slots) {
             // These read only set 0, which kernels load again in the middle of a sum.
-            if matches!(
-                convert,
-                Convert::WrappedHalfwords { .. } | Convert::Halfwords
-            ) {
+            if let Convert::WrappedHalfwords { .. } = convert {
                 hmx.integer_bias(0, slot);
             }
             hmx.store_integers(convert, result);
@@ -97,16 +92,6 @@ pub(super) fn agrees<W: Weights>(
         let mut stores = converts.iter().zip(&mut stored);
         stores.all(|(&convert, (at, result))| is_converted(result, &sums, &biases, at, convert))
     })
-}
-
-fn draw_bias(samples: &mut Samples, bias: &mut Bias, set: usize, words: Words, first: Convert) {
-    for column in 0..32 {
-        let [mut low, mut high] = words(samples, set);
-        if matches!(first, Convert::FineHalfwords { .. }) && column % 2 == 1 {
-            (low, high) = (low & 0x7F80_03FF, 0);
-        }
-        (bias.low.lanes_mut()[column], bias.high.lanes_mut()[column]) = (low, high);
-    }
 }
 
 #[inline(never)]
@@ -129,25 +114,14 @@ fn is_converted(
     convert: Convert,
 ) -> bool {
     let [mut expected, mut found] = [[Vector::zero(); 16]; 2];
-    let wraps = matches!(
-        convert,
-        Convert::Plane { .. } | Convert::WrappedHalfwords { .. }
-    );
     match convert {
         Convert::Plane { set, .. } | Convert::Bytes { set, .. } => {
-            integer::to_bytes(
-                sums,
-                &Scaling::bytes(&biases[set as usize], wraps),
-                &mut expected,
-            );
+            let wraps = matches!(convert, Convert::Plane { .. });
+            let scaling = Scaling::bytes(&biases[set as usize], wraps);
+            integer::to_bytes(sums, &scaling, &mut expected);
         }
-        Convert::WrappedHalfwords { .. } | Convert::Halfwords => {
-            integer::to_halfwords(sums, &Scaling::halfwords(&biases[at], wraps), &mut expected);
-        }
-        Convert::FineHalfwords { set } => {
-            let [even, odd] = [set, set + 1].map(|set| Scaling::fine(&biases[set as usize]));
-            integer::to_halfwords(sums, &even, &mut expected);
-            integer::to_odd_halfwords(sums, &odd, &mut expected);
+        Convert::WrappedHalfwords { .. } => {
+            integer::to_halfwords(sums, &Scaling::halfwords(&biases[at]), &mut expected);
         }
     }
     move_vectors(&result.0, &mut found);

@@ -98,23 +98,16 @@ pub const BEHAVIOURS: &[Behaviour] = &[
     }),
     Behaviour::integer("integer HMX wrapped halfwords", |samples, vtcm| {
         let converts = [true, false, true, false].map(|keep| Convert::WrappedHalfwords { keep });
-        integer::agrees::<WideTile>(samples, vtcm, integer::PLANES, &converts)
+        integer::agrees::<WideTile>(samples, vtcm, integer::HALVES, &converts)
     }),
     Behaviour::integer("integer HMX scaled halfwords", |samples, vtcm| {
-        let converts = [
-            Convert::Halfwords,
-            Convert::WrappedHalfwords { keep: false },
-        ];
+        let converts = [Convert::WrappedHalfwords { keep: false }; 2];
         integer::agrees::<WideTile>(samples, vtcm, integer::HALFWORDS, &converts)
     }),
     Behaviour::integer("HMX product after a narrow integer one", |samples, vtcm| {
         let converts = [Convert::WrappedHalfwords { keep: false }];
         integer::agrees::<NarrowTile>(samples, vtcm, integer::HALFWORDS, &converts)
             && product(samples, vtcm, [small, small])
-    }),
-    Behaviour::integer("integer HMX fine halfwords", |samples, vtcm| {
-        let converts = [0, 2].map(|set| Convert::FineHalfwords { set });
-        integer::agrees::<WideTile>(samples, vtcm, integer::FINE, &converts)
     }),
 ];
 

@@ -17,19 +17,12 @@ pub(crate) mod control {
     pub const KEEP: u32 = 1;
     /// Wraps instead of saturating. Bit 15 has no known meaning, but is set where this has run.
     pub const WRAP: u32 = 0x8002;
-    /// Of `:2x2`: converts the even columns, and keeps the accumulator.
-    pub const EVEN: u32 = 0x401;
-    /// Of `:2x2`: adds the odd columns to that result.
-    pub const ODD: u32 = 0x20C;
     /// Where the bias set is.
     pub const SET_SHIFT: u32 = 12;
 }
 
-/// The masks with which each conversion has been stored whole. Others write only some rows.
-pub(crate) mod mask {
-    pub const PLANE: u32 = 0xF00;
-    pub const FINE: u32 = 0x700;
-}
+/// The mask with which planes have been stored whole. Another one wrote only half their rows.
+pub(crate) const PLANE_MASK: u32 = 0xF00;
 
 /// 32 x 32 signed bytes: the weight of input `k` for column `n` is byte `4 n + k % 4` of vector `k / 4`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -106,22 +99,11 @@ pub enum Convert {
         /// Whether the next store reads the same accumulator.
         keep: bool,
     },
-    /// As [`Convert::Halfwords`], but they wrap.
+    /// Halfwords that wrap, always by bias set 0. Of `z` there is only bit 22, since bits 30:23 are
+    /// eight more of `m`.
     WrappedHalfwords {
         /// Whether the next store reads the same accumulator.
         keep: bool,
-    },
-    /// Halfwords that saturate at 0 and 65,535, by bias set 0. Of `z` there is only bit 22, since
-    /// bits 30:23 are eight more of `m`.
-    Halfwords,
-    /// Halfwords that saturate, with a whole output bias, at the price of two stores.
-    ///
-    /// Column `n` has words `n & !1` and `n | 1` of set `set + n % 2`. The first is as above, but has
-    /// the last 11 of `m`'s 21 fraction bits, and the last 12 bits of `z`. Of the second's low word,
-    /// bits 9:0 begin that fraction, and bits 30:23 begin `z`. The rest of it is 0.
-    FineHalfwords {
-        /// 0 or 2.
-        set: u32,
     },
 }
 
@@ -171,20 +153,16 @@ impl Hmx {
             match convert {
                 Convert::Plane { set, keep } => {
                     units::hmx_convert_bytes(of(set) | keeps(keep) | control::WRAP);
-                    units::hmx_store(tile, mask::PLANE);
+                    units::hmx_store(tile, PLANE_MASK);
                 }
                 Convert::Bytes { set, keep } => {
                     units::hmx_convert_bytes(of(set) | keeps(keep));
                     units::hmx_store(tile, 0);
                 }
-                Convert::WrappedHalfwords { keep: true } => units::hmx_store_wrapped_kept(tile, 0),
-                Convert::WrappedHalfwords { keep: false } => units::hmx_store_wrapped(tile, 0),
-                Convert::Halfwords => units::hmx_store_saturated(tile, 0),
-                Convert::FineHalfwords { set } => {
-                    units::hmx_convert_fine(of(set) | control::EVEN);
-                    units::hmx_convert_fine(of(set + 1) | control::ODD);
-                    units::hmx_store(tile, mask::FINE);
+                Convert::WrappedHalfwords { keep: true } => {
+                    units::hmx_store_halfwords_kept(tile, 0)
                 }
+                Convert::WrappedHalfwords { keep: false } => units::hmx_store_halfwords(tile, 0),
             }
         }
         self.is_summing = convert.keeps();
@@ -237,12 +215,9 @@ impl Convert {
     /// Whether the next store reads the same accumulator.
     #[inline(always)]
     pub(crate) fn keeps(self) -> bool {
-        match self {
-            Self::Plane { keep, .. }
-            | Self::Bytes { keep, .. }
-            | Self::WrappedHalfwords { keep } => keep,
-            Self::Halfwords | Self::FineHalfwords { .. } => false,
-        }
+        let (Self::Plane { keep, .. } | Self::Bytes { keep, .. } | Self::WrappedHalfwords { keep }) =
+            self;
+        keep
     }
 }
 

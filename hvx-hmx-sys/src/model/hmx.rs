@@ -47,9 +47,7 @@ pub(super) struct HmxState {
     /// Set 0 as FP16 reads it, once it has.
     columns: Option<Columns>,
     /// The result that a store would write, and the mask that it needs.
-    pub(super) converted: Option<(usize, u32)>,
-    /// The same, while it lacks its odd columns.
-    pub(super) even_columns: Option<(usize, u32)>,
+    converted: Option<(usize, u32)>,
     /// A ring of results, with their destinations while they are in flight.
     pub(super) results: [[Vector; 16]; QUEUE],
     destinations: [*mut Tile; QUEUE],
@@ -65,7 +63,6 @@ impl HmxState {
         biases: [None; SETS],
         columns: None,
         converted: None,
-        even_columns: None,
         results: zeroed(),
         destinations: zeroed(),
         next: 0,
@@ -189,7 +186,7 @@ pub unsafe fn lock_hmx(start: *mut u8, bytes: usize) {
         // The last owner may have left anything.
         hmx.accumulator.as_flattened_mut().fill(f32::NAN);
         (hmx.biases, hmx.columns) = ([None; SETS], None);
-        (hmx.sum, hmx.converted, hmx.even_columns) = (Sum::FloatsRead, None, None);
+        (hmx.sum, hmx.converted) = (Sum::FloatsRead, None);
     });
 }
 

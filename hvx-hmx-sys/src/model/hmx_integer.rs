@@ -2,11 +2,11 @@
 
 use bytemuck::zeroed;
 
-use super::hmx::{HmxState, Sum, deep_operands, hmx_store, with_lock};
+use super::hmx::{HmxState, NO_BIAS, Sum, deep_operands, hmx_store, with_lock};
 use super::integer::{self, Scaling, Sums};
 use super::poison::Readable;
 use super::{IntegerFault, settings};
-use crate::hmx::integer::{control, mask};
+use crate::hmx::integer::{PLANE_MASK, control};
 use crate::{Bias, NarrowTile, Tile, Vector, Weights, WideTile, count};
 
 /// `mxclracc`. The model zeroes an accumulator when a product first reaches it.
@@ -62,78 +62,50 @@ unsafe fn multiply<W: Weights>(a: *const Tile, a_range: u32, w: *const W, w_rang
 
 /// `cvt.ub = acc(control)`.
 pub fn hmx_convert_bytes(control: u32) {
-    let (set, options) = split(control);
+    let set = control >> control::SET_SHIFT & 3;
+    let options = control ^ set << control::SET_SHIFT;
     let (wraps, keeps) = (options & control::WRAP != 0, options & control::KEEP != 0);
     assert!(
         options & !control::KEEP == if wraps { control::WRAP } else { 0 },
         "an HMX conversion has options that are not modelled"
     );
     with_lock(|units| {
-        let slot = units.hmx.next_result(if wraps { mask::PLANE } else { 0 });
-        units.hmx.read_out(slot, set, keeps, |sums, bias, out| {
-            integer::to_bytes(sums, &Scaling::bytes(bias, wraps), out);
-        });
+        let slot = units.hmx.next_result(if wraps { PLANE_MASK } else { 0 });
+        units
+            .hmx
+            .read_out(slot, set as usize, keeps, |sums, bias, out| {
+                integer::to_bytes(sums, &Scaling::bytes(bias, wraps), out);
+            });
     });
 }
 
-/// `cvt.uh = acc(control):2x2`, for the even columns and then for the odd ones.
-pub fn hmx_convert_fine(control: u32) {
-    let (set, options) = split(control);
-    with_lock(|units| match (options, units.hmx.even_columns.take()) {
-        (control::EVEN, None) => {
-            let slot = units.hmx.next_result(mask::FINE);
-            units.hmx.even_columns = units.hmx.converted.take();
-            units.hmx.read_out(slot, set, true, |sums, bias, out| {
-                integer::to_halfwords(sums, &Scaling::fine(bias), out);
-            });
-        }
-        (control::ODD, Some((slot, mask))) => {
-            // No one has timed the second conversion, so it counts as a whole store.
-            count::hmx(0, 1, 0);
-            units.hmx.converted = Some((slot, mask));
-            units.hmx.read_out(slot, set, false, |sums, bias, out| {
-                integer::to_odd_halfwords(sums, &Scaling::fine(bias), out);
-            });
-        }
-        _ => panic!("an HMX conversion has options that are not modelled"),
-    });
+/// `mxmem(tile, mask):after.uh = acc:2x1`.
+///
+/// # Safety
+///
+/// Nothing else may be using the tile.
+pub unsafe fn hmx_store_halfwords(tile: *mut Tile, mask: u32) {
+    convert_halfwords(false);
+    // SAFETY: the caller vouches for it.
+    unsafe { hmx_store(tile, mask) }
 }
 
-/// The bias set, and the other bits.
-fn split(control: u32) -> (usize, u32) {
-    let set = control >> control::SET_SHIFT & 3;
-    (set as usize, control ^ set << control::SET_SHIFT)
+/// `mxmem(tile, mask):after:retain.uh = acc:2x1`.
+///
+/// # Safety
+///
+/// Nothing else may be using the tile.
+pub unsafe fn hmx_store_halfwords_kept(tile: *mut Tile, mask: u32) {
+    convert_halfwords(true);
+    // SAFETY: the caller vouches for it.
+    unsafe { hmx_store(tile, mask) }
 }
 
-macro_rules! halfword_stores {
-    ($($(#[$doc:meta])* $name:ident: $wraps:literal, $keeps:literal;)*) => {$(
-        $(#[$doc])*
-        ///
-        /// # Safety
-        ///
-        /// Nothing else may be using the tile.
-        pub unsafe fn $name(tile: *mut Tile, mask: u32) {
-            convert_halfwords($wraps, $keeps);
-            // SAFETY: the caller vouches for it.
-            unsafe { hmx_store(tile, mask) }
-        }
-    )*};
-}
-
-halfword_stores! {
-    /// `mxmem(tile, mask):after:sat.uh = acc:2x1`.
-    hmx_store_saturated: false, false;
-    /// `mxmem(tile, mask):after.uh = acc:2x1`.
-    hmx_store_wrapped: true, false;
-    /// `mxmem(tile, mask):after:retain.uh = acc:2x1`.
-    hmx_store_wrapped_kept: true, true;
-}
-
-fn convert_halfwords(wraps: bool, keeps: bool) {
+fn convert_halfwords(keeps: bool) {
     with_lock(|units| {
         let slot = units.hmx.next_result(0);
         units.hmx.read_out(slot, 0, keeps, |sums, bias, out| {
-            integer::to_halfwords(sums, &Scaling::halfwords(bias, wraps), out);
+            integer::to_halfwords(sums, &Scaling::halfwords(bias), out);
         });
     });
 }
@@ -171,7 +143,7 @@ impl HmxState {
             return;
         }
         let bias = self.biases[reachable(set)].as_ref();
-        let (bias, result) = (bias.expect(super::hmx::NO_BIAS), &mut self.results[slot]);
+        let (bias, result) = (bias.expect(NO_BIAS), &mut self.results[slot]);
         convert(&self.sums[read], bias, result);
         if settings().integer_fault == Some(IntegerFault::ShortTiles) {
             result[8..].fill(zeroed());

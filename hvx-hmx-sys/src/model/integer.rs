@@ -8,7 +8,7 @@
 use core::array::from_fn;
 
 use super::cpu::fastest;
-use super::lanes::{at, build};
+use super::lanes::at;
 use crate::{Bias, NarrowTile, Tile, Vector};
 
 /// An accumulator, by row and column.
@@ -120,16 +120,19 @@ fn step_by_vnni(sums: &mut Sums, activation: &Tile, weight: &NarrowTile) {
     }
 }
 
+/// The fraction bits of the longest significand.
+const POINT: u32 = 19;
+
 /// What a conversion does to each column, decoded from its bias words.
 #[derive(Clone, Copy)]
 pub(crate) struct Scaling {
     input_bias: [i32; 32],
     exponent: [u32; 32],
-    /// With 21 fraction bits.
+    /// With [`POINT`] fraction bits.
     significand: [i32; 32],
     /// In sixteenths.
     output_bias: [u32; 32],
-    pub(crate) wraps: bool,
+    wraps: bool,
     /// Whether a window that is not 0 gains half of its last bit. The one-instruction stores' do not.
     pub(crate) centres: bool,
 }
@@ -156,47 +159,36 @@ impl Word {
 impl Scaling {
     /// Of `cvt.ub`.
     pub(crate) fn bytes(bias: &Bias, wraps: bool) -> Self {
-        Self::new(wraps, true, |column| {
-            let word = Word(at(&bias.low, column));
-            let scale = [word.significand() << 10, word.output_bias()];
-            (at(&bias.high, column), word, scale)
+        Self::new(bias, wraps, true, |word| {
+            [word.significand() << 8, word.output_bias()]
         })
     }
 
-    /// Of the one-instruction `:2x1` store.
-    pub(crate) fn halfwords(bias: &Bias, wraps: bool) -> Self {
-        Self::new(wraps, false, |column| {
-            let word = Word(at(&bias.low, column));
-            let significand = word.significand() << 10 | word.bits(23, 8) << 2;
-            let scale = [significand, word.output_bias() & 8];
-            (at(&bias.high, column), word, scale)
+    /// Of the one-instruction `:2x1` store, which wraps.
+    pub(crate) fn halfwords(bias: &Bias) -> Self {
+        Self::new(bias, true, false, |word| {
+            [
+                word.significand() << 8 | word.bits(23, 8),
+                word.output_bias() & 8,
+            ]
         })
     }
 
-    /// Of `cvt.uh:2x2`, which gives two neighbouring columns the same two words.
-    pub(crate) fn fine(bias: &Bias) -> Self {
-        Self::new(false, true, |column| {
-            let [first, second] = at::<[u32; 2]>(&bias.low, column / 2).map(Word);
-            let significand = second.significand() >> 1 << 11 | first.significand() & 0x7FF;
-            let scale = [significand, second.bits(23, 8) << 12 | first.output_bias()];
-            (at(&bias.high, column & !1), first, scale)
-        })
-    }
-
-    /// `column` gives the input bias, the word with the exponent, and the significand and output bias.
+    /// `scale` gives a low word's significand and output bias.
     #[inline(always)]
-    fn new(wraps: bool, centres: bool, column: impl Fn(usize) -> (i32, Word, [u32; 2])) -> Self {
+    fn new(bias: &Bias, wraps: bool, centres: bool, scale: impl Fn(Word) -> [u32; 2]) -> Self {
         const SHAPE: u32 = 0b1101 << 15;
-        let shapes = (0..32).fold(0, |all, at| all | column(at).1.0 & SHAPE);
+        let words: [u32; 32] = bytemuck::cast(bias.low);
         assert!(
-            shapes == 0,
+            words.iter().all(|word| word & SHAPE == 0),
             "an integer bias has a shape, which is not modelled"
         );
+        let words = words.map(Word);
         Self {
-            input_bias: from_fn(|at| column(at).0),
-            exponent: from_fn(|at| column(at).1.bits(10, 5)),
-            significand: from_fn(|at| column(at).2[0].cast_signed()),
-            output_bias: from_fn(|at| column(at).2[1]),
+            input_bias: bytemuck::cast(bias.high),
+            exponent: words.map(|word| word.bits(10, 5)),
+            significand: words.map(|word| scale(word)[0].cast_signed()),
+            output_bias: words.map(|word| scale(word)[1]),
             wraps,
             centres,
         }
@@ -219,9 +211,9 @@ impl Scaling {
         let window = high << (top + 1) | low;
         let window = window | i32::from(self.centres & (window != 0));
         let scaled = i64::from(window) * i64::from(self.significand[column])
-            + (i64::from(self.output_bias[column]) << (fraction + 21 - 4));
+            + (i64::from(self.output_bias[column]) << (fraction + POINT - 4));
         let (result, most) = (
-            (scaled.cast_unsigned() >> (fraction + 21)) as i32,
+            (scaled.cast_unsigned() >> (fraction + POINT)) as i32,
             (1 << BITS) - 1,
         );
         match self.wraps {
@@ -263,15 +255,6 @@ fn halfwords(sums: &Sums, scaling: &Scaling, out: &mut [Vector; 16]) {
             }
         }
         *out = Vector::from_lanes(words);
-    }
-}
-
-/// Replaces the odd columns of `out`.
-pub(crate) fn to_odd_halfwords(sums: &Sums, scaling: &Scaling, out: &mut [Vector; 16]) {
-    let even = *out;
-    to_halfwords(sums, scaling, out);
-    for (odd, even) in out.iter_mut().zip(&even) {
-        *odd = build(|column| at::<u32>([even, odd][column % 2], column));
     }
 }
 

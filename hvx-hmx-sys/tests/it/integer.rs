@@ -193,12 +193,12 @@ fn a_run_of_products_is_exact_wherever_a_line_falls() {
 
 /// The results of one wide step of 16-bit activations, each with its sum over 256, rounded down.
 fn halfwords(
-    biases: &[Bias],
-    converts: [Convert; 2],
+    table: Bias,
     a: impl Fn(usize, usize) -> u16,
     w: impl Fn(usize, usize) -> i8,
 ) -> Vec<(usize, i64, u16)> {
-    with_biases(biases, |hmx, tiles| {
+    let converts = [Convert::WrappedHalfwords { keep: false }; 2];
+    with_biases(&[table], |hmx, tiles| {
         let (operands, results) = tiles.split_at_mut(2);
         lay_halfwords(&mut operands[..1], &a);
         lay_weights::<WideTile>(cast_slice_mut(&mut operands[1..]), &w);
@@ -227,42 +227,28 @@ fn weight(k: usize, n: usize) -> i8 {
 }
 
 #[test]
-fn halfwords_are_exact_shifts_that_wrap_or_saturate() {
+fn halfwords_are_exact_shifts_that_wrap() {
     let (shift, offset) = (
-        |n: usize| n as u32 % 32 % 9,
-        |n| noise(n % 32, 7) as i32 >> 14,
+        |n: usize| n as u32 % 32 % 17,
+        |n| noise(n % 32, 7) as i32 >> 4,
     );
-    let biases = [bias(|n| {
-        ((16 - shift(n)) << 10 | (n as u32 & 1) << 22, offset(n))
-    })];
-    let expected = |n, sum: i64| {
+    let table = bias(|n| ((16 - shift(n)) << 10 | (n as u32 & 1) << 22, offset(n)));
+    for (n, sum, found) in halfwords(table, activation, weight) {
         let half = (n as i64 & 1) << shift(n) >> 1;
-        (sum + i64::from(offset(n)) + half) >> shift(n)
-    };
-    let wrapped = [Convert::WrappedHalfwords { keep: false }; 2];
-    for (n, sum, found) in halfwords(&biases, wrapped, activation, weight) {
-        assert_eq!(found, expected(n, sum) as u16);
-    }
-    for (n, sum, found) in halfwords(&biases, [Convert::Halfwords; 2], activation, weight) {
-        assert_eq!(i64::from(found), expected(n, sum).clamp(0, 65535));
+        assert_eq!(
+            found,
+            ((sum + i64::from(offset(n)) + half) >> shift(n)) as u16
+        );
     }
 }
 
-/// The words and the formula are those that ExecuTorch's `hmx_16a8w_minimal` checked on a V79.
 #[test]
-fn fine_halfwords_are_a_v79_s() {
-    let offset = |n| -(0..32).map(|k| i32::from(weight(k, n))).sum::<i32>() * 130;
-    let biases = [0, 1, 32, 33].map(|first| {
-        bias(|word| match word % 2 {
-            0 => (0xA840_3E00, offset(first + word)),
-            _ => (0x3980_0212, 0),
-        })
-    });
-    let converts = [0, 2].map(|set| Convert::FineHalfwords { set });
-    for (n, sum, found) in halfwords(&biases, converts, activation, weight) {
-        let t = sum + i64::from(offset(n));
-        let scaled = ((256 * t + i64::from(t != 0)) * 3_183_617 + (472_328 << 26)) >> 30;
-        assert_eq!(i64::from(found), scaled.clamp(0, 65535));
+fn scaled_halfwords_wrap_exactly_within_four_times_their_range() {
+    let fraction = |n| noise(n % 32, 8) % 1024;
+    let table = bias(|n| (14 << 10 | fraction(n), 0));
+    for (n, sum, found) in halfwords(table, activation, weight) {
+        assert!((-1 << 18..1 << 18).contains(&(sum >> 2)));
+        assert_eq!(found, ((sum * i64::from(1024 + fraction(n))) >> 12) as u16);
     }
 }
 

@@ -31,7 +31,6 @@ const ENCODINGS: &[(u32, &str)] = &[
     (0x9200_20E8, "weight.b = mxmem(Rs,Rt):deep"),
     (0xA6E0_1710, "cvt.ub = acc(Rs)"),
     (0xA6E0_1810, "cvt.uh = acc(Rs):2x1"),
-    (0xA6E0_1910, "cvt.uh = acc(Rs):2x2"),
     (0xA6E0_200A, "mxmem(Rs,Rt):after:sat.uh = acc:2x1"),
     (0xA6E0_200B, "mxmem(Rs,Rt):after.uh = acc:2x1"),
     (0xA6E0_200E, "mxmem(Rs,Rt):after:retain:sat.uh = acc:2x1"),

@@ -20,7 +20,10 @@ use crate::dsp::{self, Arch, LIBRARY, qemu};
 use crate::{cargo, execute, llvm};
 
 /// The checks that run other code there than at the default precision.
-const OTHER_PRECISIONS: [(&str, &str); 2] = [("int8", "block"), ("f16", "block,decoder")];
+const OTHER_PRECISIONS: [(&str, &str); 2] = [
+    ("int8", "outliers in many,65 queries,block"),
+    ("f16", "decoder"),
+];
 
 #[derive(clap::Args)]
 pub struct Args {
