@@ -23,10 +23,16 @@ fn each_precision_keeps_the_final_latent_within_its_bound() {
             generate
                 .flags("--schedule npu --npu-precision")
                 .arg(precision);
-            let [latent, _] = generate.generates();
+            let folder = Folder::new();
+            let report = folder.join("report.json");
+            let [latent, _] = generate.flag("--report", &report).generates();
+            // Attention takes integers from 64 tokens on, which the demo's test has too.
+            let is_integer = precision == "int8" && golden.clip().tokens() >= 64;
+            let counts = &json(&report)["score_blocks"];
+            assert_eq!(counts["integer"].number() > 0.0, is_integer, "{counts}");
             let error = relative_l2(&latent, &golden.expected("step5.latent"));
             println!(
-                "{}: {precision}: {:.2}%",
+                "{}: {precision}: {:.2}%, {counts}",
                 golden.folder.display(),
                 100.0 * error
             );
