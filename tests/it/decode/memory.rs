@@ -27,6 +27,8 @@ fn the_real_size_keeps_to_its_memory() {
             "{format:?}: {memory} MiB, {growth:.2} MiB a frame, {bands} bands, work x{extra:.3}"
         );
         assert!(usual.memory() <= 1280 * MIB && growth <= 5.0);
+        // Fusing keeps a convolution's source alive, which spare slots must make up for.
+        assert!(format != Format::HalfTiles || memory <= 1072);
         assert_eq!(usual.video_shape(), [49, 480, 832]);
         assert_eq!((usual.useful_operations() as f64 / 1e12).round(), 167.0);
     }

@@ -6,13 +6,14 @@
 use alloc::collections::VecDeque;
 use alloc::vec;
 use alloc::vec::Vec;
-use core::ops::Range;
+use core::ops::{Range, RangeInclusive};
 
 use super::arena::BankAllocator;
 use crate::decoder::graph::Value;
 use crate::decoder::{
-    Attend, Buffer, Conv, Convolve, Format, Frames, Op, Prepare, Program, Step, Work,
+    Activation, Attend, Buffer, Conv, Convolve, Format, Frames, Op, Prepare, Program, Step, Work,
 };
+use crate::tile;
 
 /// One thing for the driver to do.
 #[derive(Clone, Debug)]
@@ -131,6 +132,8 @@ struct Pass<'s, 'a> {
     frames_seen: Vec<usize>,
     /// Each convolution's cached operands, oldest first.
     history: Vec<VecDeque<Buffer>>,
+    /// The operand of a convolution without a cache, if it has room of its own.
+    allocated_operands: Vec<Option<Buffer>>,
     pools: Vec<Pool>,
 }
 
@@ -149,6 +152,7 @@ impl<'s, 'a> Pass<'s, 'a> {
             live: vec![Live::default(); values],
             frames_seen: vec![0; values],
             history: vec![VecDeque::new(); values],
+            allocated_operands: vec![None; values],
             pools: Vec::new(),
             ops,
         };
@@ -346,14 +350,23 @@ impl<'s, 'a> Pass<'s, 'a> {
 
     fn prepare(&mut self, op: usize, conv: &Conv) -> Buffer {
         let len = self.operand_len(op, conv);
-        let target = if conv.kernel.time == 1 {
-            self.unroller.arena.take(len)
-        } else {
+        let is_fused = self.unroller.format == Format::HalfTiles && conv.kernel.time == 1;
+        let is_copy = conv.activation == Activation::None && !conv.upsample;
+        // With no pixel past the width to zero, such a value is its own operand.
+        if is_fused && is_copy && self.unroller.width(op + 1).is_multiple_of(tile::SIDE) {
+            return self.view(conv.source, &self.source_rows(op, conv));
+        }
+        let doublings = self.unroller.program.values[conv.source].doublings;
+        let target = if conv.kernel.time > 1 {
             let slot = self.free_slots(op, conv).pop();
             Buffer {
                 len,
                 ..slot.expect("a pool has a slot to spare")
             }
+        } else if let Some(slot) = self.spare(0..=doublings, len).filter(|_| is_fused) {
+            slot
+        } else {
+            *self.allocated_operands[op].insert(self.unroller.arena.take(len))
         };
         let rows = self.operand_rows(op, conv);
         let work = Work::Prepare(Prepare {
@@ -373,10 +386,10 @@ impl<'s, 'a> Pass<'s, 'a> {
         if self.history[op].len() == conv.kernel.time
             && let Some(oldest) = self.history[op].pop_front()
         {
-            if conv.kernel.time == 1 {
-                self.unroller.arena.release(oldest);
-            } else {
+            if conv.kernel.time > 1 {
                 self.free_slots(op, conv).push(oldest);
+            } else if let Some(operand) = self.allocated_operands[op].take() {
+                self.unroller.arena.release(operand);
             }
         }
     }
@@ -407,8 +420,8 @@ impl<'s, 'a> Pass<'s, 'a> {
         let len = self.unroller.room(value, self.rows[value].len());
         let (buffer, owned) = if value == self.ops.end && !self.is_last_pass() {
             (self.kept[self.frames_seen[value]], false)
-        } else if let Some(slot) = self.idle_slot(value, len) {
-            (Buffer { len, ..slot }, false)
+        } else if let Some(slot) = self.spare_before_upsampling(value, len) {
+            (slot, false)
         } else {
             (self.unroller.arena.take(len), true)
         };
@@ -420,25 +433,27 @@ impl<'s, 'a> Pass<'s, 'a> {
         buffer
     }
 
-    /// A spare slot of a cache at a larger size, if `value` is upsampled before any such cache needs
-    /// it. That keeps the value out of the NPU's peak, where it lives beside its operand and target.
-    fn idle_slot(&self, value: usize, len: usize) -> Option<Buffer> {
+    /// Room in a free slot of a cache at one of these sizes, until that cache's next frame. The NPU
+    /// needs a source, an operand and a target at once, and this keeps one of them out of the peak.
+    fn spare(&self, doublings: RangeInclusive<usize>, len: usize) -> Option<Buffer> {
+        let pools = self.pools.iter();
+        let pools = pools.filter(|pool| doublings.contains(&pool.class[2]));
+        let slot = pools
+            .flat_map(|pool| &pool.free)
+            .find(|slot| slot.len >= len)?;
+        Some(Buffer { len, ..*slot })
+    }
+
+    /// The caches at larger sizes are idle until `value` has been upsampled.
+    fn spare_before_upsampling(&self, value: usize, len: usize) -> Option<Buffer> {
         let program = self.unroller.program;
         let Op::Conv(reader) = program.ops()[..self.ops.end].get(value)? else {
             return None;
         };
         let is_read_once =
             reader.upsample && reader.kernel.time == 1 && reader.frames == Frames::Same;
-        if !is_read_once || self.unroller.format != Format::HalfTiles {
-            return None;
-        }
-        let is_later = |pool: &&Pool| pool.class[2] > program.values[value].doublings;
-        let mut spare = self
-            .pools
-            .iter()
-            .filter(is_later)
-            .flat_map(|pool| &pool.free);
-        spare.find(|slot| slot.len >= len).copied()
+        self.spare(program.values[value].doublings + 1..=usize::MAX, len)
+            .filter(|_| is_read_once && self.unroller.format == Format::HalfTiles)
     }
 
     fn view(&self, value: usize, rows: &Range<usize>) -> Buffer {
