@@ -8,23 +8,27 @@
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use hvx_hmx_sys::{Bias, Convert, Qf32Pair, Tile, Vector, hot, hvx};
 
-use super::gather::Pairs;
 use super::halves::add_pairs;
-use super::panel::IntegerPanel;
 use super::quantise::{Quantiser, ZERO_POINT};
 use super::sweep::Taps;
 use crate::arena::Arena;
 use crate::fault::Fault;
-use crate::gemm::Linear;
+use crate::gemm::{IntegerPanel, Linear};
 use crate::jobs::jobs;
 use crate::lead::Lead;
 use crate::npu::Threads;
+use crate::tiled::PAIRS;
 use crate::{Error, lanes, parameter};
 
 /// What 1 in a sum stands for, in products of an operand's integer and a weight's.
 const SUM_UNIT: i32 = 256;
 /// The tables with which HMX stores a sum's low half, and its high half.
 const HALVES: [Bias; 2] = [Bias::integer(16), Bias::integer(0)];
+/// Vectors in a trip of the epilogue. With more, the compiler spills qfloats.
+const PART: usize = 4;
+const PARTS: usize = PAIRS / PART;
+
+type Part = [Vector; PART];
 
 /// A result is its sum times `gain`, plus `offset`. Both are FP32, for one tile of outputs.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -113,10 +117,14 @@ impl<'v> IntegerWeights<'v> {
 
     /// Makes whole columns of `results` from their `sums`. If it `adds`, they hold the residual.
     pub(super) fn finish(&self, results: &mut [Tile], sums: &[Tile], adds: bool, fault: &Fault) {
-        let sums = cast_slice(&sums[..2 * results.len()]);
+        let sums = Sums {
+            tiles: cast_slice(&sums[..2 * results.len()]),
+            rescales: self.rescales,
+            done: [0; 2],
+        };
         match adds {
-            true => rescale_and_add(cast_slice_mut(results), sums, self.rescales, fault),
-            false => rescale(cast_slice_mut(results), sums, self.rescales, fault),
+            true => rescale_and_add(cast_slice_mut(results), sums, fault),
+            false => rescale(cast_slice_mut(results), sums, fault),
         }
     }
 }
@@ -158,11 +166,11 @@ impl Rescale {
 }
 
 #[inline(never)]
-fn rescale(results: &mut [Pairs], sums: &[[Pairs; 2]], rescales: &[Rescale], fault: &Fault) {
-    let (mut peak, mut output) = (Vector::zero(), 0);
-    for (tile, [low, high]) in hot!(1024, results.iter_mut().zip(sums)) {
-        let rescale = next(rescales, &mut output);
-        for (at, pair) in tile.iter_mut().enumerate() {
+fn rescale(results: &mut [Part], mut sums: Sums<'_>, fault: &Fault) {
+    let mut peak = Vector::zero();
+    for part in hot!(64 * PART, results) {
+        let (rescale, [low, high]) = sums.next();
+        for (at, pair) in part.iter_mut().enumerate() {
             *pair = hvx::vhf_equals_wqf32(rescale.apply(low[at], high[at]));
             peak = lanes::half_peak_of(peak, *pair);
         }
@@ -171,16 +179,11 @@ fn rescale(results: &mut [Pairs], sums: &[[Pairs; 2]], rescales: &[Rescale], fau
 }
 
 #[inline(never)]
-fn rescale_and_add(
-    results: &mut [Pairs],
-    sums: &[[Pairs; 2]],
-    rescales: &[Rescale],
-    fault: &Fault,
-) {
-    let (mut peak, mut output) = (Vector::zero(), 0);
-    for (tile, [low, high]) in hot!(1024, results.iter_mut().zip(sums)) {
-        let rescale = next(rescales, &mut output);
-        for (at, pair) in tile.iter_mut().enumerate() {
+fn rescale_and_add(results: &mut [Part], mut sums: Sums<'_>, fault: &Fault) {
+    let mut peak = Vector::zero();
+    for part in hot!(64 * PART, results) {
+        let (rescale, [low, high]) = sums.next();
+        for (at, pair) in part.iter_mut().enumerate() {
             let residual = hvx::wqf32_vmpy_vhfvhf(*pair, Vector::splat_h(lanes::HALF_ONE));
             *pair = hvx::vhf_equals_wqf32(add_pairs(rescale.apply(low[at], high[at]), residual));
             peak = lanes::half_peak_of(peak, *pair);
@@ -189,14 +192,25 @@ fn rescale_and_add(
     fault.check_halves(peak);
 }
 
-/// Goes round and round `rescales`, so that one call serves many columns.
-#[inline(always)]
-fn next(rescales: &[Rescale], output: &mut usize) -> Rescale {
-    let rescale = rescales[*output];
-    *output = if *output + 1 < rescales.len() {
-        *output + 1
-    } else {
-        0
-    };
-    rescale
+/// Walks through the sums of many columns, and round and round their constants.
+struct Sums<'a> {
+    /// `[tile][half][part]`.
+    tiles: &'a [[[Part; PARTS]; 2]],
+    rescales: &'a [Rescale],
+    /// Parts so far, in all and in this column.
+    done: [usize; 2],
+}
+
+impl<'a> Sums<'a> {
+    #[inline(always)]
+    fn next(&mut self) -> (Rescale, [&'a Part; 2]) {
+        let [all, own] = self.done;
+        let ends_column = own + 1 == self.rescales.len() * PARTS;
+        self.done = [all + 1, if ends_column { 0 } else { own + 1 }];
+        let [low, high] = &self.tiles[all / PARTS];
+        (
+            self.rescales[own / PARTS],
+            [&low[all % PARTS], &high[all % PARTS]],
+        )
+    }
 }

@@ -16,7 +16,6 @@ mod gather;
 mod halves;
 mod integers;
 mod norm;
-mod panel;
 mod prepare;
 mod quantise;
 mod shape;
