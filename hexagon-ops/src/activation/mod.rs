@@ -12,6 +12,7 @@ use heterovdiff_layout::program::Activation;
 use hvx_hmx_sys::{Vector, hot, hvx};
 
 use crate::exp2::{FRACTION_BITS, HALF_BIAS};
+use crate::fault::Fault;
 use crate::lanes;
 
 /// Applies `function` in place. Four vectors at a time hide the latency of a polynomial's chain.
@@ -22,6 +23,14 @@ pub(crate) fn activate(function: Activation, values: &mut [[Vector; 4]]) {
         Activation::Silu => silu::activate(values),
         Activation::Relu => relu(values),
         _ => unreachable!("an activation function has no kernel"),
+    }
+}
+
+/// Either GELU, faster, for values that come from 8-bit activations. It also looks for saturation.
+pub(crate) fn coarse_gelu(function: Activation, values: &mut [[Vector; 8]], fault: &Fault) {
+    match function {
+        Activation::Gelu => gelu::activate_coarsely(&gelu::ERF_ROOT, values, fault),
+        _ => gelu::activate_coarsely(&gelu::TANH_ROOT, values, fault),
     }
 }
 
@@ -90,6 +99,27 @@ mod tests {
                         (found.to_f64() - exact(x)).abs() <= allowed,
                         "{function:?}, {settings:?}: {x} gave {found}"
                     );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn the_coarse_gelu_of_every_finite_input_is_within_its_bound() {
+        let forms: [(_, fn(f64) -> f64); 2] = [
+            (Activation::Gelu, ops::gelu_erf),
+            (Activation::GeluTanh, ops::gelu),
+        ];
+        for (function, exact) in forms {
+            for first in (0..0x7C00).chain(0x8000..0xFC00).step_by(512) {
+                let inputs: [u16; 512] = core::array::from_fn(|lane| first + lane as u16);
+                let mut values = [bytemuck::cast(inputs)];
+                coarse_gelu(function, &mut values, &Fault::default());
+                for (&bits, found) in inputs.iter().zip(bytemuck::cast_slice::<_, f16>(&values)) {
+                    let x = f16::from_bits(bits).to_f64();
+                    let allowed = 0.001 * (exact(x).abs() + x.abs().min(1.0)) + 1e-7;
+                    let error = (found.to_f64() - exact(x)).abs();
+                    assert!(error <= allowed, "{function:?}: {x} gave {found}");
                 }
             }
         }

@@ -203,6 +203,7 @@ pub(super) enum StagedFinish<'v> {
     Check,
     Transpose,
     Activate(Activation),
+    CoarseGelu(Activation),
     /// As [`Gated`].
     Gated(Activation, bool),
     RmsNorm(Staged<'v>),
@@ -211,6 +212,16 @@ pub(super) enum StagedFinish<'v> {
 }
 
 impl<'v> StagedFinish<'v> {
+    /// As accurate as the products of 8-bit activations need.
+    pub(super) fn coarser(self) -> Self {
+        match self {
+            Self::Activate(gelu @ (Activation::Gelu | Activation::GeluTanh)) => {
+                Self::CoarseGelu(gelu)
+            }
+            _ => self,
+        }
+    }
+
     pub(super) fn scaling(&self, columns: Range<usize>) -> Scaling<'v> {
         match self {
             Self::Residual(gate, _) => Scaling::Deferred(gate.map(|gate| &gate[columns])),
@@ -241,6 +252,9 @@ impl<'v> StagedFinish<'v> {
     }
 
     fn finish_tiles(&self, tiles: &mut [Tile], other: &mut [Tile], fault: &Fault) {
+        if let Self::CoarseGelu(function) = *self {
+            return activation::coarse_gelu(function, cast_slice_mut(tiles), fault);
+        }
         fault.check_tiles(tiles);
         match *self {
             Self::Transpose => transpose(tiles),

@@ -9,13 +9,16 @@
 //! DMA in -> HVX dequantises -> HMX multiplies -> HVX epilogue -> DMA out
 //! ```
 //!
+//! At an integer [precision](Npu::precision), many rows are quantised in VTCM instead, and HMX reads
+//! the INT8 weights as they are. Rows that would lose too much still take the path above.
+//!
 //! | | |
 //! |---|---|
 //! | Layout | [`row_major`] takes any stride; the others take [tiles](crate::convert). [`MatrixLayout::quantise`](heterovdiff_layout::MatrixLayout::quantise) makes the weights |
 //! | Alignment | That of the element type |
 //! | Scratch | [`scratch_bytes`] or [`row_major_scratch_bytes`], with any alignment |
 //! | VTCM | [`vtcm_bytes`] at the least: under 4 MiB up to 16,384 inputs |
-//! | Error | Relative L2 of [`MAX_ERROR`] against FP64 on the same weights and FP16 input |
+//! | Error | Relative L2 of [`MAX_ERROR`] against FP64 on the same weights and FP16 input. At `Int8`, 2% |
 //!
 //! ```
 //! use hexagon_ops::gemm::{self, Linear};

@@ -16,7 +16,7 @@ pub(super) const STEP_CYCLES: usize = 8;
 pub(super) const STORE_CYCLES: usize = 25;
 pub(super) const BIAS_CYCLES: usize = 60;
 pub(super) const BARRIER_CYCLES: usize = 5000;
-pub(super) const TILE_CYCLES: usize = 108;
+const TILE_CYCLES: usize = 108;
 /// Filling and draining the pipeline takes as long as so many full phases.
 const PHASES_PER_PANEL: usize = 2;
 

@@ -114,7 +114,7 @@ impl<'v> Results<'v> {
                 .jobs(threads.fault(), stages.constants, products)
         });
 
-        threads.phase(jobs.and(finishing), |lead| {
+        threads.phase((finishing, jobs), |lead| {
             fetch(lead);
             let (next, done) = (&stages.multiply, &stages.store);
             if let Finish::Gated(Gated { other, .. }) = to.finish {

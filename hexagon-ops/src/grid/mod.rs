@@ -234,6 +234,8 @@ impl<'a, T> GridMut<'a, T> {
             stride,
             ..
         } = self.0;
+        // Otherwise a hot loop may test each element for null, as the `None` that ends it.
+        assert!(!start.is_null());
         // SAFETY: each element lies in a row that is ours alone for `'a`, and is given once.
         (0..rows).map(move |row| unsafe { &mut *start.add(row * stride + column) })
     }

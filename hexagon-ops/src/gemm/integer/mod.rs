@@ -45,7 +45,7 @@ use crate::pipeline::{grid, grid_mut, pieces, rows_of};
 use crate::tiled::{SIDE, Tiled};
 use crate::{Error, Npu};
 
-/// The error of 16-bit sums grows as the root of the inputs. Here it is a third of the bound.
+/// The error of 16-bit sums grows as the root of the inputs. Here it is 0.08%.
 const MOST_INPUTS: usize = 4608;
 /// An adapter's products are FP16, so a larger one would leave little to gain.
 const MOST_RANK: usize = 1024;
@@ -128,7 +128,10 @@ pub(super) fn sweep(
     let stream = GemmStream {
         threads: &threads,
         operand,
-        epilogue,
+        epilogue: match bits {
+            Bits::Sixteen => epilogue,
+            Bits::Eight => epilogue.coarser(),
+        },
         per_stage: plan.rows,
     };
     for columns in pieces(extent.columns, plan.columns).take_while(|_| operand.tiles.len() > 0) {

@@ -59,18 +59,35 @@ impl<'a> Octet<'a> {
         })
     }
 
-    /// Its four vectors in each column tile, as the upper two and the lower two.
+    /// Its part of each column tile.
     #[inline(always)]
-    pub(super) fn tiles(
-        &mut self,
-    ) -> impl ExactSizeIterator<Item = (&mut [Vector; 2], &mut [Vector; 2])> {
+    pub(super) fn tiles(&mut self) -> impl ExactSizeIterator<Item = Part<'_>> {
         let width = self.vectors.rows() / 2;
         let (upper, lower) = self.vectors.reborrow().split_rows(width);
-        upper.into_column(0).zip(lower.into_column(0))
+        let both = upper.into_column(0).zip(lower.into_column(0));
+        both.map(|(upper, lower)| Part { upper, lower })
     }
 
     /// For each halfword of a folded vector, its row less [`Octet::first_row`].
     pub(super) const ROWS: Vector = Vector::from_lanes([[0_u16, 1, 2, 3, 32, 33, 34, 35]; 8]);
+}
+
+/// An octet's four vectors in one column tile.
+pub(super) struct Part<'a> {
+    pub(super) upper: &'a mut [Vector; 2],
+    lower: &'a mut [Vector; 2],
+}
+
+impl Part<'_> {
+    #[inline(always)]
+    pub(super) fn get(&self) -> [Vector; 4] {
+        [self.upper[0], self.upper[1], self.lower[0], self.lower[1]]
+    }
+
+    #[inline(always)]
+    pub(super) fn set(self, [a, b, c, d]: [Vector; 4]) {
+        (*self.upper, *self.lower) = ([a, b], [c, d]);
+    }
 }
 
 /// Joins all words of each vector by `join`, and folds the four results.

@@ -11,17 +11,16 @@ use super::window::Window;
 use crate::arena::ALIGN;
 use crate::gemm::Linear;
 use crate::gemm::column::Column;
-use crate::gemm::plan::{
-    BARRIER_CYCLES, BIAS_CYCLES, PanelPlan, STEP_CYCLES, STORE_CYCLES, Side, TILE_CYCLES,
-};
+use crate::gemm::plan::{BARRIER_CYCLES, BIAS_CYCLES, PanelPlan, STEP_CYCLES, STORE_CYCLES, Side};
 use crate::row_set::Marks;
 use crate::tiled::SIDE;
 
-/// As in the FP16 plan: a wide step, and what a tile of results takes of all HVX threads.
+/// A V79's cycles for a wide step, and for a tile of DMA past the cache. Like the other cycles here,
+/// they only choose between plans, which give the same bits.
 const WIDE_STEP_CYCLES: usize = 9;
-const RESULT_CYCLES: usize = 140;
+const TILE_CYCLES: usize = 76;
 /// Filling and draining the pipeline takes as long as so many full phases.
-const PHASES_PER_PANEL: usize = 3;
+const PHASES_PER_PANEL: usize = 2;
 
 /// A GEMM's sizes, in tiles.
 #[derive(Clone, Copy)]
@@ -72,16 +71,17 @@ impl Extent {
         let columns = self.columns.div_ceil(panels).next_multiple_of(2);
         let columns = columns.min(self.columns);
         let room = (vtcm - self.panel_bytes(columns)) / self.row_bytes(columns);
-        // For two row tiles: wide products, bias loads, and HVX's cycles for a tile of the input.
-        let (products, biases, quantising) = match bits {
-            Bits::Sixteen => (2, 1, 80),
-            Bits::Eight => (1, 2, 35),
+        // Wide products for two row tiles, and bias loads for a stage. Then the cycles that all HVX
+        // threads take for a tile of the input, and for one of the result with an activation.
+        let (products, biases, quantising, finishing) = match bits {
+            Bits::Sixteen => (2, 1, 96, 157),
+            Bits::Eight => (1, 2, 48, 110),
         };
         let adapter = usize::from(self.rank > 0);
         let hmx = columns.div_ceil(2) * products * self.depth * WIDE_STEP_CYCLES
             + 2 * columns * (self.rank * STEP_CYCLES + (1 + adapter) * STORE_CYCLES);
         let biases = (columns.div_ceil(2) * biases + columns * adapter) * BIAS_CYCLES;
-        let hvx = 2 * (self.depth * quantising + columns * RESULT_CYCLES);
+        let hvx = 2 * (self.depth * quantising + columns * finishing);
         let moved = self.depth + self.rank + columns.max(2 * self.side.tiles(columns));
         let others = hvx.max(2 * moved * TILE_CYCLES);
 

@@ -76,15 +76,20 @@ fn verdicts(peaks: Vector, valid: u16, [least, limit]: [u16; 2]) -> Vector {
     hvx::v_vmux_qvv(has_data, of_data, Vector::splat_h(0x7FFF))
 }
 
+#[inline(always)]
+fn peaks_of(peaks: [Vector; 4], values: [Vector; 4]) -> [Vector; 4] {
+    four!(|at| lanes::half_peak_of(peaks[at], values[at]))
+}
+
 #[inline(never)]
 fn measure_for_halfwords(octet: &mut Octet<'_>, valid: u16, to: &mut RowScales) -> Recipe {
-    let [mut peaks, mut even, mut odd] = [[Vector::zero(); 4]; 3];
-    for (&mut [a, b], &mut [c, d]) in hot!(256, octet.tiles()) {
-        let values = [a, b, c, d];
-        let squares = four!(|at| lanes::wide_mul_add(values[at], values[at], [even[at], odd[at]]));
-        (even, odd) = (four!(|at| squares[at][0]), four!(|at| squares[at][1]));
-        peaks = four!(|at| lanes::half_peak_of(peaks[at], values[at]));
+    let (mut peaks, mut squares) = ([Vector::zero(); 4], [[Vector::zero(); 2]; 4]);
+    for part in hot!(256, octet.tiles()) {
+        let values = part.get();
+        squares = four!(|at| lanes::wide_mul_add(values[at], values[at], squares[at]));
+        peaks = peaks_of(peaks, values);
     }
+    let (even, odd) = (four!(|at| squares[at][0]), four!(|at| squares[at][1]));
     let peaks = fold(peaks, hvx::vh_vmax_vhvh);
     let [even_peak, odd_peak] = lanes::widen(hvx::vh_vmax_vhvh(peaks, Vector::splat_h(1)));
     let even = halfword_gain(even_peak, fold(even, lanes::add));
@@ -124,13 +129,12 @@ fn shifter(gain: Vector) -> Vector {
 fn to_halfwords(octet: &mut Octet<'_>, recipe: &Recipe) {
     let factors = spread(recipe.factors);
     let (even, odd) = (spread(recipe.addends[0]), spread(recipe.addends[1]));
-    for (upper, lower) in hot!(256, octet.tiles()) {
-        let values = [upper[0], upper[1], lower[0], lower[1]];
-        let [a, b, c, d] = four!(|at| {
+    for part in hot!(256, octet.tiles()) {
+        let values = part.get();
+        part.set(four!(|at| {
             let [even, odd] = lanes::wide_mul_add(values[at], factors[at], [even[at], odd[at]]);
             hvx::vh_vasr_vwvwr(odd, even, 23 - 16)
-        });
-        (*upper, *lower) = ([a, b], [c, d]);
+        }));
     }
 }
 
@@ -142,8 +146,8 @@ fn measure_for_bytes(octet: &mut Octet<'_>, valid: u16, to: &mut RowScales) -> R
     /// row that reaches 2^-6. And it cannot lower a value, so the row must stay under 2^15.
     const PEAKS: [u16; 2] = [(15 - 6) << 10, (15 + 15) << 10];
     let mut peaks = [Vector::zero(); 4];
-    for (&mut [a, b], &mut [c, d]) in hot!(256, octet.tiles()) {
-        peaks = four!(|at| lanes::half_peak_of(peaks[at], [a, b, c, d][at]));
+    for part in hot!(256, octet.tiles()) {
+        peaks = peaks_of(peaks, part.get());
     }
     let peaks = fold(peaks, hvx::vh_vmax_vhvh);
     let exponents = hvx::v_vand_vv(peaks, Vector::splat_h(HALF_EXPONENT));
@@ -178,14 +182,14 @@ fn byte_factor(peak: Vector, raised: Vector) -> (Vector, Vector) {
 fn to_bytes(octet: &mut Octet<'_>, recipe: &Recipe) {
     let (factors, raise) = (spread(recipe.factors), spread(recipe.addends[0]));
     let zero_point = Vector::splat_h(0x8080);
-    for (upper, lower) in hot!(256, octet.tiles()) {
-        let values = [upper[0], upper[1], lower[0], lower[1]];
+    for part in hot!(256, octet.tiles()) {
+        let values = part.get();
         let [a, b, c, d] = four!(|at| {
             let whole = hvx::vh_equals_vhf(hvx::vh_vadd_vhvh(values[at], raise[at]));
             hvx::vh_vmpy_vhvh_s1_rnd_sat(whole, factors[at])
         });
         // The upper rows become the even bytes, and the lower rows the odd ones.
-        *upper = [
+        *part.upper = [
             hvx::v_vxor_vv(hvx::vb_vshuffe_vbvb(c, a), zero_point),
             hvx::v_vxor_vv(hvx::vb_vshuffe_vbvb(d, b), zero_point),
         ];

@@ -4,10 +4,12 @@
 //! are large enough, and the *guard* looks at those of the layer's first 64 columns, which every
 //! first panel has. Outliers pass it if their weights make the results large too.
 
+use core::hint::black_box;
+
 use hvx_hmx_sys::{Qf32Pair, Tile, Vector, count, hot, hvx};
 
 use super::Bits;
-use super::octet::{Octet, fold, four, spread};
+use super::octet::{Octet, Part, fold, four, spread};
 use super::quantise::RowScales;
 use super::window::Window;
 use crate::fault::Fault;
@@ -69,13 +71,12 @@ impl Rescale<'_> {
 
 /// An octet's sums in one column tile, without the zero point.
 #[inline(always)]
-fn signed(bits: Bits, upper: [Vector; 2], lower: [Vector; 2], window: &Window) -> [Vector; 4] {
-    let sums = match bits {
-        Bits::Sixteen => [upper[0], upper[1], lower[0], lower[1]],
-        Bits::Eight => {
+fn signed(bits: Bits, part: &Part<'_>, window: &Window) -> [Vector; 4] {
+    let sums = match (bits, part.get()) {
+        (Bits::Sixteen, sums) => sums,
+        (Bits::Eight, [a, b, c, d]) => {
             // The low plane lies in the upper tile, and the upper rows are each plane's even bytes.
-            let first = hvx::wb_vshuffoe_vbvb(lower[0], upper[0]);
-            let second = hvx::wb_vshuffoe_vbvb(lower[1], upper[1]);
+            let (first, second) = (hvx::wb_vshuffoe_vbvb(c, a), hvx::wb_vshuffoe_vbvb(d, b));
             [first.lo, second.lo, first.hi, second.hi]
         }
     };
@@ -91,10 +92,12 @@ fn judge(
     verdicts: &mut Vector,
 ) -> [bool; 2] {
     let mut scores = [Vector::zero(); 4];
-    for ((upper, lower), window) in hot!(256, octet.tiles().zip(windows).take(SAMPLE)) {
+    // Unrolled, this would be no loop for the cost model to find.
+    let sample = &windows[..black_box(SAMPLE)];
+    for (part, window) in hot!(256, octet.tiles().zip(sample)) {
         // A few large sums must not vouch for the others.
         let most = hvx::vh_vasl_vhr(window.needed, 2);
-        let sums = signed(bits, *upper, *lower, window);
+        let sums = signed(bits, &part, window);
         scores = four!(|at| {
             let size = hvx::vh_vmin_vhvh(hvx::vh_vabs_vh_sat(sums[at]), most);
             hvx::vh_vadd_vhvh(scores[at], hvx::vh_vsub_vhvh(size, window.needed))
@@ -110,32 +113,66 @@ fn judge(
     ]
 }
 
-/// The scales of the even rows and of the odd ones, for each vector of an octet.
-struct Scales([[Vector; 4]; 2]);
+/// The scales of each vector of an octet.
+enum Scales {
+    /// FP32, of the even rows and of the odd ones.
+    Sixteen([[Vector; 4]; 2]),
+    /// FP16, which has the range of their scales and errs far less than their sums do.
+    Eight([Vector; 4]),
+}
 
 impl Scales {
     /// A row with a verdict gets 0, so that nothing in it can overflow.
     #[inline(always)]
-    fn new(&RowScales { scales, verdicts }: &RowScales) -> Self {
+    fn new(bits: Bits, &RowScales { scales, verdicts }: &RowScales) -> Self {
         let even = hvx::q_vcmp_eq_vwvw(hvx::vw_vasl_vwr(verdicts, 16), Vector::zero());
         let odd = hvx::q_vcmp_eq_vwvw(hvx::vuw_vlsr_vuwr(verdicts, 16), Vector::zero());
-        Self([
-            spread(hvx::v_vand_qv(even, scales[0])),
-            spread(hvx::v_vand_qv(odd, scales[1])),
-        ])
+        let (even, odd) = (
+            hvx::v_vand_qv(even, scales[0]),
+            hvx::v_vand_qv(odd, scales[1]),
+        );
+        match bits {
+            Bits::Sixteen => Self::Sixteen([spread(even), spread(odd)]),
+            Bits::Eight => Self::Eight(spread(lanes::narrow([even, odd]))),
+        }
     }
 
     /// The signed `sums` of vector `at`, times both scales. Only a sum over 2^11 is rounded on its
     /// way through FP16.
     #[inline(always)]
     fn times(&self, at: usize, sums: Vector, window: &Window) -> Qf32Pair {
-        let sums = hvx::wqf32_vmpy_vhfvhf(hvx::vhf_equals_vh(sums), Vector::splat_h(HALF_ONE));
-        let even = hvx::vqf32_vmpy_vsfvsf(self.0[0][at], window.scale);
-        let odd = hvx::vqf32_vmpy_vsfvsf(self.0[1][at], window.scale);
+        let (first, [even, odd]) = match self {
+            Self::Sixteen([even, odd]) => (Vector::splat_h(HALF_ONE), [even[at], odd[at]]),
+            Self::Eight(rows) => (rows[at], [Vector::splat_sf(1.0); 2]),
+        };
+        let sums = hvx::wqf32_vmpy_vhfvhf(hvx::vhf_equals_vh(sums), first);
         Qf32Pair::new(
-            hvx::vqf32_vmpy_vqf32vqf32(sums.lo(), even),
-            hvx::vqf32_vmpy_vqf32vqf32(sums.hi(), odd),
+            hvx::vqf32_vmpy_vqf32vqf32(sums.lo(), hvx::vqf32_vmpy_vsfvsf(even, window.scale)),
+            hvx::vqf32_vmpy_vqf32vqf32(sums.hi(), hvx::vqf32_vmpy_vsfvsf(odd, window.scale)),
         )
+    }
+
+    #[inline(always)]
+    fn with_bias(&self, sums: [Vector; 4], window: &Window) -> [Vector; 4] {
+        four!(|at| {
+            let products = self.times(at, sums[at], window);
+            hvx::vhf_equals_wqf32(Qf32Pair::new(
+                hvx::vqf32_vadd_vqf32vsf(products.lo(), window.bias),
+                hvx::vqf32_vadd_vqf32vsf(products.hi(), window.bias),
+            ))
+        })
+    }
+
+    #[inline(always)]
+    fn with_terms(&self, sums: [Vector; 4], window: &Window, terms: [Vector; 4]) -> [Vector; 4] {
+        four!(|at| {
+            let products = self.times(at, sums[at], window);
+            let terms = hvx::wqf32_vmpy_vhfvhf(terms[at], Vector::splat_h(HALF_ONE));
+            hvx::vhf_equals_wqf32(Qf32Pair::new(
+                hvx::vqf32_vadd_vqf32vqf32(products.lo(), terms.lo()),
+                hvx::vqf32_vadd_vqf32vqf32(products.hi(), terms.hi()),
+            ))
+        })
     }
 }
 
@@ -144,17 +181,10 @@ macro_rules! loops {
     ($bits:expr, $plain:ident, $with_terms:ident) => {
         #[inline(never)]
         fn $plain(octet: &mut Octet<'_>, scales: &RowScales, windows: &[Window]) {
-            let scales = Scales::new(scales);
-            for ((upper, lower), window) in hot!(256, octet.tiles().zip(windows)) {
-                let sums = signed($bits, *upper, *lower, window);
-                let [a, b, c, d] = four!(|at| {
-                    let products = scales.times(at, sums[at], window);
-                    hvx::vhf_equals_wqf32(Qf32Pair::new(
-                        hvx::vqf32_vadd_vqf32vsf(products.lo(), window.bias),
-                        hvx::vqf32_vadd_vqf32vsf(products.hi(), window.bias),
-                    ))
-                });
-                (*upper, *lower) = ([a, b], [c, d]);
+            let scales = Scales::new($bits, scales);
+            for (part, window) in hot!(256, octet.tiles().zip(windows)) {
+                let sums = signed($bits, &part, window);
+                part.set(scales.with_bias(sums, window));
             }
         }
 
@@ -166,20 +196,14 @@ macro_rules! loops {
             terms: &mut Octet<'_>,
             fault: &Fault,
         ) {
-            let (scales, mut peak) = (Scales::new(scales), Vector::zero());
+            let (scales, mut peak) = (Scales::new($bits, scales), Vector::zero());
             let tiles = octet.tiles().zip(terms.tiles()).zip(windows);
-            for (((upper, lower), (&mut [a, b], &mut [c, d])), window) in hot!(256, tiles) {
-                let (sums, terms) = (signed($bits, *upper, *lower, window), [a, b, c, d]);
-                let [a, b, c, d] = four!(|at| {
-                    peak = lanes::half_peak_of(peak, terms[at]);
-                    let products = scales.times(at, sums[at], window);
-                    let terms = hvx::wqf32_vmpy_vhfvhf(terms[at], Vector::splat_h(HALF_ONE));
-                    hvx::vhf_equals_wqf32(Qf32Pair::new(
-                        hvx::vqf32_vadd_vqf32vqf32(products.lo(), terms.lo()),
-                        hvx::vqf32_vadd_vqf32vqf32(products.hi(), terms.hi()),
-                    ))
-                });
-                (*upper, *lower) = ([a, b], [c, d]);
+            for ((part, terms), window) in hot!(256, tiles) {
+                let (sums, terms) = (signed($bits, &part, window), terms.get());
+                for vector in terms {
+                    peak = lanes::half_peak_of(peak, vector);
+                }
+                part.set(scales.with_terms(sums, window, terms));
             }
             fault.check_halves(peak);
         }

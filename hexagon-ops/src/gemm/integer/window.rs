@@ -5,8 +5,8 @@
 //!
 //! The sums also hold the zero point times the column's sum. They are stored with it, modulo 2^16,
 //! and HVX subtracts it. So a bias table holds only gains, and both halves of a wide product can
-//! share one, with the smaller gain of each two columns. That saves a third of HMX's time. Where
-//! it would cost a column more than one bit, each half gets its own.
+//! share one, with the smaller gain of each two columns. That saves two bias loads a product.
+//! Where it would cost a column more than one bit, each half gets its own.
 
 use bytemuck::{Pod, Zeroable};
 use hvx_hmx_sys::{Bias, Vector, hvx};
