@@ -118,3 +118,26 @@ impl<'a> RowSet<'a> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rejected_tiles_of_a_later_part_pass_through_the_stages_in_runs() {
+        let (all, marks) = (RowSet::all(0..Marks::LEN + 9), Marks::default());
+        assert!(all.parts().map(|part| part.len()).eq([Marks::LEN, 9]));
+        let part = all.parts().last().unwrap().on_trial(&marks);
+        assert!(part.rejected().is_none());
+        for tile in [1025, 1026, 1027, 1032] {
+            part.reject(tile);
+        }
+        assert!(part.runs(0..1030).eq([1024..1025, 1028..1030]));
+        assert!(part.rejected().unwrap().stages(2).eq([
+            [1025..1027, 0..0],
+            [1027..1028, 1025..1027],
+            [1032..1033, 1027..1028],
+            [1033..1033, 1032..1033],
+        ]));
+    }
+}

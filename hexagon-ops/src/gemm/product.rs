@@ -44,7 +44,7 @@ impl Product<'_> {
             mut linear,
         } = self;
         let operand = LeftOperand::new(rows, input);
-        let tries = Bits::to_try(npu.precision(), &linear, layer_rows);
+        let tries = Bits::to_try(npu.precision(), &linear, &output, layer_rows);
         npu.scope(op, |npu| {
             let Some([down, up]) = &mut linear.adapter else {
                 return multiply(npu, tries, operand, &linear, output);

@@ -242,11 +242,11 @@ fn large_cases_pass_with_the_same_bits_on_any_machine() {
     }
 }
 
-/// Row tiles that the guard rejects, before each epilogue that could do a row twice. With 2 MiB the
+/// Row tiles that the guard rejects, before each epilogue that could do a row twice. With 1 MiB the
 /// norms are passes of their own.
 #[test]
 fn rejected_rows_are_added_and_normalised_once() {
-    const INPUTS: usize = 2048;
+    const INPUTS: usize = 640;
     let case = case("rejected rows", |draft| {
         let x = draft.tensor(F16, Shape::rows(130, INPUTS));
         draft.fill(x, |rng, [_, row, _, column]| match (row, column) {
@@ -273,7 +273,7 @@ fn rejected_rows_are_added_and_normalised_once() {
     for precision in [Precision::Int16, Precision::Int8] {
         let run = |vtcm| check(Fixture::with_vtcm(vtcm).at(precision), &case).unwrap();
         let first = run(8 << 20);
-        assert!(first == run(2 << 20), "{precision:?}");
+        assert!(first == run(1 << 20), "{precision:?}");
     }
 }
 

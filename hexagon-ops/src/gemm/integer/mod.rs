@@ -49,10 +49,9 @@ use crate::{Error, Npu};
 const MOST_INPUTS: usize = 4608;
 /// An adapter's products are FP16, so a larger one would leave little to gain.
 const MOST_RANK: usize = 1024;
-/// Fewer rows stay in VTCM while FP16 weights stream past them, which hides the weights' DMA.
-const MANY_ROWS: usize = 384;
-/// A smaller matrix takes little more than its barriers either way.
-const SMALL_MATRIX: usize = 1 << 20;
+/// A layer of at most so many weights and rows takes tens of microseconds in any arithmetic. It takes
+/// integers even at a loss, so that small models and the self-test run what large models do.
+const SMALL: [usize; 2] = [5 << 16, 2048];
 
 /// Of each activation.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,14 +65,20 @@ impl Bits {
     pub(super) fn to_try(
         precision: Precision,
         linear: &Linear<'_>,
+        output: &Output<'_>,
         rows: usize,
     ) -> &'static [Self] {
-        let is_small = linear.inputs().saturating_mul(linear.outputs()) <= SMALL_MATRIX;
-        let pays = rows >= MANY_ROWS || (is_small && rows > SIDE);
-        match precision {
-            Precision::Int16 if pays && suits(linear) => &[Self::Sixteen],
-            Precision::Int8 if pays && suits(linear) => &[Self::Eight, Self::Sixteen],
-            _ => &[],
+        let tries: &[Self] = match precision {
+            Precision::Int16 if suits(linear) => &[Self::Sixteen],
+            Precision::Int8 if suits(linear) => &[Self::Eight, Self::Sixteen],
+            _ => return &[],
+        };
+        let is_small = linear.inputs() * linear.outputs() <= SMALL[0] && rows <= SMALL[1];
+        let pays = Extent::to(linear, output).pays(tries[0], rows.div_ceil(SIDE));
+        if pays || (is_small && rows > SIDE) {
+            tries
+        } else {
+            &[]
         }
     }
 
@@ -116,7 +121,7 @@ pub(super) fn sweep(
     linear: &Linear<'_>,
     mut output: Output<'_>,
 ) -> Result<(), Error> {
-    let extent = Extent::of(linear, output.side());
+    let extent = Extent::to(linear, &output);
     let (threads, mut vtcm) = npu.parts();
     let epilogue = output.stage(&threads, &mut vtcm)?;
     vtcm.require(extent.least_bytes())?;

@@ -1,4 +1,4 @@
-//! Fits an integer GEMM to VTCM.
+//! Whether a GEMM is faster in integers, and how it then fits VTCM.
 
 use hvx_hmx_sys::Tile;
 
@@ -11,14 +11,18 @@ use super::window::Window;
 use crate::arena::ALIGN;
 use crate::gemm::Linear;
 use crate::gemm::column::Column;
+use crate::gemm::epilogue::{Finish, Output};
 use crate::gemm::plan::{BARRIER_CYCLES, BIAS_CYCLES, PanelPlan, STEP_CYCLES, STORE_CYCLES, Side};
 use crate::row_set::Marks;
 use crate::tiled::SIDE;
 
-/// A V79's cycles for a wide step, and for a tile of DMA past the cache. Like the other cycles here,
-/// they only choose between plans, which give the same bits.
+/// A V79's cycles for a wide step, a tile of DMA past the cache, and fetching and adding up a tile
+/// of weights. These and the other cycles here are rounded from the cost model's.
 const WIDE_STEP_CYCLES: usize = 9;
 const TILE_CYCLES: usize = 76;
+const WEIGHT_CYCLES: usize = 52;
+/// A panel takes about so many barriers more than in FP16.
+const MORE_BARRIERS: usize = 8;
 /// Filling and draining the pipeline takes as long as so many full phases.
 const PHASES_PER_PANEL: usize = 2;
 
@@ -29,6 +33,17 @@ pub(super) struct Extent {
     rank: usize,
     pub(super) columns: usize,
     side: Side,
+    /// The cycles that all HVX threads take for the epilogue of one tile.
+    epilogue: usize,
+}
+
+/// Roughly what two row tiles take beside a panel, in cycles.
+struct Cycles {
+    hmx: usize,
+    /// Once in each stage.
+    biases: usize,
+    hvx: usize,
+    dma: usize,
 }
 
 impl Extent {
@@ -38,6 +53,52 @@ impl Extent {
             rank: linear.rank_tiles(),
             columns: linear.outputs() / SIDE,
             side,
+            epilogue: 0,
+        }
+    }
+
+    pub(super) fn to(linear: &Linear<'_>, output: &Output<'_>) -> Self {
+        // With a larger matrix, a norm is a pass of its own in either arithmetic.
+        const WHOLE_TILES: usize = 3072;
+        let extent = Self::of(linear, output.side());
+        let is_whole = extent.depth * extent.columns <= WHOLE_TILES;
+        let epilogue = match output.finish {
+            Finish::LayerNorm(_) if is_whole => 330,
+            _ if output.residual.is_some() => 125,
+            Finish::RmsNorm(_, Some(_)) if is_whole => 215,
+            Finish::RmsNorm(..) if is_whole => 140,
+            Finish::Gated(_) => 140,
+            Finish::Activate(_) => 100,
+            _ => 30,
+        };
+        Self { epilogue, ..extent }
+    }
+
+    /// Whether `height` row tiles are faster than in FP16, if VTCM is ample. Few rows are not, since
+    /// FP16 streams the weights past them and so hides their DMA. Nor is a narrow or shallow
+    /// matrix, or a long epilogue, where HVX is the bound.
+    pub(super) fn pays(&self, bits: Bits, height: usize) -> bool {
+        let Cycles { hmx, hvx, dma, .. } = self.cycles(bits, self.columns);
+        let halves = 2 * self.columns * ((self.depth + self.rank) * STEP_CYCLES + STORE_CYCLES);
+        let saved = halves.saturating_sub(hmx.max(hvx).max(dma));
+        let loading = self.columns * self.depth * WEIGHT_CYCLES + MORE_BARRIERS * BARRIER_CYCLES;
+        saved.saturating_mul(height / 2) > loading
+    }
+
+    fn cycles(&self, bits: Bits, columns: usize) -> Cycles {
+        // Wide products and bias loads, and HVX's cycles for a tile of the input and one of sums.
+        let (products, biases, quantising, rescaling) = match bits {
+            Bits::Sixteen => (2, 1, 100, 70),
+            Bits::Eight => (1, 2, 55, 60),
+        };
+        let (pairs, adapter) = (columns.div_ceil(2), usize::from(self.rank > 0));
+        let moved = self.depth + self.rank + columns.max(2 * self.side.tiles(columns));
+        Cycles {
+            hmx: pairs * products * self.depth * WIDE_STEP_CYCLES
+                + 2 * columns * (self.rank * STEP_CYCLES + (1 + adapter) * STORE_CYCLES),
+            biases: (pairs * biases + columns * adapter) * BIAS_CYCLES,
+            hvx: 2 * (self.depth * quantising + columns * (rescaling + self.epilogue)),
+            dma: 2 * moved * TILE_CYCLES,
         }
     }
 
@@ -71,19 +132,13 @@ impl Extent {
         let columns = self.columns.div_ceil(panels).next_multiple_of(2);
         let columns = columns.min(self.columns);
         let room = (vtcm - self.panel_bytes(columns)) / self.row_bytes(columns);
-        // Wide products for two row tiles, and bias loads for a stage. Then the cycles that all HVX
-        // threads take for a tile of the input, and for one of the result with an activation.
-        let (products, biases, quantising, finishing) = match bits {
-            Bits::Sixteen => (2, 1, 96, 157),
-            Bits::Eight => (1, 2, 48, 110),
-        };
-        let adapter = usize::from(self.rank > 0);
-        let hmx = columns.div_ceil(2) * products * self.depth * WIDE_STEP_CYCLES
-            + 2 * columns * (self.rank * STEP_CYCLES + (1 + adapter) * STORE_CYCLES);
-        let biases = (columns.div_ceil(2) * biases + columns * adapter) * BIAS_CYCLES;
-        let hvx = 2 * (self.depth * quantising + columns * finishing);
-        let moved = self.depth + self.rank + columns.max(2 * self.side.tiles(columns));
-        let others = hvx.max(2 * moved * TILE_CYCLES);
+        let Cycles {
+            hmx,
+            biases,
+            hvx,
+            dma,
+        } = self.cycles(bits, columns);
+        let others = hvx.max(dma);
 
         // Longer stages save barriers, but take longer to fill and drain. This balances the two.
         let twos = height.div_ceil(2);

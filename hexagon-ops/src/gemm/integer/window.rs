@@ -6,15 +6,19 @@
 //! The sums also hold the zero point times the column's sum. They are stored with it, modulo 2^16,
 //! and HVX subtracts it. So a bias table holds only gains, and both halves of a wide product can
 //! share one, with the smaller gain of each two columns. That saves two bias loads a product.
-//! Where it would cost a column more than one bit, each half gets its own.
+//! Where it would cost a column too many bits, each half gets its own.
 
 use bytemuck::{Pod, Zeroable};
 use hvx_hmx_sys::{Bias, Vector, hvx};
 
-use super::Bits;
 use super::panel::Totals;
+use super::{Bits, MOST_INPUTS};
 use crate::fault::any_bits;
 use crate::lanes::{self, inverse_root, mul, mul_add};
+
+/// A column's error grows as the root of the inputs, and as the norm that chose its gain over its
+/// own. While the inputs times the square of that ratio stay under this, it is about 0.12%.
+const SHARED_SQUARES: usize = 4 * MOST_INPUTS;
 
 /// The constants of one column tile.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -46,9 +50,10 @@ pub(super) fn choose(
         sums: hvx::vw_vmax_vwvw(hvx::vw_vabs_vw(first.sums), hvx::vw_vabs_vw(last.sums)),
         squares: hvx::vw_vmax_vwvw(first.squares, last.squares),
     };
-    // Twice the norm is four times the squares. A column of zeros loses nothing.
+    // A column of zeros loses nothing.
     let smaller = hvx::vw_vmin_vwvw(first.squares, last.squares);
-    let loses = hvx::q_vcmp_gt_vwvw(both.squares, hvx::vw_vasl_vwr(smaller, 2));
+    let allowed = Vector::splat_w((SHARED_SQUARES / inputs).min(16) as u32);
+    let loses = hvx::q_vcmp_gt_vwvw(both.squares, hvx::vw_vmpyie_vwvuh(smaller, allowed));
     let are_apart = any_bits(hvx::v_vand_qv(loses, smaller)) != 0;
     for (at, (window, own)) in windows.iter_mut().zip(totals).enumerate() {
         let limits = if are_apart { own } else { &both };

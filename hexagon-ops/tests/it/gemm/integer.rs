@@ -2,13 +2,14 @@
 
 use heterovdiff_reference::metrics::relative_l2;
 use heterovdiff_reference::{Rng, bounds, ops};
+use hexagon_ops::gemm::{self, Linear};
 use hexagon_ops::half::f16;
 use hexagon_ops::layout::program::Precision::{self, F16, Int8, Int16};
-use hexagon_ops::{Error, Operation, gemm};
+use hexagon_ops::{Error, Grid, GridMut, Npu, Operation};
 use hvx_hmx_sys::count::{self, Mode, Queued};
 
 use super::{Matrix, Problem};
-use crate::fixture::{Fixture, scale};
+use crate::fixture::{Fixture, scale, tiles};
 
 const BOUNDS: [(Precision, f64); 2] = [(Int16, bounds::GEMM_NPU), (Int8, bounds::GEMM_GPU)];
 /// Four row tiles, eight input tiles and two wide steps.
@@ -17,8 +18,14 @@ const SIZES: [usize; 4] = [128, 256, 128, 0];
 /// HMX's FP16, narrow and wide steps.
 fn steps(problem: &Problem, precision: Precision) -> [u64; 3] {
     let fixture = Fixture::default().at(precision);
+    counted(Mode::Real, || {
+        drop(problem.accumulate(&fixture, 0.0).unwrap())
+    })
+}
+
+fn counted(mode: Mode, kernel: impl FnOnce()) -> [u64; 3] {
     count::take();
-    count::record(Mode::Real, || problem.accumulate(&fixture, 0.0)).unwrap();
+    count::record(mode, kernel);
     let each = count::take().queued.into_iter().map(|one| match one {
         Queued::Hmx(run) => [run.steps, run.narrow_steps, run.wide_steps],
         _ => [0; 3],
@@ -95,14 +102,19 @@ fn ordinary_rows_take_only_integer_steps() {
 
 #[test]
 fn each_rounding_keeps_each_precisions_bound() {
-    for sizes in [[33, 32, 64, 0], [70, 1536, 96, 64], [40, 4608, 64, 0]] {
+    for sizes in [
+        [33, 32, 64, 0],
+        [70, 1536, 96, 0],
+        [70, 1536, 96, 64],
+        [40, 4608, 64, 0],
+    ] {
         let problem = Problem::unbiased(sizes);
         let expected = problem.expected();
         for fixture in Fixture::each_rounding() {
             for (precision, bound) in [(F16, 0.0006), (Int16, 0.001), (Int8, 0.012)] {
                 let found = problem.row_major(&fixture.at(precision)).unwrap();
                 let error = relative_l2(&found, &expected);
-                println!("{sizes:?}, {precision:?}: {error:.5}");
+                println!("{sizes:?}, {precision:?}: {:.3}%", 100.0 * error);
                 assert!(error <= bound, "{sizes:?}, {precision:?}: {error:e}");
             }
         }
@@ -220,11 +232,11 @@ fn faults_are_those_of_fp16() {
         // Tiles are not checked on their way in.
         let linear = problem.linear();
         for bad in [f16::NAN, f16::NEG_INFINITY] {
-            let (mut input, mut output) = (vec![Default::default(); 16], super::tiles(8));
+            let (mut input, mut output) = (vec![Default::default(); 16], tiles(8));
             bytemuck::cast_slice_mut::<hvx_hmx_sys::Tile, f16>(&mut input)[9000] = bad;
             let [found, today] = [precision, F16].map(|precision| {
-                let from = hexagon_ops::Grid::dense(&input, 8);
-                let to = hexagon_ops::GridMut::dense(&mut output, 4);
+                let from = Grid::dense(&input, 8);
+                let to = GridMut::dense(&mut output, 4);
                 let fixture = fixture.at(precision);
                 fixture.run(|npu| gemm::tiled(npu, from, &linear, to, &mut []))
             });
@@ -260,12 +272,19 @@ fn no_machine_changes_a_bit() {
 }
 
 #[test]
-fn more_rows_than_the_guard_has_marks_for_are_taken_in_parts() {
-    let mut problem = mixed([32_900, 32, 64, 0]);
-    problem.row(32_899)[7] = 2000.0;
-    let found = problem.accumulate(&Fixture::default(), 1.0).unwrap();
-    let expected = problem.expected();
-    for part in [0..64 * 256, 64 * 32_700..64 * 32_900] {
-        assert!(relative_l2(&found[part.clone()], &expected[part]) <= bounds::GEMM_NPU);
-    }
+fn a_large_layer_takes_integers_only_where_they_are_faster() {
+    let wide_steps = |rows: usize, inputs: usize, outputs: usize| {
+        let matrix = Matrix::of(inputs, &vec![0.0; inputs * outputs]);
+        let (linear, height) = (Linear::new(matrix.view()).unwrap(), rows / 32);
+        let (from, mut to) = (tiles(height * inputs / 32), tiles(height * outputs / 32));
+        let from = Grid::dense(&from, inputs / 32);
+        let to = GridMut::dense(&mut to, outputs / 32);
+        let run = |npu: &mut Npu<'_>| gemm::tiled(npu, from, &linear, to, &mut []);
+        counted(Mode::Dry, || Fixture::default().succeeds(run))[2]
+    };
+    assert_eq!(wide_steps(1024, 1536, 1536), 32 * 48 * 24);
+    assert_eq!(wide_steps(256, 1536, 1536), 0);
+    assert_eq!(wide_steps(4096, 1536, 128), 0);
+    // More row tiles than the guard has marks for.
+    assert_eq!(wide_steps(33_024, 768, 768), 1032 * 24 * 12);
 }
