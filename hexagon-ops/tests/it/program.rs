@@ -242,7 +242,7 @@ fn large_cases_pass_with_the_same_bits_on_any_machine() {
     }
 }
 
-/// Row tiles that the guard rejects, before each epilogue that could do a row twice. With 1 MiB the
+/// Row tiles that the guard rejects, before each epilogue that could do a row twice. With 768 KiB the
 /// norms are passes of their own.
 #[test]
 fn rejected_rows_are_added_and_normalised_once() {
@@ -273,7 +273,7 @@ fn rejected_rows_are_added_and_normalised_once() {
     for precision in [Precision::Int16, Precision::Int8] {
         let run = |vtcm| check(Fixture::with_vtcm(vtcm).at(precision), &case).unwrap();
         let first = run(8 << 20);
-        assert!(first == run(1 << 20), "{precision:?}");
+        assert!(first == run(768 << 10), "{precision:?}");
     }
 }
 
