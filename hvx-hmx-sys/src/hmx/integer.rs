@@ -1,6 +1,6 @@
 //! The matrix unit, in integers: unsigned bytes times signed bytes, summed exactly in 32 bits.
 //!
-//! Each sequence here, with its control words and store masks, is one that a public kernel has run
+//! Each instruction here, with its control word and store mask, is one that a public kernel has run
 //! on a phone. `docs/instruction-model.md` says which.
 
 use bytemuck::{Pod, Zeroable};
