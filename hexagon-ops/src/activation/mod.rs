@@ -106,8 +106,8 @@ mod tests {
 
     #[test]
     fn the_coarse_gelu_of_every_finite_input_is_within_its_bound() {
-        let forms: [(_, fn(f64) -> f64); 2] = [
-            (Activation::Gelu, ops::gelu_erf),
+        let forms = [
+            (Activation::Gelu, ops::gelu_erf as fn(f64) -> f64),
             (Activation::GeluTanh, ops::gelu),
         ];
         for (function, exact) in forms {

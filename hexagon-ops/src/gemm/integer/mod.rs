@@ -33,7 +33,7 @@ use self::plan::Extent;
 use self::quantise::{RowScales, quantise_jobs};
 use self::rescale::{Rescale, SAMPLE};
 use self::weights::Resident;
-use super::epilogue::Output;
+use super::epilogue::{Addend, Finish, Output};
 use super::linear::Linear;
 use super::plan::Side;
 use super::results::{ResultBlock, Results, Stages};
@@ -68,9 +68,13 @@ impl Bits {
         output: &Output<'_>,
         rows: usize,
     ) -> &'static [Self] {
+        // Reading and writing a residual takes as long as 16 bits do. And such a layer's inputs, an
+        // activation's or attention's results, have the long tails that 8 bits hold worst.
+        let adds = output.residual.is_some() && !matches!(output.addend, Addend::Zero);
         let tries: &[Self] = match precision {
-            Precision::Int16 if suits(linear) => &[Self::Sixteen],
-            Precision::Int8 if suits(linear) => &[Self::Eight, Self::Sixteen],
+            _ if !suits(linear) => return &[],
+            Precision::Int8 if !adds => &[Self::Eight, Self::Sixteen],
+            Precision::Int8 | Precision::Int16 => &[Self::Sixteen],
             _ => return &[],
         };
         let is_small = linear.inputs() * linear.outputs() <= SMALL[0] && rows <= SMALL[1];
@@ -84,10 +88,12 @@ impl Bits {
 
     /// The relative error of a row that the guard lets pass. It sees only a sample of the row, so
     /// a row tile passes only if its rows are well under this.
-    const fn largest_error(self) -> f32 {
-        match self {
-            Self::Eight => 0.024,
-            Self::Sixteen => 0.0016,
+    fn largest_error(self, finish: &Finish<'_>) -> f32 {
+        match (self, finish) {
+            (Self::Sixteen, _) => 0.0016,
+            // An activation keeps the error, but often only a small part of the values.
+            (Self::Eight, Finish::Activate(_) | Finish::Gated(_)) => 0.017,
+            (Self::Eight, _) => 0.024,
         }
     }
 }
@@ -143,7 +149,8 @@ pub(super) fn sweep(
         let mut vtcm = vtcm.lend();
         let part = linear.outputs_in(columns.start * SIDE..columns.end * SIDE);
         let scaling = epilogue.scaling(columns.clone());
-        let panel = Resident::load(&threads, &mut vtcm, bits, &part, scaling)?;
+        let error = bits.largest_error(&output.finish);
+        let panel = Resident::load(&threads, &mut vtcm, bits, error, &part, scaling)?;
         stream.integer_rows(vtcm, bits, &panel, columns, &mut output)?;
     }
     Ok(())

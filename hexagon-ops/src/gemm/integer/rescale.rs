@@ -114,6 +114,7 @@ fn judge(
 }
 
 /// The scales of each vector of an octet.
+#[allow(clippy::large_enum_variant, reason = "it lives in registers")]
 enum Scales {
     /// FP32, of the even rows and of the odd ones.
     Sixteen([[Vector; 4]; 2]),

@@ -58,7 +58,7 @@ fn check(bits: Bits, rows: usize, depth: usize, width: usize) {
     let mut vtcm = vtcm.lock();
     let mut npu = Npu::new(&mut vtcm, &Serial);
     let (threads, mut vtcm) = npu.parts();
-    let panel = Resident::load(&threads, &mut vtcm, bits, &linear, Scaling::Whole).unwrap();
+    let panel = Resident::load(&threads, &mut vtcm, bits, 1.0, &linear, Scaling::Whole).unwrap();
     let quantised = vtcm.take::<Tile>(2 * depth).unwrap();
     let sums = vtcm.take::<Tile>(2 * width).unwrap();
     let scales = vtcm.take::<RowScales>(OCTETS).unwrap();

@@ -27,10 +27,12 @@ pub(super) struct Resident<'v> {
 }
 
 impl<'v> Resident<'v> {
+    /// The guard is to let a relative `error` pass.
     pub(super) fn load(
         threads: &Threads<'_>,
         vtcm: &mut Arena<'v>,
         bits: Bits,
+        error: f32,
         linear: &Linear<'_>,
         scaling: Scaling<'_>,
     ) -> Result<Self, Error> {
@@ -45,7 +47,7 @@ impl<'v> Resident<'v> {
         let sources = Sources::fetch(threads, &mut loan, linear)?;
         let choose = |(pair, (windows, totals)): (usize, (&mut [Window], &[Totals]))| {
             let stored = |at| sources.stored(2 * pair + at, scaling);
-            if window::choose(bits, linear.inputs(), windows, totals, &stored) {
+            if window::choose(bits, error, linear.inputs(), windows, totals, &stored) {
                 apart.set(pair);
             }
         };

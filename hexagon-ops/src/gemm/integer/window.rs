@@ -40,6 +40,7 @@ pub(super) struct Window {
 #[inline(never)]
 pub(super) fn choose(
     bits: Bits,
+    error: f32,
     inputs: usize,
     windows: &mut [Window],
     totals: &[Totals],
@@ -63,7 +64,7 @@ pub(super) fn choose(
         };
         let [scale, bias] = stored(at);
         (window.scale, window.bias) = (mul(scale, lanes::inverse(gain)), bias);
-        window.needed = needed(bits, gain, own.squares);
+        window.needed = needed(bits, error, gain, own.squares);
     }
     are_apart
 }
@@ -129,9 +130,9 @@ fn inverse_norm(totals: &Totals, times: usize) -> Vector {
 }
 
 #[inline(always)]
-fn needed(bits: Bits, gain: Vector, squares: Vector) -> Vector {
+fn needed(bits: Bits, error: f32, gain: Vector, squares: Vector) -> Vector {
     // Rounding errs by 0.289 in the root mean square, and normal values' mean magnitude is 0.8 of that.
-    let per_rounding = 0.289 * 0.8 / bits.largest_error();
+    let per_rounding = 0.289 * 0.8 / error;
     // In the stored sum's units, the variances are those of so many roundings: one for each input,
     // times its weight and the gain squared, and one for the store. Then 16 bits lose a byte that
     // is not rounded, and 8 bits round the offset.

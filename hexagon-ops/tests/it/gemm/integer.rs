@@ -18,9 +18,7 @@ const SIZES: [usize; 4] = [128, 256, 128, 0];
 /// HMX's FP16, narrow and wide steps.
 fn steps(problem: &Problem, precision: Precision) -> [u64; 3] {
     let fixture = Fixture::default().at(precision);
-    counted(Mode::Real, || {
-        drop(problem.accumulate(&fixture, 0.0).unwrap())
-    })
+    counted(Mode::Real, || drop(problem.row_major(&fixture).unwrap()))
 }
 
 fn counted(mode: Mode, kernel: impl FnOnce()) -> [u64; 3] {
@@ -91,6 +89,9 @@ fn ordinary_rows_take_only_integer_steps() {
         let gelu = |x: &mut f32| *x = ops::gelu(f64::from(*x)) as f32;
         problem.input.iter_mut().for_each(gelu);
     }
+    let fixture = Fixture::default();
+    let [bytes, halfwords] = [Int8, Int16].map(|at| problem.accumulate(&fixture.at(at), 0.0));
+    assert!(bytes == halfwords, "a residual takes 16 bits");
     // Only the adapter's factors are FP16, and so is a decoded token.
     let adapted = Problem::new([128, 256, 128, 32], 1.0);
     assert_eq!(steps(&adapted, Int16), [4 * (8 + 4), 0, 4 * 8 * 2]);
