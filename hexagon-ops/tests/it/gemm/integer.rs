@@ -157,7 +157,7 @@ fn hard_rows_keep_the_bounds() {
     // Each row lies along a column, which makes the largest sums that there can be.
     let weights = ops::dequantise(&problem.base.view());
     for follow in [|weight: f32| -20.0 * weight, f32::signum] {
-        let values = weights.iter().map(|&weight| follow(weight as f32));
+        let values = weights.iter().map(|&weight| follow(weight));
         problem.input = values.collect();
         problem.check_rows("rows along the columns");
     }
