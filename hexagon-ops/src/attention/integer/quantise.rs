@@ -3,16 +3,19 @@
 use core::iter::zip;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use hvx_hmx_sys::{Tile, Vector, WideTile, hot, hvx};
+use hvx_hmx_sys::{Qf32Pair, Tile, Vector, WideTile, hot, hvx};
 
 use super::ranges::{LEVELS, Ranges};
+use crate::exp2::FRACTION_BITS;
 use crate::lanes;
 use crate::tiled::{PAIRS, transpose};
 
 /// HMX takes keys as unsigned bytes, so they are this much too large.
 pub(super) const ZERO_POINT: i32 = 128;
 /// With the half that turns truncation into rounding.
-const ROUNDED_ZERO: f32 = ZERO_POINT as f32 + 0.5;
+pub(super) const ROUNDED_ZERO: f32 = ZERO_POINT as f32 + 0.5;
+/// Keys are first made too small by two to this power, so that a narrow channel's multiplier fits FP16.
+pub(super) const LATE_DOUBLINGS: u16 = 5;
 /// Vectors in a trip of a loop, and trips in a tile. With a whole tile, the compiler spills qfloats.
 const TRIP: usize = 4;
 const TRIPS: usize = PAIRS / TRIP;
@@ -26,12 +29,18 @@ pub(super) fn quantise_keys([first, second]: [&[Tile]; 2], ranges: &[Ranges], to
     let from = zip(cast_slice::<_, Trip>(first), cast_slice::<_, Trip>(second));
     let trips = zip(from, cast_slice_mut::<_, Trip>(to)).enumerate();
     for (trip, ((first, second), to)) in hot!(128 * TRIP, trips) {
-        let Ranges { centre, root, .. } = ranges[trip / TRIPS];
+        let own = &ranges[trip / TRIPS];
+        let (multiplier, offset) = (own.multiplier, own.offset);
         let level = |keys| {
-            let centred = hvx::vqf16_vsub_vhfvhf(keys, centre);
-            let scaled = hvx::vqf16_vmpy_vqf16vhf(hvx::vqf16_vmpy_vqf16vhf(centred, root), root);
-            let shifted = hvx::vqf16_vadd_vqf16vhf(scaled, Vector::splat_hf(ROUNDED_ZERO));
-            hvx::vh_equals_vhf(hvx::vhf_equals_vqf16(shifted))
+            // In qf16, keys that share a large offset would lose the few bits that tell them apart.
+            let scaled = hvx::wqf32_vmpy_vhfvhf(keys, multiplier);
+            let small = hvx::vhf_equals_wqf32(Qf32Pair::new(
+                hvx::vqf32_vadd_vqf32vsf(scaled.lo(), offset),
+                hvx::vqf32_vadd_vqf32vsf(scaled.hi(), offset),
+            ));
+            // It is positive, so adding to its exponent field doubles it.
+            let doublings = Vector::splat_h(LATE_DOUBLINGS << FRACTION_BITS);
+            hvx::vh_equals_vhf(hvx::vh_vadd_vhvh(small, doublings))
         };
         for at in 0..TRIP {
             to[at] = hvx::vub_vsat_vhvh(level(second[at]), level(first[at]));

@@ -11,6 +11,7 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use hvx_hmx_sys::{Tile, Vector, count, hot, hvx};
 
 use super::plan::MEASURED_HEADS;
+use super::quantise::{LATE_DOUBLINGS, ROUNDED_ZERO};
 use crate::Error;
 use crate::arena::Arena;
 use crate::attention::heads::Heads;
@@ -26,20 +27,25 @@ pub(super) const LEVELS: f32 = 127.0;
 /// The most that the radii may be, in spreads. Normal keys reach 3.6 among 20,000, where rounding
 /// them moves a score by 0.9% of the scores' deviation. Here it would be 2.6%.
 const MOST_SPREADS: f32 = 10.0;
-/// The least normal FP16 number. A radius counts as at least this, and as this share of the largest.
+/// One channel may reach so many times that, in its own spreads or in the head's usual ones. Its
+/// radius enlarges the queries there, which leaves their other channels fewer levels.
+const ONE_CHANNEL: f32 = 2.0;
+/// The least normal FP16 number. A radius counts as at least this, and no share may be less.
 const LEAST: f32 = 1.0 / 16384.0;
-/// Beyond this, a distance might overflow FP16.
+/// Beyond this, a distance might overflow FP16. The radius times the scale of the scores has the
+/// same limit, so that what underflows of a query times its share cannot move a score.
 const MOST_RADIUS: f32 = 16384.0;
 
 /// How 32 channels are quantised. FP16 values fill both halves of their channel's word.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Ranges {
-    /// FP16.
-    pub(super) centre: Vector,
-    /// FP16: the square root of [`LEVELS`] over the radius. That itself may be beyond FP16.
-    pub(super) root: Vector,
-    /// FP16: the radius over the head's largest, or zero if all keys are alike in this channel.
+    /// FP16: [`LEVELS`] over the radius, or zero if all keys are alike in this channel. This and the
+    /// offset lack the [`LATE_DOUBLINGS`].
+    pub(super) multiplier: Vector,
+    /// FP32: what takes the centre, once it is multiplied, to the zero point.
+    pub(super) offset: Vector,
+    /// FP16: the radius over the head's largest, or zero likewise.
     pub(super) share: Vector,
     /// FP32: the head's largest radius, in every lane.
     pub(super) largest: Vector,
@@ -92,7 +98,10 @@ pub(super) fn measure(
     }
     let suited = [const { AtomicBool::new(false) }; MEASURED_HEADS];
     let fitting = jobs(zip(ranges.chunks_mut(width), &suited), |(own, suits)| {
-        suits.store(fit(heads, own), Relaxed);
+        fit(own);
+        // A dry run is to count both.
+        let is_suited = shares_suit(heads, own) & radii_suit(heads, own);
+        suits.store(is_suited || count::is_dry(), Relaxed);
     });
     threads.phase(fitting, |_| ());
     Ok(suited.map(AtomicBool::into_inner))
@@ -138,51 +147,94 @@ impl Seen {
         *self = seen;
     }
 
-    /// The FP16 centre, and the FP32 radius, which is zero only if all keys are alike.
+    /// In FP32, the centre and the radius, which is zero only if all keys are alike.
     fn span(&self) -> [Vector; 2] {
         let [low, high] = [self.least, self.most].map(lanes::widen);
         let low = hvx::vsf_vmin_vsfvsf(low[0], low[1]);
         let high = hvx::vsf_vmax_vsfvsf(high[0], high[1]);
-        let centre = lanes::narrow_twice(mul(lanes::add(low, high), Vector::splat_sf(0.5)));
-        let [middle, _] = lanes::widen(centre);
-        let radius = hvx::vsf_vmax_vsfvsf(lanes::sub(high, middle), lanes::sub(middle, low));
-        let radius = hvx::vsf_vmax_vsfvsf(radius, Vector::splat_sf(LEAST));
-        let is_constant = hvx::q_vcmp_eq_vwvw(low, high);
+        let centre = mul(lanes::add(low, high), Vector::splat_sf(0.5));
+        let radius = hvx::vsf_vmax_vsfvsf(lanes::sub(high, centre), Vector::splat_sf(LEAST));
+        // Zeros of both signs are alike too.
+        let sizes = hvx::v_vor_vv(
+            lanes::half_magnitudes(self.least),
+            lanes::half_magnitudes(self.most),
+        );
+        let is_zero = hvx::q_vcmp_eq_vwvw(sizes, Vector::zero());
+        let is_constant = hvx::q_or_qq(hvx::q_vcmp_eq_vwvw(low, high), is_zero);
         [centre, hvx::v_vand_qnv(is_constant, radius)]
     }
 }
 
-/// Completes one head's `ranges`, and says whether its keys suit 8 bits.
-fn fit(heads: &Heads, ranges: &mut [Ranges]) -> bool {
+/// Completes one head's `ranges`.
+fn fit(ranges: &mut [Ranges]) {
+    const EARLY: f32 = 1.0 / (1 << LATE_DOUBLINGS) as f32;
     // Positive FP32 numbers order as integers.
     let mut largest = Vector::splat_sf(LEAST);
     for own in &*ranges {
         largest = hvx::vw_vmax_vwvw(largest, own.seen.span()[1]);
     }
     let largest = lanes::largest(largest);
-    let to_spreads = Vector::splat_sf(MOST_SPREADS * 2.0 / heads.keys as f32);
-    let [mut radii, mut allowed] = [Vector::zero(); 2];
     for own in ranges {
         let [centre, radius] = own.seen.span();
-        let spreads = mul(own.seen.distances, to_spreads);
-        radii = lanes::mul_add(radius, radius, radii);
-        allowed = lanes::mul_add(spreads, spreads, allowed);
-
         let is_constant = hvx::q_vcmp_eq_vwvw(radius, Vector::zero());
-        let least = mul(largest, Vector::splat_sf(LEAST));
-        let least = hvx::vw_vmax_vwvw(least, Vector::splat_sf(LEAST));
-        let radius = hvx::vw_vmax_vwvw(radius, least);
+        let radius = hvx::vw_vmax_vwvw(radius, Vector::splat_sf(LEAST));
         let share = lanes::narrow_twice(mul(radius, lanes::inverse(largest)));
         let share = hvx::vh_vmin_vhvh(share, Vector::splat_h(HALF_ONE));
-        let root = lanes::inverse_root(mul(radius, Vector::splat_sf(1.0 / LEVELS)));
-        (own.centre, own.root) = (centre, lanes::narrow_twice(root));
         (own.share, own.largest) = (hvx::v_vand_qnv(is_constant, share), largest);
+        let multiplier = mul(lanes::inverse(radius), Vector::splat_sf(LEVELS * EARLY));
+        own.multiplier = hvx::v_vand_qnv(is_constant, lanes::narrow_twice(multiplier));
+        let scaled_centre = mul(centre, lanes::widen(own.multiplier)[0]);
+        own.offset = lanes::sub(Vector::splat_sf(ROUNDED_ZERO * EARLY), scaled_centre);
     }
-    // Below any radius squared, and far above what qfloat makes of a zero.
-    let allowed = lanes::add(lanes::total(allowed), Vector::splat_sf(1e-9));
-    let unsuited = hvx::q_or_qq(
-        hvx::q_vcmp_gt_vsfvsf(lanes::total(radii), allowed),
-        hvx::q_vcmp_gt_vwvw(largest, Vector::splat_sf(MOST_RADIUS)),
+}
+
+/// Whether FP16 holds the queries times these fitted `ranges`' shares.
+fn shares_suit(heads: &Heads, ranges: &[Ranges]) -> bool {
+    let largest = ranges[0].largest;
+    let least = mul(largest, Vector::splat_sf(LEAST));
+    let most = Vector::splat_sf(MOST_RADIUS / heads.scale().max(1.0));
+    let mut faults = where_above(largest, most, largest);
+    for own in ranges {
+        // A constant channel adds its radius of zero.
+        let radius = own.seen.span()[1];
+        faults = hvx::v_vor_vv(faults, where_above(least, radius, radius));
+    }
+    any_bits(faults) == 0
+}
+
+/// Whether no outliers stretch the radii: of the channels together, of half of them, or of one.
+fn radii_suit(heads: &Heads, ranges: &[Ranges]) -> bool {
+    let to_spreads = Vector::splat_sf(MOST_SPREADS * 2.0 / heads.keys as f32);
+    let (one, channels) = (Vector::splat_sf(1.0), heads.head_dim as f32);
+    // Radii and what is allowed them are squared.
+    let [mut radii, mut allowed, mut stretched, mut worst] = [Vector::zero(); 4];
+    for own in ranges {
+        let [radius, limit] = [own.seen.span()[1], mul(own.seen.distances, to_spreads)];
+        // Below any radius squared, and far above what qfloat makes of a zero.
+        let limit = lanes::mul_add(limit, limit, Vector::splat_sf(1e-12));
+        let radius = mul(radius, radius);
+        (radii, allowed) = (lanes::add(radii, radius), lanes::add(allowed, limit));
+        stretched = lanes::add(stretched, where_above(radius, limit, one));
+        let far = mul(limit, Vector::splat_sf(ONE_CHANNEL * ONE_CHANNEL));
+        worst = hvx::vw_vmax_vwvw(worst, where_above(radius, far, radius));
+    }
+    let allowed = lanes::total(allowed);
+    let far = mul(
+        allowed,
+        Vector::splat_sf(ONE_CHANNEL * ONE_CHANNEL / channels),
     );
-    any_bits(hvx::v_vand_qv(unsuited, largest)) == 0 || count::is_dry()
+    let together = where_above(lanes::total(radii), allowed, one);
+    // One wide channel would hide the others' outliers from that sum.
+    let half = where_above(
+        lanes::total(stretched),
+        Vector::splat_sf(channels / 2.0),
+        one,
+    );
+    let single = where_above(worst, far, one);
+    any_bits(hvx::v_vor_vv(hvx::v_vor_vv(together, half), single)) == 0
+}
+
+/// `then` in the lanes where the FP32 `value` is above `limit`, and zero in the others.
+fn where_above(value: Vector, limit: Vector, then: Vector) -> Vector {
+    hvx::v_vand_qv(hvx::q_vcmp_gt_vsfvsf(value, limit), then)
 }

@@ -119,6 +119,56 @@ fn queries_keys_and_channels_may_have_any_size() {
     }
 }
 
+/// Seeded queries and keys after `change`, which gets each row's index and each value's channel.
+fn changed(change: impl Fn([usize; 2], [f32; 2]) -> [f32; 2]) -> Problem {
+    let mut problem = Problem::gaussian(Shape::new(200, 200, 1, 128), 12);
+    for (at, (q, k)) in problem.q.iter_mut().zip(&mut problem.k).enumerate() {
+        let values = change([at / 128, at % 128], [*q, *k]);
+        [*q, *k] = values.map(|value| half::f16::from_f32(value).to_f32());
+    }
+    problem
+}
+
+#[test]
+fn keys_keep_their_last_bits_beside_a_large_offset() {
+    for offset in [100.0, -1000.0] {
+        let problem = changed(|_, [q, k]| [q, k + offset]);
+        let expected = problem.expected();
+        for fixture in Fixture::each_rounding() {
+            let found = in_integers(&fixture.at(Precision::Int8), &problem);
+            let error = relative_l1(&found, &expected);
+            assert!(error <= bounds::ATTENTION, "{offset} {fixture:?}: {error}");
+        }
+    }
+}
+
+/// In each of these, the radii of all channels together look ordinary.
+#[test]
+fn a_head_with_a_channel_that_bytes_cannot_serve_keeps_fp16() {
+    let lone_value = changed(|place, [q, k]| match place {
+        [7, 5] => [-q.abs(), 150.0],
+        [_, 5] => [-q.abs(), k],
+        _ => [q, k],
+    });
+    let behind_a_wide_channel = changed(|place, [q, k]| match place {
+        [_, 0] => [q / 256.0, k * 256.0],
+        [7, _] => [q + 0.3, -64.0],
+        _ => [q + 0.3, k],
+    });
+    let uneven = changed(|[_, channel], [q, k]| {
+        let factor = [2048.0, 1.0 / 2048.0][channel % 2];
+        [q / factor, k * factor]
+    });
+    for problem in [lone_value, behind_a_wide_channel, uneven] {
+        assert!(attend(&int8(), &problem) == attend(&Fixture::default(), &problem));
+    }
+
+    let subnormal_queries = changed(|_, [q, k]| [q * 1e-7, k * 3000.0]);
+    let heads = heads(&subnormal_queries).with_scale(256.0);
+    let (_, counts) = attend_counting(&int8(), &heads, &subnormal_queries).unwrap();
+    assert_eq!(counts.integer, 0);
+}
+
 /// One channel moves every score by a step from one chunk to the next.
 #[test]
 fn a_peak_may_rise_and_fall_between_chunks() {
