@@ -36,7 +36,7 @@ use hvx_hmx_sys::{Tile, Vector, hvx};
 pub(crate) use self::append::Append;
 pub use self::heads::Heads;
 use self::plan::Footprint;
-pub(crate) use self::tiles::{MaskTiles, tiled};
+pub(crate) use self::tiles::{MaskTiles, tiled, tiled_at};
 use crate::arena::{ALIGN, Arena};
 use crate::convert;
 use crate::fault::Fault;
@@ -112,14 +112,15 @@ fn least_vtcm(precision: Precision, heads: &Heads, masked: bool) -> usize {
 /// | Layout | Row-major with any stride. Call once a head for tensors that keep their heads apart |
 /// | Alignment | That of `f16`, and none for `scratch` |
 /// | Scratch | [`scratch_bytes`], and [`vtcm_bytes`] of VTCM |
-/// | Error | Relative L1 of at most 0.01 against FP64, for scores up to about 130. At [`Precision::Int8`], the GPU's 0.03, or 0.05 with such scores |
+/// | Error | Relative L1 of at most 0.01 against FP64, for scores up to about 130. At [`Precision::Int8`], about 0.01 for normal keys and scores of unit size, and more as the keys' range grows beside what tells them apart |
 ///
 /// A query that sees no key gives zeros. No bit of the result depends on the workers, on the size
 /// of VTCM or on what the scratch held.
 ///
 /// # Errors
 /// If a size is refused or a buffer is short. [`Error::Overflow`] if a query, key or value is not
-/// below 65,504 in size, or a query's largest score is beyond 11,090 either way.
+/// below 65,504 in size, or a query's largest score is beyond 11,090 either way; integer scores
+/// have no such limit.
 /// [`Error::NotFinite`] if the mask holds NaN or plus infinity.
 pub fn forward(
     npu: &mut Npu<'_>,

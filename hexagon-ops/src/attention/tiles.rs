@@ -1,5 +1,6 @@
 //! Attention on tensors that are already tiled.
 
+use heterovdiff_layout::program::Precision;
 use hvx_hmx_sys::{Tile, Vector, hvx};
 
 use super::heads::Heads;
@@ -47,6 +48,18 @@ pub(crate) fn tiled(
     keys_values: [&[Tile]; 2],
     mask: Option<MaskTiles<'_>>,
 ) -> Result<(), Error> {
+    tiled_at(npu.precision(), npu, heads, queries, keys_values, mask)
+}
+
+/// As [`tiled`], at a `precision` that may be finer than the NPU's.
+pub(crate) fn tiled_at(
+    precision: Precision,
+    npu: &mut Npu<'_>,
+    heads: &Heads,
+    queries: &mut [Tile],
+    keys_values: [&[Tile]; 2],
+    mask: Option<MaskTiles<'_>>,
+) -> Result<(), Error> {
     heads.validate()?;
     let (query_tiles, key_tiles) = heads.tiles();
     Error::check_len("query tiles", query_tiles, queries.len())?;
@@ -57,7 +70,7 @@ pub(crate) fn tiled(
     let is_uniform = mask.is_none_or(|mask| mask.head_step == 0 && !mask.per_query);
     let head_rows = heads.folded_rows().filter(|_| is_uniform).unwrap_or(SIDE);
 
-    let tries_integers = integer::applies(npu.precision(), heads, mask.is_some());
+    let tries_integers = integer::applies(precision, heads, mask.is_some());
     let (threads, vtcm) = npu.parts();
     let rows = (heads.group() * heads.query_tiles() * head_rows).div_ceil(SIDE);
     let softmax = Softmax::new(heads, threads.fault(), mask.is_some(), head_rows);

@@ -5,6 +5,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use heterovdiff_layout::decoder::{Attend, Buffer};
+use heterovdiff_layout::program::Precision;
 use hvx_hmx_sys::Tile;
 
 use super::StepInputs;
@@ -43,7 +44,8 @@ pub(super) fn run(
     let heads = Heads::new(1, depth * SIDE, call.rows * call.columns() * SIDE, pixels);
     // Padding channels do not count in the scale.
     let heads = heads.with_scale(Heads::new(1, work.channels, pixels, pixels).scale());
-    attention::tiled(npu, &heads, result, [keys, values], None)
+    // Integer scores would save next to nothing of a decode.
+    attention::tiled_at(Precision::F16, npu, &heads, result, [keys, values], None)
 }
 
 /// Writes the pixels of `source` in order, 32 to a row of `packed`.
