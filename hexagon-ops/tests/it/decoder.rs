@@ -225,6 +225,46 @@ fn a_folded_upsampling_has_the_same_bits_for_any_bands_and_vtcm() {
     }
 }
 
+/// The planner lends idle cache slots to the sources of both.
+#[test]
+fn two_upsamplings_in_a_row_are_both_folded_in_any_bands() {
+    let mut ops = [
+        Conv::new(0, [1, 1], 8, 8),
+        Conv::new(1, [1, 3], 8, 8),
+        Conv::new(2, [1, 3], 8, 8),
+        Conv::new(3, [3, 3], 8, 3),
+    ];
+    (ops[1].upsample, ops[2].upsample) = (true, true);
+    let case = case_of(8, &ops, [2, 3, 32]).rounded();
+    let whole = check(Fixture::default(), &case);
+    let seams = psnr(&decode(Fixture::default(), &case, 3).unwrap(), &whole);
+    assert!(seams >= 100.0, "{seams} dB");
+}
+
+#[test]
+fn int8_changes_no_bit_of_a_decode_with_attention() {
+    let (first, last) = (Conv::new(0, [1, 1], 8, 32), Conv::new(2, [1, 1], 32, 3));
+    let ops = vec![Op::Conv(first), Op::Attention([1; 3]), Op::Conv(last)];
+    let program = Program::new(8, Input::SoftClamp { limit: 1e4 }, ops, 0).unwrap();
+    let case = Case::new(program, [1, 3, 32]).rounded();
+    let [int16, int8] =
+        [Precision::Int16, Precision::Int8].map(|it| check(Fixture::default().at(it), &case));
+    assert!(int16 == int8);
+}
+
+#[test]
+fn refined_layers_match_the_oracle_in_pairs_and_step_by_step() {
+    for mut case in [Case::fused([2, 3, 17]), Case::random(20), Case::random(29)] {
+        case.program = case.program.with_refined(|_| true);
+        let case = case.rounded();
+        let whole = check(Fixture::default(), &case);
+        let [pairs, stepwise] = [false, true]
+            .map(|is_stepwise| decode_by(Fixture::default(), &case, 3, is_stepwise).unwrap());
+        assert!(psnr(&pairs, &whole) >= 100.0);
+        assert!(psnr(&stepwise, &case.expected()) >= ARITHMETIC_DB);
+    }
+}
+
 #[test]
 fn integer_convolutions_have_the_same_bits_for_any_bands() {
     let mut ops = [

@@ -452,8 +452,11 @@ impl<'s, 'a> Pass<'s, 'a> {
         };
         let is_read_once =
             reader.upsample && reader.kernel.time == 1 && reader.frames == Frames::Same;
+        // The source of an upsampling may be in that very slot.
+        let is_upsampled =
+            matches!(program.ops()[..value].last(), Some(Op::Conv(it)) if it.upsample);
         self.spare(program.values[value].doublings + 1..=usize::MAX, len)
-            .filter(|_| is_read_once && self.unroller.format == Format::HalfTiles)
+            .filter(|_| is_read_once && !is_upsampled && self.unroller.format == Format::HalfTiles)
     }
 
     fn view(&self, value: usize, rows: &Range<usize>) -> Buffer {
