@@ -11,6 +11,9 @@ use crate::model::integer::{self, Scaling, Sums};
 use crate::{Bias, Convert, Hmx, NarrowTile, Tile, Vector, Weights};
 
 const DEPTH: usize = 2;
+/// The depth of each instruction of two sums. The second shows what the first leaves behind, and
+/// that instructions add up, as those of a kernel's long sums must.
+const SUMS: [&[usize]; 2] = [&[1], &[DEPTH, 1]];
 
 /// The low and the high word of each column of a bias set.
 pub(super) type Words = fn(&mut Samples, usize) -> [u32; 2];
@@ -68,9 +71,10 @@ pub(super) fn agrees<W: Weights>(
     for (set, slot) in (0..).zip(&*slots) {
         hmx.integer_bias(set, slot);
     }
-    // The second sum shows what the first one leaves behind.
-    for depth in [1, DEPTH] {
-        hmx.accumulate_integers(&operands[..depth], &weights[..depth]);
+    for depths in SUMS {
+        for &depth in depths {
+            hmx.accumulate_integers(&operands[..depth], &weights[..depth]);
+        }
         for ((&convert, result), slot) in converts.iter().zip(&mut *results).zip(&*slots) {
             // These read only set 0, which kernels load again in the middle of a sum.
             if let Convert::WrappedHalfwords { .. } = convert {
@@ -85,10 +89,9 @@ pub(super) fn agrees<W: Weights>(
     let each = converts.split_inclusive(|convert| !convert.keeps());
     each.enumerate().all(|(accumulator, converts)| {
         let weights = cast_slice::<_, NarrowTile>(weights)[accumulator..].iter();
-        sum(
-            operands.iter().zip(weights.step_by(W::ACCUMULATORS)),
-            &mut sums,
-        );
+        let steps = operands.iter().zip(weights.step_by(W::ACCUMULATORS));
+        let steps = SUMS[1].iter().flat_map(|&depth| steps.clone().take(depth));
+        sum(steps, &mut sums);
         let mut stores = converts.iter().zip(&mut stored);
         stores.all(|(&convert, (at, result))| is_converted(result, &sums, &biases, at, convert))
     })
