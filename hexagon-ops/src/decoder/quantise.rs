@@ -83,11 +83,8 @@ fn peak_and_sum(values: &[Vector]) -> [f32; 2] {
         let values = lanes::magnitudes(values);
         (peak, sum) = (hvx::vw_vmax_vwvw(peak, values), lanes::add(sum, values));
     }
-    for bytes in [64, 32, 16, 8, 4] {
-        peak = hvx::vw_vmax_vwvw(peak, hvx::v_vror_vr(peak, bytes));
-    }
     let first = |values| f32::from_bits(hvx::r_vextract_vr(values, 0).cast_unsigned());
-    [first(peak), first(lanes::total(sum))]
+    [first(lanes::largest(peak)), first(lanes::total(sum))]
 }
 
 #[cfg(test)]

@@ -13,7 +13,8 @@
 //! its top 16 bits lose less than quantising did. So the scores cannot wrap, and they need no
 //! reference, seed or retry.
 //!
-//! A few keys far from the rest would leave the others too few levels. Such a head keeps FP16.
+//! A few keys far from the rest would leave the others too few levels. Such a head keeps FP16, as
+//! [its ranges](ranges) decide.
 
 mod plan;
 mod quantise;
