@@ -235,6 +235,7 @@ fn radii_suit(heads: &Heads, ranges: &[Ranges]) -> bool {
 }
 
 /// `then` in the lanes where the FP32 `value` is above `limit`, and zero in the others.
+/// No limit is negative, so they order as integers.
 fn where_above(value: Vector, limit: Vector, then: Vector) -> Vector {
-    hvx::v_vand_qv(hvx::q_vcmp_gt_vsfvsf(value, limit), then)
+    hvx::v_vand_qv(hvx::q_vcmp_gt_vwvw(value, limit), then)
 }
