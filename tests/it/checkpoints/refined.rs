@@ -101,6 +101,18 @@ fn every_layer_keeps_its_cosine_beside_outliers() {
     }
 }
 
+/// Trained convolutions have such tails, and refining them all would double the decode.
+#[test]
+fn layers_that_only_just_miss_the_cosine_stay_as_they_are() {
+    let checkpoint = edited(&NARROW, SEES_THREE_FRAMES, |row, at| {
+        row[at] = 5.0 * peak(row)
+    });
+    let decoder = Model::open(&checkpoint).unwrap().decoder().unwrap();
+    let cosine = worst_cosine(&decoder, &decoder);
+    assert!((0.9995..LEAST_COSINE).contains(&cosine), "{cosine}");
+    assert!(decoder.program().refined().is_empty());
+}
+
 fn decoded(model: &Path, engine: &str) -> Vec<f32> {
     let folder = Folder::new();
     let [latent, video] = ["latent.safetensors", "video.safetensors"].map(|name| folder.join(name));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use heterovdiff_layout::decoder::{Conv, ConvWeights, Kernel, int8_cosine};
+use heterovdiff_layout::decoder::{Conv, ConvWeights, Kernel, needs_remainder};
 
 use crate::files::Tensors;
 use crate::{Error, Result};
@@ -76,11 +76,11 @@ impl Layer {
         self.unused[0]..self.unused[0] + self.outputs
     }
 
-    /// What INT8 keeps of its weights. Their order and their stretching make no difference to that.
-    pub(super) fn int8_cosine(&self, tensors: &Tensors) -> Result<f64> {
+    /// Whether INT8 serves it badly. The order of its weights and their stretching make no difference.
+    pub(super) fn needs_remainder(&self, tensors: &Tensors) -> Result<bool> {
         let matrix = tensors.read_rows(&self.tensor("weight"), self.rows())?;
         let depth = self.kernel.taps() * self.kernel.inputs;
-        Ok(int8_cosine(&matrix, depth))
+        Ok(needs_remainder(&matrix, depth))
     }
 
     pub(super) fn read(&self, tensors: &Tensors) -> Result<ConvWeights> {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use heterovdiff_layout::decoder::{ConvWeights, DecodeError, MIN_WEIGHT_COSINE, Plan, Program};
+use heterovdiff_layout::decoder::{ConvWeights, DecodeError, Plan, Program};
 
 pub use self::cpu::CpuEngine;
 use self::layer::Layer;
@@ -90,7 +90,7 @@ impl Decoder {
         let mut coarse = BTreeMap::new();
         for (op, layer) in layers.iter().enumerate() {
             if let Some(layer) = layer
-                && layer.int8_cosine(tensors)? < MIN_WEIGHT_COSINE
+                && layer.needs_remainder(tensors)?
             {
                 coarse.insert(op, layer.name.clone());
             }

@@ -9,6 +9,6 @@ mod weights;
 pub(super) use program::Value;
 pub use program::{Conv, Frames, Input, Op, Program};
 #[doc(hidden)]
-pub use refine::{MIN_WEIGHT_COSINE, int8_cosine};
+pub use refine::needs_remainder;
 pub use vae::{ResidualPart, VaeLayer, VaeShape};
 pub use weights::ConvWeights;

@@ -8,33 +8,42 @@
 use crate::decoder::{Op, Program};
 use crate::matrix::{round_to_level, scale_of};
 
-/// The least cosine between a convolution's stored weights and its true ones.
-#[doc(hidden)]
-pub const MIN_WEIGHT_COSINE: f64 = 0.9999;
+/// A layer that keeps this cosine with its true weights needs no more bits.
+const ENOUGH_COSINE: f64 = 0.9999;
+/// Most trained convolutions just miss that cosine, and refining doubles their work. So it is kept
+/// for those whose ordinary weights, all but each channel's largest, have this relative error.
+const COARSE: f64 = 0.04;
 
-/// The cosine between `matrix` and what one INT8 matrix keeps of it. Each output has `depth` weights.
+/// Whether one INT8 matrix serves `matrix` badly. Each output has `depth` weights.
 #[doc(hidden)]
 #[must_use]
-pub fn int8_cosine(matrix: &[f32], depth: usize) -> f64 {
-    let [mut product, mut exact_squares, mut kept_squares] = [0.0; 3];
+pub fn needs_remainder(matrix: &[f32], depth: usize) -> bool {
+    let [
+        mut exact_squares,
+        mut kept_squares,
+        mut error_squares,
+        mut peak_squares,
+    ] = [0.0; 4];
     for row in matrix.chunks(depth.max(1)) {
         let scale = scale_of(row);
         // The row is stored as zeros, or refused.
         if !scale.is_normal() {
             continue;
         }
+        let mut peak = 0_f64;
         for &weight in row {
             let kept = f32::from(round_to_level(weight / scale)) * scale;
             let (exact, kept) = (f64::from(weight), f64::from(kept));
-            product += exact * kept;
             exact_squares += exact * exact;
             kept_squares += kept * kept;
+            error_squares += (exact - kept) * (exact - kept);
+            peak = peak.max(exact * exact);
         }
+        peak_squares += peak;
     }
-    if exact_squares == 0.0 {
-        return 1.0;
-    }
-    product / libm::sqrt(exact_squares * kept_squares)
+    let product = (exact_squares + kept_squares - error_squares) / 2.0;
+    product < ENOUGH_COSINE * libm::sqrt(exact_squares * kept_squares)
+        && error_squares > COARSE * COARSE * (exact_squares - peak_squares)
 }
 
 impl Program {
