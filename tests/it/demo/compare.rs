@@ -61,19 +61,23 @@ fn each_path_keeps_the_trained_picture() {
     );
 }
 
-/// The target is for the mean of the 24 videos on the evidence page, of which these are the first
-/// three prompts. Some single ones fall below it.
+/// The target is for the mean of the evidence page's 24 videos, since single ones fall below it.
 #[test]
 fn int8_keeps_the_trained_picture() {
     let folder = Folder::new();
     let mut compare = on_checkpoint("compare --json --gpu none --npu-precision int8");
     let prompts = [
         "a red ball moving left",
-        PROMPT,
+        "a green triangle moving up",
         "a blue square moving right",
+        "a yellow ball moving down",
+        "an orange triangle moving right",
+        "a purple square moving left",
     ];
     let prompts = folder.write("prompts.txt", prompts.join("\n"));
-    compare.flag("--prompts", prompts).arg(SEED);
+    compare
+        .flag("--prompts", prompts)
+        .args(["--samples=4", SEED]);
     let report = compare.current_dir(&folder).prints_json();
     assert_eq!(report["npu_precision"], "int8");
     let scores = &report["paths"]["npu"];
