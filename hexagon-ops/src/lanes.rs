@@ -95,8 +95,13 @@ pub(crate) fn narrow(rows: [Vector; 2]) -> Vector {
 /// One FP32 row as both rows of a tile's vector. [`narrow`] would make the compiler copy a qfloat.
 #[inline(always)]
 pub(crate) fn narrow_twice(row: Vector) -> Vector {
-    let even = narrow([row, Vector::zero()]);
-    hvx::vh_vshuffe_vhvh(even, even)
+    twice(narrow([row, Vector::zero()]))
+}
+
+/// The low half of each word, in both its halves.
+#[inline(always)]
+pub(crate) fn twice(words: Vector) -> Vector {
+    hvx::vh_vshuffe_vhvh(words, words)
 }
 
 /// `a * b + c` for each of two FP32 rows, as the FP16 vector of a tile.

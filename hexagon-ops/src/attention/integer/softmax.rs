@@ -24,7 +24,7 @@ use crate::attention::softmax::{
     weigh_each,
 };
 use crate::exp2::{FRACTION_BITS, HALF_BIAS, exp2_fixed};
-use crate::lanes::{self, mul};
+use crate::lanes::{self, mul, twice};
 use crate::tiled::{PAIRS, SIDE};
 
 /// A power of two, in fixed point.
@@ -149,11 +149,6 @@ fn units_in(span: i32, gain: Vector) -> Vector {
 /// So many powers of two, as a 16-bit fraction of [`WINDOW`].
 const fn share_of_window(octaves: i16) -> Vector {
     Vector::from_lanes([(((octaves as i32 * OCTAVE) << 16) / WINDOW) as u16; 64])
-}
-
-/// The low half of each word, in both its halves.
-fn twice(words: Vector) -> Vector {
-    hvx::vh_vshuffe_vhvh(words, words)
 }
 
 /// Turns each low and high plane of 64 keys into two tiles of 32 keys' scores. Returns the largest

@@ -14,7 +14,7 @@ use hvx_hmx_sys::{Bias, Vector, hvx};
 use super::panel::Totals;
 use super::{Bits, MOST_INPUTS};
 use crate::fault::any_bits;
-use crate::lanes::{self, inverse_root, mul, mul_add};
+use crate::lanes::{self, inverse_root, mul, mul_add, twice};
 
 /// A column's error grows as the root of the inputs, and as the norm that chose its gain over its
 /// own. While the inputs times the square of that ratio stay under this, it is about 0.12%.
@@ -153,10 +153,4 @@ fn needed(bits: Bits, error: f32, gain: Vector, squares: Vector) -> Vector {
 #[inline(always)]
 fn power_of(values: Vector) -> Vector {
     hvx::v_vand_vv(values, Vector::splat_sf(f32::INFINITY))
-}
-
-/// The low half of each word, in both halves.
-#[inline(always)]
-fn twice(words: Vector) -> Vector {
-    hvx::vh_vshuffe_vhvh(words, words)
 }
