@@ -7,6 +7,9 @@
 //! |---|---|---|---|
 //! | 16 bits | 32,768 | 32,640 | 65,320, with the rounding of 4,608 values |
 //! | 8 bits | 128 | 127 | 127 times the root of their number |
+//!
+//! Outliers make the scale coarse for the rest of their row. The guard cannot tell whether that
+//! matters in columns that it does not see, so 16 bits refuse such a row here, whatever the weights.
 
 use bytemuck::{Pod, Zeroable};
 use hvx_hmx_sys::{Tile, Vector, hot, hvx};
@@ -19,6 +22,11 @@ use crate::tiled::SIDE;
 
 /// FP16's exponent field, which is also the bits of infinity.
 const HALF_EXPONENT: u16 = 0x7C00;
+/// The square of the least FP16 value.
+const LEAST_SQUARE: f32 = 1.0 / (1_u64 << 48) as f32;
+/// A row's *size* is the larger of its peak and half its L2 norm. Its 16-bit sums err by 0.0023% for
+/// each time that this holds its typical value, if only such values meet weights. So this is 0.15%.
+const MOST_TYPICAL_VALUES: f32 = 64.0;
 
 /// Of an octet's rows, folded.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -27,7 +35,7 @@ pub(super) struct RowScales {
     /// FP32, for the even rows and for the odd ones.
     pub(super) scales: [Vector; 2],
     /// A halfword for each row, which the guard adds to its score. It is 0 for a row that was
-    /// quantised, the highest for zeros and padding, and the lowest for a row out of range.
+    /// quantised, the highest for zeros and padding, and the lowest for a row that is refused.
     pub(super) verdicts: Vector,
 }
 
@@ -83,7 +91,12 @@ fn peaks_of(peaks: [Vector; 4], values: [Vector; 4]) -> [Vector; 4] {
 
 #[inline(never)]
 fn measure_for_halfwords(octet: &mut Octet<'_>, valid: u16, to: &mut RowScales) -> Recipe {
-    let (mut peaks, mut squares) = ([Vector::zero(); 4], [[Vector::zero(); 2]; 4]);
+    let limit = octet.tiles().len() as f32 / (MOST_TYPICAL_VALUES * MOST_TYPICAL_VALUES);
+    // The sums start above zero, since their logarithms are taken.
+    let (mut peaks, mut squares) = (
+        [Vector::zero(); 4],
+        [[Vector::splat_sf(LEAST_SQUARE); 2]; 4],
+    );
     for part in hot!(256, octet.tiles()) {
         let values = part.get();
         squares = four!(|at| lanes::wide_mul_add(values[at], values[at], squares[at]));
@@ -92,11 +105,14 @@ fn measure_for_halfwords(octet: &mut Octet<'_>, valid: u16, to: &mut RowScales) 
     let (even, odd) = (four!(|at| squares[at][0]), four!(|at| squares[at][1]));
     let peaks = fold(peaks, hvx::vh_vmax_vhvh);
     let [even_peak, odd_peak] = lanes::widen(hvx::vh_vmax_vhvh(peaks, Vector::splat_h(1)));
-    let even = halfword_gain(even_peak, fold(even, lanes::add));
-    let odd = halfword_gain(odd_peak, fold(odd, lanes::add));
+    let (even, even_margin) = halfword_gain(even_peak, even, Vector::splat_sf(limit));
+    let (odd, odd_margin) = halfword_gain(odd_peak, odd, Vector::splat_sf(limit));
+    // A row with a negative margin is refused, as if it held an infinity.
+    let refused = hvx::vh_vasr_vhr(hvx::vh_vshuffo_vhvh(odd_margin, even_margin), 15);
+    let infinities = hvx::v_vand_vv(refused, Vector::splat_h(HALF_EXPONENT));
     *to = RowScales {
         scales: [lanes::inverse(even), lanes::inverse(odd)],
-        verdicts: verdicts(peaks, valid, [0, HALF_EXPONENT]),
+        verdicts: verdicts(hvx::v_vor_vv(peaks, infinities), valid, [0, HALF_EXPONENT]),
     };
     let fractions = hvx::v_vand_vv(hvx::vh_vasr_vwvwr(odd, even, 13), Vector::splat_h(0x3FF));
     Recipe {
@@ -105,12 +121,28 @@ fn measure_for_halfwords(octet: &mut Octet<'_>, valid: u16, to: &mut RowScales) 
     }
 }
 
-/// One over a row's quantisation scale, with no more bits than FP16 has.
+/// One over a row's quantisation scale, with no more bits than FP16 has. And its margin, which is
+/// negative if its size squared, times `limit`, is more than is typical of its lanes' `squares`.
 #[inline(always)]
-fn halfword_gain(peak: Vector, squares: Vector) -> Vector {
-    let size = hvx::vw_vmax_vwvw(mul(peak, peak), mul(squares, Vector::splat_sf(0.25)));
+fn halfword_gain(peak: Vector, squares: [Vector; 4], limit: Vector) -> (Vector, Vector) {
+    let quarter = mul(fold(squares, lanes::add), Vector::splat_sf(0.25));
+    let size = hvx::vw_vmax_vwvw(mul(peak, peak), quarter);
     let gain = mul(inverse_root(size), Vector::splat_sf(32640.0));
-    hvx::v_vand_vv(gain, Vector::splat_w(!0 << 13))
+    (
+        hvx::v_vand_vv(gain, Vector::splat_w(!0 << 13)),
+        hvx::vw_vsub_vwvw(typical(squares), mul(size, limit)),
+    )
+}
+
+/// Of each vector's positive FP32 lanes, folded: about the geometric mean of the smaller of each
+/// two, which a few outliers hardly move. A float's bits are nearly its logarithm.
+#[inline(always)]
+fn typical(vectors: [Vector; 4]) -> Vector {
+    let shares = four!(|at| {
+        let smaller = hvx::vw_vmin_vwvw(vectors[at], hvx::v_vror_vr(vectors[at], 64));
+        hvx::vuw_vlsr_vuwr(smaller, 5)
+    });
+    fold(shares, hvx::vw_vadd_vwvw)
 }
 
 /// HVX converts to integers only by truncating, so a sum rounds instead. Beside 2^16, the highest

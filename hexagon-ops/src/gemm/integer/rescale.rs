@@ -2,7 +2,7 @@
 //!
 //! The error of a stored sum is the same whatever its size. So a row is accurate just if its sums
 //! are large enough, and the *guard* looks at those of the layer's first 64 columns, which every
-//! first panel has. Outliers pass it if their weights make the results large too.
+//! first panel has. It also rejects the rows that quantising has refused.
 
 use core::hint::black_box;
 

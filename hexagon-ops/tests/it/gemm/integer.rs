@@ -101,6 +101,18 @@ fn ordinary_rows_take_only_integer_steps() {
     );
 }
 
+/// A feed-forward layer's inner values are mostly near zero, with a long tail.
+#[test]
+fn sparse_activations_stay_in_integers() {
+    let (gelu, relu) = (ops::gelu as fn(f64) -> f64, |x: f64| x.max(0.0));
+    for (function, mean) in [(gelu, 0.0), (gelu, -1.5), (relu, -1.0)] {
+        let mut problem = Problem::unbiased([128, 3072, 64, 0]);
+        let activate = |x: &mut f32| *x = function(f64::from(*x) + mean) as f32;
+        problem.input.iter_mut().for_each(activate);
+        assert_eq!(steps(&problem, Int16), [0, 0, 4 * 96], "{mean}");
+    }
+}
+
 #[test]
 fn each_rounding_keeps_each_precisions_bound() {
     for sizes in [
@@ -123,17 +135,15 @@ fn each_rounding_keeps_each_precisions_bound() {
 }
 
 #[test]
-fn only_row_tiles_with_an_outlier_that_no_weight_meets_fall_back() {
-    for outlier in [100.0, 1000.0, 10_000.0] {
+fn only_row_tiles_with_a_large_outlier_fall_back() {
+    for outlier in [30.0, 100.0, 1000.0, 10_000.0] {
         for weight in [0.0, 0.02, 1.0] {
             let mut problem = Problem::unbiased(SIZES);
             problem.reweigh(|_, input| if input == 7 { weight } else { 1.0 });
             problem.row(70)[7] = outlier;
             problem.check_rows(&format!("an outlier of {outlier} on weights of {weight}"));
-            let again = u64::from(weight == 0.0 && outlier > 100.0);
-            if weight != 0.02 && outlier > 100.0 {
-                assert_eq!(steps(&problem, Int16), [again * 8 * 4, 0, 4 * 8 * 2]);
-            }
+            let again = u64::from(outlier > 30.0);
+            assert_eq!(steps(&problem, Int16), [again * 8 * 4, 0, 4 * 8 * 2]);
         }
     }
     // What 8 bits cannot hold, 16 still do.
@@ -141,6 +151,24 @@ fn only_row_tiles_with_an_outlier_that_no_weight_meets_fall_back() {
     problem.reweigh(|_, input| (input != 7).into());
     problem.row(70)[7] = 30.0;
     assert_eq!(steps(&problem, Int8), [0, 0, (2 + 2) * 8 * 2]);
+}
+
+#[test]
+fn outliers_that_only_the_first_columns_meet_keep_the_default_bound() {
+    for (inputs, channels) in [(256, 1), (256, 4), (256, 16), (1536, 1), (1536, 8)] {
+        for outlier in [40.0, 60.0, 90.0, 150.0, 1000.0] {
+            let mut problem = Problem::unbiased([64, inputs, 128, 0]);
+            problem.reweigh(|output, input| match (output < 64, input < channels) {
+                (true, _) => 1e-4,
+                (false, is_outlier) => (!is_outlier).into(),
+            });
+            (0..64).for_each(|row| problem.row(row)[..channels].fill(outlier));
+            let found = problem.row_major(&Fixture::default()).unwrap();
+            let error = relative_l2(&found, &problem.expected());
+            let what = format!("{channels} of {inputs} inputs at {outlier}");
+            assert!(error <= bounds::GEMM_NPU, "{what}: {error:e}");
+        }
+    }
 }
 
 #[test]
