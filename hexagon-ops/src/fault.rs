@@ -44,7 +44,7 @@ impl Fault {
     /// Notes an overflow if any of these FP16 magnitudes is 65,504 or more.
     #[inline]
     pub(crate) fn check_halves(&self, magnitudes: Vector) {
-        self.raise_if(half_reaches(magnitudes, HALF_LIMIT), OVERFLOW);
+        self.raise_if(is_saturated(magnitudes), OVERFLOW);
     }
 
     /// As [`Fault::check_halves`], but tells a NaN from an overflow.
@@ -116,6 +116,12 @@ impl Fault {
             self.0.fetch_or(fault, Relaxed);
         }
     }
+}
+
+/// Whether any of these FP16 magnitudes is 65,504 or more.
+#[inline(always)]
+pub(crate) fn is_saturated(magnitudes: Vector) -> bool {
+    half_reaches(magnitudes, HALF_LIMIT)
 }
 
 /// Whether any magnitude is `limit` or more: only then does the sum carry into its top bit.

@@ -187,7 +187,10 @@ impl GemmStream<'_> {
             let rescaling = Rescale {
                 bits,
                 windows: panel.windows,
-                guard: (columns.start == 0).then_some((operand.tiles, rescale.start)),
+                rows: operand.tiles,
+                piece: [rescale.start, rescale.end],
+                is_first: columns.start == 0,
+                has_residual: to.residual.is_some(),
                 fault: self.threads.fault(),
             };
             let jobs = quantise_jobs(bits, arrived, depth, valid, new_scales).and(rescaling.jobs(

@@ -12,7 +12,7 @@ use super::Bits;
 use super::octet::{Octet, Part, fold, four, spread};
 use super::quantise::RowScales;
 use super::window::Window;
-use crate::fault::Fault;
+use crate::fault::{Fault, is_saturated};
 use crate::jobs::{Jobs, jobs};
 use crate::lanes::{self, HALF_ONE};
 use crate::row_set::RowSet;
@@ -26,8 +26,13 @@ pub(super) const SAMPLE: usize = 2;
 pub(super) struct Rescale<'a> {
     pub(super) bits: Bits,
     pub(super) windows: &'a [Window],
-    /// In the first panel: the set to reject row tiles from, and the stage's first one.
-    pub(super) guard: Option<(RowSet<'a>, usize)>,
+    /// The set to reject row tiles from, and the stage's first tile and its end.
+    pub(super) rows: RowSet<'a>,
+    pub(super) piece: [usize; 2],
+    /// Whether the guard's columns are in this panel.
+    pub(super) is_first: bool,
+    /// Earlier panels may then have added to its rows, which cannot be made again.
+    pub(super) has_residual: bool,
     pub(super) fault: &'a Fault,
 }
 
@@ -47,25 +52,60 @@ impl Rescale<'_> {
         jobs(items, move |(octets, mut terms)| {
             for (mut octet, scales) in octets {
                 let mut scales = *scales;
-                if let Some((rows, first)) = self.guard {
+                if self.is_first {
                     let failed = judge(self.bits, &mut octet, windows, &mut scales.verdicts);
-                    for half in (0..2).filter(|&half| failed[half] && !count::is_dry()) {
-                        rows.reject(first + octet.first_row / SIDE + half);
-                    }
+                    self.reject(&octet, failed);
                 }
                 let (octet, scales) = (&mut octet, &scales);
                 match (self.bits, terms.as_mut().and_then(Iterator::next)) {
                     (Bits::Sixteen, None) => halfwords(octet, scales, windows),
                     (Bits::Eight, None) => planes(octet, scales, windows),
                     (Bits::Sixteen, Some(mut terms)) => {
-                        halfwords_and_terms(octet, scales, windows, &mut terms, self.fault);
+                        let peaks = halfwords_and_terms(octet, scales, windows, &mut terms);
+                        self.check_terms(octet, peaks);
                     }
                     (Bits::Eight, Some(mut terms)) => {
-                        planes_and_terms(octet, scales, windows, &mut terms, self.fault);
+                        let peaks = planes_and_terms(octet, scales, windows, &mut terms);
+                        self.check_terms(octet, peaks);
                     }
                 }
             }
         })
+    }
+
+    /// Rejects the octet's upper row tile and its lower one, if they `failed` and are not padding.
+    fn reject(&self, octet: &Octet<'_>, failed: [bool; 2]) {
+        let [first, end] = self.piece;
+        for (tile, failed) in (first + octet.first_row / SIDE..end).zip(failed) {
+            if failed && !count::is_dry() {
+                self.rows.reject(tile);
+            }
+        }
+    }
+
+    /// An adapter's terms may saturate although their sums with the base would not. FP16 adds both in
+    /// one accumulator, so it gets those row tiles. `peaks` are the upper tile's and the lower one's.
+    #[inline(always)]
+    fn check_terms(&self, octet: &mut Octet<'_>, [upper, lower]: [Vector; 2]) {
+        if !is_saturated(hvx::vh_vmax_vhvh(upper, lower)) || count::is_dry() {
+            return;
+        }
+        if self.has_residual {
+            return self.fault.overflow();
+        }
+        let failed = [is_saturated(upper), is_saturated(lower)];
+        self.reject(octet, failed);
+        clear(octet, failed);
+    }
+}
+
+/// Zeroes the results in the tiles that `failed`, so that the epilogue finds no overflow there.
+#[inline(never)]
+fn clear(octet: &mut Octet<'_>, failed: [bool; 2]) {
+    let kept = four!(|at| Vector::splat_w(u32::from(failed[at / 2]).wrapping_sub(1)));
+    for part in hot!(256, octet.tiles()) {
+        let values = part.get();
+        part.set(four!(|at| hvx::v_vand_vv(values[at], kept[at])));
     }
 }
 
@@ -195,18 +235,17 @@ macro_rules! loops {
             scales: &RowScales,
             windows: &[Window],
             terms: &mut Octet<'_>,
-            fault: &Fault,
-        ) {
-            let (scales, mut peak) = (Scales::new($bits, scales), Vector::zero());
+        ) -> [Vector; 2] {
+            let (scales, mut peaks) = (Scales::new($bits, scales), [Vector::zero(); 2]);
             let tiles = octet.tiles().zip(terms.tiles()).zip(windows);
             for ((part, terms), window) in hot!(256, tiles) {
                 let (sums, terms) = (signed($bits, &part, window), terms.get());
-                for vector in terms {
-                    peak = lanes::half_peak_of(peak, vector);
+                for (at, vector) in terms.into_iter().enumerate() {
+                    peaks[at / 2] = lanes::half_peak_of(peaks[at / 2], vector);
                 }
                 part.set(scales.with_terms(sums, window, terms));
             }
-            fault.check_halves(peak);
+            peaks
         }
     };
 }

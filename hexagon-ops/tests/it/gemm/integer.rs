@@ -274,6 +274,31 @@ fn faults_are_those_of_fp16() {
     }
 }
 
+#[test]
+fn an_adapter_may_overflow_where_the_base_brings_it_back() {
+    let mut problem = Problem::unbiased([150, 256, 224, 32]);
+    // Only in the last column, which the least VTCM leaves to a later panel.
+    let [mut down, mut up] = [vec![0.0; 32 * 256], vec![0.0; 224 * 32]];
+    (down[7], up[223 * 32]) = (1.0, 4000.0);
+    problem.adapter = Some([Matrix::of(256, &down), Matrix::of(32, &up)]);
+    let mut weights = Rng::new(1).gaussians(224 * 256, 0.0, 0.05);
+    weights[223 * 256 + 7] = -2000.0;
+    problem.base = Matrix::of(256, &weights);
+    for row in [40, 149] {
+        problem.row(row)[7] = 20.0;
+    }
+    let least = Fixture::with_vtcm(gemm::vtcm_bytes(&problem.linear()));
+    for (precision, bound) in BOUNDS {
+        let run = |fixture: Fixture| problem.row_major(&fixture.at(precision)).unwrap();
+        let found = run(least);
+        assert!(relative_l2(&found, &problem.expected()) <= bound);
+        assert!(found == run(Fixture::default()));
+    }
+    problem.row(40)[7] = 40.0;
+    let overflow = Some(Error::Overflow(Operation::Gemm));
+    assert_eq!(problem.row_major(&least).err(), overflow);
+}
+
 /// Row tiles 1 and 4 need FP16, and tile 2 needs 16 bits.
 fn mixed(sizes: [usize; 4]) -> Problem {
     let mut problem = Problem::new(sizes, 1.0);
