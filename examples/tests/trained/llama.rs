@@ -12,8 +12,8 @@ use serde_json::json;
 
 use crate::support::*;
 
-static MODEL: LazyLock<PathBuf> = LazyLock::new(|| download(REPOSITORY));
-const REPOSITORY: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub static MODEL: LazyLock<PathBuf> = LazyLock::new(|| download(REPOSITORY));
+pub const REPOSITORY: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// Five tokens.
 const PROMPT: &str = "The capital of France is";
 
@@ -74,13 +74,6 @@ fn the_npu_model_stays_near_fp32() {
     let (found, retried) = saved_with_retries(&mut command, "--logits", "logits");
     hold("SmolLM2, score blocks retried", retried.unwrap(), 0.02);
     hold("SmolLM2 on model, KL", divergence(&found), 0.003);
-}
-
-/// So the test above is one of integers. It takes more tokens than a tile has.
-#[test]
-fn the_default_precision_is_not_fp16() {
-    let at = |options| logits(&MODEL, "model", &text(32), options);
-    assert!(at("--layers 1") != at("--layers 1 --npu-precision f16"));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The examples and trained models, held to what transformers gives. `expected/make.py` stores that.
 
 mod llama;
+mod outliers;
 mod support;
 mod t5;
 mod vit;

@@ -246,7 +246,8 @@ fn large_cases_pass_with_the_same_bits_on_any_machine() {
 /// norms are passes of their own.
 #[test]
 fn rejected_rows_are_added_and_normalised_once() {
-    const INPUTS: usize = 640;
+    const INPUTS: usize = 256;
+    const OUTPUTS: usize = 1024;
     let case = case("rejected rows", |draft| {
         let x = draft.tensor(F16, Shape::rows(130, INPUTS));
         draft.fill(x, |rng, [_, row, _, column]| match (row, column) {
@@ -254,18 +255,29 @@ fn rejected_rows_are_added_and_normalised_once() {
             (70, 7) => 30.0,
             _ => rng.gaussian(),
         });
-        let mut weights = draft.rng.gaussians(512 * INPUTS, 0.0, 0.02);
+        let mut weights = draft.rng.gaussians(OUTPUTS * INPUTS, 0.0, 0.02);
         weights
             .iter_mut()
             .skip(7)
             .step_by(INPUTS)
             .for_each(|x| *x = 0.0);
         let gemm = Gemm::new(x, draft.matrix_of(INPUTS, &weights));
-        let gain = draft.normal(F32, Shape::vector(512), 1.0, 0.3);
+        let gain = draft.normal(F32, Shape::vector(OUTPUTS), 1.0, 0.3);
         let projected = draft.local(gemm);
         let normalised = draft.local(Norm::rms(projected, 1e-6).with_gain(gain));
         draft.output(F32, Op::Copy(normalised));
-        let (update, hidden) = (draft.local(gemm), draft.input(F32, Shape::rows(130, 512)));
+        let table = draft.normal(F32, Shape::rows(130, 64), 0.0, 0.7);
+        let heads = draft.local(gemm.with_heads(OUTPUTS / 64));
+        let normalised = draft.local(Norm::rms(heads, 1e-6));
+        let turned = draft.local(Rope::new(normalised, table, Pairing::Adjacent));
+        draft.output(F32, Op::Copy(turned));
+        let (gate, up) = (draft.local(gemm), draft.local(gemm));
+        let gated = draft.local(Activate::new(Activation::Silu, gate).times(up));
+        draft.output(F32, Op::Copy(gated));
+        let (update, hidden) = (
+            draft.local(gemm),
+            draft.input(F32, Shape::rows(130, OUTPUTS)),
+        );
         draft.builder.write(Op::Add(hidden, update), hidden);
         let normalised = draft.local(Norm::layer(hidden, 1e-6));
         draft.output(F32, Op::Copy(normalised));

@@ -8,7 +8,7 @@ use super::*;
 use crate::program::{Gemm, Matrix};
 
 const TOKENS: usize = 128;
-const WIDTH: usize = 512;
+const WIDTH: usize = 256;
 
 /// Gives a closure that runs one product, at the device's precision.
 fn product(device: &Device) -> impl FnMut() -> Vec<f32> + use<> {

@@ -52,6 +52,9 @@ const MOST_RANK: usize = 1024;
 /// A layer of at most so many weights and rows takes tens of microseconds in any arithmetic. It takes
 /// integers even at a loss, so that small models and the self-test run what large models do.
 const SMALL: [usize; 2] = [5 << 16, 2048];
+/// By default it must also have at most so many inputs, or so many outputs. That leaves out the
+/// smallest published language and vision models, whose users did not ask for that loss.
+const THIN: [usize; 2] = [256, 128];
 
 /// Of each activation.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,9 +80,12 @@ impl Bits {
             Precision::Int8 | Precision::Int16 => &[Self::Sixteen],
             _ => return &[],
         };
-        let is_small = linear.inputs() * linear.outputs() <= SMALL[0] && rows <= SMALL[1];
+        let (inputs, outputs) = (linear.inputs(), linear.outputs());
+        let is_thin = inputs <= THIN[0] || outputs <= THIN[1];
+        let is_small =
+            inputs.saturating_mul(outputs) <= SMALL[0] && (SIDE + 1..=SMALL[1]).contains(&rows);
         let pays = Extent::to(linear, output).pays(tries[0], rows.div_ceil(SIDE));
-        if pays || (is_small && rows > SIDE) {
+        if pays || (is_small && (is_thin || precision == Precision::Int8)) {
             tries
         } else {
             &[]

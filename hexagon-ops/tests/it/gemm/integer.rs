@@ -311,7 +311,7 @@ fn mixed(sizes: [usize; 4]) -> Problem {
 
 #[test]
 fn no_machine_changes_a_bit() {
-    let problem = mixed([200, 288, 224, 32]);
+    let problem = mixed([200, 224, 224, 32]);
     let least = Fixture::with_vtcm(gemm::vtcm_bytes(&problem.linear()));
     for (precision, bound) in BOUNDS {
         let run = |fixture: Fixture| {
@@ -339,6 +339,9 @@ fn a_large_layer_takes_integers_only_where_they_are_faster() {
     assert_eq!(wide_steps(1024, 1536, 1536), 32 * 48 * 24);
     assert_eq!(wide_steps(256, 1536, 1536), 0);
     assert_eq!(wide_steps(4096, 1536, 128), 0);
+    // The smallest layers of SmolLM2 and of dinov2.
+    assert_eq!(wide_steps(256, 576, 192), 0);
+    assert_eq!(wide_steps(1376, 384, 384), 0);
     // More row tiles than the guard has marks for.
     assert_eq!(wide_steps(33_024, 768, 768), 1032 * 24 * 12);
 }
