@@ -4,7 +4,7 @@
 //! and the queries take those scales in before they are quantised themselves:
 //!
 //! ```text
-//! k8 = 127 * (k - centre) / radius          centre and radius span the channel over all keys
+//! k8 = 127 * (k - centre) / radius          centre and radius cover the channel of all keys
 //! q8 = q * radius / the query's own scale
 //! q . k = (q8 . k8) * that scale / 127 + q . centre
 //! ```
@@ -63,7 +63,7 @@ pub(super) fn run(
         let ranges = vtcm.take(batch.len() * heads.width())?;
         vtcm.require(footprint(heads).least_aligned())?;
         let pairs = footprint(heads).group(vtcm.remaining());
-        let suited = ranges::measure(stream, vtcm.lend(), batch.clone(), ranges)?;
+        let suited = ranges::measure(stream, vtcm.lend(), batch.clone(), tiles, ranges)?;
         let mut first = batch.start;
         for run in suited[..batch.len()].chunk_by(bool::eq) {
             let key_heads = first..first + run.len();

@@ -1,7 +1,11 @@
-//! Measures each channel of a head's keys, and decides whether 8 bits hold them.
+//! Measures each channel of a head's keys and queries, and decides whether 8 bits hold the keys.
 //!
 //! The rounding error grows with a channel's *radius*, half its range. What tells keys apart is
 //! their *spread*, the mean distance between two of them, which a few outliers hardly move.
+//!
+//! Queries are multiplied by the radii. Trained ones are large in the channels where keys are, so
+//! that would leave their other channels too few levels. A narrow channel's radius is therefore
+//! widened until keys and queries fill about the same share of their levels there, as in SmoothQuant.
 
 use core::iter::zip;
 use core::ops::Range;
@@ -12,15 +16,15 @@ use hvx_hmx_sys::{Tile, Vector, count, hot, hvx};
 
 use super::plan::MEASURED_HEADS;
 use super::quantise::{LATE_DOUBLINGS, ROUNDED_ZERO};
-use crate::Error;
 use crate::arena::Arena;
 use crate::attention::heads::Heads;
 use crate::attention::stream::KeyStream;
 use crate::fault::any_bits;
 use crate::jobs::jobs;
 use crate::lanes::{self, HALF_ONE, mul};
-use crate::pipeline::{pieces, stages};
+use crate::pipeline::stages;
 use crate::tiled::SIDE;
+use crate::{Error, Grid};
 
 /// The largest magnitude of a quantised value.
 pub(super) const LEVELS: f32 = 127.0;
@@ -49,10 +53,12 @@ pub(super) struct Ranges {
     pub(super) share: Vector,
     /// FP32: the head's largest radius, in every lane.
     pub(super) largest: Vector,
-    seen: Seen,
+    keys: Seen,
+    /// A sample of them.
+    queries: Seen,
 }
 
-/// What the keys so far have shown.
+/// What the rows so far have shown.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Seen {
@@ -68,31 +74,46 @@ pub(super) fn measure(
     stream: &KeyStream<'_>,
     mut vtcm: Arena<'_>,
     key_heads: Range<usize>,
+    queries: &[Tile],
     ranges: &mut [Ranges],
 ) -> Result<[bool; MEASURED_HEADS], Error> {
     let (heads, threads) = (stream.heads, stream.threads);
     let (chunk, width) = (heads.chunk_tiles(), heads.width());
-    let chunks = pieces(heads.key_tiles(), chunk).count();
+    let chunks = heads.key_tiles().div_ceil(chunk);
+    // Whole tiles from all over the first query head.
+    let whole = heads.queries / SIDE;
+    let (sampled, stride) = (whole.min(chunk), whole / whole.min(chunk) * width);
     let mut buffers = vtcm.take_each::<Tile, 2>(chunk * width)?;
-    for [load, scan] in stages(key_heads.len() * chunks, 1) {
-        // A head of the batch, and some of its key tiles.
+    for [load, scan] in stages(key_heads.len() * (chunks + 1), 1) {
+        // A head of the batch, and a chunk of its keys. After the last come its queries.
         let [load, scan] = [load, scan].map(|mut piece| {
             let at = piece.next()?;
-            Some((at / chunks, heads.visible(at % chunks, 0)))
+            let part = Some(at % (chunks + 1)).filter(|&part| part < chunks);
+            Some((at / (chunks + 1), part.map(|part| heads.visible(part, 0))))
         });
         let [arriving, arrived] = &mut buffers;
         let scanning = scan.map(|(head, tiles)| {
             let own = &mut ranges[head * width..][..width];
-            let keys = tiles.start * SIDE..heads.keys.min(tiles.end * SIDE);
-            jobs(zip(arrived.chunks_mut(chunk), own), move |(tiles, own)| {
-                own.seen.add(cast_slice_mut(tiles), &keys);
-            })
+            let keys = tiles.map(|tiles| tiles.start * SIDE..heads.keys.min(tiles.end * SIDE));
+            jobs(
+                zip(arrived.chunks_mut(chunk), own),
+                move |(tiles, own)| match &keys {
+                    Some(keys) => own.keys.add(cast_slice_mut(tiles), keys),
+                    None => own.queries.add(cast_slice_mut(tiles), &(0..sampled * SIDE)),
+                },
+            )
         });
         threads.phase(scanning, |lead| {
-            if let Some((head, tiles)) = load {
-                let keys = stream.keys(key_heads.start + head).row_range(tiles);
-                stream.fetch_by_channel(lead, keys, arriving);
-            }
+            let Some((head, tiles)) = load else { return };
+            let head = key_heads.start + head;
+            let rows = match tiles {
+                Some(tiles) => stream.keys(head).row_range(tiles),
+                None => {
+                    let own = &queries[head * stream.queries.per_key_head..];
+                    Grid::new(own, sampled, width, stride).expect("the head has these tiles")
+                }
+            };
+            stream.fetch_by_channel(lead, rows, arriving);
         });
         buffers.rotate_right(1);
     }
@@ -119,15 +140,15 @@ pub(super) fn repeat_last_key(vectors: &mut [Vector], keys: usize) {
 }
 
 impl Seen {
-    /// Takes in these `keys`, which lie at the start of `vectors`.
-    fn add(&mut self, vectors: &mut [Vector], keys: &Range<usize>) {
-        let vectors = &mut vectors[..keys.len().div_ceil(2).next_multiple_of(2)];
-        repeat_last_key(vectors, keys.len());
-        if keys.start == 0 {
+    /// Takes in these `rows`, which lie at the start of `vectors`.
+    fn add(&mut self, vectors: &mut [Vector], rows: &Range<usize>) {
+        let vectors = &mut vectors[..rows.len().div_ceil(2).next_multiple_of(2)];
+        repeat_last_key(vectors, rows.len());
+        if rows.start == 0 {
             (self.least, self.most) = (vectors[0], vectors[0]);
             self.distances = Vector::zero();
         }
-        // Neighbours are often alike, so each key is paired with a distant one.
+        // Neighbours are often alike, so each row is paired with a distant one.
         let (earlier, later) = vectors.split_at(vectors.len() / 2);
         self.scan(earlier, later);
     }
@@ -145,6 +166,13 @@ impl Seen {
             seen.distances = hvx::vsf_equals_vqf32(hvx::vqf32_vadd_vqf32vsf(both, seen.distances));
         }
         *self = seen;
+    }
+
+    /// In FP32, the largest magnitude, and never zero.
+    fn size(&self) -> Vector {
+        let sizes = lanes::half_peak_of(lanes::half_magnitudes(self.least), self.most);
+        let [even, odd] = lanes::widen(hvx::vh_vmax_vhvh(sizes, Vector::splat_h(1)));
+        hvx::vw_vmax_vwvw(even, odd)
     }
 
     /// In FP32, the centre and the radius, which is zero only if all keys are alike.
@@ -169,15 +197,23 @@ impl Seen {
 fn fit(ranges: &mut [Ranges]) {
     const EARLY: f32 = 1.0 / (1 << LATE_DOUBLINGS) as f32;
     // Positive FP32 numbers order as integers.
-    let mut largest = Vector::splat_sf(LEAST);
+    let [mut largest, mut product] = [LEAST, LEAST * LEAST * LEAST].map(Vector::splat_sf);
     for own in &*ranges {
-        largest = hvx::vw_vmax_vwvw(largest, own.seen.span()[1]);
+        let radius = own.keys.span()[1];
+        largest = hvx::vw_vmax_vwvw(largest, radius);
+        product = hvx::vw_vmax_vwvw(product, mul(radius, own.queries.size()));
     }
     let largest = lanes::largest(largest);
+    // Products differ by a factor of two by chance, and those channels are better left alone.
+    let product = mul(lanes::largest(product), Vector::splat_sf(0.5));
     for own in ranges {
-        let [centre, radius] = own.seen.span();
+        let [centre, radius] = own.keys.span();
         let is_constant = hvx::q_vcmp_eq_vwvw(radius, Vector::zero());
         let radius = hvx::vw_vmax_vwvw(radius, Vector::splat_sf(LEAST));
+        // No radius passes the largest, since the sample may have missed a query that is large there.
+        let square = mul(mul(radius, product), lanes::inverse(own.queries.size()));
+        let widened = hvx::vw_vmin_vwvw(mul(square, lanes::inverse_root(square)), largest);
+        let radius = hvx::vw_vmax_vwvw(radius, widened);
         let share = lanes::narrow_twice(mul(radius, lanes::inverse(largest)));
         let share = hvx::vh_vmin_vhvh(share, Vector::splat_h(HALF_ONE));
         (own.share, own.largest) = (hvx::v_vand_qnv(is_constant, share), largest);
@@ -196,7 +232,7 @@ fn shares_suit(heads: &Heads, ranges: &[Ranges]) -> bool {
     let mut faults = where_above(largest, most, largest);
     for own in ranges {
         // A constant channel adds its radius of zero.
-        let radius = own.seen.span()[1];
+        let radius = own.keys.span()[1];
         faults = hvx::v_vor_vv(faults, where_above(least, radius, radius));
     }
     any_bits(faults) == 0
@@ -209,7 +245,7 @@ fn radii_suit(heads: &Heads, ranges: &[Ranges]) -> bool {
     // Radii and what is allowed them are squared.
     let [mut radii, mut allowed, mut stretched, mut worst] = [Vector::zero(); 4];
     for own in ranges {
-        let [radius, limit] = [own.seen.span()[1], mul(own.seen.distances, to_spreads)];
+        let [radius, limit] = [own.keys.span()[1], mul(own.keys.distances, to_spreads)];
         // Below any radius squared, and far above what qfloat makes of a zero.
         let limit = lanes::mul_add(limit, limit, Vector::splat_sf(1e-12));
         let radius = mul(radius, radius);

@@ -169,6 +169,21 @@ fn a_head_with_a_channel_that_bytes_cannot_serve_keeps_fp16() {
     assert_eq!(counts.integer, 0);
 }
 
+/// As in trained models, a few channels are large in both, and many small ones matter too.
+#[test]
+fn channels_that_are_large_in_keys_leave_the_queries_their_levels() {
+    let mut problem = Problem::gaussian(Shape::new(64, 100, 1, 128), 12);
+    for values in [&mut problem.q, &mut problem.k] {
+        values
+            .iter_mut()
+            .step_by(64)
+            .for_each(|value| *value *= 4.0);
+    }
+    // Multiplying the queries by the keys' own radii would cost nearly twice as much.
+    let error = relative_l1(&in_integers(&int8(), &problem), &problem.expected());
+    assert!(error <= 0.016, "{error}");
+}
+
 /// One channel moves every score by a step from one chunk to the next.
 #[test]
 fn a_peak_may_rise_and_fall_between_chunks() {
@@ -203,11 +218,26 @@ fn with_outliers(spoilt: &[usize]) -> Problem {
 
 #[test]
 fn a_head_with_an_outlying_key_keeps_fp16() {
-    let problem = with_outliers(&[0, 3, 4, 15, 16, 19]);
+    let spoilt = [0, 3, 4, 15, 16, 19];
+    let problem = with_outliers(&spoilt);
     let (found, counts) = attend_counting(&int8(), &heads(&problem), &problem).unwrap();
     assert_eq!((counts.made, counts.integer), (20 * 6, 14 * 6));
-    let error = worst_error(&found, &problem);
-    assert!(error <= bounds::ATTENTION, "{error}");
+    let in_halves = attend(&Fixture::default(), &problem).unwrap();
+    let expected = problem.expected();
+    for head in 0..20 {
+        // Its two query heads, of each token.
+        let is_own = |at: &usize| at / 64 % 20 == head;
+        let own = || (0..found.len()).filter(is_own);
+        assert_eq!(
+            own().all(|at| found[at] == in_halves[at]),
+            spoilt.contains(&head)
+        );
+        let (found, expected): (Vec<_>, Vec<_>) = own().map(|at| (found[at], expected[at])).unzip();
+        assert!(
+            relative_l1(&found, &expected) <= bounds::ATTENTION,
+            "{head}"
+        );
+    }
 }
 
 #[test]
