@@ -5,27 +5,75 @@
 use bytemuck::{cast_mut, cast_slice, cast_slice_mut};
 
 use super::Samples;
-use super::units::move_vectors;
+use super::units::{move_vectors, product, small};
 use crate::hmx::integer::SETS;
 use crate::model::integer::{self, Scaling, Sums};
-use crate::{Bias, Convert, Hmx, NarrowTile, Tile, Vector, Weights};
+use crate::{Bias, Convert, Hmx, NarrowTile, Tile, Vector, Weights, WideTile};
 
 const DEPTH: usize = 2;
 /// The depth of each instruction of two sums. The second shows what the first leaves behind, and
 /// that instructions add up, as those of a kernel's long sums must.
 const SUMS: [&[usize]; 2] = [&[1], &[DEPTH, 1]];
 
+/// Each is one of [`BEHAVIOURS`](super::BEHAVIOURS).
+#[derive(Clone, Copy)]
+pub(super) enum Part {
+    NarrowPlanes,
+    WidePlanes,
+    ScaledBytes,
+    WrappedHalfwords,
+    ScaledHalfwords,
+    /// An FP16 product after a narrow integer one.
+    ThenHalves,
+}
+
+impl Part {
+    pub(super) const ALL: [Self; 6] = [
+        Self::NarrowPlanes,
+        Self::WidePlanes,
+        Self::ScaledBytes,
+        Self::WrappedHalfwords,
+        Self::ScaledHalfwords,
+        Self::ThenHalves,
+    ];
+
+    pub(super) fn agrees(self, samples: &mut Samples, vtcm: &mut [Tile]) -> bool {
+        // So many planes of each accumulator.
+        let planes = |each: u32| {
+            let keep = |set| set % each < each - 1;
+            [0, 1, 2, 3].map(|set| Convert::Plane {
+                set,
+                keep: keep(set),
+            })
+        };
+        let bytes = [0, 1].map(|set| Convert::Bytes { set, keep: false });
+        let [kept, done] = [true, false].map(|keep| Convert::WrappedHalfwords { keep });
+        let (words, converts): (Words, &[Convert]) = match self {
+            Self::NarrowPlanes => return agrees::<NarrowTile>(samples, vtcm, PLANES, &planes(4)),
+            Self::WidePlanes => (PLANES, &planes(2)),
+            Self::ScaledBytes => (BYTES, &bytes),
+            Self::WrappedHalfwords => (HALVES, &[kept, done, kept, done]),
+            Self::ScaledHalfwords => (HALFWORDS, &[done; 2]),
+            Self::ThenHalves => {
+                return agrees::<NarrowTile>(samples, vtcm, HALFWORDS, &[done])
+                    && product(samples, vtcm, [small, small]);
+            }
+        };
+        agrees::<WideTile>(samples, vtcm, words, converts)
+    }
+}
+
 /// The low and the high word of each column of a bias set.
-pub(super) type Words = fn(&mut Samples, usize) -> [u32; 2];
+type Words = fn(&mut Samples, usize) -> [u32; 2];
 
 /// Each set gives another byte of a sum with any input bias.
-pub(super) const PLANES: Words = |samples, set| [(24 - 8 * set as u32) << 10, samples.word()];
+const PLANES: Words = |samples, set| [(24 - 8 * set as u32) << 10, samples.word()];
 
 /// The low and the high half of a sum with any input bias, in both orders.
-pub(super) const HALVES: Words = |samples, set| [[16, 0, 0, 16][set] << 10, samples.word()];
+const HALVES: Words = |samples, set| [[16, 0, 0, 16][set] << 10, samples.word()];
 
 /// Any significand and zero point, rounded, at exponents where most bytes do not saturate.
-pub(super) const BYTES: Words = |samples, _| {
+const BYTES: Words = |samples, _| {
     let (word, bias) = (samples.word(), samples.word().cast_signed() >> 16);
     [
         word & 0xFF80_03FF | 1 << 22 | (10 + word % 4) << 10,
@@ -34,7 +82,7 @@ pub(super) const BYTES: Words = |samples, _| {
 };
 
 /// Any significand, with an input bias that makes most halfwords wrap, up to four times.
-pub(super) const HALFWORDS: Words = |samples, _| {
+const HALFWORDS: Words = |samples, _| {
     let (word, bias) = (samples.word(), samples.word().cast_signed());
     let exponent = 11 + word % 3;
     [
@@ -44,7 +92,8 @@ pub(super) const HALFWORDS: Words = |samples, _| {
 };
 
 /// Multiplies seeded bytes, which serve as both operands, and stores by each of `converts`.
-pub(super) fn agrees<W: Weights>(
+#[inline(never)]
+fn agrees<W: Weights>(
     samples: &mut Samples,
     vtcm: &mut [Tile],
     words: Words,

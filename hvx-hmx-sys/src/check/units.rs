@@ -2,12 +2,11 @@
 
 use half::f16;
 
-use super::{Samples, integer};
+use super::Samples;
+use super::integer::Part;
 use crate::model::product::{self, Columns};
 use crate::model::{lanes, settings};
-use crate::{
-    Bias, Convert, Descriptor, Dma, Hmx, NarrowTile, Tile, Transfer, Vector, WideTile, clean, fence,
-};
+use crate::{Bias, Descriptor, Dma, Hmx, Tile, Transfer, Vector, clean, fence};
 
 const DEPTH: usize = 3;
 
@@ -82,32 +81,22 @@ pub const BEHAVIOURS: &[Behaviour] = &[
         product(samples, vtcm, [small, |word| 1024.0 * small(word)])
     }),
     Behaviour::integer("integer HMX planes of a narrow product", |samples, vtcm| {
-        let planes = [0, 1, 2, 3].map(|set| Convert::Plane { set, keep: set < 3 });
-        integer::agrees::<NarrowTile>(samples, vtcm, integer::PLANES, &planes)
+        Part::NarrowPlanes.agrees(samples, vtcm)
     }),
     Behaviour::integer("integer HMX planes of a wide product", |samples, vtcm| {
-        let planes = [0, 1, 2, 3].map(|set| Convert::Plane {
-            set,
-            keep: set % 2 == 0,
-        });
-        integer::agrees::<WideTile>(samples, vtcm, integer::PLANES, &planes)
+        Part::WidePlanes.agrees(samples, vtcm)
     }),
     Behaviour::integer("integer HMX scaled bytes", |samples, vtcm| {
-        let converts = [0, 1].map(|set| Convert::Bytes { set, keep: false });
-        integer::agrees::<WideTile>(samples, vtcm, integer::BYTES, &converts)
+        Part::ScaledBytes.agrees(samples, vtcm)
     }),
     Behaviour::integer("integer HMX wrapped halfwords", |samples, vtcm| {
-        let converts = [true, false, true, false].map(|keep| Convert::WrappedHalfwords { keep });
-        integer::agrees::<WideTile>(samples, vtcm, integer::HALVES, &converts)
+        Part::WrappedHalfwords.agrees(samples, vtcm)
     }),
     Behaviour::integer("integer HMX scaled halfwords", |samples, vtcm| {
-        let converts = [Convert::WrappedHalfwords { keep: false }; 2];
-        integer::agrees::<WideTile>(samples, vtcm, integer::HALFWORDS, &converts)
+        Part::ScaledHalfwords.agrees(samples, vtcm)
     }),
     Behaviour::integer("HMX product after a narrow integer one", |samples, vtcm| {
-        let converts = [Convert::WrappedHalfwords { keep: false }];
-        integer::agrees::<NarrowTile>(samples, vtcm, integer::HALFWORDS, &converts)
-            && product(samples, vtcm, [small, small])
+        Part::ThenHalves.agrees(samples, vtcm)
     }),
 ];
 
@@ -115,8 +104,11 @@ pub const BEHAVIOURS: &[Behaviour] = &[
 ///
 /// The calling thread must hold the HMX lock, and `vtcm` must have [`Behaviour::VTCM_BYTES`].
 pub fn integer_known_answer(vtcm: &mut [u8]) -> bool {
-    let mut behaviours = BEHAVIOURS.iter().filter(|one| one.integer);
-    behaviours.all(|one| one.mismatches(vtcm, 1) == 0)
+    // Going through `BEHAVIOURS` would link them all, and any call through a pointer could then
+    // reach their large stack frames, as far as the audit can tell.
+    let (_, tiles, _) = bytemuck::pod_align_to_mut(&mut vtcm[..Behaviour::VTCM_BYTES]);
+    let mut parts = Part::ALL.into_iter();
+    parts.all(|part| part.agrees(&mut Samples::new(0, false), tiles))
 }
 
 impl Behaviour {
@@ -193,7 +185,7 @@ impl Behaviour {
 }
 
 /// Sums of these are exact in FP16.
-fn small(word: u32) -> f32 {
+pub(super) fn small(word: u32) -> f32 {
     (word % 9) as f32 - 4.0
 }
 
@@ -214,10 +206,15 @@ fn uniform(before: f32, scale: f32, after: f32) -> Bias {
     }
 }
 
-fn product(samples: &mut Samples, vtcm: &mut [Tile], values: [fn(u32) -> f32; 2]) -> bool {
+pub(super) fn product(
+    samples: &mut Samples,
+    vtcm: &mut [Tile],
+    values: [fn(u32) -> f32; 2],
+) -> bool {
     multiply(samples, vtcm, values, Bias::IDENTITY)
 }
 
+#[inline(never)]
 fn multiply(
     samples: &mut Samples,
     vtcm: &mut [Tile],

@@ -5,8 +5,6 @@
 //! fraction that survives. The window is multiplied, the output bias is added, and what is left
 //! after the floor saturates or wraps.
 
-use core::array::from_fn;
-
 use super::cpu::fastest;
 use super::lanes::at;
 use crate::{Bias, NarrowTile, Tile, Vector};
@@ -94,7 +92,7 @@ fn step_by_vnni(sums: &mut Sums, activation: &Tile, weight: &NarrowTile) {
         __m512i, _mm512_dpbusd_epi32, _mm512_set1_epi32, _mm512_shuffle_epi8,
     };
     use core::mem::transmute;
-    let transpose: [u8; 64] = from_fn(|at| (at % 4 * 4 + at / 4 % 4) as u8);
+    let transpose: [u8; 64] = core::array::from_fn(|at| (at % 4 * 4 + at / 4 % 4) as u8);
     // SAFETY: each `transmute` is between plain data of one size.
     unsafe {
         let weights: [[__m512i; 2]; 8] = transmute(*weight);
@@ -262,8 +260,8 @@ fn halfwords(sums: &Sums, scaling: &Scaling, out: &mut [Vector; 16]) {
 #[test]
 fn every_form_of_a_step_agrees() {
     let noise = |at: usize| ((at * at * 0x9E37 + at * 0x79B9) >> 7) as u8;
-    let activation = bytemuck::cast(from_fn::<u8, 2048, _>(noise));
-    let weight = bytemuck::cast(from_fn::<u8, 1024, _>(|at| noise(at + 999)));
+    let activation = bytemuck::cast(core::array::from_fn::<u8, 2048, _>(noise));
+    let weight = bytemuck::cast(core::array::from_fn::<u8, 1024, _>(|at| noise(at + 999)));
     let [mut best, mut other] = [[[i32::MAX; 32]; 64]; 2];
     accumulate(&mut best, &activation, &weight);
     step(&mut other, &activation, &weight);

@@ -89,7 +89,7 @@ impl Statistics {
         self.biases = [plane(dropped), plane(dropped + u8::BITS)];
         self.gain = twice(gain);
         self.reach = units_in(WINDOW, gain);
-        (self.peak, self.total) = (Vector::zero(), Vector::zero());
+        (self.peak, self.total) = (lanes::opaque_zero(), lanes::opaque_zero());
     }
 
     /// Replaces the planes of the scores against a chunk of so many `keys` by tiles of weights.

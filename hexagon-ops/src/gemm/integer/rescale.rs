@@ -236,7 +236,7 @@ macro_rules! loops {
             windows: &[Window],
             terms: &mut Octet<'_>,
         ) -> [Vector; 2] {
-            let (scales, mut peaks) = (Scales::new($bits, scales), [Vector::zero(); 2]);
+            let (scales, mut peaks) = (Scales::new($bits, scales), [lanes::opaque_zero(); 2]);
             let tiles = octet.tiles().zip(terms.tiles()).zip(windows);
             for ((part, terms), window) in hot!(256, tiles) {
                 let (sums, terms) = (signed($bits, &part, window), terms.get());
