@@ -96,7 +96,11 @@ pub fn check(versions: &[Arch]) -> anyhow::Result<()> {
                 .arg("--defsym=__hexagon_memcpy_likely_aligned_min32bytes_mult8bytes=0")
                 .args(inputs);
         })?;
-        audit::embedded(&Library::read(&skel, arch)?, "run_kernels", STACK_BYTES)?;
+        let library = Library::read(&skel, arch)?;
+        // The example keeps to FP16, so it does not reach the integer known answer.
+        for entry in ["run_kernels", "hvd_set_precision"] {
+            audit::embedded(&library, entry, STACK_BYTES)?;
+        }
     }
     Ok(())
 }
