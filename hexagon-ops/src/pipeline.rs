@@ -1,5 +1,6 @@
 //! What the streaming kernels share: the schedule of a software pipeline, and jobs over rows.
 
+use core::iter::repeat_n;
 use core::ops::Range;
 
 use hvx_hmx_sys::{Tile, Vector, hot};
@@ -22,6 +23,20 @@ pub(crate) fn stages<const N: usize>(
             let edge = |phase: usize| len.min(phase.saturating_sub(stage) * size);
             edge(phase)..edge(phase + 1)
         })
+    })
+}
+
+/// As [`stages`], for any `items`. A stage has the default before its first, and `after` after its last.
+pub(crate) fn stages_of<T: Clone + Default, const N: usize>(
+    items: impl Iterator<Item = T>,
+    after: T,
+) -> impl Iterator<Item = [T; N]> {
+    let empty: [T; N] = core::array::from_fn(|_| T::default());
+    let items = items.chain(repeat_n(after, N - 1));
+    items.scan(empty, |stages, item| {
+        stages.rotate_right(1);
+        stages[0] = item;
+        Some(stages.clone())
     })
 }
 

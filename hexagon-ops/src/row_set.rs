@@ -4,6 +4,8 @@ use core::iter;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use crate::pipeline::stages_of;
+
 /// Flags that jobs set, and that the lead reads after their phase.
 #[derive(Default)]
 pub(crate) struct Marks([AtomicU32; Self::LEN / 32]);
@@ -109,13 +111,7 @@ impl<'a> RowSet<'a> {
         self,
         size: usize,
     ) -> impl Iterator<Item = [Range<usize>; N]> {
-        let drain = iter::repeat_n(self.end..self.end, N - 1);
-        let pieces = self.pieces(self.first..self.end, size).chain(drain);
-        pieces.scan([const { 0..0 }; N], |stages, piece| {
-            stages.rotate_right(1);
-            stages[0] = piece;
-            Some(stages.clone())
-        })
+        stages_of(self.pieces(self.first..self.end, size), self.end..self.end)
     }
 }
 

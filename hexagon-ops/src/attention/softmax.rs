@@ -60,7 +60,7 @@ pub(super) struct Statistics {
 impl Statistics {
     /// In both halves of each word.
     fn peak(&self) -> Vector {
-        hvx::vh_vshuffe_vhvh(self.levels, self.levels)
+        lanes::twice(self.levels)
     }
 
     /// In both halves of each word.
@@ -220,7 +220,7 @@ impl<'a> Softmax<'a> {
         *rescale = Rescale {
             bias,
             earlier: single_power(decay),
-            latest: hvx::vh_vshuffe_vhvh(latest, latest),
+            latest: lanes::twice(latest),
         };
         let added = lanes::mul(sum, single_power(shortfall));
         statistics.total = lanes::mul_add(statistics.total, rescale.earlier, added);
@@ -267,10 +267,7 @@ fn softmax_maximum(scores: &[Tile]) -> Vector {
     }
     let max = hvx::vhf_vmax_vhfvhf;
     let top = max(max(tops[0], tops[1]), max(tops[2], tops[3]));
-    max(
-        hvx::vh_vshuffe_vhvh(top, top),
-        hvx::vh_vshuffo_vhvh(top, top),
-    )
+    max(lanes::twice(top), hvx::vh_vshuffo_vhvh(top, top))
 }
 
 /// Replaces each score by `2^(score - top + HEADROOM)`, and returns each query's FP32 sum.

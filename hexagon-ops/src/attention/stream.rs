@@ -19,7 +19,7 @@
 //! A phase runs all nine, and then each item moves on a stage. Its buffers follow it, because each
 //! ring of them rotates. A chunk's keys and values are fetched once for a pair of groups.
 
-use core::iter::{repeat_n, zip};
+use core::iter::zip;
 use core::slice::Chunks;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -36,7 +36,7 @@ use crate::Grid;
 use crate::jobs::{Jobs, jobs};
 use crate::lead::Lead;
 use crate::npu::Threads;
-use crate::pipeline::{grid, grid_mut};
+use crate::pipeline::{grid, grid_mut, stages_of};
 use crate::tiled::transpose;
 
 const STAGES: usize = 9;
@@ -87,10 +87,7 @@ impl<'a> KeyStream<'a> {
         mut buffers: Buffers<'_>,
         tiles: &mut [Tile],
     ) {
-        let mut stages: [Item; STAGES] = Default::default();
-        for item in items.chain(repeat_n(Item::default(), STAGES - 1)) {
-            stages.rotate_right(1);
-            stages[0] = item;
+        for stages in stages_of(items, Item::default()) {
             self.phase(&stages, &mut buffers, tiles);
         }
     }

@@ -133,7 +133,7 @@ pub(super) fn measure(
 pub(super) fn repeat_last_key(vectors: &mut [Vector], keys: usize) {
     let last = vectors[(keys - 1) / 2];
     let last = match keys % 2 {
-        1 => hvx::vh_vshuffe_vhvh(last, last),
+        1 => lanes::twice(last),
         _ => hvx::vh_vshuffo_vhvh(last, last),
     };
     vectors[keys / 2..].fill(last);

@@ -11,7 +11,7 @@
 //!                                         DMA  results out
 //! ```
 
-use core::iter::{repeat_n, zip};
+use core::iter::zip;
 use core::ops::Range;
 
 use hvx_hmx_sys::{Convert, Tile, WideTile};
@@ -25,6 +25,7 @@ use crate::attention::softmax::Rescale;
 use crate::attention::stream::KeyStream;
 use crate::jobs::{Jobs, jobs};
 use crate::lead::Lead;
+use crate::pipeline::stages_of;
 use crate::tiled::SIDE;
 
 const STAGES: usize = 7;
@@ -53,10 +54,7 @@ impl IntegerStream<'_> {
         mut buffers: Buffers<'_>,
         tiles: &mut [Tile],
     ) {
-        let mut stages: [Item; STAGES] = Default::default();
-        for item in items.chain(repeat_n(Item::default(), STAGES - 1)) {
-            stages.rotate_right(1);
-            stages[0] = item;
+        for stages in stages_of(items, Item::default()) {
             self.phase(&stages, &mut buffers, tiles);
         }
     }
