@@ -30,6 +30,16 @@ INLINE uint quad_start(uint quad, uint words) { return quad / 8 * words * WORD_S
 // With a signed index, apart from the base, compilers fold the offset into the load.
 #define WORDS(base, word) (base)[(int)(word) * WORD_STRIDE]
 
+// A parameter that is only read, a uint4 at a time. With USE_IMAGES it is an image over the same buffer, which
+// an Adreno reads through its texture cache. An image has no address, so offsets go into the index.
+#ifdef USE_IMAGES
+#define TEXELS __read_only image1d_buffer_t
+#define TEXEL(texels, index) read_imageui(texels, (int)(index))
+#else
+#define TEXELS __global const uint4 *restrict
+#define TEXEL(texels, index) (texels)[index]
+#endif
+
 // A 16-vector is a tile of 4 x 4, row-major.
 INLINE float16 in_each_row(float4 v) { return (float16)(v, v, v, v); }
 INLINE float16 in_each_column(float4 v) { return (float16)(v.xxxx, v.yyyy, v.zzzz, v.wwww); }

@@ -89,6 +89,10 @@ pub struct Dispatch {
     pub groups: usize,
     /// Arguments 1 and on.
     pub arguments: Vec<Argument>,
+    /// The indices into `arguments` of the buffers that may be read through images. In a program built with
+    /// `-DUSE_IMAGES`, each is an `image1d_buffer_t` of `CL_RGBA` and `CL_UNSIGNED_INT32` over its buffer.
+    /// Without that option they are buffers like the rest, and the results are the same.
+    pub images: Vec<usize>,
     /// The matrix products' useful operations, a multiply-add counted as two.
     pub operations: u64,
     /// Modelled DRAM bytes.
@@ -294,6 +298,7 @@ impl Builder {
             kernel,
             groups,
             arguments: Vec::with_capacity(40),
+            images: Vec::new(),
             operations: 0,
             traffic: Traffic::default(),
         };
@@ -402,6 +407,19 @@ impl Call<'_> {
         buffers[index].bytes = buffers[index].bytes.max(bytes);
         self.dispatch.arguments.push(Argument::Buffer(index));
         self
+    }
+
+    /// A buffer for a `TEXELS` parameter, which the dispatch must not write.
+    #[allow(dead_code, reason = "no variant reads images yet")]
+    pub fn texels(self, slot: Slot, bytes: usize) -> Self {
+        self.texels_if(true, slot, bytes)
+    }
+
+    /// [`texels`](Self::texels) in an image variant, and otherwise [`buffer`](Self::buffer).
+    pub fn texels_if(mut self, is_image: bool, slot: Slot, bytes: usize) -> Self {
+        let position = self.dispatch.arguments.len();
+        self.dispatch.images.extend(is_image.then_some(position));
+        self.buffer(slot, bytes)
     }
 
     /// A buffer that the kernel may not need. A null argument crashes Adreno's driver, so a small

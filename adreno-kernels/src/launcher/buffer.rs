@@ -1,6 +1,7 @@
 //! Device buffers.
 
-use std::{ffi::c_void, ops::Range, ptr, sync::Arc};
+use std::sync::{Arc, OnceLock};
+use std::{ffi::c_void, ops::Range, ptr};
 
 use bytemuck::Pod;
 use heterovdiff_layout::program::Binding;
@@ -14,6 +15,8 @@ use super::handle::Handle;
 /// An OpenCL buffer. Clones are handles to the same memory.
 #[derive(Clone, Debug)]
 pub struct Buffer {
+    /// An image over it, made when a kernel first wants one; `None` if the driver refused.
+    pub(super) image: Arc<OnceLock<Option<Handle>>>,
     handle: Arc<Handle>,
     pub(super) context: usize,
     /// The `cl_mem` that owns the memory, and the bytes of it that this one covers.
@@ -55,6 +58,7 @@ impl Buffer {
             context: info(cl::CL_MEM_CONTEXT)?.to_ptr() as usize,
             place: (owner, offset..offset + bytes),
             read_only: info(cl::CL_MEM_FLAGS)?.to_ulong() & cl::CL_MEM_READ_ONLY != 0,
+            image: Arc::default(),
             handle: Arc::new(handle),
         })
     }

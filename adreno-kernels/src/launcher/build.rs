@@ -5,10 +5,13 @@ use std::{collections::HashMap, ffi::CString, ptr};
 use opencl3::error_codes::CL_BUILD_PROGRAM_FAILURE;
 use opencl3::{kernel, program as cl};
 
-use super::Launcher;
 use super::error::{During, Error, Result};
 use super::handle::Handle;
+use super::{Buffer, Launcher};
 use crate::{Plan, Program};
+
+/// A program's name, and whether it reads images.
+pub(super) type Key = (String, bool);
 
 /// A program and those of its kernels that have been needed.
 pub(super) struct Built {
@@ -22,20 +25,31 @@ impl Launcher {
     /// # Errors
     /// [`Error::Build`], or the driver's.
     pub fn prepare(&mut self, plan: &Plan) -> Result<()> {
-        for program in plan.programs() {
-            if !self.programs.contains_key(&program.name) {
+        self.prepare_with(plan, None).map(drop)
+    }
+
+    /// Builds `plan` for `buffers`, if they are known. Returns the key of each of its programs.
+    pub(super) fn prepare_with(
+        &mut self,
+        plan: &Plan,
+        buffers: Option<&[Buffer]>,
+    ) -> Result<Vec<Key>> {
+        let names = plan.programs().iter().map(|program| program.name.clone());
+        let keys: Vec<Key> = names.zip(self.image_readers(plan, buffers)).collect();
+        for (program, key @ (_, images)) in plan.programs().iter().zip(&keys) {
+            if !self.programs.contains_key(key) {
                 let built = Built {
                     kernels: HashMap::new(),
-                    program: self.build(program)?,
+                    program: self.build(program, *images)?,
                 };
-                self.programs.insert(program.name.clone(), built);
+                self.programs.insert(key.clone(), built);
             }
         }
         for dispatch in plan.dispatches() {
             let program = &plan.programs()[dispatch.program];
             let built = self
                 .programs
-                .get_mut(&program.name)
+                .get_mut(&keys[dispatch.program])
                 .expect("it was built above");
             if built.kernels.contains_key(dispatch.kernel) {
                 continue;
@@ -58,10 +72,10 @@ impl Launcher {
             }
             built.kernels.insert(dispatch.kernel, handle);
         }
-        Ok(())
+        Ok(keys)
     }
 
-    fn build(&self, program: &Program) -> Result<Handle> {
+    fn build(&self, program: &Program, images: bool) -> Result<Handle> {
         if program.local_bytes > self.device.local_bytes {
             return Err(refusal(
                 program,
@@ -71,9 +85,10 @@ impl Launcher {
         // The Khronos dot products are declared only for a device's own version of the language.
         let modern = program.needs_opencl_3() && self.device.driver.starts_with("OpenCL 3");
         let options = c_string(&format!(
-            "{}{}",
+            "{}{}{}",
             program.options,
-            if modern { " -cl-std=CL3.0" } else { "" }
+            if modern { " -cl-std=CL3.0" } else { "" },
+            if images { " -DUSE_IMAGES" } else { "" }
         ));
         let (context, devices, key) = (
             self.context.raw(),

@@ -34,6 +34,8 @@ pub struct Device {
     pub buffer_bytes: usize,
     /// Whether it works in the host's memory.
     pub unified_memory: bool,
+    /// The most texels of an image over a buffer; 0 if it has no images.
+    pub(super) image_texels: usize,
     extensions: String,
     /// A `cl_device_id`, which is valid on every thread for the life of the process.
     id: usize,
@@ -114,6 +116,11 @@ impl Device {
             buffer_bytes: size(cl::CL_DEVICE_MAX_MEM_ALLOC_SIZE)?,
             unified_memory: info(cl::CL_DEVICE_HOST_UNIFIED_MEMORY)
                 .is_ok_and(|value| value.to_uint() != 0),
+            image_texels: info(cl::CL_DEVICE_IMAGE_SUPPORT)
+                .is_ok_and(|value| value.to_uint() != 0)
+                .then(|| info(cl::CL_DEVICE_IMAGE_MAX_BUFFER_SIZE).ok())
+                .flatten()
+                .map_or(0, |texels| texels.to_size()),
             extensions: text(cl::CL_DEVICE_EXTENSIONS)?,
             id: id.expose_provenance(),
         })

@@ -23,6 +23,7 @@ mod check;
 mod device;
 mod error;
 mod handle;
+mod image;
 mod import;
 mod pace;
 mod program;
@@ -55,7 +56,7 @@ const CL_PRIORITY_HINT_LOW_QCOM: isize = 0x40CC;
 /// A queue, the programs built for it, a pool of scratch and the measured pace of its dispatches.
 pub struct Launcher {
     device: Device,
-    programs: HashMap<String, build::Built>,
+    programs: HashMap<build::Key, build::Built>,
     paces: HashMap<run::Kind, pace::Pace>,
     scratch: Vec<Buffer>,
     cache: cache::Cache,

@@ -7,6 +7,7 @@ use std::{fmt, mem, ptr};
 
 use opencl3::{command_queue as queue, event, kernel, types::CL_NON_BLOCKING};
 
+use super::build::Key;
 use super::error::{During, Error, Result, ensure};
 use super::handle::Handle;
 use super::pace::{Pace, TARGET};
@@ -60,6 +61,7 @@ struct Slice {
 struct Run<'a> {
     launcher: &'a mut Launcher,
     plan: &'a Plan,
+    programs: Vec<Key>,
     buffers: Vec<Buffer>,
     pending: VecDeque<Slice>,
     timing: Timing,
@@ -106,7 +108,7 @@ impl Launcher {
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Ending> {
         self.check_not_frozen()?;
-        self.prepare(plan)?;
+        let programs = self.prepare_with(plan, Some(&buffers))?;
         let timing = Timing {
             dispatches: vec![Duration::ZERO; plan.dispatches().len()],
             ..Timing::default()
@@ -114,6 +116,7 @@ impl Launcher {
         let run = Run {
             launcher: self,
             plan,
+            programs,
             buffers,
             pending: VecDeque::new(),
             timing,
@@ -320,12 +323,17 @@ impl Run<'_> {
 
     fn enqueue(&self, dispatch: &Dispatch, first: usize, groups: usize) -> Result<Handle> {
         let program = &self.plan.programs()[dispatch.program];
-        let raw = self.launcher.programs[&program.name].kernels[dispatch.kernel].raw();
+        let key @ (_, reads_images) = &self.programs[dispatch.program];
+        let raw = self.launcher.programs[key].kernels[dispatch.kernel].raw();
         let first = Argument::Word(first as u32);
         for (argument, index) in [&first].into_iter().chain(&dispatch.arguments).zip(0..) {
             let bytes: &[u8] = match *argument {
                 Argument::Buffer(buffer) => {
-                    &self.buffers[buffer].raw().expose_provenance().to_ne_bytes()
+                    let buffer = &self.buffers[buffer];
+                    let is_image = *reads_images && dispatch.images.contains(&(index as usize - 1));
+                    let image = is_image.then(|| self.launcher.image(buffer)).flatten();
+                    let memory = image.map_or(buffer.raw(), Handle::raw);
+                    &memory.expose_provenance().to_ne_bytes()
                 }
                 Argument::Word(word) => &word.to_ne_bytes(),
                 Argument::Float(value) => &value.to_ne_bytes(),
