@@ -132,6 +132,10 @@ INLINE float4 gelu_tanh(float4 x) {
 // INT8 values.
 INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return as_float4(row_scales[2 * quad]); }
 
+// After them, from `first` on, a GEMM's input lists its outliers. A quad has a uint4 of its rows' counts, and
+// room for `most` entries of two uint4: a column for each row, and what the panel lacks of that value, in FP32.
+INLINE uint outlier_list(uint first, uint most, uint quad) { return first + quad * (1 + 2 * most); }
+
 
 #pragma OPENCL EXTENSION cl_khr_integer_dot_product : enable
 #define DOT_SIGNED dot_acc_sat_4x8packed_ss_int
@@ -297,8 +301,8 @@ INLINE void multiply(__private int16 *acc, __local uint4 *staging, __global cons
 #endif
 
 
-// output = epilogue(row scale * (panels . tiles) * column scale + bias + adapter), from a tile's accumulators.
-// Offsets into matrices and vectors count 16 bytes; those into tensors count quads.
+// output = epilogue((row scale * panels + outliers) . tiles * column scale + bias + adapter), from a tile's
+// accumulators. Offsets into matrices and vectors count 16 bytes; those into tensors count quads.
 
 #define STORE 0
 #define GELU 1
@@ -307,16 +311,44 @@ INLINE void multiply(__private int16 *acc, __local uint4 *staging, __global cons
 
 #define GEMM_PARAMETERS                                                                                                    \
     uint rows, uint columns, uint words, __global const uint4 *restrict panels, __global const uint4 *restrict row_scales, \
-        uint first_row, __global const uint4 *restrict weights, uint tiles_at, uint scales_at,                             \
-        __global const float4 *restrict biases, uint bias_at, __global const uint4 *restrict low_panels,                   \
-        __global const uint4 *restrict low_scales, __global const uint4 *restrict up, uint rank_words,                     \
-        uint up_tiles_at, uint up_scales_at, __global const float4 *restrict gates, uint gate_at,                          \
-        uint epilogue, __global const void *residual, uint residual_element, uint residual_at, uint residual_stride,       \
-        __global void *output, uint element, uint output_at, uint stride
-#define GEMM_ARGUMENTS                                                                                              \
-    rows, columns, words, panels, row_scales, first_row, weights, tiles_at, scales_at, biases, bias_at, low_panels, \
-        low_scales, up, rank_words, up_tiles_at, up_scales_at, gates, gate_at, epilogue, residual,                  \
-        residual_element, residual_at, residual_stride, output, element, output_at, stride
+        uint outliers_at, uint most_outliers, uint first_row, __global const uint4 *restrict weights, uint tiles_at,       \
+        uint scales_at, __global const float4 *restrict biases, uint bias_at, __global const uint4 *restrict low_panels,   \
+        __global const uint4 *restrict low_scales, uint low_outliers_at, uint most_low_outliers,                           \
+        __global const uint4 *restrict up, uint rank_words, uint up_tiles_at, uint up_scales_at,                           \
+        __global const float4 *restrict gates, uint gate_at, uint epilogue, __global const void *residual,                 \
+        uint residual_element, uint residual_at, uint residual_stride, __global void *output, uint element,                \
+        uint output_at, uint stride
+#define GEMM_ARGUMENTS                                                                                             \
+    rows, columns, words, panels, row_scales, outliers_at, most_outliers, first_row, weights, tiles_at, scales_at, \
+        biases, bias_at, low_panels, low_scales, low_outliers_at, most_low_outliers, up, rank_words, up_tiles_at,  \
+        up_scales_at, gates, gate_at, epilogue, residual, residual_element, residual_at, residual_stride, output,  \
+        element, output_at, stride
+
+// The INT8 weights that input `column` meets in a quad of columns.
+INLINE float4 weights_of(__global const uint4 *restrict quad, uint column) {
+    const uint4 word = WORDS(quad, column / 4);
+    const uint up = 24 - column % 4 * 8;
+    return convert_float4((int4)(as_int(word.x << up) >> 24, as_int(word.y << up) >> 24, as_int(word.z << up) >> 24,
+                                 as_int(word.w << up) >> 24));
+}
+
+// Row quad y times a quad of INT8 columns, from the accumulators of what the panels hold. Each outlier then
+// fetches its own weights, so a row pays only for those that it has.
+INLINE float16 scaled_sums(int16 acc, __global const uint4 *restrict row_scales, uint outliers_at, uint most_outliers,
+                           uint y, __global const uint4 *restrict quad) {
+    float16 v = convert_float16(acc) * in_each_column(load_scales(row_scales, y));
+    __global const uint4 *list = row_scales + outlier_list(outliers_at, most_outliers, y);
+    const uint4 counts = most_outliers > 0 ? *list : (uint4)0;
+    const uint longest = max(max(counts.x, counts.y), max(counts.z, counts.w));
+#pragma unroll 1
+    for (uint i = 0; i < longest; ++i) {
+        const uint4 at = select((uint4)0, list[1 + 2 * i], i < counts);
+        const float4 cut_off = select((float4)0, as_float4(list[2 + 2 * i]), i < counts);
+        const float16 met = (float16)(weights_of(quad, at.x), weights_of(quad, at.y), weights_of(quad, at.z), weights_of(quad, at.w));
+        v = mad(in_each_column(cut_off), met, v);
+    }
+    return v;
+}
 
 // One tile of (x down) up. The rank is shallow, so its words come straight from the cache.
 INLINE int16 multiply_adapter(int16 acc, __global const uint4 *restrict low, __global const uint4 *restrict up,
@@ -347,12 +379,12 @@ INLINE uint finish_tile(volatile __global uint *status, uint stage, int16 tile, 
     }
 
     const float4 bias = bias_at == NONE ? (float4)0 : biases[bias_at + x];
-    float16 v = mad(convert_float16(tile) * in_each_column(load_scales(row_scales, y)),
+    float16 v = mad(scaled_sums(tile, row_scales, outliers_at, most_outliers, y, weights + tiles_at + quad_start(x, words)),
                     in_each_row(as_float4(weights[scales_at + x])), in_each_row(bias));
     if (rank_words > 0) {
-        const int16 low = multiply_adapter(initial_acc(low_scales, y), low_panels + quad_start(y, rank_words),
-                                       up + up_tiles_at + quad_start(x, rank_words), rank_words);
-        v = mad(convert_float16(low) * in_each_column(load_scales(low_scales, y)),
+        __global const uint4 *quad = up + up_tiles_at + quad_start(x, rank_words);
+        const int16 low = multiply_adapter(initial_acc(low_scales, y), low_panels + quad_start(y, rank_words), quad, rank_words);
+        v = mad(scaled_sums(low, low_scales, low_outliers_at, most_low_outliers, y, quad),
                 in_each_row(as_float4(up[up_scales_at + x])), v);
     }
     if (epilogue == GELU) {

@@ -132,6 +132,10 @@ INLINE float4 gelu_tanh(float4 x) {
 // INT8 values.
 INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return as_float4(row_scales[2 * quad]); }
 
+// After them, from `first` on, a GEMM's input lists its outliers. A quad has a uint4 of its rows' counts, and
+// room for `most` entries of two uint4: a column for each row, and what the panel lacks of that value, in FP32.
+INLINE uint outlier_list(uint first, uint most, uint quad) { return first + quad * (1 + 2 * most); }
+
 #define SURVEY_ROWS 128
 
 // Kernels that pass over whole rows or columns: norms, rotation, statistics and quantisation.
@@ -143,6 +147,7 @@ INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return 
 #define PART (LANE / 8)
 // A lane takes a run of four words at a time, so that their loads are in flight together.
 #define EACH_RUN(word, words) _Pragma("unroll 2") for (uint word = 4 * PART; word < (words); word += 32)
+#define EACH_RARE_RUN(word, words) _Pragma("unroll 1") for (uint word = 4 * PART; word < (words); word += 32)
 
 INLINE float16 load_floats(__global const float4 *at) { return (float16)(at[0], at[1], at[2], at[3]); }
 
@@ -184,89 +189,6 @@ INLINE uint low_byte_word(float a, float b, float c, float d) {
 INLINE uint4 low_bytes(float4 a, float4 b, float4 c, float4 d) {
     return (uint4)(low_byte_word(a.x, b.x, c.x, d.x), low_byte_word(a.y, b.y, c.y, d.y),
                    low_byte_word(a.z, b.z, c.z, d.z), low_byte_word(a.w, b.w, c.w, d.w));
-}
-
-#define PLAIN 0
-#define CENTRE 1
-#define RMS_NORM 2
-#define LAYER_NORM 3
-
-// A norm's factor is `base` plus its gain. Either vector may be missing.
-#define VECTOR_PARAMETERS \
-    __global const float4 *restrict gains, uint gain_at, __global const float4 *restrict biases, uint bias_at, float base
-#define VECTOR_ARGUMENTS gains, gain_at, biases, bias_at, base
-
-typedef struct {
-    uint kind;
-    float mean, spread;
-} Transform;
-
-INLINE float16 transformed(float16 v, uint word, Transform t, VECTOR_PARAMETERS) {
-    if (t.kind == PLAIN) return v;
-    float16 gain = 0, bias = 0;
-    if (bias_at != NONE) bias = load_floats(biases + bias_at + word);
-    if (t.kind == CENTRE) return v - bias;
-    if (gain_at != NONE) gain = load_floats(gains + gain_at + word);
-    return mad((v - t.mean) * t.spread, base + gain, bias);
-}
-
-// Transforms each row and stores it as INT8 panels with one scale: its peak over 127, or
-// `calibrated[scale_at]`. The peak must fit the element type `range`. A row is `segments` heads,
-// each of which becomes a matrix of `padded_rows` rows. Padding is zero.
-KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uint words,
-                       __global const void *restrict source, uint element, uint source_at, uint stride,
-                       uint kind, VECTOR_PARAMETERS, float eps, __global const float *restrict calibrated,
-                       uint scale_at, uint range, __global uint *restrict panels, __global uint *restrict row_scales) {
-    __local float shared[4][LANES];
-    const uint segment = GROUP % segments, row = GROUP / segments * 8 + ROW;
-    const uint at = source_at + min(row, rows - 1) * stride + segment * words;
-    if (kind == CENTRE) bias_at += segment * words;
-    Transform t = {kind, 0.0f, 0.0f};
-
-    // A pass that this kind of transform does not need runs over no words, so no barrier is in a branch.
-    const uint centred_words = kind == LAYER_NORM ? words : 0, normed_words = kind >= RMS_NORM ? words : 0;
-    float4 sum = 0, squares = 0;
-    EACH_RUN(word, centred_words) sum += folded(load_run(source, element, at + word));
-    t.mean = row_sum(shared[0], sum) / (4 * words);
-    EACH_RUN(word, normed_words) {
-        const float16 v = load_run(source, element, at + word) - t.mean;
-        squares += folded(v * v);
-    }
-    const float square_sum = row_sum(shared[1], squares);
-    t.spread = rsqrt(square_sum / (4 * words) + eps);
-
-    const uint measured_words = scale_at == NONE ? words : 0;
-    float4 peak = 0;
-    EACH_RUN(word, measured_words)
-        peak = fmax(peak, folded_peak(fabs(transformed(load_run(source, element, at + word), word, t, VECTOR_ARGUMENTS))));
-    const float8 peaks = exchange(shared[2], peak_of(peak));
-    const float row_peak = peak_of(fmax(peaks.lo, peaks.hi));
-    const float scale = scale_at == NONE ? row_peak / 127.0f : calibrated[scale_at];
-    const float inverse = row < rows ? inverse_scale(scale) : 0.0f;
-
-    const uint stored = segment * padded_rows + row;
-    panels += stored / 32 * words * 32 + stored % 32;
-    // A row has at most 2^16 values, so floats hold their sum exactly. Zero times a value that is not
-    // finite is a NaN, which stays.
-    float4 quantised_sum = 0, poison = square_sum * 0.0f;
-    EACH_RUN(word, words) {
-        const float16 v = transformed(load_run(source, element, at + word), word, t, VECTOR_ARGUMENTS);
-        const float16 rounded = rounded_in_low_byte(v * inverse);
-        poison += folded(v * 0.0f);
-        quantised_sum += folded(rounded - ROUNDING);
-        const uint4 packed = low_bytes(rounded.s048c, rounded.s159d, rounded.s26ae, rounded.s37bf);
-        __global uint *target = panels + word * 32;
-        target[0] = packed.x;
-        target[32] = packed.y;
-        target[64] = packed.z;
-        target[96] = packed.w;
-    }
-    const int total = convert_int(row_sum(shared[3], quantised_sum));
-    if (PART == 0) {
-        row_scales[stored / 4 * 8 + stored % 4] = as_uint(scale);
-        row_scales[stored / 4 * 8 + stored % 4 + 4] = as_uint(total);
-    }
-    report(status, stage, magnitude(poison + row_peak), range);
 }
 
 // RMS norm with a gain over whole rows; then, if `head_words` is not 0, RoPE on adjacent pairs, from a
@@ -356,5 +278,190 @@ KERNEL(LANES) transpose_values(DISPATCH, uint keys, uint words, uint quads, __gl
     for (uint key = 0; key < 4; ++key) rows[key] = load_quad(source, element, source_at + min(4 * word + key, keys - 1) * stride + quad);
     const float16 tile = rounded_in_low_byte(((float16)(rows[0], rows[1], rows[2], rows[3]) - in_each_row(middle)) * in_each_row(inverse));
     panels[quad_start(quad, words) + word * WORD_STRIDE] = low_bytes(tile.lo.lo, tile.lo.hi, tile.hi.lo, tile.hi.hi);
+}
+
+
+// Finds a row's outliers, for `quantise`.
+//
+// One large value would make a row's scale too coarse for all its others. So a row may list up to `most`
+// values that lie beyond its INT8 range. They saturate in the panel, the list holds what that cut off, and
+// the GEMM adds it in FP32. The range is then set by the largest value that cannot be listed:
+//
+//   if the peak stands out from the peaks of the row's runs:
+//       count the magnitudes in bins of half an octave, from the peak down
+//       range = HEADROOM * the top of the bin in which the count passes `most`
+//
+// Each lane lists its own outliers, after those of the lanes before it, so the order is always the same.
+
+// 32 octaves. As an integer, a float falls by 2^23 in each.
+#define BINS 64
+#define BIN_SHIFT 22
+// With this, the tail of ordinary values stays in range and the list short.
+#define HEADROOM 1.5f
+
+// The peak of a Gaussian row, or of its GELU, is 2 to 3 times that of its mean run. Four peaks are left out of
+// the mean, since in a narrow row the outliers themselves would lift it.
+INLINE bool stands_out(float peak, float sum_of_peaks, uint runs) { return 3.0f * (sum_of_peaks - 4.0f * peak) < runs * peak; }
+
+// `bins` are one row's, which lie 8 apart.
+INLINE void count_value(volatile __local uint *bins, float peak, float v) {
+    atomic_inc(bins + 8 * min(sub_sat(as_uint(peak), as_uint(fabs(v))) >> BIN_SHIFT, BINS - 1u));
+}
+
+INLINE void count_run(volatile __local uint *bins, float peak, float16 v) {
+    const float4 quads[4] = {v.lo.lo, v.lo.hi, v.hi.lo, v.hi.hi};
+    EACH(i, 4) {
+        count_value(bins, peak, quads[i].x);
+        count_value(bins, peak, quads[i].y);
+        count_value(bins, peak, quads[i].z);
+        count_value(bins, peak, quads[i].w);
+    }
+}
+
+// At most `most` of the counted values are beyond it.
+INLINE float range_of(volatile __local uint *bins, float peak, uint most) {
+    uint bin = 0;
+    for (uint count = bins[0]; count <= most && bin < BINS - 1; count += bins[8 * bin]) ++bin;
+    return fmin(peak, HEADROOM * as_float(sub_sat(as_uint(peak), bin << BIN_SHIFT)));
+}
+
+INLINE float4 count_beyond(float range, float16 v) { return folded(select((float16)0, (float16)1, fabs(v) > range)); }
+
+// `entry` moves along one row's list: see `outlier_list`.
+INLINE __global uint *list_value(__global uint *entry, float range, uint column, float v, float cut_off) {
+    if (!(fabs(v) > range)) return entry;
+    entry[0] = column;
+    entry[4] = as_uint(cut_off);
+    return entry + 8;
+}
+
+INLINE __global uint *list_run(__global uint *entry, float range, uint column, float16 v, float16 cut_off) {
+    const float4 quads[4] = {v.lo.lo, v.lo.hi, v.hi.lo, v.hi.hi};
+    const float4 cuts[4] = {cut_off.lo.lo, cut_off.lo.hi, cut_off.hi.lo, cut_off.hi.hi};
+    EACH(i, 4) {
+        entry = list_value(entry, range, column + 4 * i, quads[i].x, cuts[i].x);
+        entry = list_value(entry, range, column + 4 * i + 1, quads[i].y, cuts[i].y);
+        entry = list_value(entry, range, column + 4 * i + 2, quads[i].z, cuts[i].z);
+        entry = list_value(entry, range, column + 4 * i + 3, quads[i].w, cuts[i].w);
+    }
+    return entry;
+}
+
+
+// Rounds rows to INT8, after the norm that is fused with that.
+
+#define PLAIN 0
+#define CENTRE 1
+#define RMS_NORM 2
+#define LAYER_NORM 3
+
+// A norm's factor is `base` plus its gain. Either vector may be missing.
+#define VECTOR_PARAMETERS \
+    __global const float4 *restrict gains, uint gain_at, __global const float4 *restrict biases, uint bias_at, float base
+#define VECTOR_ARGUMENTS gains, gain_at, biases, bias_at, base
+
+typedef struct {
+    uint kind;
+    float mean, spread;
+} Transform;
+
+INLINE float16 transformed(float16 v, uint word, Transform t, VECTOR_PARAMETERS) {
+    if (t.kind == PLAIN) return v;
+    float16 gain = 0, bias = 0;
+    if (bias_at != NONE) bias = load_floats(biases + bias_at + word);
+    if (t.kind == CENTRE) return v - bias;
+    if (gain_at != NONE) gain = load_floats(gains + gain_at + word);
+    return mad((v - t.mean) * t.spread, base + gain, bias);
+}
+
+#define RUN_AT(word) transformed(load_run(source, element, at + word), word, t, VECTOR_ARGUMENTS)
+
+// A calibrated scale that is this many times a row's own was set by outliers, and gives way.
+#define TOO_COARSE 8.0f
+
+// Transforms each row and stores it as INT8 panels with one scale: its range over 127, or
+// `calibrated[scale_at]`. The range is the peak, unless the row lists outliers, for which it has room if
+// `most_outliers` is not 0. The peak must fit the element type `peak_element`. A row is `segments` heads,
+// each of which becomes a matrix of `padded_rows` rows. Padding is zero.
+KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uint words,
+                       __global const void *restrict source, uint element, uint source_at, uint stride,
+                       uint kind, VECTOR_PARAMETERS, float eps, __global const float *restrict calibrated,
+                       uint scale_at, uint peak_element, __global uint *restrict panels,
+                       __global uint *restrict row_scales, uint outliers_at, uint most_outliers) {
+    __local float shared[6][LANES];
+    __local uint bins[8 * BINS];
+    if (most_outliers > 0) EACH(i, 8 * BINS / LANES) bins[i * LANES + LANE] = 0;
+    const uint segment = GROUP % segments, row = GROUP / segments * 8 + ROW;
+    const uint at = source_at + min(row, rows - 1) * stride + segment * words;
+    if (kind == CENTRE) bias_at += segment * words;
+    Transform t = {kind, 0.0f, 0.0f};
+
+    // A pass that this kind of transform does not need runs over no words, so no barrier is in a branch.
+    const uint centred_words = kind == LAYER_NORM ? words : 0, normed_words = kind >= RMS_NORM ? words : 0;
+    float4 sum = 0, squares = 0;
+    EACH_RUN(word, centred_words) sum += folded(load_run(source, element, at + word));
+    t.mean = row_sum(shared[0], sum) / (4 * words);
+    EACH_RUN(word, normed_words) {
+        const float16 v = load_run(source, element, at + word) - t.mean;
+        squares += folded(v * v);
+    }
+    const float square_sum = row_sum(shared[1], squares);
+    t.spread = rsqrt(square_sum / (4 * words) + eps);
+
+    float peak = 0, sum_of_peaks = 0;
+    EACH_RUN(word, words) {
+        const float run_peak = peak_of(folded_peak(fabs(RUN_AT(word))));
+        peak = fmax(peak, run_peak);
+        sum_of_peaks += run_peak;
+    }
+    const float8 peaks = exchange(shared[2], peak), sums = exchange(shared[3], sum_of_peaks);
+    const float row_peak = peak_of(fmax(peaks.lo, peaks.hi));
+
+    const bool is_counted = most_outliers > 0 && row < rows && stands_out(row_peak, sum_of(sums.lo + sums.hi), words / 4);
+    if (is_counted) EACH_RARE_RUN(word, words) count_run(bins + ROW, row_peak, RUN_AT(word));
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const float range = is_counted ? range_of(bins + ROW, row_peak, most_outliers) : row_peak;
+    const bool has_outliers = range < row_peak;
+    float scale = range / 127.0f;
+    if (scale_at != NONE && calibrated[scale_at] <= TOO_COARSE * scale) scale = calibrated[scale_at];
+    const float inverse = row < rows ? inverse_scale(scale) : 0.0f;
+
+    const uint stored = segment * padded_rows + row;
+    panels += stored / 32 * words * 32 + stored % 32;
+    // A row has at most 2^16 values, so floats hold their sum exactly. Zero times a value that is not
+    // finite is a NaN, which stays.
+    float4 quantised_sum = 0, outliers = 0, poison = square_sum * 0.0f;
+    EACH_RUN(word, words) {
+        const float16 v = RUN_AT(word);
+        const float16 rounded = rounded_in_low_byte(v * inverse);
+        poison += folded(v * 0.0f);
+        quantised_sum += folded(rounded - ROUNDING);
+        if (has_outliers) outliers += count_beyond(range, v);
+        const uint4 packed = low_bytes(rounded.s048c, rounded.s159d, rounded.s26ae, rounded.s37bf);
+        __global uint *target = panels + word * 32;
+        target[0] = packed.x;
+        target[32] = packed.y;
+        target[64] = packed.z;
+        target[96] = packed.w;
+    }
+    const int total = convert_int(row_sum(shared[4], quantised_sum));
+    if (PART == 0) {
+        row_scales[stored / 4 * 8 + stored % 4] = as_uint(scale);
+        row_scales[stored / 4 * 8 + stored % 4 + 4] = as_uint(total);
+    }
+    report(status, stage, magnitude(poison + row_peak), peak_element);
+
+    const float8 counts = exchange(shared[5], sum_of(outliers));
+    if (most_outliers == 0) return;
+    __global uint *list = row_scales + 4 * outlier_list(outliers_at, most_outliers, stored / 4) + stored % 4;
+    if (PART == 0) *list = convert_uint(sum_of(counts.lo + counts.hi));
+    if (sum_of(outliers) == 0) return;
+    const float8 earlier = select((float8)0, counts, (uint8)(0, 1, 2, 3, 4, 5, 6, 7) < PART);
+    list += 4 + 8 * convert_uint(sum_of(earlier.lo + earlier.hi));
+    EACH_RARE_RUN(word, words) {
+        const float16 v = RUN_AT(word);
+        if (peak_of(folded_peak(fabs(v))) > range)
+            list = list_run(list, range, 4 * word, v, v - (rounded_in_low_byte(v * inverse) - ROUNDING) * scale);
+    }
 }
 

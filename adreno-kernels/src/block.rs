@@ -15,10 +15,11 @@ const BUFFERS: [&str; 5] = ["weights", "hidden", "modulation", "rope", "context"
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Scales {
-    /// Each token's peak over 127. It needs no calibration.
+    /// Each token's own, as in [`Gemm`](crate::Gemm). It needs no calibration.
     #[default]
     PerToken,
-    /// The block's calibrated [`BlockVector::StaticScales`]. Larger values saturate.
+    /// The block's calibrated [`BlockVector::StaticScales`]. Larger values saturate, unless they are a
+    /// token's outliers. A token for which the scale is over 8 times too coarse takes its own.
     Static,
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use heterovdiff_layout::{MatrixLayout, tile};
 
 use crate::plan::{Builder, Call, Slot, require};
-use crate::rows::{PanelSlots, Panels};
+use crate::rows::{BRIEF_PANELS, BRIEF_VALUES, PanelSlots, Panels};
 use crate::source::Source;
 use crate::tensor::View;
 use crate::traffic::WAVE;
@@ -13,8 +13,6 @@ use crate::{Element, GemmVariant, Kernels, Plan, PlanError, Program, Tensor, Tra
 
 pub(crate) const WEIGHTS: Slot = Slot::input("weights");
 const ACTIVATIONS: PanelSlots = PanelSlots::new("panels", "scales");
-const LOW: Slot = Slot::scratch("adapter product");
-const LOW_PANELS: PanelSlots = PanelSlots::new("adapter panels", "adapter scales");
 /// The longest sum. With a 128 added to one operand it still fits an `i32`.
 const MAX_INPUTS: usize = 1 << 15;
 /// The most rows for which `gemm_thin.cl` takes the place of a tile that would be mostly padding.
@@ -32,7 +30,7 @@ pub enum Epilogue {
     /// Adds it to the output.
     Add,
     /// Stores the exact `i32` accumulators instead, in the place of an FP32 output's values.
-    /// Scales, bias and adapter are left out.
+    /// Scales, bias and adapter are left out. Each row's scale is its peak over 127, whatever its outliers.
     Sums,
 }
 
@@ -45,7 +43,9 @@ pub enum Epilogue {
 /// | `output` | `[rows][columns.len()]`, as [`output`](Self::output) says |
 ///
 /// Each row of the input is rounded to INT8, with its peak over 127 as the scale: about 0.8% of
-/// relative L2 on Gaussian data. Accumulation is exact. Scratch is about a byte for each input value.
+/// relative L2 on Gaussian data. Accumulation is exact. If a few values of a row stand far out, the
+/// others set the scale, and those outliers are multiplied in FP32. A row can have one for every 32
+/// inputs, but at least 8 and at most 96. Scratch is about 1.25 bytes for each input value.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Gemm {
@@ -101,7 +101,10 @@ impl Gemm {
             .view(Slot::output("output"), self.rows, self.columns.len())
             .checked(4)?;
         let mut builder = Builder::new(kernels, "quantise");
-        let panels = ACTIVATIONS.sized(1, self.rows, tile::SIDE, input.width);
+        let mut panels = ACTIVATIONS.sized(1, self.rows, tile::SIDE, input.width);
+        if self.epilogue != Epilogue::Sums {
+            panels = panels.with_outliers();
+        }
         builder.quantise(input, panels);
         builder.stage = "gemm";
         let first = self.columns.start;
@@ -314,14 +317,12 @@ impl Builder {
 
         self.call_in(source, "gemm", groups)
             .words([output.rows, output.width, matrix.inputs / 4])
-            .optional(Some(input.values()))
-            .optional(Some(input.scales()))
+            .panels(Some(input))
             .words([product.segment * input.padded_rows])
             .buffer(matrix.slot, matrix.end)
             .words([matrix.tiles / 16, matrix.scales / 16])
             .vector(bias)
-            .optional(low.map(|low| low.values()))
-            .optional(low.map(|low| low.scales()))
+            .panels(low)
             .optional(up.map(|up| (up.slot, up.end)))
             .words(up.map_or([0, Call::NONE, Call::NONE], |up| {
                 [rank / 4, up.tiles / 16, up.scales / 16]
@@ -338,9 +339,11 @@ impl Builder {
 
     /// `input · down`, quantised by row. It passes through FP32, since it may be far from 1.
     fn adapter_input(&mut self, input: Panels, down: Operand, rows: usize, rank: usize) -> Panels {
-        let low = View::dense(LOW, Element::F32, rows, rank);
+        let low = View::dense(BRIEF_VALUES, Element::F32, rows, rank);
         self.gemm(&Product::new(input, down, low));
-        let panels = LOW_PANELS.sized(1, rows, tile::SIDE, rank);
+        let panels = BRIEF_PANELS
+            .sized(1, rows, tile::SIDE, rank)
+            .with_outliers();
         self.quantise(low, panels);
         panels
     }

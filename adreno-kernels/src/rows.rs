@@ -1,4 +1,4 @@
-//! Plans the kernels of `cl/rows.cl`.
+//! Plans the kernels of `cl/rows.cl` and `cl/quantise.cl`.
 
 use crate::plan::{Builder, Call, Slot};
 use crate::source::Source;
@@ -11,9 +11,16 @@ const SURVEY_ROWS: usize = 128;
 const RUNS: Slot = Slot::scratch("column runs");
 
 pub(crate) fn program() -> Program {
-    Program::new("rows", LANES, 4 * LANES * size_of::<f32>())
-        .define("SURVEY_ROWS", SURVEY_ROWS)
-        .fragment(include_str!("cl/rows.cl"))
+    // Six exchanges among the lanes, and each row's bins.
+    Program::new(
+        "rows",
+        LANES,
+        (6 * LANES + GROUP_ROWS * 64) * size_of::<f32>(),
+    )
+    .define("SURVEY_ROWS", SURVEY_ROWS)
+    .fragment(include_str!("cl/rows.cl"))
+    .fragment(include_str!("cl/outliers.cl"))
+    .fragment(include_str!("cl/quantise.cl"))
 }
 
 impl Call<'_> {
@@ -26,6 +33,13 @@ impl Call<'_> {
     /// The same, in quads.
     pub fn vector(self, vector: Option<View>) -> Self {
         self.placed(vector, 4)
+    }
+
+    /// The panels' two buffers, where their lists of outliers start, and how long those can be.
+    pub fn panels(self, panels: Option<Panels>) -> Self {
+        self.optional(panels.map(|it| it.values()))
+            .optional(panels.map(|it| it.scales()))
+            .words(panels.map_or([0, 0], |it| [it.scale_bytes() / 16, it.most_outliers]))
     }
 }
 
@@ -79,9 +93,14 @@ impl PanelSlots {
             segments,
             padded_rows: rows.next_multiple_of(multiple),
             width,
+            most_outliers: 0,
         }
     }
 }
+
+/// Scratch that lasts for one GEMM or one attention, which can therefore share it.
+pub(crate) const BRIEF_PANELS: PanelSlots = PanelSlots::new("brief panels", "brief scales");
+pub(crate) const BRIEF_VALUES: Slot = Slot::scratch("brief values");
 
 /// INT8 matrices in panels, with a scale and a sum for each row.
 #[derive(Clone, Copy, Debug)]
@@ -90,9 +109,19 @@ pub(crate) struct Panels {
     pub segments: usize,
     pub padded_rows: usize,
     pub width: usize,
+    /// The room in each row's list of outliers. Only the GEMM's epilogue reads those.
+    pub most_outliers: usize,
 }
 
 impl Panels {
+    /// With room for outliers. More would change little in trained models.
+    pub fn with_outliers(self) -> Self {
+        Self {
+            most_outliers: (self.width / 32).clamp(8, 96),
+            ..self
+        }
+    }
+
     pub const fn values(&self) -> (Slot, usize) {
         (
             self.slots.values,
@@ -100,8 +129,18 @@ impl Panels {
         )
     }
 
+    /// The scales and sums, and then the lists of outliers.
     pub const fn scales(&self) -> (Slot, usize) {
-        (self.slots.scales, self.segments * self.padded_rows * 8)
+        let list = match self.most_outliers {
+            0 => 0,
+            most => 4 + 8 * most,
+        };
+        let lists = self.segments * self.padded_rows * list;
+        (self.slots.scales, self.scale_bytes() + lists)
+    }
+
+    const fn scale_bytes(&self) -> usize {
+        self.segments * self.padded_rows * 8
     }
 }
 
@@ -111,8 +150,8 @@ impl Builder {
         self.quantise_transformed(source, Transform::Plain, None, Element::F32, panels);
     }
 
-    /// [`quantise`](Self::quantise) after `transform`, with one `scale` for all rows if it is given.
-    /// It is a fault unless `range` can hold each row's peak.
+    /// [`quantise`](Self::quantise) after `transform`, with one `scale` for all rows that it suits,
+    /// if it is given. It is a fault unless `range` can hold each row's peak.
     pub fn quantise_transformed(
         &mut self,
         source: View,
@@ -121,7 +160,7 @@ impl Builder {
         range: Element,
         panels: Panels,
     ) {
-        // The kinds are the constants of `cl/rows.cl`.
+        // The kinds are the constants of `cl/quantise.cl`.
         let (kind, gain, bias, modulated, eps) = match transform {
             Transform::Plain => (0, None, None, false, 1.0),
             Transform::Centre(mean) => (1, None, Some(mean), false, 1.0),
@@ -134,13 +173,10 @@ impl Builder {
             } => (2 + usize::from(centred), gain, bias, modulated, eps),
         };
         // Rows wider than the hidden state may leave the cache between passes.
-        let reads = if panels.width > 2048 && scale.is_none() {
-            2
-        } else {
-            1
-        };
+        // The model is of rows without outliers.
+        let reads = if panels.width > 2048 { 2 } else { 1 };
         let traffic =
-            Traffic::streamed(reads * source.bytes() + panels.values().1 + panels.scales().1);
+            Traffic::streamed(reads * source.bytes() + panels.values().1 + panels.scale_bytes());
         self.call_in(
             Source::Rows,
             "quantise",
@@ -160,8 +196,7 @@ impl Builder {
         .float(eps)
         .placed(scale, 1)
         .words([range as usize])
-        .optional(Some(panels.values()))
-        .optional(Some(panels.scales()))
+        .panels(Some(panels))
         .done(0, traffic);
     }
 

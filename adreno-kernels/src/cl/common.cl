@@ -129,3 +129,7 @@ INLINE float4 gelu_tanh(float4 x) {
 // Beside a quantised matrix lie two uint4 for each quad of rows: their scales, and the sums of their
 // INT8 values.
 INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return as_float4(row_scales[2 * quad]); }
+
+// After them, from `first` on, a GEMM's input lists its outliers. A quad has a uint4 of its rows' counts, and
+// room for `most` entries of two uint4: a column for each row, and what the panel lacks of that value, in FP32.
+INLINE uint outlier_list(uint first, uint most, uint quad) { return first + quad * (1 + 2 * most); }

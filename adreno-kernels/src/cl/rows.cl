@@ -7,6 +7,7 @@
 #define PART (LANE / 8)
 // A lane takes a run of four words at a time, so that their loads are in flight together.
 #define EACH_RUN(word, words) _Pragma("unroll 2") for (uint word = 4 * PART; word < (words); word += 32)
+#define EACH_RARE_RUN(word, words) _Pragma("unroll 1") for (uint word = 4 * PART; word < (words); word += 32)
 
 INLINE float16 load_floats(__global const float4 *at) { return (float16)(at[0], at[1], at[2], at[3]); }
 
@@ -48,89 +49,6 @@ INLINE uint low_byte_word(float a, float b, float c, float d) {
 INLINE uint4 low_bytes(float4 a, float4 b, float4 c, float4 d) {
     return (uint4)(low_byte_word(a.x, b.x, c.x, d.x), low_byte_word(a.y, b.y, c.y, d.y),
                    low_byte_word(a.z, b.z, c.z, d.z), low_byte_word(a.w, b.w, c.w, d.w));
-}
-
-#define PLAIN 0
-#define CENTRE 1
-#define RMS_NORM 2
-#define LAYER_NORM 3
-
-// A norm's factor is `base` plus its gain. Either vector may be missing.
-#define VECTOR_PARAMETERS \
-    __global const float4 *restrict gains, uint gain_at, __global const float4 *restrict biases, uint bias_at, float base
-#define VECTOR_ARGUMENTS gains, gain_at, biases, bias_at, base
-
-typedef struct {
-    uint kind;
-    float mean, spread;
-} Transform;
-
-INLINE float16 transformed(float16 v, uint word, Transform t, VECTOR_PARAMETERS) {
-    if (t.kind == PLAIN) return v;
-    float16 gain = 0, bias = 0;
-    if (bias_at != NONE) bias = load_floats(biases + bias_at + word);
-    if (t.kind == CENTRE) return v - bias;
-    if (gain_at != NONE) gain = load_floats(gains + gain_at + word);
-    return mad((v - t.mean) * t.spread, base + gain, bias);
-}
-
-// Transforms each row and stores it as INT8 panels with one scale: its peak over 127, or
-// `calibrated[scale_at]`. The peak must fit the element type `range`. A row is `segments` heads,
-// each of which becomes a matrix of `padded_rows` rows. Padding is zero.
-KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uint words,
-                       __global const void *restrict source, uint element, uint source_at, uint stride,
-                       uint kind, VECTOR_PARAMETERS, float eps, __global const float *restrict calibrated,
-                       uint scale_at, uint range, __global uint *restrict panels, __global uint *restrict row_scales) {
-    __local float shared[4][LANES];
-    const uint segment = GROUP % segments, row = GROUP / segments * 8 + ROW;
-    const uint at = source_at + min(row, rows - 1) * stride + segment * words;
-    if (kind == CENTRE) bias_at += segment * words;
-    Transform t = {kind, 0.0f, 0.0f};
-
-    // A pass that this kind of transform does not need runs over no words, so no barrier is in a branch.
-    const uint centred_words = kind == LAYER_NORM ? words : 0, normed_words = kind >= RMS_NORM ? words : 0;
-    float4 sum = 0, squares = 0;
-    EACH_RUN(word, centred_words) sum += folded(load_run(source, element, at + word));
-    t.mean = row_sum(shared[0], sum) / (4 * words);
-    EACH_RUN(word, normed_words) {
-        const float16 v = load_run(source, element, at + word) - t.mean;
-        squares += folded(v * v);
-    }
-    const float square_sum = row_sum(shared[1], squares);
-    t.spread = rsqrt(square_sum / (4 * words) + eps);
-
-    const uint measured_words = scale_at == NONE ? words : 0;
-    float4 peak = 0;
-    EACH_RUN(word, measured_words)
-        peak = fmax(peak, folded_peak(fabs(transformed(load_run(source, element, at + word), word, t, VECTOR_ARGUMENTS))));
-    const float8 peaks = exchange(shared[2], peak_of(peak));
-    const float row_peak = peak_of(fmax(peaks.lo, peaks.hi));
-    const float scale = scale_at == NONE ? row_peak / 127.0f : calibrated[scale_at];
-    const float inverse = row < rows ? inverse_scale(scale) : 0.0f;
-
-    const uint stored = segment * padded_rows + row;
-    panels += stored / 32 * words * 32 + stored % 32;
-    // A row has at most 2^16 values, so floats hold their sum exactly. Zero times a value that is not
-    // finite is a NaN, which stays.
-    float4 quantised_sum = 0, poison = square_sum * 0.0f;
-    EACH_RUN(word, words) {
-        const float16 v = transformed(load_run(source, element, at + word), word, t, VECTOR_ARGUMENTS);
-        const float16 rounded = rounded_in_low_byte(v * inverse);
-        poison += folded(v * 0.0f);
-        quantised_sum += folded(rounded - ROUNDING);
-        const uint4 packed = low_bytes(rounded.s048c, rounded.s159d, rounded.s26ae, rounded.s37bf);
-        __global uint *target = panels + word * 32;
-        target[0] = packed.x;
-        target[32] = packed.y;
-        target[64] = packed.z;
-        target[96] = packed.w;
-    }
-    const int total = convert_int(row_sum(shared[3], quantised_sum));
-    if (PART == 0) {
-        row_scales[stored / 4 * 8 + stored % 4] = as_uint(scale);
-        row_scales[stored / 4 * 8 + stored % 4 + 4] = as_uint(total);
-    }
-    report(status, stage, magnitude(poison + row_peak), range);
 }
 
 // RMS norm with a gain over whole rows; then, if `head_words` is not 0, RoPE on adjacent pairs, from a

@@ -274,6 +274,7 @@ impl<'a> Emitter<'a> {
     fn panels(&self, panels: Tensor) -> Panels {
         self.panel_slots(panels)
             .sized(1, self.rows(panels).rows, tile::SIDE, panels.strides[1])
+            .with_outliers()
     }
 
     fn slot(&self, slot: usize) -> Slot {

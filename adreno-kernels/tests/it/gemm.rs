@@ -49,6 +49,11 @@ impl Region {
     }
 }
 
+/// Values whose tail is so heavy that most rows have outliers.
+pub fn heavy_tailed(rng: &mut Rng, len: usize) -> Vec<f32> {
+    (0..len).map(|_| rng.gaussian().powi(5) / 30.0).collect()
+}
+
 fn multiply(gemm: &Gemm, input: &[f32], region: &Region) -> Result<Vec<f32>, Error> {
     let mut launcher = launcher();
     let kernels = launcher.likely_kernels();
@@ -135,6 +140,88 @@ fn bias_adapter_columns_and_strides_match_fp64() {
         relative_l2(&output, &expected.collect::<Vec<_>>()) <= Gemm::ERROR_BOUND
     }
     property(40, holds);
+}
+
+/// The worst row's error. The columns `large` meet only zeros, so that they hide nothing of the others' error.
+fn error_beside(rng: &mut Rng, inputs: usize, large: &[usize], size: f32) -> f64 {
+    let (rows, mut region) = (1 + rng.below(40), Region::default());
+    let mut ignoring = |outputs| {
+        let mut weights = rng.gaussians(inputs * outputs, 0.0, 0.1);
+        for column in weights.chunks_mut(inputs) {
+            large.iter().for_each(|&at| column[at] = 0.0);
+        }
+        region.matrix(&weights, inputs)
+    };
+    let (matrix, down) = (ignoring(64), ignoring(32));
+    let up = region.random(rng, 32, 64);
+    let mut gemm = Gemm::new(rows, matrix, Element::F32);
+    gemm.adapter = Some([down, up]);
+    let mut input = rng.gaussians(rows * inputs, 0.0, 0.1);
+    for row in input.chunks_mut(inputs) {
+        let own = &large[..=rng.below(large.len())];
+        own.iter().for_each(|&at| row[at] = size * rng.gaussian());
+    }
+    worst_row(&gemm, &input, &region)
+}
+
+fn worst_row(gemm: &Gemm, input: &[f32], region: &Region) -> f64 {
+    let mut expected = region.times(input, gemm.matrix);
+    if let Some([down, up]) = gemm.adapter {
+        let adapted = region.times(&region.times(input, down), up);
+        expected.iter_mut().zip(adapted).for_each(|(a, b)| *a += b);
+    }
+    let (output, width) = (multiply(gemm, input, region).unwrap(), gemm.columns.len());
+    let rows = output.chunks(width).zip(expected.chunks(width));
+    let errors = rows.map(|(found, expected)| relative_l2(found, expected));
+    errors.max_by(f64::total_cmp).unwrap()
+}
+
+#[test]
+fn outliers_of_any_size_cost_the_other_values_nothing() {
+    fn holds(seed: u64) -> bool {
+        let mut rng = Rng::new(seed);
+        let inputs = [32, 64, 256, 1536][rng.below(4)];
+        let (first, step) = (rng.below(inputs), [1, 17, 128][rng.below(3)]);
+        let large = (0..4.max(inputs / 48)).map(|n| (first + n * step) % inputs);
+        let size = [10.0, 1e3, 6e4, 1e7][rng.below(4)];
+        error_beside(&mut rng, inputs, &Vec::from_iter(large), size) <= Gemm::ERROR_BOUND
+    }
+    property(40, holds);
+}
+
+#[test]
+fn rows_with_any_number_of_large_values_match_fp64() {
+    let (mut rng, mut region, inputs) = (Rng::new(1), Region::default(), 512);
+    let gemm = Gemm::new(inputs, region.random(&mut rng, inputs, 64), Element::F32);
+    for rest in [0.0, 1e-30, 1.0] {
+        let value = |at: usize| match at * 37 % inputs <= at / inputs {
+            true => [1000.0, -900.0][rng.below(2)],
+            false => rest * rng.gaussian(),
+        };
+        let input = Vec::from_iter((0..inputs * inputs).map(value));
+        assert!(worst_row(&gemm, &input, &region) <= Gemm::ERROR_BOUND);
+    }
+}
+
+#[test]
+fn an_outlier_between_an_adapters_factors_costs_nothing() {
+    let (mut rng, mut region) = (Rng::new(1), Region::default());
+    let [mut down, mut up] = [(); 2].map(|()| rng.gaussians(64 * 64, 0.0, 0.125));
+    down[5 * 64..6 * 64].iter_mut().for_each(|x| *x *= 1000.0);
+    up.iter_mut().skip(5).step_by(64).for_each(|x| *x = 0.0);
+    let mut gemm = Gemm::new(9, region.random(&mut rng, 64, 64), Element::F32);
+    gemm.adapter = Some([region.matrix(&down, 64), region.matrix(&up, 64)]);
+    let input = rng.gaussians(9 * 64, 0.0, 1.0);
+    assert!(worst_row(&gemm, &input, &region) <= Gemm::ERROR_BOUND);
+}
+
+#[test]
+fn integer_sums_keep_the_peak_as_the_range() {
+    let (mut rng, mut region) = (Rng::new(1), Region::default());
+    let matrix = region.random(&mut rng, 64, 32);
+    let mut quantised = [1; 64];
+    quantised[9] = 127;
+    assert!(sums_are_exact(&quantised, matrix, &region));
 }
 
 #[test]

@@ -13,7 +13,7 @@ use heterovdiff_reference::{Rng, SyntheticPass};
 use opencl3::{command_queue::CommandQueue, kernel::Kernel, program::Program};
 
 use crate::attention::{describe, tensors};
-use crate::gemm::Region;
+use crate::gemm::{Region, heavy_tailed};
 use crate::programs;
 use crate::support::{block_buffers, context, device, variants};
 
@@ -94,7 +94,7 @@ fn every_family() {
     let gemm = region.adapted(&mut rng, [5, 96, 32]);
     for kernels in [staged, Kernels::for_cpu()] {
         launcher.release_scratch();
-        let input = rng.gaussians(5 * 96, 0.0, 1.0);
+        let input = heavy_tailed(&mut rng, 5 * 96);
         launcher
             .multiply(&kernels, &gemm, &input, region.bytes())
             .unwrap();

@@ -8,7 +8,7 @@ use heterovdiff_reference::Rng;
 use heterovdiff_reference::attention::{Problem, Shape};
 
 use crate::attention::{describe, random_problem, tensors};
-use crate::gemm::Region;
+use crate::gemm::{Region, heavy_tailed};
 use crate::plans::real_block;
 use crate::programs::plans::llama;
 use crate::support::{launcher, variants};
@@ -19,7 +19,7 @@ fn every_gemm_variant_is_right_and_gives_the_same_bits() {
     // Several bands of work-groups, the last of them partial on both axes.
     let (rows, inputs, outputs) = (901, 96, 160);
     let gemm = region.adapted(&mut rng, [rows, inputs, outputs]);
-    let input = rng.gaussians(rows * inputs, 0.0, 1.0);
+    let input = heavy_tailed(&mut rng, rows * inputs);
 
     let mut launcher = launcher();
     let mut kernels = launcher.likely_kernels();
