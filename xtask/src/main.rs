@@ -1,5 +1,6 @@
 //! HeteroVDiff's build, audit and test automation.
 
+mod adreno;
 mod arm;
 mod audit;
 mod cases;
@@ -40,6 +41,8 @@ enum Task {
     Opcode(opcode::Args),
     /// Model the DSP library's time from its packets and a dry run
     Cost(cost::Args),
+    /// Compile the GPU's kernels for an Adreno with Mesa, and count their instructions
+    Adreno(adreno::Args),
     /// Sign the DSP library where that is needed, and write its manifest
     Sign(sign::Args),
     /// Build, push and run the self-test on a phone
@@ -59,6 +62,7 @@ impl Task {
             Self::Audit(args) => audit::run(args),
             Self::Opcode(args) => opcode::run(args),
             Self::Cost(args) => cost::run(args),
+            Self::Adreno(args) => adreno::run(args),
             Self::Package(args) => package::run(args),
             Self::Dist(args) => dist::run(args),
             Self::Sign(args) => sign::run(args),

@@ -68,7 +68,10 @@ impl Tiling {
         self.0.tile
     }
 
-    pub(super) fn program(self, kernels: &Kernels) -> Program {
+    /// The convolution in its widest form.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn program(self, kernels: &Kernels) -> Program {
         let kernels = Kernels {
             gemm: self.0,
             ..*kernels
