@@ -6,7 +6,7 @@ use heterovdiff_layout::{BlockLayout, BlockVector, Context, Expert, PassInputs, 
 
 use crate::lower::Hint;
 use crate::plan::require;
-use crate::{Kernels, Lowered, Mixing, Plan, PlanError};
+use crate::{Element, Kernels, Lowered, Mixing, Plan, PlanError};
 
 /// The names of a [`Block`]'s buffers, by [`slot`].
 const BUFFERS: [&str; 5] = ["weights", "hidden", "modulation", "rope", "context"];
@@ -23,12 +23,12 @@ pub enum Scales {
     Static,
 }
 
-/// One block of a pass, in place on an FP16 hidden state.
+/// One block of a pass, in place on the hidden state.
 ///
 /// | Buffer | Holds |
 /// |---|---|
 /// | `weights` | The block's region. Read in place |
-/// | `hidden` | FP16 `[tokens][dim]` |
+/// | `hidden` | `[tokens][dim]`, in FP16 unless [`hidden`](Self::hidden) says otherwise |
 /// | `modulation`, `rope`, `context` | FP32, as in [`PassInputs`] |
 ///
 /// The update of the hidden state is within 4% of FP32 with unquantised weights, in relative L2. Scratch
@@ -51,10 +51,12 @@ pub struct Block {
     /// Self-attention's PV product. Cross-attention always takes [`Mixing::Float`], since the padding key
     /// can outweigh the whole prompt.
     pub mixing: Mixing,
+    /// The hidden state's type. Choose FP32 if its values may pass 65,504.
+    pub hidden: Element,
 }
 
 impl Block {
-    /// A block of `pass`, with per-token scales and the INT8 PV product.
+    /// A block of `pass`, with per-token scales, the INT8 PV product and an FP16 hidden state.
     #[must_use]
     pub fn new(layout: &BlockLayout, pass: &PassInputs<'_>) -> Self {
         Self {
@@ -65,6 +67,7 @@ impl Block {
             last_row_count: pass.context.last_row_count,
             scales: Scales::default(),
             mixing: Mixing::default(),
+            hidden: Element::F16,
         }
     }
 
@@ -87,7 +90,10 @@ impl Block {
             tokens: self.tokens,
             context_rows: self.context_rows,
             last_row_count: self.last_row_count,
-            hidden: program::Element::F16,
+            hidden: match self.hidden {
+                Element::F16 => program::Element::F16,
+                Element::F32 => program::Element::F32,
+            },
         };
         Lowered::block(&block, Part::Whole, self.scales, self.mixing, kernels).plan_named(&BUFFERS)
     }

@@ -10,14 +10,13 @@ pub use heterovdiff_device::gpu::{Gpu, Options, Scales, devices};
 use heterovdiff_device::gpu::{Lowered, Mixing};
 #[doc(hidden)]
 pub use heterovdiff_device::gpu::{Session, cancellable};
-use heterovdiff_layout::program::{Element, Shape};
 use heterovdiff_layout::wan::{BlockProgram, Part};
 use heterovdiff_layout::{BlockVector, BlockWeights, PassInputs};
 
 use crate::decoder::{Backend, GpuDecoder};
 use crate::{Engine, Error, Executor, Monitor, Region, Result, Weights, runner::Runner};
 
-/// A [`Gpu`] bound to one model's weights. The hidden state is FP16 while it runs.
+/// A [`Gpu`] bound to one model's weights.
 pub struct GpuExecutor {
     gpu: Gpu,
     runner: Runner,
@@ -115,19 +114,12 @@ impl Executor for GpuExecutor {
             return Ok(());
         }
         let (layout, gpu, scales) = (*self.runner.weights.layout(), &self.gpu, self.scales);
-        let mut block = BlockProgram::new(&layout, pass);
-        block.hidden = Element::F16;
-        let (first, last) = (blocks.start, blocks.end - 1);
-        let is_cancelled = || monitor.is_cancelled();
-        let shape = Shape::rows(pass.tokens, layout.shape().dim());
-        let narrowed = cancellable(&is_cancelled, || gpu.narrow(hidden, shape));
-        let narrowed = narrowed.map_err(|error| error.in_block(Engine::Gpu, first))?;
+        let block = BlockProgram::new(&layout, pass);
+        let bytes = pass.tokens * layout.shape().dim() * size_of::<f32>();
         let choose = |index, _| self.pv_products[index];
         let prepare =
             |pv| gpu.prepare_lowered(|k| Lowered::block(&block, Part::Whole, scales, pv, k));
-        let runner = &mut self.runner;
-        runner.run(blocks, pass, &narrowed.buffer, monitor, choose, prepare)?;
-        let outcome = cancellable(&is_cancelled, || narrowed.write_back());
-        outcome.map_err(|error| error.in_block(Engine::Gpu, last))
+        let run = |hidden: &_| (self.runner).run(blocks, pass, hidden, monitor, choose, prepare);
+        cancellable(&|| monitor.is_cancelled(), || gpu.lend(hidden, bytes, run))
     }
 }

@@ -175,10 +175,10 @@ pub fn louder(golden: &Golden, folder: &Path, rows: usize, factor: f32) {
 }
 
 #[test]
-fn a_loud_block_matches_fp32_or_is_named() {
+fn a_loud_block_matches_fp32() {
     let golden = Golden::small();
-    for (rows, factor, may_overflow) in [(1, 500.0, false), (128, 1e7, true)] {
-        let (model, folder) = (Folder::new(), Folder::new());
+    for (rows, factor) in [(1, 500.0), (128, 1e7)] {
+        let model = Folder::new();
         louder(&golden, &model, rows, factor);
         // FP32 then runs the same INT8 weights, which leaves the engines' own arithmetic to judge.
         let vae = golden.checkpoint();
@@ -186,42 +186,20 @@ fn a_loud_block_matches_fp32_or_is_named() {
         let latent = |schedule| {
             let mut command = golden.generate_clip();
             command.flag("--model", &artifact);
-            command
-                .flag("--embeds", golden.expected_file())
-                .current_dir(&folder);
-            command.args(["--schedule", schedule, "--save-latent", "z.safetensors"]);
-            let output = command
-                .args(["-o", &format!("{schedule}.y4m")])
-                .output()
-                .unwrap();
-            let made = folder.join(format!("{schedule}.y4m")).exists();
-            assert_eq!(made, output.status.success());
-            match made {
-                true => Ok(tensor(&folder.join("z.safetensors"), "latent").1),
-                false => Err(String::from_utf8(output.stderr).unwrap()),
-            }
+            command.flag("--embeds", golden.expected_file());
+            let [latent, _] = command.flag("--schedule", schedule).generates();
+            latent
         };
-        let expected = latent("fp32").unwrap();
-        // One loud channel takes most of a token's INT8 range, so the GPU is held only to the bound
-        // of a single block's update.
+        let expected = latent("fp32");
+        // The loud channel is most of every norm's input, so the GPU is held only to the bound of a
+        // single block's update.
         for (schedule, bound) in [
             ("npu", bounds::LATENT_NPU),
             ("gpu", bounds::BLOCK_UPDATE_GPU),
         ] {
-            match latent(schedule) {
-                Ok(found) => {
-                    let error = relative_l2(&found, &expected);
-                    println!("{schedule} at {factor}: {error}");
-                    assert!(error < bound);
-                }
-                Err(said) => {
-                    let place = format!("block 1 on the {}", schedule.to_uppercase());
-                    assert!(
-                        may_overflow && said.contains("step 0") && said.contains(&place),
-                        "{said}"
-                    );
-                }
-            }
+            let error = relative_l2(&latent(schedule), &expected);
+            println!("{schedule} at {factor}: {error}");
+            assert!(error < bound);
         }
     }
 }

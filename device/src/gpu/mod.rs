@@ -4,7 +4,7 @@
 
 mod first_use;
 mod foreign;
-mod narrow;
+mod lend;
 mod options;
 mod program;
 mod views;

@@ -23,14 +23,19 @@ impl Session {
     /// The device's view of a region that kernels only read, such as weights. Programs use the same
     /// view. Do not keep it longer than the region, or past a write to it.
     pub fn share(&mut self, region: &Region) -> Result<Buffer> {
-        self.launcher.check_not_frozen()?;
         let mut slot = Slot {
             memory: &Memory::Allocated(region.clone()),
             is_written: false,
             hold: Some(region.hold(Access::Read)?),
         };
+        self.show(&mut slot, region)
+    }
+
+    /// The device's view of `region`, which is the memory of `slot`.
+    pub(super) fn show(&mut self, slot: &mut Slot<'_>, region: &Region) -> Result<Buffer> {
+        self.launcher.check_not_frozen()?;
         let (launcher, notify) = (&mut self.launcher, &*self.notify);
-        self.views.show_one(launcher, &mut slot, region, notify)
+        self.views.show_one(launcher, slot, region, notify)
     }
 }
 
@@ -65,7 +70,7 @@ pub(super) struct View {
     /// Whether kernels may write the pages through `buffer`.
     is_writable: bool,
     /// The [`Slot::version`] whose bytes the GPU sees, if that is known.
-    pub(super) version: Option<u64>,
+    version: Option<u64>,
 }
 
 impl Views {

@@ -6,7 +6,7 @@ use heterovdiff_host::npu::{Backend, Npu};
 use heterovdiff_host::remote::{self, RemoteExecutor};
 use heterovdiff_host::{Allocator, Monitor, Region, Result, Unwatched, memory::Backing};
 use heterovdiff_host::{Arena, Engine, Error, Executor, Weights, gpu::GpuExecutor, memory::Kind};
-use heterovdiff_layout::{BlockShape, Expert, PassInputs, Projection};
+use heterovdiff_layout::{BlockShape, BlockVector, Expert, PassInputs, Projection};
 use heterovdiff_reference::bounds;
 
 use crate::support::{GPU, Stack, assert_has, region_of, run, twin};
@@ -68,10 +68,7 @@ fn an_input_that_is_not_finite_names_its_block_and_leaves_the_executor_usable() 
     let clean = stack(2);
     for mut executor in both(&clean.weights()) {
         let expected = clean.all(&mut *executor, Expert::Detail).unwrap();
-        let mut cases = Vec::from_iter((0..).zip([f32::NAN, f32::NAN, f32::NAN, f32::INFINITY]));
-        // The GPU's hidden state is FP16.
-        cases.extend((executor.engine() == Engine::Gpu).then_some((0, 70_000.0)));
-        for (input, bad) in cases {
+        for (input, bad) in (0..).zip([f32::NAN, f32::NAN, f32::NAN, f32::INFINITY]) {
             let mut pass = stack(0).pass;
             let inputs = [
                 &mut pass.hidden,
@@ -86,6 +83,51 @@ fn an_input_that_is_not_finite_names_its_block_and_leaves_the_executor_usable() 
         }
         assert!(clean.all(&mut *executor, Expert::Detail).unwrap() == expected);
     }
+}
+
+#[test]
+fn the_hidden_state_and_its_updates_may_be_far_beyond_fp16() {
+    let mut scaled = stack(1);
+    let louder = |values: &mut [f32]| values.iter_mut().for_each(|value| *value *= 1e5);
+    louder(&mut scaled.pass.hidden);
+    let block = &mut scaled.floats[0];
+    for last in [
+        Projection::SelfOut,
+        Projection::CrossOut,
+        Projection::FfnDown,
+    ] {
+        louder(block.matrix_mut(last));
+        louder(block.vector_mut(BlockVector::Bias(last)));
+    }
+    let mut one_channel = stack(1);
+    let rows = one_channel.pass.hidden.chunks_mut(128);
+    rows.for_each(|row| row[5] = 1e5);
+    for stack in [scaled, one_channel] {
+        let bounds = [bounds::BLOCK_UPDATE_GPU, bounds::BLOCK_UPDATE_NPU];
+        for (mut executor, bound) in both(&stack.weights()).into_iter().zip(bounds) {
+            let found = stack.all(&mut *executor, Expert::Detail).unwrap();
+            let error = stack.error(&found, Expert::Detail);
+            assert!(error <= bound, "{}: {error}", executor.engine());
+        }
+    }
+}
+
+#[test]
+fn the_gpu_overflows_only_where_the_npu_does() {
+    use BlockVector::*;
+    let gains = [SelfQGain, SelfKGain, CrossQGain, CrossKGain, CrossNormGain];
+    let vectors = Projection::ALL.map(Bias).into_iter().chain(gains);
+    let places = vectors.map(|vector| (vector, 0));
+    let mut overflows = 0;
+    for (vector, row) in places.chain((0..6).map(|row| (Modulation, row))) {
+        let mut stack = stack(1);
+        stack.floats[0].vector_mut(vector)[128 * row + 5] = 1e6;
+        let fails = |mut one: Box<dyn Executor>| stack.all(&mut *one, Expert::Detail).is_err();
+        let [gpu, npu] = both(&stack.weights()).map(fails);
+        assert!(npu || !gpu, "{vector:?}, row {row}");
+        overflows += usize::from(gpu);
+    }
+    assert!(overflows > 0);
 }
 
 /// An engine that is given up on while it may still write.

@@ -80,10 +80,10 @@ fn when_no_engine_may_take_over_the_way_out_is_named() {
     }
 }
 
-/// `generate` of a model whose block 1 has one channel beyond the GPU's FP16.
+/// `generate` of a model whose block 1 has one channel beyond the NPU's 2^56, and within FP32.
 fn loud() -> impl Fn(&Folder, usize) -> Command {
     let (golden, model) = (Golden::small(), Folder::new());
-    louder(&golden, &model, 1, 1e7);
+    louder(&golden, &model, 1, 1e19);
     let artifact = converted(&[&model, &"--vae", &golden.checkpoint()]);
     model.write("loud.hvd", artifact);
     move |folder, videos| {
@@ -98,19 +98,20 @@ fn loud() -> impl Fn(&Folder, usize) -> Command {
 }
 
 #[test]
-fn a_video_that_overflows_on_the_gpu_is_made_on_the_npu_with_one_warning() {
+fn a_video_that_overflows_on_the_npu_is_made_on_the_gpu_with_one_warning() {
     let (folder, generate) = (Folder::new(), loud());
     let (report, warnings) = outcome(generate(&folder, 3).flags("--cut 5 -o v.safetensors"));
     assert_eq!((warnings.len(), report["failures"].items().len()), (1, 3));
-    assert_mentions(&warnings[0], &["overflowed", "on the GPU; the NPU makes"]);
-    assert_eq!(report["videos"][2]["cut"], 0);
+    assert_mentions(&warnings[0], &["overflowed", "on the NPU; the GPU makes"]);
+    assert_eq!(report["videos"][2]["cut"], 8);
     let mut alone = generate(&folder, 1);
-    alone.flags("--schedule npu -o npu.safetensors").succeeds();
-    assert!(video(&folder, "v-0003") == video(&folder, "npu"));
+    alone.flags("--schedule gpu -o gpu.safetensors").succeeds();
+    assert!(video(&folder, "v-0003") == video(&folder, "gpu"));
 
     let mut named = generate(&folder, 1);
-    named.flags("--schedule gpu -o v.y4m");
-    named.refuses(&["on the GPU", "--schedule npu"]);
+    named.flags("--schedule npu -o v.y4m");
+    named.refuses(&["step 0", "block 1 on the NPU", "--schedule gpu"]);
+    assert!(!folder.join("v.y4m").exists());
 }
 
 #[test]
@@ -128,6 +129,8 @@ fn a_video_that_overflows_on_both_engines_names_fp32() {
     let said = generate("--cut 5").refuses(&[]);
     let error = said.lines().last().unwrap();
     assert_mentions(error, &["on the GPU", "on the NPU", "--schedule fp32"]);
+    generate("--schedule gpu").refuses(&["step 0", "block 0 on the GPU", "--schedule npu"]);
+    assert!(!folder.join("v.y4m").exists());
     generate("--schedule fp32").succeeds();
 }
 

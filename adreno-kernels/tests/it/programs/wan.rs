@@ -8,7 +8,7 @@ use adreno_kernels::{Block, DotProduct, Kernels, Lowered, Mixing, Plan, Profile,
 use heterovdiff_layout::program::{Builder, Element};
 use heterovdiff_layout::wan::{BlockProgram, Part};
 use heterovdiff_layout::{BlockLayout, BlockShape, Expert, Projection};
-use heterovdiff_reference::SyntheticPass;
+use heterovdiff_reference::{SyntheticPass, block::FloatBlock, bounds, metrics::update_error};
 
 use crate::plans::real_block;
 use crate::support::{block_buffers, launcher};
@@ -136,6 +136,28 @@ fn the_program_gives_the_blocks_own_bits() {
     let mut launcher = launcher();
     let kernels = launcher.likely_kernels();
     run_both(&mut launcher, &kernels, &block, &pass);
+}
+
+#[test]
+fn an_fp32_hidden_state_holds_what_the_default_fp16_cannot() {
+    let layout = BlockLayout::new(BlockShape::new(2, 128, 160)).unwrap();
+    let mut pass = SyntheticPass::new(layout.shape(), 70, 5, 2);
+    pass.hidden[5] = 1e5;
+    let (mut launcher, inputs) = (launcher(), pass.inputs(Expert::Semantic));
+    let (kernels, mut block) = (launcher.likely_kernels(), Block::new(&layout, &inputs));
+    let buffers = block_buffers(&launcher, &layout, &pass);
+    let mut buffers = buffers.each_ref().map(|(name, buffer)| (*name, buffer));
+    let in_fp16 = launcher.run(&block.plan(&kernels).unwrap(), &buffers);
+    assert!(in_fp16.is_err());
+
+    let hidden = launcher.upload(&pass.hidden).unwrap();
+    (block.hidden, buffers[1].1) = (adreno_kernels::Element::F32, &hidden);
+    let plan = block.plan(&kernels).unwrap();
+    launcher.run(&plan, &buffers).unwrap();
+    let found = launcher.download::<f32>(&hidden).unwrap();
+    let expected = FloatBlock::synthetic(&layout, 1).forward(&inputs, &pass.hidden);
+    let error = update_error(&pass.hidden, &found, &expected);
+    assert!(error <= bounds::BLOCK_UPDATE_GPU, "{error}");
 }
 
 /// Only at such sizes does the feed-forward layer run in strips.

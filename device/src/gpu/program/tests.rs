@@ -73,18 +73,21 @@ fn each_side_sees_the_others_writes_and_unchanged_bytes_are_not_sent_again() {
 }
 
 #[test]
-fn narrowed_rows_are_sent_once_for_each_narrowing_and_not_kept() {
+fn a_lent_region_crosses_once_each_way_and_its_view_is_not_kept() {
     let (device, gpu, _) = open(true);
     let ((rows, behind), term) = (dma_buf(16), device.allocate(4).unwrap());
-    let region = rows.memory.region().unwrap();
+    let (region, mut adder) = (rows.memory.region().unwrap(), adder(&device));
+    term.write().unwrap().floats_mut()[0] = 10.0;
     for value in [1.0, 2.0] {
         behind.write().unwrap().floats_mut().fill(value);
-        let narrowed = gpu.narrow(region, Shape::vector(1)).unwrap();
-        behind.write().unwrap().fill(0);
-        // Adding zero brings back all of the GPU's copy.
-        adder(&device).run(&[&term, &rows], &[4]).unwrap();
-        assert_eq!(rows.read().unwrap().floats(), [value; 4]);
-        narrowed.write_back().unwrap();
+        let add_twice = |lent: &Buffer| {
+            behind.write()?.fill(0);
+            (0..2).try_for_each(|_| adder.run(&[&term, lent], &[4]))?;
+            assert_eq!(behind.read()?.floats(), [0.0; 4]);
+            Ok(())
+        };
+        gpu.lend(region, 16, add_twice).unwrap();
+        assert_eq!(rows.read().unwrap().floats(), [value + 20.0; 4]);
         assert!(gpu.session().views.all.get(region).is_none());
     }
 }

@@ -74,9 +74,14 @@ fn static_scales_are_used_and_must_exist() {
 #[test]
 fn an_overflow_names_its_block() {
     use Projection::{CrossQ, FfnDown, FfnUp, SelfOut, SelfV};
-    for projection in [SelfV, SelfOut, CrossQ, FfnUp, FfnDown] {
+    // The hidden state is FP32, so only its own limit stops the layers that add to it.
+    let of_fp16 = [SelfV, CrossQ, FfnUp].map(|projection| (projection, 1e6));
+    for (projection, value) in of_fp16
+        .into_iter()
+        .chain([(SelfOut, 1e30), (FfnDown, f32::MAX)])
+    {
         let (mut stack, bias) = (Stack::small(3), BlockVector::Bias(projection));
-        stack.floats[1].vector_mut(bias).fill(1e6);
+        stack.floats[1].vector_mut(bias).fill(value);
         let outcome = stack.all(&mut stack.executor(), Expert::Semantic);
         let is_named =
             matches!(outcome, Err(Error::NotFinite { engine, block: 1 }) if engine == Engine::Gpu);
