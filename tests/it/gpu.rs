@@ -21,6 +21,9 @@ fn the_report_relates_every_time_to_its_work_and_to_the_ceiling() {
         ("GEMM 128 to 64, GELU", 2 * 70 * 128 * 64),
         ("GEMM 64 to 128, gate and residual", 2 * 70 * 128 * 64),
         ("self-attention", 4 * 70 * 70 * 128),
+        ("causal attention", 2 * 70 * 71 * 128),
+        ("every remedy: GEMM 128 to 64, GELU", 2 * 70 * 128 * 64),
+        ("every remedy: self-attention", 4 * 70 * 70 * 128),
     ];
     for (name, operations) in work {
         let [seconds, tops, share] =
@@ -45,6 +48,7 @@ fn the_table_names_the_device_and_calls_its_model_a_model() {
         "ceiling:",
         "DRAM is modelled",
         "block with adapters",
+        "every remedy: block",
     ];
     assert_mentions(&table, &parts);
     assert!(!table.contains("trajectory"));

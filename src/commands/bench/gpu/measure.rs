@@ -2,14 +2,16 @@
 
 use std::time::{Duration, Instant};
 
+use adreno_kernels::launcher::Timing;
 use adreno_kernels::{
     Attention, Block, Dispatch, Element, Kernels, Lowered, Mixing, Plan, Scales, Traffic,
 };
 use anyhow::Result;
+use half::{f16, slice::HalfFloatSliceExt};
 use heterovdiff::host::gpu::{Gpu, GpuExecutor};
 use heterovdiff::host::{Executor, Memfd, Region, Unwatched, Weights};
 use heterovdiff_layout::wan::{BlockProgram, Part};
-use heterovdiff_layout::{Expert, Projection, program};
+use heterovdiff_layout::{Expert, Projection};
 use heterovdiff_reference::{Rng, SyntheticPass};
 
 use super::clblast::Clblast;
@@ -26,6 +28,8 @@ const GEMMS: [(Projection, &str); 3] = [
 pub struct Bench<'a> {
     gpu: &'a Gpu,
     weights: Weights,
+    /// A block that makes every remedy active.
+    hardest: Weights,
     repeats: usize,
     /// Operations a second.
     pub ceiling: f64,
@@ -84,7 +88,7 @@ impl Runs {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(gpu: &'a Gpu, weights: Weights, repeats: usize) -> Result<Self> {
+    pub fn new(gpu: &'a Gpu, [weights, hardest]: [Weights; 2], repeats: usize) -> Result<Self> {
         // The choice may have come from the cache, and a wrong kernel's time means nothing.
         let mut session = gpu.session();
         let kernels = session.kernels;
@@ -93,6 +97,7 @@ impl<'a> Bench<'a> {
         Ok(Self {
             gpu,
             weights,
+            hardest,
             repeats,
             ceiling: ceiling(gpu, repeats)?,
         })
@@ -103,10 +108,8 @@ impl<'a> Bench<'a> {
         let pass = workload::pass(&self.weights, tokens);
         let (kernels, layout) = (self.gpu.session().kernels, self.weights.layout());
         let resident = Resident::new(&mut self.gpu.session(), &self.weights, &pass)?;
-        let [plain, adapted] = Expert::ALL.map(|expert| BlockProgram {
-            hidden: program::Element::F16,
-            ..BlockProgram::new(layout, &pass.inputs(expert))
-        });
+        let [plain, adapted] =
+            Expert::ALL.map(|expert| BlockProgram::new(layout, &pass.inputs(expert)));
 
         let semantic = self.runs(&plain, Mixing::Int8, &kernels, &resident)?;
         let detail = self.runs(&adapted, Mixing::Int8, &kernels, &resident)?;
@@ -119,11 +122,13 @@ impl<'a> Bench<'a> {
             semantic.stage("self-attention", Block::SELF_ATTENTION),
             self.runs(&plain, Mixing::Float, &kernels, &resident)?
                 .stage("self-attention, float route", Block::SELF_ATTENTION),
+            self.causal_row(&pass, &kernels)?,
             semantic.stage("cross-attention", Block::CROSS_ATTENTION),
             semantic.stage("norms and quantisation", Block::ROWS),
             semantic.whole("block"),
             detail.whole("block with adapters"),
         ]);
+        rows.extend(self.remedy_rows(&plain, &kernels, pass.clone())?);
         rows.extend(self.peer_rows(tokens)?);
         let variants = if variants {
             self.variant_rows(&plain, kernels, &resident)
@@ -134,15 +139,13 @@ impl<'a> Bench<'a> {
         let trajectory = (steps > 0)
             .then(|| self.trajectory(&pass, steps, operations))
             .transpose()?;
-        let [heads, head_dim] = [layout.shape().heads, layout.shape().head_dim].map(|n| n as usize);
-        let attention = Attention::new(tokens, tokens, heads, head_dim, Element::F16);
         let longest = self.gpu.session().launcher.usage().longest_slice;
         Ok(Size {
             tokens,
             rows,
             variants,
             trajectory,
-            attention_scratch_bytes: attention.plan(&kernels)?.scratch_bytes(),
+            attention_scratch_bytes: self.attention(tokens).plan(&kernels)?.scratch_bytes(),
             block_scratch_bytes: detail.plan.scratch_bytes(),
             longest_dispatch_seconds: longest.as_secs_f64(),
         })
@@ -157,22 +160,70 @@ impl<'a> Bench<'a> {
     ) -> Result<Runs> {
         let launcher = &mut self.gpu.session().launcher;
         let lowered = Lowered::block(block, Part::Whole, Scales::PerToken, mixing, kernels);
-        let mut runs = Runs {
-            plan: lowered.plan(&[])?,
-            dispatches: Vec::new(),
-            spans: Vec::new(),
-            ceiling: self.ceiling,
-        };
-        // The first run builds the programs and finds the dispatches' pace.
-        for counted in (0..=self.repeats).map(|run| run > 0) {
+        self.repeat(lowered.plan(&[])?, |_| {
             let buffers = resident.reset(launcher)?;
-            let timing = launcher.run_program(&lowered, &buffers, &[], &|| false)?;
-            if counted {
-                runs.dispatches.push(timing.dispatches);
-                runs.spans.push(timing.span);
-            }
-        }
-        Ok(runs)
+            Ok(launcher.run_program(&lowered, &buffers, &[], &|| false)?)
+        })
+    }
+
+    fn repeat(&self, plan: Plan, mut run: impl FnMut(&Plan) -> Result<Timing>) -> Result<Runs> {
+        // The first run builds the programs and finds the dispatches' pace.
+        run(&plan)?;
+        let timings = (0..self.repeats).map(|_| run(&plan).map(|it| (it.dispatches, it.span)));
+        let (dispatches, spans) = timings.collect::<Result<_>>()?;
+        Ok(Runs {
+            plan,
+            dispatches,
+            spans,
+            ceiling: self.ceiling,
+        })
+    }
+
+    fn attention(&self, tokens: usize) -> Attention {
+        let shape = self.weights.layout().shape();
+        let [heads, head_dim] = [shape.heads, shape.head_dim].map(|n| n as usize);
+        Attention::new(tokens, tokens, heads, head_dim, Element::F16)
+    }
+
+    /// Wan has none, so this is the kernel alone. Only the keys that a query sees count as work.
+    fn causal_row(&self, pass: &SyntheticPass, kernels: &Kernels) -> Result<Row> {
+        let launcher = &mut self.gpu.session().launcher;
+        let mut attention = self.attention(pass.tokens);
+        attention.causal = true;
+        // The same Gaussian values serve for all three, a few channels apart.
+        (attention.k.offset, attention.v.offset) = (64, 128);
+        let mut halves = vec![f16::ZERO; pass.hidden.len() + attention.v.offset];
+        halves[..pass.hidden.len()].convert_from_f32_slice(&pass.hidden);
+        let plan = attention.plan(kernels)?;
+        let inputs = launcher.upload(&halves)?;
+        let output = launcher.buffer(plan.buffer_bytes("output"))?;
+        let buffers = [
+            ("q", &inputs),
+            ("k", &inputs),
+            ("v", &inputs),
+            ("output", &output),
+        ];
+        let runs = self.repeat(plan, |plan| Ok(launcher.run(plan, &buffers)?))?;
+        Ok(runs.part("causal attention".into(), |_| true))
+    }
+
+    /// The cost of the worst data, at the same count of operations.
+    fn remedy_rows(
+        &self,
+        block: &BlockProgram<'_>,
+        kernels: &Kernels,
+        mut pass: SyntheticPass,
+    ) -> Result<Vec<Row>> {
+        workload::with_outliers(&mut pass.context);
+        let resident = Resident::new(&mut self.gpu.session(), &self.hardest, &pass)?;
+        let runs = self.runs(block, Mixing::Int8, kernels, &resident)?;
+        let mut rows = self.gemm_rows(&runs, "every remedy: GEMM");
+        rows.extend([
+            runs.stage("every remedy: self-attention", Block::SELF_ATTENTION),
+            runs.stage("every remedy: norms and quantisation", Block::ROWS),
+            runs.whole("every remedy: block"),
+        ]);
+        Ok(rows)
     }
 
     fn gemm_rows(&self, runs: &Runs, label: &str) -> Vec<Row> {
