@@ -197,27 +197,26 @@ INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
 #define ADD 2
 #define SUMS 3
 
-#define GEMM_PARAMETERS                                                                                                    \
-    uint rows, uint columns, uint words, __global const uint4 *restrict panels, __global const uint4 *restrict row_scales, \
-        uint outliers_at, uint most_outliers, uint first_row, __global const uint4 *restrict weights, uint tiles_at,       \
-        uint scales_at, __global const float4 *restrict biases, uint bias_at, __global const uint4 *restrict low_panels,   \
-        __global const uint4 *restrict low_scales, uint low_outliers_at, uint most_low_outliers,                           \
-        __global const uint4 *restrict up, uint rank_words, uint up_tiles_at, uint up_scales_at,                           \
-        __global const float4 *restrict gates, uint gate_at, uint epilogue, __global const void *residual,                 \
-        uint residual_element, uint residual_at, uint residual_stride, __global void *output, uint element,                \
+#define GEMM_PARAMETERS                                                                                         \
+    __global const uint4 *restrict row_scales, uint outliers_at, uint most_outliers, uint first_row, uint rows, \
+        uint columns, uint words, __global const uint4 *restrict weights, uint tiles_at, uint scales_at,        \
+        __global const float4 *restrict biases, uint bias_at, __global const uint4 *restrict low_panels,        \
+        __global const uint4 *restrict low_scales, uint low_outliers_at, uint most_low_outliers,                \
+        __global const uint4 *restrict up, uint rank_words, uint up_tiles_at, uint up_scales_at,                \
+        __global const float4 *restrict gates, uint gate_at, uint epilogue, __global const void *residual,      \
+        uint residual_element, uint residual_at, uint residual_stride, __global void *output, uint element,     \
         uint output_at, uint stride
 #define GEMM_ARGUMENTS                                                                                             \
-    rows, columns, words, panels, row_scales, outliers_at, most_outliers, first_row, weights, tiles_at, scales_at, \
-        biases, bias_at, low_panels, low_scales, low_outliers_at, most_low_outliers, up, rank_words, up_tiles_at,  \
+    row_scales, outliers_at, most_outliers, first_row, rows, columns, words, weights, tiles_at, scales_at, biases, \
+        bias_at, low_panels, low_scales, low_outliers_at, most_low_outliers, up, rank_words, up_tiles_at,          \
         up_scales_at, gates, gate_at, epilogue, residual, residual_element, residual_at, residual_stride, output,  \
         element, output_at, stride
 
-// The INT8 weights that input `column` meets in a quad of columns.
+// The INT8 weights that input `column` meets in a quad of columns. Each is moved to the top of its word, so
+// that the shift back extends its sign.
 INLINE float4 weights_of(__global const uint4 *restrict quad, uint column) {
-    const uint4 word = WORDS(quad, column / 4);
-    const uint up = 24 - column % 4 * 8;
-    return convert_float4((int4)(as_int(word.x << up) >> 24, as_int(word.y << up) >> 24, as_int(word.z << up) >> 24,
-                                 as_int(word.w << up) >> 24));
+    const int4 top = as_int4(WORDS(quad, column / 4) * (0x1000000u >> column % 4 * 8));
+    return convert_float4((int4)(top.x >> 24, top.y >> 24, top.z >> 24, top.w >> 24));
 }
 
 // Row quad y times a quad of INT8 columns, from the accumulators of what the panels hold. Each outlier then
@@ -297,7 +296,7 @@ INLINE uint finish_tile(volatile __global uint *status, uint stage, int16 tile, 
 // A lane fetches this many words before it uses one, so that their loads are in flight together.
 #define AHEAD 4
 
-KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
+KERNEL(LANES) gemm(DISPATCH, __global const uint4 *restrict panels, GEMM_PARAMETERS) {
     __local int16 parts[LANES];
     const uint row_quads = (rows + 3) / 4, y = GROUP % row_quads, x = GROUP / row_quads * 8 + LANE % 8;
     panels += first_row / 4 * words;

@@ -9,6 +9,7 @@ use crate::rows::{BRIEF_PANELS, BRIEF_VALUES, PanelSlots, Panels};
 use crate::source::Source;
 use crate::tensor::View;
 use crate::traffic::WAVE;
+use crate::variant::Feed;
 use crate::{Element, GemmVariant, Kernels, Plan, PlanError, Program, Tensor, Traffic};
 
 pub(crate) const WEIGHTS: Slot = Slot::input("weights");
@@ -254,7 +255,12 @@ pub(crate) fn core(name: &str, Kernels { gemm, dot, .. }: &Kernels) -> Program {
     .define("TILE_COLUMNS", gemm.tile[1])
     .define("ROW_QUADS", gemm.lane[0] / 4)
     .define("COLUMN_QUADS", gemm.lane[1] / 4)
-    .define("STAGED", u8::from(gemm.staged))
+    .define("STAGED", u8::from(gemm.is_staged()))
+    .define(
+        "BROADCAST",
+        u8::from(matches!(gemm.feed, Feed::Broadcast | Feed::Image)),
+    )
+    .define("IMAGE", u8::from(gemm.feed == Feed::Image))
     .define("BAND", gemm.band())
     .fragment(include_str!("cl/gemm_core.cl"))
 }
@@ -315,14 +321,18 @@ impl Builder {
         };
         let traffic = operands + Traffic::streamed(added + output.bytes());
 
+        let (values, bytes) = input.values();
+        let is_image = source == Source::Gemm && variant.feed == Feed::Image;
         self.call_in(source, "gemm", groups)
-            .words([output.rows, output.width, matrix.inputs / 4])
-            .panels(Some(input))
+            .texels_if(is_image, values, bytes)
+            .row_scales(Some(input))
             .words([product.segment * input.padded_rows])
+            .words([output.rows, output.width, matrix.inputs / 4])
             .buffer(matrix.slot, matrix.end)
             .words([matrix.tiles / 16, matrix.scales / 16])
             .vector(bias)
-            .panels(low)
+            .optional(low.map(|low| low.values()))
+            .row_scales(low)
             .optional(up.map(|up| (up.slot, up.end)))
             .words(up.map_or([0, Call::NONE, Call::NONE], |up| {
                 [rank / 4, up.tiles / 16, up.scales / 16]

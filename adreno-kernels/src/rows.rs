@@ -35,10 +35,9 @@ impl Call<'_> {
         self.placed(vector, 4)
     }
 
-    /// The panels' two buffers, where their lists of outliers start, and how long those can be.
-    pub fn panels(self, panels: Option<Panels>) -> Self {
-        self.optional(panels.map(|it| it.values()))
-            .optional(panels.map(|it| it.scales()))
+    /// The buffer of the panels' scales, where its lists of outliers start, and how long those can be.
+    pub fn row_scales(self, panels: Option<Panels>) -> Self {
+        self.optional(panels.map(|it| it.scales()))
             .words(panels.map_or([0, 0], |it| [it.scale_bytes() / 16, it.most_outliers]))
     }
 }
@@ -196,7 +195,8 @@ impl Builder {
         .float(eps)
         .placed(scale, 1)
         .words([range as usize])
-        .panels(Some(panels))
+        .optional(Some(panels.values()))
+        .row_scales(Some(panels))
         .done(0, traffic);
     }
 

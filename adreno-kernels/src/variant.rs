@@ -8,8 +8,8 @@ use crate::DotProduct;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Profile {
-    /// At most 256 lanes a work-group, 32 accumulators a lane, 32 KiB of local memory and 256 MiB a
-    /// scratch buffer.
+    /// At most 256 lanes a work-group, 32 accumulators a lane (64 in the GEMM), 32 KiB of local memory
+    /// and 256 MiB a scratch buffer.
     Adreno,
     /// At most 256 lanes, 64 accumulators, 48 KiB of local memory and 2 GiB a scratch buffer.
     Desktop,
@@ -20,7 +20,8 @@ impl Profile {
     pub const ALL: &[Self] = &[Self::Adreno, Self::Desktop];
 
     /// The most accumulators that a lane may keep through a kernel's main loop. Attention may have half
-    /// as many again for the PV product of one block of keys.
+    /// as many again for the PV product of one block of keys. The GEMM, whose lanes keep little else, may
+    /// have 64 in any profile.
     #[must_use]
     pub const fn accumulators(self) -> usize {
         self.pick(32, 64)
@@ -40,7 +41,7 @@ impl Profile {
 
     /// A GEMM that widens its rows, as a feed-forward layer does, takes as many at a time as fit this.
     pub(crate) const fn strip_bytes(self) -> usize {
-        self.pick(64 << 20, 640 << 20)
+        self.pick(60 << 20, 640 << 20)
     }
 
     const fn pick(self, adreno: usize, desktop: usize) -> usize {
@@ -52,8 +53,9 @@ impl Profile {
 
     /// The GEMM variants within the limits, the likeliest first.
     pub fn gemm_variants(self) -> impl Iterator<Item = GemmVariant> {
-        let fits = move |variant: &GemmVariant| variant.accumulators() <= self.accumulators();
-        GemmVariant::ALL.iter().copied().filter(fits)
+        // Only the first is likelier on a desktop than on an Adreno.
+        let (last, first) = GemmVariant::ALL.split_at(self.pick(1, 0));
+        first.iter().chain(last).copied()
     }
 
     /// The attention variants within the limits, the likeliest first.
@@ -74,43 +76,65 @@ impl fmt::Display for Profile {
     }
 }
 
-/// A tiling of the GEMM. It prints as the work-group's tile, the lane's tile, and whether operands
-/// are staged in local memory.
+/// A tiling of the GEMM. It prints as the work-group's tile, the lane's tile, and how operands
+/// reach a lane: `staged`, `direct`, `broadcast` or `image`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct GemmVariant {
     /// Rows and columns of a work-group.
     pub(crate) tile: [usize; 2],
     /// Rows and columns of a lane.
     pub(crate) lane: [usize; 2],
-    pub(crate) staged: bool,
+    pub(crate) feed: Feed,
     pub(crate) unroll: usize,
+}
+
+/// How a GEMM's operands reach a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Feed {
+    /// Both through the cache.
+    Direct,
+    /// Both through local memory.
+    Staged,
+    /// The columns from local memory, at an address that 64 lanes share. Their four rows each come
+    /// through the cache.
+    Broadcast,
+    /// The same, with the rows through an image.
+    Image,
 }
 
 impl GemmVariant {
     /// Every variant.
     pub const ALL: &[Self] = &[
-        Self::staged([64, 128], [8, 8]),
-        Self::staged([128, 64], [8, 4]),
-        Self::staged([64, 64], [8, 4]),
-        Self::staged([64, 32], [8, 4]),
-        Self::staged([64, 64], [4, 4]),
+        Self::new([64, 128], [8, 8], Feed::Staged),
+        Self::new([256, 32], [4, 16], Feed::Image),
+        Self::new([256, 16], [4, 16], Feed::Broadcast),
+        Self::new([256, 64], [4, 16], Feed::Broadcast),
+        Self::new([256, 32], [4, 8], Feed::Image),
+        Self::new([128, 64], [8, 4], Feed::Staged),
+        Self::new([64, 64], [8, 4], Feed::Staged),
+        Self::new([64, 32], [8, 4], Feed::Staged),
+        Self::new([64, 64], [4, 4], Feed::Staged),
         Self::DIRECT,
     ];
 
     /// Has no barrier, so a CPU compiles and runs it soonest.
     pub(crate) const DIRECT: Self = Self {
-        staged: false,
         unroll: 4,
-        ..Self::staged([64, 64], [8, 4])
+        ..Self::new([64, 64], [8, 4], Feed::Direct)
     };
 
-    const fn staged(tile: [usize; 2], lane: [usize; 2]) -> Self {
+    pub(crate) const fn new(tile: [usize; 2], lane: [usize; 2], feed: Feed) -> Self {
         Self {
             tile,
             lane,
-            staged: true,
+            feed,
             unroll: 8,
         }
+    }
+
+    /// Whether any operand passes through local memory.
+    pub(crate) const fn is_staged(self) -> bool {
+        !matches!(self.feed, Feed::Direct)
     }
 
     /// Lanes of a work-group.
@@ -126,10 +150,10 @@ impl GemmVariant {
     }
 
     pub(crate) const fn local_bytes(self) -> usize {
-        if self.staged {
-            2 * 32 * (self.tile[0] + self.tile[1])
-        } else {
-            16
+        match self.feed {
+            Feed::Direct => 16,
+            Feed::Staged => 2 * 32 * (self.tile[0] + self.tile[1]),
+            Feed::Broadcast | Feed::Image => 2 * 32 * self.tile[1],
         }
     }
 }
@@ -137,9 +161,14 @@ impl GemmVariant {
 impl fmt::Display for GemmVariant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ([rows, columns], [lane_rows, lane_columns]) = (self.tile, self.lane);
-        let staging = if self.staged { "staged" } else { "direct" };
+        let feed = match self.feed {
+            Feed::Direct => "direct",
+            Feed::Staged => "staged",
+            Feed::Broadcast => "broadcast",
+            Feed::Image => "image",
+        };
         f.pad(&format!(
-            "{rows}x{columns}-{lane_rows}x{lane_columns}-{staging}"
+            "{rows}x{columns}-{lane_rows}x{lane_columns}-{feed}"
         ))
     }
 }

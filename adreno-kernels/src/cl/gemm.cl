@@ -1,15 +1,24 @@
 // The GEMM, with the weights' tiles read in place.
-KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
-    __local uint4 staging[STAGING];
+
+// llama.cpp's broadcast GEMM (pull request 24896) marks its local array so. Qualcomm does not say what the mark
+// demands, so only a variant that reads as that one does has it: at addresses that the whole group shares.
+#if BROADCAST && LANES_X == 1 && defined(cl_qcom_local_memory_control)
+#pragma OPENCL EXTENSION cl_qcom_local_memory_control : enable
+#define STAGING_MARK __attribute__((qcom_local_memory_control(0)))
+#else
+#define STAGING_MARK
+#endif
+
+KERNEL(LANES) gemm(DISPATCH, PANELS panels, GEMM_PARAMETERS) {
+    __local uint4 staging[STAGING] STAGING_MARK;
     Span down, across;
     place_group(GROUP, rows, columns, &down, &across);
-    panels += first_row / 4 * words;
     row_scales += first_row / 2;
 
     int16 acc[ROW_QUADS * COLUMN_QUADS];
     EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
         acc[i * COLUMN_QUADS + j] = initial_acc(row_scales, quad_in(down, row_offset(i)));
-    multiply(acc, staging, panels, down, weights + tiles_at, across, words);
+    multiply(acc, staging, panels, first_row / 4 * words, down, weights + tiles_at, across, words);
 
     uint largest = 0;
     EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS) {

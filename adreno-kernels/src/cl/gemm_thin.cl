@@ -5,7 +5,7 @@
 // A lane fetches this many words before it uses one, so that their loads are in flight together.
 #define AHEAD 4
 
-KERNEL(LANES) gemm(DISPATCH, GEMM_PARAMETERS) {
+KERNEL(LANES) gemm(DISPATCH, __global const uint4 *restrict panels, GEMM_PARAMETERS) {
     __local int16 parts[LANES];
     const uint row_quads = (rows + 3) / 4, y = GROUP % row_quads, x = GROUP / row_quads * 8 + LANE % 8;
     panels += first_row / 4 * words;

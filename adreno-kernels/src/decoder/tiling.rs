@@ -4,6 +4,7 @@ use std::fmt;
 
 use heterovdiff_layout::tile;
 
+use crate::variant::Feed;
 use crate::{GemmVariant, Kernels, Profile, Program, gemm};
 
 const MOST_LANES: usize = 256;
@@ -23,12 +24,8 @@ impl Tiling {
     ];
 
     const fn new(tile: [usize; 2], lane: [usize; 2], staged: bool) -> Self {
-        Self(GemmVariant {
-            tile,
-            lane,
-            staged,
-            unroll: 8,
-        })
+        let feed = if staged { Feed::Staged } else { Feed::Direct };
+        Self(GemmVariant::new(tile, lane, feed))
     }
 
     /// The tiling that goes with `kernels`.
@@ -40,8 +37,8 @@ impl Tiling {
 
     /// Those within the profile, and staged only if the GEMM is.
     pub(super) fn candidates(kernels: &Kernels) -> impl Iterator<Item = Self> + use<> {
-        let (profile, staged) = (kernels.profile, kernels.gemm.staged);
-        let suits = move |tiling: &Self| tiling.fits(profile) && (staged || !tiling.0.staged);
+        let (profile, staged) = (kernels.profile, kernels.gemm.is_staged());
+        let suits = move |tiling: &Self| tiling.fits(profile) && (staged || !tiling.0.is_staged());
         Self::ALL.iter().copied().filter(suits)
     }
 

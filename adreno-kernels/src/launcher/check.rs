@@ -11,6 +11,8 @@ use crate::{Attention, Block, Element, Epilogue, Gemm, Kernels, Mixing, PlanErro
 const HEAD_DIM: usize = 128;
 /// More than any tile, so that every accumulator of every lane is compared.
 const ROWS: usize = 133;
+/// Likewise for the GEMM, whose tiles are taller.
+const GEMM_ROWS: usize = 261;
 
 /// A small block, in floats and as stored.
 pub(super) struct Sample {
@@ -58,7 +60,11 @@ impl Launcher {
     pub fn check_gemm(&mut self, kernels: &Kernels) -> Result<f64> {
         let (sample, mut rng) = (Sample::new()?, Rng::new(2));
         let weights = BlockWeights::new(&sample.layout, sample.bytes()).map_err(PlanError::from)?;
-        let gemm = Gemm::new(ROWS, sample.layout.matrix(Projection::FfnUp), Element::F32);
+        let gemm = Gemm::new(
+            GEMM_ROWS,
+            sample.layout.matrix(Projection::FfnUp),
+            Element::F32,
+        );
 
         // A 127 in each row makes its scale 1.
         let value = |index| {
@@ -68,7 +74,7 @@ impl Launcher {
                 (rng.below(255) as i32 - 127) as i8
             }
         };
-        let quantised: Vec<i8> = (0..ROWS * HEAD_DIM).map(value).collect();
+        let quantised: Vec<i8> = (0..GEMM_ROWS * HEAD_DIM).map(value).collect();
         let input: Vec<f32> = quantised.iter().map(|&value| value.into()).collect();
         let sums = self.multiply(
             kernels,
@@ -89,7 +95,7 @@ impl Launcher {
             ));
         }
 
-        let input = rng.gaussians(ROWS * HEAD_DIM, 0.0, 1.0);
+        let input = rng.gaussians(GEMM_ROWS * HEAD_DIM, 0.0, 1.0);
         let output = self.multiply(
             kernels,
             &Gemm {

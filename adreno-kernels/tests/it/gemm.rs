@@ -2,6 +2,7 @@
 
 use adreno_kernels::launcher::Error;
 use adreno_kernels::{Element, Epilogue, Gemm, Tensor};
+use half::f16;
 use heterovdiff_layout::MatrixLayout;
 use heterovdiff_reference::metrics::relative_l2;
 use heterovdiff_reference::{Rng, ops};
@@ -233,4 +234,50 @@ fn an_output_beyond_fp16_is_an_error_and_a_row_of_zeros_is_not() {
     assert_eq!(outcome, Err(Error::NotFinite { stage: "gemm" }));
     let output = multiply(&Gemm::new(2, matrix, Element::F32), &input, &region).unwrap();
     assert!(relative_l2(&output, &[[0.0; 32], [128_000.0; 32]].concat()) < 1e-6);
+}
+
+/// Prints the time of Wan's GEMMs on ordinary rows, and on rows with as many outliers as they can list.
+#[test]
+#[ignore = "needs a real GPU"]
+fn the_cost_of_outliers() {
+    let (mut launcher, mut rng, rows) = (launcher(), Rng::new(1), 20_280);
+    for (inputs, outputs) in [(1536, 1536), (1536, 8960), (8960, 1536)] {
+        let mut region = Region::default();
+        let gemm = Gemm::new(rows, region.random(&mut rng, inputs, outputs), Element::F16);
+        let weights = launcher.upload(&region.0).unwrap();
+        let output = launcher.buffer(2 * rows * outputs).unwrap();
+        let ordinary = rng.gaussians(120 * inputs, 0.0, 1.0);
+        let gelu = Vec::from_iter(ordinary.iter().map(|&x| ops::gelu(x.into()) as f32));
+        let mut with = |count| {
+            let mut values = ordinary.clone();
+            for row in values.chunks_mut(inputs) {
+                let first = rng.below(inputs);
+                (0..count).for_each(|n| row[(first + 31 * n) % inputs] = 20.0 * rng.gaussian());
+            }
+            values
+        };
+        let (one, full) = (with(1), with(96.min(inputs / 32)));
+        for (name, values) in [
+            ("Gaussian", ordinary),
+            ("its GELU", gelu),
+            ("one outlier", one),
+            ("most outliers", full),
+        ] {
+            let halves = Vec::from_iter(values.into_iter().map(f16::from_f32));
+            let input = launcher.upload(&halves.repeat(rows / 120)).unwrap();
+            let buffers = [
+                ("input", &input),
+                ("weights", &weights),
+                ("output", &output),
+            ];
+            let mut kernels = launcher.likely_kernels();
+            for variant in kernels.profile.gemm_variants() {
+                kernels.gemm = variant;
+                let plan = gemm.plan(&kernels).unwrap();
+                let runs = (0..4).map(|_| launcher.run(&plan, &buffers).unwrap().dispatches);
+                let best = runs.min_by_key(|times| times[0] + times[1]).unwrap();
+                println!("{inputs} to {outputs}, {name}, {variant}: {best:.2?}");
+            }
+        }
+    }
 }

@@ -92,7 +92,7 @@ fn every_family() {
 
     let mut region = Region::default();
     let gemm = region.adapted(&mut rng, [5, 96, 32]);
-    for kernels in [staged, Kernels::for_cpu()] {
+    for kernels in [staged, named("GEMM 256x32-4x16"), Kernels::for_cpu()] {
         launcher.release_scratch();
         let input = heavy_tailed(&mut rng, 5 * 96);
         launcher

@@ -37,7 +37,7 @@ fn self_attention(tokens: usize, kernels: &Kernels) -> Plan {
 #[test]
 fn the_adreno_profile_keeps_its_limits() {
     for kernels in variants(adreno()) {
-        assert!(kernels.gemm.accumulators() <= 32 && kernels.attention.accumulators() <= 32);
+        assert!(kernels.gemm.accumulators() <= 64 && kernels.attention.accumulators() <= 32);
         for mixing in [Mixing::Int8, Mixing::Float] {
             let mut block = real_block(32_760);
             block.mixing = mixing;
