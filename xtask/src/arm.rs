@@ -10,14 +10,25 @@ const ANDROID: &str = "aarch64-linux-android";
 const LINUX: &str = "aarch64-unknown-linux-gnu";
 const GCC: &str = "aarch64-linux-gnu-gcc";
 
-/// Type-checks the command and the C library for Android. Nothing is linked, so Linux's C compiler will do.
+/// Type-checks the command and the C library for Android.
 pub fn check_android() -> anyhow::Result<()> {
-    execute(cross("check", ANDROID).args(["--package", "heterovdiff-c"]))
+    let mut check = cross("check", ANDROID);
+    // Nothing is linked, so OpenH264's C++ need not be compiled. `run_golden` compiles it for Arm.
+    check.envs(["TARGET_CC", "TARGET_CXX", "TARGET_AR"].map(|tool| (tool, "true")));
+    execute(check.args(["--package", "heterovdiff-c"]))
 }
 
 /// Runs the golden case on the Linux build under `qemu-aarch64`.
 pub fn run_golden() -> anyhow::Result<()> {
-    execute(&mut cross("build", LINUX))?;
+    let mut build = cross("build", LINUX);
+    build
+        .env("TARGET_CC", GCC)
+        .env("TARGET_CXX", "aarch64-linux-gnu-g++")
+        .env("TARGET_AR", "aarch64-linux-gnu-ar")
+        .args(["--config", &format!("target.{LINUX}.linker='{GCC}'")])
+        // No GPU runs there.
+        .args(["--config", "profile.dev.package.adreno-kernels.opt-level=0"]);
+    execute(&mut build)?;
     let program = build_folder().join(LINUX).join("debug/heterovdiff");
     execute(
         cargo()
@@ -41,10 +52,6 @@ fn cross(subcommand: &str, target: &str) -> Command {
         .args(["--package", "heterovdiff", "--no-default-features"])
         // With the sources that Hexagon needs anyway, no further target need be installed.
         .arg("-Zbuild-std=std,panic_unwind")
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("TARGET_CC", GCC)
-        .env("TARGET_CXX", "aarch64-linux-gnu-g++")
-        .env("TARGET_AR", "aarch64-linux-gnu-ar")
-        .args(["--config", &format!("target.{LINUX}.linker='{GCC}'")]);
+        .env("RUSTC_BOOTSTRAP", "1");
     command
 }

@@ -14,16 +14,18 @@ use crate::{arm, cargo, execute, root};
 /// The crates that are compiled for Hexagon, besides those of `cargo xtask dsp`.
 const HEXAGON_USERS: [&str; 3] = ["heterovdiff-opcode", "hexagon-ops-c", "no-std-example"];
 
-/// Stages run in turn. A stage's two lanes run side by side, since a build for Hexagon keeps only
-/// one core busy. Those builds replace each other's outputs, so no stage has them in both lanes.
-const STAGES: [[&[Step]; 2]; 2] = {
+/// Stages run in turn. A stage's two lanes run side by side, since a build for Hexagon or a run
+/// under QEMU keeps only one core busy. Those builds replace each other's outputs, so no stage has
+/// them in both lanes.
+const STAGES: [[&[Step]; 2]; 3] = {
     use Step::*;
     [
         [
             &[Format, Python, Lint, Doc, Package, Build],
             &[HexagonLint, Audit, Cost, Embed, Emulator],
         ],
-        [&[Tests, Compat, Cases, Opcode], &[Arm, Android]],
+        [&[Tests], &[Arm]],
+        [&[Compat, Cases, Opcode], &[Android]],
     ]
 };
 
