@@ -2,13 +2,9 @@
 
 use std::{ops::DerefMut, time::Duration};
 
-use heterovdiff_layout::decoder::{
-    self, Activation, Conv, Engine, EngineError, Input, Op, Program, Step,
-};
-use heterovdiff_reference::decoder::Case;
-use heterovdiff_reference::{bounds, metrics};
+use heterovdiff_layout::decoder::{self, Engine, EngineError, Step};
 
-use super::{BANKS, FORMAT, Programs, Steps, Tiling};
+use super::{BANKS, Programs, Steps, Tiling};
 use crate::Kernels;
 use crate::launcher::{Buffer, Error, Launcher};
 
@@ -94,54 +90,5 @@ impl<L: DerefMut<Target = Launcher>> Engine for Launched<L> {
         let bank = &self.banks[source.bank];
         (self.launcher).read_at(bank, source.offset, &mut self.readback)?;
         Ok(&self.readback)
-    }
-}
-
-/// Every kernel, with attention as wide as Wan's. 70 channels take a tiling's widest form and 3 its
-/// narrowest, and the pixels fill more than one work-group.
-fn known_case() -> Case {
-    let activated = |conv| Conv {
-        activation: Activation::NormSilu,
-        ..conv
-    };
-    let ops = vec![
-        Op::Conv(Conv::new(0, [1, 1], 8, 384)),
-        Op::Attention([1; 3]),
-        Op::Conv(Conv {
-            upsample: true,
-            ..Conv::new(2, [1, 1], 384, 70)
-        }),
-        Op::Conv(activated(Conv {
-            residual: Some(3),
-            ..Conv::new(3, [2, 3], 70, 70)
-        })),
-        Op::Conv(activated(Conv::new(4, [1, 1], 70, 3))),
-    ];
-    let program = Program::new(8, Input::SoftClamp { limit: 1.0 }, ops, 0);
-    Case::new(program.expect("the sizes chain"), [2, 2, 19]).rounded()
-}
-
-impl Launcher {
-    /// Checks the decoder's kernels against FP64. Returns the first tiling for `kernels` that builds
-    /// and is right, with its relative L2.
-    ///
-    /// # Errors
-    /// If none is: the reason of the last.
-    pub fn check_decoder(&mut self, kernels: &Kernels) -> Result<(Tiling, f64), Error> {
-        let case = known_case();
-        let (plan, expected) = (case.plan(FORMAT, usize::MAX), case.expected());
-        let weights = self.upload(&case.region())?;
-        let mut reason = String::new();
-        for tiling in Tiling::candidates(kernels) {
-            let launched = Launched::new(&mut *self, kernels, &plan, weights.clone())?;
-            reason = match case.decode(&plan, &mut launched.with_tiling(Some(tiling))) {
-                Ok(video) if metrics::psnr(&video, &expected) >= bounds::DECODER_GPU_DB => {
-                    return Ok((tiling, metrics::relative_l2(&video, &expected)));
-                }
-                Ok(_) => format!("the decoder's tiling {tiling} misses its bound"),
-                Err(error) => format!("the decoder's tiling {tiling} fails: {error}"),
-            };
-        }
-        Err(Error::WrongAnswer(reason))
     }
 }

@@ -5,6 +5,8 @@ mod attend;
 #[cfg(feature = "launcher")]
 mod launched;
 mod tiling;
+#[cfg(feature = "launcher")]
+mod tune;
 
 use std::collections::HashMap;
 

@@ -8,15 +8,20 @@ use opencl3::{kernel, program as cl};
 use super::error::{During, Error, Result};
 use super::handle::Handle;
 use super::{Buffer, Launcher};
-use crate::{Plan, Program};
+use crate::{Dispatch, Plan, Program};
 
 /// A program's name, and whether it reads images.
 pub(super) type Key = (String, bool);
 
 /// A program and those of its kernels that have been needed.
 pub(super) struct Built {
-    pub kernels: HashMap<&'static str, Handle>,
+    pub kernels: HashMap<&'static str, Kernel>,
     program: Handle,
+}
+
+pub(super) struct Kernel {
+    pub handle: Handle,
+    private_bytes: usize,
 }
 
 impl Launcher {
@@ -58,11 +63,8 @@ impl Launcher {
                 .during("create a kernel")?;
             // SAFETY: the kernel was just created.
             let handle = unsafe { Handle::new(raw, Handle::KERNEL) };
-            let lanes = kernel::get_kernel_work_group_info(
-                raw,
-                self.device.raw(),
-                kernel::CL_KERNEL_WORK_GROUP_SIZE,
-            );
+            let info = |name| kernel::get_kernel_work_group_info(raw, self.device.raw(), name);
+            let lanes = info(kernel::CL_KERNEL_WORK_GROUP_SIZE);
             let lanes = lanes.during("describe a kernel")?.to_size();
             if lanes < program.lanes {
                 return Err(refusal(
@@ -70,9 +72,39 @@ impl Launcher {
                     format!("its registers leave room for only {lanes} lanes"),
                 ));
             }
-            built.kernels.insert(dispatch.kernel, handle);
+            let private_bytes = info(kernel::CL_KERNEL_PRIVATE_MEM_SIZE)
+                .map_or(0, |bytes| bytes.to_ulong() as usize);
+            built.kernels.insert(
+                dispatch.kernel,
+                Kernel {
+                    handle,
+                    private_bytes,
+                },
+            );
         }
         Ok(keys)
+    }
+
+    /// For each dispatch of a `plan` that has run, [the bytes that its kernel spills](super::Trial::spilled_bytes).
+    /// A CPU spills none, since all its variables are in private memory.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn spilled_bytes(&self, plan: &Plan) -> Vec<usize> {
+        let readers = self.image_readers(plan, None);
+        let spilled = |dispatch: &Dispatch| {
+            let built = |images| {
+                self.programs
+                    .get(&(plan.programs()[dispatch.program].name.clone(), images))
+            };
+            let built = built(readers[dispatch.program]).or_else(|| built(false))?;
+            let kernel = built.kernels.get(dispatch.kernel)?;
+            self.device.is_gpu.then_some(kernel.private_bytes)
+        };
+        Vec::from_iter(
+            plan.dispatches()
+                .iter()
+                .map(|one| spilled(one).unwrap_or(0)),
+        )
     }
 
     fn build(&self, program: &Program, images: bool) -> Result<Handle> {

@@ -7,14 +7,14 @@ use std::path::PathBuf;
 
 use super::Device;
 
-/// Changes whenever the meaning of an entry does.
-const FORMAT: u32 = 1;
+/// Changes whenever the meaning of an entry does, or the way in which the tuner chooses.
+const FORMAT: u32 = 2;
 /// Far beyond any one program's binary.
 const MAX_ENTRY_BYTES: u64 = 64 << 20;
 
 /// A folder of entries, each a checksum and then its bytes.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Cache {
+pub(crate) struct Cache {
     folder: Option<PathBuf>,
     device: u64,
 }
@@ -30,7 +30,7 @@ impl Cache {
     pub fn new(folder: PathBuf, device: &Device) -> Self {
         Self {
             folder: Some(folder),
-            device: digest((FORMAT, &device.name, &device.driver)),
+            device: digest((FORMAT, device.identity())),
         }
     }
 

@@ -6,7 +6,7 @@ use heterovdiff_reference::block::FloatBlock;
 use heterovdiff_reference::{Rng, SyntheticPass, bounds, metrics, ops};
 
 use super::{Error, Launcher, Result};
-use crate::{Attention, Block, Element, Epilogue, Gemm, Kernels, Mixing, PlanError};
+use crate::{Attention, Block, Element, Epilogue, Gemm, Kernels, Mixing, Plan, PlanError};
 
 const HEAD_DIM: usize = 128;
 /// More than any tile, so that every accumulator of every lane is compared.
@@ -22,9 +22,17 @@ pub(super) struct Sample {
 }
 
 impl Sample {
+    fn layout() -> Result<BlockLayout, PlanError> {
+        let shape = BlockShape::new(1, HEAD_DIM as u32, 160).with_detail_rank(32);
+        Ok(BlockLayout::new(shape)?)
+    }
+
+    fn pass(layout: &BlockLayout) -> SyntheticPass {
+        SyntheticPass::new(layout.shape(), ROWS, 5, 4)
+    }
+
     fn new() -> Result<Self, PlanError> {
-        let layout =
-            BlockLayout::new(BlockShape::new(1, HEAD_DIM as u32, 160).with_detail_rank(32))?;
+        let layout = Self::layout()?;
         let (floats, mut region) = (
             FloatBlock::synthetic(&layout, 1),
             vec![0; layout.bytes() / 4],
@@ -40,6 +48,12 @@ impl Sample {
     fn bytes(&self) -> &[u8] {
         bytemuck::cast_slice(&self.region)
     }
+}
+
+/// The plan of [`Launcher::check_block`].
+pub(super) fn block_plan(kernels: &Kernels) -> Result<Plan, PlanError> {
+    let layout = Sample::layout()?;
+    Block::new(&layout, &Sample::pass(&layout).inputs(Expert::Detail)).plan(kernels)
 }
 
 fn within(what: &str, error: f64, bound: f64) -> Result<f64> {
@@ -143,7 +157,7 @@ impl Launcher {
     /// [`Error::WrongAnswer`], or those of [`run`](Self::run).
     pub fn check_block(&mut self, kernels: &Kernels) -> Result<f64> {
         let sample = Sample::new()?;
-        let pass = SyntheticPass::new(sample.layout.shape(), ROWS, 5, 4);
+        let pass = Sample::pass(&sample.layout);
         let inputs = pass.inputs(Expert::Detail);
         let hidden = self.upload_as(Element::F16, &pass.hidden)?;
         let buffers = [
@@ -153,10 +167,7 @@ impl Launcher {
             ("rope", &self.upload(inputs.rope)?),
             ("context", &self.upload(inputs.context.rows)?),
         ];
-        self.run(
-            &Block::new(&sample.layout, &inputs).plan(kernels)?,
-            &buffers,
-        )?;
+        self.run(&block_plan(kernels)?, &buffers)?;
         let (output, expected) = (
             self.download_as(Element::F16, &hidden)?,
             sample.floats.forward(&inputs, &pass.hidden),

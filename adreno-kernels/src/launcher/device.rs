@@ -1,6 +1,7 @@
 //! Finds OpenCL and its devices.
 
 use std::fmt;
+use std::hash::Hash;
 use std::sync::{Mutex, Once};
 
 use opencl3::device as cl;
@@ -15,6 +16,11 @@ use crate::{DotProduct, Profile};
 const LIBRARY_VARIABLE: &str = "OPENCL_DYLIB_PATH";
 const ANDROID_LIBRARIES: &str = "libOpenCL.so;libOpenCL-pixel.so;/vendor/lib64/libOpenCL.so;\
                                  /system/vendor/lib64/libOpenCL.so;/system/lib64/libOpenCL.so";
+
+/// `CL_DEVICE_INTEGER_DOT_PRODUCT_ACCELERATION_PROPERTIES_4x8BIT_PACKED_KHR`.
+const CL_DEVICE_PACKED_DOT_PRODUCT_ACCELERATION: u32 = 0x1075;
+/// The Adrenos for which Mesa has a signed-by-unsigned instruction, and no signed-by-signed one.
+const MIXED_PRODUCT_ONLY: [&str; 2] = ["Adreno(TM) 730", "Adreno(TM) 740"];
 
 /// An OpenCL device, and what it offers.
 #[derive(Clone, Debug)]
@@ -56,9 +62,8 @@ impl Device {
         name_android_libraries();
         let platforms = match get_platform_ids() {
             Err(DLOPEN_RUNTIME_LOAD_FAILED) => {
-                return Err(Error::NoDevice(format!(
-                    "the OpenCL library does not load; install a driver or set {LIBRARY_VARIABLE}"
-                )));
+                let names = std::env::var(LIBRARY_VARIABLE).unwrap_or_default();
+                return Err(no_library(&names, cfg!(target_os = "android")));
             }
             platforms => platforms.unwrap_or_default(),
         };
@@ -169,7 +174,32 @@ impl Device {
             DotProduct::NvidiaPtx => self.has("cl_nv_device_attribute_query"),
             DotProduct::Plain => true,
         };
-        DotProduct::ALL.iter().copied().filter(claimed).collect()
+        let mut dots = Vec::from_iter(DotProduct::ALL.iter().copied().filter(claimed));
+        if self.has("cl_qcom_dot_product8") && self.lacks_signed_product() {
+            dots.sort_by_key(|&dot| dot != DotProduct::Qualcomm);
+        }
+        dots
+    }
+
+    /// Whether it takes many instructions to multiply signed bytes by signed ones. The driver's word counts
+    /// if it calls any product accelerated, and otherwise the name.
+    fn lacks_signed_product(&self) -> bool {
+        let answer = cl::get_device_data(self.raw(), CL_DEVICE_PACKED_DOT_PRODUCT_ACCELERATION)
+            .unwrap_or_default();
+        // Signed, unsigned and mixed, then the same with saturation.
+        let is_fast = Vec::from_iter(answer.chunks(4).map(|flag| flag != [0; 4]));
+        match is_fast[..] {
+            [signed, _, _, saturating, _, _] if is_fast.contains(&true) => !signed && !saturating,
+            _ => MIXED_PRODUCT_ONLY
+                .iter()
+                .any(|model| self.to_string().contains(model)),
+        }
+    }
+
+    /// All that a binary or the tuner's choice may depend on.
+    pub(super) fn identity(&self) -> impl Hash {
+        let limits = [self.compute_units, self.local_bytes, self.image_texels];
+        (&self.name, &self.driver, &self.extensions, limits)
     }
 
     /// The answer to a `size_t` query of an extension.
@@ -189,6 +219,25 @@ impl fmt::Display for Device {
     }
 }
 
+/// opencl3 drops the loader's reason, so this asks again for the first library that it tried among `names`.
+fn no_library(names: &str, is_android: bool) -> Error {
+    let first = names.split(';').find(|name| !name.is_empty());
+    // SAFETY: opencl3 has just tried the same, and nothing of the library is used.
+    let error = unsafe { libloading::Library::new(first.unwrap_or("libOpenCL.so.1")) }.err();
+    let reason = error.as_ref().and_then(std::error::Error::source);
+    let reason = reason
+        .map(|reason| format!(" ({reason})"))
+        .unwrap_or_default();
+    let remedy = if is_android {
+        r#"an app's manifest needs <uses-native-library android:name="libOpenCL.so" android:required="false" />,"#
+    } else {
+        "install a driver"
+    };
+    Error::NoDevice(format!(
+        "the OpenCL library does not load{reason}; {remedy} or set {LIBRARY_VARIABLE}"
+    ))
+}
+
 /// opencl3 knows only the desktop name of the library, and takes others from the environment alone.
 pub(super) fn name_android_libraries() {
     static ONCE: Once = Once::new();
@@ -199,4 +248,18 @@ pub(super) fn name_android_libraries() {
             unsafe { std::env::set_var(LIBRARY_VARIABLE, ANDROID_LIBRARIES) };
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_library_is_reported_with_the_loaders_reason() {
+        let message = |is_android| no_library("libabsent.so;other", is_android).to_string();
+        for part in ["libabsent.so: cannot open", "install a driver"] {
+            assert!(message(false).contains(part), "{}", message(false));
+        }
+        assert!(message(true).contains("<uses-native-library"));
+    }
 }

@@ -20,6 +20,7 @@ mod buffer;
 mod build;
 mod cache;
 mod check;
+mod contest;
 mod device;
 mod error;
 mod handle;
@@ -37,11 +38,13 @@ use std::{collections::HashMap, ffi::c_void, path::PathBuf, ptr};
 use opencl3::{command_queue as queue, context::context};
 
 pub use buffer::Buffer;
+pub(crate) use contest::Candidate;
+pub use contest::Trial;
 pub use device::Device;
 pub use error::{Error, Result};
 pub use import::Pages;
 pub use run::{Timing, Usage};
-pub use tune::{Trial, Tuning};
+pub use tune::Tuning;
 #[doc(hidden)]
 pub use wait::cancellable;
 
@@ -59,7 +62,7 @@ pub struct Launcher {
     programs: HashMap<build::Key, build::Built>,
     paces: HashMap<run::Kind, pace::Pace>,
     scratch: Vec<Buffer>,
-    cache: cache::Cache,
+    pub(crate) cache: cache::Cache,
     profiling: bool,
     usage: Usage,
     waiter: Option<wait::Waiter>,

@@ -324,7 +324,9 @@ impl Run<'_> {
     fn enqueue(&self, dispatch: &Dispatch, first: usize, groups: usize) -> Result<Handle> {
         let program = &self.plan.programs()[dispatch.program];
         let key @ (_, reads_images) = &self.programs[dispatch.program];
-        let raw = self.launcher.programs[key].kernels[dispatch.kernel].raw();
+        let raw = self.launcher.programs[key].kernels[dispatch.kernel]
+            .handle
+            .raw();
         let first = Argument::Word(first as u32);
         for (argument, index) in [&first].into_iter().chain(&dispatch.arguments).zip(0..) {
             let bytes: &[u8] = match *argument {

@@ -19,7 +19,7 @@ pub struct GpuDecoder {
 }
 
 impl GpuDecoder {
-    /// Uses the first tiling that suits the device and gives a known answer on it.
+    /// Uses the fastest tiling that gives a known answer on the device. The choice is cached.
     #[must_use]
     pub fn new(gpu: &Gpu) -> Self {
         let (gpu, tiling) = (gpu.clone(), None);
@@ -51,19 +51,10 @@ impl Backend for GpuDecoder {
         check_plan(plan, Engine::Gpu)?;
         let mut session = self.gpu.session();
         let (weights, kernels) = (session.share(weights)?, session.kernels);
-        if self.tiling.is_none() && self.gpu.is_hardware() {
-            // Phones' compilers are known to build wrong kernels without a word.
-            let (tiling, _) = session.launcher.check_decoder(&kernels)?;
-            if tiling != Tiling::of(&kernels) {
-                (session.notify)(&format!(
-                    "the GPU's usual decoder tiling fails, so it uses {tiling}"
-                ));
-            }
-            self.tiling = Some(tiling);
-        }
+        let tiling = self.tiling.map_or_else(|| session.decoder_tiling(), Ok)?;
         let launched = Launched::new(LockedLauncher(session), &kernels, plan, weights)
             .map_err(|cause| no_room(Engine::Gpu, plan, cause.into()))?;
-        Ok(Box::new(launched.with_tiling(self.tiling)))
+        Ok(Box::new(launched.with_tiling(Some(tiling))))
     }
 }
 

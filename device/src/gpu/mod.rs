@@ -12,6 +12,7 @@ mod views;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use adreno_kernels::Kernels;
+use adreno_kernels::decoder::Tiling;
 use adreno_kernels::launcher::{self, Device, Launcher, Trial};
 pub use adreno_kernels::{Lowered, Mixing, Scales, launcher::cancellable};
 pub use options::Options;
@@ -42,8 +43,36 @@ pub struct Session {
     pub kernels: Kernels,
     /// What the tuner tried at this start.
     pub trials: Vec<Trial>,
+    tiling: Option<Tiling>,
     views: views::Views,
     pub(crate) notify: options::Notify,
+}
+
+impl Session {
+    /// The decoder's tiling. The first call for a device checks and times them all, since phones' compilers
+    /// are known to build wrong kernels without a word.
+    pub fn decoder_tiling(&mut self) -> Result<Tiling> {
+        if let Some(tiling) = self.tiling {
+            return Ok(tiling);
+        }
+        let tuned = self.launcher.tune_decoder(&self.kernels);
+        self.launcher.check_not_frozen()?;
+        let (tiling, trials) = tuned?;
+        note_dropped(&trials, &self.notify);
+        self.trials.extend(trials);
+        Ok(*self.tiling.insert(tiling))
+    }
+}
+
+fn note_dropped(trials: &[Trial], notify: &options::Notify) {
+    for trial in trials {
+        if let Err(reason) = &trial.outcome {
+            notify(&format!(
+                "the GPU's {} is dropped: {reason}",
+                trial.candidate
+            ));
+        }
+    }
 }
 
 impl Gpu {
@@ -71,19 +100,13 @@ impl Gpu {
         launcher.check_not_frozen()?;
         let tuning = tuning
             .map_err(|error| Error::engine(Engine::Gpu, format_args!("{error}, on {device}")))?;
-        for Trial {
-            candidate, outcome, ..
-        } in &tuning.trials
-        {
-            if let Err(reason) = outcome {
-                notify(&format!("the GPU's {candidate} is dropped: {reason}"));
-            }
-        }
+        note_dropped(&tuning.trials, &notify);
         let (kernels, trials) = (tuning.kernels, tuning.trials);
         let session = Session {
             launcher,
             kernels,
             trials,
+            tiling: None,
             views: views::Views::default(),
             notify,
         };

@@ -96,7 +96,7 @@ pub fn run(args: Args) -> Result<()> {
         memory_bytes: plan.memory(),
         tilings: Vec::new(),
     };
-    let usual = Tiling::of(&gpu.session().kernels);
+    let usual = gpu.session().decoder_tiling()?;
     let others = Tiling::ALL
         .iter()
         .filter(|&&tiling| args.variants && tiling != usual);

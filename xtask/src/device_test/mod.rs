@@ -31,12 +31,13 @@ const ON_NPU: &str = "--npu fastrpc";
 const BENCH_NPU: &str = "bench npu";
 const BENCH_GPU: &str = "bench gpu";
 /// Each command and its flags. The GPU comes last, so that its heat and its faults spare the NPU's
-/// results, and runs single blocks: a whole trajectory may take it half an hour.
+/// results, and runs single blocks: a whole trajectory may take it half an hour. Its variants show
+/// which kind of kernel suits an Adreno, and which spill.
 const COMMANDS: [(&str, &str); 4] = [
     ("doctor", ON_NPU),
     ("selftest", ON_NPU),
     (BENCH_NPU, ON_NPU),
-    (BENCH_GPU, "--tokens 20280 --steps 0 --repeats 3"),
+    (BENCH_GPU, "--tokens 20280 --steps 0 --repeats 3 --variants"),
 ];
 
 #[derive(clap::Args)]

@@ -2,12 +2,16 @@
 // Whatever is not defined here resolves to the real library, on which this one depends.
 //
 // FAKE_EXTENSIONS  what it lists
-// FAKE_FAULTS      words: blind-import, unsigned-khronos, only-direct, nameless, silent-compiler
+// FAKE_FAULTS      words: blind-import, unsigned-khronos, only-direct, nameless, silent-compiler,
+//                  740, mixed-is-fast, all-are-fast
 // FAKE_FOLDER      `log` there records calls, and the device is lost while `lost` exists
 //                  While `frozen` exists no new kernel starts
+//                  A line of `clock` gives a part of a program's name, the microseconds that its dispatches
+//                  take, and the bytes that it spills
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fnmatch.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdint.h>
@@ -53,8 +57,13 @@ int clGetDeviceInfo(void *device, uint32_t name, size_t room, void *target, size
     switch (name) {
     case 0x1000: return NUMBER(uint64_t, 1 << 2);   // CL_DEVICE_TYPE: a GPU
     case 0x1023: return NUMBER(uint64_t, 32 << 10); // CL_DEVICE_LOCAL_MEM_SIZE
-    case 0x102B: return fault("nameless") ? TEXT("QUALCOMM ") : TEXT("QUALCOMM Adreno(TM) fake");
+    case 0x102B: return fault("nameless") ? TEXT("QUALCOMM ") : fault("740") ? TEXT("QUALCOMM Adreno(TM) 740") : TEXT("QUALCOMM Adreno(TM) fake");
     case 0x1030: return TEXT(getenv("FAKE_EXTENSIONS"));
+    case 0x1075: { // Which packed dot products are accelerated: signed, unsigned and mixed, twice.
+        const uint32_t all = fault("all-are-fast"), mixed = all || fault("mixed-is-fast");
+        const uint32_t flags[] = {all, mixed, mixed, all, mixed, mixed};
+        return answer(flags, sizeof flags, room, target, needed);
+    }
     case 0x40A0: return NUMBER(size_t, PADDING);
     case 0x40A1: return NUMBER(size_t, PAGE);
     default: return REAL(clGetDeviceInfo)(device, name, room, target, needed);
@@ -101,11 +110,27 @@ static const char DEFINITIONS[] =
     "#define qcom_dot8_acc(a, b, sum) add_sat(fake_su(a, b), sum)\n"
     "%.*s";
 
+typedef struct {
+    char part[64];
+    uint64_t microseconds, spilled;
+} Script;
+
+// The first line of `clock` that matches `name`, or zeros.
+static Script script_for(const char *name) {
+    Script line, found = {0};
+    FILE *clock = fopen(in_folder("clock"), "r");
+    while (clock && !found.microseconds && fscanf(clock, "%63s %lu %lu", line.part, &line.microseconds, &line.spilled) == 3)
+        if (strstr(name, line.part)) found = line;
+    if (clock) fclose(clock);
+    return found;
+}
+
 void *clCreateProgramWithSource(void *context, uint32_t count, const char **sources, const size_t *lengths, int *error) {
     const int length = lengths[0];
     char *name = strndup(sources[0] + 3, strcspn(sources[0] + 3, ":")), *source;
     record("compile %s\n", name);
-    const int refused = fault("only-direct") && strstr(name, "staged") && !strstr(name, "float");
+    const int is_variant = fnmatch("*[0-9]x[0-9]*", name, 0) == 0;
+    const int refused = fault("only-direct") && is_variant && !strstr(name, "direct") && !strstr(name, "float") && !script_for(name).microseconds;
     if (refused) source = strdup("#error the fake refuses this variant");
     else if (!memmem(sources[0], length, "#pragma OPENCL EXTENSION", 24)) source = strndup(sources[0], length);
     else if (asprintf(&source, DEFINITIONS, fault("unsigned-khronos") && !strstr(name, "qualcomm") ? "as_uchar4" : "as_char4", length, sources[0]) < 0) abort();
@@ -121,7 +146,8 @@ int clBuildProgram(void *program, uint32_t count, void *const *devices, const ch
     record("options %s\n", options);
     if (fault("silent-compiler")) return BUILD_FAILURE;
     // The real driver has only OpenCL C 1.2, and these tests are not about its optimiser.
-    return REAL(clBuildProgram)(program, count, devices, "-w -cl-opt-disable", notify, data);
+    options = strstr(options, "-DUSE_IMAGES") ? "-w -cl-opt-disable -DUSE_IMAGES" : "-w -cl-opt-disable";
+    return REAL(clBuildProgram)(program, count, devices, options, notify, data);
 }
 
 // A binary is the source, which is quicker to make than a real one.
@@ -139,6 +165,53 @@ void *clCreateProgramWithBinary(void *context, uint32_t count, void *const *devi
                                 int *statuses, int *error) {
     record("load\n");
     return REAL(clCreateProgramWithSource)(context, 1, binaries, NULL, error);
+}
+
+int clGetKernelInfo(void *kernel, uint32_t name, size_t room, void *target, size_t *needed);
+
+// A source's first comment names its program.
+static Script script_of(void *kernel) {
+    if (!exists("clock")) return (Script){0};
+    void *program;
+    size_t bytes;
+    clGetKernelInfo(kernel, 0x1194, sizeof program, &program, NULL); // CL_KERNEL_PROGRAM
+    REAL(clGetProgramInfo)(program, 0x1164, 0, NULL, &bytes);
+    char source[bytes];
+    REAL(clGetProgramInfo)(program, 0x1164, bytes, source, NULL);
+    *strstr(source, ": generated") = 0;
+    return script_for(strstr(source, "// "));
+}
+
+int clGetKernelWorkGroupInfo(void *kernel, void *device, uint32_t name, size_t room, void *target, size_t *needed) {
+    if (name == 0x11B4) return NUMBER(uint64_t, script_of(kernel).spilled); // CL_KERNEL_PRIVATE_MEM_SIZE
+    return REAL(clGetKernelWorkGroupInfo)(kernel, device, name, room, target, needed);
+}
+
+// The latest slices. The first of a scripted dispatch takes all of its time.
+enum { SLICES = 256 };
+static struct {
+    void *event;
+    uint64_t is_scripted, nanoseconds;
+} slices[SLICES];
+static uint32_t slice_count, first_group;
+
+int clSetKernelArg(void *kernel, uint32_t index, size_t bytes, const void *value) {
+    if (index == 0) first_group = *(const uint32_t *)value;
+    return REAL(clSetKernelArg)(kernel, index, bytes, value);
+}
+
+static void note_slice(void *kernel, void *event) {
+    const Script script = script_of(kernel);
+    if (script.microseconds) record("run %s\n", script.part);
+    slices[slice_count++ % SLICES] = (__typeof__(*slices)){event, script.microseconds, first_group ? 0 : 1000 * script.microseconds};
+}
+
+int clGetEventProfilingInfo(void *event, uint32_t name, size_t room, void *target, size_t *needed) {
+    uint32_t age = 1;
+    while (age < SLICES && slices[(slice_count - age) % SLICES].event != event) age++;
+    const __typeof__(*slices) slice = slices[(slice_count - age) % SLICES];
+    if (slice.event == event && slice.is_scripted) return NUMBER(uint64_t, name == 0x1283 ? slice.nanoseconds : 0); // The end
+    return REAL(clGetEventProfilingInfo)(event, name, room, target, needed);
 }
 
 int clGetCommandQueueInfo(void *queue, uint32_t name, size_t room, void *target, size_t *needed);
@@ -162,7 +235,9 @@ int clEnqueueNDRangeKernel(void *queue, void *kernel, uint32_t rank, const size_
         gate = clCreateUserEvent(context, NULL), after = &gate, count = 1;
         pthread_create(&thread, NULL, thaw, gate);
     }
-    return REAL(clEnqueueNDRangeKernel)(queue, kernel, rank, offset, items, lanes, count, after, event);
+    const int status = REAL(clEnqueueNDRangeKernel)(queue, kernel, rank, offset, items, lanes, count, after, event);
+    if (status == 0 && event) note_slice(kernel, *event);
+    return status;
 }
 
 // A lost device fails every wait and every release.

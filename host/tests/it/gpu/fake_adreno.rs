@@ -9,13 +9,16 @@ use std::{env, fs, thread};
 
 use adreno_kernels::DotProduct::{Khronos, KhronosUnsaturated, Qualcomm};
 use adreno_kernels::launcher::{Device, Launcher};
-use adreno_kernels::{Attention, Element, Kernels, Profile};
+use adreno_kernels::{Attention, DotProduct, Element, Kernels, Profile};
+use heterovdiff_host::decoder::{Backend, GpuDecoder};
 use heterovdiff_host::gpu::{Gpu, GpuExecutor, Options};
 use heterovdiff_host::memory::Kind;
-use heterovdiff_host::{Engine, Error, Executor, Region, Unwatched, Weights};
+use heterovdiff_host::{Engine, Error, Executor, Memfd, Region, Unwatched, Weights};
 use heterovdiff_layout::Expert;
+use heterovdiff_layout::decoder::Format;
 use heterovdiff_reference::attention::{Problem, Shape};
 use heterovdiff_reference::bounds;
+use heterovdiff_reference::decoder::Case;
 
 use crate::support::{Stack, assert_has, region_of, twin};
 
@@ -240,4 +243,68 @@ fn the_khronos_and_qualcomm_forms_give_the_bits_of_the_plain_form() {
     }
     // Only Qualcomm's form changes what is staged.
     assert!(attend(&Kernels::new(Profile::Adreno, Qualcomm)) == expected);
+}
+
+fn assert_likely_dot(extensions: &str, faults: &str, expected: DotProduct) {
+    if Fake::start(extensions, faults).is_some() {
+        let launcher = Launcher::new(Device::find("").unwrap()).unwrap();
+        assert_eq!(launcher.likely_kernels().dot, expected);
+    }
+}
+
+#[test]
+fn an_adreno_740_prefers_the_signed_by_unsigned_product() {
+    assert_likely_dot(DOTS, "740", Qualcomm);
+}
+
+#[test]
+fn so_does_a_driver_that_accelerates_no_signed_product() {
+    assert_likely_dot(DOTS, "mixed-is-fast", Qualcomm);
+}
+
+#[test]
+fn the_drivers_word_on_dot_products_outweighs_its_name() {
+    assert_likely_dot(DOTS, "740 all-are-fast", Khronos);
+}
+
+#[test]
+fn other_adrenos_prefer_the_khronos_product() {
+    assert_likely_dot(DOTS, "", Khronos);
+}
+
+#[test]
+fn the_decoder_uses_the_tiling_that_won_and_the_choice_is_cached() {
+    let Some(fake) = Fake::start("", "only-direct") else {
+        return;
+    };
+    // In a near tie the likeliest and fastest spills, and the next beats a slightly faster one.
+    let clock = "convolve-32x32-4x4-direct 20200 0\nconvolve-64x32 20400 0\nconvolve-32x 20000 48";
+    fs::write(fake.folder.join("clock"), clock).unwrap();
+    let case = Case::chain(&[([1, 3], 3)], [1, 2, 3]);
+    let plan = case.plan(Format::Quantised, usize::MAX);
+    let weights = Region::new(&Memfd, "weights", case.program.weights_len()).unwrap();
+    case.store(&mut weights.write().unwrap()).unwrap();
+
+    let decode = || {
+        let gpu = fake.open();
+        let mut decoder = GpuDecoder::new(&gpu);
+        let mut engine = decoder.open(&weights, &plan).unwrap();
+        fake.log();
+        case.decode(&plan, &mut *engine).unwrap();
+        drop(engine);
+        let log = fake.log();
+        assert!(
+            log.contains("run convolve-64x32") && !log.contains("run convolve-32x"),
+            "{log}"
+        );
+        let mut trials = gpu.session().trials.clone();
+        trials.retain(|trial| trial.candidate.contains("decoder"));
+        assert!(
+            trials.iter().all(|trial| trial.outcome.is_ok()),
+            "{trials:?}"
+        );
+        Vec::from_iter(trials.iter().map(|trial| trial.spilled_bytes))
+    };
+    assert_eq!(decode(), [48, 0, 0]);
+    assert!(decode().is_empty(), "the choice is cached");
 }

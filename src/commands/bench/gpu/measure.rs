@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use adreno_kernels::launcher::Timing;
+use adreno_kernels::launcher::{Launcher, Timing};
 use adreno_kernels::{
     Attention, Block, Dispatch, Element, Kernels, Lowered, Mixing, Plan, Scales, Traffic,
 };
@@ -45,6 +45,8 @@ struct Runs {
     plan: Plan,
     dispatches: Vec<Vec<Duration>>,
     spans: Vec<Duration>,
+    /// Of each dispatch.
+    spilled_bytes: Vec<usize>,
     ceiling: f64,
 }
 
@@ -62,6 +64,7 @@ impl Runs {
             .iter()
             .map(|times| own().map(|(index, _)| times[index]).sum());
         let traffic: Traffic = own().map(|(_, dispatch)| dispatch.traffic).sum();
+        let busiest = own().rev().max_by_key(|(_, dispatch)| dispatch.operations);
         Row::new(
             name,
             own().map(|(_, dispatch)| dispatch.operations).sum(),
@@ -69,6 +72,7 @@ impl Runs {
             self.ceiling,
             Some(traffic),
         )
+        .spilling(busiest.map(|(index, _)| self.spilled_bytes[index]))
     }
 
     fn stage(&self, name: impl Into<String>, stage: &str) -> Row {
@@ -160,18 +164,25 @@ impl<'a> Bench<'a> {
     ) -> Result<Runs> {
         let launcher = &mut self.gpu.session().launcher;
         let lowered = Lowered::block(block, Part::Whole, Scales::PerToken, mixing, kernels);
-        self.repeat(lowered.plan(&[])?, |_| {
+        self.repeat(launcher, lowered.plan(&[])?, |launcher, _| {
             let buffers = resident.reset(launcher)?;
             Ok(launcher.run_program(&lowered, &buffers, &[], &|| false)?)
         })
     }
 
-    fn repeat(&self, plan: Plan, mut run: impl FnMut(&Plan) -> Result<Timing>) -> Result<Runs> {
+    fn repeat(
+        &self,
+        launcher: &mut Launcher,
+        plan: Plan,
+        mut run: impl FnMut(&mut Launcher, &Plan) -> Result<Timing>,
+    ) -> Result<Runs> {
         // The first run builds the programs and finds the dispatches' pace.
-        run(&plan)?;
-        let timings = (0..self.repeats).map(|_| run(&plan).map(|it| (it.dispatches, it.span)));
+        run(launcher, &plan)?;
+        let timings =
+            (0..self.repeats).map(|_| run(launcher, &plan).map(|it| (it.dispatches, it.span)));
         let (dispatches, spans) = timings.collect::<Result<_>>()?;
         Ok(Runs {
+            spilled_bytes: launcher.spilled_bytes(&plan),
             plan,
             dispatches,
             spans,
@@ -203,7 +214,9 @@ impl<'a> Bench<'a> {
             ("v", &inputs),
             ("output", &output),
         ];
-        let runs = self.repeat(plan, |plan| Ok(launcher.run(plan, &buffers)?))?;
+        let runs = self.repeat(launcher, plan, |launcher, plan| {
+            Ok(launcher.run(plan, &buffers)?)
+        })?;
         Ok(runs.part("causal attention".into(), |_| true))
     }
 

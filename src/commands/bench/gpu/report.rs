@@ -44,6 +44,8 @@ pub struct Row {
     modelled_dram_bytes: Option<u64>,
     /// If they share nothing.
     modelled_dram_bytes_unshared: Option<u64>,
+    /// A lane's private memory in the stage's busiest kernel, as the driver reports it.
+    spilled_bytes: Option<usize>,
 }
 
 impl Report {
@@ -78,6 +80,14 @@ impl Row {
             share_of_ceiling: rate / ceiling,
             modelled_dram_bytes: traffic.map(|traffic| traffic.shared),
             modelled_dram_bytes_unshared: traffic.map(|traffic| traffic.unshared),
+            spilled_bytes: None,
+        }
+    }
+
+    pub fn spilling(self, spilled_bytes: Option<usize>) -> Self {
+        Self {
+            spilled_bytes,
+            ..self
         }
     }
 }
@@ -151,6 +161,10 @@ impl fmt::Display for Row {
             .modelled_dram_bytes
             .into_iter()
             .chain(self.modelled_dram_bytes_unshared);
-        traffic.try_for_each(|bytes| write!(f, "{:>8.2}", bytes as f64 / 1e9))
+        traffic.try_for_each(|bytes| write!(f, "{:>8.2}", bytes as f64 / 1e9))?;
+        match self.spilled_bytes {
+            Some(bytes @ 1..) => write!(f, "  spills {bytes} bytes"),
+            _ => Ok(()),
+        }
     }
 }
