@@ -159,6 +159,7 @@ fn some_programs() {
         "attention, a mask of one row",
         "GEMM, one input and one output",
         "GEMM, odd sizes",
+        "GEMM, outliers of 1,000",
         "chain, GEMM, norm per head and RoPE",
     ];
     assert_eq!(check_cases(|name| names.contains(&name)), names.len());

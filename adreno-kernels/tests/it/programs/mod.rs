@@ -12,6 +12,7 @@ use heterovdiff_layout::program::{
 use heterovdiff_reference::Rng;
 use heterovdiff_reference::program::{Case, Draft, Engine, conformance};
 
+use crate::gemm::heavy_tailed;
 use crate::support::launcher;
 
 /// Runs on copies of `buffers`. The pool is emptied first, so that scratch has exactly the size that
@@ -88,7 +89,7 @@ fn what_passes_through_fp16_is_held_to_its_range() {
     check(&mut launcher, &kernels, cases.into_iter());
 }
 
-/// A gated feed-forward layer whose inner rows take 64 KiB, so that 1,024 fill an Adreno's strip.
+/// A gated feed-forward layer whose inner rows take 64 KiB, so that 1,024 overfill an Adreno's strip.
 fn wide_layer(batches: usize, tokens: Size) -> (Builder<'static>, [Matrix; 3]) {
     let gate = Matrix::new(0, 32, 16_384);
     let up = gate.at(gate.bytes().end);
@@ -138,6 +139,35 @@ fn strips_change_no_bit() {
         assert!(stripped == whole && whole != start);
     }
     launcher.release_scratch();
+}
+
+#[test]
+fn a_rows_bits_depend_on_neither_other_rows_nor_the_gemms_kernel() {
+    let (mut launcher, mut rng, matrix) = (launcher(), Rng::new(1), Matrix::new(0, 512, 64));
+    let rows = |slot, width| Tensor::new(slot, F32, Shape::rows(Size::variable(0, 40), width));
+    let mut builder = Builder::new();
+    builder.write(Gemm::new(rows(1, 512), matrix), rows(2, 64));
+    let program = builder.program().unwrap();
+    let mut weights = vec![0_u32; program.buffer_bytes(0) / 4];
+    let weights = bytemuck::cast_slice_mut(&mut weights);
+    let values = rng.gaussians(512 * 64, 0.0, 0.05);
+    matrix.quantise(weights, &values).unwrap();
+    let (mut input, kernels) = (heavy_tailed(&mut rng, 40 * 512), launcher.likely_kernels());
+    // Five rows take the thin GEMM.
+    let [tiled, thin] = [40, 5].map(|length| {
+        let mut output = vec![0.0_f32; 40 * 64];
+        let [input, bytes] = [&mut input, &mut output].map(|it| bytemuck::cast_slice_mut(it));
+        run(
+            &mut launcher,
+            &kernels,
+            program,
+            &mut [weights, input, bytes],
+            &[length],
+        )
+        .unwrap();
+        output[..5 * 64].to_vec()
+    });
+    assert!(tiled == thin && !thin.contains(&0.0));
 }
 
 #[test]

@@ -74,7 +74,7 @@ pub(super) fn add(list: &mut List) {
         d.output(F16, op);
     });
     // The NPU takes these in integers, with an odd column tile. An outlier that meets only zeros
-    // sends its row tile to wider arithmetic. Its row is small, since the GPU loses the rest of it.
+    // sends its row tile to wider arithmetic.
     for (name, rank, element) in [("rows", 0, F16), ("rows and an adapter", 8, F32)] {
         list.case(format!("GEMM, outliers in many {name}"), move |d| {
             let input = d.tensor(F16, Shape::rows(100, 64));
@@ -96,6 +96,23 @@ pub(super) fn add(list: &mut List) {
             d.output(element, op);
         });
     }
+    // They meet only zeros, so the result is all of the other values, which one INT8 scale would lose.
+    list.case("GEMM, outliers of 1,000", |d| {
+        const LARGE: [usize; 3] = [6, 7, 90];
+        let input = d.tensor(F16, Shape::rows(Size::variable(0, 37), 96));
+        d.fill(input, |rng, [_, row, _, column]| {
+            let is_large = LARGE[..row % 4].contains(&column);
+            rng.gaussian() * if is_large { 1000.0 } else { 0.1 }
+        });
+        let mut weights = d.rng.gaussians(40 * 96, 0.0, 0.125);
+        for column in weights.chunks_mut(96) {
+            LARGE.iter().for_each(|&at| column[at] = 0.0);
+        }
+        let op = Gemm::new(input, d.matrix_of(96, &weights));
+        d.output(F16, op);
+        d.run(&[37]);
+        d.run(&[4]);
+    });
     // Each row of the input picks out one weight of each column.
     list.case("GEMM, dequantisation of every INT8 value", |d| {
         let input = d.tensor(F16, Shape::rows(255, 255));
