@@ -20,10 +20,20 @@ KERNEL(LANES) gemm(DISPATCH, PANELS panels, GEMM_PARAMETERS) {
         acc[i * COLUMN_QUADS + j] = initial_acc(row_scales, quad_in(down, row_offset(i)));
     multiply(acc, staging, panels, first_row / 4 * words, down, weights + tiles_at, across, words);
 
-    uint largest = 0;
-    EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS) {
-        const uint y = down.first_quad + row_offset(i), x = across.first_quad + column_offset(j);
-        largest = max(largest, finish_tile(status, stage, acc[i * COLUMN_QUADS + j], y, x, GEMM_ARGUMENTS));
+    if (epilogue == SUMS) {
+        EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS)
+            store_sums(acc[i * COLUMN_QUADS + j], down.first_quad + row_offset(i), across.first_quad + column_offset(j), GEMM_ARGUMENTS);
+        return;
+    }
+    uint quads[COLUMN_QUADS], largest = 0;
+    EACH(j, COLUMN_QUADS) quads[j] = tiles_at + quad_start(quad_in(across, column_offset(j)), words);
+    EACH(i, ROW_QUADS) {
+        float16 v[COLUMN_QUADS];
+        scale_rows(v, acc + i * COLUMN_QUADS, COLUMN_QUADS, row_scales, outliers_at, most_outliers, quad_in(down, row_offset(i)), weights, quads);
+        EACH(j, COLUMN_QUADS) {
+            const uint y = down.first_quad + row_offset(i), x = across.first_quad + column_offset(j);
+            largest = max(largest, finish_tile(status, stage, v[j], y, x, GEMM_ARGUMENTS));
+        }
     }
     report(status, stage, largest, element);
 }

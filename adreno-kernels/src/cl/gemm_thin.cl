@@ -25,9 +25,15 @@ KERNEL(LANES) gemm(DISPATCH, __global const uint4 *restrict panels, GEMM_PARAMET
     parts[LANE] = acc;
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    if (LANE < 8) {
-        acc = initial_acc(row_scales, y);
-        for (uint lane = LANE; lane < LANES; lane += 8) acc += parts[lane];
-        report(status, stage, finish_tile(status, stage, acc, y, x, GEMM_ARGUMENTS), element);
+    if (LANE >= 8) return;
+    acc = initial_acc(row_scales, y);
+    for (uint lane = LANE; lane < LANES; lane += 8) acc += parts[lane];
+    if (epilogue == SUMS) {
+        store_sums(acc, y, x, GEMM_ARGUMENTS);
+        return;
     }
+    const uint quad = tiles_at + quad_start(x, words);
+    float16 v;
+    scale_rows(&v, &acc, 1, row_scales, outliers_at, most_outliers, y, weights, &quad);
+    report(status, stage, finish_tile(status, stage, v, y, x, GEMM_ARGUMENTS), element);
 }

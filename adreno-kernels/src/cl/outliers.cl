@@ -4,7 +4,7 @@
 // values that lie beyond its INT8 range. They saturate in the panel, the list holds what that cut off, and
 // the GEMM adds it in FP32. The range is then set by the largest value that cannot be listed:
 //
-//   if the peak stands out from the peaks of the row's runs:
+//   if the peak stands out from the row's typical values:
 //       count the magnitudes in bins of half an octave, from the peak down
 //       range = HEADROOM * the top of the bin in which the count passes `most`
 //
@@ -16,9 +16,10 @@
 // With this, the tail of ordinary values stays in range and the list short.
 #define HEADROOM 1.5f
 
-// The peak of a Gaussian row, or of its GELU, is 2 to 3 times that of its mean run. Four peaks are left out of
-// the mean, since in a narrow row the outliers themselves would lift it.
-INLINE bool stands_out(float peak, float sum_of_peaks, uint runs) { return 3.0f * (sum_of_peaks - 4.0f * peak) < runs * peak; }
+// `sum_of_peaks` is over groups of 8 values. The peak of a Gaussian row, or of its GELU, is 2 to 3 times their mean.
+// Outliers that fit the list lift that mean by a quarter of the peak at most, once six are left out for a narrow
+// row's sake.
+INLINE bool stands_out(float peak, float sum_of_peaks, uint groups) { return 3.5f * (sum_of_peaks - 6.0f * peak) < groups * peak; }
 
 // `bins` are one row's, which lie 8 apart.
 INLINE void count_value(volatile __local uint *bins, float peak, float v) {

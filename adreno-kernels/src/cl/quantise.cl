@@ -60,14 +60,15 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
 
     float peak = 0, sum_of_peaks = 0;
     EACH_RUN(word, words) {
-        const float run_peak = peak_of(folded_peak(fabs(RUN_AT(word))));
-        peak = fmax(peak, run_peak);
-        sum_of_peaks += run_peak;
+        const float4 quad_peaks = folded_peak(fabs(RUN_AT(word)));
+        const float2 group_peaks = fmax(quad_peaks.lo, quad_peaks.hi);
+        peak = fmax(peak, fmax(group_peaks.x, group_peaks.y));
+        sum_of_peaks += group_peaks.x + group_peaks.y;
     }
     const float8 peaks = exchange(shared[2], peak), sums = exchange(shared[3], sum_of_peaks);
     const float row_peak = peak_of(fmax(peaks.lo, peaks.hi));
 
-    const bool is_counted = most_outliers > 0 && row < rows && stands_out(row_peak, sum_of(sums.lo + sums.hi), words / 4);
+    const bool is_counted = most_outliers > 0 && row < rows && stands_out(row_peak, sum_of(sums.lo + sums.hi), words / 2);
     if (is_counted) EACH_RARE_RUN(word, words) count_run(bins + ROW, row_peak, RUN_AT(word));
     barrier(CLK_LOCAL_MEM_FENCE);
     const float range = is_counted ? range_of(bins + ROW, row_peak, most_outliers) : row_peak;

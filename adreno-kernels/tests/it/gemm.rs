@@ -159,8 +159,11 @@ fn error_beside(rng: &mut Rng, inputs: usize, large: &[usize], size: f32) -> f64
     gemm.adapter = Some([down, up]);
     let mut input = rng.gaussians(rows * inputs, 0.0, 0.1);
     for row in input.chunks_mut(inputs) {
-        let own = &large[..=rng.below(large.len())];
-        own.iter().for_each(|&at| row[at] = size * rng.gaussian());
+        // A full list of one size is the hardest to see, and one of many sizes the hardest to hold.
+        let (count, spread) = [(large.len(), 0.0), (rng.below(large.len()), 2.0)][rng.below(2)];
+        for &at in &large[..count] {
+            row[at] = size * (spread * rng.gaussian() - 1.0);
+        }
     }
     worst_row(&gemm, &input, &region)
 }
@@ -183,7 +186,7 @@ fn outliers_of_any_size_cost_the_other_values_nothing() {
         let mut rng = Rng::new(seed);
         let inputs = [32, 64, 256, 1536][rng.below(4)];
         let (first, step) = (rng.below(inputs), [1, 17, 128][rng.below(3)]);
-        let large = (0..4.max(inputs / 48)).map(|n| (first + n * step) % inputs);
+        let large = (0..8.max(inputs / 32)).map(|n| (first + n * step) % inputs);
         let size = [10.0, 1e3, 6e4, 1e7][rng.below(4)];
         error_beside(&mut rng, inputs, &Vec::from_iter(large), size) <= Gemm::ERROR_BOUND
     }
