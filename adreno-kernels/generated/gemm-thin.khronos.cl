@@ -212,18 +212,25 @@ INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
         up_scales_at, gates, gate_at, epilogue, residual, residual_element, residual_at, residual_stride, output,  \
         element, output_at, stride
 
-// The INT8 weights that input `column` meets in a quad of columns. Each is moved to the top of its word, so
-// that the shift back extends its sign.
-INLINE float4 weights_of(__global const uint4 *restrict quad, uint column) {
-    const int4 top = as_int4(WORDS(quad, column / 4) * (0x1000000u >> column % 4 * 8));
-    return convert_float4((int4)(top.x >> 24, top.y >> 24, top.z >> 24, top.w >> 24));
+// Byte `at % 4` of each word, with its sign.
+INLINE float4 bytes_at(uint4 words, uint4 at) {
+    const uint4 up = 24 - at % 4 * 8;
+    return convert_float4((int4)(as_int(words.x << up.x) >> 24, as_int(words.y << up.y) >> 24, as_int(words.z << up.z) >> 24,
+                                 as_int(words.w << up.w) >> 24));
 }
 
-// Row quad y times a quad of INT8 columns, from the accumulators of what the panels hold. Each outlier then
-// fetches its own weights, so a row pays only for those that it has.
-INLINE float16 scaled_sums(int16 acc, __global const uint4 *restrict row_scales, uint outliers_at, uint most_outliers,
-                           uint y, __global const uint4 *restrict quad) {
-    float16 v = convert_float16(acc) * in_each_column(load_scales(row_scales, y));
+// The tile of INT8 weights that four rows' inputs `at` meet in a quad of columns.
+INLINE float16 weights_at(__global const uint4 *restrict quad, uint4 at) {
+    const uint16 words = (uint16)(WORDS(quad, at.x / 4), WORDS(quad, at.y / 4), WORDS(quad, at.z / 4), WORDS(quad, at.w / 4));
+    const float16 by_column = (float16)(bytes_at(words.s048c, at), bytes_at(words.s159d, at), bytes_at(words.s26ae, at), bytes_at(words.s37bf, at));
+    return by_column.s048c159d26ae37bf;
+}
+
+// Turns `tiles` tiles of row quad y into floats that lack only the columns' scales. `quads` are their INT8
+// columns. Each outlier fetches the weights that it meets, so a row pays only for those that it has.
+INLINE void scale_rows(__private float16 *v, __private const int16 *acc, uint tiles, __global const uint4 *restrict row_scales,
+                       uint outliers_at, uint most_outliers, uint y, __global const uint4 *restrict weights, __private const uint *quads) {
+    EACH(j, tiles) v[j] = convert_float16(acc[j]) * in_each_column(load_scales(row_scales, y));
     __global const uint4 *list = row_scales + outlier_list(outliers_at, most_outliers, y);
     const uint4 counts = most_outliers > 0 ? *list : (uint4)0;
     const uint longest = max(max(counts.x, counts.y), max(counts.z, counts.w));
@@ -231,10 +238,8 @@ INLINE float16 scaled_sums(int16 acc, __global const uint4 *restrict row_scales,
     for (uint i = 0; i < longest; ++i) {
         const uint4 at = select((uint4)0, list[1 + 2 * i], i < counts);
         const float4 cut_off = select((float4)0, as_float4(list[2 + 2 * i]), i < counts);
-        const float16 met = (float16)(weights_of(quad, at.x), weights_of(quad, at.y), weights_of(quad, at.z), weights_of(quad, at.w));
-        v = mad(in_each_column(cut_off), met, v);
+        EACH(j, tiles) v[j] = mad(in_each_column(cut_off), weights_at(weights + quads[j], at), v[j]);
     }
-    return v;
 }
 
 // One tile of (x down) up. The rank is shallow, so its words come straight from the cache.
@@ -252,27 +257,27 @@ INLINE uint finish_row(float4 v, uint row, uint x, GEMM_PARAMETERS) {
     return store_quad(output, element, output_at + row * stride + x, v);
 }
 
-// Stores the tile of row quad y and column quad x. Returns its largest magnitude.
-INLINE uint finish_tile(volatile __global uint *status, uint stage, int16 tile, uint y, uint x, GEMM_PARAMETERS) {
-    if (4 * y >= rows || 4 * x >= columns) return 0;
-    if (epilogue == SUMS) {
-        const uint at = output_at + 4 * y * stride + x, left = rows - 4 * y;
-        __global int4 *raw = (__global int4 *)output;
-        raw[at] = tile.lo.lo;
-        if (left > 1) raw[at + stride] = tile.lo.hi;
-        if (left > 2) raw[at + 2 * stride] = tile.hi.lo;
-        if (left > 3) raw[at + 3 * stride] = tile.hi.hi;
-        return 0;
-    }
+INLINE void store_sums(int16 tile, uint y, uint x, GEMM_PARAMETERS) {
+    if (4 * y >= rows || 4 * x >= columns) return;
+    const uint at = output_at + 4 * y * stride + x, left = rows - 4 * y;
+    __global int4 *raw = (__global int4 *)output;
+    raw[at] = tile.lo.lo;
+    if (left > 1) raw[at + stride] = tile.lo.hi;
+    if (left > 2) raw[at + 2 * stride] = tile.hi.lo;
+    if (left > 3) raw[at + 3 * stride] = tile.hi.hi;
+}
 
+// Stores the tile of row quad y and column quad x, after `scale_rows`. Returns its largest magnitude.
+INLINE uint finish_tile(volatile __global uint *status, uint stage, float16 v, uint y, uint x, GEMM_PARAMETERS) {
+    if (4 * y >= rows || 4 * x >= columns) return 0;
     const float4 bias = bias_at == NONE ? (float4)0 : biases[bias_at + x];
-    float16 v = mad(scaled_sums(tile, row_scales, outliers_at, most_outliers, y, weights + tiles_at + quad_start(x, words)),
-                    in_each_row(as_float4(weights[scales_at + x])), in_each_row(bias));
+    v = mad(v, in_each_row(as_float4(weights[scales_at + x])), in_each_row(bias));
     if (rank_words > 0) {
-        __global const uint4 *quad = up + up_tiles_at + quad_start(x, rank_words);
-        const int16 low = multiply_adapter(initial_acc(low_scales, y), low_panels + quad_start(y, rank_words), quad, rank_words);
-        v = mad(scaled_sums(low, low_scales, low_outliers_at, most_low_outliers, y, quad),
-                in_each_row(as_float4(up[up_scales_at + x])), v);
+        const uint quad = up_tiles_at + quad_start(x, rank_words);
+        const int16 acc = multiply_adapter(initial_acc(low_scales, y), low_panels + quad_start(y, rank_words), up + quad, rank_words);
+        float16 low;
+        scale_rows(&low, &acc, 1, low_scales, low_outliers_at, most_low_outliers, y, up, &quad);
+        v = mad(low, in_each_row(as_float4(up[up_scales_at + x])), v);
     }
     if (epilogue == GELU) {
         // A program's activation takes only what FP16 can hold, fused or not.
@@ -316,10 +321,16 @@ KERNEL(LANES) gemm(DISPATCH, __global const uint4 *restrict panels, GEMM_PARAMET
     parts[LANE] = acc;
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    if (LANE < 8) {
-        acc = initial_acc(row_scales, y);
-        for (uint lane = LANE; lane < LANES; lane += 8) acc += parts[lane];
-        report(status, stage, finish_tile(status, stage, acc, y, x, GEMM_ARGUMENTS), element);
+    if (LANE >= 8) return;
+    acc = initial_acc(row_scales, y);
+    for (uint lane = LANE; lane < LANES; lane += 8) acc += parts[lane];
+    if (epilogue == SUMS) {
+        store_sums(acc, y, x, GEMM_ARGUMENTS);
+        return;
     }
+    const uint quad = tiles_at + quad_start(x, words);
+    float16 v;
+    scale_rows(&v, &acc, 1, row_scales, outliers_at, most_outliers, y, weights, &quad);
+    report(status, stage, finish_tile(status, stage, v, y, x, GEMM_ARGUMENTS), element);
 }
 

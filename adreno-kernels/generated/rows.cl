@@ -287,21 +287,24 @@ KERNEL(LANES) transpose_values(DISPATCH, uint keys, uint words, uint quads, __gl
 // values that lie beyond its INT8 range. They saturate in the panel, the list holds what that cut off, and
 // the GEMM adds it in FP32. The range is then set by the largest value that cannot be listed:
 //
-//   if the peak stands out from the peaks of the row's runs:
+//   if the peak stands out from the row's typical values:
 //       count the magnitudes in bins of half an octave, from the peak down
-//       range = HEADROOM * the top of the bin in which the count passes `most`
+//       range = a little over the top of the bin in which the count passes `most`
 //
 // Each lane lists its own outliers, after those of the lanes before it, so the order is always the same.
 
 // 32 octaves. As an integer, a float falls by 2^23 in each.
 #define BINS 64
 #define BIN_SHIFT 22
-// With this, the tail of ordinary values stays in range and the list short.
+// With HEADROOM, the tail of ordinary values stays in range and the list short. If the bin above is empty there
+// is no tail, and SLACK only covers a pass that rounds a value differently.
 #define HEADROOM 1.5f
+#define SLACK 1.01f
 
-// The peak of a Gaussian row, or of its GELU, is 2 to 3 times that of its mean run. Four peaks are left out of
-// the mean, since in a narrow row the outliers themselves would lift it.
-INLINE bool stands_out(float peak, float sum_of_peaks, uint runs) { return 3.0f * (sum_of_peaks - 4.0f * peak) < runs * peak; }
+// `sum_of_peaks` is over groups of 8 values. The peak of a Gaussian row, or of its GELU, is 2 to 3 times their mean.
+// Outliers that fit the list lift that mean by a quarter of the peak at most, once six are left out for a narrow
+// row's sake.
+INLINE bool stands_out(float peak, float sum_of_peaks, uint groups) { return 3.5f * (sum_of_peaks - 6.0f * peak) < groups * peak; }
 
 // `bins` are one row's, which lie 8 apart.
 INLINE void count_value(volatile __local uint *bins, float peak, float v) {
@@ -322,7 +325,8 @@ INLINE void count_run(volatile __local uint *bins, float peak, float16 v) {
 INLINE float range_of(volatile __local uint *bins, float peak, uint most) {
     uint bin = 0;
     for (uint count = bins[0]; count <= most && bin < BINS - 1; count += bins[8 * bin]) ++bin;
-    return fmin(peak, HEADROOM * as_float(sub_sat(as_uint(peak), bin << BIN_SHIFT)));
+    const bool has_tail = bin > 0 && bins[8 * (bin - 1)] > 0;
+    return fmin(peak, (has_tail ? HEADROOM : SLACK) * as_float(sub_sat(as_uint(peak), bin << BIN_SHIFT)));
 }
 
 INLINE float4 count_beyond(float range, float16 v) { return folded(select((float16)0, (float16)1, fabs(v) > range)); }
@@ -410,14 +414,15 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
 
     float peak = 0, sum_of_peaks = 0;
     EACH_RUN(word, words) {
-        const float run_peak = peak_of(folded_peak(fabs(RUN_AT(word))));
-        peak = fmax(peak, run_peak);
-        sum_of_peaks += run_peak;
+        const float4 quad_peaks = folded_peak(fabs(RUN_AT(word)));
+        const float2 group_peaks = fmax(quad_peaks.lo, quad_peaks.hi);
+        peak = fmax(peak, fmax(group_peaks.x, group_peaks.y));
+        sum_of_peaks += group_peaks.x + group_peaks.y;
     }
     const float8 peaks = exchange(shared[2], peak), sums = exchange(shared[3], sum_of_peaks);
     const float row_peak = peak_of(fmax(peaks.lo, peaks.hi));
 
-    const bool is_counted = most_outliers > 0 && row < rows && stands_out(row_peak, sum_of(sums.lo + sums.hi), words / 4);
+    const bool is_counted = most_outliers > 0 && row < rows && stands_out(row_peak, sum_of(sums.lo + sums.hi), words / 2);
     if (is_counted) EACH_RARE_RUN(word, words) count_run(bins + ROW, row_peak, RUN_AT(word));
     barrier(CLK_LOCAL_MEM_FENCE);
     const float range = is_counted ? range_of(bins + ROW, row_peak, most_outliers) : row_peak;

@@ -6,15 +6,17 @@
 //
 //   if the peak stands out from the row's typical values:
 //       count the magnitudes in bins of half an octave, from the peak down
-//       range = HEADROOM * the top of the bin in which the count passes `most`
+//       range = a little over the top of the bin in which the count passes `most`
 //
 // Each lane lists its own outliers, after those of the lanes before it, so the order is always the same.
 
 // 32 octaves. As an integer, a float falls by 2^23 in each.
 #define BINS 64
 #define BIN_SHIFT 22
-// With this, the tail of ordinary values stays in range and the list short.
+// With HEADROOM, the tail of ordinary values stays in range and the list short. If the bin above is empty there
+// is no tail, and SLACK only covers a pass that rounds a value differently.
 #define HEADROOM 1.5f
+#define SLACK 1.01f
 
 // `sum_of_peaks` is over groups of 8 values. The peak of a Gaussian row, or of its GELU, is 2 to 3 times their mean.
 // Outliers that fit the list lift that mean by a quarter of the peak at most, once six are left out for a narrow
@@ -40,7 +42,8 @@ INLINE void count_run(volatile __local uint *bins, float peak, float16 v) {
 INLINE float range_of(volatile __local uint *bins, float peak, uint most) {
     uint bin = 0;
     for (uint count = bins[0]; count <= most && bin < BINS - 1; count += bins[8 * bin]) ++bin;
-    return fmin(peak, HEADROOM * as_float(sub_sat(as_uint(peak), bin << BIN_SHIFT)));
+    const bool has_tail = bin > 0 && bins[8 * (bin - 1)] > 0;
+    return fmin(peak, (has_tail ? HEADROOM : SLACK) * as_float(sub_sat(as_uint(peak), bin << BIN_SHIFT)));
 }
 
 INLINE float4 count_beyond(float range, float16 v) { return folded(select((float16)0, (float16)1, fabs(v) > range)); }
