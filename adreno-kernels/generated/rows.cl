@@ -136,9 +136,8 @@ INLINE float4 load_scales(__global const uint4 *row_scales, uint quad) { return 
 // room for `most` entries of two uint4: a column for each row, and what the panel lacks of that value, in FP32.
 INLINE uint outlier_list(uint first, uint most, uint quad) { return first + quad * (1 + 2 * most); }
 
-#define SURVEY_ROWS 128
 
-// Kernels that pass over whole rows or columns: norms, rotation, statistics and quantisation.
+// What the kernels that pass over whole rows share: sums along a row, and rounding to INT8.
 // A group of the row kernels takes 8 rows with 8 lanes each, so that both its reads of a row and its
 // writes to a panel are contiguous. Later passes over a row find it in the cache.
 
@@ -191,6 +190,7 @@ INLINE uint4 low_bytes(float4 a, float4 b, float4 c, float4 d) {
                    low_byte_word(a.z, b.z, c.z, d.z), low_byte_word(a.w, b.w, c.w, d.w));
 }
 
+
 // RMS norm with a gain over whole rows; then, if `head_words` is not 0, RoPE on adjacent pairs, from a
 // table that repeats after `rope_rows`. The target may be the source.
 KERNEL(LANES) normalise(DISPATCH, uint rows, uint words,
@@ -224,60 +224,6 @@ KERNEL(LANES) normalise(DISPATCH, uint rows, uint words,
         largest = max(largest, store_quad(target, element, at + 3, v.hi.hi));
     }
     report(status, stage, largest, element);
-}
-
-// The sum, least and greatest value of each column over runs of SURVEY_ROWS rows.
-KERNEL(LANES) survey(DISPATCH, uint rows, uint quads, __global const void *restrict source, uint element,
-                     uint source_at, uint stride, __global float4 *restrict runs) {
-    const uint index = GROUP * LANES + LANE, quad = index % quads, run = index / quads;
-    if (run * SURVEY_ROWS >= rows) return;
-    const uint end = min(rows, (run + 1) * SURVEY_ROWS);
-    float4 sum = 0, least = FLT_MAX, greatest = -FLT_MAX;
-#pragma unroll 4
-    for (uint row = run * SURVEY_ROWS; row < end; ++row) {
-        const float4 v = load_quad(source, element, source_at + row * stride + quad);
-        sum += v;
-        least = fmin(least, v);
-        greatest = fmax(greatest, v);
-    }
-    runs += 3 * run * quads + quad;
-    runs[0] = sum;
-    runs[quads] = least;
-    runs[2 * quads] = greatest;
-}
-
-// Joins the runs into three rows: each column's mean, the middle of its range, and its INT8 scale.
-KERNEL(LANES) summarise(DISPATCH, uint rows, uint quads, __global const float4 *restrict runs,
-                        __global float4 *restrict summary) {
-    const uint quad = GROUP * LANES + LANE;
-    if (quad >= quads) return;
-    const uint count = (rows + SURVEY_ROWS - 1) / SURVEY_ROWS;
-    float4 sum = 0, least = FLT_MAX, greatest = -FLT_MAX;
-#pragma unroll 4
-    for (uint run = 0; run < count; ++run) {
-        sum += runs[3 * run * quads + quad];
-        least = fmin(least, runs[(3 * run + 1) * quads + quad]);
-        greatest = fmax(greatest, runs[(3 * run + 2) * quads + quad]);
-    }
-    summary[quad] = sum / (float)rows;
-    summary[quads + quad] = 0.5f * (least + greatest);
-    summary[2 * quads + quad] = (greatest - least) / 254.0f;
-    if (!within(sum, FLT_MAX)) atomic_min(status, stage);
-}
-
-// Stores attention's values as panels of channels whose words run along the keys.
-KERNEL(LANES) transpose_values(DISPATCH, uint keys, uint words, uint quads, __global const void *restrict source,
-                               uint element, uint source_at, uint stride, __global const float4 *restrict summary,
-                               __global uint4 *restrict panels) {
-    const uint index = GROUP * LANES + LANE, quad = index % quads, word = index / quads;
-    if (word >= words) return;
-    const float4 middle = summary[quads + quad], scale = summary[2 * quads + quad];
-    const float4 inverse = (float4)(inverse_scale(scale.x), inverse_scale(scale.y), inverse_scale(scale.z), inverse_scale(scale.w));
-    float4 rows[4];
-#pragma unroll
-    for (uint key = 0; key < 4; ++key) rows[key] = load_quad(source, element, source_at + min(4 * word + key, keys - 1) * stride + quad);
-    const float16 tile = rounded_in_low_byte(((float16)(rows[0], rows[1], rows[2], rows[3]) - in_each_row(middle)) * in_each_row(inverse));
-    panels[quad_start(quad, words) + word * WORD_STRIDE] = low_bytes(tile.lo.lo, tile.lo.hi, tile.hi.lo, tile.hi.hi);
 }
 
 
@@ -355,9 +301,8 @@ INLINE __global uint *list_run(__global uint *entry, float range, uint column, f
 // Rounds rows to INT8, after the norm that is fused with that.
 
 #define PLAIN 0
-#define CENTRE 1
-#define RMS_NORM 2
-#define LAYER_NORM 3
+#define RMS_NORM 1
+#define LAYER_NORM 2
 
 // A norm's factor is `base` plus its gain. Either vector may be missing.
 #define VECTOR_PARAMETERS \
@@ -373,7 +318,6 @@ INLINE float16 transformed(float16 v, uint word, Transform t, VECTOR_PARAMETERS)
     if (t.kind == PLAIN) return v;
     float16 gain = 0, bias = 0;
     if (bias_at != NONE) bias = load_floats(biases + bias_at + word);
-    if (t.kind == CENTRE) return v - bias;
     if (gain_at != NONE) gain = load_floats(gains + gain_at + word);
     return mad((v - t.mean) * t.spread, base + gain, bias);
 }
@@ -385,9 +329,8 @@ INLINE float16 transformed(float16 v, uint word, Transform t, VECTOR_PARAMETERS)
 
 // Transforms each row and stores it as INT8 panels with one scale: its range over 127, or
 // `calibrated[scale_at]`. The range is the peak, unless the row lists outliers, for which it has room if
-// `most_outliers` is not 0. The peak must fit the element type `peak_element`. A row is `segments` heads,
-// each of which becomes a matrix of `padded_rows` rows. Padding is zero.
-KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uint words,
+// `most_outliers` is not 0. The peak must fit the element type `peak_element`. Padding is zero.
+KERNEL(LANES) quantise(DISPATCH, uint rows, uint words,
                        __global const void *restrict source, uint element, uint source_at, uint stride,
                        uint kind, VECTOR_PARAMETERS, float eps, __global const float *restrict calibrated,
                        uint scale_at, uint peak_element, __global uint *restrict panels,
@@ -395,9 +338,7 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
     __local float shared[6][LANES];
     __local uint bins[8 * BINS];
     if (most_outliers > 0) EACH(i, 8 * BINS / LANES) bins[i * LANES + LANE] = 0;
-    const uint segment = GROUP % segments, row = GROUP / segments * 8 + ROW;
-    const uint at = source_at + min(row, rows - 1) * stride + segment * words;
-    if (kind == CENTRE) bias_at += segment * words;
+    const uint row = GROUP * 8 + ROW, at = source_at + min(row, rows - 1) * stride;
     Transform t = {kind, 0.0f, 0.0f};
 
     // A pass that this kind of transform does not need runs over no words, so no barrier is in a branch.
@@ -431,8 +372,7 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
     if (scale_at != NONE && calibrated[scale_at] <= TOO_COARSE * scale) scale = calibrated[scale_at];
     const float inverse = row < rows ? inverse_scale(scale) : 0.0f;
 
-    const uint stored = segment * padded_rows + row;
-    panels += stored / 32 * words * 32 + stored % 32;
+    panels += row / 32 * words * 32 + row % 32;
     // A row has at most 2^16 values, so floats hold their sum exactly. Zero times a value that is not
     // finite is a NaN, which stays.
     float4 quantised_sum = 0, outliers = 0, poison = square_sum * 0.0f;
@@ -451,14 +391,14 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
     }
     const int total = convert_int(row_sum(shared[4], quantised_sum));
     if (PART == 0) {
-        row_scales[stored / 4 * 8 + stored % 4] = as_uint(scale);
-        row_scales[stored / 4 * 8 + stored % 4 + 4] = as_uint(total);
+        row_scales[row / 4 * 8 + row % 4] = as_uint(scale);
+        row_scales[row / 4 * 8 + row % 4 + 4] = as_uint(total);
     }
     report(status, stage, magnitude(poison + row_peak), peak_element);
 
     const float8 counts = exchange(shared[5], sum_of(outliers));
     if (most_outliers == 0) return;
-    __global uint *list = row_scales + 4 * outlier_list(outliers_at, most_outliers, stored / 4) + stored % 4;
+    __global uint *list = row_scales + 4 * outlier_list(outliers_at, most_outliers, row / 4) + row % 4;
     if (PART == 0) *list = convert_uint(sum_of(counts.lo + counts.hi));
     if (sum_of(outliers) == 0) return;
     const float8 earlier = select((float8)0, counts, (uint8)(0, 1, 2, 3, 4, 5, 6, 7) < PART);

@@ -45,7 +45,7 @@ mod tensor;
 mod traffic;
 mod variant;
 
-pub use attention::{Attention, Mixing};
+pub use attention::{Attention, AttentionVariant, Mixing};
 pub use block::{Block, Scales};
 pub use cast::Cast;
 pub use dot::DotProduct;
@@ -55,4 +55,4 @@ pub use plan::{Argument, BufferNeed, Dispatch, Plan, PlanError, Role};
 pub use source::Program;
 pub use tensor::{Element, Tensor};
 pub use traffic::Traffic;
-pub use variant::{AttentionVariant, GemmVariant, Kernels, Profile};
+pub use variant::{GemmVariant, Kernels, Profile};

@@ -95,6 +95,9 @@ pub struct Dispatch {
     pub images: Vec<usize>,
     /// The matrix products' useful operations, a multiply-add counted as two.
     pub operations: u64,
+    /// The most FP32 operations that it does beyond those, where the data need them. Its time in one run
+    /// then says nothing of its time in the next.
+    pub conditional_operations: u64,
     /// Modelled DRAM bytes.
     pub traffic: Traffic,
 }
@@ -300,6 +303,7 @@ impl Builder {
             arguments: Vec::with_capacity(40),
             images: Vec::new(),
             operations: 0,
+            conditional_operations: 0,
             traffic: Traffic::default(),
         };
         let index = self.plan.dispatches.len();
@@ -409,13 +413,7 @@ impl Call<'_> {
         self
     }
 
-    /// A buffer for a `TEXELS` parameter, which the dispatch must not write.
-    #[allow(dead_code, reason = "no variant reads images yet")]
-    pub fn texels(self, slot: Slot, bytes: usize) -> Self {
-        self.texels_if(true, slot, bytes)
-    }
-
-    /// [`texels`](Self::texels) in an image variant, and otherwise [`buffer`](Self::buffer).
+    /// A buffer that the dispatch only reads. In an image variant its parameter is `TEXELS`.
     pub fn texels_if(mut self, is_image: bool, slot: Slot, bytes: usize) -> Self {
         let position = self.dispatch.arguments.len();
         self.dispatch.images.extend(is_image.then_some(position));
@@ -437,6 +435,12 @@ impl Call<'_> {
             tensor.offset / 4,
             tensor.stride / 4,
         ])
+    }
+
+    /// For a dispatch that has nothing to do on ordinary data.
+    pub fn done_if_needed(mut self, most_operations: u64) {
+        self.dispatch.conditional_operations = most_operations;
+        self.done(0, Traffic::default());
     }
 
     pub fn done(mut self, operations: u64, traffic: Traffic) {

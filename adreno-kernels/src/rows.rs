@@ -1,4 +1,4 @@
-//! Plans the kernels of `cl/rows.cl` and `cl/quantise.cl`.
+//! Plans the kernels of `cl/normalise.cl` and `cl/quantise.cl`.
 
 use crate::plan::{Builder, Call, Slot};
 use crate::source::Source;
@@ -7,20 +7,18 @@ use crate::{Element, Program, Traffic};
 
 const LANES: usize = 64;
 const GROUP_ROWS: usize = 8;
-const SURVEY_ROWS: usize = 128;
-const RUNS: Slot = Slot::scratch("column runs");
+
+/// A program with the definitions of `cl/rows.cl`, for kernels to follow.
+pub(crate) fn base(name: &str, local_bytes: usize) -> Program {
+    Program::new(name, LANES, local_bytes).fragment(include_str!("cl/rows.cl"))
+}
 
 pub(crate) fn program() -> Program {
     // Six exchanges among the lanes, and each row's bins.
-    Program::new(
-        "rows",
-        LANES,
-        (6 * LANES + GROUP_ROWS * 64) * size_of::<f32>(),
-    )
-    .define("SURVEY_ROWS", SURVEY_ROWS)
-    .fragment(include_str!("cl/rows.cl"))
-    .fragment(include_str!("cl/outliers.cl"))
-    .fragment(include_str!("cl/quantise.cl"))
+    base("rows", (6 * LANES + GROUP_ROWS * 64) * size_of::<f32>())
+        .fragment(include_str!("cl/normalise.cl"))
+        .fragment(include_str!("cl/outliers.cl"))
+        .fragment(include_str!("cl/quantise.cl"))
 }
 
 impl Call<'_> {
@@ -46,7 +44,6 @@ impl Call<'_> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Transform {
     Plain,
-    Centre(View),
     /// A layer norm if `centred`, or else an RMS norm. If `modulated`, the factor is one plus the gain.
     Norm {
         centred: bool,
@@ -162,42 +159,32 @@ impl Builder {
         // The kinds are the constants of `cl/quantise.cl`.
         let (kind, gain, bias, modulated, eps) = match transform {
             Transform::Plain => (0, None, None, false, 1.0),
-            Transform::Centre(mean) => (1, None, Some(mean), false, 1.0),
             Transform::Norm {
                 centred,
                 gain,
                 bias,
                 modulated,
                 eps,
-            } => (2 + usize::from(centred), gain, bias, modulated, eps),
+            } => (1 + usize::from(centred), gain, bias, modulated, eps),
         };
         // Rows wider than the hidden state may leave the cache between passes.
         // The model is of rows without outliers.
         let reads = if panels.width > 2048 { 2 } else { 1 };
         let traffic =
             Traffic::streamed(reads * source.bytes() + panels.values().1 + panels.scale_bytes());
-        self.call_in(
-            Source::Rows,
-            "quantise",
-            panels.segments * panels.padded_rows / GROUP_ROWS,
-        )
-        .words([
-            source.rows,
-            panels.padded_rows,
-            panels.segments,
-            panels.width / 4,
-        ])
-        .tensor(source)
-        .words([kind])
-        .vector(gain)
-        .vector(bias)
-        .float(f32::from(modulated || gain.is_none()))
-        .float(eps)
-        .placed(scale, 1)
-        .words([range as usize])
-        .optional(Some(panels.values()))
-        .row_scales(Some(panels))
-        .done(0, traffic);
+        self.call_in(Source::Rows, "quantise", panels.padded_rows / GROUP_ROWS)
+            .words([source.rows, panels.width / 4])
+            .tensor(source)
+            .words([kind])
+            .vector(gain)
+            .vector(bias)
+            .float(f32::from(modulated || gain.is_none()))
+            .float(eps)
+            .placed(scale, 1)
+            .words([range as usize])
+            .optional(Some(panels.values()))
+            .row_scales(Some(panels))
+            .done(0, traffic);
     }
 
     /// RMS norm of whole rows, then RoPE on adjacent pairs by the FP32 table `rope`, `[tokens][head_dim]`.
@@ -229,50 +216,4 @@ impl Builder {
             .tensor(target)
             .done(0, traffic);
     }
-
-    /// Leaves each column's mean, zero point and scale in `summary`. Returns the means.
-    pub fn summarise(&mut self, source: View, summary: Slot) -> View {
-        let (quads, runs) = (source.width / 4, source.rows.div_ceil(SURVEY_ROWS));
-        let bytes = summary_bytes(source.width);
-        self.call_in(Source::Rows, "survey", (runs * quads).div_ceil(LANES))
-            .words([source.rows, quads])
-            .tensor(source)
-            .buffer(RUNS, runs * bytes)
-            .done(0, Traffic::streamed(source.bytes() + runs * bytes));
-        self.call_in(Source::Rows, "summarise", quads.div_ceil(LANES))
-            .words([source.rows, quads])
-            .buffer(RUNS, runs * bytes)
-            .buffer(summary, bytes)
-            .done(0, Traffic::streamed((runs + 1) * bytes));
-        View::dense(summary, Element::F32, 1, source.width)
-    }
-
-    /// Quantises each column of `source` about the middle of its range, into panels `padded_keys` deep.
-    pub fn transpose_values(
-        &mut self,
-        source: View,
-        summary: Slot,
-        padded_keys: usize,
-        values: Slot,
-    ) {
-        let (words, quads, bytes) = (
-            padded_keys / 4,
-            source.width / 4,
-            padded_keys * source.width,
-        );
-        self.call_in(
-            Source::Rows,
-            "transpose_values",
-            (words * quads).div_ceil(LANES),
-        )
-        .words([source.rows, words, quads])
-        .tensor(source)
-        .buffer(summary, summary_bytes(source.width))
-        .buffer(values, bytes)
-        .done(0, Traffic::streamed(source.bytes() + bytes));
-    }
-}
-
-pub(crate) const fn summary_bytes(columns: usize) -> usize {
-    3 * columns * size_of::<f32>()
 }

@@ -12,7 +12,9 @@ pub(crate) enum Source {
     Strided,
     Gemm,
     ThinGemm,
+    AttentionOperands,
     Attention(Form),
+    FloatAttention,
     FewQueries,
 }
 
@@ -23,7 +25,9 @@ impl Source {
             Self::Strided => strided::program(),
             Self::Gemm => gemm::program(kernels),
             Self::ThinGemm => gemm::thin_program(kernels),
+            Self::AttentionOperands => attention::operands::program(),
             Self::Attention(form) => form.program(),
+            Self::FloatAttention => attention::float::program(),
             Self::FewQueries => attention::few::program(),
         }
     }
@@ -84,13 +88,6 @@ impl Program {
     pub(crate) fn define(mut self, name: &str, value: impl Display) -> Self {
         writeln!(self.source, "#define {name} {value}").expect("a string accepts any write");
         self
-    }
-
-    pub(crate) fn define_some(self, name: &str, value: Option<impl Display>) -> Self {
-        match value {
-            Some(value) => self.define(name, value),
-            None => self,
-        }
     }
 
     pub(crate) fn fragment(mut self, text: &str) -> Self {

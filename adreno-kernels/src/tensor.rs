@@ -21,14 +21,6 @@ impl Element {
             Self::F32 => 4,
         }
     }
-
-    /// The constant of `common.cl`.
-    pub(crate) const fn name(self) -> &'static str {
-        match self {
-            Self::F16 => "F16",
-            Self::F32 => "F32",
-        }
-    }
 }
 
 /// Where a row-major tensor lies in its buffer. Except in a mask, the offset and the stride must be

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::DotProduct;
+use crate::{AttentionVariant, DotProduct};
 
 /// The limits that a set of kernels keeps to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,7 +41,12 @@ impl Profile {
 
     /// A GEMM that widens its rows, as a feed-forward layer does, takes as many at a time as fit this.
     pub(crate) const fn strip_bytes(self) -> usize {
-        self.pick(60 << 20, 640 << 20)
+        self.pick(60 << 20, 320 << 20)
+    }
+
+    /// Attention takes as many heads at a time as have INT8 operands that fit this.
+    pub(crate) const fn attention_bytes(self) -> usize {
+        self.pick(32 << 20, 160 << 20)
     }
 
     const fn pick(self, adreno: usize, desktop: usize) -> usize {
@@ -169,94 +174,6 @@ impl fmt::Display for GemmVariant {
         };
         f.pad(&format!(
             "{rows}x{columns}-{lane_rows}x{lane_columns}-{feed}"
-        ))
-    }
-}
-
-/// A form of attention. It prints as fused or split, the work-group's queries and channels, the
-/// lane's, whether keys and values are staged in local memory, and after `m` the channels of one pass
-/// of a lane's PV product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct AttentionVariant {
-    /// Queries of a work-group.
-    pub(crate) queries: usize,
-    /// Output channels of a lane. Sixteen lanes share each four queries.
-    pub(crate) lane_channels: usize,
-    /// Channels of one pass of a lane's PV product.
-    pub(crate) pv_channels: usize,
-    pub(crate) staged: bool,
-    /// Whether scores, softmax and the PV product are three kernels.
-    pub(crate) split: bool,
-    pub(crate) unroll: usize,
-}
-
-impl AttentionVariant {
-    /// Every variant.
-    pub const ALL: &[Self] = &[
-        Self {
-            pv_channels: 8,
-            ..Self::fused(32, 8)
-        },
-        Self::fused(64, 8),
-        Self::fused(32, 8),
-        Self::fused(32, 4),
-        Self::DIRECT,
-        Self {
-            split: true,
-            ..Self::fused(32, 4)
-        },
-    ];
-
-    pub(crate) const DIRECT: Self = Self {
-        staged: false,
-        unroll: 4,
-        ..Self::fused(32, 8)
-    };
-
-    const fn fused(queries: usize, lane_channels: usize) -> Self {
-        Self {
-            queries,
-            lane_channels,
-            pv_channels: 4,
-            staged: true,
-            split: false,
-            unroll: 8,
-        }
-    }
-
-    /// Lanes of a work-group.
-    #[must_use]
-    pub const fn lanes(self) -> usize {
-        4 * self.queries
-    }
-
-    /// FP32 accumulators of the output, which a lane keeps from one block of keys to the next.
-    #[must_use]
-    pub const fn accumulators(self) -> usize {
-        4 * self.lane_channels
-    }
-
-    /// INT32 accumulators that a lane has beside those, for the PV product of one block of keys.
-    #[must_use]
-    pub const fn passing_sums(self) -> usize {
-        4 * self.pv_channels
-    }
-
-    /// Output channels of a work-group. Wider heads are shared among several.
-    pub(crate) const fn channels(self) -> usize {
-        16 * self.lane_channels
-    }
-}
-
-impl fmt::Display for AttentionVariant {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let form = if self.split { "split" } else { "fused" };
-        let staging = if self.staged { "staged" } else { "direct" };
-        let (queries, channels, lane_channels) =
-            (self.queries, self.channels(), self.lane_channels);
-        f.pad(&format!(
-            "{form}-{queries}x{channels}-4x{lane_channels}-{staging}-m{}",
-            self.pv_channels
         ))
     }
 }

@@ -1,11 +1,10 @@
 //! Fits an attention variant to a problem, and writes its program.
 
-use crate::{Attention, AttentionVariant, DotProduct, Element, Kernels, Mixing, Program};
+use super::variant::Reading;
+use super::{BLOCK, part_channels};
+use crate::{Attention, AttentionVariant, DotProduct, Kernels, Program};
 
-/// Keys that share a scale of their probabilities.
-pub(super) const BLOCK: usize = 64;
-
-/// Everything that attention's source depends on.
+/// Everything that the INT8 kernels' source depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Form {
     pub variant: AttentionVariant,
@@ -13,53 +12,52 @@ pub(crate) struct Form {
     head_dim: usize,
     causal: bool,
     masked: bool,
-    float_values: Option<Element>,
 }
 
 impl Form {
     /// The chosen variant, narrowed to divide the head and cut down to the profile's local memory.
     pub fn new(attention: &Attention, kernels: &Kernels) -> Self {
+        let mut variant = kernels.attention;
+        variant.lane_channels = part_channels(attention.head_dim) / 16;
+        variant.pv_channels = variant.pv_channels.min(variant.lane_channels);
+        // A lane's registers hold no wider query.
+        if variant.reading == Reading::Broadcast && attention.head_dim > 128 {
+            variant.reading = Reading::Staged;
+        }
         let mut form = Self {
-            variant: kernels.attention,
+            variant,
             dot: kernels.dot,
             head_dim: attention.head_dim,
             causal: attention.causal,
             masked: attention.mask.is_some(),
-            float_values: (attention.mixing == Mixing::Float).then_some(attention.v.element),
         };
-        if !form.head_dim.is_multiple_of(form.variant.channels()) {
-            (form.variant.lane_channels, form.variant.pv_channels) = (4, 4);
-        }
-        form.variant.split &= form.float_values.is_none();
         let limit = kernels.profile.local_bytes();
-        form.variant.staged &= form.local_bytes() <= limit;
+        if form.local_bytes() > limit {
+            form.variant.reading = Reading::Direct;
+        }
         while form.local_bytes() > limit && form.variant.queries > 32 {
             form.variant.queries /= 2;
         }
         form
     }
 
-    fn local_bytes(&self) -> usize {
-        let AttentionVariant {
-            queries,
-            staged,
-            split,
-            ..
-        } = self.variant;
-        let (peaks, values) = (
-            queries * 16 * size_of::<f32>(),
-            BLOCK * self.variant.channels(),
-        );
-        let (probabilities, values) = match self.float_values {
-            Some(_) => (queries * BLOCK * size_of::<f32>(), 0),
-            None => (queries * BLOCK, values),
+    /// Whether every query sees every key, so that all keys may help to even out the channels.
+    pub const fn is_centred(&self) -> bool {
+        !self.causal && !self.masked
+    }
+
+    const fn local_bytes(&self) -> usize {
+        let variant = self.variant;
+        let (queries, keys) = (variant.queries * self.head_dim, BLOCK * self.head_dim);
+        let values = BLOCK * variant.channels();
+        let operands = match variant.reading {
+            _ if variant.split => values,
+            Reading::Staged => queries + keys + values,
+            Reading::Broadcast => keys + values,
+            Reading::Direct | Reading::Image => queries,
         };
-        let operands = match (split, staged) {
-            (true, _) => values,
-            (false, true) => (queries + BLOCK) * self.head_dim + values,
-            (false, false) => queries * self.head_dim,
-        };
-        peaks + probabilities + operands
+        // Each lane publishes its peaks and its weights.
+        operands + variant.lanes() * 2 * size_of::<[u32; 4]>()
     }
 
     pub fn program(&self) -> Program {
@@ -67,25 +65,31 @@ impl Form {
         let mut name = format!("attention{}-{variant}", self.head_dim);
         name.extend(self.causal.then_some("-causal"));
         name.extend(self.masked.then_some("-masked"));
-        name.extend(
-            self.float_values
-                .map(|element| format!("-float{}", 8 * element.bytes())),
-        );
+        let arrangement = match variant.reading {
+            Reading::Broadcast => include_str!("../cl/attention_broadcast.cl"),
+            _ => include_str!("../cl/attention_tiled.cl"),
+        };
         let kernels = if variant.split {
             include_str!("../cl/attention_split.cl")
         } else {
             include_str!("../cl/attention_fused.cl")
         };
+        let is_staged = matches!(variant.reading, Reading::Staged | Reading::Broadcast);
         Program::new(name, variant.lanes(), self.local_bytes())
             .with_products(self.dot)
-            .define("HEAD_DIM", self.head_dim)
+            .define("LANES", variant.lanes())
+            .define("HEAD_WORDS", self.head_dim / 4)
             .define("QUERIES", variant.queries)
             .define("CHANNEL_QUADS", variant.lane_channels / 4)
             .define("PV_QUADS", variant.pv_channels / 4)
-            .define("STAGED", u8::from(variant.staged))
+            .define("STAGED", u8::from(is_staged))
+            .define("IMAGE", u8::from(variant.reading == Reading::Image))
             .define("CAUSAL", u8::from(self.causal))
             .define("MASKED", u8::from(self.masked))
-            .define_some("FLOAT_VALUES", self.float_values.map(Element::name))
+            .define("CENTRED", u8::from(self.is_centred()))
+            .fragment(include_str!("../cl/attention_common.cl"))
+            .fragment(include_str!("../cl/attention_access.cl"))
+            .fragment(arrangement)
             .fragment(include_str!("../cl/softmax.cl"))
             .fragment(kernels)
             .unrolled(variant.unroll)

@@ -1,11 +1,16 @@
-//! Attention on INT8 queries and keys.
+//! Attention in INT8, with FP32 for the queries that need it.
 
 pub(crate) mod few;
+pub(crate) mod float;
 mod form;
-mod schedule;
+mod integer;
+pub(crate) mod operands;
+mod problem;
+mod variant;
 
 pub(crate) use form::Form;
-pub(crate) use schedule::{Attending, Mask, key_panels};
+pub(crate) use problem::{Mask, Problem};
+pub use variant::AttentionVariant;
 
 use crate::plan::{Builder, Slot, require};
 use crate::{Element, Kernels, Plan, PlanError, Tensor};
@@ -13,22 +18,38 @@ use crate::{Element, Kernels, Plan, PlanError, Tensor};
 /// What a head's channels must be a multiple of.
 pub(crate) const HEAD_UNIT: usize = 64;
 /// For copies of tensors whose heads are not.
-pub(crate) const PADDED: [Slot; 3] = [
+pub(crate) const PADDED: [Slot; 4] = [
     Slot::scratch("padded queries"),
     Slot::scratch("padded keys"),
     Slot::scratch("padded values"),
+    Slot::scratch("padded output"),
 ];
+/// Keys that share a scale of their weights.
+const BLOCK: usize = 64;
 
-/// The form of attention's PV product: its probabilities times its values.
+/// The output channels that one work-group makes.
+const fn part_channels(head_dim: usize) -> usize {
+    if head_dim.is_multiple_of(128) {
+        128
+    } else {
+        HEAD_UNIT
+    }
+}
+
+/// Whether the output may replace the queries. A query is read again after another part of its head is stored.
+pub(crate) const fn works_in_place(channels: usize) -> bool {
+    channels <= 128
+}
+
+/// Attention's arithmetic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Mixing {
-    /// Probabilities as 0..255 with a scale for each 64 keys, and values as INT8 with a zero point and a
-    /// scale for each channel.
+    /// Both products in INT8. The kernel estimates each query's error, and those that INT8 serves badly
+    /// are redone as in [`Float`](Self::Float).
     #[default]
     Int8,
-    /// FP32 probabilities and the values as given. Slower; for layers that INT8 serves badly, such as
-    /// those with outlying values or with one key far above its 63 neighbours.
+    /// FP32 throughout, on the operands as given. It takes about three times as long.
     Float,
 }
 
@@ -40,11 +61,10 @@ pub enum Mixing {
 /// | `k`, `v` | `[keys][kv_heads · head_dim]` |
 /// | `mask`, if there is one | `[queries][keys]` |
 ///
-/// The inputs may lie in one buffer. Queries and keys are rounded to INT8 with a scale for each row
-/// of each head, after the keys' mean is removed. Relative L1 against FP64 is at most 0.03, or 0.05
-/// with scores up to about 130, taken over some hundreds of queries: one near a tie can be worse. A
-/// query that sees no key gives zeros. Scratch is about a byte for each value of `q`, `k` and `v`;
-/// the split variant adds 3.8 KiB a key.
+/// The inputs may lie in one buffer. Relative L1 against FP64 is at most 0.03 over a call, though a single
+/// query can be worse. A key and value that a query does not see change no bit of its output, but must be
+/// finite. A query that sees no key gives zeros. Scratch is at most about a byte for each value of `q`,
+/// `k` and `v`; the split variant adds 3 KiB a key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Attention {
@@ -66,7 +86,7 @@ pub struct Attention {
     pub mask: Option<Tensor>,
     /// How many equal keys the last one stands for. Use [`Mixing::Float`] if that is many.
     pub last_key_count: u32,
-    /// The form of the PV product.
+    /// The arithmetic.
     pub mixing: Mixing,
     /// The queries' place.
     pub q: Tensor,
@@ -151,9 +171,15 @@ impl Attention {
             .transpose()?;
 
         let mut builder = Builder::new(kernels, "attention");
-        let attending = Attending::new(self, kernels);
-        builder.quantise_keys(k, attending.keys);
-        attending.attend(&mut builder, q, v, mask.map(Mask::of_rows), output);
+        builder.attend(&Problem {
+            attention: *self,
+            channels: self.head_dim,
+            q,
+            k,
+            v,
+            mask: mask.map(Mask::of_rows),
+            output,
+        });
         builder.finish()
     }
 

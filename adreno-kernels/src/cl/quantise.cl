@@ -1,9 +1,8 @@
 // Rounds rows to INT8, after the norm that is fused with that.
 
 #define PLAIN 0
-#define CENTRE 1
-#define RMS_NORM 2
-#define LAYER_NORM 3
+#define RMS_NORM 1
+#define LAYER_NORM 2
 
 // A norm's factor is `base` plus its gain. Either vector may be missing.
 #define VECTOR_PARAMETERS \
@@ -19,7 +18,6 @@ INLINE float16 transformed(float16 v, uint word, Transform t, VECTOR_PARAMETERS)
     if (t.kind == PLAIN) return v;
     float16 gain = 0, bias = 0;
     if (bias_at != NONE) bias = load_floats(biases + bias_at + word);
-    if (t.kind == CENTRE) return v - bias;
     if (gain_at != NONE) gain = load_floats(gains + gain_at + word);
     return mad((v - t.mean) * t.spread, base + gain, bias);
 }
@@ -31,9 +29,8 @@ INLINE float16 transformed(float16 v, uint word, Transform t, VECTOR_PARAMETERS)
 
 // Transforms each row and stores it as INT8 panels with one scale: its range over 127, or
 // `calibrated[scale_at]`. The range is the peak, unless the row lists outliers, for which it has room if
-// `most_outliers` is not 0. The peak must fit the element type `peak_element`. A row is `segments` heads,
-// each of which becomes a matrix of `padded_rows` rows. Padding is zero.
-KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uint words,
+// `most_outliers` is not 0. The peak must fit the element type `peak_element`. Padding is zero.
+KERNEL(LANES) quantise(DISPATCH, uint rows, uint words,
                        __global const void *restrict source, uint element, uint source_at, uint stride,
                        uint kind, VECTOR_PARAMETERS, float eps, __global const float *restrict calibrated,
                        uint scale_at, uint peak_element, __global uint *restrict panels,
@@ -41,9 +38,7 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
     __local float shared[6][LANES];
     __local uint bins[8 * BINS];
     if (most_outliers > 0) EACH(i, 8 * BINS / LANES) bins[i * LANES + LANE] = 0;
-    const uint segment = GROUP % segments, row = GROUP / segments * 8 + ROW;
-    const uint at = source_at + min(row, rows - 1) * stride + segment * words;
-    if (kind == CENTRE) bias_at += segment * words;
+    const uint row = GROUP * 8 + ROW, at = source_at + min(row, rows - 1) * stride;
     Transform t = {kind, 0.0f, 0.0f};
 
     // A pass that this kind of transform does not need runs over no words, so no barrier is in a branch.
@@ -77,8 +72,7 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
     if (scale_at != NONE && calibrated[scale_at] <= TOO_COARSE * scale) scale = calibrated[scale_at];
     const float inverse = row < rows ? inverse_scale(scale) : 0.0f;
 
-    const uint stored = segment * padded_rows + row;
-    panels += stored / 32 * words * 32 + stored % 32;
+    panels += row / 32 * words * 32 + row % 32;
     // A row has at most 2^16 values, so floats hold their sum exactly. Zero times a value that is not
     // finite is a NaN, which stays.
     float4 quantised_sum = 0, outliers = 0, poison = square_sum * 0.0f;
@@ -97,14 +91,14 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint padded_rows, uint segments, uin
     }
     const int total = convert_int(row_sum(shared[4], quantised_sum));
     if (PART == 0) {
-        row_scales[stored / 4 * 8 + stored % 4] = as_uint(scale);
-        row_scales[stored / 4 * 8 + stored % 4 + 4] = as_uint(total);
+        row_scales[row / 4 * 8 + row % 4] = as_uint(scale);
+        row_scales[row / 4 * 8 + row % 4 + 4] = as_uint(total);
     }
     report(status, stage, magnitude(poison + row_peak), peak_element);
 
     const float8 counts = exchange(shared[5], sum_of(outliers));
     if (most_outliers == 0) return;
-    __global uint *list = row_scales + 4 * outlier_list(outliers_at, most_outliers, stored / 4) + stored % 4;
+    __global uint *list = row_scales + 4 * outlier_list(outliers_at, most_outliers, row / 4) + row % 4;
     if (PART == 0) *list = convert_uint(sum_of(counts.lo + counts.hi));
     if (sum_of(outliers) == 0) return;
     const float8 earlier = select((float8)0, counts, (uint8)(0, 1, 2, 3, 4, 5, 6, 7) < PART);

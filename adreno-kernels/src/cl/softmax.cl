@@ -1,203 +1,221 @@
-// Online softmax and the PV product, which the fused and the split kernels share, and so round alike.
+// Online softmax and the PV product in INT8, which all variants share, and so round alike.
 //
-// Keys come in blocks of 64. Each query keeps the peak of its scores so far, and the total of its
-// probabilities and its output, both relative to that peak. A block goes through these stages:
+// A key's *weight* is its probability times the scale of its INT8 values: the logarithm of that scale is
+// added to the score. So a key that takes most of the probability with tiny values, as the first token of
+// a language model does, leaves the bytes' range to the others. A block goes through these stages:
 //
-//   scores_of           the INT8 dot products, times both scales, with the masks
-//   block_peak          each query's largest score in the block
-//   probability_words   p = round(255 * 2^(score - block's peak)), as bytes for dp4a
-//   weigh               raises the running peak; weight = 2^(block's peak - running peak)
-//   add_pv              output += weight * (values . p), with the dot products exact in INT32
-//   finish              after the last block: output / total, with the values' scale and zero point
+//   scores_of      the INT8 dot products, times both scales, with the masks
+//   move_to        the block's peak becomes the reference, and all sums so far fade to match
+//   weigh          weight = 2^(score - reference), as bytes of 0..255 for dp4a; and the block's sums
+//   add_pv         output = fade * output + values . bytes, with the dot products exact in INT32
+//   finish         after the last block: output / total; and the guard
 //
-// The bytes are relative to their own block's peak and the weight is FP32, so a long flat tail beside
-// a dominant key keeps its mass.
+// The bytes are relative to their own block's peak, so a long flat tail beside a dominant key keeps its mass.
 //
-// A work-group takes QUERIES queries and 64 * CHANNEL_QUADS output channels. Sixteen lanes share quad y
-// of the queries: lane x scores keys 4x..4x+3 of a block, and owns the output's channel quads x, x + 16
-// and so on. In a tile, each row is a key or a channel and each column a query.
+// The *guard* estimates each query's error from the keys that it sees, and lists those that INT8 serves badly
+// for `attention_float.cl`. Nothing here lets a key of weight zero change a bit.
+//
+// In a tile, each row is one key or channel of a quad. OWN_QUERIES and OWN_QUADS say which query and quad
+// each column is, which depends on how the lanes are arranged.
 
-#define BLOCK 64
-#define HEAD_WORDS (HEAD_DIM / 4)
-#define PARTS (HEAD_DIM / (64 * CHANNEL_QUADS))
-#define LANES (4 * QUERIES)
-#define X lane_x(16)
-#define Y lane_y(16)
-// What lane x of this lane's sixteen has left in an array indexed by lane.
-#define PEER(array, x) ((array) + (LANE / 32 * 32 + LANE % 2))[2 * (int)(x)]
-// The uint4 that hold one block of a group's values.
-#define VALUE_SLAB (256 * CHANNEL_QUADS)
+#define OWN_QUADS (FIRST_QUAD + QUAD_STEP * (uint4)(0, 1, 2, 3))
+#define PARTS (HEAD_WORDS / (16 * CHANNEL_QUADS))
+// The uint4 that hold one block of a panel of values, and of all the group's panels.
+#define VALUE_PANEL 128
+#define VALUE_SLAB (2 * CHANNEL_QUADS * VALUE_PANEL)
 
-// What the score of a query and a key depends on, besides their INT8 values. `last_key_bonus` is log2
-// of the number of keys that the last one stands for.
-#define SCORE_PARAMETERS                                                                                 \
-    __global const uint4 *restrict query_scales, __global const uint4 *restrict key_scales, float scale, \
-        float last_key_bonus, __global const void *restrict mask, uint mask_element, uint mask_at,       \
-        uint mask_query, uint mask_head, uint mask_key, float mask_hides
-#define SCORE_ARGUMENTS \
-    query_scales, key_scales, scale, last_key_bonus, mask, mask_element, mask_at, mask_query, mask_head, mask_key, mask_hides
-#define SIZE_PARAMETERS uint queries, uint keys, uint heads, uint kv_heads
-#define OUTPUT_PARAMETERS \
-    __global const float4 *restrict summary, __global void *restrict output, uint element, uint output_at, uint stride
-#define OUTPUT_ARGUMENTS summary, output, element, output_at, stride
+// The root mean square of the INT8 values of a row that is roughly Gaussian, as a rotated one is.
+#define TYPICAL 45.0f
+// The guard's limit on a query's estimated relative error. Gaussian data is at 0.014.
+#define MOST_ERROR 0.04f
+// And on the share of its weight that rounding adds or takes away. With centred values that matters less.
+#define MOST_DRIFT (CENTRED ? 0.03f : 0.0125f)
+// A block whose peak is so many powers of two under a query's greatest is left out. That keeps the sums in range.
+#define NEGLIGIBLE 48.0f
 
-// A work-group's share of the problem. Rows count from the start of the head.
+#define SCALE_PARAMETERS \
+    __global const uint4 *restrict query_scales, __global const uint4 *restrict key_scales, __global const uint4 *restrict value_scales
+#define SCALE_ARGUMENTS query_scales, key_scales, value_scales
+// A head has `channels` that are not padding.
+#define OUTPUT_PARAMETERS                                                                                  \
+    uint channels, __global const float4 *restrict value_summary, uint mean_at, uint reach_at,             \
+        volatile __global uint *redone, __global void *restrict output, uint element, uint output_at, uint stride
+#define OUTPUT_ARGUMENTS channels, value_summary, mean_at, reach_at, redone, output, element, output_at, stride
+
+// A work-group's share of the problem.
 typedef struct {
-    uint queries, keys, kv_heads, blocks, head, kv_head, first_query, part;
-    // Where the head starts among all heads' rows, in quads.
+    uint blocks, head, kv_head, first_query, part;
+    // Where its queries, and its head's keys, start among all heads' rows.
     uint query_base, key_base;
 } Share;
 
-INLINE Share share_of(SIZE_PARAMETERS, uint head, uint tile, uint part) {
+INLINE Share share_of(uint head, uint tile, uint part, PROBLEM_PARAMETERS) {
     const uint blocks = (keys + BLOCK - 1) / BLOCK, kv_head = head / (heads / kv_heads);
-    const uint padded_queries = (queries + QUERIES - 1) / QUERIES * QUERIES;
-    const Share share = {queries, keys, kv_heads, blocks, head, kv_head, tile * QUERIES, part,
-                         head * (padded_queries / 4), kv_head * blocks * (BLOCK / 4)};
+    const Share share = {blocks, head, kv_head, tile * QUERIES, part,
+                         head * ((queries + BLOCK - 1) / BLOCK * BLOCK) + tile * QUERIES, kv_head * blocks * BLOCK};
     return share;
 }
 
-// A channel quad of this group, counted within the head.
-INLINE uint channel_quad(Share share, uint offset) { return share.part * 16 * CHANNEL_QUADS + offset; }
+// A tile of what each column's quad has in an array, which `first` is the first column's entry of.
+INLINE float16 of_quads(__global const float4 *restrict first, int stride) {
+    stride *= QUAD_STEP;
+    return (float16)(first[0], first[stride], first[2 * stride], first[3 * stride]).s048c159d26ae37bf;
+}
 
-// The running softmax of a quad of queries.
+// One of the two figures that lie beside each quad of keys, for a tile.
+INLINE float16 of_keys(__global const uint4 *restrict figures, int which, Share share, uint block) {
+    return of_quads((__global const float4 *)figures + (share.key_base / 2 + block * (BLOCK / 2) + 2 * FIRST_QUAD) + which, 2);
+}
+
+// Each column's query scale, times attention's own.
+INLINE float4 query_units(__global const uint4 *restrict query_scales, Share share, float scale) {
+    __global const float *scales = (__global const float *)query_scales + 2 * share.query_base;
+    const uint4 at = OWN_QUERIES / 4 * 8 + OWN_QUERIES % 4;
+    return (float4)(scales[at.x], scales[at.y], scales[at.z], scales[at.w]) * scale;
+}
+
+INLINE float16 scores_of(int16 acc, float4 units, Share share, uint block, SCALE_PARAMETERS, PROBLEM_PARAMETERS) {
+    // Keys past the end are hidden by what is added.
+    const float16 s = mad(convert_float16(acc) * of_keys(key_scales, 0, share, block), in_each_row(units),
+                          of_keys(value_scales, 0, share, block));
+    float4 rows[4] = {s.lo.lo, s.lo.hi, s.hi.lo, s.hi.hi};
+    const uint4 query = share.first_query + OWN_QUERIES, key = block * BLOCK + 4 * OWN_QUADS;
+    if (MASKED) EACH(row, 4) rows[row] = with_mask(rows[row], share.head, query, key + row, PROBLEM_ARGUMENTS);
+    if (CAUSAL && (block + 1) * BLOCK > keys_before(share.first_query, queries, keys))
+        EACH(row, 4) rows[row] = with_causal_mask(rows[row], query, key + row, queries, keys);
+    return (float16)(rows[0], rows[1], rows[2], rows[3]);
+}
+
+// A block's weights as bytes, and their sums down each column.
 typedef struct {
-    float4 peak, total;
-    float16 output[CHANNEL_QUADS];
+    uint4 words;
+    // Of the probabilities; of the variance that rounding gives the output, over TYPICAL squared; of the weights.
+    float4 total, variance, weight;
+} Weighed;
+
+// The softmax so far. The sums and the output are relative to `reference`.
+typedef struct {
+    float4 peak, reference;
+    // The rows are those of `Weighed`, and the sum of the bytes.
+    float16 sums, output[CHANNEL_QUADS];
 } Running;
 
 INLINE void start(__private Running *running) {
-    running->peak = NO_PEAK;
-    running->total = 0;
+    running->peak = running->reference = NO_PEAK;
+    running->sums = 0;
     EACH(c, CHANNEL_QUADS) running->output[c] = 0;
 }
 
-// Applies the masks, the last key's count and the end of the keys to one key's scores.
-INLINE float4 adjusted(float4 scores, Share share, uint query, uint key, SCORE_PARAMETERS) {
-#if CAUSAL || MASKED
-    const uint4 own = query + (uint4)(0, 1, 2, 3);
-#endif
-#if MASKED
-    const uint4 at = mask_at + share.head * mask_head + min(key, share.keys - 1) * mask_key +
-                     min(own, (uint4)(share.queries - 1)) * mask_query;
-    const float4 added = (float4)(load_value(mask, mask_element, at.x), load_value(mask, mask_element, at.y),
-                                  load_value(mask, mask_element, at.z), load_value(mask, mask_element, at.w));
-    scores = mad(added > mask_hides ? added : (float4)HIDDEN, M_LOG2E_F, scores);
-#endif
-#if CAUSAL
-    scores = key + share.queries > own + share.keys ? (float4)HIDDEN : scores;
-#endif
-    return key + 1 < share.keys ? scores : key + 1 == share.keys ? scores + last_key_bonus : (float4)HIDDEN;
+INLINE int4 counts(__private const Running *running, float4 peak) { return running->peak - peak < NEGLIGIBLE; }
+
+// Returns the fade.
+INLINE float4 move_to(__private Running *running, float4 peak) {
+    const float4 before = running->reference;
+    running->reference = counts(running, peak) ? peak : before;
+    running->peak = fmax(running->peak, peak);
+    return powers(before - running->reference);
 }
 
-INLINE float16 scores_of(int16 acc, Share share, uint block, SCORE_PARAMETERS) {
-    const uint query = share.first_query + 4 * Y, key = block * BLOCK + 4 * X;
-    float16 s = convert_float16(acc) * in_each_column(load_scales(key_scales, share.key_base + key / 4)) *
-                in_each_row(load_scales(query_scales, share.query_base + query / 4) * scale);
-#if !CAUSAL && !MASKED
-    if (block + 1 < share.blocks) return s;
-#endif
-    return (float16)(adjusted(s.lo.lo, share, query, key, SCORE_ARGUMENTS), adjusted(s.lo.hi, share, query, key + 1, SCORE_ARGUMENTS),
-                     adjusted(s.hi.lo, share, query, key + 2, SCORE_ARGUMENTS), adjusted(s.hi.hi, share, query, key + 3, SCORE_ARGUMENTS));
+INLINE float4 column_products(float16 a, float16 b) {
+    return mad(a.hi.hi, b.hi.hi, mad(a.hi.lo, b.hi.lo, mad(a.lo.hi, b.lo.hi, a.lo.lo * b.lo.lo)));
 }
 
-INLINE float4 lane_peak(float16 s) { return fmax(fmax(s.lo.lo, s.lo.hi), fmax(s.hi.lo, s.hi.hi)); }
-
-INLINE float4 block_peak(__local const float4 *peaks) {
-    float4 peak = PEER(peaks, 0);
-    EACH(x, 15) peak = fmax(peak, PEER(peaks, x + 1));
-    return peak;
+INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share, uint block, SCALE_PARAMETERS) {
+    const float16 weights = tile_powers(scores - in_each_row(reference));
+    Weighed weighed;
+    // Adding 2^23, whose bits are 0x4b000000, rounds into the low byte. Those bits are taken off the first
+    // key's, and fall off the top of the other three products.
+    const uint16 bytes = as_uint16(mad(weights, 255.0f, 8388608.0f));
+    weighed.words = (bytes.lo.lo - 0x4b000000u) + bytes.lo.hi * 0x100u + bytes.hi.lo * 0x10000u + bytes.hi.hi * 0x1000000u;
+    weighed.total = column_products(weights, of_keys(value_scales, 1, share, block));
+    weighed.weight = column_sums(weights);
+    // Rounding has a variance of 1/12. In a score, each channel of the query meets a rounded one of the key and
+    // the reverse, and the error changes the key's weight in proportion. The values' own rounding comes on top:
+    // for that, the weights stand in for their squares.
+    const float16 coarseness = weights * of_keys(key_scales, 0, share, block);
+    const float of_scores = 4 * HEAD_WORDS * TYPICAL * TYPICAL / 6 * M_LN2_F * M_LN2_F, of_values = 1 / (12 * TYPICAL * TYPICAL);
+    weighed.variance = mad(column_products(coarseness, coarseness), units * units * of_scores, weighed.weight * of_values);
+    return weighed;
 }
 
-// Rescales the total and the output of each query whose running peak is under `peak`.
-INLINE void raise_peak(__private Running *running, float4 peak) {
-    if (any(peak > running->peak)) {
-        peak = fmax(peak, running->peak);
-        const float4 fade = powers(running->peak - peak);
-        running->peak = peak;
-        running->total *= fade;
-        EACH(c, CHANNEL_QUADS) running->output[c] *= in_each_row(fade);
-    }
-}
-
-#ifndef FLOAT_VALUES
-// One word of probabilities for each query. Adding 2^23, whose bits are 0x4b000000, rounds into the low
-// byte. Those bits are taken off the first key's, and fall off the top of the other three products.
-INLINE uint4 probability_words(float16 scores, float4 peak) {
-    const uint16 p = as_uint16(mad(tile_powers(scores - in_each_row(peak)), 255.0f, 8388608.0f));
-    return (p.lo.lo - 0x4b000000u) + p.lo.hi * 0x100u + p.hi.lo * 0x10000u + p.hi.hi * 0x1000000u;
-}
-
-// Takes in a block's peak and this lane's words. Returns the block's weight. The total counts the
-// rounded probabilities, so the result is an exact weighted mean.
-INLINE float4 weigh(__private Running *running, float4 peak, uint4 words) {
-    raise_peak(running, peak);
-    const float4 weight = powers(peak - running->peak);
+INLINE void add_sums(__private Running *running, float4 fade, Weighed weighed) {
     // The dot product with four ones adds up a word's bytes.
-    const int4 sum = unsigned_product(0, 0x01010101u, words).lo.lo;
-    running->total = mad(convert_float4(sum), weight, running->total);
-    return weight;
+    const float4 bytes = convert_float4(unsigned_product(0, 0x01010101u, weighed.words).lo.lo);
+    running->sums = mad(running->sums, (float16)(fade, fade * fade, fade, fade), (float16)(weighed.total, weighed.variance, weighed.weight, bytes));
 }
 
-// Entry `index` of a block's values, which are [panel][16 words][8 quads].
+// Where a block of the group's values starts. They are [panel][block][16 words][8 quads].
+INLINE uint first_value(Share share, uint block) {
+    return ((share.kv_head * PARTS + share.part) * 2 * CHANNEL_QUADS * share.blocks + block) * VALUE_PANEL;
+}
+
+// Entry `index` of that block, as it is staged.
 INLINE uint value_index(Share share, uint block, uint index) {
-    const uint panel = (share.kv_head * HEAD_WORDS + channel_quad(share, 0)) / 8 + index / 128;
-    return (panel * share.blocks + block) * 128 + index % 128;
+    return first_value(share, block) + index / VALUE_PANEL * share.blocks * VALUE_PANEL + index % VALUE_PANEL;
 }
 
-#if STAGED
-#define VALUE_SPACE __local
-#define VALUE_START(share, block, index) (index)
-#else
-#define VALUE_SPACE __global
-#define VALUE_START value_index
-#endif
-
-// Adds one block's probabilities times values, PV_QUADS channel quads at a time.
-INLINE void add_pv(__private Running *running, float4 weight, __local const uint4 *words,
-                      VALUE_SPACE const uint4 *values, Share share, uint block) {
+INLINE void add_pv(__private Running *running, float4 fade, __local const uint4 *words, OPERAND values, Share share, uint block) {
+    const uint first = STAGED ? 0 : first_value(share, block), stride = STAGED ? VALUE_PANEL : share.blocks * VALUE_PANEL;
     EACH(pass, CHANNEL_QUADS / PV_QUADS) {
         int16 acc[PV_QUADS];
-        VALUE_SPACE const uint4 *own[PV_QUADS];
         EACH(c, PV_QUADS) acc[c] = 0;
-        EACH(c, PV_QUADS) own[c] = values + VALUE_START(share, block, quad_start(X + 16 * (pass * PV_QUADS + c), 16));
-#pragma unroll DEPTH_UNROLL
-        for (int word = 0; word < 16; ++word) {
-            const uint4 p = PEER(words, word);
-            uint4 v[PV_QUADS];
-            EACH(c, PV_QUADS) v[c] = WORDS(own[c], word);
-            EACH(c, PV_QUADS) acc[c] = unsigned_product(acc[c], v[c], p);
-        }
+        multiply_values(acc, values, anchored(first + 2 * pass * PV_QUADS * stride), stride, words);
         EACH(c, PV_QUADS) {
-            const uint quad = pass * PV_QUADS + c;
-            running->output[quad] = mad(convert_float16(acc[c]), in_each_row(weight), running->output[quad]);
+            const uint tile = pass * PV_QUADS + c;
+            running->output[tile] = mad(running->output[tile], in_each_row(fade), convert_float16(acc[c]));
         }
     }
 }
-#endif
 
-// Divides by the totals and stores. Returns the largest magnitude. `shared` must be free.
-INLINE uint finish(__private const Running *running, __local float4 *shared, Share share, OUTPUT_PARAMETERS) {
-    shared[LANE] = running->total;
+INLINE float4 sum_over_lanes(__local float4 *shared, float4 own) {
     barrier(CLK_LOCAL_MEM_FENCE);
-    float4 total = 0;
-    EACH(x, 16) total += PEER(shared, x);
-    // The peak's own probability is at least 1, so only a query that sees no key has less.
-    const float4 seen = total < 0.5f ? (float4)0 : (float4)1, inverse = seen / fmax(total, 0.5f);
-    const uint query = share.first_query + 4 * Y;
-    uint largest = 0;
+    shared[LANE] = own;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return shared_sum(shared);
+}
+
+// Stores the outputs that pass the guard, and lists the other queries. Returns the largest magnitude.
+INLINE uint finish(__private Running *running, __local float4 *shared, Share share, uint queries, uint heads, OUTPUT_PARAMETERS) {
+    float16 sums = running->sums;
+#pragma unroll 1
+    for (uint row = 0; row < 4; ++row) sums = (float16)(sums.lo.hi, sums.hi, sum_over_lanes(shared, sums.lo.lo));
+    const float4 total = sums.lo.lo, variance = sums.lo.hi, weight = sums.hi.lo, bytes = sums.hi.hi;
+    // A query that sees no key gives zeros.
+    const float4 inverse = total > 0.0f ? 1.0f / total : (float4)0;
+
+    const uint4 quads = share.part * 16 * CHANNEL_QUADS + OWN_QUADS;
+    float4 roots = 0;
     EACH(c, CHANNEL_QUADS) {
-        const uint quad = channel_quad(share, X + 16 * c);
-        float16 v = running->output[c] * in_each_row(inverse);
-#ifndef FLOAT_VALUES
-        // A weighted mean commutes with each channel's scale and zero point, so they are applied once.
-        const uint quads = share.kv_heads * HEAD_WORDS, column = share.kv_head * HEAD_WORDS + quad;
-        v = mad(v, in_each_column(summary[2 * quads + column]), in_each_column(summary[quads + column]) * in_each_row(seen));
-#endif
-        const uint at = output_at + query * stride + share.head * HEAD_WORDS + quad;
-        if (query < share.queries) largest = max(largest, store_quad(output, element, at, v.s048c));
-        if (query + 1 < share.queries) largest = max(largest, store_quad(output, element, at + stride, v.s159d));
-        if (query + 2 < share.queries) largest = max(largest, store_quad(output, element, at + 2 * stride, v.s26ae));
-        if (query + 3 < share.queries) largest = max(largest, store_quad(output, element, at + 3 * stride, v.s37bf));
+        float16 v = running->output[c] * in_each_row(inverse / 255.0f), size = fabs(v);
+        if (CENTRED) {
+            // A weighted mean commutes with each channel's mean and reach, so they are applied once.
+            __global const float4 *column = value_summary + share.kv_head * HEAD_WORDS + quads.x + 16 * c;
+            const float16 reach = of_quads(column + reach_at, 1);
+            v = mad(v, reach, of_quads(column + mean_at, 1));
+            size = fmin(fabs(v) * native_recip(fmax(reach, FLT_MIN)), 1.0f);
+        }
+        running->output[c] = v;
+        roots += column_sums(native_sqrt(size));
+    }
+    // The error is set against the square of the channels' mean root, since one huge channel hardly moves that.
+    // For Gaussian values it is 0.676 deviations.
+    const float4 root = sum_over_lanes(shared, roots) / (float)min(channels - share.part * 64 * CHANNEL_QUADS, 64u * CHANNEL_QUADS);
+    const int4 is_precise = TYPICAL * native_sqrt(variance) * inverse <= MOST_ERROR / 0.676f * root * root;
+    const int4 passes = fabs(bytes / 255.0f - weight) <= MOST_DRIFT * weight ? is_precise : (int4)0;
+
+    const uint list = share.head * PARTS + share.part;
+    uint largest = 0;
+    // Each turn takes the first column, and moves the others up.
+    uint16 columns = (uint16)(share.first_query + OWN_QUERIES, quads, OWN_QUADS, as_uint4(passes));
+#pragma unroll 1
+    for (uint column = 0; column < 4; ++column, columns = columns.s123056749ab8defc) {
+        const uint query = columns.s0, quad = columns.s4, at = output_at + query * stride + share.head * HEAD_WORDS + quad;
+        const bool is_first = columns.s8 == 0, has_passed = columns.sc != 0;
+        EACH(c, CHANNEL_QUADS) {
+            if (query < queries && has_passed) largest = max(largest, store_quad(output, element, at + 16 * c, running->output[c].s048c));
+            running->output[c] = running->output[c].s123056749ab8defc;
+        }
+        if (query < queries && !has_passed && is_first) redone[heads * PARTS + list * queries + atomic_inc(redone + list)] = query;
     }
     return largest;
 }

@@ -4,7 +4,7 @@ use heterovdiff_layout::decoder::{Attend, Buffer, Step};
 use heterovdiff_layout::program;
 
 use super::bank;
-use crate::attention::{Attending, HEAD_UNIT, PADDED};
+use crate::attention::{HEAD_UNIT, PADDED, Problem};
 use crate::plan::Builder;
 use crate::strided::{Combine, Strided};
 use crate::{Attention, Element, Mixing};
@@ -28,12 +28,12 @@ pub(super) fn plan(builder: &mut Builder, step: &Step, work: &Attend) {
     if channels == head_dim {
         return attend(builder, work, sources, target);
     }
-    let padded = PADDED.map(|slot| pixels(slot, 0, step.width * head_dim, head_dim));
+    let [padded @ .., result] = PADDED.map(|slot| pixels(slot, 0, step.width * head_dim, head_dim));
     for (from, to) in sources.into_iter().zip(padded) {
         builder.pad(from, channels, 0, to);
     }
-    attend(builder, work, padded, padded[0]);
-    builder.combine(Combine::Copy, padded[0], None, target);
+    attend(builder, work, padded, result);
+    builder.combine(Combine::Copy, result, None, target);
 }
 
 fn attend(builder: &mut Builder, work: &Attend, sources: [Strided; 3], target: Strided) {
@@ -42,7 +42,13 @@ fn attend(builder: &mut Builder, work: &Attend, sources: [Strided; 3], target: S
     attention.scale = (work.channels as f32).sqrt().recip();
     // Half a percent of the decoder's work, so precision costs little here.
     attention.mixing = Mixing::Float;
-    let attending = Attending::new(&attention, &builder.kernels);
-    builder.quantise_keys(k, attending.keys);
-    attending.attend(builder, q, v, None, target.rows(q.width));
+    builder.attend(&Problem {
+        attention,
+        channels: work.channels,
+        q,
+        k,
+        v,
+        mask: None,
+        output: target.rows(q.width),
+    });
 }

@@ -10,6 +10,8 @@ pub(super) const TARGET: Duration = Duration::from_millis(36);
 const CAUTION: f64 = 0.03;
 /// A slice is at most this many times the last measured, in case that was too short to time well.
 const GROWTH: usize = 16;
+/// FP32 is taken to need so many times INT8's time. An Adreno 830's peaks are 3.1 apart.
+const FLOAT_SLOWDOWN: f64 = 5.0;
 
 /// How long one kind of dispatch takes.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +28,17 @@ impl Pace {
         Self {
             seconds_per_group: seconds / CAUTION / dispatch.groups as f64,
             measured: None,
+        }
+    }
+
+    /// The worst pace of `redoing`, which repeats in FP32 what the data need of `before`, whose pace this is.
+    /// Its own past times are no guide, since it usually finds nothing to do.
+    pub fn of_redoing(&self, before: &Dispatch, redoing: &Dispatch) -> Self {
+        let share = redoing.conditional_operations as f64 / before.operations as f64;
+        let seconds = FLOAT_SLOWDOWN * share * self.seconds_per_group * before.groups as f64;
+        Self {
+            seconds_per_group: seconds / redoing.groups as f64,
+            measured: Some(redoing.groups),
         }
     }
 
@@ -64,13 +77,16 @@ mod tests {
     use super::*;
     use crate::{Attention, DotProduct, Element, Kernels, Profile};
 
+    /// The INT8 dispatch of real-size self-attention, and the one that redoes its queries.
+    fn attending() -> [Dispatch; 2] {
+        let kernels = Kernels::new(Profile::Desktop, DotProduct::Khronos);
+        let plan = Attention::new(20_280, 20_280, 12, 128, Element::F16).plan(&kernels);
+        plan.unwrap().dispatches().last_chunk().unwrap().clone()
+    }
+
     /// Runs real-size self-attention on a made-up device of 12 units. Returns each slice's time.
     fn simulate(pace: &mut Option<Pace>, operations_per_second: f64) -> Vec<Duration> {
-        let kernels = Kernels::new(Profile::Adreno, DotProduct::Khronos);
-        let plan = Attention::new(20_280, 20_280, 12, 128, Element::F16)
-            .plan(&kernels)
-            .unwrap();
-        let dispatch = plan.dispatches().last().unwrap();
+        let [dispatch, _] = &attending();
         let pace = pace.get_or_insert(Pace::guess(dispatch));
         let round =
             12.0 * dispatch.operations as f64 / dispatch.groups as f64 / operations_per_second;
@@ -94,6 +110,19 @@ mod tests {
             assert!(*longest < Duration::from_millis(50), "{rate}: {longest:?}");
             let mean = second.iter().sum::<Duration>() / second.len() as u32;
             assert!(mean > TARGET / 3, "{rate}: {mean:?}");
+        }
+    }
+
+    #[test]
+    fn slices_stay_under_50_ms_if_every_query_is_redone() {
+        let [before, redoing] = attending();
+        for rate in [1e12, 8.78e12, 100e12] {
+            let mut pace = None;
+            simulate(&mut pace, rate);
+            let pace = pace.unwrap().of_redoing(&before, &redoing);
+            let share = pace.slice(redoing.groups, 12) as f64 / redoing.groups as f64;
+            let seconds = share * redoing.conditional_operations as f64 / (rate / 4.0);
+            assert!((0.01..0.05).contains(&seconds), "{rate}: {seconds}");
         }
     }
 

@@ -287,7 +287,14 @@ impl Run<'_> {
 
     /// Enqueues the next slice of a dispatch. Returns its work-groups.
     fn slice(&mut self, index: usize, first: usize) -> Result<usize> {
-        let (dispatch, pace) = (&self.plan.dispatches()[index], *self.pace(index));
+        let dispatches = self.plan.dispatches();
+        let dispatch = &dispatches[index];
+        let pace = match dispatch.conditional_operations {
+            0 => *self.pace(index),
+            _ => self
+                .pace(index - 1)
+                .of_redoing(&dispatches[index - 1], dispatch),
+        };
         let groups = pace.slice(dispatch.groups - first, self.launcher.device.compute_units);
         let unsure = pace.is_unsure(groups);
         // The device always has the next slice, but no more, so that a cancellation is prompt.

@@ -2,21 +2,14 @@
 
 use heterovdiff_layout::program;
 
-use crate::attention::few::Problem;
-use crate::attention::{Attending, HEAD_UNIT, Mask, PADDED};
+use crate::attention::few;
+use crate::attention::{HEAD_UNIT, Mask, PADDED, Problem};
 use crate::plan::{Builder, Slot};
-use crate::rows::PanelSlots;
 use crate::strided::{Combine, Strided};
 use crate::tensor::View;
 use crate::{Attention, Element, Mixing, Tensor};
 
-/// `quantised_keys` is where an earlier task has left the keys, if one has.
-pub(super) fn plan(
-    builder: &mut Builder,
-    problem: &Problem,
-    mixing: Mixing,
-    quantised_keys: Option<PanelSlots>,
-) {
+pub(super) fn plan(builder: &mut Builder, problem: &few::Problem, mixing: Mixing) {
     let ([batches, queries, heads, channels], [_, keys, kv_heads, _]) =
         (problem.q.sizes, problem.k.sizes);
     let head_dim = channels.next_multiple_of(HEAD_UNIT);
@@ -30,7 +23,6 @@ pub(super) fn plan(
         mixing,
         ..Attention::new(queries, keys, heads, head_dim, Element::F16)
     };
-    let mut attending = Attending::new(&attention, &builder.kernels);
     let suits = |tensor: &Strided| channels == head_dim && tensor.has_plain_rows();
     if let Some(mask) = problem.mask {
         builder.check_mask(mask);
@@ -48,12 +40,7 @@ pub(super) fn plan(
             }
             tensor.rows(tensor.width())
         };
-        if let Some(slots) = quantised_keys {
-            attending.keys.slots = slots;
-        } else {
-            let k = operand(builder, problem.k, PADDED[1]);
-            builder.quantise_keys(k, attending.keys);
-        }
+        let k = operand(builder, problem.k, PADDED[1]);
         let v = operand(builder, problem.v, PADDED[2]);
         let q = operand(builder, problem.q, PADDED[0]);
         let mask = problem.mask.map(|mask| Mask {
@@ -62,13 +49,20 @@ pub(super) fn plan(
         });
 
         let output = own(problem.output);
-        if suits(&output) {
-            attending.attend(builder, q, v, mask, output.rows(output.width()));
-        } else {
-            let mut result = padded(&output, head_dim, PADDED[0]);
-            attending.attend(builder, q, v, mask, result.rows(result.width()));
-            result.sizes = output.sizes;
-            builder.combine(Combine::Copy, result, None, output);
+        let copy = (!suits(&output)).then(|| padded(&output, head_dim, PADDED[3]));
+        let result = copy.unwrap_or(output);
+        builder.attend(&Problem {
+            attention,
+            channels,
+            q,
+            k,
+            v,
+            mask,
+            output: result.rows(result.width()),
+        });
+        if let Some(mut copy) = copy {
+            copy.sizes = output.sizes;
+            builder.combine(Combine::Copy, copy, None, output);
         }
     }
 }

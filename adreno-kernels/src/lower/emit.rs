@@ -9,7 +9,6 @@ use super::Lowered;
 use super::strips::{Strip, Stripped};
 use super::task::{Linear, Task, Work};
 use crate::attention::few::{MOST_QUERIES, Problem};
-use crate::attention::key_panels;
 use crate::gemm::{Operand, Product};
 use crate::plan::{Builder, Slot};
 use crate::rows::{PanelSlots, Panels, Transform};
@@ -104,7 +103,7 @@ impl<'a> Emitter<'a> {
         let stage = |plain| hint.map_or(plain, |hint| hint.stage);
         builder.stage = match task.work {
             Work::Gemm(_) => stage("gemm"),
-            Work::Keys(_) | Work::Attention(_) => stage("attention"),
+            Work::Attention(_) => stage("attention"),
             _ => hint.map_or("a row operation", |_| Block::ROWS),
         };
         match task.work {
@@ -141,11 +140,6 @@ impl<'a> Emitter<'a> {
                 builder.quantise_transformed(source, transform, scale, range, panels);
             }
             Work::Gemm(linear) => builder.gemm(&self.product(&linear, task.output)),
-            Work::Keys(keys) => {
-                let [_, count, heads, channels] = output.sizes;
-                let panels = key_panels(self.panel_slots(task.output), heads, count, channels);
-                builder.quantise_keys(self.rows(keys), panels);
-            }
             Work::Attention(it) => {
                 let problem = Problem {
                     q: self.tensor(it.queries),
@@ -159,9 +153,6 @@ impl<'a> Emitter<'a> {
                     causal: it.causal,
                     last_key_count: it.last_key_count.at(self.lengths),
                 };
-                let is_quantised = |maker: usize| self.lowered.tasks[maker].makes_panels();
-                let keys = it.keys.maker().is_some_and(is_quantised);
-                let keys = keys.then(|| self.panel_slots(it.keys));
                 let mixing = match hint.and_then(|hint| hint.mixing) {
                     Some(mixing) => mixing,
                     None if output.sizes[1] <= MOST_QUERIES => return builder.attend_few(&problem),
@@ -169,7 +160,7 @@ impl<'a> Emitter<'a> {
                     // A last key that repeats can outweigh all the others, which INT8 serves badly.
                     None => Mixing::Float,
                 };
-                super::attention::plan(builder, &problem, mixing, keys);
+                super::attention::plan(builder, &problem, mixing);
             }
         }
     }
@@ -267,12 +258,9 @@ impl<'a> Emitter<'a> {
             .rows(tensor.shape.width().next_multiple_of(4))
     }
 
-    fn panel_slots(&self, panels: Tensor) -> PanelSlots {
-        PANELS.numbered(self.lowered.homes[panels.maker().expect("panels are a local")])
-    }
-
     fn panels(&self, panels: Tensor) -> Panels {
-        self.panel_slots(panels)
+        PANELS
+            .numbered(self.lowered.homes[panels.maker().expect("panels are a local")])
             .sized(1, self.rows(panels).rows, tile::SIDE, panels.strides[1])
             .with_outliers()
     }

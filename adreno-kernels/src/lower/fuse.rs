@@ -11,7 +11,6 @@ use heterovdiff_layout::program::{
 };
 use heterovdiff_layout::tile;
 
-use super::Hint;
 use super::task::{Linear, Task, Work};
 use crate::plan::Slot;
 use crate::strided::Strided;
@@ -19,7 +18,7 @@ use crate::strided::Strided;
 /// How many operations apart two may be and still fuse, which keeps the search for hazards short.
 const REACH: usize = 64;
 
-pub(super) fn tasks(program: Program<'_>, hints: &[Hint]) -> Vec<Task> {
+pub(super) fn tasks(program: Program<'_>) -> Vec<Task> {
     let operations: Vec<Operation> = program.operations().collect();
     let mut readers = vec![Vec::new(); operations.len()];
     for (reader, operation) in operations.iter().enumerate() {
@@ -29,7 +28,6 @@ pub(super) fn tasks(program: Program<'_>, hints: &[Hint]) -> Vec<Task> {
     }
     let mut fuser = Fuser {
         operations: &operations,
-        hints,
         readers,
         claims: vec![None; operations.len()],
         results: vec![None; operations.len()],
@@ -58,7 +56,6 @@ enum Claim {
 
 struct Fuser<'a> {
     operations: &'a [Operation],
-    hints: &'a [Hint],
     /// For each operation with a local result, one entry for each use.
     readers: Vec<Vec<usize>>,
     claims: Vec<Option<Claim>>,
@@ -338,27 +335,10 @@ impl Fuser<'_> {
         let output = self.operations[self.number].output;
         if output.maker().is_some() {
             let made = self.make_local(work, output.element, output.shape, 4);
-            self.results[self.number] = Some(self.quantised_keys(made).unwrap_or(made));
+            self.results[self.number] = Some(made);
         } else {
             self.push(work, self.laid(output));
         }
-    }
-
-    /// Quantises the result in hand at once, if it is only the keys of an attention that is sure to
-    /// take the tiled kernel. Its buffer is then free for the values.
-    fn quantised_keys(&mut self, made: Tensor) -> Option<Tensor> {
-        let &[reader] = &*self.readers[self.number] else {
-            return None;
-        };
-        self.hints.get(reader)?.mixing?;
-        let op = self.operations[reader].op;
-        let is_keys = matches!(op, Op::Attention(it) if it.keys.maker() == Some(self.number));
-        if !is_keys || made.element != Element::F16 {
-            return None;
-        }
-        let panels = self.make_local(Work::Keys(made), Element::F16, made.shape, 4);
-        self.tasks.last_mut()?.operation = reader;
-        Some(panels)
     }
 
     /// Adds a task whose result is a local, with rows that start on a `multiple` of values. A single

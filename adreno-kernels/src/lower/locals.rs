@@ -1,9 +1,8 @@
 //! Shares scratch buffers among locals that are never alive together.
 
-use heterovdiff_layout::program::Attention;
-
 use super::strips::Stripped;
 use super::task::{Lives, Task, Work};
+use crate::attention::works_in_place;
 
 /// A local takes no free buffer that is over this many times its size, so that a vector does not keep
 /// a large buffer from those that need one.
@@ -64,10 +63,10 @@ pub(super) fn homes(tasks: &[Task], lives: &Lives, stripped: &[Stripped]) -> Vec
 
 /// The local whose bytes the task's output may take, if no later task reads it.
 fn replaceable(task: &Task) -> Option<usize> {
-    let (Work::Normalise { input, .. } | Work::Attention(Attention { queries: input, .. })) =
-        task.work
-    else {
-        return None;
+    let input = match task.work {
+        Work::Normalise { input, .. } => input,
+        Work::Attention(it) if works_in_place(it.queries.shape.channels.most()) => it.queries,
+        _ => return None,
     };
     let uses = task
         .work

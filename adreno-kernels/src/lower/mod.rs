@@ -30,8 +30,7 @@ pub(crate) struct Hint {
     pub stage: &'static str,
     /// One FP32 value: the scale of every row, if it is here that a GEMM's input is quantised.
     pub scale: Option<Tensor>,
-    /// Attention takes the tiled kernel with this PV product, however few its queries. It must have
-    /// one batch, and heads of a multiple of 64.
+    /// Attention takes the tiled kernel with this arithmetic, however few its queries.
     pub mixing: Option<Mixing>,
 }
 
@@ -86,7 +85,7 @@ impl Lowered {
     }
 
     pub(crate) fn with_hints(program: Program<'_>, hints: Vec<Hint>, kernels: &Kernels) -> Self {
-        let tasks = fuse::tasks(program, &hints);
+        let tasks = fuse::tasks(program);
         let lives = Lives::of(&tasks);
         let stripped = strips::find(&tasks, &lives, kernels);
         Self {

@@ -36,8 +36,6 @@ pub(super) enum Work {
         norm: Option<Norm>,
     },
     Gemm(Linear),
-    /// Quantises the keys of a later attention. The output stands for INT8 panels.
-    Keys(Tensor),
     Attention(Attention),
 }
 
@@ -58,7 +56,7 @@ impl Work {
         let some = |tensors: [Option<Tensor>; 4]| tensors.into_iter().flatten().collect();
         match *self {
             Self::Rows(op) => op.inputs().map(|(_, input)| input).collect(),
-            Self::Pad(input) | Self::Append(input) | Self::Keys(input) => vec![input],
+            Self::Pad(input) | Self::Append(input) => vec![input],
             Self::Normalise {
                 input, gain, table, ..
             } => some([Some(input), Some(gain), table, None]),
@@ -88,7 +86,7 @@ impl Work {
 
 impl Task {
     pub const fn makes_panels(&self) -> bool {
-        matches!(self.work, Work::Quantise { .. } | Work::Keys(_))
+        matches!(self.work, Work::Quantise { .. })
     }
 
     /// Bytes of a row of its output, if that is a local.

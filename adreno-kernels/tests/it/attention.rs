@@ -32,14 +32,14 @@ pub fn tensors(problem: &Problem) -> [&[f32]; 4] {
     [&problem.q, &problem.k, &problem.v, mask]
 }
 
-fn attend(problem: &Problem, mixing: Mixing) -> Result<Vec<f32>, Error> {
+pub fn attend(problem: &Problem, mixing: Mixing) -> Result<Vec<f32>, Error> {
     let (mut launcher, mut attention) = (launcher(), describe(problem));
     attention.mixing = mixing;
     let kernels = launcher.likely_kernels();
     launcher.attend(&kernels, &attention, tensors(problem))
 }
 
-fn error(problem: &Problem, mixing: Mixing) -> f64 {
+pub fn error(problem: &Problem, mixing: Mixing) -> f64 {
     relative_l1(&attend(problem, mixing).unwrap(), &problem.expected())
 }
 
@@ -53,7 +53,7 @@ fn every_hard_case_meets_its_bound_at_20280_keys() {
         for mixing in [Mixing::Int8, Mixing::Float] {
             let error = relative_l1(&attend(&problem, mixing).unwrap(), &expected);
             println!("{case:?}, {mixing:?}: {error:.4}");
-            assert!(error <= case.gpu_bound(), "{case:?}, {mixing:?}: {error}");
+            assert!(error <= bounds::ATTENTION, "{case:?}, {mixing:?}: {error}");
         }
     }
 }
@@ -78,17 +78,6 @@ fn every_tail_length_is_right() {
             );
         }
     }
-}
-
-#[test]
-fn the_float_route_serves_values_that_int8_does_not() {
-    let mut problem = Problem::gaussian(Shape::new(8, 200, 1, 128), 2);
-    // No query attends to key 0, but its values set every channel's scale.
-    problem.q.iter_mut().for_each(|q| *q += 1.0);
-    problem.k[..128].fill(-2.0);
-    problem.v[..128].fill(1000.0);
-    assert!(error(&problem, Mixing::Int8) > bounds::ATTENTION);
-    assert!(error(&problem, Mixing::Float) <= bounds::ATTENTION);
 }
 
 #[test]

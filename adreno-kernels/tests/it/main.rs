@@ -4,6 +4,7 @@ mod attention;
 mod decoder;
 mod embedding;
 mod gemm;
+mod guard;
 mod oclgrind;
 mod plans;
 mod programs;

@@ -103,11 +103,14 @@ fn every_family() {
     // Three blocks of keys, so that each buffer in local memory is reused.
     let mut problem = Problem::gaussian(Shape::new(5, 130, 1, 64), 2);
     (problem.causal, problem.mask) = (true, Some(rng.gaussians(5 * 130, 0.0, 1.0)));
-    let (fused, mut split) = (named("fused-32x64"), named("split"));
+    // One query is redone.
+    problem.q[..64].iter_mut().for_each(|q| *q *= 32.0);
+    let (fused, mut split) = (named("fused-32x128-4x8-staged"), named("split"));
     split.gemm = staged.gemm;
     for (kernels, mixing) in [
         (fused, Mixing::Int8),
         (fused, Mixing::Float),
+        (named("broadcast-m"), Mixing::Int8),
         (Kernels::for_cpu(), Mixing::Int8),
         (split, Mixing::Int8),
     ] {

@@ -9,6 +9,7 @@ use heterovdiff_reference::attention::{Problem, Shape};
 
 use crate::attention::{describe, random_problem, tensors};
 use crate::gemm::{Region, heavy_tailed};
+use crate::guard::share_redone;
 use crate::plans::real_block;
 use crate::programs::plans::llama;
 use crate::support::{launcher, variants};
@@ -32,15 +33,14 @@ fn every_gemm_variant_is_right_and_gives_the_same_bits() {
     }
 }
 
-fn all_variants_agree(problem: &Problem, mixing: Mixing) {
-    let mut attention = describe(problem);
-    attention.mixing = mixing;
+fn all_variants_agree(problem: &Problem) {
+    let attention = describe(problem);
     let mut launcher = launcher();
     let mut kernels = launcher.likely_kernels();
     let expected = launcher.attend(&kernels, &attention, tensors(problem));
     for variant in kernels.profile.attention_variants() {
         kernels.attention = variant;
-        launcher.check_attention(&kernels, mixing).unwrap();
+        launcher.check_attention(&kernels, Mixing::Int8).unwrap();
         let found = launcher.attend(&kernels, &attention, tensors(problem));
         assert!(
             found.is_ok() && found == expected,
@@ -59,22 +59,25 @@ fn every_attention_variant_is_right_and_gives_the_same_bits() {
     };
     let mut problem = Problem::gaussian(shape, 2);
     problem.last_key_count = 3;
-    all_variants_agree(&problem, Mixing::Int8);
+    // Scores that grow from query to query cross the guard's limit, which all must draw alike.
+    for (row, query) in problem.q.chunks_mut(256).enumerate() {
+        query
+            .iter_mut()
+            .for_each(|q| *q *= 1.0 + row as f32 / 100.0);
+    }
+    assert!((0.2..0.8).contains(&share_redone(&problem)));
+    all_variants_agree(&problem);
 }
 
 #[test]
-#[ignore = "compiles every variant nine more times"]
+#[ignore = "compiles every variant six more times"]
 fn every_attention_variant_gives_the_same_bits_in_every_form() {
     let mut rng = Rng::new(3);
     for head_dim in [64, 128, 256] {
-        for (masked, mixing) in [
-            (false, Mixing::Int8),
-            (true, Mixing::Int8),
-            (true, Mixing::Float),
-        ] {
+        for masked in [false, true] {
             for _ in 0..5 {
                 let problem = random_problem((head_dim, masked, masked), &mut rng);
-                all_variants_agree(&problem, mixing);
+                all_variants_agree(&problem);
             }
         }
     }

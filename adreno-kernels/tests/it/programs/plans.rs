@@ -101,7 +101,7 @@ fn the_extremes_have_the_programs_of_every_run() {
         .iter()
         .flat_map(|lengths| names(&lowered.plan(lengths).unwrap()))
         .collect();
-    assert_eq!((used.len(), &used), (6, &built));
+    assert_eq!((used.len(), &used), (8, &built));
 }
 
 #[test]

@@ -1,0 +1,19 @@
+// Where the INT8 kernels' lanes read keys and values: in local memory, or in the panels or images of them.
+
+#if IMAGE
+#define PANELS TEXELS
+#define OPERAND TEXELS
+#define OPERAND_WORDS(operand, first, word) TEXEL(operand, (first) + (word) * WORD_STRIDE)
+#else
+#define PANELS __global const uint4 *restrict
+#if STAGED
+#define OPERAND __local const uint4 *
+#else
+#define OPERAND PANELS
+#endif
+#define OPERAND_WORDS(operand, first, word) WORDS((operand) + (first), word)
+#endif
+
+// Hides an index into local memory from the compiler. An Adreno's load adds an offset of under 4 KiB for free. A compiler
+// that joins such an offset to a constant beyond that spends an instruction and a register on each address.
+INLINE uint anchored(uint index) { return index ^ (uint)get_group_id(1); }
