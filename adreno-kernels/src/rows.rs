@@ -7,6 +7,18 @@ use crate::{Element, Program, Traffic};
 
 const LANES: usize = 64;
 const GROUP_ROWS: usize = 8;
+/// The least and the greatest room in a row's list of outliers.
+const OUTLIERS: [usize; 2] = [8, 96];
+/// Bytes of a row's scale, its sum and its shortest list.
+pub(crate) const NARROW_ROW_BYTES: usize = 8 + list_bytes(OUTLIERS[0]);
+
+/// A count, and a column and a value for each outlier.
+const fn list_bytes(most_outliers: usize) -> usize {
+    match most_outliers {
+        0 => 0,
+        most => 4 + 8 * most,
+    }
+}
 
 /// A program with the definitions of `cl/rows.cl`, for kernels to follow.
 pub(crate) fn base(name: &str, local_bytes: usize) -> Program {
@@ -113,7 +125,7 @@ impl Panels {
     /// With room for outliers. More would change little in trained models.
     pub fn with_outliers(self) -> Self {
         Self {
-            most_outliers: (self.width / 32).clamp(8, 96),
+            most_outliers: (self.width / 32).clamp(OUTLIERS[0], OUTLIERS[1]),
             ..self
         }
     }
@@ -127,11 +139,7 @@ impl Panels {
 
     /// The scales and sums, and then the lists of outliers.
     pub const fn scales(&self) -> (Slot, usize) {
-        let list = match self.most_outliers {
-            0 => 0,
-            most => 4 + 8 * most,
-        };
-        let lists = self.segments * self.padded_rows * list;
+        let lists = self.segments * self.padded_rows * list_bytes(self.most_outliers);
         (self.slots.scales, self.scale_bytes() + lists)
     }
 

@@ -8,6 +8,8 @@ use std::ops::RangeInclusive;
 
 use heterovdiff_layout::program::{Attention, Matrix, Norm, Op, Tensor};
 
+use crate::rows::NARROW_ROW_BYTES;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Task {
     /// The operation that is blamed for its faults.
@@ -96,7 +98,13 @@ impl Task {
         } else {
             self.output.element.bytes()
         };
-        self.output.strides[1] * value_bytes
+        let bytes = self.output.strides[1] * value_bytes;
+        // A narrow row's list of outliers is the larger of its two buffers.
+        if matches!(self.work, Work::Quantise { .. }) && bytes < NARROW_ROW_BYTES {
+            NARROW_ROW_BYTES
+        } else {
+            bytes
+        }
     }
 
     /// The most rows of its output.

@@ -175,6 +175,17 @@ fn the_evidence_page_has_the_modelled_traffic() {
 }
 
 #[test]
+fn narrow_rows_take_strips_when_their_outliers_would_not_fit() {
+    use heterovdiff_layout::program::{self, Element::F16, Shape};
+    let rows = |slot| program::Tensor::new(slot, F16, Shape::rows(1 << 20, 32).with_batches(6));
+    let mut builder = program::Builder::new();
+    let gemm = program::Gemm::new(rows(1), program::Matrix::new(0, 32, 32));
+    builder.write(gemm, rows(2));
+    let lowered = adreno_kernels::Lowered::new(builder.program().unwrap(), &adreno());
+    lowered.plan(&[]).unwrap();
+}
+
+#[test]
 fn every_argument_names_a_buffer_that_is_not_empty() {
     let plan = real_block(1).plan(&adreno()).unwrap();
     for argument in plan.dispatches().iter().flat_map(|one| &one.arguments) {

@@ -72,6 +72,25 @@ fn static_scales_are_used_and_must_exist() {
 }
 
 #[test]
+fn static_scales_survive_an_outlier_whether_or_not_calibration_met_it() {
+    let mut stack = Stack::small(1);
+    let (floats, unit) = (&mut stack.floats[0], 5);
+    floats.vector_mut(BlockVector::Bias(Projection::FfnUp))[unit] = 1000.0;
+    let (inputs, _) = floats.shape().extent(Projection::FfnDown);
+    let columns = floats.matrix_mut(Projection::FfnDown).chunks_mut(inputs);
+    columns.for_each(|column| column[unit] = 0.0);
+    for peak in [6.0, 1000.0] {
+        let (weights, mut scales) = (stack.weights(), [6.0_f32 / 127.0; 10]);
+        scales[Projection::FfnDown as usize] = peak / 127.0;
+        let place = weights.layout().vector(BlockVector::StaticScales);
+        weights.blocks()[0].write().unwrap()[place].copy_from_slice(bytemuck::bytes_of(&scales));
+        let executor = GpuExecutor::new(&GPU, weights).with_scales(Scales::Static);
+        let error = stack.error_on(executor.unwrap(), Expert::Semantic);
+        assert!(error <= BLOCK_UPDATE_GPU, "{peak}: {error}");
+    }
+}
+
+#[test]
 fn an_overflow_names_its_block() {
     use Projection::{CrossQ, FfnDown, FfnUp, SelfOut, SelfV};
     // The hidden state is FP32, so only its own limit stops the layers that add to it.
