@@ -48,7 +48,7 @@ pub struct Block {
     pub last_row_count: u32,
     /// The scales of the projections' inputs.
     pub scales: Scales,
-    /// Self-attention's PV product. Cross-attention always takes [`Mixing::Float`], since the padding key
+    /// Self-attention's arithmetic. Cross-attention always takes [`Mixing::Float`], since the padding key
     /// can outweigh the whole prompt.
     pub mixing: Mixing,
     /// The hidden state's type. Choose FP32 if its values may pass 65,504.
@@ -56,7 +56,7 @@ pub struct Block {
 }
 
 impl Block {
-    /// A block of `pass`, with per-token scales, the INT8 PV product and an FP16 hidden state.
+    /// A block of `pass`, with per-token scales, INT8 self-attention and an FP16 hidden state.
     #[must_use]
     pub fn new(layout: &BlockLayout, pass: &PassInputs<'_>) -> Self {
         Self {

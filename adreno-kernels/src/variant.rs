@@ -19,9 +19,9 @@ impl Profile {
     /// Every profile.
     pub const ALL: &[Self] = &[Self::Adreno, Self::Desktop];
 
-    /// The most accumulators that a lane may keep through a kernel's main loop. Attention may have half
-    /// as many again for the PV product of one block of keys. The GEMM, whose lanes keep little else, may
-    /// have 64 in any profile.
+    /// The most accumulators that a lane may keep through a kernel's main loop. Attention may have as many
+    /// again for the PV product of one block of keys. The GEMM, whose lanes keep little else, may have 64 in
+    /// any profile.
     #[must_use]
     pub const fn accumulators(self) -> usize {
         self.pick(32, 64)
@@ -58,17 +58,18 @@ impl Profile {
 
     /// The GEMM variants within the limits, the likeliest first.
     pub fn gemm_variants(self) -> impl Iterator<Item = GemmVariant> {
-        // Only the first is likelier on a desktop than on an Adreno.
-        let (last, first) = GemmVariant::ALL.split_at(self.pick(1, 0));
-        first.iter().chain(last).copied()
+        self.in_order(GemmVariant::ALL)
     }
 
     /// The attention variants within the limits, the likeliest first.
     pub fn attention_variants(self) -> impl Iterator<Item = AttentionVariant> {
-        let fits = move |variant: &AttentionVariant| {
-            variant.accumulators().max(2 * variant.passing_sums()) <= self.accumulators()
-        };
-        AttentionVariant::ALL.iter().copied().filter(fits)
+        self.in_order(AttentionVariant::ALL)
+    }
+
+    /// Only the first of `all` is likelier on a desktop than on an Adreno.
+    fn in_order<T: Copy>(self, all: &'static [T]) -> impl Iterator<Item = T> {
+        let (last, first) = all.split_at(self.pick(1, 0));
+        first.iter().chain(last).copied()
     }
 }
 

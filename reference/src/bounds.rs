@@ -18,7 +18,7 @@ pub const FP32_OPERATION: f64 = 1e-5;
 pub const ATTENTION: f64 = 0.03;
 /// Attention's relative L1 on the NPU, for every kind of input.
 pub const ATTENTION_NPU: f64 = 0.01;
-/// Attention's relative L1 on the GPU, with scores up to about 130.
+/// Attention's relative L1 in the NPU's `int8`, with scores up to about 130. The GPU keeps [`ATTENTION`] there too.
 pub const ATTENTION_LARGE_SCORES_GPU: f64 = 0.05;
 /// Attention's relative L1 on the NPU, with scores up to about 130.
 pub const ATTENTION_LARGE_SCORES_NPU: f64 = ATTENTION_NPU;

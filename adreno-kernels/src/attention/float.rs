@@ -7,12 +7,12 @@ use crate::source::Source;
 use crate::traffic::WAVE;
 use crate::{Program, Traffic};
 
-const QUERIES: usize = 32;
+const QUERIES: usize = 64;
 const LANES: usize = 4 * QUERIES;
 
 pub(crate) fn program() -> Program {
     // The keys or values, the probabilities, the peaks, and the queries' numbers.
-    let local_quads = BLOCK * (16 + 1) + BLOCK * (QUERIES / 4 + 1) + LANES + QUERIES / 4;
+    let local_quads = BLOCK * (8 + 1) + BLOCK * (QUERIES / 4 + 1) + LANES + QUERIES / 4;
     Program::new(
         "attention-float",
         LANES,

@@ -84,7 +84,7 @@ pub struct Attention {
     pub causal: bool,
     /// Added to the scores of every head. A value below -1e29, or a NaN, hides its key.
     pub mask: Option<Tensor>,
-    /// How many equal keys the last one stands for. Use [`Mixing::Float`] if that is many.
+    /// How many equal keys the last one stands for. If that is many, [`Mixing::Float`] is quicker.
     pub last_key_count: u32,
     /// The arithmetic.
     pub mixing: Mixing,

@@ -1,32 +1,25 @@
 // Attention in FP32, on queries, keys and values as they were given. It takes every query, or those that
 // the guard of `softmax.cl` has listed. One program serves every size and mask.
 //
-// A work-group takes 32 queries, in the tiled arrangement, and stages its operands 64 channels at a time:
+// A work-group takes 64 queries, in the tiled arrangement, and stages its operands in slabs of 8 KiB:
 //
 //   for each block of 64 keys:
-//       1. for each 64 channels: stage the keys' and the queries'; scores += keys . queries
+//       1. for each 32 channels: stage the keys' and the queries'; scores += keys . queries
 //       2. publish the peaks; rescale to the running peak; publish the probabilities
-//       3. for each 64 channels of the part: stage the values'; output += values * probabilities
+//       3. for each 16 keys: stage the part's values; output += values * probabilities
 //
 // Lane x scores keys x, x + 16 and so on. No query's result depends on which others share its group.
 
-// Rows in local memory have a quad to spare, so that neighbouring ones start in different banks.
-#define ROW_QUADS 17
+// The quads of a slab's row of keys or queries, and of a row of probabilities. Each has one to spare, so that
+// neighbouring rows start in different banks.
+#define SLAB_QUADS (8 + 1)
 #define PROBABILITY_QUADS (QUERIES / 4 + 1)
 
 #define TENSOR(name) __global const void *name, uint name##_element, uint name##_at, uint name##_stride
 
-// Stages 64 channels of a block's keys or values. Past the end it repeats the last key.
-INLINE void stage_block(__local float4 *staged, __global const void *tensor, uint element, uint at, uint stride, uint first, uint keys) {
-    EACH(c, BLOCK * 16 / LANES) {
-        const uint row = c * (LANES / 16) + LANE / 16;
-        staged[row * ROW_QUADS + LANE % 16] = load_quad(tensor, element, at + min(first + row, keys - 1) * stride + LANE % 16);
-    }
-}
-
-// A tile of 4 rows of `staged`, `step` apart, with a row in each column.
-INLINE float16 transposed(__local const float4 *staged, int step) {
-    return (float16)(staged[0], staged[step * ROW_QUADS], staged[2 * step * ROW_QUADS], staged[3 * step * ROW_QUADS]).s048c159d26ae37bf;
+// A tile of 4 rows of a slab, `step` apart, with a row in each column.
+INLINE float16 transposed(__local const float4 *slab, int step) {
+    return (float16)(slab[0], slab[step * SLAB_QUADS], slab[2 * step * SLAB_QUADS], slab[3 * step * SLAB_QUADS]).s048c159d26ae37bf;
 }
 
 INLINE float16 add_product(float16 acc, float4 rows, float4 columns) { return mad(in_each_column(rows), in_each_row(columns), acc); }
@@ -35,7 +28,7 @@ INLINE float16 add_product(float16 acc, float4 rows, float4 columns) { return ma
 KERNEL(LANES) attend_float(DISPATCH, PROBLEM_PARAMETERS, uint words, uint parts, uint causal, uint masked, float last_key_bonus,
                            TENSOR(q), TENSOR(k), TENSOR(v), uint listed, __global const uint *restrict redone,
                            __global void *output, uint element, uint output_at, uint stride) {
-    __local float4 staged[BLOCK * ROW_QUADS], peaks[LANES];
+    __local float4 staged[BLOCK * SLAB_QUADS], peaks[LANES];
     // First the queries, and then the probabilities as [key][query].
     __local float4 published[BLOCK * PROBABILITY_QUADS];
     __local uint chosen[QUERIES];
@@ -60,17 +53,23 @@ KERNEL(LANES) attend_float(DISPATCH, PROBLEM_PARAMETERS, uint words, uint parts,
     for (uint first_key = 0; first_key < visible; first_key += BLOCK) {
         // 1. Scores.
         float16 acc = 0;
-        for (uint word = 0; word < words; word += 16) {
+        for (uint word = 0; word < words; word += 8) {
+            float4 own_keys[2], own_queries[2];
+            EACH(c, 2) {
+                const uint row = 32 * c + LANE / 8, quad = word + LANE % 8;
+                own_keys[c] = load_quad(k, k_element, k_at + min(first_key + row, keys - 1) * k_stride + kv_head * words + quad);
+                own_queries[c] = load_quad(q, q_element, q_at + chosen[row] * q_stride + head * words + quad);
+            }
             barrier(CLK_LOCAL_MEM_FENCE);
-            stage_block(staged, k, k_element, k_at + kv_head * words + word, k_stride, first_key, keys);
-            EACH(c, QUERIES * 16 / LANES) {
-                const uint row = c * (LANES / 16) + LANE / 16;
-                published[row * ROW_QUADS + LANE % 16] = load_quad(q, q_element, q_at + chosen[row] * q_stride + head * words + word + LANE % 16);
+            EACH(c, 2) {
+                const uint at = (32 * c + LANE / 8) * SLAB_QUADS + LANE % 8;
+                staged[at] = own_keys[c];
+                published[at] = own_queries[c];
             }
             barrier(CLK_LOCAL_MEM_FENCE);
 #pragma unroll 4
-            for (int quad = 0; quad < 16; ++quad) {
-                const float16 a = transposed(staged + X * ROW_QUADS + quad, 16), b = transposed(published + 4 * Y * ROW_QUADS + quad, 1);
+            for (int quad = 0; quad < 8; ++quad) {
+                const float16 a = transposed(staged + X * SLAB_QUADS + quad, 16), b = transposed(published + 4 * Y * SLAB_QUADS + quad, 1);
                 acc = add_product(add_product(acc, a.lo.lo, b.lo.lo), a.lo.hi, b.lo.hi);
                 acc = add_product(add_product(acc, a.hi.lo, b.hi.lo), a.hi.hi, b.hi.hi);
             }
@@ -99,18 +98,19 @@ KERNEL(LANES) attend_float(DISPATCH, PROBLEM_PARAMETERS, uint words, uint parts,
         own[32 * PROBABILITY_QUADS] = p.hi.lo;
         own[48 * PROBABILITY_QUADS] = p.hi.hi;
 
-        // 3. The PV product. Each turn takes the first tile, and swaps it with the second if there are two.
-        // A short context ends long before its block does.
-        const int seen = min((uint)BLOCK, visible - first_key);
-        for (uint word = 0; word < part_words; word += 16) {
+        // 3. The PV product. A short context ends long before its block does. A part of 64 channels is made twice.
+        EACH(c, 2) mixed[c] *= in_each_row(fade);
+        for (uint done = 0; done < min((uint)BLOCK, visible - first_key); done += 16) {
+            const uint at = v_at + min(first_key + done + LANE / 16, keys - 1) * v_stride + kv_head * words + first_word + LANE % 16;
+            const float4 low = load_quad(v, v_element, at), high = load_quad(v, v_element, at + part_words - 16);
             barrier(CLK_LOCAL_MEM_FENCE);
-            stage_block(staged, v, v_element, v_at + kv_head * words + first_word + word, v_stride, first_key, keys);
+            staged[LANE] = low;
+            staged[LANES + LANE] = high;
             barrier(CLK_LOCAL_MEM_FENCE);
-            float16 tile = mixed[0] * in_each_row(fade);
+            __local const float4 *values = staged + X, *probabilities = published + done * PROBABILITY_QUADS + Y;
 #pragma unroll 8
-            for (int key = 0; key < seen; ++key) tile = add_product(tile, (staged + X)[key * ROW_QUADS], (published + Y)[key * PROBABILITY_QUADS]);
-            mixed[0] = part_words > 16 ? mixed[1] : tile;
-            mixed[1] = tile;
+            for (int key = 0; key < 16; ++key)
+                EACH(c, 2) mixed[c] = add_product(mixed[c], values[c * LANES + 16 * key], probabilities[key * PROBABILITY_QUADS]);
         }
     }
     peaks[LANE] = total;

@@ -115,7 +115,8 @@ fn the_hardware_dot_products_compile_with_clang() {
         (DotProduct::NvidiaPtx, "", nvidia),
     ] {
         let usual = Kernels::new(Profile::Adreno, dot);
-        let split = variants(usual).last().unwrap();
+        let is_split = |one: &Kernels| one.attention.to_string().starts_with("split");
+        let split = variants(usual).find(is_split).unwrap();
         let [block, split_block] = [usual, split].map(|one| real_block(100).plan(&one).unwrap());
         let decoded = Lowered::new(llama(1).program(), &split)
             .plan(&[1, 1])

@@ -39,7 +39,7 @@ impl Case {
         bounds::ATTENTION_NPU
     }
 
-    /// The bound on relative L1 for the GPU.
+    /// The bound on relative L1 for scores in INT8: on the GPU, and in the NPU's `int8`.
     #[must_use]
     pub const fn gpu_bound(self) -> f64 {
         match self {

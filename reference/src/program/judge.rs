@@ -189,7 +189,8 @@ impl<'a> Judge<'a> {
             _ => Measure::RelativeL2,
         });
         // Large scores in INT8 can swap a query's two best keys, so only their mean error is bounded.
-        let is_int8 = matches!(self.engine, Engine::Gpu | Engine::NpuInt8);
+        // The GPU redoes such queries.
+        let is_int8 = matches!(self.engine, Engine::NpuInt8);
         let (bound, outlier) = if self.case.has_large_scores && is_int8 {
             (bounds::ATTENTION_LARGE_SCORES_GPU, f64::MAX)
         } else {

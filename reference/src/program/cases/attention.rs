@@ -146,6 +146,19 @@ fn masks(list: &mut List) {
         d.fill(mask, move |_, [_, query, ..]| terms[query % 4]);
         d.output(F16, op.with_mask(mask));
     });
+    list.case("attention, huge keys that are hidden", |d| {
+        let op = operands(d, F16, shape(1, 20, 1, 32), 70, 1);
+        let is_stale = |key: usize| key % 3 == 1;
+        for tensor in [op.keys, op.values] {
+            d.fill(tensor, move |rng, [_, key, ..]| {
+                rng.half_gaussians(1, 0.0, if is_stale(key) { 1000.0 } else { 1.0 })[0]
+            });
+        }
+        let mask = d.tensor(F16, Shape::rows(1, 70));
+        let terms = [0.0, f32::NEG_INFINITY];
+        d.fill(mask, move |_, [.., key]| terms[usize::from(is_stale(key))]);
+        d.output(F16, op.with_mask(mask));
+    });
     list.case("attention, a moving peak", |d| {
         let op = operands(d, F16, shape(1, 6, 1, 32), 1100, 1);
         let mask = d.tensor(F16, Shape::rows(6, 1100));
