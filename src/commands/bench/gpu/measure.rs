@@ -225,9 +225,9 @@ impl<'a> Bench<'a> {
         &self,
         block: &BlockProgram<'_>,
         kernels: &Kernels,
-        mut pass: SyntheticPass,
+        pass: SyntheticPass,
     ) -> Result<Vec<Row>> {
-        workload::with_outliers(&mut pass.context);
+        let pass = workload::hardest_pass(&self.hardest, pass);
         let resident = Resident::new(&mut self.gpu.session(), &self.hardest, &pass)?;
         let runs = self.runs(block, Mixing::Int8, kernels, &resident)?;
         let mut rows = self.gemm_rows(&runs, "every remedy: GEMM");

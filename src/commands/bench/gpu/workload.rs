@@ -12,8 +12,6 @@ use heterovdiff_reference::block::FloatBlock;
 /// A prompt of 63 tokens, and the row that stands for its padding.
 const CONTEXT_ROWS: usize = 64;
 
-/// One value in so many is the most outliers that a GEMM's row can have.
-const OUTLIER_STEP: usize = 32;
 const OUTLIER: f32 = 100.0;
 /// On both queries and keys, it makes scores too large for INT8.
 const LARGE_GAIN: f32 = 8.0;
@@ -45,21 +43,28 @@ pub fn weights(layout: BlockLayout, blocks: usize) -> Result<[Weights; 2]> {
     Ok([store(&floats, blocks)?, store(&hardest(floats), 1)?])
 }
 
-/// Makes every remedy active, given a context [`with_outliers`]: each GEMM's input is full of
+/// Makes every remedy active, given the [`hardest_pass`]: each GEMM's input is full of
 /// outliers, and each query fails attention's guard.
 fn hardest(mut block: FloatBlock) -> FloatBlock {
     use BlockVector::*;
     use Projection::{CrossV, FfnUp, SelfV};
+    let shape = *block.shape();
     for bias in [CrossNormBias, Bias(SelfV), Bias(CrossV), Bias(FfnUp)] {
-        with_outliers(block.vector_mut(bias));
+        let row = block.vector_mut(bias);
+        set_outliers(row, row.len(), OUTLIER);
     }
-    let dim = block.shape().dim();
-    let shifts = block.vector_mut(Modulation).chunks_mut(dim).step_by(3);
-    shifts.for_each(with_outliers);
+    // The norms' shifts.
+    for row in block
+        .vector_mut(Modulation)
+        .chunks_mut(shape.dim())
+        .step_by(3)
+    {
+        set_outliers(row, shape.dim(), OUTLIER);
+    }
     // No weight reads an outlier, so that the other values stay ordinary.
     for projection in Projection::ALL {
-        let weights = block.matrix_mut(projection).iter_mut();
-        weights.step_by(OUTLIER_STEP).for_each(|one| *one = 0.0);
+        let (inputs, _) = shape.extent(projection);
+        set_outliers(block.matrix_mut(projection), inputs, 0.0);
     }
     for gain in [SelfQGain, SelfKGain, CrossQGain, CrossKGain] {
         block.vector_mut(gain).fill(LARGE_GAIN);
@@ -67,9 +72,17 @@ fn hardest(mut block: FloatBlock) -> FloatBlock {
     block
 }
 
-pub fn with_outliers(rows: &mut [f32]) {
-    let outliers = rows.iter_mut().step_by(OUTLIER_STEP);
-    outliers.for_each(|value| *value = OUTLIER);
+pub fn hardest_pass(weights: &Weights, mut pass: SyntheticPass) -> SyntheticPass {
+    set_outliers(&mut pass.context, weights.layout().shape().dim(), OUTLIER);
+    pass
+}
+
+/// Sets as many values of each row as a GEMM can list. It would list none of any more.
+fn set_outliers(rows: &mut [f32], width: usize, value: f32) {
+    let count = (width / 32).clamp(8, 96);
+    for row in rows.chunks_mut(width) {
+        (0..count).for_each(|number| row[number * (width / count)] = value);
+    }
 }
 
 pub fn pass(weights: &Weights, tokens: usize) -> SyntheticPass {
@@ -101,5 +114,44 @@ impl Resident {
     pub fn reset(&self, launcher: &Launcher) -> Result<[Option<&Buffer>; 5]> {
         launcher.write(&self.buffers[slot::HIDDEN], &self.start)?;
         Ok(self.buffers.each_ref().map(Some))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use adreno_kernels::{Element, Gemm};
+    use heterovdiff::host::gpu::{Gpu, Options};
+    use heterovdiff_layout::MatrixLayout;
+    use heterovdiff_reference::{Rng, metrics::relative_l2, ops};
+
+    use super::*;
+
+    /// A listed outlier costs its row no accuracy, so the error shows whether it was listed.
+    #[test]
+    fn the_outliers_fill_a_rows_list_exactly() {
+        let (gpu, mut rng) = (Gpu::open(&Options::default()).unwrap(), Rng::new(1));
+        let session = &mut *gpu.session();
+        for inputs in [BlockShape::WAN.dim(), BlockShape::WAN.ffn as usize] {
+            let [mut rows, mut weights] = [4, 32].map(|n| rng.gaussians(n * inputs, 0.0, 1.0));
+            set_outliers(&mut rows, inputs, OUTLIER);
+            set_outliers(&mut weights, inputs, 0.0);
+            weights.chunks_mut(inputs).for_each(|row| row[1] = 0.0);
+            let matrix = MatrixLayout {
+                offset: 0,
+                inputs,
+                outputs: 32,
+            };
+            let mut region = vec![0_u32; matrix.scales().end / 4];
+            let region = bytemuck::cast_slice_mut(&mut region);
+            matrix.quantise(region, &weights, inputs).unwrap();
+            let expected = ops::matmul(&rows, &weights, inputs);
+            for (one_more, is_listed) in [(0.0, true), (OUTLIER, false)] {
+                rows.chunks_mut(inputs).for_each(|row| row[1] = one_more);
+                let gemm = Gemm::new(4, matrix, Element::F32);
+                let found = (session.launcher).multiply(&session.kernels, &gemm, &rows, region);
+                let error = relative_l2(&found.unwrap(), &expected);
+                assert_eq!(error < Gemm::ERROR_BOUND, is_listed, "{inputs}: {error}");
+            }
+        }
     }
 }
