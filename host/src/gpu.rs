@@ -21,8 +21,8 @@ pub struct GpuExecutor {
     gpu: Gpu,
     runner: Runner,
     scales: Scales,
-    /// The type of self-attention's PV product in each block.
-    pv_products: Vec<Mixing>,
+    /// Self-attention's arithmetic in each block.
+    mixings: Vec<Mixing>,
     decoder: GpuDecoder,
 }
 
@@ -33,7 +33,7 @@ impl GpuExecutor {
         Self {
             gpu: gpu.clone(),
             scales: Scales::PerToken,
-            pv_products: vec![Mixing::Int8; weights.blocks().len()],
+            mixings: vec![Mixing::Int8; weights.blocks().len()],
             runner: Runner::new(gpu.clone().into(), weights),
             decoder: GpuDecoder::new(gpu),
         }
@@ -57,15 +57,15 @@ impl GpuExecutor {
         Ok(self)
     }
 
-    /// Has self-attention in `blocks` multiply probabilities by values in floating point.
+    /// Has self-attention in `blocks` do every query in FP32, and not only those that need it.
     ///
     /// # Errors
     /// If one is not in the stack.
     pub fn with_float_blocks(mut self, blocks: impl IntoIterator<Item = usize>) -> Result<Self> {
-        let count = self.pv_products.len();
+        let count = self.mixings.len();
         for block in blocks {
             let missing = || Error::Invalid(format!("block {block} is not in a stack of {count}"));
-            *self.pv_products.get_mut(block).ok_or_else(missing)? = Mixing::Float;
+            *self.mixings.get_mut(block).ok_or_else(missing)? = Mixing::Float;
         }
         Ok(self)
     }
@@ -90,11 +90,11 @@ impl Executor for GpuExecutor {
     }
 
     fn arithmetic(&self) -> crate::Arithmetic {
-        let is_float = |&block: &usize| self.pv_products[block] == Mixing::Float;
+        let is_float = |&block: &usize| self.mixings[block] == Mixing::Float;
         crate::Arithmetic {
             device: self.gpu.name(),
             static_scales: self.scales == Scales::Static,
-            float_blocks: (0..self.pv_products.len()).filter(is_float).collect(),
+            float_blocks: (0..self.mixings.len()).filter(is_float).collect(),
         }
     }
 
@@ -116,9 +116,10 @@ impl Executor for GpuExecutor {
         let (layout, gpu, scales) = (*self.runner.weights.layout(), &self.gpu, self.scales);
         let block = BlockProgram::new(&layout, pass);
         let bytes = pass.tokens * layout.shape().dim() * size_of::<f32>();
-        let choose = |index, _| self.pv_products[index];
-        let prepare =
-            |pv| gpu.prepare_lowered(|k| Lowered::block(&block, Part::Whole, scales, pv, k));
+        let choose = |index, _| self.mixings[index];
+        let prepare = |mixing| {
+            gpu.prepare_lowered(|k| Lowered::block(&block, Part::Whole, scales, mixing, k))
+        };
         let run = |hidden: &_| (self.runner).run(blocks, pass, hidden, monitor, choose, prepare);
         cancellable(&|| monitor.is_cancelled(), || gpu.lend(hidden, bytes, run))
     }

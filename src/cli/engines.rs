@@ -23,7 +23,7 @@ pub struct GpuSettings {
     /// Quantise the GPU's activations with the scales that `calibrate` stored
     #[arg(long)]
     pub static_scales: bool,
-    /// Blocks of the stack in which the GPU keeps attention probabilities in floating point
+    /// Blocks of the stack in which the GPU does all of self-attention in FP32
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     pub float_blocks: Vec<usize>,
 }

@@ -28,7 +28,7 @@ pub struct Options {
     pub gpu: gpu::Options,
     /// Whether the GPU quantises with the scales that `calibrate` stored, not each token's own.
     pub static_scales: bool,
-    /// Blocks of the stack in which the GPU keeps attention probabilities in floating point.
+    /// Blocks of the stack in which the GPU does all of self-attention in FP32.
     pub float_blocks: Vec<usize>,
     /// Regions that the caller has filled with [`Model::fill_block`], to use in place.
     pub weights: Option<Weights>,

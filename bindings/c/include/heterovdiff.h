@@ -307,15 +307,20 @@ hvd_status hvd_gpu_open(const struct hvd_gpu_options *options,
                         struct hvd_gpu **gpu,
                         hvd_message *message);
 
-// INT8 attention, within 0.03 (relative L1) of FP64. The matrices are in host memory and of either
-// type, with strides that are multiples of 4. `head_dim` is a multiple of 64. `scratch` is unused.
+// Attention in INT8, and in FP32 for the queries that need it: within 0.03 (relative L1) of FP64, over
+// the call. What a query does not see changes no bit of its output, but must be finite. The matrices are
+// in host memory and of either type, with strides that are multiples of 4. `head_dim` is a multiple of
+// 64. `scratch` is unused.
 hvd_status hvd_gpu_attention(struct hvd_gpu *gpu,
                              const hvd_attention_args *args,
                              hvd_message *message);
 
-// A linear layer with dp4a. Each input row is rounded to INT8, which costs about 0.008 (relative
-// L2). The operands are in host memory, with strides that are multiples of 4. `scratch` is unused.
-hvd_status hvd_gpu_gemm(struct hvd_gpu *gpu, const hvd_gemm_args *args, hvd_message *message);
+// A linear layer with dp4a. Each input row is rounded to INT8, but for its few outliers, which are
+// multiplied in FP32. That costs about 0.008 (relative L2), and at most 0.04 in the trained models that
+// were measured. The operands are in host memory, with strides that are multiples of 4. `scratch` is unused.
+hvd_status hvd_gpu_gemm(struct hvd_gpu *gpu,
+                        const hvd_gemm_args *args,
+                        hvd_message *message);
 
 // Null is ignored.
 void hvd_gpu_close(struct hvd_gpu *gpu);
