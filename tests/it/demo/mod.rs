@@ -1,6 +1,7 @@
 //! The trained toy model: `demo`, `calibrate`, `compare`, and what its videos show.
 
 mod compare;
+mod outliers;
 mod pixels;
 mod quality;
 
