@@ -5,7 +5,7 @@ use heterovdiff_device::program::*;
 use heterovdiff_device::{Buffer, Device, Prepared};
 use heterovdiff_examples::{Folder, Weights};
 
-use crate::config::Config;
+use super::config::Config;
 
 // The slots of a run's buffers. The weights come after these.
 const HIDDEN: usize = 0;
@@ -18,8 +18,8 @@ const ALL_TOKENS: usize = 1;
 
 /// The layers, on a device, with the keys and values of all tokens so far.
 pub struct Llama {
-    prepared: Prepared,
-    buffers: Vec<Buffer>,
+    pub prepared: Prepared,
+    pub buffers: Vec<Buffer>,
     frequencies: Vec<f32>,
     width: usize,
     cached_tokens: usize,
@@ -99,6 +99,15 @@ impl Llama {
 
     /// Takes the embeddings of the next tokens through all layers, in one run.
     pub fn forward(&mut self, embeddings: &[f32]) -> Result<Vec<f32>> {
+        let lengths = self.set_inputs(embeddings)?;
+        let buffers: Vec<&Buffer> = self.buffers.iter().collect();
+        self.prepared.run(&buffers, &lengths)?;
+        self.cached_tokens = lengths[ALL_TOKENS];
+        Ok(self.buffers[HIDDEN].read()?.floats()[..embeddings.len()].to_vec())
+    }
+
+    /// Writes the next tokens and their RoPE table. Returns the run's lengths.
+    pub fn set_inputs(&self, embeddings: &[f32]) -> Result<[usize; 2]> {
         let (first, new_tokens) = (self.cached_tokens, embeddings.len() / self.width);
         let all_tokens = first + new_tokens;
         let mut table = Vec::new();
@@ -108,10 +117,6 @@ impl Llama {
         }
         self.buffers[ROPE_TABLE].write()?.floats_mut()[..table.len()].copy_from_slice(&table);
         self.buffers[HIDDEN].write()?.floats_mut()[..embeddings.len()].copy_from_slice(embeddings);
-
-        let buffers: Vec<&Buffer> = self.buffers.iter().collect();
-        self.prepared.run(&buffers, &[new_tokens, all_tokens])?;
-        self.cached_tokens = all_tokens;
-        Ok(self.buffers[HIDDEN].read()?.floats()[..embeddings.len()].to_vec())
+        Ok([new_tokens, all_tokens])
     }
 }

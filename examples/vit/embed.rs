@@ -4,7 +4,7 @@ use anyhow::Result;
 use heterovdiff_examples::{Folder, linear};
 use image::Rgb32FImage;
 
-use crate::model::Config;
+use super::model::Config;
 
 /// The class token, then a token for each whole patch, row by row.
 pub fn embed(folder: &Folder, config: &Config, picture: &Rgb32FImage) -> Result<Vec<f32>> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use heterovdiff_device::program::*;
-use heterovdiff_device::{Buffer, Device};
+use heterovdiff_device::{Buffer, Device, Prepared};
 use heterovdiff_examples::{Folder, Weights};
 use serde::Deserialize;
 
@@ -49,6 +49,18 @@ pub fn forward(
     device: &Device,
     tokens: &[f32],
 ) -> Result<Vec<f32>> {
+    let (mut prepared, buffers) = load(folder, config, device, tokens)?;
+    prepared.run(&Vec::from_iter(&buffers), &[])?;
+    Ok(buffers[HIDDEN].read()?.floats().to_vec())
+}
+
+/// The program and its buffers, with the weights and `tokens` in them.
+pub fn load(
+    folder: &Folder,
+    config: &Config,
+    device: &Device,
+    tokens: &[f32],
+) -> Result<(Prepared, Vec<Buffer>)> {
     let (width, heads) = (config.hidden_size, config.num_attention_heads);
     let inner = (width as f64 * config.mlp_ratio) as usize;
     let shape = Shape::rows(tokens.len() / width, width);
@@ -96,11 +108,9 @@ pub fn forward(
 
     let program = program.program()?;
     let buffers = weights.into_buffers(program)?;
-    let buffers: Vec<&Buffer> = buffers.iter().collect();
     buffers[HIDDEN]
         .write()?
         .floats_mut()
         .copy_from_slice(tokens);
-    device.prepare(program)?.run(&buffers, &[])?;
-    Ok(buffers[HIDDEN].read()?.floats().to_vec())
+    Ok((device.prepare(program)?, buffers))
 }

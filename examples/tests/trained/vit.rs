@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-static MODEL: LazyLock<PathBuf> = LazyLock::new(|| download("facebook/dinov2-small"));
+pub static MODEL: LazyLock<PathBuf> = LazyLock::new(|| download("facebook/dinov2-small"));
 const CHANNEL_STEP: usize = 24;
 
 fn vit(model: &Path, device: &str, picture: &Path, options: &str) -> Command {
