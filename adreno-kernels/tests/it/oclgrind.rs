@@ -92,13 +92,14 @@ fn every_family() {
 
     let mut region = Region::default();
     let gemm = region.adapted(&mut rng, [5, 96, 32]);
-    for kernels in [staged, named("GEMM 256x32-4x16"), Kernels::for_cpu()] {
+    let (input, mut image) = (heavy_tailed(&mut rng, 5 * 96), named("GEMM 256x32-4x16"));
+    image.dot = DotProduct::Qualcomm;
+    let outputs = [staged, image, Kernels::for_cpu()].map(|kernels| {
         launcher.release_scratch();
-        let input = heavy_tailed(&mut rng, 5 * 96);
-        launcher
-            .multiply(&kernels, &gemm, &input, region.bytes())
-            .unwrap();
-    }
+        let output = launcher.multiply(&kernels, &gemm, &input, region.bytes());
+        output.unwrap()
+    });
+    assert!(outputs.iter().all(|output| *output == outputs[0]));
 
     // Three blocks of keys, so that each buffer in local memory is reused.
     let mut problem = Problem::gaussian(Shape::new(5, 130, 1, 64), 2);
