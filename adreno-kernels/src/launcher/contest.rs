@@ -10,7 +10,7 @@ use crate::decoder::BANKS;
 use crate::{Plan, Role};
 
 /// The scale of a workload on a fast device.
-const FULL_SCALE: usize = 64;
+pub(super) const FULL_SCALE: usize = 64;
 /// A slower device gets a smaller workload, which takes about this long.
 const LONG_ENOUGH: Duration = Duration::from_millis(10);
 /// Rates this close are a tie, which the likelier candidate wins. Otherwise noise would choose.
@@ -168,10 +168,12 @@ impl Launcher {
             .iter()
             .filter(|need| matches!(need.role, Role::Input | Role::Output));
         own.map(|need| {
-            let buffer = if need.name == "weights" || BANKS.contains(&need.name) {
-                self.repeated(&words, need.bytes / 4)
-            } else {
-                self.repeated(&halves, need.bytes / 2)
+            let buffer = match need.name {
+                "output" => self.buffer(need.bytes),
+                name if name == "weights" || BANKS.contains(&name) => {
+                    self.repeated(&words, need.bytes / 4)
+                }
+                _ => self.repeated(&halves, need.bytes / 2),
             };
             Ok((need.name, buffer?))
         })

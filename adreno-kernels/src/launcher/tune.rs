@@ -2,7 +2,7 @@
 
 use heterovdiff_layout::{BlockShape, MatrixLayout};
 
-use super::contest::{Candidate, Trial, sources_of};
+use super::contest::{Candidate, FULL_SCALE, Trial, sources_of};
 use super::{Launcher, Result, check};
 use crate::{
     Attention, AttentionVariant, DotProduct, Element, Gemm, GemmVariant, Kernels, Mixing, Plan,
@@ -76,17 +76,18 @@ impl Candidate for (Choice, Kernels) {
         Ok(())
     }
 
-    /// Wan's widths. At the full scale the keys are too many for a phone's cache.
+    /// At the full scale the GEMM is Wan's feed-forward one, where most of the GEMMs' time goes. Its weights
+    /// and attention's keys are then too many for a phone's cache.
     fn workload(&self, units: usize, scale: usize) -> Result<Plan> {
         let (dim, head_dim) = (BlockShape::WAN.dim(), BlockShape::WAN.head_dim as usize);
         let matrix = MatrixLayout {
             offset: 0,
             inputs: dim,
-            outputs: dim,
+            outputs: (BlockShape::WAN.ffn as usize * scale / FULL_SCALE).next_multiple_of(128),
         };
         Ok(match self {
             (Choice::Dot | Choice::Gemm, kernels) => {
-                Gemm::new(4 * scale * units, matrix, Element::F16).plan(kernels)?
+                Gemm::new(2 * scale * units, matrix, Element::F16).plan(kernels)?
             }
             (Choice::Attention, kernels) => {
                 Attention::new(6 * scale * units, 320 * scale, 1, head_dim, Element::F16)
