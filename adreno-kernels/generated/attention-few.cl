@@ -226,7 +226,7 @@ INLINE float4 scored(float4 acc, float16 tile, float4 key) {
 }
 
 KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, uint causal, uint masked, float scale,
-                         float last_key_bonus, __global const void *restrict q, STRIDES(q),
+                         float last_key_bonus, float mask_hides, __global const void *restrict q, STRIDES(q),
                          __global const void *restrict k, STRIDES(k), __global const void *restrict v, STRIDES(v),
                          __global const void *restrict mask, STRIDES(mask), __global float16 *restrict records) {
     // First the queries, and at the end each lane's accumulators.
@@ -236,6 +236,8 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
     const uint first_row = GROUP % row_tiles * ROWS, run = GROUP / row_tiles % runs;
     const uint kv_head = GROUP / row_tiles / runs % kv_heads, batch = GROUP / row_tiles / runs / kv_heads;
     const uint quads = (channels + 3) / 4, parts = LANES / quads;
+    // A program takes only operands and masks that FP16 can hold.
+    const bool is_in_program = stage >> 31;
     uint largest = 0;
 
     for (uint index = LANE; index < 2 * quads; index += LANES) {
@@ -271,8 +273,8 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
                 const uint8 at = mask_at + batch * mask_batch + key * mask_channel + query * mask_token +
                                  (kv_head * sharing + row % sharing) * mask_head;
                 const float8 added = EIGHT(MASK_VALUE, at);
-                largest = max(largest, max(mask_magnitude(added.lo), mask_magnitude(added.hi)));
-                s = added > MASK_HIDES ? mad(added, M_LOG2E_F, s) : (float8)HIDDEN;
+                if (is_in_program) largest = max(largest, max(mask_magnitude(added.lo), mask_magnitude(added.hi)));
+                s = added > mask_hides ? mad(added, M_LOG2E_F, s) : (float8)HIDDEN;
             }
             if (causal) s = key + queries > query + keys ? (float8)HIDDEN : s;
         }
@@ -324,7 +326,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
         for (uint lane = 0; lane < LANES; ++lane) sum += scores[lane];
         records[2 * quads] = (float16)(peak, sum);
     }
-    report(status, stage, largest, F16);
+    report(status, stage, largest, is_in_program ? F16 : F32);
 }
 
 // Each of `count` lanes rescales the runs' records to their common peak, and stores a quad of the output.

@@ -202,13 +202,6 @@ INLINE uint4 low_bytes(float4 a, float4 b, float4 c, float4 d) {
 //
 // That would let a hidden key reach the result, so under a mask each row is rounded on its own.
 
-// The rows of the summary.
-#define KEY_MEAN 0
-#define KEY_GAIN 1
-#define QUERY_GAIN 2
-#define VALUE_MEAN 3
-#define VALUE_REACH 4
-
 // The sum, least and greatest value of each column over runs of SURVEY_ROWS rows.
 KERNEL(LANES) survey(DISPATCH, uint rows, uint quads, __global const void *restrict source, uint element,
                      uint source_at, uint stride, __global float4 *restrict runs, uint runs_at) {
@@ -249,7 +242,7 @@ INLINE Columns joined_runs(__global const float4 *restrict runs, uint rows, uint
 
 INLINE float4 inverse_scales(float4 scales) { return scales >= FLT_MIN ? 1.0f / scales : (float4)0; }
 
-// Joins the surveys of the queries, the keys and the values. `sharing` query heads read each key head.
+// Joins the surveys of the queries, the keys and the values into the summary. `sharing` query heads read each key head.
 KERNEL(LANES) summarise(DISPATCH, uint queries, uint keys, uint quads, uint words, uint sharing,
                         __global const float4 *restrict runs, uint keys_at, uint values_at, __global float4 *restrict summary) {
     const uint quad = GROUP * LANES + LANE;
@@ -262,11 +255,8 @@ KERNEL(LANES) summarise(DISPATCH, uint queries, uint keys, uint quads, uint word
     const Columns k = joined_runs(runs + keys_at + quad, keys, quads), v = joined_runs(runs + values_at + quad, keys, quads);
     // A channel that adds the same to all scores gets two gains of zero.
     const float4 key_gain = sqrt(query_peak) * inverse_scales(sqrt(k.reach));
-    summary[KEY_MEAN * quads + quad] = k.mean;
-    summary[KEY_GAIN * quads + quad] = key_gain;
-    summary[QUERY_GAIN * quads + quad] = inverse_scales(key_gain);
-    summary[VALUE_MEAN * quads + quad] = v.mean;
-    summary[VALUE_REACH * quads + quad] = v.reach;
+    const float4 rows[5] = {k.mean, key_gain, inverse_scales(key_gain), v.mean, v.reach};
+    EACH(row, 5) summary[row * quads + quad] = rows[row];
 }
 
 INLINE float16 butterflies(float16 v) { return (float16)(v.even + v.odd, v.even - v.odd); }
@@ -291,9 +281,9 @@ INLINE void rotate_channels(__private float16 *runs, __global const void *restri
 
 // Stores each head of the queries or the keys as panels. A lane takes a row, and a group 64. `mean_at` and
 // `gain_at` are rows of the summary, or NONE, in which `sharing` heads have the same columns. Padding is zero.
-KERNEL(LANES) quantise_heads(DISPATCH, uint rows, uint heads, uint words, __global const void *restrict source, uint element,
-                             uint source_at, uint stride, __global const float4 *restrict summary, uint sharing, uint mean_at,
-                             uint gain_at, __global uint *restrict panels, __global uint *restrict row_scales) {
+KERNEL(LANES) quantise_heads(DISPATCH, uint rows, uint heads, uint words, __global uint *restrict panels, __global uint *restrict row_scales,
+                             __global const void *restrict source, uint element, uint source_at, uint stride,
+                             __global const float4 *restrict summary, uint mean_at, uint gain_at, uint sharing) {
     const uint head = GROUP % heads, row = GROUP / heads * LANES + LANE;
     const uint stored = head * ((rows + LANES - 1) / LANES * LANES) + row;
     source_at += min(row, rows - 1) * stride + head * words;
@@ -331,14 +321,15 @@ KERNEL(LANES) quantise_heads(DISPATCH, uint rows, uint heads, uint words, __glob
     report(status, stage, magnitude(poison), F32);
 }
 
-#define VALUE_PARAMETERS \
-    __global const void *restrict source, uint element, uint source_at, uint stride, __global const float4 *restrict summary, uint centred
-#define VALUE_ARGUMENTS source, element, source_at, stride, summary, centred
+#define VALUE_PARAMETERS                                                                                                   \
+    __global const void *restrict source, uint element, uint source_at, uint stride, __global const float4 *restrict summary, \
+        uint mean_at, uint reach_at
+#define VALUE_ARGUMENTS source, element, source_at, stride, summary, mean_at, reach_at
 
-INLINE float4 evened_values(uint key, uint quad, uint quads, VALUE_PARAMETERS) {
+INLINE float4 evened_values(uint key, uint quad, VALUE_PARAMETERS) {
     const float4 v = load_quad(source, element, source_at + key * stride + quad);
-    if (!centred) return v;
-    return (v - summary[VALUE_MEAN * quads + quad]) * native_recip(fmax(summary[VALUE_REACH * quads + quad], FLT_MIN));
+    if (mean_at == NONE) return v;
+    return (v - summary[mean_at + quad]) * native_recip(fmax(summary[reach_at + quad], FLT_MIN));
 }
 
 // Stores a block of 64 keys' values as panels of channels, whose words run along the keys. Beside them, each
@@ -346,18 +337,18 @@ INLINE float4 evened_values(uint key, uint quad, uint quads, VALUE_PARAMETERS) {
 // `last_key_bonus` is log2 of the number of keys that the last one stands for.
 //
 // It also empties the first `lists` lists of queries to be redone, since it runs before they are filled.
-KERNEL(LANES) quantise_values(DISPATCH, uint keys, uint heads, uint words, VALUE_PARAMETERS, float last_key_bonus,
-                              __global uint4 *restrict panels, __global float *restrict value_scales, uint lists,
+KERNEL(LANES) quantise_values(DISPATCH, uint keys, uint heads, uint words, __global uint4 *restrict panels,
+                              __global float *restrict value_scales, VALUE_PARAMETERS, float last_key_bonus, uint lists,
                               __global uint *restrict redone) {
     __local float inverses[LANES];
     const uint head = GROUP % heads, block = GROUP / heads, blocks = (keys + LANES - 1) / LANES;
-    const uint key = block * LANES + LANE, quads = heads * words;
+    const uint key = block * LANES + LANE;
     for (uint list = GROUP * LANES + LANE; list < lists; list += heads * blocks * LANES) redone[list] = 0;
 
     float4 peak = 0, poison = 0;
 #pragma unroll 4
     for (uint quad = head * words; quad < (head + 1) * words; ++quad) {
-        const float4 v = evened_values(min(key, keys - 1), quad, quads, VALUE_ARGUMENTS);
+        const float4 v = evened_values(min(key, keys - 1), quad, VALUE_ARGUMENTS);
         peak = fmax(peak, fabs(v));
         poison += v * 0.0f;
     }
@@ -373,7 +364,7 @@ KERNEL(LANES) quantise_values(DISPATCH, uint keys, uint heads, uint words, VALUE
     for (uint index = LANE; index < 16 * words; index += LANES) {
         const uint word = index / words, quad = head * words + index % words;
         float4 rows[4];
-        EACH(i, 4) rows[i] = evened_values(min(block * LANES + 4 * word + i, keys - 1), quad, quads, VALUE_ARGUMENTS) * inverses[4 * word + i];
+        EACH(i, 4) rows[i] = evened_values(min(block * LANES + 4 * word + i, keys - 1), quad, VALUE_ARGUMENTS) * inverses[4 * word + i];
         const float16 tile = rounded_in_low_byte((float16)(rows[0], rows[1], rows[2], rows[3]));
         panels[quad_start(quad, 16 * blocks) + (16 * block + word) * WORD_STRIDE] = low_bytes(tile.lo.lo, tile.lo.hi, tile.hi.lo, tile.hi.hi);
     }

@@ -2,6 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
+use super::Mask;
 use crate::plan::{Builder, Slot};
 use crate::source::Source;
 use crate::strided::{self, Strided};
@@ -29,7 +30,7 @@ pub(crate) struct Problem {
     pub q: Strided,
     pub k: Strided,
     pub v: Strided,
-    pub mask: Option<Strided>,
+    pub mask: Option<Mask>,
     /// It may replace `q`.
     pub output: Strided,
     pub scale: f32,
@@ -47,6 +48,7 @@ impl Builder {
             output,
             ..
         } = *problem;
+        let (hides, mask) = (mask.map_or(0.0, |it| it.hides), mask.map(|it| it.values));
         let ([batches, queries, heads, channels], [_, keys, kv_heads, _]) = (q.sizes, k.sizes);
         let (row_tiles, quads) = (
             (queries * heads / kv_heads).div_ceil(ROWS),
@@ -68,6 +70,7 @@ impl Builder {
             .words([keys, run_keys, problem.causal.into(), mask.is_some().into()])
             .float(problem.scale * LOG2_E)
             .float((problem.last_key_count as f32).log2())
+            .float(hides)
             .operand(Some(q))
             .operand(Some(k))
             .operand(Some(v))

@@ -41,11 +41,6 @@ impl Form {
         form
     }
 
-    /// Whether every query sees every key, so that all keys may help to even out the channels.
-    pub const fn is_centred(&self) -> bool {
-        !self.causal && !self.masked
-    }
-
     const fn local_bytes(&self) -> usize {
         let variant = self.variant;
         let (queries, keys) = (variant.queries * self.head_dim, BLOCK * self.head_dim);
@@ -86,7 +81,7 @@ impl Form {
             .define("IMAGE", u8::from(variant.reading == Reading::Image))
             .define("CAUSAL", u8::from(self.causal))
             .define("MASKED", u8::from(self.masked))
-            .define("CENTRED", u8::from(self.is_centred()))
+            .define("CENTRED", u8::from(!self.causal && !self.masked))
             .fragment(include_str!("../cl/attention_common.cl"))
             .fragment(include_str!("../cl/attention_access.cl"))
             .fragment(arrangement)

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::BLOCK;
 use super::form::Form;
-use super::operands::Quantised;
+use super::operands::{Quantised, Summary};
 use super::problem::Problem;
 use super::variant::Reading;
 use crate::gemm::{Operand, Product};
@@ -19,9 +19,9 @@ const PEAKS: Slot = Slot::scratch("block peaks");
 /// The most queries whose scores the split form keeps at a time.
 const STRIP: usize = 768;
 
-pub(super) fn plan(builder: &mut Builder, problem: &Problem) {
+pub(super) fn plan(builder: &mut Builder, problem: &Problem, summary: Option<Summary>) {
     let form = Form::new(&problem.attention, &builder.kernels);
-    let operands = Quantised::plan(builder, problem, form.is_centred());
+    let operands = Quantised::plan(builder, problem, summary);
     let attending = Attending {
         problem,
         form,

@@ -13,6 +13,7 @@ pub(crate) use problem::{Mask, Problem};
 pub use variant::AttentionVariant;
 
 use crate::plan::{Builder, Slot, require};
+use crate::strided::Strided;
 use crate::{Element, Kernels, Plan, PlanError, Tensor};
 
 /// What a head's channels must be a multiple of.
@@ -86,7 +87,7 @@ pub struct Attention {
     pub mask: Option<Tensor>,
     /// How many equal keys the last one stands for. If that is many, [`Mixing::Float`] is quicker.
     pub last_key_count: u32,
-    /// The arithmetic.
+    /// The arithmetic. Up to 16 queries always take FP32, which is quicker for so few.
     pub mixing: Mixing,
     /// The queries' place.
     pub q: Tensor,
@@ -171,13 +172,27 @@ impl Attention {
             .transpose()?;
 
         let mut builder = Builder::new(kernels, "attention");
+        let mask = mask.map(Mask::of_rows);
+        if self.queries <= few::MOST_QUERIES {
+            builder.attend_few(&few::Problem {
+                q: Strided::of_rows(q, self.heads),
+                k: Strided::of_rows(k, self.kv_heads),
+                v: Strided::of_rows(v, self.kv_heads),
+                mask,
+                output: Strided::of_rows(output, self.heads),
+                scale: self.scale,
+                causal: self.causal,
+                last_key_count: self.last_key_count as usize,
+            });
+            return builder.finish();
+        }
         builder.attend(&Problem {
             attention: *self,
             channels: self.head_dim,
             q,
             k,
             v,
-            mask: mask.map(Mask::of_rows),
+            mask,
             output,
         });
         builder.finish()

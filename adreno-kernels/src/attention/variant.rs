@@ -36,6 +36,8 @@ impl AttentionVariant {
     pub const ALL: &[Self] = &[
         Self {
             pv_channels: 8,
+            // Any further, and NVIDIA's compiler spills.
+            unroll: 16,
             ..Self::fused(32, Reading::Staged)
         },
         Self::fused(64, Reading::Staged),

@@ -25,7 +25,7 @@ pub(super) fn plan(builder: &mut Builder, problem: &few::Problem, mixing: Mixing
     };
     let suits = |tensor: &Strided| channels == head_dim && tensor.has_plain_rows();
     if let Some(mask) = problem.mask {
-        builder.check_mask(mask);
+        builder.check_mask(mask.values);
     }
 
     for batch in 0..batches {
@@ -44,8 +44,8 @@ pub(super) fn plan(builder: &mut Builder, problem: &few::Problem, mixing: Mixing
         let v = operand(builder, problem.v, PADDED[2]);
         let q = operand(builder, problem.q, PADDED[0]);
         let mask = problem.mask.map(|mask| Mask {
-            values: own(mask),
-            hides: program::Attention::HIDDEN,
+            values: own(mask.values),
+            ..mask
         });
 
         let output = own(problem.output);

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use heterovdiff_layout::program::{Matrix, Norm, NormKind, Op, Size, Tensor, Use};
+use heterovdiff_layout::program::{Attention, Matrix, Norm, NormKind, Op, Size, Tensor, Use};
 use heterovdiff_layout::tile;
 
 use super::Lowered;
 use super::strips::{Strip, Stripped};
 use super::task::{Linear, Task, Work};
+use crate::attention::Mask;
 use crate::attention::few::{MOST_QUERIES, Problem};
 use crate::gemm::{Operand, Product};
 use crate::plan::{Builder, Slot};
@@ -145,7 +146,10 @@ impl<'a> Emitter<'a> {
                     q: self.tensor(it.queries),
                     k: self.tensor(it.keys),
                     v: self.tensor(it.values),
-                    mask: it.mask.map(|mask| self.tensor(mask)),
+                    mask: it.mask.map(|mask| Mask {
+                        values: self.tensor(mask),
+                        hides: Attention::HIDDEN,
+                    }),
                     output,
                     scale: it
                         .scale

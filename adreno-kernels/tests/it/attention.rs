@@ -47,7 +47,7 @@ pub fn error(problem: &Problem, mixing: Mixing) -> f64 {
 fn every_hard_case_meets_its_bound_at_20280_keys() {
     for &case in Case::ALL {
         // With large scores a few near ties make most of the error, so a small sample is noisy.
-        let queries = if case == Case::LargeScores { 256 } else { 16 };
+        let queries = if case == Case::LargeScores { 256 } else { 17 };
         let problem = case.problem(Shape::new(queries, 20_280, 1, 128), 1);
         let expected = problem.expected();
         for mixing in [Mixing::Int8, Mixing::Float] {
@@ -60,9 +60,9 @@ fn every_hard_case_meets_its_bound_at_20280_keys() {
 
 #[test]
 fn equal_scores_over_values_of_100_give_100() {
-    let problem = Case::EqualScores.problem(Shape::new(3, 4096, 1, 128), 1);
+    let problem = Case::EqualScores.problem(Shape::new(17, 4096, 1, 128), 1);
     for mixing in [Mixing::Int8, Mixing::Float] {
-        assert_eq!(attend(&problem, mixing).unwrap(), [100.0; 3 * 128]);
+        assert_eq!(attend(&problem, mixing).unwrap(), [100.0; 17 * 128]);
     }
 }
 
@@ -82,15 +82,15 @@ fn every_tail_length_is_right() {
 
 #[test]
 fn a_value_that_is_not_finite_is_an_error() {
-    for mixing in [Mixing::Int8, Mixing::Float] {
+    for (queries, mixing) in [(20, Mixing::Int8), (20, Mixing::Float), (5, Mixing::Int8)] {
         for tensor in 0..3 {
             for bad in [f32::NAN, f32::INFINITY] {
-                let mut problem = Problem::gaussian(Shape::new(5, 70, 1, 128), 3);
+                let mut problem = Problem::gaussian(Shape::new(queries, 70, 1, 128), 3);
                 [&mut problem.q, &mut problem.k, &mut problem.v][tensor][300] = bad;
                 let outcome = attend(&problem, mixing);
                 assert!(
                     matches!(outcome, Err(Error::NotFinite { .. })),
-                    "{bad} in tensor {tensor}, {mixing:?}"
+                    "{bad} in tensor {tensor}, {queries} queries, {mixing:?}"
                 );
             }
         }
@@ -178,5 +178,22 @@ fn every_combination_of_head_size_and_masks_meets_the_bound() {
                 assert!(meets_the_bound(form, seed), "{form:?}, seed {seed}");
             }
         }
+    }
+}
+
+#[test]
+fn few_queries_and_many_take_the_same_masks_and_ranges() {
+    for queries in [1, 17] {
+        let mut problem = Problem::gaussian(Shape::new(queries, 3, 1, 128), 4);
+        problem.v.iter_mut().for_each(|v| *v *= 1e6);
+        // Only the second key is seen, however low its mask.
+        problem.mask = Some([f32::NAN, -1e5, f32::MIN].repeat(queries));
+        let mut attention = describe(&problem);
+        (attention.v.element, attention.output.element) = (Element::F32, Element::F32);
+        let mut launcher = launcher();
+        let kernels = launcher.likely_kernels();
+        let output = launcher.attend(&kernels, &attention, tensors(&problem));
+        let error = relative_l1(&output.unwrap(), &problem.v[128..256].repeat(queries));
+        assert!(error <= bounds::ATTENTION, "{queries}: {error}");
     }
 }

@@ -38,7 +38,7 @@ fn masked_keys_change_no_bit() {
     for hidden in [f32::NEG_INFINITY, f32::MIN, -65_504.0] {
         let mut problem = gaussian(false, 1);
         // A whole block, and parts of two others. The last query sees them all.
-        let is_stale = |key: usize| (60..130).contains(&key) || key % 7 == 0;
+        let is_stale = |key: usize| (60..130).contains(&key) || key.is_multiple_of(7);
         let row = (0..200).map(|key| if is_stale(key) { hidden } else { 0.0 });
         problem.mask = Some(row.cycle().take(69 * 200).chain([0.0; 200]).collect());
         for mixing in [Mixing::Int8, Mixing::Float] {
@@ -177,10 +177,12 @@ fn every_hard_case_meets_the_bound_in_short_and_causal_sequences() {
 fn heads_taken_in_turns_give_the_same_bits() {
     // Too many keys for the Adreno profile to take three heads at once.
     let (keys, mut rng) = (44_000, Rng::new(7));
-    let mut problem = Problem::gaussian(Shape::new(1, 11, 6, 128), 7);
+    let mut problem = Problem::gaussian(Shape::new(17, 11, 6, 128), 7);
     (problem.shape.keys, problem.shape.kv_heads) = (keys, 3);
-    // The last head is redone.
-    problem.q[5 * 128..].iter_mut().for_each(|q| *q *= 30.0);
+    // One query of the last head is redone.
+    problem.q[5 * 128..][..128]
+        .iter_mut()
+        .for_each(|q| *q *= 30.0);
     for tensor in [&mut problem.k, &mut problem.v] {
         *tensor = rng
             .half_gaussians(10_007, 0.0, 1.0)
@@ -195,5 +197,5 @@ fn heads_taken_in_turns_give_the_same_bits() {
         let output = launcher.attend(&kernels, &attention, tensors(&problem));
         (dispatches, output.unwrap())
     });
-    assert!(in_turns.0 == 2 * at_once.0 && in_turns.1 == at_once.1);
+    assert!(in_turns.0 > at_once.0 && in_turns.1 == at_once.1);
 }

@@ -102,8 +102,8 @@ fn every_family() {
     assert!(outputs.iter().all(|output| *output == outputs[0]));
 
     // Three blocks of keys, so that each buffer in local memory is reused.
-    let mut problem = Problem::gaussian(Shape::new(5, 130, 1, 64), 2);
-    (problem.causal, problem.mask) = (true, Some(rng.gaussians(5 * 130, 0.0, 1.0)));
+    let mut problem = Problem::gaussian(Shape::new(17, 130, 1, 64), 2);
+    (problem.causal, problem.mask) = (true, Some(rng.gaussians(17 * 130, 0.0, 1.0)));
     // One query is redone.
     problem.q[..64].iter_mut().for_each(|q| *q *= 32.0);
     let (fused, mut split) = (named("fused-32x128-4x8-staged"), named("split"));
