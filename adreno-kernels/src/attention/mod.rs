@@ -65,7 +65,7 @@ pub enum Mixing {
 /// The inputs may lie in one buffer. Relative L1 against FP64 is at most 0.03 over a call, though a single
 /// query can be worse. A key and value that a query does not see change no bit of its output, but must be
 /// finite. A query that sees no key gives zeros. Scratch is at most about a byte for each value of `q`,
-/// `k` and `v`; the split variant adds 3 KiB a key.
+/// `k` and `v`; the split variant adds 3 KiB a key. Up to 16 queries take a few MiB instead, whatever the keys.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Attention {

@@ -16,7 +16,7 @@ const VALUES: PanelSlots = PanelSlots {
 /// The surveys are done with before the values are stored.
 const RUNS: Slot = BRIEF_VALUES;
 const SUMMARY: Slot = Slot::scratch("column summary");
-const SURVEY_ROWS: usize = 128;
+const SURVEY_ROWS: usize = 192;
 const QUAD_BYTES: usize = size_of::<[f32; 4]>();
 
 pub(crate) fn program() -> Program {
@@ -49,7 +49,7 @@ impl Summary {
         let mut end = 0;
         let [_, keys_at, values_at] = [q, k, v].map(|source| {
             let (quads, runs) = (source.width / 4, source.rows.div_ceil(SURVEY_ROWS));
-            let (start, len) = (end, 3 * runs * quads);
+            let (start, len) = (end, 4 * runs * quads);
             end += len;
             let groups = (runs * quads).div_ceil(BLOCK);
             builder

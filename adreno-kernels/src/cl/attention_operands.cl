@@ -4,49 +4,57 @@
 //
 //   keys      lose their mean, which shifts all of a query's scores alike
 //   keys      are multiplied by a gain for each channel, and queries divided by it, until both reach equally far
-//   values    lose their mean, and are divided by how far each channel reaches from it
+//   values    lose their mean, and are divided by how far each channel reaches from it, unless it has a spike
 //
 // That would let a hidden key reach the result, so under a mask each row is rounded on its own.
 
-// The sum, least and greatest value of each column over runs of SURVEY_ROWS rows.
+// Over runs of SURVEY_ROWS rows: each column's sum, its least and greatest value, and the sum of its magnitudes' roots.
 KERNEL(LANES) survey(DISPATCH, uint rows, uint quads, __global const void *restrict source, uint element,
                      uint source_at, uint stride, __global float4 *restrict runs, uint runs_at) {
     const uint index = GROUP * LANES + LANE, quad = index % quads, run = index / quads;
     if (run * SURVEY_ROWS >= rows) return;
     const uint end = min(rows, (run + 1) * SURVEY_ROWS);
-    float4 sum = 0, least = FLT_MAX, greatest = -FLT_MAX;
+    float4 sum = 0, least = FLT_MAX, greatest = -FLT_MAX, roots = 0;
 #pragma unroll 4
     for (uint row = run * SURVEY_ROWS; row < end; ++row) {
         const float4 v = load_quad(source, element, source_at + row * stride + quad);
         sum += v;
         least = fmin(least, v);
         greatest = fmax(greatest, v);
+        roots += native_sqrt(fabs(v));
     }
-    runs += runs_at + 3 * run * quads + quad;
+    runs += runs_at + 4 * run * quads + quad;
     runs[0] = sum;
     runs[quads] = least;
     runs[2 * quads] = greatest;
+    runs[3 * quads] = roots;
 }
 
-// A quad of columns: their means, and how far they reach from them.
+// A quad of columns: their means, how far they reach from them, and a typical magnitude that a few huge values hardly move.
 typedef struct {
-    float4 mean, reach;
+    float4 mean, reach, typical;
 } Columns;
 
 INLINE Columns joined_runs(__global const float4 *restrict runs, uint rows, uint quads) {
-    float4 sum = 0, least = FLT_MAX, greatest = -FLT_MAX;
+    float4 sum = 0, least = FLT_MAX, greatest = -FLT_MAX, roots = 0;
 #pragma unroll 4
     for (uint run = 0; run * SURVEY_ROWS < rows; ++run) {
-        sum += runs[3 * run * quads];
-        least = fmin(least, runs[(3 * run + 1) * quads]);
-        greatest = fmax(greatest, runs[(3 * run + 2) * quads]);
+        sum += runs[4 * run * quads];
+        least = fmin(least, runs[(4 * run + 1) * quads]);
+        greatest = fmax(greatest, runs[(4 * run + 2) * quads]);
+        roots += runs[(4 * run + 3) * quads];
     }
-    const float4 mean = sum / (float)rows;
-    const Columns columns = {mean, fmax(greatest - mean, mean - least)};
+    const float4 mean = sum / (float)rows, root = roots / (float)rows;
+    const Columns columns = {mean, fmax(greatest - mean, mean - least), root * root};
     return columns;
 }
 
 INLINE float4 inverse_scales(float4 scales) { return scales >= FLT_MIN ? 1.0f / scales : (float4)0; }
+
+// A channel of values has a *spike* if it reaches this many times its typical magnitude. Gaussian ones reach 7 times.
+// Divided by such a reach, its other values would all round the same way, an error that the guard cannot see. So
+// the channel keeps its mean and is divided by this limit, which leaves the spike to its own key's scale.
+#define SPIKE 32.0f
 
 // Joins the surveys of the queries, the keys and the values into the summary. `sharing` query heads read each key head.
 KERNEL(LANES) summarise(DISPATCH, uint queries, uint keys, uint quads, uint words, uint sharing,
@@ -61,7 +69,8 @@ KERNEL(LANES) summarise(DISPATCH, uint queries, uint keys, uint quads, uint word
     const Columns k = joined_runs(runs + keys_at + quad, keys, quads), v = joined_runs(runs + values_at + quad, keys, quads);
     // A channel that adds the same to all scores gets two gains of zero.
     const float4 key_gain = sqrt(query_peak) * inverse_scales(sqrt(k.reach));
-    const float4 rows[5] = {k.mean, key_gain, inverse_scales(key_gain), v.mean, v.reach};
+    const float4 limit = SPIKE * v.typical;
+    const float4 rows[5] = {k.mean, key_gain, inverse_scales(key_gain), v.reach > limit ? (float4)0 : v.mean, fmin(v.reach, limit)};
     EACH(row, 5) summary[row * quads + quad] = rows[row];
 }
 

@@ -144,6 +144,22 @@ fn a_huge_key_that_no_query_attends_to_spoils_no_other() {
 }
 
 #[test]
+fn a_few_huge_values_of_one_key_spoil_no_other() {
+    for (size, is_attended) in [(1000.0, true), (1000.0, false), (60_000.0, false)] {
+        for causal in [false, true] {
+            let mut problem = gaussian(causal, 8);
+            if !is_attended {
+                problem.q.iter_mut().for_each(|q| *q += 1.0);
+                problem.k[..problem.shape.head_dim].fill(-4.0);
+            }
+            problem.v[5..9].fill(size);
+            let error = error(&problem, Mixing::Int8);
+            assert!(error <= bounds::ATTENTION, "{size}, {causal}: {error}");
+        }
+    }
+}
+
+#[test]
 fn a_sink_with_tiny_values_leaves_the_others_their_range() {
     let mut problem = gaussian(true, 6);
     // It takes nine tenths of the probability, wherever it is.
