@@ -87,7 +87,7 @@ impl Candidate for (Choice, Kernels) {
         };
         Ok(match self {
             (Choice::Dot | Choice::Gemm, kernels) => {
-                Gemm::new(2 * scale * units, matrix, Element::F16).plan(kernels)?
+                Gemm::new(gemm_rows(units, scale), matrix, Element::F16).plan(kernels)?
             }
             (Choice::Attention, kernels) => {
                 Attention::new(6 * scale * units, 320 * scale, 1, head_dim, Element::F16)
@@ -95,6 +95,14 @@ impl Candidate for (Choice, Kernels) {
             }
         })
     }
+}
+
+/// Whole tiles of the tallest variant, or its padding would count against it. Only a device that is too slow
+/// for more than a quarter of one gets fewer.
+fn gemm_rows(units: usize, scale: usize) -> usize {
+    let heights = GemmVariant::ALL.iter().map(|variant| variant.tile[0]);
+    let (rows, tallest) = (2 * scale * units, heights.max().unwrap_or(1));
+    rows.next_multiple_of(if 4 * rows > tallest { tallest } else { 1 })
 }
 
 impl Launcher {
@@ -193,5 +201,22 @@ impl Launcher {
         let candidates = Vec::from_iter(candidates.into_iter().map(|kernels| (choice, kernels)));
         tuning.kernels = self.contest(&candidates, &mut tuning.trials)?.1;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_gemm_variant_is_timed_on_padding() {
+        let base = Kernels::new(Profile::Adreno, DotProduct::Khronos);
+        for (units, scale) in [(3, FULL_SCALE), (6, FULL_SCALE / 2), (12, FULL_SCALE / 4)] {
+            for kernels in Choice::Gemm.candidates(base, &[]) {
+                let plan = (Choice::Gemm, kernels).workload(units, scale).unwrap();
+                let rows = plan.buffer_bytes("input") / (2 * BlockShape::WAN.dim());
+                assert_eq!(rows % kernels.gemm.tile[0], 0, "{units}: {kernels}");
+            }
+        }
     }
 }
