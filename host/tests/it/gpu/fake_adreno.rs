@@ -13,7 +13,7 @@ use adreno_kernels::{Attention, DotProduct, Element, Kernels, Profile};
 use heterovdiff_host::decoder::{Backend, GpuDecoder};
 use heterovdiff_host::gpu::{Gpu, GpuExecutor, Options};
 use heterovdiff_host::memory::Kind;
-use heterovdiff_host::{Engine, Error, Executor, Memfd, Region, Unwatched, Weights};
+use heterovdiff_host::{Engine, Error, Executor, Memfd, Monitor, Region, Unwatched, Weights};
 use heterovdiff_layout::Expert;
 use heterovdiff_layout::decoder::Format;
 use heterovdiff_reference::attention::{Problem, Shape};
@@ -162,6 +162,33 @@ fn an_import_that_shows_other_bytes_is_replaced_by_a_copy() {
     assert_copied(&gpu, &log, &region, "sees other bytes");
     run_block(&fake.open(), Region::clone, as_dma_buf).unwrap();
     assert!(fake.log().contains("sees other bytes"), "the hidden state");
+}
+
+#[test]
+fn a_hidden_state_that_a_stalled_kernel_may_still_write_is_lost() {
+    struct Impatient(PathBuf);
+    impl Monitor for Impatient {
+        fn block_done(&self, _: usize) {
+            fs::write(self.0.join("frozen"), "").unwrap();
+        }
+        fn is_cancelled(&self) -> bool {
+            let log = fs::read_to_string(self.0.join("log")).unwrap();
+            log.contains("frozen")
+        }
+    }
+    let Some(fake) = Fake::start("cl_qcom_dmabuf_host_ptr", "only-direct") else {
+        return;
+    };
+    let (gpu, stack) = (fake.open(), Stack::small(2));
+    let hidden = as_dma_buf(&region_of(&stack.pass.hidden));
+    let inputs = stack.pass.inputs(Expert::Detail);
+    let mut executor = GpuExecutor::new(&gpu, stack.weights());
+    let outcome = executor.run_blocks(0..2, &inputs, &hidden, &Impatient(fake.folder.clone()));
+    assert!(matches!(outcome, Err(Error::Cancelled)), "{outcome:?}");
+    assert_has(&hidden.read().err().unwrap().to_string(), &["is lost"]);
+
+    fs::remove_file(fake.folder.join("frozen")).unwrap();
+    run_block(&gpu, as_dma_buf, as_dma_buf).unwrap();
 }
 
 #[test]
