@@ -103,7 +103,12 @@ fn chosen(args: &Args) -> anyhow::Result<Vec<Subject>> {
         let is_named = args.names.iter().any(|name| subject.name.contains(name));
         (is_named || args.names.is_empty()) && (subject.is_first_choice || !args.first)
     });
-    ensure!(!subjects.is_empty(), "no program has such a name");
+    let kind = if args.first {
+        "first choice"
+    } else {
+        "program"
+    };
+    ensure!(!subjects.is_empty(), "no {kind} has such a name");
     Ok(subjects)
 }
 

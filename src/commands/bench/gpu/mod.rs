@@ -54,7 +54,7 @@ pub struct Args {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Limits {
-    /// 32 accumulators a lane, 32 KiB of local memory, no buffer above 256 MiB
+    /// 32 accumulators a lane (64 in the GEMM), 32 KiB of local memory, no buffer above 256 MiB
     Adreno,
     /// 64 accumulators a lane, 48 KiB of local memory
     Desktop,
