@@ -79,7 +79,7 @@ fn the_npu_model_stays_near_fp32() {
 #[test]
 #[ignore = "runs the whole model twice more"]
 fn the_other_precisions_keep_their_bounds() {
-    for (precision, bound) in [("f16", 0.003), ("int8", 0.05)] {
+    for (precision, bound) in [("f16", 0.003), ("int8", 0.006)] {
         let options = format!("--npu-precision {precision}");
         let found = logits(&MODEL, "model", &text(usize::MAX), &options);
         hold(
@@ -91,9 +91,9 @@ fn the_other_precisions_keep_their_bounds() {
 }
 
 #[test]
-fn the_gpu_stays_sane() {
+fn the_gpu_stays_near_fp32() {
     let found = logits(&MODEL, "gpu", &text(usize::MAX), "");
-    hold("SmolLM2 on gpu, KL", divergence(&found), 0.05);
+    hold("SmolLM2 on gpu, KL", divergence(&found), 0.006);
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn spaces_before_a_digit_are_split_as_in_transformers() {
 fn decoding_through_the_cache_agrees_with_a_prefill() {
     // More tokens than a tile has. The GPU rounds keys and values to INT8.
     let prompt = text(32);
-    for (device, bound) in [("cpu", 1e-4), ("model", 0.005), ("gpu", 0.1)] {
+    for (device, bound) in [("cpu", 1e-4), ("model", 0.005), ("gpu", 0.02)] {
         let whole = logits(&MODEL, device, &prompt, "--layers 2");
         let decoded = logits(&MODEL, device, &prompt, "--layers 2 --chunk 1");
         assert!(whole.len() > 33);

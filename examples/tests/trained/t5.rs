@@ -77,5 +77,5 @@ fn alone_under_qemu() {
 
 #[test]
 fn a_result_past_fp16_passes_on_the_gpu() {
-    check(Backend::Gpu, 0.05);
+    check(Backend::Gpu, 0.03);
 }

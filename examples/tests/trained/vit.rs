@@ -87,7 +87,7 @@ fn the_npu_model_adds_little_to_the_loss_of_int8_weights() {
 #[ignore = "runs the whole model twice more"]
 fn the_other_precisions_keep_their_bounds() {
     let of_weights = f64::from(expected("vit.int8_cosine_loss")[0][0]);
-    for (precision, bound) in [("f16", of_weights + 2e-5), ("int8", 0.02)] {
+    for (precision, bound) in [("f16", of_weights + 2e-5), ("int8", 0.002)] {
         let options = format!("--size 518 --npu-precision {precision}");
         let loss = cosine_loss(&tokens(&MODEL, "model", &options), "vit.fp32_directions");
         hold(&format!("dinov2 in {precision}, 1 - cosine"), loss, bound);
@@ -95,10 +95,10 @@ fn the_other_precisions_keep_their_bounds() {
 }
 
 #[test]
-fn the_gpu_stays_sane() {
+fn the_gpu_stays_near_fp32() {
     let found = tokens(&MODEL, "gpu", "--size 518");
     let loss = cosine_loss(&found, "vit.fp32_directions");
-    hold("dinov2 on gpu, 1 - cosine", loss, 0.02);
+    hold("dinov2 on gpu, 1 - cosine", loss, 0.002);
 }
 
 #[test]
