@@ -41,7 +41,7 @@ impl Profile {
 
     /// A GEMM that widens its rows, as a feed-forward layer does, takes as many at a time as fit this.
     pub(crate) const fn strip_bytes(self) -> usize {
-        self.pick(60 << 20, 320 << 20)
+        self.pick(62 << 20, 320 << 20)
     }
 
     /// Attention takes as many heads at a time as have INT8 operands that fit this.

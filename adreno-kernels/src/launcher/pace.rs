@@ -12,11 +12,17 @@ const CAUTION: f64 = 0.03;
 const GROWTH: usize = 16;
 /// FP32 is taken to need so many times INT8's time. An Adreno 830's peaks are 3.1 apart.
 const FLOAT_SLOWDOWN: f64 = 5.0;
+/// A slice that usually finds nothing to do is expected to take this share of its worst time. Expecting more
+/// would leave the device idle between such slices, and expecting none would make a cancellation late.
+const USUAL_SHARE: f64 = 1.0 / 16.0;
 
 /// How long one kind of dispatch takes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Pace {
+    /// What slices are sized by.
     seconds_per_group: f64,
+    /// The share of that which they are expected to take.
+    usual_share: f64,
     /// The work-groups of the measured slice.
     measured: Option<usize>,
 }
@@ -27,6 +33,7 @@ impl Pace {
             + dispatch.traffic.shared as f64 / Traffic::ADRENO_BYTES_PER_SECOND;
         Self {
             seconds_per_group: seconds / CAUTION / dispatch.groups as f64,
+            usual_share: 1.0,
             measured: None,
         }
     }
@@ -38,6 +45,7 @@ impl Pace {
         let seconds = FLOAT_SLOWDOWN * share * self.seconds_per_group * before.groups as f64;
         Self {
             seconds_per_group: seconds / redoing.groups as f64,
+            usual_share: USUAL_SHARE,
             measured: Some(redoing.groups),
         }
     }
@@ -61,12 +69,13 @@ impl Pace {
     }
 
     pub fn expected(&self, groups: usize) -> Duration {
-        Duration::from_secs_f64(self.seconds_per_group * groups as f64)
+        Duration::from_secs_f64(self.usual_share * self.seconds_per_group * groups as f64)
     }
 
     pub fn record(&mut self, groups: usize, time: Duration) {
         *self = Self {
             seconds_per_group: time.as_secs_f64() / groups as f64,
+            usual_share: 1.0,
             measured: Some(groups),
         };
     }
