@@ -442,8 +442,10 @@ INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share
     // key's, and fall off the top of the other three products.
     const uint16 bytes = as_uint16(mad(weights, 255.0f, 8388608.0f));
     weighed.words = (bytes.lo.lo - 0x4b000000u) + bytes.lo.hi * 0x100u + bytes.hi.lo * 0x10000u + bytes.hi.hi * 0x1000000u;
-    weighed.total = column_products(weights, of_keys(value_scales, 1, share, block));
-    weighed.weight = column_sums(weights);
+    const float16 inverses = of_keys(value_scales, 1, share, block);
+    weighed.total = column_products(weights, CENTRED ? inverses : fabs(inverses));
+    // Keys whose values are alike round alike, so coarse values' errors may add up. A quarter of their weight counts as drift.
+    weighed.weight = CENTRED ? column_sums(weights) : column_products(weights, inverses < 0.0f ? (float16)1.25f : (float16)1);
     // Rounding has a variance of 1/12. In a score, each channel of the query meets a rounded one of the key and
     // the reverse, and the error changes the key's weight in proportion. The values' own rounding comes on top:
     // for that, the weights stand in for their squares.

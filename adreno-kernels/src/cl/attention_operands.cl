@@ -147,8 +147,12 @@ INLINE float4 evened_values(uint key, uint quad, VALUE_PARAMETERS) {
     return (v - summary[mean_at + quad]) * native_recip(fmax(summary[reach_at + quad], FLT_MIN));
 }
 
+// Rounding changes a key's values by 2.4% if their peak is this many times their mean magnitude. Gaussian ones are at 3.5.
+#define COARSE 12.0f
+
 // Stores a block of 64 keys' values as panels of channels, whose words run along the keys. Beside them, each
 // quad of keys gets what is added to their scores, and the inverses of their scales: see `softmax.cl`.
+// An inverse is negated if the values are coarse, and have not lost their mean.
 // `last_key_bonus` is log2 of the number of keys that the last one stands for.
 //
 // It also empties the first `lists` lists of queries to be redone, since it runs before they are filled.
@@ -160,11 +164,13 @@ KERNEL(LANES) quantise_values(DISPATCH, uint keys, uint heads, uint words, __glo
     const uint key = block * LANES + LANE;
     for (uint list = GROUP * LANES + LANE; list < lists; list += heads * blocks * LANES) redone[list] = 0;
 
-    float4 peak = 0, poison = 0;
+    float4 peak = 0, sum = 0, nonzero = 0, poison = 0;
 #pragma unroll 4
     for (uint quad = head * words; quad < (head + 1) * words; ++quad) {
         const float4 v = evened_values(min(key, keys - 1), quad, VALUE_ARGUMENTS);
         peak = fmax(peak, fabs(v));
+        sum += fabs(v);
+        nonzero += v != 0.0f ? (float4)1 : (float4)0;
         poison += v * 0.0f;
     }
     // The floor is FP16's least value.
@@ -172,7 +178,9 @@ KERNEL(LANES) quantise_values(DISPATCH, uint keys, uint heads, uint words, __glo
     const uint stored = head * blocks * LANES + key;
     value_scales += stored / 4 * 8 + stored % 4;
     value_scales[0] = key < keys ? log2(scale) + (key + 1 == keys ? last_key_bonus : 0.0f) : HIDDEN;
-    value_scales[4] = inverses[LANE] = 1.0f / scale;
+    inverses[LANE] = 1.0f / scale;
+    const bool is_coarse = mean_at == NONE && peak_of(peak) * sum_of(nonzero) > COARSE * sum_of(sum);
+    value_scales[4] = is_coarse ? -inverses[LANE] : inverses[LANE];
     report(status, stage, magnitude(poison), F32);
     barrier(CLK_LOCAL_MEM_FENCE);
 

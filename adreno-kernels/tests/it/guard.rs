@@ -160,6 +160,20 @@ fn a_few_huge_values_of_one_key_spoil_no_other() {
 }
 
 #[test]
+fn values_that_round_alike_beside_a_large_channel_meet_the_bound() {
+    let common = Rng::new(8).half_gaussians(64, 0.0, 1.0);
+    for large in [10.0, 20.0, 50.0, 100.0, 150.0] {
+        let mut problem = gaussian(true, 8);
+        for (v, common) in problem.v.iter_mut().zip(common.iter().cycle()) {
+            *v = f16::from_f32(common + 0.02 * *v).to_f32();
+        }
+        change_channel(&mut problem.v, 64, |_| large);
+        let error = error(&problem, Mixing::Int8);
+        assert!(error <= bounds::ATTENTION, "{large}: {error}");
+    }
+}
+
+#[test]
 fn a_sink_with_tiny_values_leaves_the_others_their_range() {
     let mut problem = gaussian(true, 6);
     // It takes nine tenths of the probability, wherever it is.

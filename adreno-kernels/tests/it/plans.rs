@@ -1,6 +1,6 @@
 //! Plans of the real size, which need no device.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::{env, fs};
 
@@ -121,7 +121,6 @@ fn the_evidence_page_has_the_modelled_traffic() {
             bytes as f64 / 1e9
         )
     };
-    let mut rows = BTreeSet::new();
     // Split attention makes its scores with the GEMM.
     let mut base = Kernels::new(Profile::Desktop, DotProduct::Khronos);
     let mut gemms = Profile::Adreno.gemm_variants();
@@ -134,19 +133,15 @@ fn the_evidence_page_has_the_modelled_traffic() {
             (kernels.gemm.to_string(), Block::stage_of(Projection::FfnUp)),
             (kernels.attention.to_string(), Block::SELF_ATTENTION),
         ] {
-            let Some((_, row)) = page.split_once(&format!("| `{name}`")) else {
-                continue;
-            };
+            let (_, row) = page.split_once(&format!("| `{name}`")).expect(&name);
             let own = plan.dispatches().iter().filter(|one| one.stage == stage);
             let traffic: Traffic = own.map(|one| one.traffic).sum();
             let cell = [traffic.shared, traffic.unshared]
                 .map(gigabytes)
                 .join(" / ");
             assert_eq!(row.split('|').nth(2).unwrap().trim(), cell, "{name}");
-            rows.insert(name);
         }
     }
-    assert_eq!(rows.len(), 12);
 
     let is_meant = |kernels: &Kernels| kernels.attention.to_string().starts_with("fused-64x128");
     let mut kernels = variants(adreno()).find(is_meant).unwrap();
