@@ -341,8 +341,8 @@ INLINE float4 evened_values(uint key, uint quad, VALUE_PARAMETERS) {
     return (v - summary[mean_at + quad]) * native_recip(fmax(summary[reach_at + quad], FLT_MIN));
 }
 
-// Rounding changes a key's values by 2.4% if their peak is this many times their mean magnitude. Gaussian ones are at 3.5.
-#define COARSE 12.0f
+// Rounding changes a key's values by 3% if their peak is this many times their mean magnitude. Gaussian ones are at 3.5.
+#define COARSE 15.0f
 
 // Stores a block of 64 keys' values as panels of channels, whose words run along the keys. Beside them, each
 // quad of keys gets what is added to their scores, and the inverses of their scales: see `softmax.cl`.

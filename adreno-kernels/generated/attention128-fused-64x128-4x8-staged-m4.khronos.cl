@@ -444,8 +444,9 @@ INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share
     weighed.words = (bytes.lo.lo - 0x4b000000u) + bytes.lo.hi * 0x100u + bytes.hi.lo * 0x10000u + bytes.hi.hi * 0x1000000u;
     const float16 inverses = of_keys(value_scales, 1, share, block);
     weighed.total = column_products(weights, CENTRED ? inverses : fabs(inverses));
-    // Keys whose values are alike round alike, so coarse values' errors may add up. A quarter of their weight counts as drift.
-    weighed.weight = CENTRED ? column_sums(weights) : column_products(weights, inverses < 0.0f ? (float16)1.25f : (float16)1);
+    // Keys whose values are alike round alike, so coarse values' errors may add up. Their weight is overstated,
+    // so that it passes the limit on drift if they have half of all.
+    weighed.weight = CENTRED ? column_sums(weights) : column_products(weights, inverses < 0.0f ? (float16)(1 + 2 * MOST_DRIFT) : (float16)1);
     // Rounding has a variance of 1/12. In a score, each channel of the query meets a rounded one of the key and
     // the reverse, and the error changes the key's weight in proportion. The values' own rounding comes on top:
     // for that, the weights stand in for their squares.

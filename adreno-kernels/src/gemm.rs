@@ -103,8 +103,12 @@ impl Gemm {
             .checked(4)?;
         let mut builder = Builder::new(kernels, "quantise");
         let mut panels = ACTIVATIONS.sized(1, self.rows, tile::SIDE, input.width);
-        if self.epilogue != Epilogue::Sums {
-            panels = panels.with_outliers();
+        // Only with millions of narrow rows are the lists too large for a buffer.
+        let with_lists = panels.with_outliers();
+        if self.epilogue != Epilogue::Sums
+            && with_lists.scales().1 <= kernels.profile.buffer_bytes()
+        {
+            panels = with_lists;
         }
         builder.quantise(input, panels);
         builder.stage = "gemm";

@@ -162,7 +162,7 @@ fn a_few_huge_values_of_one_key_spoil_no_other() {
 #[test]
 fn values_that_round_alike_beside_a_large_channel_meet_the_bound() {
     let common = Rng::new(8).half_gaussians(64, 0.0, 1.0);
-    for large in [10.0, 20.0, 50.0, 100.0, 150.0] {
+    for large in [10.0, 14.0, 20.0, 50.0, 100.0, 150.0] {
         let mut problem = gaussian(true, 8);
         for (v, common) in problem.v.iter_mut().zip(common.iter().cycle()) {
             *v = f16::from_f32(common + 0.02 * *v).to_f32();

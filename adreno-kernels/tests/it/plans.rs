@@ -247,6 +247,17 @@ fn a_bad_gemm_is_refused_with_its_cause() {
     assert!(refusal.contains("allows 256"), "{refusal}");
 }
 
+#[test]
+fn a_gemm_may_have_as_many_rows_as_its_panels_allow() {
+    let matrix = MatrixLayout {
+        offset: 0,
+        inputs: 32,
+        outputs: 32,
+    };
+    let gemm = Gemm::new(256 * MIB / 32, matrix, Element::F16);
+    assert!(gemm.plan(&adreno()).is_ok());
+}
+
 /// The likeliest variants of the Adreno profile. The others differ only in their `#define` lines.
 #[test]
 fn the_committed_source_is_current() {
