@@ -12,6 +12,10 @@
 #define GROUP (first_group + (uint)get_group_id(0))
 #define LANE ((uint)get_local_id(0))
 
+// Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
+INLINE uint lane_x(uint width) { return LANE / 2 % width; }
+INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
+
 #define NONE 0xffffffffu
 #define F16 0
 #define F32 1
@@ -43,6 +47,9 @@ INLINE uint quad_start(uint quad, uint words) { return quad / 8 * words * WORD_S
 // A 16-vector is a tile of 4 x 4, row-major.
 INLINE float16 in_each_row(float4 v) { return (float16)(v, v, v, v); }
 INLINE float16 in_each_column(float4 v) { return (float16)(v.xxxx, v.yyyy, v.zzzz, v.wwww); }
+// The sum and the peak of each column.
+INLINE float4 folded(float16 v) { return (v.lo.lo + v.lo.hi) + (v.hi.lo + v.hi.hi); }
+INLINE float4 folded_peak(float16 v) { return fmax(fmax(v.lo.lo, v.lo.hi), fmax(v.hi.lo, v.hi.hi)); }
 
 INLINE bool within(float4 v, float limit) { return all(fabs(v) <= limit); }
 
@@ -98,10 +105,13 @@ INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v)
     return magnitude(v);
 }
 
-// Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
-// and have their top bit set. There, a finite value that rounds to FP16's limit gives the stage plus one.
+// The stages of a program are even and have their top bit set.
+INLINE uint is_in_program(uint stage) { return stage >> 31; }
+
+// Lowers the status unless `element` can hold the magnitude `largest`. In a program,
+// a finite value that rounds to FP16's limit gives the stage plus one.
 INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
-    const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
+    const uint in_program = is_in_program(stage), finite = as_uint(FLT_MAX);
     const uint limit = element == F16 ? as_uint(in_program ? F16_SAFE : F16_MAX) : element == F32 ? finite : 0x7f7f7fffu;
     if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
 }
@@ -237,7 +247,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
     const uint kv_head = GROUP / row_tiles / runs % kv_heads, batch = GROUP / row_tiles / runs / kv_heads;
     const uint quads = (channels + 3) / 4, parts = LANES / quads;
     // A program takes only operands and masks that FP16 can hold.
-    const bool is_in_program = stage >> 31;
+    const bool is_strict = is_in_program(stage);
     uint largest = 0;
 
     for (uint index = LANE; index < 2 * quads; index += LANES) {
@@ -273,7 +283,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
                 const uint8 at = mask_at + batch * mask_batch + key * mask_channel + query * mask_token +
                                  (kv_head * sharing + row % sharing) * mask_head;
                 const float8 added = EIGHT(MASK_VALUE, at);
-                if (is_in_program) largest = max(largest, max(mask_magnitude(added.lo), mask_magnitude(added.hi)));
+                if (is_strict) largest = max(largest, max(mask_magnitude(added.lo), mask_magnitude(added.hi)));
                 s = added > mask_hides ? mad(added, M_LOG2E_F, s) : (float8)HIDDEN;
             }
             if (causal) s = key + queries > query + keys ? (float8)HIDDEN : s;
@@ -326,7 +336,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
         for (uint lane = 0; lane < LANES; ++lane) sum += scores[lane];
         records[2 * quads] = (float16)(peak, sum);
     }
-    report(status, stage, largest, is_in_program ? F16 : F32);
+    report(status, stage, largest, is_strict ? F16 : F32);
 }
 
 // Each of `count` lanes rescales the runs' records to their common peak, and stores a quad of the output.

@@ -12,6 +12,10 @@
 #define GROUP (first_group + (uint)get_group_id(0))
 #define LANE ((uint)get_local_id(0))
 
+// Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
+INLINE uint lane_x(uint width) { return LANE / 2 % width; }
+INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
+
 #define NONE 0xffffffffu
 #define F16 0
 #define F32 1
@@ -43,6 +47,9 @@ INLINE uint quad_start(uint quad, uint words) { return quad / 8 * words * WORD_S
 // A 16-vector is a tile of 4 x 4, row-major.
 INLINE float16 in_each_row(float4 v) { return (float16)(v, v, v, v); }
 INLINE float16 in_each_column(float4 v) { return (float16)(v.xxxx, v.yyyy, v.zzzz, v.wwww); }
+// The sum and the peak of each column.
+INLINE float4 folded(float16 v) { return (v.lo.lo + v.lo.hi) + (v.hi.lo + v.hi.hi); }
+INLINE float4 folded_peak(float16 v) { return fmax(fmax(v.lo.lo, v.lo.hi), fmax(v.hi.lo, v.hi.hi)); }
 
 INLINE bool within(float4 v, float limit) { return all(fabs(v) <= limit); }
 
@@ -98,10 +105,13 @@ INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v)
     return magnitude(v);
 }
 
-// Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
-// and have their top bit set. There, a finite value that rounds to FP16's limit gives the stage plus one.
+// The stages of a program are even and have their top bit set.
+INLINE uint is_in_program(uint stage) { return stage >> 31; }
+
+// Lowers the status unless `element` can hold the magnitude `largest`. In a program,
+// a finite value that rounds to FP16's limit gives the stage plus one.
 INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
-    const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
+    const uint in_program = is_in_program(stage), finite = as_uint(FLT_MAX);
     const uint limit = element == F16 ? as_uint(in_program ? F16_SAFE : F16_MAX) : element == F32 ? finite : 0x7f7f7fffu;
     if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
 }
@@ -168,16 +178,12 @@ INLINE float4 with_mask(float4 scores, uint head, uint4 query, uint4 key, PROBLE
     return added > mask_hides ? mad(added, M_LOG2E_F, scores) : (float4)HIDDEN;
 }
 
-INLINE float4 column_peaks(float16 tile) { return fmax(fmax(tile.lo.lo, tile.lo.hi), fmax(tile.hi.lo, tile.hi.hi)); }
-INLINE float4 column_sums(float16 tile) { return (tile.lo.lo + tile.lo.hi) + (tile.hi.lo + tile.hi.hi); }
-
 
 // The tiled arrangement of lanes. Sixteen share quad y of the queries, and lane x of them takes quad x of a
-// block's keys, and the output's channel quads x, x + 16 and so on. Neighbours share x, which halves
-// local-memory cycles.
+// block's keys, and the output's channel quads x, x + 16 and so on.
 
-#define X (LANE / 2 % 16)
-#define Y (LANE % 2 + LANE / 32 * 2)
+#define X lane_x(16)
+#define Y lane_y(16)
 // The query of each column of this lane's tiles. The first column's quad of keys or channels, and the step to the next's.
 #define OWN_QUERIES (4 * Y + (uint4)(0, 1, 2, 3))
 #define FIRST_QUAD X
@@ -212,7 +218,7 @@ INLINE int16 multiply_keys(int16 acc, OPERAND keys, uint first, __local const ui
     queries += quad_start(Y, HEAD_WORDS);
 #pragma unroll DEPTH_UNROLL
     for (int word = 0; word < HEAD_WORDS; ++word) {
-        const uint4 k = OPERAND_WORDS(keys, first, word), q = WORDS(queries, word);
+        const uint4 k = PANEL_WORDS(keys, first, word), q = WORDS(queries, word);
         acc = signed_product(acc, k, q);
     }
     return acc;
@@ -226,7 +232,7 @@ INLINE void multiply_values(__private int16 *acc, OPERAND values, uint first, ui
     for (int word = 0; word < 16; ++word) {
         const uint4 p = PEER(words, word);
         uint4 v[PV_QUADS];
-        EACH(c, PV_QUADS) v[c] = OPERAND_WORDS(values, first + 2 * c * stride, word);
+        EACH(c, PV_QUADS) v[c] = PANEL_WORDS(values, first + 2 * c * stride, word);
         EACH(c, PV_QUADS) acc[c] = unsigned_product(acc[c], v[c], p);
     }
 }
@@ -310,7 +316,7 @@ KERNEL(LANES) attend_float(DISPATCH, PROBLEM_PARAMETERS, uint words, uint parts,
             }
         }
         acc *= scale;
-        poison += column_sums(acc * 0.0f);
+        poison += folded(acc * 0.0f);
         float4 rows[4] = {acc.lo.lo, acc.lo.hi, acc.hi.lo, acc.hi.hi};
         EACH(row, 4) {
             const uint key = first_key + X + 16 * row;
@@ -319,14 +325,14 @@ KERNEL(LANES) attend_float(DISPATCH, PROBLEM_PARAMETERS, uint words, uint parts,
             if (causal) rows[row] = with_causal_mask(rows[row], query, key, queries, keys);
         }
         const float16 scores = (float16)(rows[0], rows[1], rows[2], rows[3]);
-        peaks[LANE] = column_peaks(scores);
+        peaks[LANE] = folded_peak(scores);
         barrier(CLK_LOCAL_MEM_FENCE);
 
         // 2. Probabilities.
         const float4 raised = fmax(peak, shared_peak(peaks)), fade = powers(peak - raised);
         const float16 p = tile_powers(scores - in_each_row(raised));
         peak = raised;
-        total = mad(total, fade, column_sums(p));
+        total = mad(total, fade, folded(p));
         __local float4 *own = published + X * PROBABILITY_QUADS + Y;
         own[0] = p.lo.lo;
         own[16 * PROBABILITY_QUADS] = p.lo.hi;

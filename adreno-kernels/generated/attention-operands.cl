@@ -12,6 +12,10 @@
 #define GROUP (first_group + (uint)get_group_id(0))
 #define LANE ((uint)get_local_id(0))
 
+// Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
+INLINE uint lane_x(uint width) { return LANE / 2 % width; }
+INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
+
 #define NONE 0xffffffffu
 #define F16 0
 #define F32 1
@@ -43,6 +47,9 @@ INLINE uint quad_start(uint quad, uint words) { return quad / 8 * words * WORD_S
 // A 16-vector is a tile of 4 x 4, row-major.
 INLINE float16 in_each_row(float4 v) { return (float16)(v, v, v, v); }
 INLINE float16 in_each_column(float4 v) { return (float16)(v.xxxx, v.yyyy, v.zzzz, v.wwww); }
+// The sum and the peak of each column.
+INLINE float4 folded(float16 v) { return (v.lo.lo + v.lo.hi) + (v.hi.lo + v.hi.hi); }
+INLINE float4 folded_peak(float16 v) { return fmax(fmax(v.lo.lo, v.lo.hi), fmax(v.hi.lo, v.hi.hi)); }
 
 INLINE bool within(float4 v, float limit) { return all(fabs(v) <= limit); }
 
@@ -98,10 +105,13 @@ INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v)
     return magnitude(v);
 }
 
-// Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
-// and have their top bit set. There, a finite value that rounds to FP16's limit gives the stage plus one.
+// The stages of a program are even and have their top bit set.
+INLINE uint is_in_program(uint stage) { return stage >> 31; }
+
+// Lowers the status unless `element` can hold the magnitude `largest`. In a program,
+// a finite value that rounds to FP16's limit gives the stage plus one.
 INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
-    const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
+    const uint in_program = is_in_program(stage), finite = as_uint(FLT_MAX);
     const uint limit = element == F16 ? as_uint(in_program ? F16_SAFE : F16_MAX) : element == F32 ? finite : 0x7f7f7fffu;
     if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
 }
@@ -156,8 +166,6 @@ INLINE float16 load_run(__global const void *tensor, uint element, uint quad) {
     return (float16)(load_halves(tensor, 0), load_halves(tensor, 1), load_halves(tensor, 2), load_halves(tensor, 3));
 }
 
-INLINE float4 folded(float16 v) { return (v.lo.lo + v.lo.hi) + (v.hi.lo + v.hi.hi); }
-INLINE float4 folded_peak(float16 v) { return fmax(fmax(v.lo.lo, v.lo.hi), fmax(v.hi.lo, v.hi.hi)); }
 INLINE float sum_of(float4 v) { return (v.x + v.y) + (v.z + v.w); }
 INLINE float peak_of(float4 v) { return fmax(fmax(v.x, v.y), fmax(v.z, v.w)); }
 
@@ -188,6 +196,26 @@ INLINE uint low_byte_word(float a, float b, float c, float d) {
 INLINE uint4 low_bytes(float4 a, float4 b, float4 c, float4 d) {
     return (uint4)(low_byte_word(a.x, b.x, c.x, d.x), low_byte_word(a.y, b.y, c.y, d.y),
                    low_byte_word(a.z, b.z, c.z, d.z), low_byte_word(a.w, b.w, c.w, d.w));
+}
+
+// Where a row's first word lies in panels of `words` words. Its next ones are 32 apart.
+INLINE uint row_start(uint row, uint words) { return row / 32 * words * 32 + row % 32; }
+
+// Stores a run from `rounded_in_low_byte` as four of a row's words. Returns the sums of its INT8 values.
+INLINE float4 store_run(__global uint *row, uint word, float16 rounded) {
+    const uint4 packed = low_bytes(rounded.s048c, rounded.s159d, rounded.s26ae, rounded.s37bf);
+    __global uint *target = row + word * 32;
+    target[0] = packed.x;
+    target[32] = packed.y;
+    target[64] = packed.z;
+    target[96] = packed.w;
+    return folded(rounded - ROUNDING);
+}
+
+// The counterpart of `load_scales`.
+INLINE void store_scale(__global uint *row_scales, uint row, float scale, float sum) {
+    row_scales[row / 4 * 8 + row % 4] = as_uint(scale);
+    row_scales[row / 4 * 8 + row % 4 + 4] = as_uint(convert_int(sum));
 }
 
 #define SURVEY_ROWS 192
@@ -311,22 +339,12 @@ KERNEL(LANES) quantise_heads(DISPATCH, uint rows, uint heads, uint words, __glob
     const float scale = peak_of(peak) / 127.0f, inverse = row < rows ? inverse_scale(scale) : 0.0f;
 
     float4 sum = 0;
-    panels += stored / 32 * words * 32 + stored % 32;
+    panels += row_start(stored, words);
     for (uint word = 0; word < words; word += 16) {
         rotate_channels(runs, source, element, source_at + word, summary + word, mean_at, gain_at);
-        EACH(run, 4) {
-            const float16 rounded = rounded_in_low_byte(runs[run] * inverse);
-            const uint4 packed = low_bytes(rounded.s048c, rounded.s159d, rounded.s26ae, rounded.s37bf);
-            __global uint *target = panels + (word + 4 * run) * 32;
-            sum += folded(rounded - ROUNDING);
-            target[0] = packed.x;
-            target[32] = packed.y;
-            target[64] = packed.z;
-            target[96] = packed.w;
-        }
+        EACH(run, 4) sum += store_run(panels, word + 4 * run, rounded_in_low_byte(runs[run] * inverse));
     }
-    row_scales[stored / 4 * 8 + stored % 4] = as_uint(scale);
-    row_scales[stored / 4 * 8 + stored % 4 + 4] = as_uint(convert_int(sum_of(sum)));
+    store_scale(row_scales, stored, scale, sum_of(sum));
     report(status, stage, magnitude(poison), F32);
 }
 

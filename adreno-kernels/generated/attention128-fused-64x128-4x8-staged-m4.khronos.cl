@@ -12,6 +12,10 @@
 #define GROUP (first_group + (uint)get_group_id(0))
 #define LANE ((uint)get_local_id(0))
 
+// Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
+INLINE uint lane_x(uint width) { return LANE / 2 % width; }
+INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
+
 #define NONE 0xffffffffu
 #define F16 0
 #define F32 1
@@ -43,6 +47,9 @@ INLINE uint quad_start(uint quad, uint words) { return quad / 8 * words * WORD_S
 // A 16-vector is a tile of 4 x 4, row-major.
 INLINE float16 in_each_row(float4 v) { return (float16)(v, v, v, v); }
 INLINE float16 in_each_column(float4 v) { return (float16)(v.xxxx, v.yyyy, v.zzzz, v.wwww); }
+// The sum and the peak of each column.
+INLINE float4 folded(float16 v) { return (v.lo.lo + v.lo.hi) + (v.hi.lo + v.hi.hi); }
+INLINE float4 folded_peak(float16 v) { return fmax(fmax(v.lo.lo, v.lo.hi), fmax(v.hi.lo, v.hi.hi)); }
 
 INLINE bool within(float4 v, float limit) { return all(fabs(v) <= limit); }
 
@@ -98,10 +105,13 @@ INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v)
     return magnitude(v);
 }
 
-// Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
-// and have their top bit set. There, a finite value that rounds to FP16's limit gives the stage plus one.
+// The stages of a program are even and have their top bit set.
+INLINE uint is_in_program(uint stage) { return stage >> 31; }
+
+// Lowers the status unless `element` can hold the magnitude `largest`. In a program,
+// a finite value that rounds to FP16's limit gives the stage plus one.
 INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
-    const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
+    const uint in_program = is_in_program(stage), finite = as_uint(FLT_MAX);
     const uint limit = element == F16 ? as_uint(in_program ? F16_SAFE : F16_MAX) : element == F32 ? finite : 0x7f7f7fffu;
     if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
 }
@@ -183,10 +193,6 @@ INLINE uint4 biased(uint4 b) { return b; }
 INLINE int16 initial_acc(__global const uint4 *row_scales, uint quad) { return 0; }
 #endif
 
-// Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
-INLINE uint lane_x(uint width) { return LANE / 2 % width; }
-INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
-
 #define LANES 256
 #define HEAD_WORDS 32
 #define QUERIES 64
@@ -227,24 +233,24 @@ INLINE float4 with_mask(float4 scores, uint head, uint4 query, uint4 key, PROBLE
     return added > mask_hides ? mad(added, M_LOG2E_F, scores) : (float4)HIDDEN;
 }
 
-INLINE float4 column_peaks(float16 tile) { return fmax(fmax(tile.lo.lo, tile.lo.hi), fmax(tile.hi.lo, tile.hi.hi)); }
-INLINE float4 column_sums(float16 tile) { return (tile.lo.lo + tile.lo.hi) + (tile.hi.lo + tile.hi.hi); }
+
+// Panels that a variant reads through an image if IMAGE, and otherwise through a pointer.
+
+#if IMAGE
+#define PANELS TEXELS
+#define PANEL_WORDS(panels, start, word) TEXEL(panels, (start) + (word) * WORD_STRIDE)
+#else
+#define PANELS __global const uint4 *restrict
+#define PANEL_WORDS(panels, start, word) WORDS((panels) + (start), word)
+#endif
 
 
 // Where the INT8 kernels' lanes read keys and values: in local memory, or in the panels or images of them.
 
-#if IMAGE
-#define PANELS TEXELS
-#define OPERAND TEXELS
-#define OPERAND_WORDS(operand, first, word) TEXEL(operand, (first) + (word) * WORD_STRIDE)
-#else
-#define PANELS __global const uint4 *restrict
 #if STAGED
 #define OPERAND __local const uint4 *
 #else
 #define OPERAND PANELS
-#endif
-#define OPERAND_WORDS(operand, first, word) WORDS((operand) + (first), word)
 #endif
 
 // Hides an index into local memory from the compiler. An Adreno's load adds an offset of under 4 KiB for free. A compiler
@@ -253,11 +259,10 @@ INLINE uint anchored(uint index) { return index ^ (uint)get_group_id(1); }
 
 
 // The tiled arrangement of lanes. Sixteen share quad y of the queries, and lane x of them takes quad x of a
-// block's keys, and the output's channel quads x, x + 16 and so on. Neighbours share x, which halves
-// local-memory cycles.
+// block's keys, and the output's channel quads x, x + 16 and so on.
 
-#define X (LANE / 2 % 16)
-#define Y (LANE % 2 + LANE / 32 * 2)
+#define X lane_x(16)
+#define Y lane_y(16)
 // The query of each column of this lane's tiles. The first column's quad of keys or channels, and the step to the next's.
 #define OWN_QUERIES (4 * Y + (uint4)(0, 1, 2, 3))
 #define FIRST_QUAD X
@@ -292,7 +297,7 @@ INLINE int16 multiply_keys(int16 acc, OPERAND keys, uint first, __local const ui
     queries += quad_start(Y, HEAD_WORDS);
 #pragma unroll 32
     for (int word = 0; word < HEAD_WORDS; ++word) {
-        const uint4 k = OPERAND_WORDS(keys, first, word), q = WORDS(queries, word);
+        const uint4 k = PANEL_WORDS(keys, first, word), q = WORDS(queries, word);
         acc = signed_product(acc, k, q);
     }
     return acc;
@@ -306,7 +311,7 @@ INLINE void multiply_values(__private int16 *acc, OPERAND values, uint first, ui
     for (int word = 0; word < 16; ++word) {
         const uint4 p = PEER(words, word);
         uint4 v[PV_QUADS];
-        EACH(c, PV_QUADS) v[c] = OPERAND_WORDS(values, first + 2 * c * stride, word);
+        EACH(c, PV_QUADS) v[c] = PANEL_WORDS(values, first + 2 * c * stride, word);
         EACH(c, PV_QUADS) acc[c] = unsigned_product(acc[c], v[c], p);
     }
 }
@@ -446,7 +451,7 @@ INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share
     weighed.total = column_products(weights, CENTRED ? inverses : fabs(inverses));
     // Keys whose values are alike round alike, so coarse values' errors may add up. Their weight is overstated,
     // so that it passes the limit on drift if they have half of all.
-    weighed.weight = CENTRED ? column_sums(weights) : column_products(weights, inverses < 0.0f ? (float16)(1 + 2 * MOST_DRIFT) : (float16)1);
+    weighed.weight = CENTRED ? folded(weights) : column_products(weights, inverses < 0.0f ? (float16)(1 + 2 * MOST_DRIFT) : (float16)1);
     // Rounding has a variance of 1/12. In a score, each channel of the query meets a rounded one of the key and
     // the reverse, and the error changes the key's weight in proportion. The values' own rounding comes on top:
     // for that, the weights stand in for their squares.
@@ -513,7 +518,7 @@ INLINE uint finish(__private Running *running, __local float4 *shared, Share sha
             size = fmin(fabs(v) * native_recip(fmax(reach, FLT_MIN)), 1.0f);
         }
         running->output[c] = v;
-        roots += column_sums(native_sqrt(size));
+        roots += folded(native_sqrt(size));
     }
     // The error is set against the square of the channels' mean root, since one huge channel hardly moves that.
     // For Gaussian values it is 0.676 deviations.
@@ -596,7 +601,7 @@ KERNEL(LANES) attend(DISPATCH, PROBLEM_PARAMETERS, __global const uint4 *restric
         acc = multiply_keys(acc, key_panels, first_key + block * KEY_SLAB, staged_queries);
 #endif
         const float16 scores = scores_of(acc, units, share, block, SCALE_ARGUMENTS, PROBLEM_ARGUMENTS);
-        peaks[LANE] = column_peaks(scores);
+        peaks[LANE] = folded_peak(scores);
         barrier(CLK_LOCAL_MEM_FENCE);
 
         // 2. Weights. The fetches come first, so that the arithmetic hides their latency.

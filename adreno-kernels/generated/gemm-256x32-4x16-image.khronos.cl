@@ -12,6 +12,10 @@
 #define GROUP (first_group + (uint)get_group_id(0))
 #define LANE ((uint)get_local_id(0))
 
+// Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
+INLINE uint lane_x(uint width) { return LANE / 2 % width; }
+INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
+
 #define NONE 0xffffffffu
 #define F16 0
 #define F32 1
@@ -43,6 +47,9 @@ INLINE uint quad_start(uint quad, uint words) { return quad / 8 * words * WORD_S
 // A 16-vector is a tile of 4 x 4, row-major.
 INLINE float16 in_each_row(float4 v) { return (float16)(v, v, v, v); }
 INLINE float16 in_each_column(float4 v) { return (float16)(v.xxxx, v.yyyy, v.zzzz, v.wwww); }
+// The sum and the peak of each column.
+INLINE float4 folded(float16 v) { return (v.lo.lo + v.lo.hi) + (v.hi.lo + v.hi.hi); }
+INLINE float4 folded_peak(float16 v) { return fmax(fmax(v.lo.lo, v.lo.hi), fmax(v.hi.lo, v.hi.hi)); }
 
 INLINE bool within(float4 v, float limit) { return all(fabs(v) <= limit); }
 
@@ -98,10 +105,13 @@ INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v)
     return magnitude(v);
 }
 
-// Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
-// and have their top bit set. There, a finite value that rounds to FP16's limit gives the stage plus one.
+// The stages of a program are even and have their top bit set.
+INLINE uint is_in_program(uint stage) { return stage >> 31; }
+
+// Lowers the status unless `element` can hold the magnitude `largest`. In a program,
+// a finite value that rounds to FP16's limit gives the stage plus one.
 INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
-    const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
+    const uint in_program = is_in_program(stage), finite = as_uint(FLT_MAX);
     const uint limit = element == F16 ? as_uint(in_program ? F16_SAFE : F16_MAX) : element == F32 ? finite : 0x7f7f7fffu;
     if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
 }
@@ -183,10 +193,6 @@ INLINE uint4 biased(uint4 b) { return b; }
 INLINE int16 initial_acc(__global const uint4 *row_scales, uint quad) { return 0; }
 #endif
 
-// Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
-INLINE uint lane_x(uint width) { return LANE / 2 % width; }
-INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
-
 #define TILE_ROWS 256
 #define TILE_COLUMNS 32
 #define ROW_QUADS 1
@@ -195,6 +201,17 @@ INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
 #define BROADCAST 1
 #define IMAGE 1
 #define BAND 1
+
+// Panels that a variant reads through an image if IMAGE, and otherwise through a pointer.
+
+#if IMAGE
+#define PANELS TEXELS
+#define PANEL_WORDS(panels, start, word) TEXEL(panels, (start) + (word) * WORD_STRIDE)
+#else
+#define PANELS __global const uint4 *restrict
+#define PANEL_WORDS(panels, start, word) WORDS((panels) + (start), word)
+#endif
+
 
 // The main loop of the GEMM: one work-group's TILE_ROWS x TILE_COLUMNS of the product of two INT8
 // matrices in panels, exact in INT32.
@@ -258,14 +275,6 @@ INLINE uint column_offset(uint j) { return LANE / LANES_Y % LANES_X * COLUMN_QUA
 #else
 INLINE uint row_offset(uint i) { return lane_y(LANES_X) + i * LANES_Y; }
 INLINE uint column_offset(uint j) { return lane_x(LANES_X) + j * LANES_X; }
-#endif
-
-#if IMAGE
-#define PANELS TEXELS
-#define PANEL_WORDS(panels, start, word) TEXEL(panels, (start) + (word) * WORD_STRIDE)
-#else
-#define PANELS __global const uint4 *restrict
-#define PANEL_WORDS(panels, start, word) WORDS((panels) + (start), word)
 #endif
 
 INLINE void add_word(__private int16 *acc, __private const uint4 *rows, __private const uint4 *columns) {
@@ -446,7 +455,7 @@ INLINE uint finish_tile(volatile __global uint *status, uint stage, float16 v, u
     }
     if (epilogue == GELU) {
         // A program's activation takes only what FP16 can hold, fused or not.
-        if (stage >> 31)
+        if (is_in_program(stage))
             report(status, stage, max(max(magnitude(v.lo.lo), magnitude(v.lo.hi)), max(magnitude(v.hi.lo), magnitude(v.hi.hi))), F16);
         v = (float16)(gelu_tanh(v.lo.lo), gelu_tanh(v.lo.hi), gelu_tanh(v.hi.lo), gelu_tanh(v.hi.hi));
     }

@@ -266,6 +266,7 @@ pub(crate) fn core(name: &str, Kernels { gemm, dot, .. }: &Kernels) -> Program {
     )
     .define("IMAGE", u8::from(gemm.feed == Feed::Image))
     .define("BAND", gemm.band())
+    .fragment(include_str!("cl/panels.cl"))
     .fragment(include_str!("cl/gemm_core.cl"))
 }
 

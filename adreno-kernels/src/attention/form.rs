@@ -41,6 +41,11 @@ impl Form {
         form
     }
 
+    /// Whether every query sees every key. Only then may all keys help to even out the channels.
+    pub const fn is_centred(&self) -> bool {
+        !self.causal && !self.masked
+    }
+
     const fn local_bytes(&self) -> usize {
         let variant = self.variant;
         let (queries, keys) = (variant.queries * self.head_dim, BLOCK * self.head_dim);
@@ -81,8 +86,9 @@ impl Form {
             .define("IMAGE", u8::from(variant.reading == Reading::Image))
             .define("CAUSAL", u8::from(self.causal))
             .define("MASKED", u8::from(self.masked))
-            .define("CENTRED", u8::from(!self.causal && !self.masked))
+            .define("CENTRED", u8::from(self.is_centred()))
             .fragment(include_str!("../cl/attention_common.cl"))
+            .fragment(include_str!("../cl/panels.cl"))
             .fragment(include_str!("../cl/attention_access.cl"))
             .fragment(arrangement)
             .fragment(include_str!("../cl/softmax.cl"))

@@ -19,8 +19,7 @@ const PEAKS: Slot = Slot::scratch("block peaks");
 /// The most queries whose scores the split form keeps at a time.
 const STRIP: usize = 768;
 
-pub(super) fn plan(builder: &mut Builder, problem: &Problem, summary: Option<Summary>) {
-    let form = Form::new(&problem.attention, &builder.kernels);
+pub(super) fn plan(builder: &mut Builder, problem: &Problem, form: Form, summary: Option<Summary>) {
     let operands = Quantised::plan(builder, problem, summary);
     let attending = Attending {
         problem,

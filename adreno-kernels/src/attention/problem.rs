@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::operands::Summary;
-use super::{float, integer, part_channels};
+use super::{Form, float, integer, part_channels};
 use crate::plan::{Builder, Call, Slot};
 use crate::source::Source;
 use crate::strided::Strided;
@@ -51,9 +51,8 @@ impl Builder {
         if problem.attention.mixing == Mixing::Float {
             return float::plan(self, problem, float::Queries::All);
         }
-        // Only if every query sees every key may all keys help to even out the channels.
-        let is_unmasked = !problem.attention.causal && problem.mask.is_none();
-        let mut summary = is_unmasked.then(|| Summary::plan(self, problem));
+        let form = Form::new(&problem.attention, &self.kernels);
+        let mut summary = form.is_centred().then(|| Summary::plan(self, problem));
         // The redone queries need the operands as they were given, so their INT8 copies are kept small.
         let Problem { q, k, v, .. } = problem;
         let bytes: usize = [q, k, v].iter().map(|it| it.rows * it.width).sum();
@@ -64,7 +63,7 @@ impl Builder {
         );
         for first in (0..all).step_by(each) {
             let some = problem.of_key_heads(first..all.min(first + each));
-            integer::plan(self, &some, summary);
+            integer::plan(self, &some, form, summary);
             summary
                 .iter_mut()
                 .for_each(|it| it.first_quad += some.k.width / 4);

@@ -1,17 +1,9 @@
 // Where the INT8 kernels' lanes read keys and values: in local memory, or in the panels or images of them.
 
-#if IMAGE
-#define PANELS TEXELS
-#define OPERAND TEXELS
-#define OPERAND_WORDS(operand, first, word) TEXEL(operand, (first) + (word) * WORD_STRIDE)
-#else
-#define PANELS __global const uint4 *restrict
 #if STAGED
 #define OPERAND __local const uint4 *
 #else
 #define OPERAND PANELS
-#endif
-#define OPERAND_WORDS(operand, first, word) WORDS((operand) + (first), word)
 #endif
 
 // Hides an index into local memory from the compiler. An Adreno's load adds an offset of under 4 KiB for free. A compiler

@@ -10,7 +10,7 @@
 #define PEER(array, w) ((array) + LANE % 64)[64 * (int)(w)]
 
 INLINE float4 shared_peak(__local const float4 *shared) {
-    const float4 peaks = column_peaks((float16)(PEER(shared, 0), PEER(shared, 1), PEER(shared, 2), PEER(shared, 3)));
+    const float4 peaks = folded_peak((float16)(PEER(shared, 0), PEER(shared, 1), PEER(shared, 2), PEER(shared, 3)));
     return fmax(fmax(peaks.x, peaks.y), fmax(peaks.z, peaks.w));
 }
 

@@ -26,6 +26,3 @@ INLINE float4 with_mask(float4 scores, uint head, uint4 query, uint4 key, PROBLE
                                   load_value(mask, mask_element, at.z), load_value(mask, mask_element, at.w));
     return added > mask_hides ? mad(added, M_LOG2E_F, scores) : (float4)HIDDEN;
 }
-
-INLINE float4 column_peaks(float16 tile) { return fmax(fmax(tile.lo.lo, tile.lo.hi), fmax(tile.hi.lo, tile.hi.hi)); }
-INLINE float4 column_sums(float16 tile) { return (tile.lo.lo + tile.lo.hi) + (tile.hi.lo + tile.hi.hi); }

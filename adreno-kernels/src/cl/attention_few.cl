@@ -39,7 +39,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
     const uint kv_head = GROUP / row_tiles / runs % kv_heads, batch = GROUP / row_tiles / runs / kv_heads;
     const uint quads = (channels + 3) / 4, parts = LANES / quads;
     // A program takes only operands and masks that FP16 can hold.
-    const bool is_in_program = stage >> 31;
+    const bool is_strict = is_in_program(stage);
     uint largest = 0;
 
     for (uint index = LANE; index < 2 * quads; index += LANES) {
@@ -75,7 +75,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
                 const uint8 at = mask_at + batch * mask_batch + key * mask_channel + query * mask_token +
                                  (kv_head * sharing + row % sharing) * mask_head;
                 const float8 added = EIGHT(MASK_VALUE, at);
-                if (is_in_program) largest = max(largest, max(mask_magnitude(added.lo), mask_magnitude(added.hi)));
+                if (is_strict) largest = max(largest, max(mask_magnitude(added.lo), mask_magnitude(added.hi)));
                 s = added > mask_hides ? mad(added, M_LOG2E_F, s) : (float8)HIDDEN;
             }
             if (causal) s = key + queries > query + keys ? (float8)HIDDEN : s;
@@ -128,7 +128,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
         for (uint lane = 0; lane < LANES; ++lane) sum += scores[lane];
         records[2 * quads] = (float16)(peak, sum);
     }
-    report(status, stage, largest, is_in_program ? F16 : F32);
+    report(status, stage, largest, is_strict ? F16 : F32);
 }
 
 // Each of `count` lanes rescales the runs' records to their common peak, and stores a quad of the output.

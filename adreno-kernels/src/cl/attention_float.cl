@@ -75,7 +75,7 @@ KERNEL(LANES) attend_float(DISPATCH, PROBLEM_PARAMETERS, uint words, uint parts,
             }
         }
         acc *= scale;
-        poison += column_sums(acc * 0.0f);
+        poison += folded(acc * 0.0f);
         float4 rows[4] = {acc.lo.lo, acc.lo.hi, acc.hi.lo, acc.hi.hi};
         EACH(row, 4) {
             const uint key = first_key + X + 16 * row;
@@ -84,14 +84,14 @@ KERNEL(LANES) attend_float(DISPATCH, PROBLEM_PARAMETERS, uint words, uint parts,
             if (causal) rows[row] = with_causal_mask(rows[row], query, key, queries, keys);
         }
         const float16 scores = (float16)(rows[0], rows[1], rows[2], rows[3]);
-        peaks[LANE] = column_peaks(scores);
+        peaks[LANE] = folded_peak(scores);
         barrier(CLK_LOCAL_MEM_FENCE);
 
         // 2. Probabilities.
         const float4 raised = fmax(peak, shared_peak(peaks)), fade = powers(peak - raised);
         const float16 p = tile_powers(scores - in_each_row(raised));
         peak = raised;
-        total = mad(total, fade, column_sums(p));
+        total = mad(total, fade, folded(p));
         __local float4 *own = published + X * PROBABILITY_QUADS + Y;
         own[0] = p.lo.lo;
         own[16 * PROBABILITY_QUADS] = p.lo.hi;

@@ -55,7 +55,7 @@ KERNEL(LANES) attend(DISPATCH, PROBLEM_PARAMETERS, __global const uint4 *restric
         acc = multiply_keys(acc, key_panels, first_key + block * KEY_SLAB, staged_queries);
 #endif
         const float16 scores = scores_of(acc, units, share, block, SCALE_ARGUMENTS, PROBLEM_ARGUMENTS);
-        peaks[LANE] = column_peaks(scores);
+        peaks[LANE] = folded_peak(scores);
         barrier(CLK_LOCAL_MEM_FENCE);
 
         // 2. Weights. The fetches come first, so that the arithmetic hides their latency.

@@ -117,22 +117,12 @@ KERNEL(LANES) quantise_heads(DISPATCH, uint rows, uint heads, uint words, __glob
     const float scale = peak_of(peak) / 127.0f, inverse = row < rows ? inverse_scale(scale) : 0.0f;
 
     float4 sum = 0;
-    panels += stored / 32 * words * 32 + stored % 32;
+    panels += row_start(stored, words);
     for (uint word = 0; word < words; word += 16) {
         rotate_channels(runs, source, element, source_at + word, summary + word, mean_at, gain_at);
-        EACH(run, 4) {
-            const float16 rounded = rounded_in_low_byte(runs[run] * inverse);
-            const uint4 packed = low_bytes(rounded.s048c, rounded.s159d, rounded.s26ae, rounded.s37bf);
-            __global uint *target = panels + (word + 4 * run) * 32;
-            sum += folded(rounded - ROUNDING);
-            target[0] = packed.x;
-            target[32] = packed.y;
-            target[64] = packed.z;
-            target[96] = packed.w;
-        }
+        EACH(run, 4) sum += store_run(panels, word + 4 * run, rounded_in_low_byte(runs[run] * inverse));
     }
-    row_scales[stored / 4 * 8 + stored % 4] = as_uint(scale);
-    row_scales[stored / 4 * 8 + stored % 4 + 4] = as_uint(convert_int(sum_of(sum)));
+    store_scale(row_scales, stored, scale, sum_of(sum));
     report(status, stage, magnitude(poison), F32);
 }
 

@@ -13,7 +13,7 @@ KERNEL(LANES) softmax(DISPATCH, PROBLEM_PARAMETERS, uint head, uint first_tile, 
     strip += tile_at(tile, block, strip_stride);
     const int16 acc = (int16)(strip[0], strip[strip_stride], strip[2 * strip_stride], strip[3 * strip_stride]);
     const float16 scores = scores_of(acc, units, share, block, SCALE_ARGUMENTS, PROBLEM_ARGUMENTS);
-    peaks[LANE] = column_peaks(scores);
+    peaks[LANE] = folded_peak(scores);
     barrier(CLK_LOCAL_MEM_FENCE);
     const float4 peak = shared_peak(peaks);
     const Weighed weighed = weigh(scores, peak, units, share, block, SCALE_ARGUMENTS);

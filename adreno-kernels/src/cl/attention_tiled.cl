@@ -1,9 +1,8 @@
 // The tiled arrangement of lanes. Sixteen share quad y of the queries, and lane x of them takes quad x of a
-// block's keys, and the output's channel quads x, x + 16 and so on. Neighbours share x, which halves
-// local-memory cycles.
+// block's keys, and the output's channel quads x, x + 16 and so on.
 
-#define X (LANE / 2 % 16)
-#define Y (LANE % 2 + LANE / 32 * 2)
+#define X lane_x(16)
+#define Y lane_y(16)
 // The query of each column of this lane's tiles. The first column's quad of keys or channels, and the step to the next's.
 #define OWN_QUERIES (4 * Y + (uint4)(0, 1, 2, 3))
 #define FIRST_QUAD X
@@ -38,7 +37,7 @@ INLINE int16 multiply_keys(int16 acc, OPERAND keys, uint first, __local const ui
     queries += quad_start(Y, HEAD_WORDS);
 #pragma unroll DEPTH_UNROLL
     for (int word = 0; word < HEAD_WORDS; ++word) {
-        const uint4 k = OPERAND_WORDS(keys, first, word), q = WORDS(queries, word);
+        const uint4 k = PANEL_WORDS(keys, first, word), q = WORDS(queries, word);
         acc = signed_product(acc, k, q);
     }
     return acc;
@@ -52,7 +51,7 @@ INLINE void multiply_values(__private int16 *acc, OPERAND values, uint first, ui
     for (int word = 0; word < 16; ++word) {
         const uint4 p = PEER(words, word);
         uint4 v[PV_QUADS];
-        EACH(c, PV_QUADS) v[c] = OPERAND_WORDS(values, first + 2 * c * stride, word);
+        EACH(c, PV_QUADS) v[c] = PANEL_WORDS(values, first + 2 * c * stride, word);
         EACH(c, PV_QUADS) acc[c] = unsigned_product(acc[c], v[c], p);
     }
 }

@@ -10,6 +10,10 @@
 #define GROUP (first_group + (uint)get_group_id(0))
 #define LANE ((uint)get_local_id(0))
 
+// Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
+INLINE uint lane_x(uint width) { return LANE / 2 % width; }
+INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }
+
 #define NONE 0xffffffffu
 #define F16 0
 #define F32 1
@@ -41,6 +45,9 @@ INLINE uint quad_start(uint quad, uint words) { return quad / 8 * words * WORD_S
 // A 16-vector is a tile of 4 x 4, row-major.
 INLINE float16 in_each_row(float4 v) { return (float16)(v, v, v, v); }
 INLINE float16 in_each_column(float4 v) { return (float16)(v.xxxx, v.yyyy, v.zzzz, v.wwww); }
+// The sum and the peak of each column.
+INLINE float4 folded(float16 v) { return (v.lo.lo + v.lo.hi) + (v.hi.lo + v.hi.hi); }
+INLINE float4 folded_peak(float16 v) { return fmax(fmax(v.lo.lo, v.lo.hi), fmax(v.hi.lo, v.hi.hi)); }
 
 INLINE bool within(float4 v, float limit) { return all(fabs(v) <= limit); }
 
@@ -96,10 +103,13 @@ INLINE uint store_quad(__global void *tensor, uint element, uint quad, float4 v)
     return magnitude(v);
 }
 
-// Lowers the status unless `element` can hold the magnitude `largest`. The stages of a program are even
-// and have their top bit set. There, a finite value that rounds to FP16's limit gives the stage plus one.
+// The stages of a program are even and have their top bit set.
+INLINE uint is_in_program(uint stage) { return stage >> 31; }
+
+// Lowers the status unless `element` can hold the magnitude `largest`. In a program,
+// a finite value that rounds to FP16's limit gives the stage plus one.
 INLINE void report(volatile __global uint *status, uint stage, uint largest, uint element) {
-    const uint in_program = stage >> 31, finite = as_uint(FLT_MAX);
+    const uint in_program = is_in_program(stage), finite = as_uint(FLT_MAX);
     const uint limit = element == F16 ? as_uint(in_program ? F16_SAFE : F16_MAX) : element == F32 ? finite : 0x7f7f7fffu;
     if (largest > limit) atomic_min(status, stage + (element == F16 && largest <= finite ? in_program : 0));
 }

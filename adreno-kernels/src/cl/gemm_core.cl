@@ -62,14 +62,6 @@ INLINE uint row_offset(uint i) { return lane_y(LANES_X) + i * LANES_Y; }
 INLINE uint column_offset(uint j) { return lane_x(LANES_X) + j * LANES_X; }
 #endif
 
-#if IMAGE
-#define PANELS TEXELS
-#define PANEL_WORDS(panels, start, word) TEXEL(panels, (start) + (word) * WORD_STRIDE)
-#else
-#define PANELS __global const uint4 *restrict
-#define PANEL_WORDS(panels, start, word) WORDS((panels) + (start), word)
-#endif
-
 INLINE void add_word(__private int16 *acc, __private const uint4 *rows, __private const uint4 *columns) {
     EACH(i, ROW_QUADS) EACH(j, COLUMN_QUADS) acc[i * COLUMN_QUADS + j] = signed_product(acc[i * COLUMN_QUADS + j], rows[i], columns[j]);
 }

@@ -90,7 +90,7 @@ INLINE uint finish_tile(volatile __global uint *status, uint stage, float16 v, u
     }
     if (epilogue == GELU) {
         // A program's activation takes only what FP16 can hold, fused or not.
-        if (stage >> 31)
+        if (is_in_program(stage))
             report(status, stage, max(max(magnitude(v.lo.lo), magnitude(v.lo.hi)), max(magnitude(v.hi.lo), magnitude(v.hi.hi))), F16);
         v = (float16)(gelu_tanh(v.lo.lo), gelu_tanh(v.lo.hi), gelu_tanh(v.hi.lo), gelu_tanh(v.hi.hi));
     }

@@ -38,7 +38,3 @@ INLINE int16 initial_acc(__global const uint4 *row_scales, uint quad) {
 INLINE uint4 biased(uint4 b) { return b; }
 INLINE int16 initial_acc(__global const uint4 *row_scales, uint quad) { return 0; }
 #endif
-
-// Lanes form a grid `width` wide. Neighbours share an operand, which halves local-memory cycles.
-INLINE uint lane_x(uint width) { return LANE / 2 % width; }
-INLINE uint lane_y(uint width) { return LANE % 2 + LANE / (2 * width) * 2; }

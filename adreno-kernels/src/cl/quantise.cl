@@ -72,28 +72,18 @@ KERNEL(LANES) quantise(DISPATCH, uint rows, uint words,
     if (scale_at != NONE && calibrated[scale_at] <= TOO_COARSE * scale) scale = calibrated[scale_at];
     const float inverse = row < rows ? inverse_scale(scale) : 0.0f;
 
-    panels += row / 32 * words * 32 + row % 32;
+    panels += row_start(row, words);
     // A row has at most 2^16 values, so floats hold their sum exactly. Zero times a value that is not
     // finite is a NaN, which stays.
     float4 quantised_sum = 0, outliers = 0, poison = square_sum * 0.0f;
     EACH_RUN(word, words) {
         const float16 v = RUN_AT(word);
-        const float16 rounded = rounded_in_low_byte(v * inverse);
         poison += folded(v * 0.0f);
-        quantised_sum += folded(rounded - ROUNDING);
+        quantised_sum += store_run(panels, word, rounded_in_low_byte(v * inverse));
         if (has_outliers) outliers += count_beyond(range, v);
-        const uint4 packed = low_bytes(rounded.s048c, rounded.s159d, rounded.s26ae, rounded.s37bf);
-        __global uint *target = panels + word * 32;
-        target[0] = packed.x;
-        target[32] = packed.y;
-        target[64] = packed.z;
-        target[96] = packed.w;
     }
-    const int total = convert_int(row_sum(shared[4], quantised_sum));
-    if (PART == 0) {
-        row_scales[row / 4 * 8 + row % 4] = as_uint(scale);
-        row_scales[row / 4 * 8 + row % 4 + 4] = as_uint(total);
-    }
+    const float total = row_sum(shared[4], quantised_sum);
+    if (PART == 0) store_scale(row_scales, row, scale, total);
     report(status, stage, magnitude(poison + row_peak), peak_element);
 
     const float8 counts = exchange(shared[5], sum_of(outliers));

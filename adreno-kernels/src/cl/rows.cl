@@ -17,8 +17,6 @@ INLINE float16 load_run(__global const void *tensor, uint element, uint quad) {
     return (float16)(load_halves(tensor, 0), load_halves(tensor, 1), load_halves(tensor, 2), load_halves(tensor, 3));
 }
 
-INLINE float4 folded(float16 v) { return (v.lo.lo + v.lo.hi) + (v.hi.lo + v.hi.hi); }
-INLINE float4 folded_peak(float16 v) { return fmax(fmax(v.lo.lo, v.lo.hi), fmax(v.hi.lo, v.hi.hi)); }
 INLINE float sum_of(float4 v) { return (v.x + v.y) + (v.z + v.w); }
 INLINE float peak_of(float4 v) { return fmax(fmax(v.x, v.y), fmax(v.z, v.w)); }
 
@@ -49,4 +47,24 @@ INLINE uint low_byte_word(float a, float b, float c, float d) {
 INLINE uint4 low_bytes(float4 a, float4 b, float4 c, float4 d) {
     return (uint4)(low_byte_word(a.x, b.x, c.x, d.x), low_byte_word(a.y, b.y, c.y, d.y),
                    low_byte_word(a.z, b.z, c.z, d.z), low_byte_word(a.w, b.w, c.w, d.w));
+}
+
+// Where a row's first word lies in panels of `words` words. Its next ones are 32 apart.
+INLINE uint row_start(uint row, uint words) { return row / 32 * words * 32 + row % 32; }
+
+// Stores a run from `rounded_in_low_byte` as four of a row's words. Returns the sums of its INT8 values.
+INLINE float4 store_run(__global uint *row, uint word, float16 rounded) {
+    const uint4 packed = low_bytes(rounded.s048c, rounded.s159d, rounded.s26ae, rounded.s37bf);
+    __global uint *target = row + word * 32;
+    target[0] = packed.x;
+    target[32] = packed.y;
+    target[64] = packed.z;
+    target[96] = packed.w;
+    return folded(rounded - ROUNDING);
+}
+
+// The counterpart of `load_scales`.
+INLINE void store_scale(__global uint *row_scales, uint row, float scale, float sum) {
+    row_scales[row / 4 * 8 + row % 4] = as_uint(scale);
+    row_scales[row / 4 * 8 + row % 4 + 4] = as_uint(convert_int(sum));
 }

@@ -131,7 +131,7 @@ INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share
     weighed.total = column_products(weights, CENTRED ? inverses : fabs(inverses));
     // Keys whose values are alike round alike, so coarse values' errors may add up. Their weight is overstated,
     // so that it passes the limit on drift if they have half of all.
-    weighed.weight = CENTRED ? column_sums(weights) : column_products(weights, inverses < 0.0f ? (float16)(1 + 2 * MOST_DRIFT) : (float16)1);
+    weighed.weight = CENTRED ? folded(weights) : column_products(weights, inverses < 0.0f ? (float16)(1 + 2 * MOST_DRIFT) : (float16)1);
     // Rounding has a variance of 1/12. In a score, each channel of the query meets a rounded one of the key and
     // the reverse, and the error changes the key's weight in proportion. The values' own rounding comes on top:
     // for that, the weights stand in for their squares.
@@ -198,7 +198,7 @@ INLINE uint finish(__private Running *running, __local float4 *shared, Share sha
             size = fmin(fabs(v) * native_recip(fmax(reach, FLT_MIN)), 1.0f);
         }
         running->output[c] = v;
-        roots += column_sums(native_sqrt(size));
+        roots += folded(native_sqrt(size));
     }
     // The error is set against the square of the channels' mean root, since one huge channel hardly moves that.
     // For Gaussian values it is 0.676 deviations.

@@ -68,10 +68,7 @@ impl Candidate for (Choice, Kernels) {
                 };
                 (launcher.check_block(&simplest)).or_else(|_| launcher.check_block(kernels))?
             }
-            (Choice::Attention, kernels) => {
-                launcher.check_attention(kernels, Mixing::Int8)?;
-                launcher.check_attention(kernels, Mixing::Float)?
-            }
+            (Choice::Attention, kernels) => launcher.check_attention(kernels, Mixing::Int8)?,
         };
         Ok(())
     }
@@ -163,6 +160,8 @@ impl Launcher {
             }
             self.round(Choice::Gemm, &mut tuning)?;
             self.round(Choice::Attention, &mut tuning)?;
+            // All variants share the FP32 kernel.
+            self.check_attention(&tuning.kernels, Mixing::Float)?;
         }
         self.check_block(&tuning.kernels)?;
         self.release_scratch();

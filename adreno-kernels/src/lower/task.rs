@@ -100,7 +100,7 @@ impl Task {
         };
         let bytes = self.output.strides[1] * value_bytes;
         // A narrow row's list of outliers is the larger of its two buffers.
-        if matches!(self.work, Work::Quantise { .. }) && bytes < NARROW_ROW_BYTES {
+        if self.makes_panels() && bytes < NARROW_ROW_BYTES {
             NARROW_ROW_BYTES
         } else {
             bytes
