@@ -57,7 +57,7 @@ impl Parts {
         let loras = self.lora.iter().map(|name| split_strength(name));
         sources.loras = loras.map(|(file, by)| Lora::new(file, by)).collect();
         sources.download = true;
-        Ok(Model::open_with(model, &sources)?)
+        open(model, &sources)
     }
 
     /// `model`, and the path of each part.
@@ -67,6 +67,15 @@ impl Parts {
         let named = [model].into_iter().chain(loras).map(PathBuf::from);
         named.chain(parts.into_iter().flatten().cloned()).collect()
     }
+}
+
+/// Opens a model, and prints its warnings.
+pub fn open(path: &Path, sources: &Sources) -> Result<Model> {
+    let model = Model::open_with(path, sources)?;
+    for warning in model.warnings() {
+        eprintln!("warning: {warning}");
+    }
+    Ok(model)
 }
 
 fn split_strength(lora: &Path) -> (&Path, f32) {

@@ -24,6 +24,7 @@ pub struct Model {
     pub(crate) companions: Companions,
     pub(crate) patches: PatchLayers,
     pub(crate) loras: Vec<MergedLora>,
+    warnings: Vec<String>,
 }
 
 /// Where a model's decoder comes from.
@@ -80,11 +81,12 @@ impl Model {
     }
 
     fn from_checkpoint(location: &Location, sources: &Sources) -> Result<Self> {
-        let (config, mut tensors) = checkpoint::open_denoiser(location)?;
+        let mut warnings = Vec::new();
+        let (config, mut tensors) = checkpoint::open_denoiser(location, &mut warnings)?;
         let merge = |lora: &Lora| lora.merge_into(&mut tensors, sources);
         let loras = sources.loras.iter().map(merge).collect::<Result<_>>()?;
         let companions = Companions::new(Some(location), sources)?;
-        Self::assemble(config, tensors, loras, None, companions)
+        Self::assemble(config, tensors, loras, None, companions, warnings)
     }
 
     fn from_artifact(file: &Blob, sources: &Sources) -> Result<Self> {
@@ -97,7 +99,14 @@ impl Model {
         let companions = Companions::new(None, sources)?;
         let (artifact, config, tensors) = Artifact::open(file)?;
         let loras = artifact.manifest.loras.clone();
-        Self::assemble(config, tensors, loras, Some(artifact), companions)
+        Self::assemble(
+            config,
+            tensors,
+            loras,
+            Some(artifact),
+            companions,
+            Vec::new(),
+        )
     }
 
     fn assemble(
@@ -106,6 +115,7 @@ impl Model {
         loras: Vec<MergedLora>,
         artifact: Option<Artifact>,
         companions: Companions,
+        warnings: Vec<String>,
     ) -> Result<Self> {
         Ok(Self {
             layout: config.layout()?,
@@ -115,7 +125,15 @@ impl Model {
             artifact,
             companions,
             loras,
+            warnings,
         })
+    }
+
+    /// What to tell the user about its files, such as the keys of a LoRA that were passed over.
+    /// Each is one line.
+    #[must_use]
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// The layout of every block's region.

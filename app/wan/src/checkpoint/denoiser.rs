@@ -21,7 +21,10 @@ const USUAL_HEAD_DIM: usize = 128;
 const ONLY_T2V: &str = "only Wan2.1 text-to-video models are supported";
 
 /// The config, and tensors that are known to fit it.
-pub(crate) fn open_denoiser(checkpoint: &Location) -> Result<(Config, Tensors)> {
+pub(crate) fn open_denoiser(
+    checkpoint: &Location,
+    _warnings: &mut Vec<String>,
+) -> Result<(Config, Tensors)> {
     let second_expert = checkpoint.find(&["transformer_2", "high_noise_model"]);
     if second_expert.is_some() {
         let message = format!("{checkpoint} is Wan2.2; {ONLY_T2V}");

@@ -1,6 +1,7 @@
 //! Community LoRAs. They are merged as the weights are read, so they cost an engine nothing.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
@@ -9,7 +10,8 @@ use super::names::original_layer;
 use crate::config::embedder;
 use crate::digest::{Digest, MergedLora};
 use crate::error::excerpt;
-use crate::files::{Location, Settings, Tensors};
+use crate::files::{Location, Settings, Tensor, Tensors, Update};
+use crate::math::{Mat, MatMut, matmul};
 use crate::{Error, Result, Sources};
 use heterovdiff_layout::Expert;
 
@@ -83,7 +85,16 @@ impl Lora {
             };
             parts.push(Digest::of(&[scale]));
             for weight in weights_of(&layer, model) {
-                model.add_low_rank(&weight, &lora, [down, up], self.strength * scale)?;
+                let ([outputs, inputs], rank) = (model.extent(&weight)?, rank as usize);
+                lora.check(down, &[rank, inputs])?;
+                lora.check(up, &[outputs, rank])?;
+                let update = LowRank {
+                    down: lora.tensor(down)?.clone(),
+                    up: lora.tensor(up)?.clone(),
+                    rank,
+                    scale: self.strength * scale,
+                };
+                model.update(&weight, update)?;
             }
         }
         let name = self.path.file_name().unwrap_or_default();
@@ -92,6 +103,29 @@ impl Lora {
             strength: self.strength,
             digest: Digest::joined(parts),
         })
+    }
+}
+
+/// Adds `scale * up * down` to a matrix.
+struct LowRank {
+    down: Tensor,
+    up: Tensor,
+    rank: usize,
+    scale: f32,
+}
+
+impl Update for LowRank {
+    fn apply(&self, rows: Range<usize>, values: &mut [f32]) -> Result<()> {
+        let (mut up, down) = (self.up.read_rows(rows.clone())?, self.down.read_all()?);
+        up.iter_mut().for_each(|value| *value *= self.scale);
+        let inputs = down.len() / self.rank;
+        matmul(
+            MatMut::new(values, rows.len(), inputs),
+            Mat::new(&up, rows.len(), self.rank),
+            Mat::new(&down, self.rank, inputs),
+            true,
+        );
+        Ok(())
     }
 }
 

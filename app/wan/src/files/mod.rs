@@ -17,7 +17,7 @@ pub(crate) use heterovdiff_files::tensor_header;
 pub(crate) use json::Settings;
 pub(crate) use location::Location;
 pub(crate) use output::Output;
-pub(crate) use tensors::Tensors;
+pub(crate) use tensors::{Tensor, Tensors, Update};
 
 pub(crate) fn decode_text(label: &str, bytes: &[u8]) -> crate::Result<String> {
     heterovdiff_files::decode_text(label, bytes).map_err(crate::Error::invalid)

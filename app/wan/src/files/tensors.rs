@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -11,33 +12,31 @@ use safetensors::tensor::Metadata;
 
 use super::{Blob, refuse_foreign};
 use crate::error::{check_finite, excerpt};
-use crate::math::{Mat, MatMut, matmul};
 use crate::{Error, Result};
 
 const MAX_HEADER: u64 = 16 << 20;
 
+/// One tensor of an index. Cheap to clone.
 #[derive(Clone)]
-struct Entry {
+pub(crate) struct Tensor {
     stored_name: String,
     dtype: Dtype,
     shape: Vec<usize>,
     bytes: Blob,
-    updates: Vec<LowRank>,
+    updates: Vec<Arc<dyn Update>>,
 }
 
-/// Adds `scale * up * down` to a matrix as it is read.
-#[derive(Clone)]
-struct LowRank {
-    down: Entry,
-    up: Entry,
-    scale: f32,
+/// A change to a tensor that is made as it is read, such as a LoRA's.
+pub(crate) trait Update: Send + Sync {
+    /// Changes `values`, which are these `rows` of the first axis.
+    fn apply(&self, rows: Range<usize>, values: &mut [f32]) -> Result<()>;
 }
 
 /// The index of one or more files. No tensor is in memory until it is read.
 #[derive(Clone)]
 pub(crate) struct Tensors {
     label: String,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, Tensor>,
     notes: HashMap<String, String>,
 }
 
@@ -51,7 +50,7 @@ impl Tensors {
         let data = file.slice(data_start, file.len() - data_start)?;
         let entries = header.tensors().into_iter().map(|(name, info)| {
             let (start, end) = info.data_offsets;
-            let entry = Entry {
+            let entry = Tensor {
                 stored_name: excerpt(&name, 120),
                 dtype: info.dtype,
                 shape: info.shape.clone(),
@@ -82,7 +81,7 @@ impl Tensors {
 
     fn distinct(
         label: String,
-        entries: impl Iterator<Item = (String, Entry)>,
+        entries: impl Iterator<Item = (String, Tensor)>,
         notes: HashMap<String, String>,
     ) -> Result<Self> {
         let mut by_name = BTreeMap::new();
@@ -118,12 +117,12 @@ impl Tensors {
     }
 
     pub(crate) fn shape(&self, name: &str) -> Result<&[usize]> {
-        Ok(&self.entry(name)?.shape)
+        Ok(&self.tensor(name)?.shape)
     }
 
     /// The rows and columns of a tensor that must be a matrix.
     pub(crate) fn extent(&self, name: &str) -> Result<[usize; 2]> {
-        let entry = self.entry(name)?;
+        let entry = self.tensor(name)?;
         match entry.shape[..] {
             [rows @ 1..=0x100_0000, columns @ 1..=0x100_0000] => Ok([rows, columns]),
             _ => Err(entry.misshapen("a matrix")),
@@ -132,7 +131,7 @@ impl Tensors {
 
     /// Checks, without reading it, that `name` is there with this shape and a readable type.
     pub(crate) fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
-        let entry = self.entry(name)?;
+        let entry = self.tensor(name)?;
         entry.check_type()?;
         if entry.shape == shape {
             Ok(())
@@ -144,23 +143,23 @@ impl Tensors {
     /// Refuses a file of quantised weights.
     pub(crate) fn refuse_fp8(&self) -> Result<()> {
         let found = self.entries.values().find(|entry| entry.is_fp8());
-        found.map_or(Ok(()), Entry::check_type)
+        found.map_or(Ok(()), Tensor::check_type)
     }
 
     /// The values of a tensor of this shape, all finite.
     pub(crate) fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         self.check(name, shape)?;
-        self.entry(name)?.read_all()
+        self.tensor(name)?.read_all()
     }
 
     /// Some of the first axis of a tensor, all finite.
     pub(crate) fn read_rows(&self, name: &str, rows: Range<usize>) -> Result<Vec<f32>> {
-        self.entry(name)?.read_rows(rows)
+        self.tensor(name)?.read_rows(rows)
     }
 
     /// The value of a tensor with one element, which may be an integer.
     pub(crate) fn scalar(&self, name: &str) -> Result<f32> {
-        let entry = self.entry(name)?;
+        let entry = self.tensor(name)?;
         if entry.shape.iter().any(|&len| len != 1) {
             return Err(entry.misshapen("one number"));
         }
@@ -173,38 +172,24 @@ impl Tensors {
 
     /// The bytes of a tensor as they are stored.
     pub(crate) fn raw(&self, name: &str) -> Result<&Blob> {
-        Ok(&self.entry(name)?.bytes)
+        Ok(&self.tensor(name)?.bytes)
     }
 
-    /// From now on, matrix `name` reads as itself plus `scale * up * down`, two tensors of `from`.
-    pub(crate) fn add_low_rank(
-        &mut self,
-        name: &str,
-        from: &Self,
-        [down, up]: [&str; 2],
-        scale: f32,
-    ) -> Result<()> {
-        let [outputs, inputs] = self.extent(name)?;
-        let [rank, _] = from.extent(down)?;
-        from.check(down, &[rank, inputs])?;
-        from.check(up, &[outputs, rank])?;
-        let update = LowRank {
-            down: from.entry(down)?.clone(),
-            up: from.entry(up)?.clone(),
-            scale,
-        };
-        let entry = self.entries.get_mut(name).expect("`extent` found it");
-        entry.updates.push(update);
+    /// From now on, `name` reads with `update` applied, after any earlier ones.
+    pub(crate) fn update(&mut self, name: &str, update: impl Update + 'static) -> Result<()> {
+        self.tensor(name)?;
+        let entry = self.entries.get_mut(name).expect("`tensor` found it");
+        entry.updates.push(Arc::new(update));
         Ok(())
     }
 
-    fn entry(&self, name: &str) -> Result<&Entry> {
+    pub(crate) fn tensor(&self, name: &str) -> Result<&Tensor> {
         let missing = || Error::invalid(format!("{} has no tensor {name}", self.label));
         self.entries.get(name).ok_or_else(missing)
     }
 }
 
-impl Entry {
+impl Tensor {
     fn describe(&self) -> String {
         format!("{}: {}", self.bytes.label(), self.stored_name)
     }
@@ -232,11 +217,11 @@ impl Entry {
         )))
     }
 
-    fn read_all(&self) -> Result<Vec<f32>> {
+    pub(crate) fn read_all(&self) -> Result<Vec<f32>> {
         self.read_rows(0..self.shape.first().copied().unwrap_or(1))
     }
 
-    fn read_rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+    pub(crate) fn read_rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
         self.check_type()?;
         if self.shape.contains(&0) {
             return Ok(Vec::new());
@@ -249,16 +234,8 @@ impl Entry {
             Dtype::F64 => Vec::from_iter(self.elements::<f64>(range)?.iter().map(|&v| v as f32)),
             _ => self.elements(range)?,
         };
-        for LowRank { down, up, scale } in &self.updates {
-            let rank = down.shape[0];
-            let mut up = up.read_rows(rows.clone())?;
-            up.iter_mut().for_each(|value| *value *= scale);
-            matmul(
-                MatMut::new(&mut values, rows.len(), width),
-                Mat::new(&up, rows.len(), rank),
-                Mat::new(&down.read_all()?, rank, width),
-                true,
-            );
+        for update in &self.updates {
+            update.apply(rows.clone(), &mut values)?;
         }
         check_finite(self.describe(), &values)?;
         Ok(values)
