@@ -15,7 +15,7 @@
 //! job.placement = Placement::Npu;
 //!
 //! let mut pipeline = Pipeline::new(model, &Options::default());
-//! let latent = pipeline.denoise(&job, &prompt, &job.clip.noise(40), &Unwatched)?;
+//! let latent = pipeline.denoise_seeded(&job, &prompt, 40, &Unwatched)?;
 //! assert_eq!(latent.len(), job.clip.latent_len());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```

@@ -3,7 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use heterovdiff::wan::{Embeddings, Lora, Model, Sampling, Sources, TextEncoder, read_prompts};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use heterovdiff::wan::{
+    Embeddings, Lora, Model, Sampler, Sampling, Sources, TextEncoder, read_prompts,
+};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::recipe;
@@ -89,7 +92,11 @@ fn split_strength(lora: &Path) -> (&Path, f32) {
 /// The sampler's steps.
 #[derive(clap::Args)]
 pub struct Steps {
-    /// Take this many Euler steps [default: the artifact's, or DCM's six for a DCM model]
+    /// How a step leads to the next; renoise is for few-step models other than DCM [default: the
+    /// artifact's, renoise for a DMD pipeline's folder, or euler]
+    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = sampler_names())]
+    sampler: Option<Sampler>,
+    /// Take this many steps [default: the artifact's, or those that the model was distilled for]
     #[arg(long, value_name = "N")]
     steps: Option<usize>,
     /// Shift the noise levels toward 1 [default: 3 with --steps, 1 with --sigmas]
@@ -98,8 +105,8 @@ pub struct Steps {
     /// The noise level of each step, falling from at most 1
     #[arg(long, value_name = "A,B,...", value_delimiter = ',', value_parser = trimmed_number)]
     sigmas: Option<Vec<f32>>,
-    /// Weight of the prompt against the negative prompt; above 1, a step takes two passes
-    /// [default: the artifact's, or 1]
+    /// Weight of the prompt against the negative prompt; above 1, a step takes two passes,
+    /// and 0 or 1 is none [default: the artifact's, or 1]
     #[arg(long, value_name = "G", allow_negative_numbers = true)]
     guidance: Option<f32>,
 }
@@ -108,6 +115,7 @@ impl Steps {
     /// The choice, checked as far as it can be without a model.
     pub fn sampling(&self) -> Result<Sampling> {
         let mut sampling = Sampling::default();
+        sampling.sampler = self.sampler;
         sampling.steps = self.steps;
         sampling.shift = self.shift;
         sampling.sigmas.clone_from(&self.sigmas);
@@ -120,12 +128,25 @@ impl Steps {
 impl From<&recipe::Sampling> for Steps {
     fn from(sampling: &recipe::Sampling) -> Self {
         Self {
+            sampler: Some(sampling.sampler),
             steps: sampling.steps,
             shift: sampling.shift,
             sigmas: sampling.sigmas.clone(),
             guidance: Some(sampling.guidance),
         }
     }
+}
+
+/// Says where `sampling` may surprise a user of other tools.
+pub fn print_notes(model: &Model, sampling: &Sampling) {
+    for note in model.sampling_notes(sampling) {
+        eprintln!("note: {note}");
+    }
+}
+
+fn sampler_names() -> impl TypedValueParser<Value = Sampler> {
+    let names = Sampler::ALL.iter().map(|sampler| sampler.name());
+    PossibleValuesParser::new(names).try_map(|name| name.parse())
 }
 
 fn trimmed_number(text: &str) -> Result<f32> {

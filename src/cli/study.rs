@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use heterovdiff::Job;
-use heterovdiff::wan::{Clip, Embeddings, Fp32Block, Model, Sampling};
+use heterovdiff::wan::{Clip, Embeddings, Fp32Block, Model, Sampling, sampler::state_len};
 use heterovdiff_layout::PassInputs;
 
 use super::model::{self, PromptFlags, Steps};
@@ -80,6 +80,7 @@ impl Study {
 
     /// The size, steps and negative prompt.
     pub fn job(&self, model: &Model) -> Result<Job<'static>> {
+        model::print_notes(model, &self.sampling);
         let mut job = Job::new(self.clip, model.schedule(&self.sampling)?);
         if job.is_guided() {
             job.negative = model
@@ -131,7 +132,8 @@ impl Sample<'_> {
         mut run: impl FnMut(Execution<'_>, &mut [f32]) -> Result<()>,
     ) -> Result<Vec<f32>> {
         let (sampler, per_step) = (job.sampler(model)?, job.schedule.passes_per_step());
-        let mut state = job.clip.noise(self.seed).repeat(per_step);
+        let mut state = vec![0.0; state_len(job.clip, &job.schedule)];
+        sampler.start(&job.clip.noise(self.seed), self.seed, &mut state)?;
         let mut hidden = vec![0.0; job.clip.tokens() * model.layout().shape().dim()];
         let mut prompt = self.prompt.clone().into();
         for index in 0..job.schedule.steps.len() * per_step {

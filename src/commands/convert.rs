@@ -8,7 +8,7 @@ use heterovdiff::wan::{ConvertOptions, Model};
 
 use super::inspect;
 use crate::cli::interrupt;
-use crate::cli::model::{Parts, Steps, progress_bar};
+use crate::cli::model::{Parts, Steps, print_notes, progress_bar};
 use crate::cli::overwrite::check_output;
 
 #[derive(clap::Args)]
@@ -31,7 +31,9 @@ pub fn run(args: Args) -> Result<()> {
     let mut options = ConvertOptions::default();
     options.sampling = args.steps.sampling()?;
     check_output(&args.output, &args.parts.files(&args.checkpoint))?;
-    write(&args.parts.open(&args.checkpoint)?, &args.output, &options)?;
+    let model = args.parts.open(&args.checkpoint)?;
+    print_notes(&model, &options.sampling);
+    write(&model, &args.output, &options)?;
     inspect::print(&args.output, args.json)
 }
 

@@ -10,7 +10,10 @@ use crate::{
         decoder::Backend,
         stream::{Extent, Observer},
     },
-    wan::{Clip, Embeddings, Model, Schedule, sampler::Euler},
+    wan::{
+        Clip, Embeddings, Model, Schedule,
+        sampler::{self, Passes},
+    },
 };
 
 /// Which engines run the transformer blocks.
@@ -107,12 +110,12 @@ impl Job<'_> {
 
     /// The job's sampler.
     #[doc(hidden)]
-    pub fn sampler<'a>(&'a self, model: &'a Model) -> Result<Euler<'a>> {
+    pub fn sampler<'a>(&'a self, model: &'a Model) -> Result<Passes<'a>> {
         let negative = self.negative.as_ref();
         if self.is_guided() && negative.is_none() {
             return Err(invalid("guidance needs a negative prompt"));
         }
-        Ok(Euler::new(model, self.clip, &self.schedule, negative)?)
+        Ok(Passes::new(model, self.clip, &self.schedule, negative)?)
     }
 
     pub(crate) fn extent(&self, model: &Model) -> Extent {
@@ -125,7 +128,7 @@ impl Job<'_> {
             detail_from: semantic.count() * per_step,
             stack: model.blocks(),
             hidden: self.clip.tokens() * model.layout().shape().dim(),
-            state: self.clip.latent_len() * per_step,
+            state: sampler::state_len(self.clip, &self.schedule),
         }
     }
 }
@@ -142,7 +145,21 @@ pub trait Videos: Sync {
     /// The implementation's own, as [`host::Error::caller`].
     fn prompt(&self, video: usize) -> host::Result<Embeddings>;
 
-    /// Its first latent, such as [`Clip::noise`].
+    /// Its own negative prompt, if it has one, in place of [`Job::negative`].
+    ///
+    /// # Errors
+    /// As for [`prompt`](Self::prompt).
+    fn negative(&self, _video: usize) -> host::Result<Option<Embeddings>> {
+        Ok(None)
+    }
+
+    /// The seed from which [`Sampler::Renoise`](crate::wan::Sampler::Renoise) draws the noise of every
+    /// step but the first. To match PyTorch, give the one that [`noise`](Self::noise) uses.
+    fn seed(&self, _video: usize) -> u64 {
+        0
+    }
+
+    /// Its first noise, such as [`Clip::noise`].
     ///
     /// # Errors
     /// As for [`prompt`](Self::prompt).

@@ -143,7 +143,6 @@ impl Pipeline {
         let trajectory = JobTrajectory {
             sampler: job.sampler(&self.model)?,
             extent: job.extent(&self.model),
-            job,
             videos,
             prepared: Mutex::default(),
         };
@@ -262,7 +261,7 @@ impl Pipeline {
         Ok(())
     }
 
-    /// The final latent of one video.
+    /// The final latent of one video from its first `noise`. Any later noise is that of seed 0.
     ///
     /// # Errors
     /// As for [`prepare`](Self::prepare), or [`Error::Stopped`].
@@ -273,11 +272,35 @@ impl Pipeline {
         noise: &[f32],
         observer: &dyn Observer,
     ) -> Result<Vec<f32>> {
-        let latent = OnceLock::new();
+        self.denoise_one(job, prompt, (noise, 0), observer)
+    }
+
+    /// The final latent of one video, with all its noise drawn from `seed` as PyTorch draws it.
+    ///
+    /// # Errors
+    /// As for [`denoise`](Self::denoise).
+    pub fn denoise_seeded(
+        &mut self,
+        job: &Job<'_>,
+        prompt: &Embeddings,
+        seed: u64,
+        observer: &dyn Observer,
+    ) -> Result<Vec<f32>> {
+        self.denoise_one(job, prompt, (&job.clip.noise(seed), seed), observer)
+    }
+
+    fn denoise_one(
+        &mut self,
+        job: &Job<'_>,
+        prompt: &Embeddings,
+        (noise, seed): (&[f32], u64),
+        observer: &dyn Observer,
+    ) -> Result<Vec<f32>> {
         let one = OneVideo {
             prompt,
             noise,
-            latent,
+            seed,
+            latent: OnceLock::new(),
         };
         let job = Job {
             decoder: None,
@@ -307,6 +330,7 @@ impl Monitor for Cancel<'_> {
 struct OneVideo<'a> {
     prompt: &'a Embeddings,
     noise: &'a [f32],
+    seed: u64,
     latent: OnceLock<Vec<f32>>,
 }
 
@@ -317,6 +341,10 @@ impl Videos for OneVideo<'_> {
 
     fn prompt(&self, _: usize) -> host::Result<Embeddings> {
         Ok(self.prompt.clone())
+    }
+
+    fn seed(&self, _: usize) -> u64 {
+        self.seed
     }
 
     fn noise(&self, _: usize) -> host::Result<Vec<f32>> {

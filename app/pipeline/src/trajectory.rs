@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use heterovdiff_layout::PassInputs;
 
+use crate::Videos;
 use crate::host::stream::{Background, Extent, Trajectory};
 use crate::host::{Error, Result};
-use crate::wan::sampler::{Euler, Prompt};
-use crate::{Job, Videos};
+use crate::wan::sampler::{Passes, Prompt};
 
 /// The next video, and the one that each engine has: the second engine needs the prompt too.
 const PREPARED_VIDEOS: usize = 3;
@@ -21,9 +21,8 @@ pub(crate) struct Prepared {
 }
 
 pub(crate) struct JobTrajectory<'a> {
-    pub(crate) sampler: Euler<'a>,
+    pub(crate) sampler: Passes<'a>,
     pub(crate) extent: Extent,
-    pub(crate) job: &'a Job<'a>,
     pub(crate) videos: &'a dyn Videos,
     pub(crate) prepared: Mutex<BTreeMap<usize, Arc<Mutex<Prepared>>>>,
 }
@@ -38,9 +37,14 @@ impl JobTrajectory<'_> {
         part(&mut lock(&inputs))
     }
 
+    fn prompt(&self, video: usize) -> Result<Prompt> {
+        let positive = self.videos.prompt(video)?;
+        Ok(Prompt::new(positive, self.videos.negative(video)?))
+    }
+
     /// The prompt as each expert reads it.
     fn projected_prompt(&self, video: usize) -> Option<Prompt> {
-        let mut prompt = self.videos.prompt(video).ok()?.into();
+        let mut prompt = self.prompt(video).ok()?;
         for pass in 0..self.extent.passes {
             self.sampler.inputs(pass, &mut prompt).ok()?;
         }
@@ -77,15 +81,8 @@ impl Trajectory for JobTrajectory<'_> {
     fn start(&self, video: usize, state: &mut [f32]) -> Result<()> {
         let ready = self.ready(video, |inputs| inputs.noise.take());
         let noise = ready.map_or_else(|| self.videos.noise(video), Ok)?;
-        let needed = self.job.clip.latent_len();
-        if noise.len() != needed {
-            let found = noise.len();
-            return Err(Error::Invalid(format!(
-                "the noise has {found} values, not {needed}"
-            )));
-        }
-        state[..needed].copy_from_slice(&noise);
-        Ok(())
+        let started = self.sampler.start(&noise, self.videos.seed(video), state);
+        started.map_err(|error| Error::Invalid(error.to_string()))
     }
 
     fn embed(&self, _pass: usize, state: &[f32], hidden: &mut [f32]) -> Result<()> {
@@ -102,7 +99,7 @@ impl Trajectory for JobTrajectory<'_> {
             Some(known) => known,
             None => cache.insert(match self.ready(video, |inputs| inputs.prompt.clone()) {
                 Some(ready) => ready,
-                None => self.videos.prompt(video)?.into(),
+                None => self.prompt(video)?,
             }),
         };
         self.sampler.inputs(pass, prompt).map_err(Error::caller)

@@ -132,7 +132,7 @@ impl Clip {
     /// the seed's low 32 bits.
     #[must_use]
     pub fn noise(self, seed: u64) -> Vec<f32> {
-        noise::standard_normal(seed, self.latent_len())
+        noise::standard_normal(seed, 0, self.latent_len())
     }
 
     /// Frames, rows and columns of tokens.

@@ -12,6 +12,7 @@ use crate::digest::MergedLora;
 use crate::error::check_len;
 use crate::files::{Blob, Location, Tensors};
 use crate::patches::PatchLayers;
+use crate::schedule::Declared;
 use crate::{Fp32Block, Lora, Result, Schedule, Sources};
 
 /// An open model. It holds an index and a few small layers: weights are read when asked for.
@@ -24,6 +25,7 @@ pub struct Model {
     pub(crate) companions: Companions,
     pub(crate) patches: PatchLayers,
     pub(crate) loras: Vec<MergedLora>,
+    pub(crate) declared: Declared,
     warnings: Vec<String>,
 }
 
@@ -86,7 +88,12 @@ impl Model {
         let merge = |lora: &Lora| lora.merge_into(&mut tensors, sources);
         let loras = sources.loras.iter().map(merge).collect::<Result<_>>()?;
         let companions = Companions::new(Some(location), sources)?;
-        Self::assemble(config, tensors, loras, None, companions, warnings)
+        let mut model = Self::assemble(config, tensors, loras, None, companions, warnings)?;
+        // DCM's folder has the base model's scheduler, which its own script replaces.
+        if model.config.experts == 1 {
+            model.declared = Declared::read(location, &mut model.warnings);
+        }
+        Ok(model)
     }
 
     fn from_artifact(file: &Blob, sources: &Sources) -> Result<Self> {
@@ -120,6 +127,8 @@ impl Model {
         Ok(Self {
             layout: config.layout()?,
             patches: PatchLayers::read(&config, &tensors)?,
+            declared: (artifact.as_ref())
+                .map_or_else(Declared::default, |own| own.manifest.declared.clone()),
             config,
             tensors,
             artifact,

@@ -42,6 +42,16 @@
 // A schedule: FP32 on the CPU.
 #define HVD_SCHEDULE_FP32 4
 
+// A sampler: Euler's.
+#define HVD_SAMPLER_EULER 1
+
+// A sampler: UniPC, as Diffusers runs it for Wan.
+#define HVD_SAMPLER_UNIPC 2
+
+// A sampler for few-step models, which draws fresh noise for each step from the video's seed. With
+// it, `noise` replaces only the first draw, and may be given beside `seeds`.
+#define HVD_SAMPLER_RENOISE 3
+
 // In a region's `flags`: `fd` is a cached DMA-BUF. Put `DMA_BUF_IOCTL_SYNC` around its fill.
 #define HVD_DMA_BUF 1
 
@@ -111,7 +121,7 @@ typedef struct hvd_generate_args {
   uint32_t width;
   // A multiple of 16.
   uint32_t height;
-  // Euler steps. Zero means the model's own.
+  // Sampling steps. Zero means the model's own.
   uint32_t steps;
   // Shifts the noise levels of `steps`. Zero means 3.
   float shift;
@@ -202,6 +212,20 @@ typedef struct hvd_self_test_options {
   // Passed to `on_check`.
   void *user;
 } hvd_self_test_options;
+
+// `hvd_generate_args` with more settings. Set `args.size` to `sizeof(hvd_extended_generate_args)`,
+// and pass `&args`.
+typedef struct hvd_extended_generate_args {
+  // What `hvd_generate` takes.
+  struct hvd_generate_args args;
+  // In place of `steps`, the noise level of each step, falling from at most 1. The default of
+  // `shift` is then 1.
+  const float *sigmas;
+  // How many `sigmas` there are.
+  uint32_t sigma_count;
+  // An `HVD_SAMPLER_` constant, or zero for the model's own.
+  uint32_t sampler;
+} hvd_extended_generate_args;
 
 // `hvd_pipeline_options` with more settings. Set `options.size` to
 // `sizeof(hvd_extended_pipeline_options)`, and pass `&options`.

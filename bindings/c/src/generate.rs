@@ -17,7 +17,7 @@ use heterovdiff_pipeline::{
         self, Engine,
         stream::{self, Observer},
     },
-    wan::{Clip, Embeddings, MAX_PROMPTS, Sampling},
+    wan::{Clip, Embeddings, MAX_PROMPTS, Sampler, Sampling},
 };
 use hexagon_ops_c::{Buffer, Failure, Growing, HVD_INTERNAL, Matrix, Message, Status};
 use static_assertions::const_assert_eq;
@@ -39,6 +39,14 @@ pub const HVD_SCHEDULE_NPU: u32 = 2;
 pub const HVD_SCHEDULE_GPU: u32 = 3;
 /// A schedule: FP32 on the CPU.
 pub const HVD_SCHEDULE_FP32: u32 = 4;
+
+/// A sampler: Euler's.
+pub const HVD_SAMPLER_EULER: u32 = 1;
+/// A sampler: UniPC, as Diffusers runs it for Wan.
+pub const HVD_SAMPLER_UNIPC: u32 = 2;
+/// A sampler for few-step models, which draws fresh noise for each step from the video's seed. With
+/// it, `noise` replaces only the first draw, and may be given beside `seeds`.
+pub const HVD_SAMPLER_RENOISE: u32 = 3;
 
 /// Videos of one size, and the functions that take them.
 ///
@@ -66,7 +74,7 @@ pub struct Generate {
     pub width: u32,
     /// A multiple of 16.
     pub height: u32,
-    /// Euler steps. Zero means the model's own.
+    /// Sampling steps. Zero means the model's own.
     pub steps: u32,
     /// Shifts the noise levels of `steps`. Zero means 3.
     pub shift: f32,
@@ -101,17 +109,55 @@ pub struct Generate {
 
 const_assert_eq!(size_of::<Generate>(), 16 * size_of::<usize>() + 32);
 
-impl Growing for Generate {}
+/// `hvd_generate_args` with more settings. Set `args.size` to `sizeof(hvd_extended_generate_args)`,
+/// and pass `&args`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct ExtendedGenerate {
+    /// What `hvd_generate` takes.
+    pub args: Generate,
+    /// In place of `steps`, the noise level of each step, falling from at most 1. The default of
+    /// `shift` is then 1.
+    pub sigmas: *const f32,
+    /// How many `sigmas` there are.
+    pub sigma_count: u32,
+    /// An `HVD_SAMPLER_` constant, or zero for the model's own.
+    pub sampler: u32,
+}
+
+const_assert_eq!(size_of::<ExtendedGenerate>(), 17 * size_of::<usize>() + 40);
+
+impl Growing for ExtendedGenerate {
+    const FIRST_BYTES: usize = size_of::<Generate>();
+}
+
+impl ExtendedGenerate {
+    fn sampling(&self, call: Call) -> Result<Sampling> {
+        let (mut sampling, args) = (Sampling::default(), &self.args);
+        sampling.sampler = match self.sampler {
+            0 => None,
+            HVD_SAMPLER_EULER => Some(Sampler::Euler),
+            HVD_SAMPLER_UNIPC => Some(Sampler::UniPc),
+            HVD_SAMPLER_RENOISE => Some(Sampler::Renoise),
+            _ => return Err(invalid("sampler is unknown")),
+        };
+        sampling.steps = Some(args.steps as usize).filter(|&steps| steps != 0);
+        sampling.shift = Some(args.shift).filter(|&shift| shift != 0.0);
+        sampling.guidance = Some(args.guidance).filter(|&guidance| guidance != 0.0);
+        let (count, most) = (self.sigma_count as usize, Sampling::MAX_STEPS);
+        // The last may be a 0.
+        if count > most + 1 {
+            return Err(invalid(format!("there may be up to {most} sigmas")));
+        } else if count != 0 || !self.sigmas.is_null() {
+            let sigmas = (0..count).map(|step| call.element("sigmas", self.sigmas, step));
+            sampling.sigmas = Some(sigmas.collect::<Result<_>>()?);
+        }
+        Ok(sampling)
+    }
+}
 
 impl Generate {
-    fn sampling(&self) -> Sampling {
-        let mut sampling = Sampling::default();
-        sampling.steps = Some(self.steps as usize).filter(|&steps| steps != 0);
-        sampling.shift = Some(self.shift).filter(|&shift| shift != 0.0);
-        sampling.guidance = Some(self.guidance).filter(|&guidance| guidance != 0.0);
-        sampling
-    }
-
     fn placement(&self) -> Result<(Placement, Option<usize>)> {
         Ok(match (self.schedule, self.cut) {
             (HVD_SCHEDULE_CUT, cut) => (Placement::Pipeline, Some(cut as usize)),
@@ -165,18 +211,21 @@ impl CallerVideos {
         embeddings(self.call, "prompts", matrix, self.text_dim)
     }
 
-    fn read_noise(&self, video: usize) -> Result<Vec<f32>> {
-        let (call, args, clip) = (self.call, self.args, self.clip);
-        match (args.seeds.is_null(), args.noise.is_null()) {
-            (true, true) => Ok(clip.noise(0)),
-            (false, true) => Ok(clip.noise(call.element("seeds", args.seeds, video)?)),
-            (true, false) => {
-                let buffer = call.element("noise", args.noise, video)?;
-                let noise = call.loans().read("noise", buffer, clip.latent_len())?;
-                Ok(noise.to_vec())
-            }
-            (false, false) => Err(invalid("give seeds or noise, not both")),
+    fn read_seed(&self, video: usize) -> Result<u64> {
+        match self.args.seeds.is_null() {
+            true => Ok(0),
+            false => self.call.element("seeds", self.args.seeds, video),
         }
+    }
+
+    fn read_noise(&self, video: usize) -> Result<Vec<f32>> {
+        let (call, clip, seed) = (self.call, self.clip, self.read_seed(video)?);
+        if self.args.noise.is_null() {
+            return Ok(clip.noise(seed));
+        }
+        let buffer = call.element("noise", self.args.noise, video)?;
+        let noise = call.loans().read("noise", buffer, clip.latent_len())?;
+        Ok(noise.to_vec())
     }
 
     fn given(&self) -> MutexGuard<'_, BTreeMap<usize, usize>> {
@@ -212,7 +261,7 @@ impl CallerVideos {
 }
 
 /// A success has no message, so this goes where the GPU's notices do.
-fn warn(warning: String) {
+pub(crate) fn warn(warning: String) {
     let _ = writeln!(io::stderr(), "warning: {warning}");
 }
 
@@ -227,6 +276,11 @@ impl Videos for CallerVideos {
 
     fn prompt(&self, video: usize) -> host::Result<Embeddings> {
         self.read_prompt(video).map_err(refused)
+    }
+
+    fn seed(&self, video: usize) -> u64 {
+        // `noise` has read it, and would have failed.
+        self.read_seed(video).unwrap_or(0)
     }
 
     fn noise(&self, video: usize) -> host::Result<Vec<f32>> {
@@ -276,7 +330,13 @@ impl Observer for CallerVideos {
     }
 }
 
-fn generate(call: Call, opened: &mut Opened, args: Generate, callers: Callers) -> Result<()> {
+fn generate(
+    call: Call,
+    opened: &mut Opened,
+    all: ExtendedGenerate,
+    callers: Callers,
+) -> Result<()> {
+    let args = all.args;
     if !(1..=MAX_PROMPTS).contains(&args.count) {
         return Err(invalid(format!("count must be 1 to {MAX_PROMPTS}")));
     } else if args.on_latent.is_none() && args.on_frame.is_none() {
@@ -286,7 +346,10 @@ fn generate(call: Call, opened: &mut Opened, args: Generate, callers: Callers) -
     let (model, text_dim) = (pipeline.model(), pipeline.model().text_dim());
     let [frames, width, height] = [args.frames, args.width, args.height].map(|size| size as usize);
     let clip = Clip::new(frames, width, height)?;
-    let mut job = Job::new(clip, model.schedule(&args.sampling())?);
+    let mut job = Job::new(clip, model.schedule(&all.sampling(call)?)?);
+    if !args.seeds.is_null() && !args.noise.is_null() && job.schedule.sampler != Sampler::Renoise {
+        return Err(invalid("give seeds or noise, not both"));
+    }
     (job.placement, job.cut) = args.placement()?;
     if args.negative.rows != 0 || !args.negative.data.is_null() {
         job.negative = Some(embeddings(call, "negative", args.negative, text_dim)?);
@@ -343,7 +406,7 @@ pub unsafe extern "C" fn hvd_generate(
             let text = "an earlier call on this pipeline panicked";
             return Err(Fault(HVD_INTERNAL, text.into()));
         };
-        let args = call.loans().growing("args", args)?;
+        let args = call.loans().growing("args", args.cast())?;
         generate(call, &mut pipeline, args, callers)
     };
     // SAFETY: the crate's contract.

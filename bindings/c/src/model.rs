@@ -7,7 +7,10 @@ use heterovdiff_pipeline::{host::Region, wan};
 use hexagon_ops_c::{Buffer, Failure, Growing, Message, Status};
 use static_assertions::assert_eq_size;
 
-use crate::edge::{Call, close, export};
+use crate::{
+    edge::{Call, close, export},
+    generate::warn,
+};
 
 /// An open model. It reads its weights only when asked.
 pub struct Model(pub(crate) Arc<wan::Model>);
@@ -46,8 +49,10 @@ pub unsafe extern "C" fn hvd_model_open(
     let work = |call: Call| {
         call.open("model", model, || {
             let path = call.path(path).ok_or(Failure::Null("path"))?;
+            let model = wan::Model::open(path)?;
+            model.warnings().iter().cloned().for_each(warn);
             // It is only files, which a forked child may read too.
-            Ok(Bound::unclaimed(Model(Arc::new(wan::Model::open(path)?))))
+            Ok(Bound::unclaimed(Model(Arc::new(model))))
         })
     };
     // SAFETY: the crate's contract.

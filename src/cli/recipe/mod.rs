@@ -17,7 +17,7 @@ use heterovdiff::{
     decoding::VideoDecoder,
     host::{Arithmetic, Engine},
     wan::{
-        self, Model,
+        self, Model, Sampler,
         digest::{Digest, MergedLora},
     },
 };
@@ -29,7 +29,7 @@ pub use self::{prompts::EncodedPrompts, stamp::Stamp};
 
 /// Rises when a key changes its meaning, or a new one changes the video. A recipe states the lowest
 /// that has all its keys.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 /// `--no-recipe`.
 #[derive(clap::Args)]
@@ -103,11 +103,19 @@ pub enum Start {
 /// The flags as they were given, and what they came to.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Sampling {
+    #[serde(default, skip_serializing_if = "Sampler::is_euler")]
+    pub sampler: Sampler,
+    /// Where `renoise` drew its later noise, if the first came from a file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seed: Option<u64>,
     pub steps: Option<usize>,
     pub shift: Option<f32>,
     pub sigmas: Option<Vec<f32>>,
     pub guidance: f32,
     pub timesteps: Vec<f32>,
+    /// Only for UniPC, whose timesteps do not give them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    noise_levels: Vec<f32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -235,11 +243,17 @@ impl Recipe {
             width: job.clip.width(),
             height: job.clip.height(),
             sampling: Sampling {
+                sampler: job.schedule.sampler,
+                seed: None,
                 steps: sampling.steps,
                 shift: sampling.shift,
                 sigmas: sampling.sigmas.clone(),
                 guidance: job.schedule.guidance,
                 timesteps: Vec::from_iter(job.schedule.steps.iter().map(|step| step.timestep)),
+                noise_levels: match job.schedule.sampler {
+                    Sampler::UniPc => job.schedule.steps.iter().map(|step| step.sigma).collect(),
+                    _ => Vec::new(),
+                },
             },
             model: model.digest()?,
             loras: model.loras().to_vec(),
@@ -298,9 +312,13 @@ impl Recipe {
     }
 
     fn versioned(mut self) -> Self {
-        let is_new =
+        let has_precision =
             self.npu_precision != Precision::F16 || self.decoding.is_some_and(Decoding::is_new);
-        self.signature.version = if is_new { VERSION } else { 1 };
+        self.signature.version = match has_precision {
+            _ if !self.sampling.sampler.is_euler() => 3,
+            true => 2,
+            false => 1,
+        };
         self
     }
 
@@ -322,6 +340,15 @@ impl Recipe {
     fn request(&self) -> [(&'static str, Value); 11] {
         let (sampling, decoding) = (&self.sampling, self.decoding);
         let loras = Vec::from_iter(self.loras.iter().map(|lora| (lora.digest, lora.strength)));
+        let mut steps = vec![json!(sampling.timesteps), json!(sampling.guidance)];
+        // Euler adds nothing, so that earlier stamps still match.
+        if !sampling.sampler.is_euler() {
+            steps.push(json!([
+                sampling.sampler,
+                sampling.seed,
+                sampling.noise_levels
+            ]));
+        }
         [
             ("model", json!(self.model)),
             ("set of LoRAs", json!(loras)),
@@ -330,7 +357,7 @@ impl Recipe {
             ("text encoder", json!(self.text_encoder)),
             ("noise", json!(self.start)),
             ("size", json!([self.frames, self.width, self.height])),
-            ("sampling", json!([sampling.timesteps, sampling.guidance])),
+            ("sampling", json!(steps)),
             (
                 "GPU arithmetic",
                 json!([self.static_scales, self.float_blocks]),

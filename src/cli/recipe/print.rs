@@ -43,6 +43,10 @@ impl Display for Recipe {
         }
         row(f, "frames", self.frames)?;
         row(f, "size", format_args!("{}x{}", self.width, self.height))?;
+        row(f, "sampler", self.sampling.sampler)?;
+        if let Some(seed) = self.sampling.seed {
+            row(f, "later noise", format_args!("seed {seed}"))?;
+        }
         row(f, "timesteps", listed(&self.sampling.timesteps))?;
         row(f, "guidance", self.sampling.guidance)?;
         let kind = match self.is_artifact {

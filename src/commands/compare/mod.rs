@@ -171,9 +171,10 @@ impl Comparison<'_> {
                 placement,
                 job.cut.filter(|_| placement == Placement::Pipeline),
             );
-            let noise = job.clip.noise(sample.seed);
             let watch = FailureWatch::default();
-            let latent = self.pipeline.denoise(&job, sample.prompt, &noise, &watch)?;
+            let latent = self
+                .pipeline
+                .denoise_seeded(&job, sample.prompt, sample.seed, &watch)?;
             if let Some(failure) = watch.0.into_inner() {
                 bail!("the {name} path did not finish: {failure}");
             }

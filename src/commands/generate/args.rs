@@ -10,7 +10,7 @@ use crate::cli::{
     recipe::RecipeFlag,
 };
 
-const SET_BY_A_RECIPE: [&str; 17] = [
+const SET_BY_A_RECIPE: [&str; 18] = [
     "prompt",
     "prompts",
     "negative_prompt",
@@ -20,6 +20,7 @@ const SET_BY_A_RECIPE: [&str; 17] = [
     "fps",
     "seed",
     "seed_step",
+    "sampler",
     "steps",
     "shift",
     "sigmas",

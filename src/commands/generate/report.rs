@@ -51,6 +51,7 @@ impl<'a> Reporter<'a> {
             "frames": job.clip.frames(),
             "width": job.clip.width(),
             "height": job.clip.height(),
+            "sampler": job.schedule.sampler,
             "steps": job.schedule.steps.len(),
             "guidance": job.schedule.guidance,
             "blocks": blocks,

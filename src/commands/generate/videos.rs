@@ -69,6 +69,11 @@ impl Videos for RequestedVideos<'_> {
         self.encoded.read(place).map_err(host::Error::caller)
     }
 
+    fn seed(&self, place: usize) -> u64 {
+        let start = self.files.noise.start(self.files.videos[place]);
+        start.seed().unwrap_or(self.files.request.seed)
+    }
+
     fn noise(&self, place: usize) -> host::Result<Vec<f32>> {
         let files = self.files;
         Ok(files.noise.of(files.videos[place], files.clip))

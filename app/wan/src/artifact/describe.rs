@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::format::Section;
 use crate::error::excerpt;
-use crate::{Model, Result, Sampling};
+use crate::{Model, Result, Sampler, Sampling};
 
 /// A summary of a model. It prints as a table and serialises as an object.
 #[derive(Clone, Debug, Serialize)]
@@ -23,6 +23,7 @@ pub struct Description {
     adapter_rank: u32,
     block_bytes: usize,
     all_block_bytes: u64,
+    sampler: Option<Sampler>,
     timesteps: Option<Vec<f32>>,
     guidance: Option<f32>,
     calibrated: bool,
@@ -72,6 +73,7 @@ impl Model {
             adapter_rank: ranks.max().unwrap_or(0),
             block_bytes: self.layout().bytes(),
             all_block_bytes: (self.layout().bytes() * config.blocks) as u64,
+            sampler: schedule.as_ref().map(|schedule| schedule.sampler),
             guidance: schedule.as_ref().map(|schedule| schedule.guidance),
             timesteps: schedule.map(|own| own.steps.iter().map(|step| step.timestep).collect()),
             calibrated: self.is_calibrated(),
@@ -134,6 +136,7 @@ impl fmt::Display for Description {
             return row("timesteps", &"none of its own: give --steps or --sigmas");
         };
         let timesteps: Vec<String> = timesteps.iter().map(|t| format!("{t:.0}")).collect();
+        row("sampler", &self.sampler.unwrap_or_default())?;
         row("timesteps", &timesteps.join(" "))?;
         row("guidance", &guidance)
     }

@@ -4,13 +4,15 @@ use bytemuck::{Pod, Zeroable};
 use heterovdiff_layout::REGION_ALIGN;
 use serde::{Deserialize, Serialize};
 
+use crate::Sampler;
 use crate::config::{Config, Named};
 use crate::digest::MergedLora;
+use crate::schedule::Declared;
 
 /// Like PNG's, it shows a transfer that changed line ends or dropped the top bit.
 pub(super) const MAGIC: [u8; 8] = *b"\x89HVD\r\n\x1a\n";
-/// The newest, which differs from version 1 only in that its decoder may have refined layers.
-pub(super) const VERSION: u32 = 2;
+/// The newest. Version 2 adds the decoder's refined layers, and 3 the samplers other than Euler's.
+pub(super) const VERSION: u32 = 3;
 /// The header and every section are padded with zeros to a multiple of this.
 pub(super) const PAGE: u64 = REGION_ALIGN as u64;
 
@@ -60,18 +62,24 @@ pub(crate) struct Manifest {
     /// The names of the decoder's refined layers, for people. Its program has the facts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) refined_layers: Vec<String>,
+    #[serde(default, skip_serializing_if = "Declared::is_plain")]
+    pub(crate) declared: Declared,
     pub(super) schedule: Option<StoredSchedule>,
     pub(super) sections: Vec<Section>,
 }
 
 #[derive(Deserialize, Serialize)]
 pub(super) struct StoredSchedule {
+    #[serde(default, skip_serializing_if = "Sampler::is_euler")]
+    pub(super) sampler: Sampler,
     pub(super) guidance: f32,
     pub(super) steps: Vec<StoredStep>,
 }
 
 #[derive(Deserialize, Serialize)]
 pub(super) struct StoredStep {
+    /// Earlier files have only the timestep.
+    pub(super) sigma: Option<f32>,
     pub(super) timestep: f32,
     pub(super) delta: f32,
     pub(super) expert: usize,

@@ -4,11 +4,14 @@ use std::collections::HashSet;
 
 use bytemuck::Zeroable;
 
-use super::format::{self, Header, MAGIC, Manifest, PAGE, Section, StoredSchedule, VERSION};
+use super::format::{
+    self, Header, MAGIC, Manifest, PAGE, Section, StoredSchedule, StoredStep, VERSION,
+};
 use crate::config::Config;
 use crate::files::{Blob, Tensors, refuse_foreign};
 use crate::model::DecoderSource;
-use crate::{Error, Result, Sampling, Schedule, Step};
+use crate::schedule::{TIMESTEPS_PER_SIGMA, suits_unipc};
+use crate::{Error, Result, Sampler, Sampling, Schedule, Step};
 
 const MAX_MANIFEST: u64 = 1 << 20;
 const MAX_DECODER_PROGRAM: u64 = 16 << 20;
@@ -43,6 +46,9 @@ impl Artifact {
         let tensors = Tensors::parse(&artifact.contents(format::TENSORS)?)?;
         for (name, shape) in config.outer_tensors() {
             tensors.check(&name, &shape)?;
+        }
+        if !artifact.manifest.declared.is_sound() {
+            return Err(artifact.damaged("its declared sampling is out of range"));
         }
         if let Some(stored) = &artifact.manifest.schedule {
             artifact.schedule = Some(artifact.read_schedule(stored, &tensors)?);
@@ -137,8 +143,10 @@ impl Artifact {
 
     fn read_schedule(&self, stored: &StoredSchedule, tensors: &Tensors) -> Result<Schedule> {
         let config = &self.manifest.denoiser;
-        let is_sound = |step: &format::StoredStep| {
-            (0.0..=1000.0).contains(&step.timestep)
+        let sigma = |step: &StoredStep| step.sigma.unwrap_or(step.timestep / TIMESTEPS_PER_SIGMA);
+        let is_sound = |step: &StoredStep| {
+            (0.0..=1.0).contains(&sigma(step))
+                && (0.0..=1000.0).contains(&step.timestep)
                 && (-1.0..=0.0).contains(&step.delta)
                 && step.expert < config.experts
         };
@@ -147,7 +155,9 @@ impl Artifact {
             guidance: Some(stored.guidance),
             ..Sampling::default()
         };
-        if sampling.validate().is_err() || !stored.steps.iter().all(is_sound) {
+        let suits_sampler = stored.sampler != Sampler::UniPc
+            || suits_unipc(&Vec::from_iter(stored.steps.iter().map(sigma)));
+        if sampling.validate().is_err() || !suits_sampler || !stored.steps.iter().all(is_sound) {
             return Err(self.damaged("its schedule is out of range"));
         }
         let [embeddings, modulations] = format::schedule_tensors(stored.steps.len(), config.dim());
@@ -155,6 +165,7 @@ impl Artifact {
         tensors.check(&modulations.0, &modulations.1)?;
         let steps = stored.steps.iter().enumerate().map(|(index, step)| {
             Ok(Step {
+                sigma: sigma(step),
                 timestep: step.timestep,
                 delta: step.delta,
                 expert: config.experts()[step.expert],
@@ -163,6 +174,7 @@ impl Artifact {
             })
         });
         Ok(Schedule {
+            sampler: stored.sampler,
             steps: steps.collect::<Result<_>>()?,
             guidance: stored.guidance,
         })

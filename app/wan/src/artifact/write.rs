@@ -66,11 +66,16 @@ impl Model {
             calibrated: options.static_scales.is_some() || self.is_calibrated(),
             loras: self.loras.clone(),
             refined_layers: decoder.refined_layers().to_vec(),
+            declared: self.declared.clone(),
             schedule: schedule.as_ref().map(stored),
             sections: Vec::new(),
         };
-        // Only the decoder has changed since version 1, and the two have risen together.
-        writer.finish(manifest, decoder.program().stored_version())
+        // The lowest version that says it all. Up to 2, the decoder's own has risen with it.
+        let version = match schedule {
+            Some(schedule) if !schedule.sampler.is_euler() => 3,
+            _ => decoder.program().stored_version(),
+        };
+        writer.finish(manifest, version)
     }
 
     /// Whether its blocks hold [`BlockVector::StaticScales`].
@@ -123,11 +128,13 @@ fn write_decoder(writer: &mut SectionWriter, decoder: &Decoder) -> Result<()> {
 
 fn stored(schedule: &Schedule) -> StoredSchedule {
     let steps = schedule.steps.iter().map(|step| StoredStep {
+        sigma: Some(step.sigma),
         timestep: step.timestep,
         delta: step.delta,
         expert: step.expert as usize,
     });
     StoredSchedule {
+        sampler: schedule.sampler,
         guidance: schedule.guidance,
         steps: steps.collect(),
     }
