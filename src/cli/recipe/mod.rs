@@ -277,6 +277,13 @@ impl Recipe {
         }
     }
 
+    /// With the seed that `renoise` draws from once a file has given the first noise.
+    pub fn with_later_noise(mut self, seed: u64) -> Self {
+        let is_used = self.sampling.sampler == Sampler::Renoise && self.start.seed().is_none();
+        self.sampling.seed = is_used.then_some(seed);
+        self
+    }
+
     /// With the engines that ran its blocks, of which the GPU ran `cut`.
     pub fn denoised(mut self, setup: &Setup, cut: usize) -> Self {
         self.npu_precision = setup.npu_precision.unwrap_or(self.npu_precision);

@@ -61,6 +61,8 @@ impl Recipes {
 
     /// That of `video`'s latent, before it is known which engines make it.
     pub fn asked(&self, files: &Files<'_>, video: usize) -> Recipe {
-        (self.common).of(files.prompts.prompt(video), files.noise.start(video))
+        (self.common)
+            .of(files.prompts.prompt(video), files.noise.start(video))
+            .with_later_noise(files.request.seed)
     }
 }

@@ -51,6 +51,7 @@ impl Original {
                 "{name} was made from a file of noise: give it with --noise"
             ),
         }
+        request.seed = recipe.sampling.seed.unwrap_or(request.seed);
         [request.frames, request.width, request.height] =
             [recipe.frames, recipe.width, recipe.height].map(Some);
         request.steps = (&recipe.sampling).into();

@@ -32,7 +32,7 @@ fn version_1_model() -> Model {
 }
 
 /// Edits the manifest and restates the header, by `docs/artifact.md` alone.
-fn with_manifest(artifact: &[u8], edit: impl FnOnce(&mut Value)) -> Vec<u8> {
+pub fn with_manifest(artifact: &[u8], edit: impl FnOnce(&mut Value)) -> Vec<u8> {
     let offset = u64::from_le_bytes(artifact[16..24].try_into().unwrap()) as usize;
     let mut manifest = serde_json::from_slice(&artifact[offset..]).unwrap();
     edit(&mut manifest);
@@ -158,7 +158,7 @@ fn damage_is_named() {
         );
     };
     let with_byte = |at: usize, byte| [&whole[..at], &[byte], &whole[at + 1..]].concat();
-    refused(&with_byte(8, 3), &["format version 3", "newer"]);
+    refused(&with_byte(8, 4), &["format version 4", "newer"]);
     refused(
         &with_byte(whole.len() - 20_000, 0x80),
         &["block.1", "checksum"],

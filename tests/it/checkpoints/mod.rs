@@ -11,6 +11,7 @@ mod lora;
 mod names;
 mod real_size;
 mod refined;
+mod samplers;
 mod sampling;
 pub mod synthetic;
 mod text;

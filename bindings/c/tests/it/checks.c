@@ -69,6 +69,42 @@ static int32_t note_latent(void *user, size_t video, const float *latent, size_t
     return 0;
 }
 
+// The first value of each video's latent.
+static struct seen sampled(hvd_pipeline *pipeline, hvd_extended_generate_args all) {
+    struct seen seen = {.cancel_at = 99};
+    all.args.user = &seen;
+    GIVES(HVD_OK, hvd_generate(pipeline, &all.args, &message));
+    return seen;
+}
+
+static void check_samplers(hvd_pipeline *pipeline, hvd_generate_args plain) {
+    hvd_extended_generate_args args = {plain, (float[]){1, 0.75f}, 2, 0};
+    args.args.size = sizeof args, args.args.schedule = HVD_SCHEDULE_FP32;
+    WITH((void)a, HVD_INVALID, hvd_generate(pipeline, &a.args, &message));
+    args.args.steps = 0;
+    WITH(a.sampler = 99, HVD_INVALID, hvd_generate(pipeline, &a.args, &message));
+    WITH(a.sigmas = NULL, HVD_NULL, hvd_generate(pipeline, &a.args, &message));
+    WITH(a.sigma_count = 0, HVD_INVALID, hvd_generate(pipeline, &a.args, &message));
+    WITH(a.sigma_count = -1, HVD_INVALID, hvd_generate(pipeline, &a.args, &message));
+
+    float first[4];
+    for (args.sampler = 0; args.sampler < 4; args.sampler++) {
+        first[args.sampler] = sampled(pipeline, args).first[0];
+    }
+    CHECK(first[0] == first[HVD_SAMPLER_EULER] && first[0] != first[HVD_SAMPLER_UNIPC]);
+    CHECK(fabsf(first[0] - first[HVD_SAMPLER_RENOISE]) > 0.01f);
+
+    // From the same first noise, only the seeds tell two videos apart.
+    static float noise[64] = {1};
+    args.sampler = HVD_SAMPLER_RENOISE;
+    args.args.noise = (hvd_buffer[]){{noise, sizeof noise}, {noise, sizeof noise}};
+    struct seen seeded = sampled(pipeline, args);
+    WITH(a.sampler = 0, HVD_INVALID, hvd_generate(pipeline, &a.args, &message));
+    args.args.seeds = NULL;
+    struct seen unseeded = sampled(pipeline, args);
+    CHECK(seeded.first[0] != seeded.first[1] && unseeded.first[0] == unseeded.first[1]);
+}
+
 static void check_generate(const hvd_model *model, size_t text_dim) {
     static float values[1024] = {0.5f}, poisoned[1024] = {NAN};
     hvd_pipeline *pipeline;
@@ -108,6 +144,7 @@ static void check_generate(const hvd_model *model, size_t text_dim) {
     seen = (struct seen){.cancel_at = 99};
     GIVES(HVD_OK, hvd_generate(pipeline, &args, &message));
     CHECK(seen.blocks == 16 && seen.latents == 2 && seen.first[0] != seen.first[1]);
+    check_samplers(pipeline, args);
     hvd_pipeline_close(pipeline);
 }
 
