@@ -20,7 +20,9 @@ use super::output::ends_in;
 const OUTPUT_TENSORS: [&str; 3] = ["video", "latent", "prompt_embeds"];
 /// How an artifact starts.
 const ARTIFACT: &[u8] = b"\x89HVD";
-/// The endings of weights that we do not read, but that a checkpoint may have.
+/// How GGUF and PyTorch files start. No output does.
+const OTHER_FORMATS: [&[u8]; 2] = [b"GGUF", b"PK\x03\x04"];
+/// The endings of those files.
 const OTHER_WEIGHTS: [&str; 5] = ["bin", "ckpt", "gguf", "pt", "pth"];
 /// A checkpoint's small files, beside the index of its shards.
 const SETTINGS: [&str; 13] = [
@@ -183,11 +185,12 @@ fn is_worth_keeping(path: &Path) -> bool {
     let Ok(mut file) = open_regular(path).map(BufReader::new) else {
         return true;
     };
-    if file
-        .fill_buf()
-        .is_ok_and(|start| start.starts_with(ARTIFACT))
-    {
+    let start = file.fill_buf().unwrap_or_default();
+    if start.starts_with(ARTIFACT) {
         return false;
+    }
+    if OTHER_FORMATS.iter().any(|magic| start.starts_with(magic)) {
+        return true;
     }
     // The header's length comes first, but JSON shows its own end.
     let start = file.seek_relative(8).and_then(|()| file.fill_buf());

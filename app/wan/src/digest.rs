@@ -60,9 +60,14 @@ impl Digest {
 
     /// Of each tensor's name and stored bytes, however they are split among files.
     pub(crate) fn of_tensors(tensors: &Tensors, of: fn(&Blob) -> Result<Self>) -> Result<Self> {
-        let entry = |name: &str| Ok([Self::of(name.as_bytes()), of(tensors.raw(name)?)?]);
-        let entries = tensors.names().map(entry).collect::<Result<Vec<_>>>()?;
-        Ok(Self::joined(entries.into_iter().flatten()))
+        let mut parts = Vec::new();
+        for name in tensors.names() {
+            parts.push(Self::of(name.as_bytes()));
+            for blob in tensors.stored_parts(name)? {
+                parts.push(of(&blob)?);
+            }
+        }
+        Ok(Self::joined(parts))
     }
 }
 

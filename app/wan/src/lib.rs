@@ -53,6 +53,8 @@ mod model;
 mod noise;
 mod patches;
 #[doc(hidden)]
+pub mod probe;
+#[doc(hidden)]
 pub mod sampler;
 mod schedule;
 mod text;

@@ -81,6 +81,7 @@ pub fn load(path: &Path) -> Tensors {
     let tensors = tensors.into_iter().filter_map(|(name, view)| {
         let values = match view.dtype() {
             Dtype::F32 => elements(view.data()).collect(),
+            Dtype::F16 => elements(view.data()).map(f16::to_f32).collect(),
             Dtype::BF16 => elements(view.data()).map(bf16::to_f32).collect(),
             _ => return None,
         };

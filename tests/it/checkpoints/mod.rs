@@ -3,6 +3,7 @@
 mod artifact;
 mod damage;
 mod files;
+mod formats;
 mod golden;
 #[cfg(feature = "hub")]
 mod hub;

@@ -10,7 +10,7 @@ use super::{assert_not_converted, assert_refused, command, community_case, conve
 use crate::support::*;
 
 /// Drops what has no original name, which is the VAE's encoder.
-fn original(tensors: &Tensors, prefix: &str) -> Tensors {
+pub fn original(tensors: &Tensors, prefix: &str) -> Tensors {
     let names = &community_case()["original_names"];
     renamed(tensors, |name| {
         if let Some(whole) = names[name].as_str() {
@@ -21,7 +21,7 @@ fn original(tensors: &Tensors, prefix: &str) -> Tensors {
     })
 }
 
-fn original_encoder() -> Tensors {
+pub fn original_encoder() -> Tensors {
     let changes = [
         ("shared", "token_embedding"),
         ("encoder.final_layer_norm", "norm"),
@@ -48,7 +48,7 @@ fn original_encoder() -> Tensors {
 }
 
 /// The vocabulary of `small` as a SentencePiece model, as ComfyUI stores it.
-fn sentencepiece() -> Tensor {
+pub fn sentencepiece() -> Tensor {
     let tokenizer = json(&small_part("tokenizer/tokenizer.json"));
     let mut model = Vec::new();
     for (id, entry) in tokenizer["model"]["vocab"].items().iter().enumerate() {
@@ -186,7 +186,7 @@ fn a_model_that_does_not_fit_gives_one_short_error() {
         &format!("{key}_scale"),
         &[1],
         1.0,
-        &["1 unknown tensor", "quantised"],
+        &[key, "cannot be applied", "quantised"],
     );
     with(key, &[128, 64], 1.0, &[key, "[128, 64]", "[128, 128]"]);
     with(key, &[128, 128], f32::NAN, &[key, "not finite"]);
@@ -218,14 +218,18 @@ fn files_that_are_not_read_are_refused_with_the_way_out() {
         (
             "model.pth",
             b"PK\x03\x04\0\0\x08\x08archive/data.pkl",
-            &["pickle", "safetensors"],
+            &["truncated"],
         ),
         (
             "model.ckpt",
             b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",
-            &["pickle", "safetensors"],
+            &["pickle", "torch.save", "safetensors"],
         ),
-        ("model.gguf", b"GGUF\x03\0\0\0\0\0\0\0", &["GGUF", "BF16"]),
+        (
+            "model.gguf",
+            b"GGUF\x03\0\0\0\0\0\0\0",
+            &["GGUF", "truncated"],
+        ),
         ("renamed.safetensors", b"GGUF\x03\0\0\0\0\0\0\0", &["GGUF"]),
         (
             WEIGHTS,
@@ -241,6 +245,6 @@ fn files_that_are_not_read_are_refused_with_the_way_out() {
         assert_not_converted(&[&folder], words);
     }
     let mut denoiser = single_expert();
-    denoiser.get_mut("blocks.1.ffn.net.2.weight").unwrap().dtype = Dtype::F8_E4M3;
-    assert_not_converted(&[&Folder::checkpoint(&denoiser)], &["FP8", "BF16"]);
+    denoiser.get_mut("blocks.1.ffn.net.2.weight").unwrap().dtype = Dtype::I8;
+    assert_not_converted(&[&Folder::checkpoint(&denoiser)], &["I8", "BF16"]);
 }

@@ -1,11 +1,13 @@
 //! Files of DCM-Wan2.1's sizes.
 
 use std::fs::OpenOptions;
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 
 use serde_json::json;
 
 use super::files::{WEIGHTS, load, small_part};
+use super::formats::writers::{F32, Gguf, llama_name};
 use super::synthetic::{MICRO, REAL, Sizes};
 use super::{assert_refused, command};
 use crate::support::*;
@@ -49,9 +51,9 @@ fn the_real_size_converts_within_1_gib() {
     assert_refused(&convert, &["truncated"]);
 }
 
-/// The header of umT5-xxl's encoder, made by scaling that of `small`, and its tensors' bytes.
-fn real_encoder_header() -> (String, usize) {
-    let (mut header, mut end) = (json!({}), 0);
+/// The tensors of umT5-xxl's encoder, made by scaling those of `small`.
+fn real_encoder_shapes() -> Vec<(String, &'static [usize])> {
+    let mut shapes = Vec::new();
     for name in load(&small_part("text_encoder")).keys() {
         let shape: &[usize] = match name.rsplit('.').nth(1).unwrap() {
             "shared" => &[256_384, 4096],
@@ -69,23 +71,40 @@ fn real_encoder_header() -> (String, usize) {
             }),
             None => vec![name.clone()],
         };
-        for name in copies {
-            let start = end;
-            end += 4 * shape.iter().product::<usize>();
-            header[name] = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]});
-        }
+        shapes.extend(copies.into_iter().map(|name| (name, shape)));
+    }
+    shapes
+}
+
+/// Their header as F32, and their bytes.
+fn real_encoder_header() -> (String, usize) {
+    let (mut header, mut end) = (json!({}), 0);
+    for (name, shape) in real_encoder_shapes() {
+        let start = end;
+        end += 4 * shape.iter().product::<usize>();
+        header[name] = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]});
     }
     (header.to_string(), end)
+}
+
+/// Scattered like real pieces, so that they share few prefixes.
+fn piece(id: usize) -> String {
+    format!("{:x}", (id as u32).wrapping_mul(0x9e37_79b1))
+}
+
+/// A model whose text is as wide as umT5-xxl's.
+fn wide_model() -> Folder {
+    let sizes = Sizes {
+        text_dim: 4096,
+        ..MICRO
+    };
+    sizes.write().0
 }
 
 #[test]
 #[ignore = "reads a sparse file of 22.7 GB"]
 fn the_real_text_encoder_streams_within_1_gib() {
-    let (model, _) = Sizes {
-        text_dim: 4096,
-        ..MICRO
-    }
-    .write();
+    let model = wide_model();
     let (header, bytes) = real_encoder_header();
     assert_eq!(bytes, 4 * 5_680_910_336);
     let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
@@ -96,14 +115,7 @@ fn the_real_text_encoder_streams_within_1_gib() {
 
     let mut tokenizer = json(&small_part("tokenizer/tokenizer.json"));
     let vocabulary = tokenizer["model"]["vocab"].as_array_mut().unwrap();
-    // Scattered like real pieces, so that they share few prefixes.
-    let piece = |id: usize| {
-        json!([
-            format!("{:x}", (id as u32).wrapping_mul(0x9e37_79b1)),
-            -20.0
-        ])
-    };
-    vocabulary.extend((vocabulary.len()..256_300).map(piece));
+    vocabulary.extend((vocabulary.len()..256_300).map(|id| json!([piece(id), -20.0])));
     model.write("tokenizer/tokenizer.json", tokenizer.to_string());
 
     let output = model.join("prompt.safetensors");
@@ -111,4 +123,51 @@ fn the_real_text_encoder_streams_within_1_gib() {
     encode.arg("--prompt=A red fox.");
     limited("ulimit -d 1048576", &encode).succeeds();
     assert_eq!(tensor(&output, "prompt_embeds").0, [1, 512, 4096]);
+}
+
+#[test]
+#[ignore = "writes 3.6 GB to the temporary folder"]
+fn the_real_gguf_text_encoder_streams_within_1_gib() {
+    // A type's number, its block's bytes, and where that has FP16 scales. Each has 256 values.
+    const Q4_K: (u32, usize, &[usize]) = (12, 144, &[0, 2]);
+    const Q6_K: (u32, usize, &[usize]) = (14, 210, &[208]);
+    let (model, mut header) = (wide_model(), Gguf::encoder((512..256_300).map(piece)));
+    let mut contents = Vec::new();
+    for (name, shape) in real_encoder_shapes() {
+        let (name, count) = (llama_name(&name), shape.iter().product::<usize>());
+        let (kind, unit, copies) = if count <= 4096 {
+            (F32, 1_f32.to_le_bytes().to_vec(), count)
+        } else {
+            // Roughly the mixture of Q4_K_M.
+            let is_fine = name.contains("embd") || name.contains("down");
+            let (kind, bytes, scales) = if is_fine { Q6_K } else { Q4_K };
+            let byte = |index: usize| ((index as u32).pow(2).wrapping_mul(0x9e37_79b1) >> 24) as u8;
+            let mut unit = Vec::from_iter((0..256 * bytes).map(byte));
+            for block in unit.chunks_mut(bytes) {
+                for &at in scales {
+                    block[at..][..2].copy_from_slice(&half::f16::from_f32(1e-4).to_le_bytes());
+                }
+            }
+            (kind, unit, count / (256 * 256))
+        };
+        header.list(&name, shape, kind, unit.len() * copies);
+        contents.push((unit, copies));
+    }
+    let encoder = model.write("umt5.gguf", header.bytes());
+    let mut file = OpenOptions::new().append(true).open(&encoder).unwrap();
+    for (unit, copies) in contents {
+        file.write_all(&unit.repeat(copies)).unwrap();
+    }
+
+    let output = model.join("prompt.safetensors");
+    let mut encode = command(&[&"encode", &"--model", &model, &"-o", &output]);
+    encode
+        .flag("--text-encoder", &encoder)
+        .arg("--prompt=A red fox.");
+    let (_, peak) = with_peak_bytes(&limited("ulimit -d 1048576", &encode));
+    let bytes = encoder.metadata().unwrap().len();
+    println!("file {} MiB, peak {} MiB", bytes >> 20, peak >> 20);
+    let (shape, values) = tensor(&output, "prompt_embeds");
+    assert_eq!(shape, [1, 512, 4096]);
+    assert!(peak <= 1 << 30 && values.iter().any(|&value| value != 0.0));
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{Part, Sources, names};
-use crate::files::{Blob, Location, Tensors};
+use crate::files::{Blob, EMBEDDED_TOKENIZER, Location, Tensors};
 use crate::{Error, Result};
 
 /// Where Diffusers, ComfyUI and the original release keep each part, in that order.
@@ -28,8 +28,11 @@ const TOKENIZER_PLACES: [&str; 6] = [
     "google/umt5-xxl/spiece.model",
     "spiece.model",
 ];
-/// ComfyUI stores the SentencePiece model among the encoder's tensors.
-const EMBEDDED_TOKENIZER: &str = "spiece_model";
+
+/// Whether the original release calls its VAE or its encoder `name`.
+pub(super) fn is_usual_name(name: &str) -> bool {
+    VAE_PLACES.contains(&name) || ENCODER_PLACES.contains(&name)
+}
 
 pub(crate) struct Companions {
     /// `None` for an artifact.
@@ -76,14 +79,18 @@ impl Companions {
             let inside = named.find(&TOKENIZER_PLACES);
             return inside.as_ref().unwrap_or(named).open();
         }
+        let mut names = tensors.names();
+        if let Some(embedded) = names.find(|name| name.ends_with(EMBEDDED_TOKENIZER)) {
+            // A loose file may be any model's, but a checkpoint's folder for it holds its own.
+            let places = TOKENIZER_PLACES.into_iter();
+            let places = Vec::from_iter(places.filter(|place| place.contains('/')));
+            let own = (self.checkpoint.as_ref()).and_then(|folder| folder.find(&places));
+            return own.map_or_else(|| tensors.raw(embedded).cloned(), |file| file.open());
+        }
         let folders = [encoder.clone(), encoder.parent()].into_iter();
         let mut folders = folders.chain(self.checkpoint.clone());
-        if let Some(file) = folders.find_map(|folder| folder.find(&TOKENIZER_PLACES)) {
-            return file.open();
-        }
-        let mut names = tensors.names();
-        match names.find(|name| name.ends_with(EMBEDDED_TOKENIZER)) {
-            Some(name) => tensors.raw(name).cloned(),
+        match folders.find_map(|folder| folder.find(&TOKENIZER_PLACES)) {
+            Some(file) => file.open(),
             None => bail!("there is no tokenizer.json with {encoder}: name one with --tokenizer"),
         }
     }

@@ -4,9 +4,12 @@ use heterovdiff_layout::{Expert, Projection, tile};
 use serde_json::json;
 
 use super::block::{adapter_names, block_tensors};
+use super::names::PATCH_EMBEDDING;
+use super::nesting::Network;
 use super::{Part, check_inventory, count_layers, names};
 use crate::clip::LATENT_CHANNELS;
 use crate::config::{self, Config, embedder};
+use crate::error::excerpt;
 use crate::files::{Location, Settings, Tensors};
 use crate::{Error, Result};
 
@@ -23,7 +26,7 @@ const ONLY_T2V: &str = "only Wan2.1 text-to-video models are supported";
 /// The config, and tensors that are known to fit it.
 pub(crate) fn open_denoiser(
     checkpoint: &Location,
-    _warnings: &mut Vec<String>,
+    warnings: &mut Vec<String>,
 ) -> Result<(Config, Tensors)> {
     let second_expert = checkpoint.find(&["transformer_2", "high_noise_model"]);
     if second_expert.is_some() {
@@ -35,8 +38,11 @@ pub(crate) fn open_denoiser(
     if let Some(config) = location.find(&["config.json"]) {
         check_settings(&Settings::read(&config.open()?)?)?;
     }
-    let part = Part::open(&location, &["ffn_dim"])?.renamed(names::denoiser)?;
-    let (settings, tensors) = (part.settings(), part.tensors);
+    let part = Part::open(&location, &["ffn_dim"])?;
+    let (settings, network) = (part.settings(), names::denoiser(part.tensors)?);
+    warnings.extend(remarks(&location, &network));
+    let mut tensors = network.tensors;
+    restore_axes(&mut tensors);
     check_kind(&settings, &tensors)?;
     let config = read_config(&settings, &tensors)?;
     let layout = config
@@ -51,10 +57,55 @@ pub(crate) fn open_denoiser(
     Ok((config, tensors))
 }
 
+/// What a user should know of a network that was saved from training.
+fn remarks(location: &Location, network: &Network) -> Vec<String> {
+    let mut remarks = Vec::new();
+    if !network.passed_over.is_empty() {
+        let others = Vec::from_iter(network.passed_over.iter().map(String::as_str)).join(", ");
+        let (prefix, others) = (excerpt(&network.prefix, 80), excerpt(others, 120));
+        remarks.push(format!(
+            "{location}: using {prefix}*, and passing over {others}"
+        ));
+    }
+    // A causal model has the same tensors as any other. Only its authors' keys and names show it.
+    let path = location.to_string().to_lowercase().replace('-', "_");
+    let is_named = path.contains("self_forcing") || path.contains("autoregressive");
+    if (is_named || network.prefix.starts_with("generator")) && !path.contains("bidirectional") {
+        remarks.push(format!(
+            "{location} looks like Self-Forcing or CausVid's autoregressive model, whose attention \
+             is causal upstream; here it is full, so the video will differ from theirs"
+        ));
+    }
+    remarks
+}
+
+/// Gives back the axes that some writers merge or drop. The values keep their order.
+fn restore_axes(tensors: &mut Tensors) {
+    let Ok(&[dim]) = tensors.shape("patch_embedding.bias") else {
+        return;
+    };
+    // rCM's is a linear layer, and stable-diffusion.cpp has only four axes.
+    let channels = match tensors.shape(PATCH_EMBEDDING) {
+        Ok(&[_, inputs]) => inputs / 4,
+        Ok(&[merged, 1, 2, 2]) => merged / dim.max(1),
+        _ => 0,
+    };
+    tensors.reshape(PATCH_EMBEDDING, &[dim, channels, 1, 2, 2]);
+    // llama.cpp drops a leading axis of one.
+    let tables = tensors
+        .names()
+        .filter(|name| name.ends_with("scale_shift_table"));
+    for name in Vec::from_iter(tables.map(str::to_owned)) {
+        if let Ok(&[rows, columns]) = tensors.shape(&name) {
+            tensors.reshape(&name, &[1, rows, columns]);
+        }
+    }
+}
+
 /// Names the other kinds of Wan model, and the other files, that users mistake for the model.
 fn check_kind(settings: &Settings, tensors: &Tensors) -> Result<()> {
     let has = |part: &str| tensors.names().any(|name| name.contains(part));
-    let kind = match tensors.shape("patch_embedding.weight") {
+    let kind = match tensors.shape(PATCH_EMBEDDING) {
         Ok(_) if has("vace") => format!("a VACE model; {ONLY_T2V}"),
         Ok(_) if has("img_emb") || has("image_embedder") => {
             format!("an image-to-video model; {ONLY_T2V}")

@@ -70,7 +70,6 @@ impl Lora {
             file = file.find(&usual).unwrap_or(file);
         }
         let lora = Tensors::parse(&file.open()?)?;
-        lora.refuse_fp8()?;
         let training = Training::find(&file, &lora)?;
         let mut parts = vec![Digest::of_tensors(&lora, Digest::of_blob)?];
         for (layer, keys) in group_by_layer(&lora, model)? {

@@ -5,6 +5,7 @@ mod companions;
 mod denoiser;
 mod lora;
 mod names;
+mod nesting;
 mod part;
 
 use std::collections::HashSet;
@@ -69,14 +70,8 @@ pub(crate) fn check_inventory(tensors: &Tensors, expected: &[Named], what: &str)
             .iter()
             .try_for_each(|(name, shape)| tensors.check(name, shape));
     }
-    let is_scale = |name: &&str| name.ends_with("weight_scale") || name.ends_with("scale_weight");
-    let advice = if unknown.iter().any(is_scale) {
-        "; such scales belong to a quantised file, so use the F32, F16 or BF16 one"
-    } else {
-        ""
-    };
     let (label, faults) = (tensors.label(), faults.join(" and "));
-    bail!("{label} does not fit {what}: {faults}{advice}")
+    bail!("{label} does not fit {what}: {faults}")
 }
 
 /// One more than the highest `N` among names that start with `prefix`, `N` and a dot.

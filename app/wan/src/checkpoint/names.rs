@@ -1,13 +1,35 @@
-//! The original release's and ComfyUI's tensor names, translated to those of Diffusers.
+//! The original release's, ComfyUI's and llama.cpp's tensor names, translated to those of Diffusers.
 
 use super::count_layers;
+use super::nesting::{Network, find_network};
 use crate::Result;
-use crate::files::Tensors;
+use crate::files::{EMBEDDED_TOKENIZER, Tensors};
 
 /// ComfyUI's prefixes, in files that may bundle several networks.
 const BUNDLED_DENOISER: [&str; 2] = ["model.diffusion_model.", "diffusion_model."];
 pub(super) const BUNDLED_VAE: &str = "vae.";
 pub(super) const BUNDLED_ENCODER: &str = "text_encoders.umt5xxl.transformer.";
+
+pub(super) const PATCH_EMBEDDING: &str = "patch_embedding.weight";
+/// A tensor that each network has, under each naming scheme.
+const ENCODER_LANDMARKS: [&str; 4] = [
+    "shared.weight",
+    "encoder.embed_tokens.weight",
+    "token_embedding.weight",
+    "token_embd.weight",
+];
+const DECODER_LANDMARKS: [&str; 3] = [
+    "decoder.conv_in.weight",
+    "decoder.conv1.weight",
+    "decoder.1.weight",
+];
+/// Counters that NVIDIA's trainers, rCM's among them, may save with a network.
+const COUNTERS: [&str; 4] = [
+    "accum_image_sample_counter",
+    "accum_iteration",
+    "accum_train_in_hours",
+    "accum_video_sample_counter",
+];
 
 /// Pairs of an original name and a Diffusers name. Each stands for the names below it too.
 type Table = [(&'static str, &'static str)];
@@ -52,6 +74,8 @@ const DENOISER_BLOCK: &Table = &[
 const ENCODER: &Table = &[
     ("token_embedding", "shared"),
     ("norm", "encoder.final_layer_norm"),
+    ("token_embd", "shared"),
+    ("enc.output_norm", "encoder.final_layer_norm"),
 ];
 const ENCODER_BLOCK: &Table = &[
     ("norm1", "0.layer_norm"),
@@ -64,6 +88,18 @@ const ENCODER_BLOCK: &Table = &[
     ("ffn.gate.0", "1.DenseReluDense.wi_0"),
     ("ffn.fc1", "1.DenseReluDense.wi_1"),
     ("ffn.fc2", "1.DenseReluDense.wo"),
+];
+const GGUF_ENCODER_BLOCK: &Table = &[
+    ("attn_norm", "0.layer_norm"),
+    ("attn_q", "0.SelfAttention.q"),
+    ("attn_k", "0.SelfAttention.k"),
+    ("attn_v", "0.SelfAttention.v"),
+    ("attn_o", "0.SelfAttention.o"),
+    ("attn_rel_b", "0.SelfAttention.relative_attention_bias"),
+    ("ffn_norm", "1.layer_norm"),
+    ("ffn_gate", "1.DenseReluDense.wi_0"),
+    ("ffn_up", "1.DenseReluDense.wi_1"),
+    ("ffn_down", "1.DenseReluDense.wo"),
 ];
 const VAE: &Table = &[
     ("conv1", "quant_conv"),
@@ -126,39 +162,47 @@ fn unbundle(tensors: Tensors, prefix: &str) -> Result<Tensors> {
     tensors.renamed(|name| name.strip_prefix(prefix).map(str::to_owned))
 }
 
-pub(super) fn denoiser(tensors: Tensors) -> Result<Tensors> {
-    tensors.renamed(|name| {
+pub(super) fn denoiser(tensors: Tensors) -> Result<Network> {
+    let tensors = tensors.renamed(|name| {
         if name.starts_with(BUNDLED_VAE) || name.starts_with("text_encoders.") {
             return None;
         }
         let bare = BUNDLED_DENOISER
             .iter()
             .find_map(|prefix| name.strip_prefix(prefix));
-        let name = bare.unwrap_or(name).replace(".base_layer.", ".");
-        Some(denoiser_name(&name, translate))
-    })
+        Some(bare.unwrap_or(name).replace(".base_layer.", "."))
+    })?;
+    let network = find_network(tensors, &[PATCH_EMBEDDING])?;
+    let tensors = network.tensors.renamed(|name| {
+        let is_bookkeeping = COUNTERS.contains(&name) || name.ends_with("._extra_state");
+        (!is_bookkeeping).then(|| denoiser_name(name, translate))
+    })?;
+    Ok(Network { tensors, ..network })
 }
 
 /// Drops what a whole umT5 has besides its encoder.
 pub(super) fn text_encoder(tensors: Tensors) -> Result<Tensors> {
     const ALIAS: &str = "encoder.embed_tokens.weight";
-    let tensors = unbundle(tensors, BUNDLED_ENCODER)?;
+    let tensors = find_network(unbundle(tensors, BUNDLED_ENCODER)?, &ENCODER_LANDMARKS)?.tensors;
     let has_shared = tensors.contains("shared.weight");
-    tensors.renamed(|name| match split_index(name, "blocks.") {
-        Some((n, rest)) => Some(format!(
-            "encoder.block.{n}.layer.{}",
-            translate(rest, ENCODER_BLOCK)
-        )),
-        None if name == ALIAS => (!has_shared).then(|| "shared.weight".to_owned()),
-        None if name.starts_with("decoder.") => None,
-        None if matches!(name, "lm_head.weight" | "spiece_model") => None,
-        None => Some(translate(name, ENCODER)),
+    let in_block = |name: &str, prefix, table| {
+        let (block, rest) = split_index(name, prefix)?;
+        let rest = translate(rest, table);
+        Some(format!("encoder.block.{block}.layer.{rest}"))
+    };
+    tensors.renamed(|name| match name {
+        ALIAS => (!has_shared).then(|| "shared.weight".to_owned()),
+        "lm_head.weight" | "output.weight" | EMBEDDED_TOKENIZER => None,
+        _ if name.starts_with("decoder.") || name.starts_with("dec.") => None,
+        _ => in_block(name, "blocks.", ENCODER_BLOCK)
+            .or_else(|| in_block(name, "enc.blk.", GGUF_ENCODER_BLOCK))
+            .or_else(|| Some(translate(name, ENCODER))),
     })
 }
 
 /// The VAE's encoder is unused and keeps its names. So does TAEHV.
 pub(super) fn vae(tensors: Tensors) -> Result<Tensors> {
-    let tensors = unbundle(tensors, BUNDLED_VAE)?;
+    let tensors = find_network(unbundle(tensors, BUNDLED_VAE)?, &DECODER_LANDMARKS)?.tensors;
     if !tensors.contains("decoder.conv1.weight") {
         return Ok(tensors);
     }

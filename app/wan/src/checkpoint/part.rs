@@ -1,19 +1,18 @@
-//! One network of a checkpoint: a safetensors file, or a folder with one file or with shards.
+//! One network of a checkpoint: a file, or a folder with one file or with shards.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::Companions;
+use super::companions::{self, Companions};
 use crate::artifact::Artifact;
 use crate::error::excerpt;
-use crate::files::{FOREIGN_ENDINGS, Location, Settings, Tensors};
+use crate::files::{Location, Settings, Tensors, WEIGHT_ENDINGS};
 use crate::{Error, Result, Sources};
 
-const WEIGHTS: &str = ".safetensors";
-const INDEX: &str = ".safetensors.index.json";
-const USUAL_STEMS: [&str; 2] = ["diffusion_pytorch_model", "model"];
+const INDEX: &str = ".index.json";
+const USUAL_STEMS: [&str; 3] = ["diffusion_pytorch_model", "model", "pytorch_model"];
 
 /// A network's tensors, and the `config.json` beside them.
 pub(crate) struct Part {
@@ -40,7 +39,13 @@ impl Part {
         } else {
             (location.parent(), open_file(location)?)
         };
-        tensors.refuse_fp8()?;
+        if let Some(config) = gguf_encoder_config(&tensors) {
+            return Ok(Self {
+                config_label: tensors.label().to_owned(),
+                config: Some(config),
+                tensors,
+            });
+        }
         let config = folder.find(&["config.json"]);
         let config = config
             .map(|file| Settings::read(&file.open()?))
@@ -70,26 +75,52 @@ impl Part {
     }
 }
 
+/// llama.cpp keeps a T5's config in the file's metadata.
+fn gguf_encoder_config(tensors: &Tensors) -> Option<Value> {
+    let architecture = tensors.note("general.architecture");
+    let architecture = architecture.filter(|name| matches!(*name, "t5" | "t5encoder"))?;
+    let note = |key| tensors.note(&format!("{architecture}.{key}"));
+    let eps = note("attention.layer_norm_rms_epsilon").or(note("attention.layer_norm_epsilon"));
+    Some(json!({"num_layers": note("block_count"), "layer_norm_epsilon": eps}))
+}
+
+/// Other formats count only where there is no safetensors file, since many folders have both.
 fn open_folder(folder: &Location) -> Result<Tensors> {
     let names = folder.list()?;
-    let usual = |ending| USUAL_STEMS.map(|stem| format!("{stem}{ending}"));
-    let mut usual_names = usual(INDEX).into_iter().chain(usual(WEIGHTS));
-    if let Some(name) = usual_names.find(|name| names.contains(name)) {
-        return open_file(&folder.join(&name));
+    let (safetensors, others) = WEIGHT_ENDINGS.split_at(1);
+    for endings in [safetensors, others] {
+        if let Some(name) = choose_file(folder, &names, endings)? {
+            return open_file(&folder.join(name));
+        }
     }
-    let is_weights = |name: &&String| name.ends_with(WEIGHTS);
+    bail!("{folder} holds no .safetensors file, and no GGUF or PyTorch file of this part")
+}
+
+/// The one model among `names` that has one of `endings`.
+fn choose_file<'a>(
+    folder: &Location,
+    names: &'a BTreeSet<String>,
+    endings: &[&str],
+) -> Result<Option<&'a String>> {
+    let kinds = endings.iter().flat_map(|end| [[end, INDEX], [end, ""]]);
+    let mut usual = kinds.flat_map(|kind| USUAL_STEMS.map(|stem| stem.to_owned() + &kind.concat()));
+    if let Some(name) = usual.find_map(|name| names.get(&name)) {
+        return Ok(Some(name));
+    }
+    let is_weights = |name: &&String| endings.iter().any(|ending| name.ends_with(ending));
     // A set of shards counts once, and any of them leads to the rest.
     let mut seen = BTreeSet::new();
     let is_new = |name: &&String| seen.insert(shard_names(name).swap_remove(0));
-    let found: Vec<&String> = names.iter().filter(is_weights).filter(is_new).collect();
-    let is_foreign = |name: &&String| FOREIGN_ENDINGS.iter().any(|ending| name.ends_with(ending));
-    match (&found[..], names.iter().find(is_foreign)) {
-        (&[name], _) | (&[], Some(name)) => open_file(&folder.join(name)),
-        ([], None) => bail!("{folder} holds no {WEIGHTS} file"),
-        ([first, second, ..], _) => bail!(
+    let mut found: Vec<&String> = names.iter().filter(is_weights).filter(is_new).collect();
+    if found.len() > 1 {
+        found.retain(|name| !companions::is_usual_name(name));
+    }
+    match found[..] {
+        [first, second, ..] => bail!(
             "{folder} holds {} models, such as {first} and {second}: name the file to use",
             found.len()
         ),
+        _ => Ok(found.pop()),
     }
 }
 
@@ -108,10 +139,8 @@ fn open_file(file: &Location) -> Result<Tensors> {
         return Tensors::parse(&blob);
     }
     let folder = file.parent();
-    let shards = names
-        .iter()
-        .map(|name| Tensors::parse(&folder.join(name).open()?));
-    Tensors::join(folder.to_string(), shards.collect::<Result<_>>()?)
+    let shards = names.iter().map(|name| folder.join(name).open());
+    Tensors::join(folder.to_string(), &shards.collect::<Result<Vec<_>>>()?)
 }
 
 fn indexed_names(file: &Location) -> Result<Vec<String>> {
@@ -119,7 +148,7 @@ fn indexed_names(file: &Location) -> Result<Vec<String>> {
     let map = index.get("weight_map").and_then(Value::as_object);
     let map = map.ok_or_else(|| Error::damaged(file, "it has no weight_map"))?;
     let names = map.values().map(|shard| match shard.as_str() {
-        Some(name) if name.ends_with(WEIGHTS) && !name.contains('/') => Ok(name.to_owned()),
+        Some(name) if split_ending(name).is_some() && !name.contains('/') => Ok(name.to_owned()),
         _ => {
             let reason = format!("{} is not a shard in its folder", excerpt(shard, 80));
             Err(Error::damaged(file, reason))
@@ -131,13 +160,20 @@ fn indexed_names(file: &Location) -> Result<Vec<String>> {
 /// For `x-00002-of-00005.safetensors`, all five names. For any other name, itself.
 fn shard_names(name: &str) -> Vec<String> {
     let siblings = || {
-        let (before, count) = name.strip_suffix(WEIGHTS)?.rsplit_once("-of-")?;
+        let (name, ending) = split_ending(name)?;
+        let (before, count) = name.rsplit_once("-of-")?;
         let (stem, own) = before.rsplit_once('-')?;
         let (total, digits) = (count.parse::<u8>().ok()?, own.len());
-        let shard = |index| format!("{stem}-{index:0digits$}-of-{count}{WEIGHTS}");
+        let shard = |index| format!("{stem}-{index:0digits$}-of-{count}{ending}");
         (1..=total)
             .contains(&own.parse().ok()?)
             .then(|| (1..=total).map(shard).collect())
     };
     siblings().unwrap_or_else(|| vec![name.to_owned()])
+}
+
+/// The stem and the ending of a weight file's name.
+fn split_ending(name: &str) -> Option<(&str, &str)> {
+    let mut endings = WEIGHT_ENDINGS.into_iter();
+    endings.find_map(|ending| Some((name.strip_suffix(ending)?, ending)))
 }

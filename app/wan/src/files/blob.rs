@@ -4,7 +4,7 @@
 //! address space, and a file that shrinks gives an error instead of a signal. So does one that is
 //! written to: every read gives the bytes that the file had when it was opened, or an error.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -133,6 +133,14 @@ impl Blob {
         Ok(())
     }
 
+    /// The same bytes, for a crate that parses them.
+    pub(super) fn reader(&self) -> Reader<'_> {
+        Reader {
+            blob: self,
+            position: 0,
+        }
+    }
+
     fn check_range(&self, offset: u64, len: u64) -> Result<()> {
         if offset.checked_add(len).is_some_and(|end| end <= self.len) {
             return Ok(());
@@ -142,5 +150,39 @@ impl Blob {
             self.len
         );
         Err(Error::damaged(&self.label, reason))
+    }
+}
+
+pub(super) struct Reader<'a> {
+    blob: &'a Blob,
+    position: u64,
+}
+
+impl rawzip::ReaderAt for Reader<'_> {
+    fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
+        let offset = offset.min(self.blob.len);
+        let len = (self.blob.len - offset).min(out.len() as u64) as usize;
+        let read = self.blob.read_at(offset, &mut out[..len]);
+        read.map(|()| len).map_err(io::Error::other)
+    }
+}
+
+impl Read for Reader<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let len = rawzip::ReaderAt::read_at(self, out, self.position)?;
+        self.position += len as u64;
+        Ok(len)
+    }
+}
+
+impl Seek for Reader<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(offset) => Some(offset),
+            SeekFrom::End(offset) => self.blob.len.checked_add_signed(offset),
+            SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
+        };
+        self.position = position.ok_or(ErrorKind::InvalidInput)?;
+        Ok(self.position)
     }
 }

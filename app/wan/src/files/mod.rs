@@ -1,18 +1,18 @@
 //! Reading and writing files, with no knowledge of the model in them.
 
 mod blob;
-mod foreign;
+mod formats;
 mod hub;
 mod json;
 mod location;
 mod output;
+mod scales;
+mod stored;
 mod tensors;
 mod watch;
 
 pub(crate) use blob::Blob;
-#[cfg(feature = "hub")]
-use foreign::refuse_by_name;
-pub(crate) use foreign::{FOREIGN_ENDINGS, refuse_foreign};
+pub(crate) use formats::{EMBEDDED_TOKENIZER, WEIGHT_ENDINGS, refuse_foreign};
 pub(crate) use heterovdiff_files::tensor_header;
 pub(crate) use json::Settings;
 pub(crate) use location::Location;

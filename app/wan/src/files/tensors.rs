@@ -1,28 +1,26 @@
-//! Named tensors in safetensors files, read as FP32 a few rows at a time.
+//! Named tensors in weight files of any format, read as FP32 a few rows at a time.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
 
-use super::{Blob, refuse_foreign};
+use super::formats::read_index;
+use super::stored::{Encoding, Stored};
+use super::{Blob, scales};
 use crate::error::{check_finite, excerpt};
 use crate::{Error, Result};
-
-const MAX_HEADER: u64 = 16 << 20;
 
 /// One tensor of an index. Cheap to clone.
 #[derive(Clone)]
 pub(crate) struct Tensor {
     stored_name: String,
-    dtype: Dtype,
     shape: Vec<usize>,
-    bytes: Blob,
+    stored: Stored,
+    /// One factor for all values, or one for each row as it is stored.
+    scale: Option<Arc<Tensor>>,
     updates: Vec<Arc<dyn Update>>,
 }
 
@@ -46,30 +44,21 @@ impl Tensors {
     }
 
     pub(crate) fn parse(file: &Blob) -> Result<Self> {
-        let (data_start, header) = read_header(file)?;
-        let data = file.slice(data_start, file.len() - data_start)?;
-        let entries = header.tensors().into_iter().map(|(name, info)| {
-            let (start, end) = info.data_offsets;
-            let entry = Tensor {
-                stored_name: excerpt(&name, 120),
-                dtype: info.dtype,
-                shape: info.shape.clone(),
-                bytes: data.slice(start as u64, (end - start) as u64)?,
-                updates: Vec::new(),
-            };
-            Ok((name, entry))
-        });
-        Ok(Self {
-            label: file.label().to_owned(),
-            entries: entries.collect::<Result<_>>()?,
-            notes: header.metadata().clone().unwrap_or_default(),
-        })
+        Self::join(file.label().to_owned(), std::slice::from_ref(file))
     }
 
-    /// Joins the shards of one model.
-    pub(crate) fn join(label: String, shards: Vec<Self>) -> Result<Self> {
-        let entries = shards.into_iter().flat_map(|shard| shard.entries);
-        Self::distinct(label, entries, HashMap::new())
+    /// Joins the shards of one model. A weight and its scale may be in different ones.
+    pub(crate) fn join(label: String, shards: &[Blob]) -> Result<Self> {
+        let (mut entries, mut notes) = (Vec::new(), HashMap::new());
+        for shard in shards {
+            let index = read_index(shard)?;
+            entries.extend(index.tensors);
+            notes.extend(index.notes);
+        }
+        let mut all = Self::distinct(label, entries.into_iter(), notes)?;
+        let declared = all.notes.get("_quantization_metadata");
+        scales::attach(&all.label, &mut all.entries, declared.map(String::as_str))?;
+        Ok(all)
     }
 
     /// Gives each tensor the name that `rename` returns, and drops those without one.
@@ -140,10 +129,13 @@ impl Tensors {
         }
     }
 
-    /// Refuses a file of quantised weights.
-    pub(crate) fn refuse_fp8(&self) -> Result<()> {
-        let found = self.entries.values().find(|entry| entry.is_fp8());
-        found.map_or(Ok(()), Tensor::check_type)
+    /// Gives `name` this shape, if it is there and has that many values.
+    pub(crate) fn reshape(&mut self, name: &str, shape: &[usize]) {
+        if let Some(entry) = self.entries.get_mut(name)
+            && count(shape).is_some_and(|new| Some(new) == count(&entry.shape))
+        {
+            entry.shape = shape.to_vec();
+        }
     }
 
     /// The values of a tensor of this shape, all finite.
@@ -163,16 +155,31 @@ impl Tensors {
         if entry.shape.iter().any(|&len| len != 1) {
             return Err(entry.misshapen("one number"));
         }
-        match entry.dtype {
-            Dtype::I32 => Ok(entry.elements::<i32>(0..1)?[0] as f32),
-            Dtype::I64 => Ok(entry.elements::<i64>(0..1)?[0] as f32),
+        match entry.stored.encoding {
+            Encoding::Plain(Dtype::I32 | Dtype::I64) => Ok(entry.stored.read(0..1)?[0]),
             _ => Ok(entry.read_all()?[0]),
         }
     }
 
     /// The bytes of a tensor as they are stored.
     pub(crate) fn raw(&self, name: &str) -> Result<&Blob> {
-        Ok(&self.tensor(name)?.bytes)
+        Ok(self.tensor(name)?.raw())
+    }
+
+    /// Everything stored that decides a tensor's values: its bytes, then any strides and scale.
+    pub(crate) fn stored_parts(&self, name: &str) -> Result<Vec<Blob>> {
+        let entry = self.tensor(name)?;
+        let mut parts = Vec::new();
+        for Stored { bytes, axes, .. } in [Some(entry), entry.scale.as_deref()]
+            .into_iter()
+            .flatten()
+            .map(|tensor| &tensor.stored)
+        {
+            parts.push(bytes.clone());
+            let strides = axes.iter().map(|axis| (axis.stride as u64).to_le_bytes());
+            parts.extend(strides.map(|stride| Blob::in_memory(name, stride)));
+        }
+        Ok(parts)
     }
 
     /// From now on, `name` reads with `update` applied, after any earlier ones.
@@ -190,8 +197,37 @@ impl Tensors {
 }
 
 impl Tensor {
+    pub(super) fn new(name: &str, shape: Vec<usize>, stored: Stored) -> Self {
+        Self {
+            stored_name: excerpt(name, 120),
+            shape,
+            stored,
+            scale: None,
+            updates: Vec::new(),
+        }
+    }
+
+    pub(super) fn raw(&self) -> &Blob {
+        &self.stored.bytes
+    }
+
+    /// Whether it is a float of 16 bits or more.
+    pub(super) fn is_wide(&self) -> bool {
+        self.stored.encoding.is_wide()
+    }
+
+    /// From now on it reads times `scale`. False unless that is its first, and has one factor for
+    /// all values or for each row.
+    pub(super) fn take_scale(&mut self, scale: Self) -> bool {
+        let rows = self.shape.first();
+        let is_per_row = scale.shape.first() == rows && count(&scale.shape).as_ref() == rows;
+        let fits = (count(&scale.shape) == Some(1) || is_per_row) && scale.is_wide();
+        let is_plain = matches!(self.stored.encoding, Encoding::Plain(_));
+        fits && is_plain && self.scale.replace(Arc::new(scale)).is_none()
+    }
+
     fn describe(&self) -> String {
-        format!("{}: {}", self.bytes.label(), self.stored_name)
+        format!("{}: {}", self.raw().label(), self.stored_name)
     }
 
     fn misshapen(&self, wanted: &str) -> Error {
@@ -201,19 +237,16 @@ impl Tensor {
         ))
     }
 
-    fn is_fp8(&self) -> bool {
-        self.dtype.to_string().starts_with("F8")
-    }
-
     fn check_type(&self) -> Result<()> {
-        if let Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64 = self.dtype {
+        let encoding = self.stored.encoding;
+        if encoding.is_readable() || encoding == Encoding::Plain(Dtype::I8) && self.scale.is_some()
+        {
             return Ok(());
         }
-        let family = if self.is_fp8() { "FP8 " } else { "" };
         Err(Error::unsupported(format!(
-            "{} is {family}of type {}, which is not read; use an F32, F16 or BF16 file",
-            self.describe(),
-            self.dtype
+            "{} is of type {encoding}, which is not read; use F32, F16, BF16, FP8, or GGUF's Q8_0 \
+             or K-quants",
+            self.describe()
         )))
     }
 
@@ -223,17 +256,15 @@ impl Tensor {
 
     pub(crate) fn read_rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
         self.check_type()?;
-        if self.shape.contains(&0) {
+        if self.shape.contains(&0) || rows.is_empty() {
             return Ok(Vec::new());
         }
         let width: usize = self.shape.iter().skip(1).product();
         let range = rows.start * width..rows.end * width;
-        let mut values = match self.dtype {
-            Dtype::F16 => self.elements::<f16>(range)?.to_f32_vec(),
-            Dtype::BF16 => self.elements::<bf16>(range)?.to_f32_vec(),
-            Dtype::F64 => Vec::from_iter(self.elements::<f64>(range)?.iter().map(|&v| v as f32)),
-            _ => self.elements(range)?,
-        };
+        let mut values = self.stored.read(range.clone())?;
+        if let Some(scale) = &self.scale {
+            self.apply_scale(scale, range, &mut values)?;
+        }
         for update in &self.updates {
             update.apply(rows.clone(), &mut values)?;
         }
@@ -241,36 +272,22 @@ impl Tensor {
         Ok(values)
     }
 
-    fn elements<T: bytemuck::Pod + Default>(&self, range: Range<usize>) -> Result<Vec<T>> {
-        let [start, len] = [range.start, range.len()].map(|n| n as u64 * size_of::<T>() as u64);
-        let bytes = self.bytes.slice(start, len)?;
-        let mut values = vec![T::default(); range.len()];
-        bytes.read_at(0, bytemuck::cast_slice_mut(&mut values))?;
-        Ok(values)
+    /// Multiplies `values`, which are this `range` of all. It goes by position and not by row,
+    /// since the tensor may have been reshaped.
+    fn apply_scale(&self, scale: &Self, range: Range<usize>, mut values: &mut [f32]) -> Result<()> {
+        let [all, factors] = [self, scale].map(|tensor| tensor.shape.iter().product::<usize>());
+        let run = all / factors;
+        let mut len = run - range.start % run;
+        for factor in (scale.stored).read(range.start / run..range.end.div_ceil(run))? {
+            let (part, rest) = values.split_at_mut(len.min(values.len()));
+            part.iter_mut().for_each(|value| *value *= factor);
+            (values, len) = (rest, run);
+        }
+        Ok(())
     }
 }
 
-/// Where the data starts, and the header, whose offsets and shapes agree and fill the file.
-fn read_header(file: &Blob) -> Result<(u64, Metadata)> {
-    refuse_foreign(file)?;
-    let mut len = [0; 8];
-    file.read_at(0, &mut len)?;
-    let len = u64::from_le_bytes(len);
-    if len > MAX_HEADER {
-        let reason =
-            format!("it is not a safetensors file, or its header of {len} bytes is absurd");
-        return Err(Error::damaged(file.label(), reason));
-    }
-    let header: Metadata = serde_json::from_slice(&file.slice(8, len)?.to_vec()?)
-        .map_err(|error| Error::damaged(file.label(), format!("its header is invalid: {error}")))?;
-    let needed = (header.data_len() as u64).saturating_add(8 + len);
-    let found = file.len();
-    if found != needed {
-        let reason = match found < needed {
-            true => format!("it is truncated, with {found} of its {needed} bytes"),
-            false => format!("it is too long, with {found} bytes for {needed}; download it again"),
-        };
-        return Err(Error::damaged(file.label(), reason));
-    }
-    Ok((8 + len, header))
+/// How many values `shape` has, unless that overflows.
+fn count(shape: &[usize]) -> Option<usize> {
+    shape.iter().copied().try_fold(1, usize::checked_mul)
 }

@@ -9,3 +9,4 @@ mod tokenizer;
 pub use clean::clean_prompt;
 pub use encoder::TextEncoder;
 pub use prompts::{MAX_PROMPT_BYTES, MAX_PROMPTS, read_prompts};
+pub(crate) use tokenizer::Tokenizer;

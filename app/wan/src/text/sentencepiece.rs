@@ -1,11 +1,15 @@
-//! Builds a tokenizer from `spiece.model`, which is all that ComfyUI's encoder file carries.
+//! Builds a tokenizer from `spiece.model`, which is all that an encoder's own file carries.
 
 use tokenizers::models::unigram::Unigram;
+use tokenizers::normalizers::replace::ReplacePattern;
+use tokenizers::normalizers::{Precompiled, Replace, Sequence, Strip};
 use tokenizers::pre_tokenizers::metaspace::Metaspace;
 use tokenizers::{AddedToken, Tokenizer};
 
-/// Field numbers of `ModelProto` and of its `SentencePiece`.
+/// Field numbers of `ModelProto`, of its `NormalizerSpec` and of its `SentencePiece`.
 const PIECES: u64 = 1;
+const NORMALISER: u64 = 3;
+const CHARSMAP: u64 = 2;
 const TEXT: u64 = 1;
 const SCORE: u64 = 2;
 const KIND: u64 = 3;
@@ -22,22 +26,73 @@ enum Field<'a> {
 /// The tokenizer that transformers would convert `model` to. `None` if it is not such a file.
 pub(super) fn parse(mut model: &[u8]) -> Option<Tokenizer> {
     let (mut vocabulary, mut special, mut unknown) = (Vec::new(), Vec::new(), None);
+    let mut charsmap: &[u8] = &[];
     while !model.is_empty() {
-        if let (PIECES, Field::Bytes(piece)) = next_field(&mut model)? {
-            let (text, score, kind) = parse_piece(piece)?;
-            if kind == UNKNOWN {
-                unknown = Some(vocabulary.len());
+        match next_field(&mut model)? {
+            (PIECES, Field::Bytes(piece)) => {
+                let (text, score, kind) = parse_piece(piece)?;
+                if kind == UNKNOWN {
+                    unknown = Some(vocabulary.len());
+                }
+                if matches!(kind, UNKNOWN | CONTROL) || text.starts_with("<extra_id_") {
+                    special.push(AddedToken::from(text, true));
+                }
+                vocabulary.push((text.to_owned(), f64::from(score)));
             }
-            if matches!(kind, UNKNOWN | CONTROL) || text.starts_with("<extra_id_") {
-                special.push(AddedToken::from(text, true));
+            (NORMALISER, Field::Bytes(mut fields)) => {
+                while !fields.is_empty() {
+                    if let (CHARSMAP, Field::Bytes(bytes)) = next_field(&mut fields)? {
+                        charsmap = bytes;
+                    }
+                }
             }
-            vocabulary.push((text.to_owned(), f64::from(score)));
+            _ => {}
         }
     }
     let mut tokenizer = Tokenizer::new(Unigram::from(vocabulary, Some(unknown?), false).ok()?);
     tokenizer.with_pre_tokenizer(Some(Metaspace::default()));
+    if !charsmap.is_empty() {
+        tokenizer
+            .with_normalizer(Some(normaliser(charsmap)?))
+            .ok()?;
+    }
     tokenizer.add_special_tokens(special).ok()?;
     Some(tokenizer)
+}
+
+/// Replaces characters by `charsmap`, then removes the extra spaces that this may leave.
+fn normaliser(charsmap: &[u8]) -> Option<Sequence> {
+    check_charsmap(charsmap)?;
+    let spaces = Replace::new(ReplacePattern::Regex(" {2,}".into()), " ").ok()?;
+    Some(Sequence::new(vec![
+        Precompiled::from(charsmap).ok()?.into(),
+        Strip::new(true, true).into(),
+        spaces.into(),
+    ]))
+}
+
+/// `Precompiled` follows a map's links unchecked, and would panic at a wild one.
+///
+/// A map is the length of a trie, that trie in the layout of Darts-clone, and the replacements,
+/// each ending in a zero. A node's children lie in the block of 256 units that it links to.
+fn check_charsmap(charsmap: &[u8]) -> Option<()> {
+    const IS_VALUE: u32 = 1 << 31;
+    const HAS_VALUE: u32 = 1 << 8;
+    const MAX_REPLACEMENT: usize = 128;
+    let (len, rest) = charsmap.split_first_chunk()?;
+    let (trie, texts) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
+    let texts = str::from_utf8(texts).ok()?;
+    let units: Vec<u32> = bytemuck::pod_collect_to_vec(trie);
+    let is_sound = |(index, &unit): (usize, &u32)| {
+        // The root is taken for a node whatever its bits.
+        let is_node = index == 0 || unit & IS_VALUE == 0;
+        let link = index ^ ((unit >> 10) << ((unit & 1 << 9) >> 6)) as usize;
+        let is_text = |value: &u32| texts.is_char_boundary((value & !IS_VALUE) as usize);
+        !is_node || (units.get(link)).is_some_and(|first| unit & HAS_VALUE == 0 || is_text(first))
+    };
+    let is_whole = !trie.is_empty() && trie.len().is_multiple_of(256 * size_of::<u32>());
+    let is_short = texts.split('\0').all(|text| text.len() <= MAX_REPLACEMENT);
+    (is_whole && is_short && units.iter().enumerate().all(is_sound)).then_some(())
 }
 
 fn parse_piece(mut piece: &[u8]) -> Option<(&str, f32, u64)> {

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 const END: &str = "</s>";
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
-pub(super) struct Tokenizer {
+pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
     label: String,
     end: u32,
@@ -17,14 +17,15 @@ pub(super) struct Tokenizer {
 
 impl Tokenizer {
     /// Reads a `tokenizer.json` or a SentencePiece model.
-    pub(super) fn read(file: &Blob) -> Result<Self> {
+    pub(crate) fn read(file: &Blob) -> Result<Self> {
         refuse_foreign(file)?;
         let (label, bytes) = (file.label(), file.to_vec_within(MAX_FILE_BYTES)?);
         let damaged = |why| Error::damaged(label, format!("it is not a tokenizer: {why}"));
         let mut inner = match sentencepiece::parse(&bytes) {
             Some(tokenizer) => tokenizer,
             None => {
-                let json = decode_text(label, &bytes).map_err(|_| damaged("not JSON".into()))?;
+                let json = decode_text(label, &bytes)
+                    .map_err(|_| damaged("neither JSON nor SentencePiece".into()))?;
                 json.parse().map_err(damaged)?
             }
         };
@@ -49,7 +50,7 @@ impl Tokenizer {
     }
 
     /// The first 511 tokens, then the end marker.
-    pub(super) fn tokens(&self, prompt: &str) -> Result<Vec<u32>> {
+    pub(crate) fn tokens(&self, prompt: &str) -> Result<Vec<u32>> {
         let mut ids = self.all_tokens(prompt)?;
         ids.truncate(Context::MAX_ROWS - 1);
         ids.push(self.end);

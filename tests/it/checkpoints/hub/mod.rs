@@ -13,6 +13,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
+use super::files::{load, single_expert, small_part};
+use super::formats::writers::pytorch;
+use super::names::{original, original_encoder};
 use super::{assert_refused, converted};
 use crate::support::*;
 use repository::{Repository, TOKEN};
@@ -213,17 +216,49 @@ fn a_mirror_that_lists_no_hashes_is_asked_about_each_file() {
 }
 
 #[test]
-fn what_would_be_refused_is_not_fetched() {
+fn what_is_not_there_is_refused_without_a_fetch() {
     let hub = Hub::start();
-    for (name, reason) in [
-        ("some/other", "404"),
-        ("some/DCM/absent", "has no absent"),
-        ("some/DCM/Wan2.1_VAE.pth", "pickle"),
-        ("some/DCM/t5_fp8_e4m3fn.safetensors", "FP8"),
-    ] {
+    for (name, reason) in [("some/other", "404"), ("some/DCM/absent", "has no absent")] {
         assert_refused(hub.command("convert").arg(name), &[reason]);
     }
     assert!(hub.take_fetched().is_empty());
+}
+
+#[test]
+fn the_original_release_needs_no_flags_from_the_hub_or_from_a_folder() {
+    let (denoiser, golden) = (single_expert(), Golden::small());
+    let vae = original(&load(&small_part("vae")), "");
+    let weights = safetensors::serialize(&original(&denoiser, ""), None).unwrap();
+    let tokenizer = read(&small_part("tokenizer/tokenizer.json"));
+    let (release, mut repository) = (Folder::new(), Repository::default());
+    for (name, bytes) in [
+        ("diffusion_pytorch_model.safetensors", weights),
+        ("Wan2.1_VAE.pth", pytorch(&vae)),
+        (
+            "models_t5_umt5-xxl-enc-bf16.pth",
+            pytorch(&original_encoder()),
+        ),
+        ("google/umt5-xxl/tokenizer.json", tokenizer),
+    ] {
+        release.write(name, &bytes);
+        repository.put(name, bytes);
+    }
+    let hub = Hub::on(Server::start(repository, None));
+    let (expected, output) = (
+        converted(&[&Folder::checkpoint(&denoiser)]),
+        hub.home.join("output"),
+    );
+    for model in ["some/DCM".as_ref(), release.as_os_str()] {
+        hub.command("convert").arg(model).succeeds();
+        assert!(read(&output) == expected);
+        let mut encode = hub.command("encode");
+        encode
+            .flag("--model", model)
+            .flag("--prompt", golden.prompt())
+            .succeeds();
+        let embeds = tensor(&output, "prompt_embeds").1;
+        assert_close("prompt_embeds", &embeds, &golden.expected("prompt_embeds"));
+    }
 }
 
 #[test]

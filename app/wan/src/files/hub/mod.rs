@@ -5,7 +5,7 @@ mod client;
 
 use std::path::Path;
 
-use super::{FOREIGN_ENDINGS, Location};
+use super::{Location, WEIGHT_ENDINGS};
 use crate::Result;
 
 const SCHEME: &str = "hf://";
@@ -34,7 +34,7 @@ impl<'a> Address<'a> {
             let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
             word.starts_with(|c: char| c.is_ascii_alphanumeric()) && word.chars().all(is_allowed)
         };
-        let mut endings = [".hvd", ".safetensors"].iter().chain(&FOREIGN_ENDINGS);
+        let mut endings = [".hvd"].iter().chain(&WEIGHT_ENDINGS);
         let is_local = Path::new(owner).exists() || endings.any(|ending| name.ends_with(ending));
         let is_meant = explicit.is_some() || !is_local;
         (is_meant && [owner, name, revision].into_iter().all(is_word)).then(|| Self {

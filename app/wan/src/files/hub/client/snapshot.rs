@@ -18,8 +18,8 @@ use super::listing::{Entry, Listing};
 use super::retry::{Failure, Kind};
 use super::verifier::Verifier;
 use super::{Address, settings};
+use crate::files::Blob;
 use crate::files::location::Tree;
-use crate::files::{Blob, refuse_by_name};
 use crate::{Error, Result};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -305,7 +305,6 @@ impl Tree for Snapshot {
     }
 
     fn open(&self, path: &Path) -> Result<Blob> {
-        refuse_by_name(path)?;
         // By its parts, since the caller's spelling may have a doubled or trailing slash.
         let name = path.strip_prefix(&self.repository).unwrap_or(path);
         let name = PathBuf::from_iter(name).to_string_lossy().into_owned();
