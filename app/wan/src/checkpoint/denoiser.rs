@@ -6,7 +6,7 @@ use serde_json::json;
 use super::block::{adapter_names, block_tensors};
 use super::names::PATCH_EMBEDDING;
 use super::nesting::Network;
-use super::{Part, check_inventory, count_layers, names};
+use super::{Part, axes, check_inventory, count_layers, names};
 use crate::clip::LATENT_CHANNELS;
 use crate::config::{self, Config, embedder};
 use crate::error::excerpt;
@@ -42,7 +42,7 @@ pub(crate) fn open_denoiser(
     let (settings, network) = (part.settings(), names::denoiser(part.tensors)?);
     warnings.extend(remarks(&location, &network));
     let mut tensors = network.tensors;
-    restore_axes(&mut tensors);
+    axes::restore_denoiser(&mut tensors);
     check_kind(&settings, &tensors)?;
     let config = read_config(&settings, &tensors)?;
     let layout = config
@@ -68,7 +68,12 @@ fn remarks(location: &Location, network: &Network) -> Vec<String> {
         ));
     }
     // A causal model has the same tensors as any other. Only its authors' keys and names show it.
-    let path = location.to_string().to_lowercase().replace('-', "_");
+    // Their checkouts hold the plain model too, so folders count only for a saved state.
+    let path = match network.prefix.is_empty() {
+        true => location.name().to_owned(),
+        false => location.to_string(),
+    };
+    let path = path.to_lowercase().replace('-', "_");
     let is_named = path.contains("self_forcing") || path.contains("autoregressive");
     if (is_named || network.prefix.starts_with("generator")) && !path.contains("bidirectional") {
         remarks.push(format!(
@@ -77,29 +82,6 @@ fn remarks(location: &Location, network: &Network) -> Vec<String> {
         ));
     }
     remarks
-}
-
-/// Gives back the axes that some writers merge or drop. The values keep their order.
-fn restore_axes(tensors: &mut Tensors) {
-    let Ok(&[dim]) = tensors.shape("patch_embedding.bias") else {
-        return;
-    };
-    // rCM's is a linear layer, and stable-diffusion.cpp has only four axes.
-    let channels = match tensors.shape(PATCH_EMBEDDING) {
-        Ok(&[_, inputs]) => inputs / 4,
-        Ok(&[merged, 1, 2, 2]) => merged / dim.max(1),
-        _ => 0,
-    };
-    tensors.reshape(PATCH_EMBEDDING, &[dim, channels, 1, 2, 2]);
-    // llama.cpp drops a leading axis of one.
-    let tables = tensors
-        .names()
-        .filter(|name| name.ends_with("scale_shift_table"));
-    for name in Vec::from_iter(tables.map(str::to_owned)) {
-        if let Ok(&[rows, columns]) = tensors.shape(&name) {
-            tensors.reshape(&name, &[1, rows, columns]);
-        }
-    }
 }
 
 /// Names the other kinds of Wan model, and the other files, that users mistake for the model.
@@ -115,7 +97,7 @@ fn check_kind(settings: &Settings, tensors: &Tensors) -> Result<()> {
         }
         _ if has("scale_shift_table") => return check_settings(settings),
         _ if has("lora") => "a LoRA, not a model: give it with --lora".into(),
-        _ if has("encoder.block.") || has("token_embedding") => {
+        _ if has("encoder.block.") || has("token_emb") => {
             "a text encoder, not a model: give it with --text-encoder".into()
         }
         _ if has("decoder.") => "a decoder, not a model: give it with --vae".into(),

@@ -1,5 +1,6 @@
 //! Checkpoints as they are published: finds each part and gives its tensors their Diffusers names.
 
+mod axes;
 mod block;
 mod companions;
 mod denoiser;

@@ -1,7 +1,7 @@
 //! The original release's, ComfyUI's and llama.cpp's tensor names, translated to those of Diffusers.
 
-use super::count_layers;
 use super::nesting::{Network, find_network};
+use super::{axes, count_layers};
 use crate::Result;
 use crate::files::{EMBEDDED_TOKENIZER, Tensors};
 
@@ -202,7 +202,8 @@ pub(super) fn text_encoder(tensors: Tensors) -> Result<Tensors> {
 
 /// The VAE's encoder is unused and keeps its names. So does TAEHV.
 pub(super) fn vae(tensors: Tensors) -> Result<Tensors> {
-    let tensors = find_network(unbundle(tensors, BUNDLED_VAE)?, &DECODER_LANDMARKS)?.tensors;
+    let mut tensors = find_network(unbundle(tensors, BUNDLED_VAE)?, &DECODER_LANDMARKS)?.tensors;
+    axes::restore_convolutions(&mut tensors);
     if !tensors.contains("decoder.conv1.weight") {
         return Ok(tensors);
     }

@@ -30,25 +30,26 @@ fn a_vocabulary_with_a_character_map_gives_sentencepieces_tokens() {
 }
 
 #[test]
-fn a_denoiser_converts_as_its_dequantised_weights_do() {
-    let (folder, vae) = (Folder::new(), small_part("vae"));
-    let convert = |file| converted(&[&file, &"--vae", &vae]);
-    let mut denoiser = original(&single_expert(), "");
-    let five_axes = Gguf::default().with(&mut denoiser);
-    let expected = convert(folder.save("plain.safetensors", &denoiser));
-    folder.write("comfy/diffusion_models/wan-Q8_0.gguf", five_axes);
-    assert!(convert(folder.join("comfy")) == expected);
-
-    // As llama.cpp and stable-diffusion.cpp leave them.
-    for tensor in denoiser.values_mut() {
-        tensor.shape = match tensor.shape[..] {
-            [1, rows, columns] => vec![rows, columns],
-            [outputs, inputs, 1, 2, 2] => vec![outputs * inputs, 1, 2, 2],
-            _ => continue,
-        };
+fn a_denoiser_and_a_vae_convert_as_their_dequantised_weights_do() {
+    let folder = Folder::new();
+    let places = ["diffusion_models/wan", "vae/wan"];
+    let mut parts = [single_expert(), load(&small_part("vae"))].map(|part| original(&part, ""));
+    for (place, part) in places.iter().zip(&mut parts) {
+        folder.write(&format!("five/{place}.gguf"), Gguf::default().with(part));
+        folder.save(&format!("plain/{place}.safetensors"), part);
+        // As llama.cpp and stable-diffusion.cpp leave them.
+        for tensor in part.values_mut() {
+            tensor.shape = match tensor.shape[..] {
+                [1, rows, columns] => vec![rows, columns],
+                [outputs, inputs, t, h, w] => vec![outputs * inputs, t, h, w],
+                _ => continue,
+            };
+        }
+        folder.write(&format!("four/{place}.gguf"), Gguf::default().with(part));
     }
-    let four_axes = Gguf::default().with(&mut denoiser);
-    assert!(convert(folder.write("four.gguf", four_axes)) == expected);
+    let [plain, five, four] =
+        ["plain", "five", "four"].map(|name| converted(&[&folder.join(name)]));
+    assert!(five == plain && four == plain);
 }
 
 #[test]
