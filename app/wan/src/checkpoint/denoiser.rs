@@ -4,9 +4,12 @@ use heterovdiff_layout::{Expert, Projection, tile};
 use serde_json::json;
 
 use super::block::{adapter_names, block_tensors};
-use super::{Part, check_inventory, count_layers, names};
+use super::names::PATCH_EMBEDDING;
+use super::nesting::Network;
+use super::{Part, axes, check_inventory, count_layers, names};
 use crate::clip::LATENT_CHANNELS;
 use crate::config::{self, Config, embedder};
+use crate::error::excerpt;
 use crate::files::{Location, Settings, Tensors};
 use crate::{Error, Result};
 
@@ -23,7 +26,7 @@ const ONLY_T2V: &str = "only Wan2.1 text-to-video models are supported";
 /// The config, and tensors that are known to fit it.
 pub(crate) fn open_denoiser(
     checkpoint: &Location,
-    _warnings: &mut Vec<String>,
+    warnings: &mut Vec<String>,
 ) -> Result<(Config, Tensors)> {
     let second_expert = checkpoint.find(&["transformer_2", "high_noise_model"]);
     if second_expert.is_some() {
@@ -35,8 +38,11 @@ pub(crate) fn open_denoiser(
     if let Some(config) = location.find(&["config.json"]) {
         check_settings(&Settings::read(&config.open()?)?)?;
     }
-    let part = Part::open(&location, &["ffn_dim"])?.renamed(names::denoiser)?;
-    let (settings, tensors) = (part.settings(), part.tensors);
+    let part = Part::open(&location, &["ffn_dim"])?;
+    let (settings, network) = (part.settings(), names::denoiser(part.tensors)?);
+    warnings.extend(remarks(&location, &network));
+    let mut tensors = network.tensors;
+    axes::restore_denoiser(&mut tensors);
     check_kind(&settings, &tensors)?;
     let config = read_config(&settings, &tensors)?;
     let layout = config
@@ -51,10 +57,37 @@ pub(crate) fn open_denoiser(
     Ok((config, tensors))
 }
 
+/// What a user should know of a network that was saved from training.
+fn remarks(location: &Location, network: &Network) -> Vec<String> {
+    let mut remarks = Vec::new();
+    if !network.passed_over.is_empty() {
+        let others = Vec::from_iter(network.passed_over.iter().map(String::as_str)).join(", ");
+        let (prefix, others) = (excerpt(&network.prefix, 80), excerpt(others, 120));
+        remarks.push(format!(
+            "{location}: using {prefix}*, and passing over {others}"
+        ));
+    }
+    // A causal model has the same tensors as any other. Only its authors' keys and names show it.
+    // Their checkouts hold the plain model too, so folders count only for a saved state.
+    let path = match network.prefix.is_empty() {
+        true => location.name().to_owned(),
+        false => location.to_string(),
+    };
+    let path = path.to_lowercase().replace('-', "_");
+    let is_named = path.contains("self_forcing") || path.contains("autoregressive");
+    if (is_named || network.prefix.starts_with("generator")) && !path.contains("bidirectional") {
+        remarks.push(format!(
+            "{location} looks like Self-Forcing or CausVid's autoregressive model, whose attention \
+             is causal upstream; here it is full, so the video will differ from theirs"
+        ));
+    }
+    remarks
+}
+
 /// Names the other kinds of Wan model, and the other files, that users mistake for the model.
 fn check_kind(settings: &Settings, tensors: &Tensors) -> Result<()> {
     let has = |part: &str| tensors.names().any(|name| name.contains(part));
-    let kind = match tensors.shape("patch_embedding.weight") {
+    let kind = match tensors.shape(PATCH_EMBEDDING) {
         Ok(_) if has("vace") => format!("a VACE model; {ONLY_T2V}"),
         Ok(_) if has("img_emb") || has("image_embedder") => {
             format!("an image-to-video model; {ONLY_T2V}")
@@ -64,7 +97,7 @@ fn check_kind(settings: &Settings, tensors: &Tensors) -> Result<()> {
         }
         _ if has("scale_shift_table") => return check_settings(settings),
         _ if has("lora") => "a LoRA, not a model: give it with --lora".into(),
-        _ if has("encoder.block.") || has("token_embedding") => {
+        _ if has("encoder.block.") || has("token_emb") => {
             "a text encoder, not a model: give it with --text-encoder".into()
         }
         _ if has("decoder.") => "a decoder, not a model: give it with --vae".into(),
