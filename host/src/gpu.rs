@@ -50,7 +50,9 @@ impl GpuExecutor {
             let bytes = region.read()?;
             let stored = BlockWeights::new(weights.layout(), &bytes)?;
             let mut stored = stored.vector(BlockVector::StaticScales).iter();
-            let rule = format!("block {block} has no static scales: calibrate the model first");
+            let rule = format!(
+                "block {block} has no static scales: calibrate the model first, with its LoRAs"
+            );
             Error::unless(stored.all(|scale| scale.is_normal() && *scale > 0.0), rule)?;
         }
         self.scales = scales;

@@ -42,7 +42,7 @@ pub struct Parts {
     /// tokenizer.json or spiece.model, if it is not with the encoder
     #[arg(long, value_name = "PATH")]
     tokenizer: Option<PathBuf>,
-    /// Merge a LoRA, at strength 1 unless one is given; may be repeated
+    /// Apply a LoRA, at strength 1 unless one is given; may be repeated
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     pub lora: Vec<PathBuf>,
 }
@@ -54,10 +54,15 @@ impl Parts {
         sources.vae.clone_from(&self.vae);
         sources.text_encoder.clone_from(&self.text_encoder);
         sources.tokenizer.clone_from(&self.tokenizer);
-        let loras = self.lora.iter().map(|name| split_strength(name));
-        sources.loras = loras.map(|(file, by)| Lora::new(file, by)).collect();
+        sources.loras = self.loras();
         sources.download = true;
         open(model, &sources)
+    }
+
+    /// Those of `--lora`.
+    pub fn loras(&self) -> Vec<Lora> {
+        let loras = self.lora.iter().map(|name| split_strength(name));
+        loras.map(|(file, by)| Lora::new(file, by)).collect()
     }
 
     /// `model`, and the path of each part.

@@ -24,6 +24,9 @@ pub struct MergedLora {
     pub strength: f32,
     /// Of its tensors and each layer's alpha.
     pub digest: Digest,
+    /// Whether it was added to an artifact that does not hold it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub added: bool,
 }
 
 impl Digest {
@@ -100,11 +103,18 @@ impl Model {
         Ok(Digest::joined([weights, settings]))
     }
 
-    /// Those of [`Sources`](crate::Sources), or those that an artifact was converted with.
+    /// Those that an artifact was converted with, then those of [`Sources`](crate::Sources).
     #[doc(hidden)]
     #[must_use]
     pub fn loras(&self) -> &[MergedLora] {
         &self.loras
+    }
+
+    /// The same, for an artifact that holds them all.
+    pub(crate) fn loras_to_store(&self) -> Vec<MergedLora> {
+        let mut loras = self.loras.clone();
+        loras.iter_mut().for_each(|lora| lora.added = false);
+        loras
     }
 }
 

@@ -6,13 +6,13 @@ use std::path::Path;
 use heterovdiff_layout::{BlockLayout, BlockWeights, BlockWriter, Expert};
 
 use crate::artifact::Artifact;
-use crate::checkpoint::{self, Companions, Part};
+use crate::checkpoint::{self, AddedLoras, Applied, Companions, Part};
 use crate::config::Config;
 use crate::digest::MergedLora;
 use crate::error::check_len;
 use crate::files::{Blob, Location, Tensors};
 use crate::patches::PatchLayers;
-use crate::{Fp32Block, Lora, Result, Schedule, Sources};
+use crate::{Fp32Block, Result, Schedule, Sources};
 
 /// An open model. It holds an index and a few small layers: weights are read when asked for.
 pub struct Model {
@@ -21,6 +21,8 @@ pub struct Model {
     /// Under Diffusers names. An artifact has only those outside the blocks.
     pub(crate) tensors: Tensors,
     pub(crate) artifact: Option<Artifact>,
+    /// What [`Sources::loras`] change in an artifact's blocks.
+    pub(crate) added: Option<AddedLoras>,
     pub(crate) companions: Companions,
     pub(crate) patches: PatchLayers,
     pub(crate) loras: Vec<MergedLora>,
@@ -83,30 +85,44 @@ impl Model {
     fn from_checkpoint(location: &Location, sources: &Sources) -> Result<Self> {
         let mut warnings = Vec::new();
         let (config, mut tensors) = checkpoint::open_denoiser(location, &mut warnings)?;
-        let merge = |lora: &Lora| lora.merge_into(&mut tensors, sources);
-        let loras = sources.loras.iter().map(merge).collect::<Result<_>>()?;
+        let loras = Applied::to(&mut tensors, &config, sources, &mut warnings)?.records;
         let companions = Companions::new(Some(location), sources)?;
         Self::assemble(config, tensors, loras, None, companions, warnings)
     }
 
     fn from_artifact(file: &Blob, sources: &Sources) -> Result<Self> {
-        if !sources.loras.is_empty() {
-            bail!(
-                "a LoRA is merged before quantising, so it cannot be added to an artifact: give \
-                 --lora to `convert`, with the checkpoint"
-            );
-        }
         let companions = Companions::new(None, sources)?;
-        let (artifact, config, tensors) = Artifact::open(file)?;
-        let loras = artifact.manifest.loras.clone();
-        Self::assemble(
-            config,
-            tensors,
-            loras,
-            Some(artifact),
-            companions,
-            Vec::new(),
-        )
+        let (artifact, mut config, mut tensors) = Artifact::open(file)?;
+        let (mut loras, mut warnings) = (artifact.manifest.loras.clone(), Vec::new());
+        let applied = Applied::to(&mut tensors, &config, sources, &mut warnings)?;
+        loras.extend(applied.records.iter().map(|record| MergedLora {
+            added: true,
+            ..record.clone()
+        }));
+        let changes_time = applied.changes_time;
+        let added = (!sources.loras.is_empty())
+            .then(|| AddedLoras::new(applied, &mut config, &mut warnings))
+            .transpose()?;
+        let mut model =
+            Self::assemble(config, tensors, loras, Some(artifact), companions, warnings)?;
+        model.added = added;
+        if changes_time {
+            model.embed_stored_steps()?;
+        }
+        Ok(model)
+    }
+
+    /// Computes the time embeddings of an artifact's schedule again.
+    fn embed_stored_steps(&mut self) -> Result<()> {
+        let mut schedule = self.stored_schedule().cloned();
+        if let Some(schedule) = &mut schedule {
+            let mut runs = schedule.steps.chunk_by_mut(|a, b| a.expert == b.expert);
+            runs.try_for_each(|run| self.embed_time(run))?;
+        }
+        if let Some(artifact) = &mut self.artifact {
+            artifact.schedule = schedule;
+        }
+        Ok(())
     }
 
     fn assemble(
@@ -123,6 +139,7 @@ impl Model {
             config,
             tensors,
             artifact,
+            added: None,
             companions,
             loras,
             warnings,
@@ -136,7 +153,7 @@ impl Model {
         &self.warnings
     }
 
-    /// The layout of every block's region.
+    /// The layout of every block's region. LoRAs that are added to an artifact make it larger.
     #[must_use]
     pub fn layout(&self) -> &BlockLayout {
         &self.layout
@@ -167,16 +184,20 @@ impl Model {
     }
 
     /// Writes block `index` to `region`, of [`BlockLayout::bytes`] bytes. An artifact is read
-    /// straight into it and verified there; a checkpoint is quantised a matrix at a time.
+    /// straight into it, verified and given its LoRAs there; a checkpoint is quantised a matrix at a time.
     ///
     /// # Errors
     /// If the file is damaged, a weight is not finite, or `region` does not fit.
     pub fn fill_block(&self, index: usize, region: &mut [u8]) -> Result<()> {
         self.check_block(index)?;
         check_len("block region", self.layout.bytes(), region.len())?;
-        match &self.artifact {
-            Some(artifact) => artifact.read_block(index, region),
-            None => {
+        match (&self.artifact, &self.added) {
+            (Some(artifact), None) => artifact.read_block(index, region),
+            (Some(artifact), Some(added)) => {
+                artifact.read_block(index, &mut region[..added.stored_bytes()])?;
+                added.add_to(index, region)
+            }
+            (None, _) => {
                 let mut writer = BlockWriter::new(&self.layout, region)?;
                 checkpoint::read_block(&self.tensors, self.layout.shape(), index, &mut writer)
             }

@@ -181,7 +181,7 @@ impl Model {
     }
 
     /// Fills in steps of one expert, reading its layers once.
-    fn embed_time(&self, steps: &mut [Step]) -> Result<()> {
+    pub(crate) fn embed_time(&self, steps: &mut [Step]) -> Result<()> {
         let expert = steps[0].expert;
         let layer = |name, x: &[f32]| streamed_linear(&self.tensors, &embedder(expert, name), x);
         let features = |step: &Step| sinusoids(step.timestep, self.config.freq_dim / 2);

@@ -6,14 +6,14 @@ mod report;
 mod ssim;
 mod vbench;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, bail, ensure};
 use heterovdiff::decoding::VideoDecoder;
 use heterovdiff::host::stream::{Failure, Observer};
 use heterovdiff::host::{Engine, Unwatched};
-use heterovdiff::wan::Model;
+use heterovdiff::wan::{Lora, Model, Sources};
 use heterovdiff::{Job, Pipeline, Placement};
 use heterovdiff_reference::metrics::{psnr, relative_l2, update_error};
 
@@ -22,7 +22,7 @@ use self::recipes::PathRecipes;
 use self::report::{BlockError, Score, Scoreboard, VideoScores};
 use self::vbench::VBench;
 use crate::cli::engines::{EngineFlags, warn};
-use crate::cli::model::{Named, progress_bar};
+use crate::cli::model::{Named, open, progress_bar};
 use crate::cli::recipe::RecipeFlag;
 use crate::cli::study::{Execution, Sample, Samples};
 
@@ -71,12 +71,17 @@ pub fn run(args: Args) -> Result<()> {
         );
     }
     let quantised = match &args.artifact {
-        Some(path) => Arc::new(Model::open(path)?),
+        Some(path) => Arc::new(with_same_loras(path, &model, args.model.parts.loras())?),
         None => Arc::clone(&model),
     };
-    let is_same_size = quantised.layout() == model.layout() && quantised.blocks() == model.blocks();
+    // Added LoRAs change the ranks.
+    let sizes = |model: &Model| {
+        let mut shape = *model.layout().shape();
+        shape.ranks = Default::default();
+        (shape, model.blocks(), model.experts())
+    };
     ensure!(
-        is_same_size,
+        sizes(&quantised) == sizes(&model),
         "--artifact is not of the same model as --model"
     );
 
@@ -133,6 +138,24 @@ pub fn run(args: Args) -> Result<()> {
         println!("{}\n{}", comparison.report, comparison.picture);
     }
     Ok(())
+}
+
+/// Opens `--artifact`, and adds those of `flags`, the last LoRAs of `model`, that it does not hold.
+fn with_same_loras(path: &Path, model: &Model, flags: Vec<Lora>) -> Result<Model> {
+    let artifact = Model::open(path)?;
+    let records = &model.loras()[model.loras().len() - flags.len()..];
+    let mut sources = Sources::default();
+    sources.download = true;
+    for (lora, record) in flags.into_iter().zip(records) {
+        if artifact.loras().iter().all(|it| it.digest != record.digest) {
+            eprintln!("note: --artifact lists no {}, so it is added", record.name);
+            sources.loras.push(lora);
+        }
+    }
+    match sources.loras.is_empty() {
+        true => Ok(artifact),
+        false => open(path, &sources),
+    }
 }
 
 struct Comparison<'a> {

@@ -89,10 +89,12 @@ impl Original {
 
     fn fill_loras(&self, args: &mut Args) -> Result<()> {
         let flags = &mut args.model.parts.lora;
-        if self.recipe.is_artifact || ends_in(&args.model.model, "hvd") || !flags.is_empty() {
+        let is_artifact = self.recipe.is_artifact;
+        // An artifact in place of its checkpoint is refused as another model.
+        if !flags.is_empty() || (!is_artifact && ends_in(&args.model.model, "hvd")) {
             return Ok(());
         }
-        for lora in &self.recipe.loras {
+        for lora in (self.recipe.loras.iter()).filter(|lora| lora.added || !is_artifact) {
             let (file, strength) = (Path::new(&lora.name), lora.strength);
             // The recipe may be a stranger's, so it leads to no other folder and no download.
             ensure!(

@@ -64,7 +64,7 @@ impl Model {
             generator: concat!("heterovdiff ", env!("CARGO_PKG_VERSION")).into(),
             denoiser: self.config.clone(),
             calibrated: options.static_scales.is_some() || self.is_calibrated(),
-            loras: self.loras.clone(),
+            loras: self.loras_to_store(),
             refined_layers: decoder.refined_layers().to_vec(),
             schedule: schedule.as_ref().map(stored),
             sections: Vec::new(),
@@ -73,12 +73,12 @@ impl Model {
         writer.finish(manifest, decoder.program().stored_version())
     }
 
-    /// Whether its blocks hold [`BlockVector::StaticScales`].
+    /// Whether its blocks hold [`BlockVector::StaticScales`]. Adding a LoRA drops them.
     #[must_use]
     pub fn is_calibrated(&self) -> bool {
         self.artifact
             .as_ref()
-            .is_some_and(|artifact| artifact.manifest.calibrated)
+            .is_some_and(|artifact| artifact.manifest.calibrated && self.added.is_none())
     }
 
     fn check_static_scales(&self, scales: &[[f32; 10]]) -> Result<()> {

@@ -44,13 +44,16 @@ pub(super) fn adapter_names(block: usize, projection: Projection) -> [String; 2]
     ["A", "B"].map(|factor| format!("blocks.{block}.{layer}.lora_{factor}.lora1.weight"))
 }
 
-fn matrix(shape: &BlockShape, block: usize, projection: Projection) -> Named {
+pub(super) fn matrix(shape: &BlockShape, block: usize, projection: Projection) -> Named {
     let (inputs, outputs) = shape.extent(projection);
     let name = format!("blocks.{block}.{}.weight", projection_layer(projection));
     (name, vec![outputs, inputs])
 }
 
-fn vectors(shape: &BlockShape, block: usize) -> impl Iterator<Item = (BlockVector, Named)> {
+pub(super) fn vectors(
+    shape: &BlockShape,
+    block: usize,
+) -> impl Iterator<Item = (BlockVector, Named)> {
     let biases = Projection::ALL.map(|projection| {
         let name = format!("blocks.{block}.{}.bias", projection_layer(projection));
         let (_, outputs) = shape.extent(projection);
@@ -84,15 +87,21 @@ fn adapter(
     Ok(Some(factors))
 }
 
+/// A block's tensors, without those of its adapters.
+pub(super) fn own_tensors(shape: &BlockShape, block: usize) -> Vec<Named> {
+    let matrices = Projection::ALL.map(|projection| matrix(shape, block, projection));
+    let vectors = vectors(shape, block).map(|(_, named)| named);
+    vectors.chain(matrices).collect()
+}
+
 /// Every tensor that [`read_block`] reads.
 pub(super) fn block_tensors(
     tensors: &Tensors,
     shape: &BlockShape,
     block: usize,
 ) -> Result<Vec<Named>> {
-    let mut all: Vec<Named> = vectors(shape, block).map(|(_, named)| named).collect();
+    let mut all = own_tensors(shape, block);
     for projection in Projection::ALL {
-        all.push(matrix(shape, block, projection));
         if let Some(factors) = adapter(tensors, shape, block, projection)? {
             all.extend(factors);
         }

@@ -14,6 +14,7 @@ pub(crate) use block::read_block;
 pub(crate) use companions::Companions;
 pub(crate) use denoiser::open_denoiser;
 pub use lora::Lora;
+pub(crate) use lora::{AddedLoras, Applied};
 pub(crate) use part::Part;
 
 use crate::Result;
@@ -32,7 +33,7 @@ pub struct Sources {
     pub text_encoder: Option<PathBuf>,
     /// `tokenizer.json` or `spiece.model`, if it is not with the encoder or the model.
     pub tokenizer: Option<PathBuf>,
-    /// Merged into the weights of every expert.
+    /// For every expert: merged into a checkpoint's weights, or added to an artifact's adapters.
     pub loras: Vec<Lora>,
     /// Takes a path that does not exist and reads `owner/name[@revision][/path]` for a repository
     /// on the Hugging Face Hub, and downloads each file when it is first needed. This needs the

@@ -228,7 +228,7 @@ impl Fp32Block {
 /// May give the result of a GEMM or an attention, from its operands.
 type Substitute<'a> = dyn FnMut(Stage, &Op, &[Cow<'_, [f32]>]) -> Option<Vec<f32>> + 'a;
 
-fn dequantise(matrix: QuantMatrix<'_>) -> Vec<f32> {
+pub(crate) fn dequantise(matrix: QuantMatrix<'_>) -> Vec<f32> {
     let mut weights = Vec::with_capacity(matrix.inputs * matrix.outputs);
     for (output, scale) in matrix.scales.iter().enumerate() {
         weights.extend((0..matrix.inputs).map(|i| f32::from(matrix.level(i, output)) * scale));

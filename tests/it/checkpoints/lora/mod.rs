@@ -1,5 +1,11 @@
 //! Community LoRAs.
 
+mod added;
+mod kinds;
+mod small_changes;
+
+use std::path::{Path, PathBuf};
+
 use heterovdiff::wan::{Clip, Embeddings, Lora, Model, Sources};
 use safetensors::Dtype;
 
@@ -14,6 +20,45 @@ const ALPHA_OVER_RANK: f32 = 1.5;
 /// Rank 2 with alphas, under original names. Blocks 1 and 3, and one layer of block 0, are missing.
 fn lora() -> Tensors {
     load(&community("lora.safetensors"))
+}
+
+/// Those of `tests/golden/loras`. A plus joins two that are given together.
+const KINDS: [&str; 11] = [
+    "peft_patterns",
+    "peft_saved",
+    "peft_dora",
+    "peft_lokr",
+    "peft_loha",
+    "peft_patterns+peft_dora",
+    "comfy_diff",
+    "comfy_dora_rows",
+    "comfy_dora_columns",
+    "lycoris_lokr",
+    "lycoris_loha",
+];
+
+/// A file or a folder of `tests/golden/loras`.
+fn golden(name: &str) -> PathBuf {
+    let folder = in_repository("tests/golden/loras").join(name);
+    match folder.exists() {
+        true => folder,
+        false => folder.with_extension("safetensors"),
+    }
+}
+
+/// At the strength of the expected latents.
+fn loras_of(kind: &str) -> Vec<Lora> {
+    let strength = community_case()["lora_strength"].number() as f32;
+    Vec::from_iter(
+        kind.split('+')
+            .map(|name| Lora::new(golden(name), strength)),
+    )
+}
+
+fn open_with(model: &Path, loras: &[Lora]) -> Model {
+    let mut sources = Sources::default();
+    sources.loras = loras.to_vec();
+    Model::open_with(model, &sources).unwrap()
 }
 
 fn diffusers_layer(original: &str) -> String {
@@ -70,9 +115,7 @@ fn response(model: &Model) -> Vec<f32> {
 }
 
 fn response_with(loras: Vec<Lora>) -> Vec<f32> {
-    let mut sources = Sources::default();
-    sources.loras = loras;
-    response(&Model::open_with(Golden::small().checkpoint(), &sources).unwrap())
+    response(&open_with(&Golden::small().checkpoint(), &loras))
 }
 
 #[test]
@@ -150,11 +193,6 @@ fn convert_merges_a_lora_before_quantising() {
         &open(converted(&[&merged(ALPHA_OVER_RANK)])),
     );
     assert!(error < 1e-3, "{error}");
-    let folder = Folder::new();
-    assert_not_converted(
-        &[&folder.write("model.hvd", artifact), &"--lora", &file],
-        &["checkpoint"],
-    );
 }
 
 #[test]
@@ -179,9 +217,26 @@ fn keys_that_match_nothing_are_counted() {
         lora
     };
     refused(
-        &with("diff_b", Tensor::filled(&[224], 0.0)),
-        &["1 of its 58 keys", "diff_b"],
+        &with("bias", Tensor::filled(&[224], 0.0)),
+        &["1 of its 58 keys", "ffn.0.bias"],
     );
+    refused(
+        &with("diff_b", Tensor::filled(&[128], 0.0)),
+        &["diff_b", "[128]", "[224]"],
+    );
+    refused(
+        &with("oft_blocks", Tensor::filled(&[7, 32, 32], 0.0)),
+        &["OFT"],
+    );
+    refused(
+        &with("lokr_w1", Tensor::filled(&[4, 4], 0.0)),
+        &["lacks a factor"],
+    );
+    refused(
+        &with("lora_A.ink.weight", Tensor::filled(&[2, 128], 0.0)),
+        &["two names"],
+    );
+    refused(&single_expert(), &["match nothing"]);
     refused(
         &with("lora_down.weight", Tensor::filled(&[2, 5120], 0.0)),
         &["[2, 5120]", "[2, 128]"],
