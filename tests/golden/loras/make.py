@@ -100,7 +100,7 @@ def load_with_peft(base: WanTransformer3DModel, kinds: list[str]) -> WanTransfor
 
 def differences(weights: Weights) -> Weights:
     """Changes `weights`, and returns the LoRA that does so. So does `products`."""
-    lora = {}
+    lora: Weights = {}
     for name, weight in weights.items():
         layer, _, ending = name.rpartition(".")
         is_large = weight.ndim == 2 and layer != "blocks.0.ffn.net.2"
@@ -122,7 +122,8 @@ def product(kind: str, index: int, outputs: int, inputs: int) -> tuple[Weights, 
         return {"hada_w1_a": a, "hada_w1_b": b, "hada_w2_a": c, "hada_w2_b": d}, 1.5 * (a @ b) * (c @ d)
     if kind == "lycoris_lokr":
         # Each of the four forms in turn. Only factors take the alpha, and the second pair's rank comes first.
-        tensors, matrices, scale = {}, [], 1.0
+        tensors: Weights = {}
+        matrices, scale = [], 1.0
         for side, (rows, columns), rank in ((1, (8, 4), 3), (2, (outputs // 8, inputs // 4), 2)):
             if index & side:
                 up, down = noise(0.4, rows, rank), noise(0.3, rank, columns)
@@ -139,7 +140,7 @@ def product(kind: str, index: int, outputs: int, inputs: int) -> tuple[Weights, 
 
 def products(weights: Weights, kind: str) -> Weights:
     """By the formulas of ComfyUI's `weight_adapter`."""
-    lora = {}
+    lora: Weights = {}
     for index, layer in enumerate(LAYERS):
         weight = weights[f"{layer}.weight"]
         tensors, delta = product(kind, index, *weight.shape)

@@ -185,9 +185,9 @@ fn seeded_everywhere(checkpoint: &Path, rank: Option<usize>) -> Tensors {
 
 /// The trained model makes more of an engine's rounding than the seeded one does, with any weights.
 #[test]
-#[ignore = "makes 160 latents of the toy model"]
+#[ignore = "makes 180 latents of the toy model"]
 fn on_the_toy_model_adding_is_as_accurate_as_converting() {
-    const SEEDS: u64 = 8;
+    const SEEDS: u64 = 9;
     let (checkpoint, clip) = (
         in_repository("demo/DCM_WAN"),
         Clip::new(17, 128, 128).unwrap(),

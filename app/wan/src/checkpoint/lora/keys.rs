@@ -47,7 +47,7 @@ const OTHER_KINDS: [(&str, &str); 8] = [
     (".hada_t", "Tucker factors"),
 ];
 
-/// One of the two matrices of LoKr or LoHa.
+/// A matrix is stored whole, or as two factors.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Piece {
     Whole,
@@ -55,7 +55,7 @@ pub(super) enum Piece {
     Down,
 }
 
-/// What a key holds.
+/// What a key holds. LoKr and LoHa have two matrices, numbered from 0.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Role {
     Lora(Piece),
