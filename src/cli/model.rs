@@ -14,7 +14,7 @@ use super::recipe;
 /// `--model`, and the files that go with it.
 #[derive(clap::Args)]
 pub struct Named {
-    /// A checkpoint (folder, safetensors file or Hub repository such as cszy98/DCM), or MODEL.hvd
+    /// A checkpoint (folder, weight file or Hub repository such as cszy98/DCM), or MODEL.hvd
     #[arg(long, value_name = "MODEL")]
     pub model: PathBuf,
     #[command(flatten)]

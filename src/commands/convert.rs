@@ -13,7 +13,7 @@ use crate::cli::overwrite::check_output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder such as DCM_WAN, a safetensors file, or a Hub repository such as cszy98/DCM
+    /// A folder such as DCM_WAN, a safetensors, PyTorch or GGUF file, or a Hub repository such as cszy98/DCM
     checkpoint: PathBuf,
     /// The artifact to write
     #[arg(short, long, value_name = "MODEL.hvd")]

@@ -115,6 +115,13 @@ impl Model {
         &self.loras
     }
 
+    /// False of an artifact from the first release, which may hold LoRAs that it does not list.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn knows_its_loras(&self) -> bool {
+        (self.artifact.as_ref()).is_none_or(|artifact| artifact.manifest.loras.is_some())
+    }
+
     /// The same, for an artifact that holds them all.
     pub(crate) fn loras_to_store(&self) -> Vec<MergedLora> {
         let mut loras = self.loras.clone();

@@ -42,7 +42,7 @@ pub(crate) enum DecoderSource {
 }
 
 impl Model {
-    /// Opens a checkpoint folder, a single safetensors file or an artifact.
+    /// Opens a checkpoint folder, a single safetensors, PyTorch or GGUF file or an artifact.
     ///
     /// # Errors
     /// If a checkpoint's tensors are not those of a Wan2.1 text-to-video model, or any byte of an
@@ -100,7 +100,10 @@ impl Model {
     fn from_artifact(file: &Blob, sources: &Sources) -> Result<Self> {
         let companions = Companions::new(None, sources)?;
         let (artifact, mut config, mut tensors) = Artifact::open(file)?;
-        let (mut loras, mut warnings) = (artifact.manifest.loras.clone(), Vec::new());
+        let (mut loras, mut warnings) = (
+            artifact.manifest.loras.clone().unwrap_or_default(),
+            Vec::new(),
+        );
         let applied = Applied::to(&mut tensors, &config, sources, &mut warnings)?;
         loras.extend(applied.records.iter().map(|record| MergedLora {
             added: true,

@@ -143,6 +143,10 @@ pub fn run(args: Args) -> Result<()> {
 /// Opens `--artifact`, and adds those of `flags`, the last LoRAs of `model`, that it does not hold.
 fn with_same_loras(path: &Path, model: &Model, flags: Vec<Lora>) -> Result<Model> {
     let artifact = Model::open(path)?;
+    if !flags.is_empty() && !artifact.knows_its_loras() {
+        eprintln!("note: --artifact is too old to list its LoRAs, so it is taken to hold them");
+        return Ok(artifact);
+    }
     let records = &model.loras()[model.loras().len() - flags.len()..];
     let mut sources = Sources::default();
     sources.download = true;

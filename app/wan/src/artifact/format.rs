@@ -57,8 +57,8 @@ pub(crate) struct Manifest {
     pub(super) generator: String,
     pub(super) denoiser: Config,
     pub(super) calibrated: bool,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) loras: Vec<MergedLora>,
+    /// The first release did not list them.
+    pub(crate) loras: Option<Vec<MergedLora>>,
     /// The names of the decoder's refined layers, for people. Its program has the facts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) refined_layers: Vec<String>,

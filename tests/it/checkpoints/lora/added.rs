@@ -12,6 +12,7 @@ use heterovdiff_reference::{Rng, bounds, metrics::relative_l2};
 use super::super::files::{Tensor, Tensors, load, single_expert};
 use super::super::{converted, static_scales};
 use super::{KINDS, golden, loras_of, open_with};
+use crate::checkpoints::artifact::with_manifest;
 use crate::support::*;
 
 /// Where a model's blocks run.
@@ -333,7 +334,12 @@ fn compare_gives_its_artifact_the_same_loras() {
     let pair = Pair::dcm();
     let mut convert = run_in(&pair, "convert --lora ink -o merged.hvd");
     convert.arg(&pair.checkpoint).succeeds();
-    for artifact in ["model.hvd", "merged.hvd"] {
+    // The first release merged LoRAs without listing them.
+    let unlisted = with_manifest(&read(&pair.folder.join("merged.hvd")), |manifest| {
+        manifest.as_object_mut().unwrap().remove("loras").unwrap();
+    });
+    pair.folder.write("old.hvd", unlisted);
+    for artifact in ["model.hvd", "merged.hvd", "old.hvd"] {
         let mut compare = run_in(&pair, "compare --lora ink --json --sigmas 1,0.9");
         compare.flags("--prompt a --frames 5 --width 48 --height 32");
         compare
