@@ -59,8 +59,8 @@ impl NpuFlag {
 }
 
 /// Prints a note on the NPU's precision, if there is one.
-pub fn warn(note: Option<&String>) {
-    if let Some(note) = note {
+pub fn warn<'a>(notes: impl IntoIterator<Item = &'a String>) {
+    for note in notes {
         eprintln!("warning: {note}");
     }
 }

@@ -12,6 +12,8 @@ pub mod overwrite;
 #[allow(dead_code, reason = "only `cargo xtask cost` sums the units' times")]
 pub mod phase;
 pub mod power;
+pub mod prompts;
 pub mod rates;
 pub mod recipe;
+pub mod seeds;
 pub mod study;

@@ -1,12 +1,10 @@
-//! The flags that name a model, its steps and its prompts, shared by the commands.
+//! The flags that name a model and its steps, shared by the commands.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use heterovdiff::wan::{
-    Embeddings, Lora, Model, Sampler, Sampling, Sources, TextEncoder, read_prompts,
-};
+use heterovdiff::wan::{Lora, Model, Sampler, Sampling, Sources};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::recipe;
@@ -156,54 +154,6 @@ fn sampler_names() -> impl TypedValueParser<Value = Sampler> {
 
 fn trimmed_number(text: &str) -> Result<f32> {
     Ok(text.trim().parse()?)
-}
-
-/// Prompts as text.
-#[derive(clap::Args)]
-pub struct PromptFlags {
-    /// What the video shows; may be repeated
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub prompt: Vec<String>,
-    /// A text file with one prompt on each line
-    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
-    pub prompts: Option<PathBuf>,
-    /// What guidance steers away from [default: an empty prompt]
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub negative_prompt: Option<String>,
-}
-
-impl PromptFlags {
-    /// The prompts of either flag, or none.
-    pub fn read(&self) -> Result<Vec<String>> {
-        match &self.prompts {
-            Some(file) => Ok(read_prompts(file)?),
-            None => Ok(self.prompt.clone()),
-        }
-    }
-}
-
-/// Encodes `prompts` with a progress bar, and warns of any that the model cannot read to its end.
-pub fn encode(encoder: &TextEncoder, prompts: &[String]) -> Result<Vec<Embeddings>> {
-    encode_named(encoder, prompts, |place| format!("prompt {}", place + 1))
-}
-
-/// Like [`encode`], for a part of a list: `name` says what a warning calls the prompt at a place.
-pub fn encode_named(
-    encoder: &TextEncoder,
-    prompts: &[String],
-    name: impl Fn(usize) -> String,
-) -> Result<Vec<Embeddings>> {
-    const TICKS: usize = 1000;
-    for (place, prompt) in prompts.iter().enumerate() {
-        if let dropped @ 1.. = encoder.dropped_tokens(prompt)? {
-            let name = name(place);
-            eprintln!("warning: the model reads 511 tokens, so {name} loses its last {dropped}");
-        }
-    }
-    let bar = progress_bar("encoding", TICKS);
-    Ok(encoder.encode(prompts, |share| {
-        bar.set_position((share * TICKS as f32) as u64)
-    })?)
 }
 
 /// A bar that shows only on a terminal, and goes when it is dropped.

@@ -2,10 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use heterovdiff::Job;
-use heterovdiff::wan::{Clip, Embeddings, Fp32Block, Model, Sampling, sampler::state_len};
+use heterovdiff::wan::{
+    Clip, Embeddings, Fp32Block, Model, PromptRow, Sampling, sampler::state_len,
+};
 use heterovdiff_layout::PassInputs;
 
-use super::model::{self, PromptFlags, Steps};
+use super::model::{Steps, print_notes};
+use super::prompts::{self, Name, PromptFlags, Texts};
+use super::seeds::{FirstSeed, Seeds};
 
 /// The videos to study.
 #[derive(clap::Args)]
@@ -15,9 +19,8 @@ pub struct Samples {
     /// Videos of each prompt, from successive seeds
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
-    /// The seed of the first video; each further video takes the next
-    #[arg(long, value_name = "S", default_value_t = 0)]
-    seed: u64,
+    #[command(flatten)]
+    first: FirstSeed,
     /// Frames, 4n+1
     #[arg(long, value_name = "N", default_value_t = 49)]
     frames: usize,
@@ -33,11 +36,11 @@ pub struct Samples {
 
 /// [`Samples`], checked without a model.
 pub struct Study {
-    pub prompts: Vec<String>,
+    pub prompts: Vec<PromptRow>,
     pub samples: usize,
     pub sampling: Sampling,
     pub negative: Option<String>,
-    seed: u64,
+    seeds: Seeds,
     clip: Clip,
 }
 
@@ -48,6 +51,8 @@ pub struct Sample<'a> {
     pub index: usize,
     pub seed: u64,
     pub prompt: &'a Embeddings,
+    /// Its row's own, in place of the job's.
+    pub negative: Option<(&'a str, &'a Embeddings)>,
 }
 
 /// One block execution that [`Sample::denoise`] asks for.
@@ -62,12 +67,14 @@ impl Samples {
     pub fn check(self) -> Result<Study> {
         let prompts = self.prompts.read()?;
         ensure!(!prompts.is_empty(), "give --prompt TEXT or --prompts FILE");
+        let own_seeds = prompts.iter().map(|row| row.seed);
+        let seeds = Seeds::new(self.first.seed, self.samples.into(), own_seeds);
         Ok(Study {
             prompts,
             samples: self.samples.into(),
             sampling: self.steps.sampling()?,
             negative: self.prompts.negative_prompt,
-            seed: self.seed,
+            seeds,
             clip: Clip::new(self.frames, self.width, self.height)?,
         })
     }
@@ -78,19 +85,19 @@ impl Study {
         self.prompts.len() * self.samples
     }
 
-    /// The size, steps and negative prompt.
-    pub fn job(&self, model: &Model) -> Result<Job<'static>> {
-        model::print_notes(model, &self.sampling);
+    /// The size, steps and negative prompt. Rows lose their own if it has no guidance.
+    pub fn job(&mut self, model: &Model) -> Result<Job<'static>> {
+        print_notes(model, &self.sampling);
         let mut job = Job::new(self.clip, model.schedule(&self.sampling)?);
         if job.is_guided() {
-            job.negative = model
-                .encode(&[self.negative.as_deref().unwrap_or_default()])?
-                .pop();
+            let text = (Name::Negative, self.negative.as_deref().unwrap_or_default());
+            job.negative = prompts::encode(&model.text_encoder()?, &[text])?.pop();
         } else {
             ensure!(
                 self.negative.is_none(),
                 "a negative prompt has no effect without --guidance"
             );
+            prompts::drop_negatives(&mut self.prompts);
         }
         Ok(job)
     }
@@ -103,19 +110,21 @@ impl Study {
     ) -> Result<()> {
         // Few enough that their embeddings are small, and enough to share the encoder's reading.
         const BATCH: usize = 32;
-        let mut seed = self.seed;
-        for (batch, texts) in self.prompts.chunks(BATCH).enumerate() {
-            let name = |place| format!("prompt {}", batch * BATCH + place + 1);
-            let encoded = model::encode_named(&model.text_encoder()?, texts, name)?;
-            for (text, prompt) in texts.iter().zip(&encoded) {
+        let count = self.prompts.len();
+        self.seeds.announce(0..count);
+        for first in (0..count).step_by(BATCH) {
+            let batch = first..count.min(first + BATCH);
+            let texts = Texts::of(&self.prompts, batch.clone());
+            let encoded = prompts::encode(&model.text_encoder()?, &texts.all)?;
+            for ((row, prompt), negative) in batch.zip(&encoded).zip(texts.negatives) {
                 for index in 0..self.samples {
                     visit(Sample {
-                        text,
+                        text: &self.prompts[row].text,
                         index,
-                        seed,
+                        seed: self.seeds.of(row).wrapping_add(index as u64),
                         prompt,
+                        negative: negative.map(|place| (texts.all[place].1, &encoded[place])),
                     })?;
-                    seed = seed.wrapping_add(1);
                 }
             }
         }
@@ -124,6 +133,13 @@ impl Study {
 }
 
 impl Sample<'_> {
+    /// The study's job, with this video's negative prompt.
+    pub fn job<'a>(&self, common: &Job<'a>) -> Job<'a> {
+        let mut job = common.clone();
+        job.negative = self.negative.map(|(_, own)| own.clone()).or(job.negative);
+        job
+    }
+
     /// The final latent, where `run` applies each block to the hidden state.
     pub fn denoise(
         &self,

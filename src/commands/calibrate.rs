@@ -32,7 +32,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let mut inputs = args.model.files();
     inputs.extend(args.samples.prompts.prompts.clone());
-    let study = args.samples.check()?;
+    let mut study = args.samples.check()?;
     check_output(&args.output, &inputs)?;
     let model = args.model.open()?;
     let job = study.job(&model)?;
@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut peaks = vec![[0.0_f32; Projection::ALL.len()]; model.blocks()];
     let bar = progress_bar("calibrating", study.videos() * job.blocks(&model));
     study.for_each(&model, |sample| {
-        let latent = sample.denoise(&model, &job, |execution, hidden| {
+        let latent = sample.denoise(&model, &sample.job(&job), |execution, hidden| {
             let peaks = &mut peaks[execution.block];
             execution
                 .weights

@@ -15,6 +15,7 @@ mod phone;
 mod plan;
 mod precision;
 mod processes;
+mod prompts;
 mod recipes;
 mod refusals;
 mod stream;

@@ -71,16 +71,22 @@ pub fn open_to_append(path: &Path) -> io::Result<File> {
 /// The start of a safetensors file whose F32 tensors then follow in this order. Its metadata
 /// holds `recipe`.
 pub fn tensor_header(tensors: &[(String, Vec<usize>)], recipe: Option<&str>) -> Vec<u8> {
+    let floats = (tensors.iter()).map(|(name, shape)| (name.as_str(), Dtype::F32, shape.clone()));
+    typed_tensor_header(&Vec::from_iter(floats), recipe)
+}
+
+/// Like [`tensor_header`], for tensors of any type.
+pub fn typed_tensor_header(tensors: &[(&str, Dtype, Vec<usize>)], recipe: Option<&str>) -> Vec<u8> {
     let mut end = 0;
-    let entries = tensors.iter().map(|(name, shape)| {
+    let entries = tensors.iter().map(|&(name, dtype, ref shape)| {
         let start = end;
-        end += shape.iter().product::<usize>() * size_of::<f32>();
+        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
         let info = TensorInfo {
-            dtype: Dtype::F32,
+            dtype,
             shape: shape.clone(),
             data_offsets: (start, end),
         };
-        (name.clone(), info)
+        (name.to_owned(), info)
     });
     let notes = recipe.map(|text| [(RECIPE_KEY.into(), text.into())].into());
     let metadata = Metadata::new(notes, entries.collect()).expect("the offsets are consecutive");

@@ -62,13 +62,15 @@ mod text;
 pub use artifact::{ConvertOptions, Description};
 pub use checkpoint::{Lora, Sources};
 pub use clip::Clip;
-pub use embeddings::{Embeddings, EmbeddingsFile, ProjectedContext};
+pub use embeddings::{Embeddings, EmbeddingsFile, ProjectedContext, StoredRow};
 pub use error::{Error, Result};
 pub use fp32::{Fp32Block, Offload};
 pub use latent::{read_latent, write_latent, write_latent_with_recipe};
 pub use model::Model;
 pub use schedule::{Sampler, Sampling, Schedule, Step};
 pub use text::{MAX_PROMPT_BYTES, MAX_PROMPTS, TextEncoder, clean_prompt, read_prompts};
+#[doc(hidden)]
+pub use text::{PromptList, PromptRow, Seed, syntax_warnings};
 
 #[cfg(target_endian = "big")]
 compile_error!("weights are read in place, which needs a little-endian machine");

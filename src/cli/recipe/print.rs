@@ -99,6 +99,9 @@ impl Display for EncodedPrompts {
         if let Some(negative) = &self.negative_prompt {
             row(f, "negative prompt", &negative.text)?;
         }
+        for negative in &self.row_negative_prompts {
+            row(f, "a row's negative", &negative.text)?;
+        }
         row(f, "text encoder", self.text_encoder)?;
         row(f, "made by", &self.signature.generator)
     }

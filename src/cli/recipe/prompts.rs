@@ -4,6 +4,7 @@ use heterovdiff::wan::{Embeddings, MAX_PROMPT_BYTES, digest::Digest};
 use serde::{Deserialize, Serialize};
 
 use super::{Prompt, Signature};
+use crate::cli::prompts::Name;
 
 #[derive(Deserialize, Serialize)]
 pub struct EncodedPrompts {
@@ -12,6 +13,9 @@ pub struct EncodedPrompts {
     pub text_encoder: Digest,
     pub prompts: Vec<EncodedPrompt>,
     pub negative_prompt: Option<EncodedPrompt>,
+    /// Those that rows have of their own, in the file's order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub row_negative_prompts: Vec<EncodedPrompt>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -21,23 +25,24 @@ pub struct EncodedPrompt {
 }
 
 impl EncodedPrompts {
-    /// `count` prompts, and the negative prompt if one follows them.
-    pub fn new(
-        text_encoder: Digest,
-        texts: Vec<String>,
-        encoded: &[Embeddings],
-        count: usize,
-    ) -> Self {
-        let mut all = (texts.into_iter().zip(encoded)).map(|(text, embeddings)| EncodedPrompt {
-            text,
-            embeddings: embeddings.digest(),
-        });
-        Self {
+    pub fn new(text_encoder: Digest, texts: &[(Name, &str)], encoded: &[Embeddings]) -> Self {
+        let mut recipe = Self {
             signature: Signature::new(),
             text_encoder,
-            prompts: all.by_ref().take(count).collect(),
-            negative_prompt: all.next(),
+            prompts: Vec::new(),
+            negative_prompt: None,
+            row_negative_prompts: Vec::new(),
+        };
+        for (&(name, text), embeddings) in texts.iter().zip(encoded) {
+            let (text, embeddings) = (text.into(), embeddings.digest());
+            let prompt = EncodedPrompt { text, embeddings };
+            match name {
+                Name::Prompt(_) => recipe.prompts.push(prompt),
+                Name::NegativeOf(_) => recipe.row_negative_prompts.push(prompt),
+                Name::Negative => recipe.negative_prompt = Some(prompt),
+            }
         }
+        recipe
     }
 }
 

@@ -58,7 +58,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let study = args.samples.check()?;
+    let mut study = args.samples.check()?;
     let picture = Picture::new(args.output, &args.model.files())?;
     let vbench = args
         .vbench
@@ -174,8 +174,8 @@ struct Comparison<'a> {
 
 impl Comparison<'_> {
     fn add(&mut self, sample: &Sample<'_>) -> Result<()> {
-        let is_first = self.report.is_empty();
-        let expected_latent = sample.denoise(self.model, &self.job, |execution, hidden| {
+        let (is_first, job) = (self.report.is_empty(), sample.job(&self.job));
+        let expected_latent = sample.denoise(self.model, &job, |execution, hidden| {
             let input = is_first.then(|| hidden.to_vec());
             execution.weights.run(execution.pass, hidden)?;
             if let Some(input) = input {
@@ -189,7 +189,7 @@ impl Comparison<'_> {
 
         let mut scores = VideoScores::of(sample);
         for (name, placement) in self.paths.clone() {
-            let mut job = self.job.clone();
+            let mut job = job.clone();
             (job.placement, job.cut) = (
                 placement,
                 job.cut.filter(|_| placement == Placement::Pipeline),

@@ -57,7 +57,10 @@ impl PathRecipes {
             Placement::Gpu => (&self.quantised, Some(self.quantised.blocks)),
             _ => (&self.quantised, self.cut),
         };
-        let recipe = common.of(Prompt::Text(sample.text.into()), Start::Seed(sample.seed));
+        let mut recipe = common.of(Prompt::Text(sample.text.into()), Start::Seed(sample.seed));
+        if let Some((own, _)) = sample.negative {
+            recipe.negative_prompt = Some(Prompt::Text(own.into()));
+        }
         recipe.on(&self.devices, cut)
     }
 }

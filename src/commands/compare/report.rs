@@ -37,6 +37,9 @@ pub struct Score {
 #[derive(Serialize)]
 pub struct VideoScores {
     prompt: String,
+    /// Its row's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    negative_prompt: Option<String>,
     seed: u64,
     pub paths: BTreeMap<&'static str, Score>,
 }
@@ -54,6 +57,7 @@ impl VideoScores {
     pub fn of(sample: &Sample<'_>) -> Self {
         Self {
             prompt: sample.text.to_owned(),
+            negative_prompt: sample.negative.map(|(text, _)| text.to_owned()),
             seed: sample.seed,
             paths: BTreeMap::new(),
         }

@@ -26,7 +26,7 @@ impl VBench {
     /// Refuses a prompt that is not a plain file name, since VBench would not find an altered one.
     pub fn new(folder: PathBuf, study: &Study, carried: RecipeFlag) -> Result<Self> {
         let mut seen = HashSet::new();
-        for (number, prompt) in (1..).zip(&study.prompts) {
+        for (number, prompt) in (1..).zip(study.prompts.iter().map(|row| &row.text)) {
             let name = file_name(prompt, study.samples - 1);
             ensure!(
                 name.len() <= MAX_NAME_BYTES

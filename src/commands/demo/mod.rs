@@ -21,6 +21,8 @@ use crate::cli::{
     engines::{EngineFlags, warn},
     model::progress_bar,
     output::numbered,
+    prompts,
+    seeds::{FirstSeed, Seeds},
 };
 
 /// All frames are in memory until the last is made.
@@ -38,9 +40,11 @@ pub struct Args {
     /// A colour, a shape and a direction; may be repeated
     #[arg(long, value_name = "TEXT", default_values = model::PROMPTS)]
     prompt: Vec<String>,
-    /// The seed of the first video; each further video takes the next
-    #[arg(long, value_name = "S", default_value_t = 0)]
-    seed: u64,
+    /// A file of prompts, as `generate` takes it
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompts: Option<PathBuf>,
+    #[command(flatten)]
+    first: FirstSeed,
     /// The block executions, of 18, that go to the GPU [default: follow measured rates]
     #[arg(long, value_name = "K")]
     cut: Option<usize>,
@@ -61,7 +65,11 @@ fn known_words() -> String {
     )
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    let mut rows = prompts::read(&args.prompt, args.prompts.as_deref())?;
+    prompts::drop_negatives(&mut rows);
+    let seeds = Seeds::new(args.first.seed, 1, rows.iter().map(|row| row.seed));
+    args.prompt = rows.into_iter().map(|row| row.text).collect();
     ensure!(
         args.prompt.len() <= MAX_PROMPTS,
         "the demo takes up to {MAX_PROMPTS} prompts"
@@ -69,11 +77,16 @@ pub fn run(args: Args) -> Result<()> {
     let (model, clip) = model::open()?;
     let mut joined = spec(clip, FPS);
     joined.frames *= args.prompt.len();
-    check_video(&args.output, joined, &[])?;
+    check_video(&args.output, joined, args.prompts.as_slice())?;
     for video in 0..args.prompt.len() {
-        check_video(&output_of(&args, video), spec(clip, FPS), &[])?;
+        check_video(
+            &output_of(&args, video),
+            spec(clip, FPS),
+            args.prompts.as_slice(),
+        )?;
     }
-    let stream = DemoVideos::new(&model, clip, &args)?;
+    seeds.announce(0..args.prompt.len());
+    let stream = DemoVideos::new(&model, clip, &args.prompt, seeds)?;
     let decoder = VideoDecoder::of(model.decoder()?, clip, None);
     let mut job = Job::new(clip, model.schedule(&Default::default())?);
     (job.decoder, job.cut) = (Some(&decoder), args.cut);
@@ -101,7 +114,7 @@ pub fn run(args: Args) -> Result<()> {
     }));
     let recipes = Vec::from_iter(report.record.videos.iter().map(|made| {
         let prompt = Prompt::Text(args.prompt[made.video].clone());
-        let recipe = common.of(prompt, Start::Seed(stream.seed(made.video)));
+        let recipe = common.of(prompt, Start::Seed(stream.seeds.of(made.video)));
         (recipe.denoised(&setup, made.cut())).decoded(decoding.on(made.decoded_on()))
     }));
     let mut whole = args.carried.writer(&args.output, joined, &recipes)?;
@@ -122,7 +135,8 @@ pub fn run(args: Args) -> Result<()> {
             "{output}: {prompt:?}, cut {cut} (GPU {cut} blocks, NPU {})",
             blocks - cut
         ));
-        videos.push(json!({ "output": output, "prompt": prompt, "cut": cut }));
+        let seed = stream.seeds.of(made.video);
+        videos.push(json!({ "output": output, "prompt": prompt, "seed": seed, "cut": cut }));
     }
     whole.finish()?;
 
@@ -183,16 +197,16 @@ fn output_of(args: &Args, video: usize) -> PathBuf {
 
 struct DemoVideos {
     clip: Clip,
-    seed: u64,
+    seeds: Seeds,
     prompts: Vec<Embeddings>,
     text_encoder: Digest,
     frames: Vec<Mutex<Vec<Vec<f32>>>>,
 }
 
 impl DemoVideos {
-    fn new(model: &Model, clip: Clip, args: &Args) -> Result<Self> {
+    fn new(model: &Model, clip: Clip, prompts: &[String], seeds: Seeds) -> Result<Self> {
         let encoder = model.text_encoder()?;
-        for prompt in &args.prompt {
+        for prompt in prompts {
             let doubts = model::doubts(&encoder, prompt)?;
             if !doubts.is_empty() {
                 eprintln!(
@@ -203,15 +217,11 @@ impl DemoVideos {
         }
         Ok(Self {
             clip,
-            seed: args.seed,
-            prompts: encoder.encode(&args.prompt, drop)?,
+            seeds,
+            prompts: encoder.encode(prompts, drop)?,
             text_encoder: encoder.digest()?,
-            frames: args.prompt.iter().map(|_| Mutex::default()).collect(),
+            frames: prompts.iter().map(|_| Mutex::default()).collect(),
         })
-    }
-
-    fn seed(&self, video: usize) -> u64 {
-        self.seed.wrapping_add(video as u64)
     }
 }
 
@@ -225,7 +235,7 @@ impl Videos for DemoVideos {
     }
 
     fn noise(&self, video: usize) -> host::Result<Vec<f32>> {
-        Ok(self.clip.noise(self.seed(video)))
+        Ok(self.clip.noise(self.seeds.of(video)))
     }
 
     fn finish(&self, video: usize, denoised: Denoised<'_>) -> host::Result<()> {

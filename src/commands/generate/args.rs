@@ -2,11 +2,12 @@
 
 use std::{path::PathBuf, str::FromStr};
 
-use heterovdiff::{Placement, decoding};
+use heterovdiff::{Placement, decoding, wan::Seed};
 
 use crate::cli::{
     engines::{DecodeOn, EngineFlags},
     model,
+    prompts::PromptFlags,
     recipe::RecipeFlag,
 };
 
@@ -60,7 +61,7 @@ pub struct Request {
     pub(super) quiet: bool,
 
     #[command(flatten, next_help_heading = "Prompts")]
-    pub(super) prompts: model::PromptFlags,
+    pub(super) prompts: PromptFlags,
     /// Prompts that are encoded already: the tensor `prompt_embeds`, and `negative_prompt_embeds`
     /// for guidance
     #[arg(long, value_name = "FILE.safetensors", conflicts_with_all = ["prompt", "prompts"])]
@@ -81,9 +82,15 @@ pub struct Request {
     /// Frames a second
     #[arg(long, default_value_t = decoding::FPS, help_heading = "Video")]
     pub(super) fps: u32,
-    /// Seeds the noise as torch.randn does
-    #[arg(long, value_name = "S", default_value_t = 0, help_heading = "Video")]
-    pub(super) seed: u64,
+    /// Seeds the noise as torch.randn does, unless a row has its own; -1 draws a seed and prints it
+    #[arg(
+        long,
+        value_name = "S",
+        default_value = "0",
+        allow_negative_numbers = true,
+        help_heading = "Video"
+    )]
+    pub(super) seed: Seed,
     /// Added to the seed for each further prompt
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Video")]
     pub(super) seed_step: u64,

@@ -1,30 +1,30 @@
 //! The prompts and the noise of each video.
 
-use std::{fs::File, io::Write, ops::Range, os::unix::fs::FileExt, path::Path};
+use anyhow::{Result, bail, ensure};
+use heterovdiff::wan::{self, Clip, Embeddings, Model, PromptRow, Sampler, Seed, digest::Digest};
 
-use anyhow::{Context, Result, bail, ensure};
-use heterovdiff::wan::{self, Clip, Embeddings, EmbeddingsFile, Model, digest::Digest};
-
-use super::{Request, recipes::Wording};
+use super::{Request, embeds::PromptFile, recipes::Wording};
 use crate::cli::{
-    model,
-    recipe::{EncodedPrompts, Prompt, Start, Stored},
+    prompts::{self, Name},
+    recipe::{Prompt, Recipe, Start},
+    seeds::Seeds,
 };
 
 /// The paper's workload: frames, width and height.
 const DEFAULT_SIZE: [usize; 3] = [49, 832, 480];
-/// Prompts that share one pass over the text encoder's files.
-const BATCH: usize = 64;
 
 /// Where the videos start.
-pub enum Noise {
-    Seeded { seed: u64, step: u64 },
-    Given(Vec<f32>, Digest),
+pub struct Noise {
+    pub seeds: Seeds,
+    /// `--noise`, which replaces the first draw from each seed.
+    given: Option<(Vec<f32>, Digest)>,
 }
 
 impl Noise {
     /// The noise, and the size that it or the flags give.
-    pub fn open(request: &Request) -> Result<(Self, Clip)> {
+    pub fn open(request: &Request, prompts: &Prompts) -> Result<(Self, Clip)> {
+        let own_seeds = (0..prompts.count()).map(|video| prompts.own_seed(video));
+        let seeds = Seeds::new(request.seed, request.seed_step, own_seeds);
         let size = |[frames, width, height]: [usize; 3]| {
             let width = request.width.unwrap_or(width);
             Clip::new(
@@ -34,8 +34,7 @@ impl Noise {
             )
         };
         let Some(path) = &request.noise else {
-            let (seed, step) = (request.seed, request.seed_step);
-            return Ok((Self::Seeded { seed, step }, size(DEFAULT_SIZE)?));
+            return Ok((Self { seeds, given: None }, size(DEFAULT_SIZE)?));
         };
         let (clip, noise) = wan::read_latent(path, "noise")?;
         let asked = size([clip.frames(), clip.width(), clip.height()])?;
@@ -45,101 +44,83 @@ impl Noise {
             path.display()
         );
         let digest = Digest::of(&noise);
-        Ok((Self::Given(noise, digest), clip))
+        let given = Some((noise, digest));
+        Ok((Self { seeds, given }, clip))
+    }
+
+    /// Drops the seeds if nothing will be drawn from them.
+    pub fn settle(&mut self, sampler: Sampler) {
+        if self.given.is_some() && sampler != Sampler::Renoise && !self.seeds.is_plain() {
+            eprintln!("warning: with --noise, no seed is drawn and no row's seed is used");
+            self.seeds = Seeds::new(Seed::Fixed(0), 0, []);
+        }
     }
 
     pub fn start(&self, video: usize) -> Start {
-        match *self {
-            Self::Seeded { seed, step } => {
-                Start::Seed(seed.wrapping_add(step.wrapping_mul(video as u64)))
-            }
-            Self::Given(_, digest) => Start::Noise(digest),
+        match self.given {
+            Some((_, digest)) => Start::Noise(digest),
+            None => Start::Seed(self.seeds.of(video)),
         }
     }
 
     pub fn of(&self, video: usize, clip: Clip) -> Vec<f32> {
-        match self {
-            Self::Given(noise, _) => noise.clone(),
-            Self::Seeded { .. } => clip.noise(self.start(video).seed().unwrap_or_default()),
+        match &self.given {
+            Some((noise, _)) => noise.clone(),
+            None => clip.noise(self.seeds.of(video)),
         }
     }
 }
 
 /// What the videos show.
 pub enum Prompts {
-    Texts(Vec<String>),
-    File(PromptFile),
-}
-
-/// `--embeds`.
-pub struct PromptFile {
-    file: EmbeddingsFile,
-    noted: Option<EncodedPrompts>,
-    /// Each video's prompt, and its place in the file.
-    chosen: Vec<(usize, Prompt)>,
-}
-
-impl PromptFile {
-    /// Reads every prompt, so that none can stop the stream part of the way through.
-    fn open(path: &Path, only: Option<&Prompt>) -> Result<Self> {
-        let file = EmbeddingsFile::open(path)?;
-        // The embeddings do not depend on their recipe, so one that cannot be read is no obstacle.
-        let noted = match file.recipe().map(Stored::parse) {
-            Some(Ok(Some(Stored::Prompts(noted)))) => Some(noted),
-            _ => None,
-        };
-        let mut chosen = Vec::new();
-        for place in 0..file.prompts() {
-            let noted = noted.as_ref().and_then(|noted| noted.prompts.get(place));
-            chosen.push((place, Prompt::of(&file.read(place)?, noted)));
-        }
-        if let Some(only) = only {
-            let found = chosen.into_iter().find(|(_, prompt)| prompt == only);
-            let missing = || format!("{} does not have the recipe's prompt", path.display());
-            chosen = vec![found.with_context(missing)?];
-        }
-        Ok(Self {
-            file,
-            noted,
-            chosen,
-        })
-    }
-
-    fn read(&self, video: usize) -> Result<Embeddings> {
-        Ok(self.file.read(self.chosen[video].0)?)
-    }
-
-    fn negative(&self) -> Result<Option<(Embeddings, Prompt)>> {
-        let noted = (self.noted.as_ref()).and_then(|noted| noted.negative_prompt.as_ref());
-        Ok(self.file.negative()?.map(|embeddings| {
-            let prompt = Prompt::of(&embeddings, noted);
-            (embeddings, prompt)
-        }))
-    }
+    Texts(Vec<PromptRow>),
+    File(Box<PromptFile>),
 }
 
 impl Prompts {
-    /// `only` picks one prompt from a file of embeddings.
-    pub fn open(request: &Request, only: Option<&Prompt>) -> Result<Self> {
+    /// `only` picks its video's prompt from a file of embeddings.
+    pub fn open(request: &Request, only: Option<&Recipe>) -> Result<Self> {
+        let rows = request.prompts.read()?;
         if let Some(path) = &request.embeds {
-            return Ok(Self::File(PromptFile::open(path, only)?));
+            return Ok(Self::File(PromptFile::open(path, only)?.into()));
         }
-        let texts = request.prompts.read()?;
-        ensure!(!texts.is_empty(), "give --prompt, --prompts or --embeds");
-        Ok(Self::Texts(texts))
+        ensure!(!rows.is_empty(), "give --prompt, --prompts or --embeds");
+        Ok(Self::Texts(rows))
     }
 
     pub fn count(&self) -> usize {
         match self {
-            Self::Texts(texts) => texts.len(),
-            Self::File(file) => file.chosen.len(),
+            Self::Texts(rows) => rows.len(),
+            Self::File(file) => file.count(),
         }
     }
 
     pub fn prompt(&self, video: usize) -> Prompt {
         match self {
-            Self::Texts(texts) => Prompt::Text(texts[video].clone()),
-            Self::File(file) => file.chosen[video].1.clone(),
+            Self::Texts(rows) => Prompt::Text(rows[video].text.clone()),
+            Self::File(file) => file.prompt(video).clone(),
+        }
+    }
+
+    fn own_seed(&self, video: usize) -> Option<Seed> {
+        match self {
+            Self::Texts(rows) => rows[video].seed,
+            Self::File(file) => file.own_seed(video),
+        }
+    }
+
+    pub fn own_negative(&self, video: usize) -> Option<Prompt> {
+        match self {
+            Self::Texts(rows) => rows[video].negative.clone().map(Prompt::Text),
+            Self::File(file) => file.own_negative(video).cloned(),
+        }
+    }
+
+    /// For a job without guidance.
+    pub fn drop_negatives(&mut self) {
+        match self {
+            Self::Texts(rows) => prompts::drop_negatives(rows),
+            Self::File(file) => file.drop_negatives(),
         }
     }
 
@@ -154,16 +135,21 @@ impl Prompts {
             found == needed,
             "the embeddings are {found} wide, but this model needs {needed}"
         );
-        Ok(file.noted.as_ref().map(|noted| noted.text_encoder))
+        Ok(file.text_encoder())
     }
 
-    /// The negative prompt: the flag's, else the file's, else the empty one, as upstream has it.
+    /// The negative prompt of rows without their own: the flag's, else the file's, else the empty
+    /// one, as upstream has it.
     pub fn negative(
         &self,
         model: &Model,
         text: Option<&str>,
         wording: &mut Wording,
     ) -> Result<Embeddings> {
+        if (0..self.count()).all(|video| self.own_negative(video).is_some()) {
+            // A guided job must have one, though no video will read it.
+            return Ok(Embeddings::new(model.text_dim(), Vec::new())?);
+        }
         if let Self::File(file) = self {
             match (file.negative(), text) {
                 (Ok(Some((embeddings, prompt))), _) if text.is_none() || text == prompt.text() => {
@@ -178,83 +164,8 @@ impl Prompts {
             }
         }
         let (encoder, text) = (model.text_encoder()?, text.unwrap_or_default());
-        wording.encoders.push(encoder.digest()?);
+        wording.negative_encoder = Some(encoder.digest()?);
         wording.negative = Some(Prompt::Text(text.into()));
-        Ok(
-            model::encode_named(&encoder, &[text.into()], |_| "the negative prompt".into())?
-                .remove(0),
-        )
-    }
-}
-
-/// The embeddings of the videos to make, each read when it is needed, so that memory does not
-/// grow with the stream.
-pub enum Encoded<'a> {
-    Memory(Vec<Embeddings>),
-    Given(&'a PromptFile, &'a [usize]),
-    Spilled {
-        file: File,
-        width: usize,
-        places: Vec<Range<usize>>,
-    },
-}
-
-impl<'a> Encoded<'a> {
-    /// Encodes the prompts of `videos`. A long list goes to a file with no name in `folder`.
-    pub fn new(
-        prompts: &'a Prompts,
-        videos: &'a [usize],
-        model: &Model,
-        folder: &Path,
-    ) -> Result<Self> {
-        let texts = match prompts {
-            Prompts::File(file) => return Ok(Self::Given(file, videos)),
-            Prompts::Texts(texts) => texts,
-        };
-        let encoder = model.text_encoder()?;
-        let encode = |batch: &[usize]| {
-            let texts: Vec<_> = batch.iter().map(|&video| texts[video].clone()).collect();
-            model::encode_named(&encoder, &texts, |place| {
-                format!("prompt {}", batch[place] + 1)
-            })
-        };
-        if videos.len() <= BATCH {
-            return Ok(Self::Memory(encode(videos)?));
-        }
-        let no_room = || format!("cannot keep the encoded prompts in {}", folder.display());
-        let mut file = tempfile::tempfile_in(folder).with_context(no_room)?;
-        let (mut places, mut end) = (Vec::new(), 0);
-        for batch in videos.chunks(BATCH) {
-            for prompt in encode(batch)? {
-                file.write_all(bytemuck::cast_slice(prompt.rows()))
-                    .with_context(no_room)?;
-                places.push(end..end + prompt.rows().len());
-                end += prompt.rows().len();
-            }
-        }
-        let width = model.text_dim();
-        Ok(Self::Spilled {
-            file,
-            width,
-            places,
-        })
-    }
-
-    /// The prompt of the video at `place` in the stream.
-    pub fn read(&self, place: usize) -> Result<Embeddings> {
-        Ok(match self {
-            Self::Memory(prompts) => prompts[place].clone(),
-            Self::Given(file, videos) => file.read(videos[place])?,
-            Self::Spilled {
-                file,
-                width,
-                places,
-            } => {
-                let mut rows = vec![0.0_f32; places[place].len()];
-                let offset = places[place].start * size_of::<f32>();
-                file.read_exact_at(bytemuck::cast_slice_mut(&mut rows), offset as u64)?;
-                Embeddings::new(*width, rows)?
-            }
-        })
+        Ok(prompts::encode(&encoder, &[(Name::Negative, text)])?.remove(0))
     }
 }

@@ -3,6 +3,8 @@
 mod args;
 mod child;
 mod earlier;
+mod embeds;
+mod encoded;
 mod inputs;
 mod outputs;
 mod progress;
@@ -33,7 +35,8 @@ use heterovdiff_video::copy_video;
 use self::{
     args::Request,
     child::GpuProcess,
-    inputs::{Encoded, Noise, Prompts},
+    encoded::Encoded,
+    inputs::{Noise, Prompts},
     outputs::Outputs,
     progress::Progress,
     recipes::{Recipes, Wording},
@@ -83,7 +86,8 @@ pub fn run(mut args: Args) -> Result<()> {
     );
     let mut wording = Wording {
         negative: None,
-        encoders: Vec::from_iter(files.prompts.check(&model)?),
+        encoder: files.prompts.check(&model)?,
+        negative_encoder: None,
     };
     let mut decoder = VideoDecoder::new(&model, files.clip, &request.decoding)?.with_queues();
     if original
@@ -103,6 +107,8 @@ pub fn run(mut args: Args) -> Result<()> {
     let _child = connect_gpu(request, &mut pipeline)?;
     if job.is_guided() {
         job.negative = Some(files.prompts.negative(&model, negative, &mut wording)?);
+    } else {
+        files.prompts.drop_negatives();
     }
     let mut recipes = Recipes::new(&files, &model, &job, wording, (&decoder, preview.as_ref()))?;
     if let Some(original) = &original {
@@ -111,6 +117,8 @@ pub fn run(mut args: Args) -> Result<()> {
     let setup = pipeline.prepare(&job, &Interruptible);
     let setup = setup.map_err(|error| way_out::advise(request, error, &[]))?;
     recipes.ask_engines(&setup);
+    files.noise.settle(job.schedule.sampler);
+    resume::recall_seeds(&mut files);
     let found = resume::find(&files, &recipes, &setup)?;
     files.skip(&found, &model_files)?;
     recover_latents(&files);
@@ -163,8 +171,8 @@ impl<'a> Files<'a> {
         model_files: &[PathBuf],
         original: Option<&Original>,
     ) -> Result<Self> {
-        let (noise, clip) = Noise::open(request)?;
-        let prompts = Prompts::open(request, original.map(|video| &video.recipe.prompt))?;
+        let prompts = Prompts::open(request, original.map(|video| &video.recipe))?;
+        let (noise, clip) = Noise::open(request, &prompts)?;
         let outputs = Outputs::new(request, clip, prompts.count())?;
         let may_be_finished =
             |&video: &usize| request.resume && outputs.exists(&outputs.video(video));
@@ -242,6 +250,7 @@ fn announce(files: &Files<'_>, setup: &Setup, found: &Found) {
     for (doubt, count) in &found.doubts {
         eprintln!("warning: skipping {count} of the videos {}", doubt.reason());
     }
+    files.noise.seeds.announce(files.videos.iter().copied());
     if files.request.quiet {
         return;
     }

@@ -13,15 +13,19 @@ use crate::cli::recipe::{Decoding, Prompt, Recipe};
 
 pub struct Recipes {
     common: Recipe,
+    row_encoder: Option<Digest>,
     pub decoding: Decoding,
     pub preview: Option<Decoding>,
 }
 
 /// Where a request's embeddings come from.
 pub struct Wording {
+    /// That of rows without their own.
     pub negative: Option<Prompt>,
-    /// The prompts' encoder, then the negative prompt's.
-    pub encoders: Vec<Digest>,
+    /// That of the rows' texts.
+    pub encoder: Option<Digest>,
+    /// That of `negative`, if this run encoded it.
+    pub negative_encoder: Option<Digest>,
 }
 
 impl Recipes {
@@ -29,21 +33,21 @@ impl Recipes {
         files: &Files<'_>,
         model: &Model,
         job: &Job<'_>,
-        mut wording: Wording,
+        wording: Wording,
         (decoder, preview): (&VideoDecoder, Option<&Preview>),
     ) -> Result<Self> {
         let request = files.request;
         let (sampling, options) = (request.steps.sampling()?, request.engines.options());
         let mut common = Recipe::new(model, job, &sampling, &options)?;
         common.negative_prompt = wording.negative;
-        wording.encoders.dedup();
-        common.text_encoder = wording
-            .encoders
-            .into_iter()
-            .reduce(|a, b| Digest::joined([a, b]));
+        let mut encoders =
+            Vec::from_iter(wording.encoder.into_iter().chain(wording.negative_encoder));
+        encoders.dedup();
+        common.text_encoder = encoders.into_iter().reduce(|a, b| Digest::joined([a, b]));
         let decoding = |decoder| Decoding::new(decoder, request.decoding.memory, request.fps);
         Ok(Self {
             common,
+            row_encoder: wording.encoder,
             decoding: decoding(decoder)?.at(Some(options.npu_precision)),
             preview: preview.map(Preview::decoder).map(decoding).transpose()?,
         })
@@ -61,8 +65,10 @@ impl Recipes {
 
     /// That of `video`'s latent, before it is known which engines make it.
     pub fn asked(&self, files: &Files<'_>, video: usize) -> Recipe {
-        (self.common)
-            .of(files.prompts.prompt(video), files.noise.start(video))
-            .with_later_noise(files.request.seed)
+        let mut recipe = (self.common).of(files.prompts.prompt(video), files.noise.start(video));
+        if let Some(own) = files.prompts.own_negative(video) {
+            (recipe.negative_prompt, recipe.text_encoder) = (Some(own), self.row_encoder);
+        }
+        recipe.with_later_noise(files.noise.seeds.of(video))
     }
 }

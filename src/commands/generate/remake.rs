@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use heterovdiff::{Placement, host::Engine};
+use heterovdiff::{Placement, host::Engine, wan::Seed};
 
 use super::{Args, args::Cut};
 use crate::cli::{
@@ -45,13 +45,13 @@ impl Original {
             request.prompts.prompt.extend(text(&recipe.prompt));
         }
         match recipe.start {
-            Start::Seed(seed) => request.seed = seed,
+            Start::Seed(seed) => request.seed = Seed::Fixed(seed),
             Start::Noise(_) => ensure!(
                 request.noise.is_some(),
                 "{name} was made from a file of noise: give it with --noise"
             ),
         }
-        request.seed = recipe.sampling.seed.unwrap_or(request.seed);
+        request.seed = recipe.sampling.seed.map_or(request.seed, Seed::Fixed);
         [request.frames, request.width, request.height] =
             [recipe.frames, recipe.width, recipe.height].map(Some);
         request.steps = (&recipe.sampling).into();

@@ -17,7 +17,7 @@ use heterovdiff_video::write_atomically;
 use serde_json::{Value, json};
 
 use super::{Files, Request, recipes::Recipes, resume::Found};
-use crate::cli::recipe::Stamp;
+use crate::cli::recipe::{Prompt, Recipe, Stamp};
 
 /// Rises when a key changes its meaning or goes.
 const VERSION: u32 = 1;
@@ -131,7 +131,7 @@ impl<'a> Reporter<'a> {
         let recipe = self.recipes.asked(self.files, video);
         let recipe = recipe.denoised(self.setup, made.cut());
         let recipe = recipe.decoded(self.recipes.decoding.on(made.decoded_on()));
-        let mut entry = entry(self.files, video, &Stamp::of(&recipe));
+        let mut entry = entry(self.files, video, &recipe, &Stamp::of(&recipe));
         entry["asked"] = asked_engines(self.files.request);
         entry["latency"] = made.latency().into();
         entry["stages"] = json!(made.spans);
@@ -145,12 +145,13 @@ pub fn asked_engines(request: &Request) -> Value {
 }
 
 /// All of a video's entry but its times.
-pub fn entry(files: &Files<'_>, video: usize, stamp: &Stamp) -> Value {
+pub fn entry(files: &Files<'_>, video: usize, asked: &Recipe, stamp: &Stamp) -> Value {
     json!({
         "number": video + 1,
         "output": files.outputs.video(video).to_string_lossy(),
-        "prompt": files.prompts.prompt(video).text(),
-        "seed": files.noise.start(video).seed(),
+        "prompt": asked.prompt.text(),
+        "negative_prompt": asked.negative_prompt.as_ref().and_then(Prompt::text),
+        "seed": asked.start.seed(),
         "cut": stamp.cut.unwrap_or(0),
         "decode_on": stamp.decoded_on,
         "stamp": stamp,

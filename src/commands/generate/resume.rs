@@ -1,6 +1,10 @@
 //! `--resume`: finds the videos that exist already as they are now asked for.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    cell::LazyCell,
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use heterovdiff::{Placement, Setup};
@@ -36,6 +40,7 @@ pub enum Doubt {
     OnlyReport,
     CarriesRecipe,
     NoLatent,
+    UnknownSeed,
 }
 
 impl Doubt {
@@ -46,6 +51,7 @@ impl Doubt {
             Self::OnlyReport => "by an older report, which does not record the model",
             Self::CarriesRecipe => "although they carry a recipe, with the prompt",
             Self::NoLatent => "although their latents are missing",
+            Self::UnknownSeed => "by name alone, since Y4M does not record a seed that was drawn",
         }
     }
 }
@@ -62,6 +68,45 @@ struct Judge<'a> {
     recipes: &'a Recipes,
     setup: &'a Setup,
     earlier: EarlierReport,
+}
+
+/// Puts the seeds that an earlier run drew in place of this run's. Its videos then count as finished,
+/// and the others become what it would have made.
+pub fn recall_seeds(files: &mut Files<'_>) {
+    let seeds = &mut files.noise.seeds;
+    let (outputs, report) = (
+        &files.outputs,
+        LazyCell::new(|| EarlierReport::read(files.request)),
+    );
+    for video in 0..files.prompts.count() {
+        if !files.request.resume || !seeds.is_random(video) {
+            continue;
+        }
+        let renamed = outputs.renamed().filter(|_| video == 0);
+        let mut names = [(outputs.video(video), outputs.latent(video))]
+            .into_iter()
+            .chain(renamed);
+        let recorded = |(path, latent): (PathBuf, Option<PathBuf>)| {
+            outputs
+                .exists(&path)
+                .then(|| recorded_seed(&path, latent.as_deref(), &report))?
+        };
+        if let Some(seed) = names.find_map(recorded) {
+            seeds.recall(video, seed);
+        }
+    }
+}
+
+/// That of a video's recipe, or else of its latent's, or else of its entry in the report.
+fn recorded_seed(video: &Path, latent: Option<&Path>, report: &EarlierReport) -> Option<u64> {
+    let carried = |path| match Stored::read(path) {
+        Ok(Some(Stored::Video(recipe))) => recipe.start.seed().or(recipe.sampling.seed),
+        _ => None,
+    };
+    let reported = || report.entry(video)?["seed"].as_u64();
+    carried(video)
+        .or_else(|| carried(latent?))
+        .or_else(reported)
 }
 
 pub fn find(files: &Files<'_>, recipes: &Recipes, setup: &Setup) -> Result<Found> {
@@ -128,6 +173,13 @@ impl Judge<'_> {
                 Stamp::of(&recipe),
                 is_private.then_some(Doubt::CarriesRecipe),
             ),
+            // A stamp is a digest, which cannot be checked without the seed.
+            Ok(Some(Stored::Stamp { .. }))
+                if self.files.noise.seeds.is_random(video)
+                    && recorded_seed(path, latent, &self.earlier).is_none() =>
+            {
+                return Ok(Verdict::Finished(Value::Null, Some(Doubt::UnknownSeed)));
+            }
             Ok(Some(Stored::Stamp { stamp })) => (stamp, None),
             Ok(None) => return Ok(self.by_report(video, path, &asked)),
             Err(error) if matches!(error.downcast_ref(), Some(Unreadable::Newer(_))) => {
@@ -141,7 +193,7 @@ impl Judge<'_> {
             return Ok(Verdict::Stale(None));
         }
         // Only the earlier entry has the video's times.
-        let entry = entry.unwrap_or_else(|| report::entry(self.files, video, &stamp));
+        let entry = entry.unwrap_or_else(|| report::entry(self.files, video, &asked, &stamp));
         Ok(Verdict::Finished(entry, doubt))
     }
 

@@ -14,7 +14,7 @@ use heterovdiff::{
 };
 use heterovdiff_video::VideoWriter;
 
-use super::{Files, inputs::Encoded, recipes::Recipes, remake::Original, rescue::Rescue};
+use super::{Files, encoded::Encoded, recipes::Recipes, remake::Original, rescue::Rescue};
 use crate::cli::{interrupt::Interruptible, recipe::Recipe};
 
 pub struct RequestedVideos<'a> {
@@ -69,9 +69,14 @@ impl Videos for RequestedVideos<'_> {
         self.encoded.read(place).map_err(host::Error::caller)
     }
 
+    fn negative(&self, place: usize) -> host::Result<Option<Embeddings>> {
+        self.encoded
+            .read_negative(place)
+            .map_err(host::Error::caller)
+    }
+
     fn seed(&self, place: usize) -> u64 {
-        let start = self.files.noise.start(self.files.videos[place]);
-        start.seed().unwrap_or(self.files.request.seed)
+        self.files.noise.seeds.of(self.files.videos[place])
     }
 
     fn noise(&self, place: usize) -> host::Result<Vec<f32>> {

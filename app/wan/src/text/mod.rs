@@ -8,5 +8,7 @@ mod tokenizer;
 
 pub use clean::clean_prompt;
 pub use encoder::TextEncoder;
-pub use prompts::{MAX_PROMPT_BYTES, MAX_PROMPTS, read_prompts};
+pub use prompts::{
+    MAX_PROMPT_BYTES, MAX_PROMPTS, PromptList, PromptRow, Seed, read_prompts, syntax_warnings,
+};
 pub(crate) use tokenizer::Tokenizer;
