@@ -7,6 +7,7 @@ use anyhow::Result;
 use heterovdiff::wan::{ConvertOptions, Model};
 
 use super::inspect;
+use crate::cli::engines::warn;
 use crate::cli::interrupt;
 use crate::cli::model::{Parts, Steps, print_notes, progress_bar};
 use crate::cli::overwrite::check_output;
@@ -40,7 +41,7 @@ pub fn run(args: Args) -> Result<()> {
 /// Writes the artifact with a progress bar. Ctrl-C removes the unfinished file.
 pub fn write(model: &Model, output: &Path, options: &ConvertOptions) -> Result<()> {
     // Any download comes first, while Ctrl-C still ends the process at once.
-    model.decoder()?;
+    warn(model.decoder()?.warnings());
     interrupt::catch();
     let bar = progress_bar("converting", model.blocks());
     Ok(model.write_artifact(output, options, |done| {

@@ -13,10 +13,10 @@ use heterovdiff::host::npu::{
 };
 use heterovdiff::host::{self, Arena, Engine, Error};
 use heterovdiff::wan::decoder::Decoder;
-use heterovdiff::wan::{Model, Sources, read_latent};
+use heterovdiff::wan::{LatentScale, Model, SavedLatent, Sources};
 use heterovdiff_video::VideoWriter;
 
-use crate::cli::engines::{DecodeOn, GpuFlag, NpuFlag};
+use crate::cli::engines::{DecodeOn, GpuFlag, NpuFlag, warn};
 use crate::cli::interrupt::{self, Interruptible};
 use crate::cli::recipe::{Decoding, Recipe, RecipeFlag, Stored};
 use crate::cli::{model::progress_bar, overwrite::check_video};
@@ -31,12 +31,16 @@ pub struct Args {
     /// The VAE, in place of the model's own: a file or a folder
     #[arg(long, value_name = "PATH", conflicts_with = "taehv")]
     vae: Option<PathBuf>,
-    /// A file with the tensor `latent`, as `generate --save-latent` writes it
+    /// A latent from `generate --save-latent`, ComfyUI or another tool
     #[arg(long, value_name = "FILE.safetensors")]
     latent: PathBuf,
-    /// The tensor's name
-    #[arg(long, value_name = "NAME", default_value = "latent")]
-    tensor: String,
+    /// The tensor's name [default: latent, latent_tensor, or the only one of a latent's shape]
+    #[arg(long, value_name = "NAME")]
+    tensor: Option<String>,
+    /// Whether the latent has the VAE's mean and deviation yet [default: vae for ComfyUI's own, or
+    /// else sampler]
+    #[arg(long, value_name = "SCALE", value_enum)]
+    latent_scale: Option<Scale>,
     /// The video: .mp4, .y4m, .safetensors, or a folder for PNGs
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
@@ -62,17 +66,38 @@ pub struct Args {
     quiet: bool,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Scale {
+    /// Not yet, as the sampler leaves it
+    Sampler,
+    /// Already, as the VAE takes it
+    Vae,
+}
+
 pub fn run(args: Args) -> Result<()> {
-    let (clip, latent) = read_latent(&args.latent, &args.tensor)?;
+    let scale = args.latent_scale.map(|scale| match scale {
+        Scale::Sampler => LatentScale::Sampler,
+        Scale::Vae => LatentScale::Vae,
+    });
+    let saved = SavedLatent::read(&args.latent, args.tensor.as_deref(), scale)?;
+    let (clip, mut latent) = (saved.clip, saved.values);
     let spec = decoding::spec(clip, args.fps);
     check_video(&args.output, spec, &args.inputs())?;
     let decoder = VideoDecoder::of(args.decoder()?, clip, args.decoding.memory);
+    warn(saved.warning.iter().chain(decoder.network().warnings()));
+    if saved.scale == LatentScale::Vae {
+        decoder.network().normalise(&mut latent);
+    }
     if let Some(engine) = args.decode_on.engine() {
         decoder.check(engine)?;
     }
     // From here on a signal must not leave the half-written file.
     interrupt::catch();
-    let recipe = args.recipe(&decoder)?;
+    let recipe = if saved.is_own {
+        args.recipe(&decoder)?
+    } else {
+        None
+    };
     let mut engines = Engines::new(&args)?;
     let mut engine = engines.next().expect("there is the named one, or the CPU");
     let (video, device, started) = loop {
@@ -137,9 +162,6 @@ impl Args {
         let Ok(Some(Stored::Video(latent))) = Stored::read(&self.latent) else {
             return Ok(None);
         };
-        if self.tensor != "latent" {
-            return Ok(None);
-        }
         let decoding = Decoding::new(decoder, self.decoding.memory, self.fps)?;
         Ok(Some((*latent, decoding)))
     }

@@ -65,7 +65,7 @@ pub use clip::Clip;
 pub use embeddings::{Embeddings, EmbeddingsFile, ProjectedContext, StoredRow};
 pub use error::{Error, Result};
 pub use fp32::{Fp32Block, Offload};
-pub use latent::{read_latent, write_latent, write_latent_with_recipe};
+pub use latent::{LatentScale, SavedLatent, read_latent, write_latent, write_latent_with_recipe};
 pub use model::Model;
 pub use schedule::{Sampler, Sampling, Schedule, Step};
 pub use text::{MAX_PROMPT_BYTES, MAX_PROMPTS, TextEncoder, clean_prompt, read_prompts};

@@ -92,6 +92,7 @@ pub fn run(args: Args) -> Result<()> {
         .unwrap_or((blocks as f64 * PAPER_SHARE).round() as usize);
     job.cut = Some(cut);
     let decoder = VideoDecoder::of(model.decoder()?, job.clip, None);
+    warn(decoder.network().warnings());
     decoder.check(Engine::Cpu)?;
     let options = args.engines.options();
     let mut pipeline = Pipeline::new(quantised, &options);

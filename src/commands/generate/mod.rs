@@ -47,6 +47,7 @@ use self::{
     videos::RequestedVideos,
 };
 use crate::cli::{
+    engines::warn,
     interrupt::{self, Interruptible},
     model,
     output::write_trace,
@@ -102,6 +103,8 @@ pub fn run(mut args: Args) -> Result<()> {
         .as_ref()
         .map(|taehv| Preview::open(taehv, files.clip, request.decoding.memory));
     let preview = preview.transpose().context("the preview")?;
+    let decoders = preview.iter().map(Preview::decoder).chain([&decoder]);
+    warn(decoders.flat_map(|decoder| decoder.network().warnings()));
 
     let mut pipeline = Pipeline::new(Arc::clone(&model), &request.engines.options());
     let _child = connect_gpu(request, &mut pipeline)?;

@@ -5,6 +5,7 @@ mod command;
 pub mod failures;
 mod memory;
 mod real_size;
+mod scales;
 mod taehv;
 
 use std::process::Command;

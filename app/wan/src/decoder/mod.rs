@@ -2,6 +2,7 @@
 
 mod cpu;
 mod layer;
+mod scale;
 mod taehv;
 mod vae;
 
@@ -9,10 +10,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use heterovdiff_layout::decoder::{ConvWeights, DecodeError, Plan, Program};
+use heterovdiff_layout::decoder::{ConvWeights, DecodeError, Input, Plan, Program};
 
 pub use self::cpu::CpuEngine;
 use self::layer::Layer;
+use self::scale::Statistics;
 use crate::checkpoint::Part;
 use crate::clip::LATENT_CHANNELS;
 use crate::digest::Digest;
@@ -27,6 +29,8 @@ pub struct Decoder {
     weights: WeightSource,
     /// The names of the layers that the program refines.
     refined: Vec<String>,
+    statistics: Statistics,
+    warning: Option<String>,
 }
 
 enum WeightSource {
@@ -60,6 +64,9 @@ impl Model {
                     program,
                     weights,
                     refined,
+                    // An artifact has its own only as part of the first layer.
+                    statistics: Statistics::RELEASED,
+                    warning: None,
                 })
             }
         }
@@ -67,7 +74,8 @@ impl Model {
 }
 
 impl Decoder {
-    /// Opens Wan's VAE or TAEHV: a file, a folder, or the one in a checkpoint. It reads each
+    /// Opens Wan's VAE or TAEHV: a file, a folder, or the one in a checkpoint. LightX2V's TAEHV, which
+    /// takes another scale, is known by `lighttae` in its name. It reads each
     /// layer once, to find those that need more than 8 bits on the NPU and the GPU.
     ///
     /// # Errors
@@ -78,10 +86,12 @@ impl Decoder {
 
     fn of_part(part: &Part) -> Result<Self> {
         let tensors = &part.tensors;
-        let (program, layers) = if taehv::is_meant(tensors) {
-            taehv::read(tensors)?
+        let statistics = Statistics::read(&part.settings())?;
+        let ((program, layers), warning) = if taehv::is_meant(tensors) {
+            let (scale, warning) = taehv::scale(tensors)?;
+            (taehv::read(tensors, scale, statistics)?, warning)
         } else {
-            vae::read(part)?
+            (vae::read(tensors, statistics)?, None)
         };
         for layer in layers.iter().flatten() {
             layer.check(tensors)?;
@@ -103,7 +113,23 @@ impl Decoder {
             program,
             weights: WeightSource::Checkpoint(tensors.clone(), layers),
             refined,
+            statistics,
+            warning,
         })
+    }
+
+    /// What to tell the user about its file, such as which tiny decoder it was taken for. Each is
+    /// one line.
+    #[must_use]
+    pub fn warnings(&self) -> &[String] {
+        self.warning.as_slice()
+    }
+
+    /// Takes a latent that has the VAE's mean and deviation back to the sampler's scale, which every
+    /// decoder's program takes.
+    #[doc(hidden)]
+    pub fn normalise(&self, latent: &mut [f32]) {
+        self.statistics.normalise(latent);
     }
 
     /// A checkpoint's decoder with one INT8 matrix in every layer, as a recipe may ask for. An
@@ -169,9 +195,19 @@ impl Decoder {
         Ok(self.program.load_weights(region)?)
     }
 
-    /// Of its weights.
+    /// Of its weights, and of the scale of a tiny decoder that has one, since a name can change that.
     #[doc(hidden)]
     pub fn digest(&self) -> Result<Digest> {
+        let weights = self.weights_digest()?;
+        Ok(match self.program.input() {
+            Input::ScaledSoftClamp { scale, bias, .. } => {
+                Digest::joined([weights, Digest::of(scale), Digest::of(bias)])
+            }
+            _ => weights,
+        })
+    }
+
+    fn weights_digest(&self) -> Result<Digest> {
         let (tensors, layers) = match &self.weights {
             WeightSource::Stored(blob) => return Digest::of_blob(blob),
             WeightSource::Checkpoint(tensors, layers) => (tensors, layers),

@@ -3,25 +3,19 @@
 use heterovdiff_layout::decoder::{Input, Op, Program, ResidualPart, VaeLayer, VaeShape};
 
 use super::layer::{Axes, Layer, outputs_of};
+use super::scale::Statistics;
 use super::unusable;
-use crate::checkpoint::{Part, count_layers};
+use crate::checkpoint::count_layers;
 use crate::clip::LATENT_CHANNELS;
-use crate::files::{Settings, Tensors};
+use crate::files::Tensors;
 use crate::{Error, Result};
 
-/// The released VAE's statistics, for a file that comes without its config.
-const MEAN: [f32; LATENT_CHANNELS] = [
-    -0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508, 0.4134, -0.0715, 0.5517,
-    -0.3632, -0.1922, -0.9497, 0.2503, -0.2921,
-];
-const DEVIATION: [f32; LATENT_CHANNELS] = [
-    2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743, 3.2687, 2.1526, 2.8652, 1.5579,
-    1.6382, 1.1253, 2.8251, 1.9160,
-];
 const ATTENTION: &str = "decoder.mid_block.attentions.0";
 
-pub(super) fn read(part: &Part) -> Result<(Program, Vec<Option<Layer>>)> {
-    let tensors = &part.tensors;
+pub(super) fn read(
+    tensors: &Tensors,
+    statistics: Statistics,
+) -> Result<(Program, Vec<Option<Layer>>)> {
     let label = tensors.label();
     if !tensors.contains("post_quant_conv.weight") {
         bail!("{label} holds neither Wan2.1's VAE nor TAEHV");
@@ -33,7 +27,7 @@ pub(super) fn read(part: &Part) -> Result<(Program, Vec<Option<Layer>>)> {
             shape.channels
         )));
     }
-    let input = input(tensors, &part.settings())?;
+    let input = input(tensors, statistics)?;
     let (program, roles) = shape.program(input).map_err(unusable(label))?;
     let layers = program.ops().iter().zip(roles);
     let layers = layers.map(|(op, role)| layer(op, role)).collect();
@@ -58,10 +52,8 @@ fn upsampler(stage: usize) -> String {
 }
 
 /// `post_quant_conv` of `latent * deviation + mean`, as one affine map.
-fn input(tensors: &Tensors, settings: &Settings) -> Result<Input> {
+fn input(tensors: &Tensors, Statistics { mean, deviation }: Statistics) -> Result<Input> {
     const N: usize = LATENT_CHANNELS;
-    let mean = statistic(settings, "latents_mean", MEAN)?;
-    let deviation = statistic(settings, "latents_std", DEVIATION)?;
     let mut matrix = tensors.read("post_quant_conv.weight", &[N, N, 1, 1, 1])?;
     let mut bias = tensors.read("post_quant_conv.bias", &[N])?;
     for (row, bias) in matrix.chunks_mut(N).zip(&mut bias) {
@@ -71,20 +63,6 @@ fn input(tensors: &Tensors, settings: &Settings) -> Result<Input> {
         }
     }
     Ok(Input::Affine { matrix, bias })
-}
-
-fn statistic(
-    settings: &Settings,
-    key: &str,
-    released: [f32; LATENT_CHANNELS],
-) -> Result<[f32; LATENT_CHANNELS]> {
-    let Some(value) = settings.get(key) else {
-        return Ok(released);
-    };
-    serde_json::from_value(value.clone()).map_err(|_| {
-        let label = &settings.label;
-        Error::invalid(format!("{label}: {key} must be {LATENT_CHANNELS} numbers"))
-    })
 }
 
 fn layer(op: &Op, role: VaeLayer) -> Option<Layer> {

@@ -27,6 +27,15 @@ pub enum Input {
         /// The bound that results approach.
         limit: f32,
     },
+    /// [`SoftClamp`](Self::SoftClamp) of `scale * x + bias`.
+    ScaledSoftClamp {
+        /// One for each channel.
+        scale: Vec<f32>,
+        /// One for each channel.
+        bias: Vec<f32>,
+        /// The bound that results approach.
+        limit: f32,
+    },
 }
 
 impl Input {
@@ -39,6 +48,9 @@ impl Input {
                 bias[channel] + row.iter().zip(pixel).map(|(w, x)| w * x).sum::<f32>()
             }
             Self::SoftClamp { limit } => limit * libm::tanhf(pixel[channel] / limit),
+            Self::ScaledSoftClamp { scale, bias, limit } => {
+                limit * libm::tanhf((scale[channel] * pixel[channel] + bias[channel]) / limit)
+            }
         }
     }
 
@@ -50,6 +62,11 @@ impl Input {
                     && matrix.iter().chain(bias).all(|value| value.is_finite())
             }
             Self::SoftClamp { limit } => limit.is_normal(),
+            Self::ScaledSoftClamp { scale, bias, limit } => {
+                [scale.len(), bias.len()] == [channels; 2]
+                    && scale.iter().chain(bias).all(|value| value.is_finite())
+                    && limit.is_normal()
+            }
         }
     }
 }

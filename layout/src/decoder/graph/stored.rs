@@ -11,6 +11,10 @@ use crate::decoder::{
 const MAGIC: u32 = u32::from_le_bytes(*b"HVDD");
 /// The newest. It covers the order of the weight region too.
 const VERSION: u32 = 2;
+/// The input's first word. Only version 2 has the last.
+const AFFINE: u32 = 0;
+const SOFT_CLAMP: u32 = 1;
+const SCALED_SOFT_CLAMP: u32 = 2;
 /// An operation's first word. Only version 2 has the last.
 const CONV: usize = 0;
 const ATTENTION: usize = 1;
@@ -22,7 +26,12 @@ impl Program {
     #[doc(hidden)]
     #[must_use]
     pub fn stored_version(&self) -> u32 {
-        if self.refined.is_empty() { 1 } else { VERSION }
+        let is_scaled = matches!(self.input(), Input::ScaledSoftClamp { .. });
+        if is_scaled || !self.refined.is_empty() {
+            VERSION
+        } else {
+            1
+        }
     }
 
     /// The stored form.
@@ -32,10 +41,14 @@ impl Program {
         words.extend([self.channels(), self.skipped_frames(), self.ops().len()].map(|n| n as u32));
         match self.input() {
             Input::Affine { matrix, bias } => {
-                words.push(0);
+                words.push(AFFINE);
                 words.extend(matrix.iter().chain(bias).map(|value| value.to_bits()));
             }
-            Input::SoftClamp { limit } => words.extend([1, limit.to_bits()]),
+            Input::SoftClamp { limit } => words.extend([SOFT_CLAMP, limit.to_bits()]),
+            Input::ScaledSoftClamp { scale, bias, limit } => {
+                words.extend([SCALED_SOFT_CLAMP, limit.to_bits()]);
+                words.extend(scale.iter().chain(bias).map(|value| value.to_bits()));
+            }
         }
         for (index, op) in self.ops().iter().enumerate() {
             let is_refined = self.refined.contains(&index);
@@ -73,15 +86,7 @@ impl Program {
         }
         let (channels, skipped_frames, count) = (reader.size()?, reader.size()?, reader.size()?);
         require(channels <= MAX_CHANNELS, DAMAGED)?;
-        let input = if reader.flag()? {
-            let limit = f32::from_bits(reader.word()?);
-            Input::SoftClamp { limit }
-        } else {
-            Input::Affine {
-                matrix: reader.floats(channels * channels)?,
-                bias: reader.floats(channels)?,
-            }
-        };
+        let input = reader.input(channels)?;
         let (mut ops, mut kinds) = (Vec::new(), Vec::new());
         for _ in 0..count {
             let kind = reader.choice(&[CONV, ATTENTION, REFINED_CONV])?;
@@ -121,6 +126,24 @@ impl Reader<'_> {
         (0..count)
             .map(|_| self.word().map(f32::from_bits))
             .collect()
+    }
+
+    fn input(&mut self, channels: usize) -> Result<Input, DecodeError> {
+        Ok(match self.word()? {
+            AFFINE => Input::Affine {
+                matrix: self.floats(channels * channels)?,
+                bias: self.floats(channels)?,
+            },
+            SOFT_CLAMP => Input::SoftClamp {
+                limit: f32::from_bits(self.word()?),
+            },
+            SCALED_SOFT_CLAMP => Input::ScaledSoftClamp {
+                limit: f32::from_bits(self.word()?),
+                scale: self.floats(channels)?,
+                bias: self.floats(channels)?,
+            },
+            _ => return Err(DecodeError::Program(DAMAGED)),
+        })
     }
 
     fn op(&mut self, kind: usize) -> Result<Op, DecodeError> {

@@ -1,7 +1,10 @@
 //! Noise and latents in safetensors files.
 
+mod saved;
+
 use std::path::Path;
 
+pub use self::saved::{LatentScale, SavedLatent};
 use crate::error::{check_finite, check_len};
 use crate::files::{Output, Tensors, tensor_header};
 use crate::{Clip, Error, Result};
@@ -11,13 +14,19 @@ use crate::{Clip, Error, Result};
 /// # Errors
 /// If it is missing, is no clip's latent, or holds a value that is not finite.
 pub fn read_latent(path: impl AsRef<Path>, name: &str) -> Result<(Clip, Vec<f32>)> {
-    let tensors = Tensors::open(path.as_ref())?;
-    let shape = tensors.shape(name)?;
-    let clip = match *shape {
+    read_from(&Tensors::open(path.as_ref())?, name)
+}
+
+fn clip_of(shape: &[usize]) -> Result<Clip> {
+    match *shape {
         [1, c, f, h, w] | [c, f, h, w] => Clip::of_latent([c, f, h, w]),
         _ => Err(Error::invalid("it must be [1, 16, frames, rows, columns]")),
-    };
-    let clip = clip.map_err(|why| {
+    }
+}
+
+fn read_from(tensors: &Tensors, name: &str) -> Result<(Clip, Vec<f32>)> {
+    let shape = tensors.shape(name)?;
+    let clip = clip_of(shape).map_err(|why| {
         let (file, shape) = (tensors.label(), &shape[..shape.len().min(8)]);
         Error::invalid(format!("{file}: {name} has shape {shape:?}: {why}"))
     })?;
