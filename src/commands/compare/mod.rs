@@ -58,7 +58,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let study = args.samples.check()?;
+    let mut study = args.samples.check()?;
     let picture = Picture::new(args.output, &args.model.files())?;
     let vbench = args
         .vbench
@@ -92,6 +92,7 @@ pub fn run(args: Args) -> Result<()> {
         .unwrap_or((blocks as f64 * PAPER_SHARE).round() as usize);
     job.cut = Some(cut);
     let decoder = VideoDecoder::of(model.decoder()?, job.clip, None);
+    warn(decoder.network().warnings());
     decoder.check(Engine::Cpu)?;
     let options = args.engines.options();
     let mut pipeline = Pipeline::new(quantised, &options);
@@ -178,8 +179,8 @@ struct Comparison<'a> {
 
 impl Comparison<'_> {
     fn add(&mut self, sample: &Sample<'_>) -> Result<()> {
-        let is_first = self.report.is_empty();
-        let expected_latent = sample.denoise(self.model, &self.job, |execution, hidden| {
+        let (is_first, job) = (self.report.is_empty(), sample.job(&self.job));
+        let expected_latent = sample.denoise(self.model, &job, |execution, hidden| {
             let input = is_first.then(|| hidden.to_vec());
             execution.weights.run(execution.pass, hidden)?;
             if let Some(input) = input {
@@ -193,7 +194,7 @@ impl Comparison<'_> {
 
         let mut scores = VideoScores::of(sample);
         for (name, placement) in self.paths.clone() {
-            let mut job = self.job.clone();
+            let mut job = job.clone();
             (job.placement, job.cut) = (
                 placement,
                 job.cut.filter(|_| placement == Placement::Pipeline),
