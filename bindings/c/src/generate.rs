@@ -381,7 +381,9 @@ fn generate(
     let mut setup = pipeline.prepare(&job, &stream)?;
     setup.no_gpu.take_if(|_| !opened.wants_gpu);
     let is_new = |warning: &String| opened.warned.insert(warning.clone());
-    Warnings::of_setup(&setup).filter(is_new).for_each(warn);
+    let of_decoder = decoder.iter().flat_map(|used| used.network().warnings());
+    let warnings = Warnings::of_setup(&setup).chain(of_decoder.cloned());
+    warnings.filter(is_new).for_each(warn);
     let outcome = pipeline.run_prepared(&setup, &job, &stream, &stream)?;
     for (video, latent) in &outcome.undecoded {
         let _ = stream.give_latent(*video, latent);
