@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use heterovdiff::wan::{Lora, Model, Sampler, Sampling, Sources};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::recipe;
+use super::{engines::warn, recipe};
 
 /// `--model`, and the files that go with it.
 #[derive(clap::Args)]
@@ -78,9 +78,7 @@ impl Parts {
 /// Opens a model, and prints its warnings.
 pub fn open(path: &Path, sources: &Sources) -> Result<Model> {
     let model = Model::open_with(path, sources)?;
-    for warning in model.warnings() {
-        eprintln!("warning: {warning}");
-    }
+    warn(model.warnings());
     Ok(model)
 }
 
@@ -102,7 +100,8 @@ pub struct Steps {
     /// Take this many steps [default: the artifact's, or those that the model was distilled for]
     #[arg(long, value_name = "N")]
     steps: Option<usize>,
-    /// Shift the noise levels toward 1 [default: 3 with --steps, 1 with --sigmas]
+    /// Shift the noise levels toward 1 [default: 1 with --sigmas; with --steps 3, or for unipc
+    /// the folder's]
     #[arg(long, value_name = "S", allow_negative_numbers = true)]
     shift: Option<f32>,
     /// The noise level of each step, falling from at most 1
@@ -141,8 +140,9 @@ impl From<&recipe::Sampling> for Steps {
 }
 
 /// Says where `sampling` may surprise a user of other tools.
-pub fn print_notes(model: &Model, sampling: &Sampling) {
-    for note in model.sampling_notes(sampling) {
+pub fn advise(model: &Model, sampling: &Sampling, quiet: bool) {
+    warn(&model.sampling_warnings(sampling));
+    if let Some(note) = model.scheduler_note(sampling).filter(|_| !quiet) {
         eprintln!("note: {note}");
     }
 }

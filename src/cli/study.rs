@@ -7,7 +7,7 @@ use heterovdiff::wan::{
 };
 use heterovdiff_layout::PassInputs;
 
-use super::model::{Steps, print_notes};
+use super::model::{Steps, advise};
 use super::prompts::{self, Name, PromptFlags, Texts};
 use super::seeds::{FirstSeed, Seeds};
 
@@ -87,7 +87,7 @@ impl Study {
 
     /// The size, steps and negative prompt. Rows lose their own if it has no guidance.
     pub fn job(&mut self, model: &Model) -> Result<Job<'static>> {
-        print_notes(model, &self.sampling);
+        advise(model, &self.sampling, false);
         let mut job = Job::new(self.clip, model.schedule(&self.sampling)?);
         if job.is_guided() {
             let text = (Name::Negative, self.negative.as_deref().unwrap_or_default());

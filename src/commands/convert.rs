@@ -9,7 +9,7 @@ use heterovdiff::wan::{ConvertOptions, Model};
 use super::inspect;
 use crate::cli::engines::warn;
 use crate::cli::interrupt;
-use crate::cli::model::{Parts, Steps, print_notes, progress_bar};
+use crate::cli::model::{Parts, Steps, advise, progress_bar};
 use crate::cli::overwrite::check_output;
 
 #[derive(clap::Args)]
@@ -33,7 +33,7 @@ pub fn run(args: Args) -> Result<()> {
     options.sampling = args.steps.sampling()?;
     check_output(&args.output, &args.parts.files(&args.checkpoint))?;
     let model = args.parts.open(&args.checkpoint)?;
-    print_notes(&model, &options.sampling);
+    advise(&model, &options.sampling, false);
     write(&model, &args.output, &options)?;
     inspect::print(&args.output, args.json)
 }

@@ -105,6 +105,17 @@ impl Model {
             Vec::new(),
         );
         let applied = Applied::to(&mut tensors, &config, sources, &mut warnings)?;
+        for added in &applied.records {
+            if let Some(held) = loras.iter().find(|held| held.digest == added.digest) {
+                warnings.push(format!(
+                    "{} already holds {} at strength {}, so {} comes on top of that",
+                    file.label(),
+                    added.name,
+                    held.strength,
+                    added.strength
+                ));
+            }
+        }
         loras.extend(applied.records.iter().map(|record| MergedLora {
             added: true,
             ..record.clone()

@@ -76,7 +76,7 @@ pub struct Generate {
     pub height: u32,
     /// Sampling steps. Zero means the model's own.
     pub steps: u32,
-    /// Shifts the noise levels of `steps`. Zero means 3.
+    /// Shifts the noise levels of `steps`. Zero means 3, or for UniPC the model's own.
     pub shift: f32,
     /// The weight of the prompt against the negative prompt. Zero means the model's own.
     pub guidance: f32,

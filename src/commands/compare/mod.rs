@@ -13,7 +13,7 @@ use anyhow::{Result, bail, ensure};
 use heterovdiff::decoding::VideoDecoder;
 use heterovdiff::host::stream::{Failure, Observer};
 use heterovdiff::host::{Engine, Unwatched};
-use heterovdiff::wan::{Lora, Model, Sources};
+use heterovdiff::wan::{Lora, Model, Sources, digest::MergedLora};
 use heterovdiff::{Job, Pipeline, Placement};
 use heterovdiff_reference::metrics::{psnr, relative_l2, update_error};
 
@@ -152,9 +152,15 @@ fn with_same_loras(path: &Path, model: &Model, flags: Vec<Lora>) -> Result<Model
     let mut sources = Sources::default();
     sources.download = true;
     for (lora, record) in flags.into_iter().zip(records) {
-        if artifact.loras().iter().all(|it| it.digest != record.digest) {
+        let is_same = |held: &&MergedLora| held.digest == record.digest;
+        let [held, asked] = [artifact.loras(), model.loras()]
+            .map(|loras| Vec::from_iter(loras.iter().filter(is_same).map(|it| it.strength)));
+        if held.is_empty() {
             eprintln!("note: --artifact lists no {}, so it is added", record.name);
             sources.loras.push(lora);
+        } else if held != asked {
+            let name = &record.name;
+            bail!("--artifact holds {name} at strength {held:?}, not {asked:?}");
         }
     }
     match sources.loras.is_empty() {

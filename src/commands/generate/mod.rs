@@ -75,9 +75,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let negative = request.prompts.negative_prompt.as_deref();
     let model = Arc::new(args.model.open()?);
 
-    if !request.quiet {
-        model::print_notes(&model, &sampling);
-    }
+    model::advise(&model, &sampling, request.quiet);
     let mut job = Job::new(files.clip, model.schedule(&sampling)?);
     (job.placement, job.cut, job.deadline) = (request.schedule, request.cut.0, request.deadline);
     job.check(&model)?;

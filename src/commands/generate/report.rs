@@ -151,7 +151,7 @@ pub fn entry(files: &Files<'_>, video: usize, asked: &Recipe, stamp: &Stamp) -> 
         "output": files.outputs.video(video).to_string_lossy(),
         "prompt": asked.prompt.text(),
         "negative_prompt": asked.negative_prompt.as_ref().and_then(Prompt::text),
-        "seed": asked.start.seed(),
+        "seed": asked.start.seed().or(asked.sampling.seed),
         "cut": stamp.cut.unwrap_or(0),
         "decode_on": stamp.decoded_on,
         "stamp": stamp,

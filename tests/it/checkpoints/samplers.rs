@@ -167,6 +167,11 @@ fn a_scheduler_that_is_not_wans_stops_only_unipc() {
     let mut unipc = generate(&folder);
     unipc.flags("--steps 1 --sampler unipc");
     assert_refused(unipc.flag("-o", folder.join("v.y4m")), &["solver_order"]);
+    let mut sampling = Sampling::default();
+    (sampling.sampler, sampling.steps) = (Some(Sampler::UniPc), Some(1));
+    let artifact = Model::from_artifact_bytes(converted(&[&folder])).unwrap();
+    let refusal = artifact.schedule(&sampling).unwrap_err();
+    assert_mentions(&refusal.to_string(), &["solver_order"]);
 
     folder.write("model_index.json", "{");
     let said = notices(generate(&folder).flags("--steps 1"));
@@ -174,14 +179,56 @@ fn a_scheduler_that_is_not_wans_stops_only_unipc() {
 }
 
 #[test]
+fn the_settings_of_a_folders_euler_scheduler_get_a_note() {
+    let (folder, mut sampling) = (declaring("WanPipeline"), Sampling::default());
+    sampling.steps = Some(4);
+    let note = |settings: &str, sampling: &Sampling| {
+        let class = r#""_class_name": "FlowMatchEulerDiscreteScheduler""#;
+        folder.write(SCHEDULER, format!("{{{class}, {settings}}}"));
+        let note = Model::open(&folder).unwrap().scheduler_note(sampling);
+        note.unwrap_or_default()
+    };
+    assert_eq!(note(r#""shift": 3"#, &sampling), "");
+    assert_mentions(&note(r#""shift": 8"#, &sampling), &["--shift 8"]);
+    let stochastic = note(r#""stochastic_sampling": true"#, &sampling);
+    assert_mentions(&stochastic, &["--sampler renoise"]);
+    sampling.shift = Some(5.0);
+    assert_eq!(note(r#""shift": 8"#, &sampling), "");
+}
+
+#[test]
+fn a_count_of_steps_does_not_lose_an_artifacts_shift_without_a_word() {
+    let folder = Folder::checkpoint(&single_expert());
+    for (sampler, shift, steps, is_stored, warns) in [
+        ("--sampler=renoise", "--shift=5", 4, true, false),
+        ("--sampler=renoise", "--shift=5", 2, false, true),
+        ("--sampler=euler", "--shift=5", 4, false, true),
+        ("--sampler=unipc", "--shift=3", 2, false, false),
+    ] {
+        let artifact = converted(&[&folder, &sampler, &shift, &"--steps=4"]);
+        let (model, mut count) = (
+            Model::from_artifact_bytes(artifact).unwrap(),
+            Sampling::default(),
+        );
+        count.steps = Some(steps);
+        let found = (
+            model.schedule(&count).unwrap() == own_schedule(&model),
+            !model.sampling_warnings(&count).is_empty(),
+        );
+        assert_eq!(found, (is_stored, warns), "{sampler} {shift} {steps}");
+    }
+}
+
+#[test]
 fn dcm_gets_its_own_six_steps_and_no_note_on_its_scheduler() {
     let (model, mut sampling) = (Golden::small().model(), Sampling::default());
     sampling.steps = Some(6);
     assert_eq!(model.schedule(&sampling).unwrap(), own_schedule(&model));
-    assert_eq!(model.sampling_notes(&sampling), [""; 0]);
+    assert_eq!(model.scheduler_note(&sampling), None);
+    assert_eq!(model.sampling_warnings(&sampling), [""; 0]);
     sampling.shift = Some(7.0);
     assert_eq!(model.schedule(&sampling).unwrap(), own_schedule(&model));
-    assert_mentions(&model.sampling_notes(&sampling).concat(), &["no shift"]);
+    assert_mentions(&model.sampling_warnings(&sampling).concat(), &["no shift"]);
     sampling.steps = Some(5);
     assert_eq!(model.schedule(&sampling).unwrap().steps.len(), 5);
 }
@@ -192,7 +239,7 @@ fn guidance_0_is_off() {
     sampling.guidance = Some(0.0);
     assert_eq!(model.schedule(&sampling).unwrap(), own_schedule(&model));
     sampling.guidance = Some(0.5);
-    assert_mentions(&model.sampling_notes(&sampling).concat(), &["weakens"]);
+    assert_mentions(&model.sampling_warnings(&sampling).concat(), &["weakens"]);
 }
 
 #[test]

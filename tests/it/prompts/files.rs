@@ -300,3 +300,14 @@ fn any_text_survives_its_quoting() {
         }
     }
 }
+
+#[test]
+fn joined_tables_and_words_for_no_value_are_not_misread_silently() {
+    let joined = "prompt,negative\na fox,blurry\nnegative,prompt\nrain,a cat";
+    let refusal = list("p.csv", joined).err().unwrap().to_string();
+    assert_mentions(&refusal, &["line 3", "second header"]);
+    let (_, warnings) = rows("p.csv", "prompt,neg\na fox,NA");
+    assert_mentions(&warnings.concat(), &["line 2", "read as text"]);
+    let (_, warnings) = rows("p.json", r#"[{"prompt": "a fox", "params": {"seed": 5}}]"#);
+    assert_mentions(&warnings.concat(), &["ignoring `params`"]);
+}

@@ -66,3 +66,20 @@ fn a_video_whose_drawn_seed_is_lost_is_kept_with_a_warning() {
     run().warns(&["skipping 1 of the videos by name alone"]);
     assert!(read(&folder.join("v.y4m")) == made);
 }
+
+#[test]
+fn the_report_keeps_the_seed_that_renoise_drew_after_a_file_of_noise() {
+    let folder = Folder::new();
+    write_tensor(
+        &folder.join("n.safetensors"),
+        "noise",
+        &[16, 1, 4, 4],
+        &[0.5; 256],
+    );
+    let skipped = || {
+        let mut command = generate(&folder, "--prompt a --seed -1 --resume --no-recipe --json");
+        command.flags("--sampler renoise --noise n.safetensors --report r.json -o v.mp4");
+        each(&command.prints_json(), "skipped")
+    };
+    assert_eq!([skipped(), skipped()], [json!([false]), json!([true])]);
+}

@@ -64,8 +64,7 @@ impl Model {
             generator: concat!("heterovdiff ", env!("CARGO_PKG_VERSION")).into(),
             denoiser: self.config.clone(),
             calibrated: options.static_scales.is_some() || self.is_calibrated(),
-            loras: (self.knows_its_loras() || !self.loras.is_empty())
-                .then(|| self.loras_to_store()),
+            loras: self.knows_its_loras().then(|| self.loras_to_store()),
             refined_layers: decoder.refined_layers().to_vec(),
             declared: self.declared.clone(),
             schedule: schedule.as_ref().map(stored),

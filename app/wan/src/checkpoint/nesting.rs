@@ -27,10 +27,7 @@ pub(super) struct Network {
 
 /// The network that has one of the tensors `landmarks`. If there is none, all of `tensors`.
 pub(super) fn find_network(tensors: Tensors, landmarks: &[&str]) -> Result<Network> {
-    let tensors = tensors.renamed(|name| {
-        let parts = name.split('.').filter(|part| !WRAPPERS.contains(part));
-        Some(Vec::from_iter(parts).join("."))
-    })?;
+    let tensors = without_wrappers(tensors)?;
     let prefix = choose_prefix(&tensors, landmarks)?;
     let mut passed_over = BTreeSet::new();
     let tensors = tensors.renamed(|name| {
@@ -44,6 +41,13 @@ pub(super) fn find_network(tensors: Tensors, landmarks: &[&str]) -> Result<Netwo
         tensors,
         prefix,
         passed_over,
+    })
+}
+
+pub(super) fn without_wrappers(tensors: Tensors) -> Result<Tensors> {
+    tensors.renamed(|name| {
+        let parts = name.split('.').filter(|part| !WRAPPERS.contains(part));
+        Some(Vec::from_iter(parts).join("."))
     })
 }
 

@@ -42,12 +42,21 @@ impl SavedLatent {
     /// Finds out whichever of `name` and `scale` is not given.
     pub fn read(path: &Path, name: Option<&str>, scale: Option<LatentScale>) -> Result<Self> {
         let tensors = Tensors::open(path)?;
+        let is_named = name.is_some();
         let name = name.map_or_else(|| find_latent(&tensors), Ok)?;
         let (clip, values) = read_from(&tensors, name)?;
         let (scale, warning) = match scale {
             None if name == COMFY_TENSOR && tensors.contains(COMFY_MARKER) => {
                 let (scale, finding) = comfy_scale(&tensors)?;
                 (scale, Some(format!("{} {finding}", tensors.label())))
+            }
+            None if name != OWN_TENSOR && !is_named => {
+                let (label, name) = (tensors.label(), excerpt(name, 80));
+                let warning = format!(
+                    "{label}: {name} is taken for a latent as the sampler leaves it; if it has the \
+                     VAE's mean and deviation already, as in ComfyUI, give --latent-scale vae"
+                );
+                (LatentScale::Sampler, Some(warning))
             }
             _ => (scale.unwrap_or(LatentScale::Sampler), None),
         };

@@ -113,17 +113,18 @@ impl Sampling {
 
     /// The noise levels of a valid choice, without the final 0. `steps` are spread evenly from 1
     /// toward `floor`, and have `default_shift` unless another is chosen.
-    pub(super) fn shifted_sigmas(&self, floor: f64, default_shift: f32) -> Option<Vec<f32>> {
+    pub(super) fn shifted_sigmas(&self, floor: f64, default_shift: f32) -> Option<Vec<f64>> {
         let (sigmas, default_shift): (Vec<f64>, _) = match (self.steps, self.given_sigmas()) {
             (_, Some(sigmas)) => (sigmas.iter().copied().map(f64::from).collect(), 1.0),
             (Some(steps), None) => {
-                let sigma = |step| 1.0 - (1.0 - floor) * step as f64 / steps as f64;
+                // In the order of NumPy's `linspace`, whose last bits decide some of UniPC's timesteps.
+                let sigma = |step| step as f64 * ((floor - 1.0) / steps as f64) + 1.0;
                 ((0..steps).map(sigma).collect(), default_shift)
             }
             (None, None) => return None,
         };
         let shift = f64::from(self.shift.unwrap_or(default_shift));
-        let shifted = |sigma: f64| (shift * sigma / (1.0 + (shift - 1.0) * sigma)) as f32;
+        let shifted = |sigma: f64| shift * sigma / (1.0 + (shift - 1.0) * sigma);
         Some(sigmas.into_iter().map(shifted).collect())
     }
 }

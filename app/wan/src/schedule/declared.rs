@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::choice::{DEFAULT_SHIFT, SHIFTS};
-use crate::Result;
+use crate::Sampler;
 use crate::error::excerpt;
 use crate::files::{Location, Settings};
 
@@ -26,12 +26,18 @@ pub(crate) struct Declared {
     /// The shift for UniPC, unless it is the usual one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) flow_shift: Option<f32>,
-    /// The class of its scheduler, unless that is Euler's.
+    /// The first setting in which its UniPC is not ours.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) unipc_fault: Option<String>,
+    /// Its scheduler, unless that is plain Euler.
     #[serde(skip)]
     pub(super) other_scheduler: Option<String>,
-    /// Why our UniPC is not the one that it describes.
+    /// The sampler that is that scheduler.
     #[serde(skip)]
-    pub(super) unipc_fault: Option<String>,
+    pub(super) follower: Option<Sampler>,
+    /// The shift of its Euler scheduler, unless it is the usual one.
+    #[serde(skip)]
+    pub(super) euler_shift: Option<f32>,
 }
 
 impl Declared {
@@ -57,28 +63,40 @@ impl Declared {
         } else if pipeline.contains("dmd") {
             declared.dmd_sigmas = Some(DMD_SIGMAS.to_vec());
         }
-        let Some(scheduler) = scheduler else {
-            return declared;
-        };
-        let name = class(&scheduler);
-        declared.other_scheduler = (!matches!(name, "" | EULER)).then(|| excerpt(name, 60));
-        if declared.asks_for_unipc() {
-            match unipc_shift(&scheduler) {
-                Ok(shift) => declared.flow_shift = shift.filter(|&shift| shift != DEFAULT_SHIFT),
-                Err(fault) => declared.unipc_fault = Some(fault.to_string()),
-            }
+        if let Some(scheduler) = scheduler {
+            declared.read_scheduler(&scheduler);
         }
         declared
     }
 
-    /// FastVideo's own class has a prefix.
-    pub(super) fn asks_for_unipc(&self) -> bool {
-        (self.other_scheduler.as_ref()).is_some_and(|name| name.ends_with(UNIPC))
+    fn read_scheduler(&mut self, scheduler: &Settings) {
+        let name = class(scheduler);
+        let shift = scheduler.number(&["flow_shift", "shift"]);
+        let shift = shift
+            .ok()
+            .map(|shift| shift.map_or(DEFAULT_SHIFT, |shift| shift as f32));
+        let shift = shift.filter(|shift| SHIFTS.contains(shift));
+        let unusual_shift = shift.filter(|&shift| shift != DEFAULT_SHIFT);
+        if matches!(name, "" | EULER) {
+            self.euler_shift = unusual_shift;
+            if scheduler.get("stochastic_sampling") == Some(&json!(true)) {
+                self.other_scheduler = Some("stochastic_sampling".into());
+                self.follower = Some(Sampler::Renoise);
+            }
+            return;
+        }
+        self.other_scheduler = Some(excerpt(name, 60));
+        // FastVideo's own class has a prefix.
+        if name.ends_with(UNIPC) {
+            let fault = other_unipc_setting(scheduler).or(shift.is_none().then_some("flow_shift"));
+            self.follower = fault.is_none().then_some(Sampler::UniPc);
+            (self.unipc_fault, self.flow_shift) = (fault.map(String::from), unusual_shift);
+        }
     }
 
     /// Whether an artifact has nothing of it to store.
     pub(crate) fn is_plain(&self) -> bool {
-        self.dmd_sigmas.is_none() && self.flow_shift.is_none()
+        self.dmd_sigmas.is_none() && self.flow_shift.is_none() && self.unipc_fault.is_none()
     }
 
     /// Whether what an artifact stores is in range.
@@ -104,8 +122,8 @@ fn class(settings: &Settings) -> &str {
     name.and_then(Value::as_str).unwrap_or_default()
 }
 
-/// Refuses any setting that changes the result, but for the shift.
-fn unipc_shift(scheduler: &Settings) -> Result<Option<f32>> {
+/// The first that is not Wan's and changes the result, but for the shift.
+fn other_unipc_setting(scheduler: &Settings) -> Option<&'static str> {
     let fixed = [
         ("solver_order", json!(2)),
         ("solver_type", json!("bh2")),
@@ -124,14 +142,6 @@ fn unipc_shift(scheduler: &Settings) -> Result<Option<f32>> {
         ("shift_terminal", Value::Null),
         ("solver_p", Value::Null),
     ];
-    for (key, value) in &fixed {
-        scheduler.require(key, value, "--sampler unipc has only Wan's own settings")?;
-    }
-    let shift = scheduler.number(&["flow_shift", "shift"])?;
-    match shift.map(|shift| shift as f32) {
-        Some(shift) if !SHIFTS.contains(&shift) => {
-            bail!("{}: flow_shift {shift} is out of range", scheduler.label)
-        }
-        shift => Ok(shift),
-    }
+    let differs = |(key, value): &(&str, Value)| scheduler.require(key, value, "").is_err();
+    fixed.into_iter().find(differs).map(|(key, _)| key)
 }

@@ -1,5 +1,6 @@
 //! The sampling steps: their noise levels (sigmas), experts and time embeddings.
 
+mod advice;
 mod choice;
 mod declared;
 
@@ -9,7 +10,7 @@ use self::choice::DEFAULT_SHIFT;
 pub use self::choice::{Sampler, Sampling};
 pub(crate) use self::declared::Declared;
 use crate::config::embedder;
-use crate::error::check_finite;
+use crate::error::{check_finite, excerpt};
 use crate::math::{map_in_place, silu, streamed_linear};
 use crate::{Error, Model, Result};
 
@@ -72,7 +73,18 @@ impl Model {
         sampling.validate()?;
         let stored = self.stored_schedule();
         let sampler = sampling.sampler.unwrap_or(self.own_sampler());
-        let steps = match (self.chosen_sigmas(sampling, sampler)?, stored) {
+        if let (Sampler::UniPc, Some(key)) = (sampler, &self.declared.unipc_fault) {
+            return Err(Error::unsupported(format!(
+                "the model's scheduler_config.json has another {} than Wan's, and --sampler unipc has \
+                 only Wan's own settings",
+                excerpt(key, 40)
+            )));
+        }
+        let chosen = self.chosen_sigmas(sampling, sampler);
+        let steps = match (
+            chosen.filter(|_| !self.asks_for_stored_steps(sampling)),
+            stored,
+        ) {
             (Some(sigmas), _) => self.steps_at(sigmas, sampler)?,
             (None, Some(stored)) if stored.sampler == sampler => stored.steps.clone(),
             (None, Some(stored)) => {
@@ -94,40 +106,6 @@ impl Model {
             steps,
             guidance: guidance.filter(|&weight| weight != 0.0).unwrap_or(1.0),
         })
-    }
-
-    /// Where [`schedule`](Self::schedule) may not do what a user of other tools expects of
-    /// `sampling`. Each note is one line.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn sampling_notes(&self, sampling: &Sampling) -> Vec<String> {
-        let mut notes = Vec::new();
-        if let Some(name) = &self.declared.other_scheduler
-            && sampling.sampler.is_none()
-            && self.own_sampler().is_euler()
-        {
-            let way = match self.declared.asks_for_unipc() {
-                true => "--sampler unipc follows the folder",
-                false => "--sampler chooses another",
-            };
-            notes.push(format!(
-                "the sampler is Euler's, but the model's folder asks for {name}; {way}"
-            ));
-        }
-        if let (Some(own), Some(_)) = (self.distilled_sigmas_for(sampling), sampling.shift) {
-            notes.push(format!(
-                "the model was distilled for its own {} steps, which no shift applies to; --sigmas \
-                 chooses others",
-                own.len()
-            ));
-        }
-        if let Some(weight) = sampling.guidance.filter(|&g| g > 0.0 && g < 1.0) {
-            notes.push(format!(
-                "--guidance {weight} weakens the prompt, where Diffusers would take it for none; 0 \
-                 or 1 turns it off"
-            ));
-        }
-        notes
     }
 
     pub(crate) fn has_own_schedule(&self) -> bool {
@@ -154,14 +132,28 @@ impl Model {
         (self.distilled_sigmas()).filter(|own| sampling.steps == Some(own.len()))
     }
 
-    fn chosen_sigmas(&self, sampling: &Sampling, sampler: Sampler) -> Result<Option<Vec<f32>>> {
-        let (floor, shift) = match (sampler, &self.declared.unipc_fault) {
-            (Sampler::UniPc, Some(fault)) => return Err(Error::unsupported(fault)),
-            (Sampler::UniPc, None) => (UNIPC_FLOOR, self.declared.flow_shift),
+    /// Whether it repeats the count of an artifact's steps. With Euler's that has always meant even
+    /// steps.
+    fn asks_for_stored_steps(&self, sampling: &Sampling) -> bool {
+        self.stored_schedule().is_some_and(|stored| {
+            stored.sampler != Sampler::Euler
+                && sampling.sampler.is_none_or(|asked| asked == stored.sampler)
+                && (sampling.steps, sampling.shift) == (Some(stored.steps.len()), None)
+        })
+    }
+
+    fn chosen_sigmas(&self, sampling: &Sampling, sampler: Sampler) -> Option<Vec<f32>> {
+        let (floor, shift) = match sampler {
+            Sampler::UniPc => (UNIPC_FLOOR, self.declared.flow_shift),
             _ => (0.0, None),
         };
-        let chosen = || sampling.shifted_sigmas(floor, shift.unwrap_or(DEFAULT_SHIFT));
-        Ok(self.distilled_sigmas_for(sampling).or_else(chosen))
+        let rounded = |sigma: f64| match (sampler, sampling.steps) {
+            (Sampler::UniPc, Some(_)) => with_same_whole_timestep(sigma),
+            _ => sigma as f32,
+        };
+        let chosen = sampling.shifted_sigmas(floor, shift.unwrap_or(DEFAULT_SHIFT));
+        let chosen = chosen.map(|sigmas| sigmas.into_iter().map(rounded).collect());
+        self.distilled_sigmas_for(sampling).or(chosen)
     }
 
     fn steps_at(&self, mut sigmas: Vec<f32>, sampler: Sampler) -> Result<Vec<Step>> {
@@ -212,6 +204,19 @@ impl Model {
         }
         Ok(())
     }
+}
+
+/// `sigma` in FP32. Diffusers cuts its timesteps from FP64, where 334 may come out as 333.999..., so
+/// the last bit is chosen to be cut alike.
+fn with_same_whole_timestep(sigma: f64) -> f32 {
+    let (near, whole) = (
+        sigma as f32,
+        (sigma * f64::from(TIMESTEPS_PER_SIGMA)) as u32,
+    );
+    let is_alike = |&sigma: &f32| (sigma * TIMESTEPS_PER_SIGMA) as u32 == whole;
+    let below = near.next_down();
+    let mut neighbours = [near, below, near.next_up(), below.next_down()].into_iter();
+    neighbours.find(is_alike).unwrap_or(near)
 }
 
 /// Whether they fall all the way, from below 1 to above 0.

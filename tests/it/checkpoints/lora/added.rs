@@ -348,4 +348,13 @@ fn compare_gives_its_artifact_the_same_loras() {
         let error = compare.prints_json()["paths"]["npu"]["latent"].number();
         assert!(error < bounds::LATENT_GPU, "{artifact}: {error}");
     }
+    let mut weaker = run_in(
+        &pair,
+        "compare --lora ink:0.5 --artifact merged.hvd --prompt a",
+    );
+    weaker
+        .flag("--model", &pair.checkpoint)
+        .refuses(&["strength [1.0], not [0.5]"]);
+    let mut twice = run_in(&pair, "convert merged.hvd --lora ink:0.5 -o twice.hvd");
+    twice.warns(&["already holds ink at strength 1"]);
 }

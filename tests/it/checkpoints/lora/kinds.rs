@@ -9,6 +9,7 @@ use super::super::files::{Tensor, Tensors, load, renamed, single_expert, small_p
 use super::super::sampling::generate;
 use super::super::{assert_not_converted, community, community_case};
 use super::{KINDS, PREFIX, golden, lora, open_with, respelled, response, response_with};
+use crate::checkpoints::formats::writers::{archive, pytorch_entries};
 use crate::support::*;
 
 fn peft_tensors(kind: &str) -> Tensors {
@@ -76,6 +77,7 @@ fn an_alpha_in_the_metadata_counts_where_there_is_no_other() {
         (&bare, ("alpha", "3"), 1.0),
         (&bare, ("transformer.lora_alpha", " 6.0"), 0.5),
         (&bare, ("lora_adapter_metadata", diffusers), 1.0),
+        (&bare, ("lora_config", r#"{"r": 2, "lora_alpha": 3}"#), 1.0),
         (&bare, ("ss_network_alpha", "1"), 1.5),
         (&lora(), ("alpha", "16"), 1.0),
     ] {
@@ -88,6 +90,52 @@ fn an_alpha_in_the_metadata_counts_where_there_is_no_other() {
     assert_mentions(&model.warnings()[0], &["alpha", "high", "not applied"]);
     let file = noted(&folder, &bare, &[("alpha", "3"), ("lora_alpha", "4")]);
     assert_not_converted(&[&checkpoint, &"--lora", &file], &["two alphas"]);
+}
+
+#[test]
+fn a_lora_is_found_in_a_training_state_and_in_a_folder() {
+    let (folder, expected) = (Folder::new(), plain_response());
+    let under = |prefix: &str| renamed(&lora(), |key| Some(format!("{prefix}{key}")));
+    let mut beside_a_critic = under("generator_lora.");
+    beside_a_critic.extend(under("critic_lora."));
+    let wrapped = |layer: &str| layer.replacen(".self_attn", "._orig_mod.self_attn", 1);
+    let mut fastvideo = respelled(
+        wrapped,
+        &[".lora_A.weight", ".lora_B.weight", ".lora_alpha"],
+    );
+    fastvideo.insert("blocks.0.ffn.0.lora_rank".into(), Tensor::filled(&[1], 2.0));
+    for (name, tensors) in [
+        ("critic/style.safetensors", beside_a_critic),
+        ("parallel/style/adapter_model.safetensors", under("module.")),
+        ("fastvideo/style.safetensors", fastvideo),
+    ] {
+        folder.save(name, &tensors);
+        let named = folder.join(name.split('/').next().unwrap());
+        assert_close(name, &response_with(vec![Lora::new(named, 1.0)]), &expected);
+    }
+    let checkpoint = Golden::small().checkpoint();
+    let bare = respelled(str::to_owned, &[".lora_A.weight", ".lora_B.weight"]);
+    let file = folder.save("critic/renamed.safetensors", &bare);
+    let two = folder.join("critic");
+    assert_not_converted(&[&checkpoint, &"--lora", &two], &["several LoRAs"]);
+    folder.write("critic/adapter_config.json", r#"{"lora_alpha": 3}"#);
+    let model = open_with(&checkpoint, &[Lora::new(file, 1.0)]);
+    assert_mentions(&model.warnings().concat(), &["no alpha", "not read"]);
+}
+
+#[test]
+fn an_alpha_beside_the_tensors_of_a_pytorch_file_counts() {
+    let bare = respelled(str::to_owned, &[".lora_A.weight", ".lora_B.weight"]);
+    let mut entries = pytorch_entries(&bare);
+    let (_, pickle) = entries
+        .iter_mut()
+        .find(|(name, _)| name.ends_with(".pkl"))
+        .unwrap();
+    // Before its STOP, the pickle's dictionary gains the item "alpha": 3.
+    pickle.splice(pickle.len() - 1.., *b"X\x05\0\0\0alphaK\x03s.");
+    let folder = Folder::new();
+    let lora = Lora::new(folder.write("style.pt", archive(0, &entries)), 1.0);
+    assert_close("alpha", &response_with(vec![lora]), &plain_response());
 }
 
 #[test]

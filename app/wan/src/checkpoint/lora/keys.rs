@@ -11,13 +11,14 @@ use crate::{Error, Result};
 pub(super) type Shapes = HashMap<String, Vec<usize>>;
 
 /// What trainers put before a layer's name. Several may be stacked.
-const PREFIXES: [&str; 10] = [
+const PREFIXES: [&str; 11] = [
     "base_model.",
     "model.",
     "diffusion_model.",
     "transformer.",
     "pipe.dit.",
-    "_orig_mod.",
+    "module.",
+    "net.",
     "lora_unet__",
     "lora_unet_",
     "lora_transformer_",
@@ -74,7 +75,7 @@ pub(super) enum Role {
 }
 
 /// What follows a layer's name. PEFT may put an adapter's name after the first word.
-const ENDINGS: [(&str, Role); 30] = [
+const ENDINGS: [(&str, Role); 31] = [
     ("lora_A.weight", Role::Lora(Piece::Down)),
     ("lora_B.weight", Role::Lora(Piece::Up)),
     ("lora_A", Role::Lora(Piece::Down)),
@@ -95,6 +96,7 @@ const ENDINGS: [(&str, Role); 30] = [
     ("hada_w2_a", Role::Loha(1, Piece::Up)),
     ("hada_w2_b", Role::Loha(1, Piece::Down)),
     ("alpha", Role::Alpha),
+    ("lora_alpha", Role::Alpha),
     ("lora_magnitude_vector", Role::PeftMagnitude),
     ("lora_magnitude_vector.weight", Role::PeftMagnitude),
     ("dora_scale", Role::ComfyMagnitude),
@@ -137,7 +139,9 @@ impl<'a> Keys<'a> {
         let layers = layers_by_spelling(shapes);
         let (mut groups, mut adapters) = (BTreeMap::<String, Self>::new(), BTreeSet::new());
         let (mut unmatched, mut skipped) = (Vec::new(), Vec::new());
-        for key in lora.names().filter(|key| !is_spare_copy(key, lora)) {
+        // FastVideo stores each rank, which the factors show.
+        let is_spare = |key: &str| key.ends_with(".lora_rank") || is_spare_copy(key, lora);
+        for key in lora.names().filter(|key| !is_spare(key)) {
             let found = parse(key, saves_tensors)
                 .and_then(|parsed| Some((*layers.get(&flattened(&parsed.layer))?, parsed)));
             match found {

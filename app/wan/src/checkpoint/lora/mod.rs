@@ -8,6 +8,7 @@ mod adapters;
 mod change;
 mod delta;
 mod factors;
+mod file;
 mod keys;
 mod layer;
 mod training;
@@ -26,14 +27,6 @@ use crate::digest::{Digest, MergedLora};
 use crate::files::Tensors;
 use crate::{Error, Result, Sources};
 use heterovdiff_layout::Expert;
-
-/// What PEFT and Diffusers call the file in a folder.
-const USUAL_FILES: [&str; 4] = [
-    "adapter_model.safetensors",
-    "pytorch_lora_weights.safetensors",
-    "adapter_model.bin",
-    "pytorch_lora_weights.bin",
-];
 
 /// A LoRA file and how strongly to apply it.
 #[derive(Clone, Debug, PartialEq)]
@@ -73,11 +66,8 @@ impl Lora {
         if !self.strength.is_finite() {
             return Err(Error::not_finite("a LoRA's strength"));
         }
-        let mut file = sources.locate(&self.path)?;
-        if file.is_folder() {
-            file = file.find(&USUAL_FILES).unwrap_or(file);
-        }
-        let lora = Tensors::parse(&file.open()?)?;
+        let file = file::find(sources.locate(&self.path)?)?;
+        let lora = file::open(&file, warnings)?;
         let training = Training::find(&file, &lora, warnings)?;
         let mut digests = vec![Digest::of_tensors(&lora, Digest::of_blob)?];
         let mut changes = Vec::new();

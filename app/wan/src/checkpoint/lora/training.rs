@@ -12,6 +12,8 @@ use crate::error::excerpt;
 use crate::files::{Location, Settings, Tensors, decode_text};
 use crate::{Error, Result};
 
+/// Where Diffusers and finetrainers keep PEFT's settings in a file's metadata.
+const PEFT_NOTES: [&str; 2] = ["lora_adapter_metadata", "lora_config"];
 /// Where a file's metadata may hold the alpha of all its layers. `ss_network_alpha` is not one:
 /// musubi-tuner keeps it when it multiplies the alpha into the factors.
 const ALPHA_NOTES: [&str; 4] = [
@@ -69,9 +71,12 @@ impl Training {
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
         let beside = file.parent().find(&["adapter_config.json"]);
-        let mut training = match (lora.note("lora_adapter_metadata"), beside) {
+        let note = PEFT_NOTES.into_iter().find_map(|key| lora.note(key));
+        // A folder of downloads may hold another adapter's settings.
+        let is_its_own = file.name().starts_with("adapter_model");
+        let mut training = match (note, &beside) {
             (Some(note), _) => Self::parse(lora.label(), note)?,
-            (None, Some(config)) if file.name().starts_with("adapter_model") => {
+            (None, Some(config)) if is_its_own => {
                 let config = config.open()?;
                 let text = decode_text(config.label(), &config.to_vec_within(4 << 20)?)?;
                 Self::parse(config.label(), &text)?
@@ -79,8 +84,16 @@ impl Training {
             _ => Self::default(),
         };
         training.check(lora, warnings)?;
-        if !lora.names().any(|key| key.ends_with(".alpha")) {
-            training.noted_alpha = noted_alpha(lora, warnings)?;
+        if lora.names().any(|key| key.ends_with("alpha")) {
+            return Ok(training);
+        }
+        training.noted_alpha = noted_alpha(lora, warnings)?;
+        let has_alpha = is_its_own || note.is_some() || training.noted_alpha.is_some();
+        if let Some(config) = beside.filter(|_| !has_alpha) {
+            warnings.push(format!(
+                "{file} has no alpha, and {config} was not read; if that is its own, name the file \
+                 adapter_model.safetensors"
+            ));
         }
         Ok(training)
     }

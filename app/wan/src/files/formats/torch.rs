@@ -24,6 +24,9 @@ const VISIT_COST: usize = 32;
 const MAX_EXPANDED: usize = 1 << 16;
 /// Where training frameworks put the weights.
 const STATE_DICT: &str = "state_dict.";
+/// A number under one of these, at the top or in a config there, is the alpha of a whole LoRA. It
+/// becomes metadata, as in safetensors.
+const ALPHA_KEYS: [&str; 3] = ["alpha", "lora_alpha", "network_alpha"];
 
 pub(super) fn read_index(file: &Blob) -> Result<Index> {
     let label = file.label();
@@ -46,6 +49,7 @@ pub(super) fn read_index(file: &Blob) -> Result<Index> {
         objects: &objects,
         budget: NAME_BUDGET,
         tensors: Vec::new(),
+        notes: HashMap::new(),
     };
     walk.visit(root, "", 0)?;
     let mut tensors = walk.tensors;
@@ -56,7 +60,7 @@ pub(super) fn read_index(file: &Blob) -> Result<Index> {
     }
     Ok(Index {
         tensors,
-        ..Index::default()
+        notes: walk.notes,
     })
 }
 
@@ -94,6 +98,7 @@ struct Walk<'a> {
     objects: &'a [Object<'a>],
     budget: usize,
     tensors: Vec<(String, Tensor)>,
+    notes: HashMap<String, String>,
 }
 
 impl Walk<'_> {
@@ -114,7 +119,12 @@ impl Walk<'_> {
                         _ => child("?"),
                     };
                     self.visit(value, &name, depth + 1)?;
-                    self.keep_if_factor(value, name);
+                    match self.objects[key] {
+                        Object::Text(key) if depth <= 1 && ALPHA_KEYS.contains(&key) => {
+                            self.note_alpha(key, value);
+                        }
+                        _ => self.keep_if_factor(value, name),
+                    }
                 }
             }
             Object::Sequence(items) => {
@@ -139,14 +149,28 @@ impl Walk<'_> {
         Ok(())
     }
 
+    fn number(&self, id: Id) -> Option<f64> {
+        match self.objects[id] {
+            Object::Integer(value) => Some(value as f64),
+            Object::Float(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    /// Values that differ under one key make a note that is no number, which its reader reports.
+    fn note_alpha(&mut self, key: &str, id: Id) {
+        if let Some(value) = self.number(id).map(|value| value.to_string()) {
+            let note = self.notes.entry(key.into()).or_insert(value.clone());
+            if *note != value {
+                *note = "several numbers".into();
+            }
+        }
+    }
+
     /// Plain numbers are passed over, except a layer's scale or a LoRA's alpha, which become tensors.
     fn keep_if_factor(&mut self, id: Id, name: String) {
-        let value = match self.objects[id] {
-            Object::Integer(value) => value as f64,
-            Object::Float(value) => value,
-            _ => return,
-        };
-        let endings = [".alpha", ".weight_scale", ".scale_weight"];
+        let Some(value) = self.number(id) else { return };
+        let endings = [".alpha", ".lora_alpha", ".weight_scale", ".scale_weight"];
         if endings.iter().any(|ending| name.ends_with(ending)) {
             let bytes = Blob::in_memory(self.label, value.to_le_bytes());
             let tensor = Tensor::new(&name, Vec::new(), Stored::plain(Dtype::F64, bytes));

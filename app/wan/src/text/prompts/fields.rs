@@ -18,7 +18,7 @@ pub(super) enum Field {
 const SETTINGS: &str = "width height size resolution aspectratio frames numframes framenum \
     framecount videolength duration fps steps numsteps numinferencesteps infersteps samplesteps \
     guidance cfg cfgscale sampleguidescale sampler samplername samplesolver scheduler image \
-    imagepath inputimage";
+    imagepath inputimage params parameters settings options config kwargs";
 const PARTS_OF_SETTINGS: [&str; 7] = [
     "prompt", "caption", "seed", "negativ", "guidance", "shift", "lora",
 ];
@@ -30,7 +30,7 @@ impl Field {
         let name = String::from_iter(name.chars().filter(is_kept).take(64)).to_lowercase();
         match name.as_str() {
             "prompt" | "prompts" | "caption" | "prompten" | "positiveprompt" => Self::Prompt,
-            "negativeprompt" | "negative" | "negprompt" | "nprompt" => Self::Negative,
+            "negativeprompt" | "negative" | "neg" | "negprompt" | "nprompt" => Self::Negative,
             "seed" | "noiseseed" | "randomseed" => Self::Seed,
             name if SETTINGS.split(' ').any(|setting| setting == name) => Self::Setting,
             name if PARTS_OF_SETTINGS.iter().any(|part| name.contains(part)) => Self::Setting,

@@ -15,6 +15,8 @@ const MAX_TITLE_ROWS: usize = 20;
 const MAX_LINE_BYTES: usize = 1 << 20;
 /// What a spreadsheet saves in place of text that it took for a formula, such as `-blurry`.
 const FORMULA_ERRORS: [&str; 6] = ["#NAME?", "#REF!", "#VALUE!", "#N/A", "#ERROR!", "#DIV/0!"];
+/// What R, pandas and databases write for a cell with no value.
+const MISSING_VALUES: [&str; 6] = ["NA", "N/A", "NULL", "None", "NaN", "\\N"];
 const QUOTING: &str = "put the whole cell in double quotes, and double any quote inside it";
 
 /// A row that is not empty.
@@ -173,12 +175,31 @@ impl Header {
         if columns().all(|((name, _), cell)| is_name(name, cell)) {
             return Ok(None);
         }
+        let is_heading = |cell: &&Cell<'_>| {
+            Field::named(cell.text).is_read() || self.names.iter().any(|name| is_name(name, cell))
+        };
+        let headings = cells
+            .iter()
+            .filter(|cell| !is_blank(cell.text))
+            .filter(is_heading);
+        let headings = Vec::from_iter(headings.map(|cell| Field::named(cell.text)));
+        if headings.len() > 1 && headings.contains(&Field::Prompt) {
+            return Err("this is a second header, with other columns than the first".into());
+        }
         if let Some(doubt) = self.check_alignment(&cells)? {
             rows.warn(place, doubt);
         }
         let mut draft = Draft::default();
         for ((name, field), Cell { text, .. }) in columns().filter(|(_, cell)| !is_blank(cell.text))
         {
+            let is_missing = MISSING_VALUES
+                .iter()
+                .any(|word| word.eq_ignore_ascii_case(text));
+            if is_missing && matches!(field, Field::Prompt | Field::Negative) {
+                let doubt =
+                    "a word such as NA or NULL is read as text; for no value, leave the cell empty";
+                rows.warn(place, doubt);
+            }
             match field {
                 _ if field.is_read() && FORMULA_ERRORS.contains(text) => {
                     return Err(format!(
