@@ -129,6 +129,7 @@ fn the_workflow_or_the_flag_gives_a_latents_scale() {
 
     // As musubi-tuner's cache names it, with no batch axis.
     write_tensor(&path, "latents_2x2x4_float32", &scaled.0[1..], &scaled.1);
+    tiny("-o v.mp4").warns(&["latents_2x2x4_float32", "--latent-scale vae"]);
     assert_close(
         "found",
         &video_of(&mut tiny("--latent-scale vae")).0,
