@@ -123,7 +123,7 @@ typedef struct hvd_generate_args {
   uint32_t height;
   // Sampling steps. Zero means the model's own.
   uint32_t steps;
-  // Shifts the noise levels of `steps`. Zero means 3.
+  // Shifts the noise levels of `steps`. Zero means 3, or for UniPC the model's own.
   float shift;
   // The weight of the prompt against the negative prompt. Zero means the model's own.
   float guidance;
