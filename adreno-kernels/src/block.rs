@@ -90,6 +90,7 @@ impl Block {
             tokens: self.tokens,
             context_rows: self.context_rows,
             last_row_count: self.last_row_count,
+            sparsity: None,
             hidden: match self.hidden {
                 Element::F16 => program::Element::F16,
                 Element::F32 => program::Element::F32,
@@ -149,6 +150,7 @@ impl Lowered {
         let mut builder = Builder::new();
         let hints = block.describe(part, &mut builder).map(|stage| match stage {
             Stage::SelfAttention => attention(Block::SELF_ATTENTION, mixing),
+            Stage::Selection | Stage::Coarse => attention(Block::SELF_ATTENTION, Mixing::Float),
             Stage::CrossAttention => attention(Block::CROSS_ATTENTION, Mixing::Float),
             Stage::Norm(projection) | Stage::Projection(projection) => Hint {
                 stage: Block::stage_of(projection),

@@ -60,6 +60,14 @@ macro_rules! properties {
             }
 
             #[test]
+            fn sparse_attention_agrees_with_masked_fp64() {
+                fn property(Seed(seed): Seed) -> Result<(), String> {
+                    passes(&$device, [random::sparse_attention(seed)])
+                }
+                holds(4 * $tests, property as fn(_) -> _);
+            }
+
+            #[test]
             fn chains_agree_with_fp64() {
                 fn property(Seed(seed): Seed) -> Result<(), String> {
                     passes(&$device, [random::chain(seed)])

@@ -49,6 +49,7 @@ pub fn scratch_bytes(shape: &BlockShape, tokens: usize, context_rows: usize) -> 
             context_rows: context_rows.clamp(1, Context::MAX_ROWS),
             last_row_count: 1,
             hidden: Element::F32,
+            sparsity: None,
         };
         plan_on_stack::<USUAL_OPERATIONS>(&block, part)
             .or_else(|| plan_on_stack::<{ BlockProgram::MAX_OPERATIONS }>(&block, part))
@@ -236,6 +237,8 @@ pub fn labels(stages: &Stages) -> [u8; BlockProgram::MAX_OPERATIONS] {
         Stage::Projection(SelfK) => Operation::SelfK,
         Stage::Projection(SelfV) => Operation::SelfV,
         Stage::SelfAttention => Operation::SelfAttention,
+        Stage::Selection => Operation::SelfSelection,
+        Stage::Coarse => Operation::SelfCoarse,
         Stage::Projection(CrossQ) => Operation::CrossQ,
         Stage::Projection(CrossK | CrossV) => Operation::Context,
         Stage::CrossAttention => Operation::CrossAttention,

@@ -55,6 +55,10 @@ operations! {
     DecoderAttention = 20, "decoder attention";
     Rows = 21, "row operation";
     Append = 22, "append to a cache";
+    Pool = 23, "pooling";
+    Select = 24, "selection";
+    SelfSelection = 25, "self-attention's choice of cubes";
+    SelfCoarse = 26, "self-attention's coarse part";
 }
 
 impl Operation {

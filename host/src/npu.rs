@@ -176,6 +176,7 @@ impl Executor for NpuExecutor {
                 context_rows: Context::MAX_ROWS,
                 last_row_count: 1,
                 hidden: Element::F32,
+                sparsity: None,
             };
             let prepared = prepare(&self.windowed, &block, false)?;
             let bytes = |slot| prepared.program().buffer_bytes(slot);

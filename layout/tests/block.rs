@@ -148,6 +148,7 @@ fn every_valid_pass_is_a_valid_program_with_the_stated_operations() {
             context_rows: 512,
             last_row_count: u32::MAX,
             hidden: Element::F32,
+            sparsity: None,
         };
         let operations_in = |part| {
             let mut records = [Record::EMPTY; BlockProgram::MAX_OPERATIONS];
@@ -168,5 +169,53 @@ fn every_valid_pass_is_a_valid_program_with_the_stated_operations() {
         assert_eq!(operations_in(Part::Whole), stated);
         let in_parts = operations_in(Part::Context) + operations_in(Part::Forward);
         assert_eq!(in_parts, stated);
+    }
+}
+
+#[test]
+fn a_gate_lies_between_the_vectors_and_the_adapters() {
+    let shape = WAN.with_detail_rank(32);
+    let [plain, gated] = [false, true].map(|gate| BlockLayout::with_gate(shape, gate).unwrap());
+    assert!(plain.gate().is_none() && plain.vector(BlockVector::GateBias).is_empty());
+    let (gate, bias) = (gated.gate().unwrap(), gated.vector(BlockVector::GateBias));
+    assert!(gate.offset >= plain.vector(BlockVector::StaticScales).end);
+    assert_eq!((gate.inputs, gate.outputs), (1536, 1536));
+    assert_eq!((bias.start, bias.len()), (gate.scales().end, 4 * 1536));
+    let [down, _] = gated.adapter(Expert::Detail, Projection::SelfQ).unwrap();
+    assert_eq!(down.offset, bias.end);
+}
+
+#[test]
+fn cube_order_makes_each_cube_a_group() {
+    use std::collections::HashSet;
+
+    use heterovdiff_layout::wan::{Sparsity, cube_order};
+
+    // The third has every kind of edge, and in floating point a fifth of 30 is just under 6.
+    for (grid, cubes, chosen) in [
+        ([13, 30, 52], 416, 84),
+        ([6, 10, 18], 30, 6),
+        ([7, 5, 6], 8, 2),
+        ([1, 1, 1], 1, 1),
+    ] {
+        let (order, sparsity) = (Vec::from_iter(cube_order(grid)), Sparsity::new(grid, 0.8));
+        let places = HashSet::<_>::from_iter(&order);
+        assert_eq!(
+            [order.len(), places.len()],
+            [grid.iter().product::<usize>(); 2]
+        );
+        assert!(
+            places
+                .iter()
+                .all(|at| (0..3).all(|axis| at[axis] < grid[axis]))
+        );
+        assert_eq!(
+            (sparsity.groups.count(order.len()), sparsity.chosen),
+            (cubes, chosen)
+        );
+        for group in sparsity.groups.ranges(order.len()) {
+            let cube = |token: usize| order[token].map(|at| at / 4);
+            assert!(group.clone().all(|token| cube(token) == cube(group.start)));
+        }
     }
 }

@@ -28,6 +28,11 @@ fn attention() -> Attention {
     Attention::new(heads(0), heads(1), heads(2))
 }
 
+/// Five groups of 40 tokens.
+fn cubes() -> Groups {
+    Groups::in_runs([(2, 16), (1, 3)])
+}
+
 fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
     change(&mut value);
     value
@@ -85,6 +90,7 @@ fn examples() -> Vec<(Op, Tensor)> {
         Rope::new(x, y, Pairing::Adjacent).into(),
         Rope::new(x, rows(1, TOKENS, 32), Pairing::SplitHalf).into(),
         Activate::new(Activation::Silu, x).times(y).into(),
+        attention().with_lists(cubes(), rows(4, 5, 5)).into(),
         Op::Add(x, y),
         Op::Multiply(local(), rows(1, 1, 1)),
         Op::Exp2(x.head_major()),
@@ -93,7 +99,17 @@ fn examples() -> Vec<(Op, Tensor)> {
     let activate = |&function| Op::from(Activate::new(function, x));
     all.extend(Activation::ALL.iter().map(activate));
     let appends = [keys, values].map(|half| (Op::Append(x), half));
-    all.into_iter().map(|op| (op, out)).chain(appends).collect()
+    let (fixed, pooled) = (rows(0, 40, 8), rows(1, 5, 8));
+    let on_groups = [
+        (Pool::new(fixed, cubes()).into(), pooled),
+        (
+            Unpool::new(fixed, fixed, pooled, cubes()).into(),
+            rows(9, 40, 8),
+        ),
+        (Select::new(fixed, pooled, 2).into(), rows(9, 40, 5)),
+    ];
+    let all = all.into_iter().map(|op| (op, out));
+    all.chain(appends).chain(on_groups).collect()
 }
 
 #[test]
@@ -124,6 +140,8 @@ fn malformed_records_are_refused() {
     changed(copy, |r| r.parameter = 1.0).fails_with(lacks);
     changed(copy, |r| r.count = 1).fails_with(lacks);
     changed(copy, |r| r.count_length = 1).fails_with(lacks);
+    changed(copy, |r| r.groups = cubes()).fails_with(lacks);
+    changed(attention().into(), |r| r.groups = cubes()).fails_with(lacks);
     changed(copy, |r| r.operands[1] = r.operands[0]).fails_with(lacks);
     changed(copy, |r| r.operands[4].index = 1).fails_with(lacks);
     changed(copy, |r| r.output.place = code::MATRIX).fails_with("output must be a tensor");
@@ -432,4 +450,73 @@ fn no_two_extreme_words_cause_a_panic_or_pass_2_gib() {
         }
     }
     assert!(accepted > 1000, "{accepted}");
+}
+
+#[test]
+fn groups_cover_their_tokens_in_order() {
+    let groups = Groups::in_runs([(2, 64), (0, 9), (1, 5), (0, 3)]);
+    assert!(
+        groups
+            .ranges(140)
+            .eq([0..64, 64..128, 128..133, 133..136, 136..139, 139..140])
+    );
+    assert!(groups.ranges(70).eq([0..64, 64..70]));
+    for (group, mut tokens) in groups.ranges(200).enumerate() {
+        assert!(tokens.all(|token| groups.containing(token) == group));
+    }
+}
+
+#[test]
+fn sparse_attention_has_rules() {
+    let sparse = |op: Attention, groups, lists| parse(op.with_lists(groups, lists), heads(9));
+    let lists = rows(4, 5, 5);
+    sparse(attention(), cubes(), rows(4, 1, 5)).unwrap();
+    sparse(attention(), cubes(), rows(4, 4, 5)).fails_with("a token for each group of queries");
+    sparse(attention(), cubes(), rows(4, 5, 1)).fails_with("a channel for each group of keys");
+    for op in [
+        attention().with_causal(true),
+        attention().with_last_key_count(2),
+        attention().with_mask(rows(5, 1, TOKENS)),
+    ] {
+        sparse(op, cubes(), lists).fails_with("cannot go with a mask, causality or");
+    }
+    for groups in [
+        Groups::of(0),
+        Groups::of(257),
+        Groups::in_runs([]),
+        Groups::in_runs([(1, 8), (1, 0)]),
+        Groups::in_runs([(1, 8); 9]),
+    ] {
+        sparse(attention(), groups, lists).fails_with("groups must be 1 to 8 runs");
+    }
+    let many = rows(1, 16385, 32);
+    sparse(
+        Attention::new(heads(0), many, many),
+        Groups::of(1),
+        rows(4, 1, 16385),
+    )
+    .fails_with("at most 16384 groups");
+}
+
+#[test]
+fn the_operations_on_groups_have_rules() {
+    let (x, pooled, out) = (rows(0, 40, 8), rows(1, 5, 8), rows(9, 40, 8));
+    let for_each = "but a token for each group";
+    parse(Pool::new(x, cubes()), out).fails_with(for_each);
+    parse(Pool::new(heads(0), cubes()), pooled).fails_with("a fixed number of tokens");
+    parse(Pool::new(rows(0, 40, 513), cubes()), rows(1, 5, 513)).fails_with("at most 512");
+    parse(Unpool::new(x, x, x, cubes()), out).fails_with(for_each);
+    parse(Unpool::new(x, pooled, pooled, cubes()), out).fails_with("the output's shape");
+    let in_place = parse(Unpool::new(x, out, pooled, cubes()), x);
+    assert_eq!(in_place.unwrap_err().cause, Cause::Aliased("input"));
+
+    let flags = rows(9, 40, 5);
+    for count in [0, 6] {
+        parse(Select::new(x, pooled, count), flags).fails_with("from 1 to the number of keys");
+    }
+    parse(Select::new(x, pooled, 2), out).fails_with("a channel for each key");
+    parse(Select::new(x, rows(1, 5, 9), 2), flags).fails_with("the queries' batches and head size");
+    parse(Select::new(x, rows(1, 16385, 8), 2), flags).fails_with("at most 16384 tokens");
+    let [cached, _] = Tensor::cache(1, 0, F16, pooled.shape);
+    parse(Select::new(x, cached, 2), flags).fails_with("cannot be a cache");
 }

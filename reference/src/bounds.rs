@@ -11,6 +11,11 @@ pub const GEMM_NPU: f64 = 0.002;
 pub const GEMM_GPU: f64 = 0.02;
 /// An activation's relative L2 on the NPU and the GPU, where its input passes through FP16.
 pub const ACTIVATION: f64 = 0.002;
+/// The relative L2 of a pool or an unpool on the NPU and the GPU, where they pass through FP16.
+pub const POOLING: f64 = 0.002;
+/// How far a key that the NPU or the GPU does not select may score above one that it does, relative
+/// to the largest size among that query's scores.
+pub const SELECTION: f64 = 0.002;
 /// The relative error of an operation that works in FP32, before its result is rounded to 16 bits.
 pub const FP32_OPERATION: f64 = 1e-5;
 

@@ -93,3 +93,12 @@ pub fn rotate(row: &mut [f64], table: &[f32]) {
         pair[1] = a * sin + b * cos;
     }
 }
+
+/// The places of the `count` largest `values`. Of equal ones, the earlier come first.
+pub(crate) fn best(values: &[f64], count: usize) -> Vec<usize> {
+    let mut places: Vec<_> = (0..values.len()).collect();
+    // Adding zero makes the two zeros equal.
+    places.sort_by(|&a, &b| (values[b] + 0.0).total_cmp(&(values[a] + 0.0)));
+    places.truncate(count);
+    places
+}

@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 
+use super::view::View;
 use super::{State, math};
-use crate::program::{Attention, Cause};
+use crate::program::{Attention, Cause, Groups};
 
 pub(super) fn attention(
     state: &State<'_>,
@@ -35,6 +36,11 @@ pub(super) fn attention(
             let len = operands[at].len() / batches;
             &operands[at][batch * len..][..len]
         });
+        if let Some((groups, lists)) = &op.lists {
+            let lists = (state.view(lists), batch);
+            sparse(state, shape, groups, lists, [q, k, v], result)?;
+            continue;
+        }
         let bands = q.chunks(band * width).zip(result.chunks_mut(band * width));
         for (first, (q, result)) in (0..).step_by(band).zip(bands) {
             state.proceed()?;
@@ -43,9 +49,7 @@ pub(super) fn attention(
                 continue;
             }
             let adjust = |head, query, scores: &mut [f32]| {
-                // A score that overflowed must fail the run, and not pass for a hidden key's.
-                let overflowed = scores.iter_mut().filter(|score| score.is_infinite());
-                overflowed.for_each(|score| *score = f32::NAN);
+                spoil_overflows(scores);
                 if let Some(last) = scores.get_mut(key_count - 1) {
                     *last += last_key_bonus;
                 }
@@ -60,6 +64,62 @@ pub(super) fn attention(
         }
     }
     Ok(())
+}
+
+/// One batch. Each group of queries attends to a copy of the keys and the values on its list.
+fn sparse(
+    state: &State<'_>,
+    shape: math::Attention,
+    groups: &Groups,
+    (lists, batch): (View<'_>, usize),
+    [q, k, v]: [&[f32]; 3],
+    result: &mut [f32],
+) -> Result<(), Cause> {
+    let (size, heads) = (shape.head_dim, shape.heads);
+    let (queries, keys) = (q.len() / (heads * size), k.len() / (shape.key_heads * size));
+    let one_head = math::Attention {
+        heads: 1,
+        key_heads: 1,
+        ..shape
+    };
+    for (group, rows) in groups.ranges(queries).enumerate() {
+        state.proceed()?;
+        let mut by_head = vec![0.0; heads * rows.len() * size];
+        math::for_each_chunk(&mut by_head, rows.len() * size, |head, attended| {
+            let mut flags = vec![0.0; groups.count(keys)];
+            lists.read_head([batch, group, head], &mut flags);
+            let listed = groups
+                .ranges(keys)
+                .zip(flags)
+                .filter(|(_, flag)| *flag > 0.5);
+            let seen = Vec::from_iter(listed.flat_map(|(keys, _)| keys));
+            if seen.is_empty() {
+                return;
+            }
+            let key_head = head / (heads / shape.key_heads);
+            let q = gather(q, size, rows.clone().map(|query| query * heads + head));
+            let places = seen.iter().map(|key| key * shape.key_heads + key_head);
+            let [k, v] = [k, v].map(|all| gather(all, size, places.clone()));
+            let adjust = |_, _, scores: &mut [f32]| spoil_overflows(scores);
+            attended.copy_from_slice(&math::attend(one_head, [&q, &k, &v], adjust));
+        });
+        for (at, attended) in by_head.chunks(size).enumerate() {
+            let (head, query) = (at / rows.len(), rows.start + at % rows.len());
+            result[(query * heads + head) * size..][..size].copy_from_slice(attended);
+        }
+    }
+    Ok(())
+}
+
+/// These `places` of `all`, each of `size` values.
+fn gather(all: &[f32], size: usize, places: impl Iterator<Item = usize>) -> Vec<f32> {
+    Vec::from_iter(places.map(|at| &all[at * size..][..size])).concat()
+}
+
+/// A score that overflowed must fail the run, and not pass for a hidden key's.
+fn spoil_overflows(scores: &mut [f32]) {
+    let overflowed = scores.iter_mut().filter(|score| score.is_infinite());
+    overflowed.for_each(|score| *score = f32::NAN);
 }
 
 fn add_mask(scores: &mut [f32], mask: &[f32]) {

@@ -5,6 +5,7 @@
 
 mod attention;
 mod gemm;
+mod groups;
 #[allow(missing_docs, reason = "only `heterovdiff-wan` shares it")]
 pub mod math;
 mod rows;
@@ -187,6 +188,9 @@ impl<'a> State<'a> {
         match op {
             Op::Gemm(op) => gemm::gemm(self, op, &operands[0], &mut result),
             Op::Attention(op) => attention::attention(self, op, &operands, &mut result),
+            Op::Pool(op) => groups::pool(self, op, &mut result),
+            Op::Unpool(op) => groups::unpool(self, op, &mut result),
+            Op::Select(op) => groups::select(self, op, &mut result),
             _ => rows::rows(self, op, grid.sizes, &mut result),
         }?;
         Ok(result)

@@ -16,6 +16,10 @@ use crate::tensor::Tensor;
 pub const HVD_OP_GEMM: u32 = 1;
 /// `softmax(scale * queries keys^T + mask) values`. Operands: queries, keys, values, and optionally
 /// a mask, in which -8,192 or less hides a key. Keys may have fewer heads. Flag: `HVD_CAUSAL`.
+///
+/// A fifth operand, the lists, makes it block-sparse, with no mask, flag or `count`. `groups` cuts
+/// the queries and the keys. The lists have a token for each group of queries and a channel for each
+/// group of keys: 1 where the queries see those keys in that head, and 0 where they skip them.
 pub const HVD_OP_ATTENTION: u32 = 2;
 /// Makes its operand the last tokens of the output, which is half of a cache. The earlier tokens
 /// stay, and any later ones are lost.
@@ -45,6 +49,14 @@ pub const HVD_OP_MULTIPLY: u32 = 12;
 pub const HVD_OP_EXP2: u32 = 13;
 /// Its operand, in the output's type and order.
 pub const HVD_OP_COPY: u32 = 14;
+/// The mean of each of the `groups` of its operand's tokens.
+pub const HVD_OP_POOL: u32 = 15;
+/// `input + gate * pooled`, where each token takes the row of its group. Operands: the input, the
+/// gate, and the pooled rows, with a token for each of the `groups`.
+pub const HVD_OP_UNPOOL: u32 = 16;
+/// For each query and head, a channel for each key: 1 for the `count` keys with which it has the
+/// largest dot products, and 0 for the others. Operands: queries, keys.
+pub const HVD_OP_SELECT: u32 = 17;
 
 /// In a norm's `flags`: each head is normalised alone, and not the whole row.
 pub const HVD_PER_HEAD: u32 = 2;
@@ -55,8 +67,8 @@ pub const HVD_SPLIT_HALF: u32 = 8;
 
 /// One operation. A program is an array of them, which every device accepts or refuses alike.
 ///
-/// From `HVD_OP_LAYER_NORM` on, an operand's axes of size 1 broadcast, and the output may be the very
-/// tensor that an operand is. Otherwise an output shares no byte with an operand.
+/// From `HVD_OP_LAYER_NORM` to `HVD_OP_COPY`, an operand's axes of size 1 broadcast, and the output
+/// may be the very tensor that an operand is. Otherwise an output shares no byte with an operand.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Operation {
@@ -69,7 +81,8 @@ pub struct Operation {
     /// A norm's `eps`, from 1e-30 to 1. Or attention's scale, from 2^-12 to 2^8, where zero means
     /// `1 / sqrt(channels)`.
     pub parameter: f32,
-    /// In attention, the most equal keys that the last one stands for. Zero means one.
+    /// In attention, the most equal keys that the last one stands for. Zero means one. Or the keys
+    /// to select.
     pub count: u32,
     /// Zero if `count` is fixed, or `HVD_LENGTH(n)`.
     pub count_length: u32,
@@ -77,6 +90,10 @@ pub struct Operation {
     pub operands: [Tensor; 5],
     /// The result.
     pub output: Tensor,
+    /// Where the kind has groups of adjacent tokens: up to eight runs, each a count of groups and
+    /// their size from 1 to 256, then zeros. The last run goes on for as long as the tokens do, and
+    /// the last group has those that are left. So `{{1, 64}}` is any number of groups of 64.
+    pub groups: [[u32; 2]; 8],
 }
 
 // Operations are read as the records of `heterovdiff_layout`, with no conversion.
@@ -90,6 +107,7 @@ const _: () = {
     assert!(offset_of!(Operation, count_length) == offset_of!(Record, count_length));
     assert!(offset_of!(Operation, operands) == offset_of!(Record, operands));
     assert!(offset_of!(Operation, output) == offset_of!(Record, output));
+    assert!(offset_of!(Operation, groups) == offset_of!(Record, groups));
     assert!(HVD_OP_GEMM == code::GEMM);
     assert!(HVD_OP_ATTENTION == code::ATTENTION);
     assert!(HVD_OP_APPEND == code::APPEND);
@@ -104,6 +122,9 @@ const _: () = {
     assert!(HVD_OP_MULTIPLY == code::MULTIPLY);
     assert!(HVD_OP_EXP2 == code::EXP2);
     assert!(HVD_OP_COPY == code::COPY);
+    assert!(HVD_OP_POOL == code::POOL);
+    assert!(HVD_OP_UNPOOL == code::UNPOOL);
+    assert!(HVD_OP_SELECT == code::SELECT);
     assert!(HVD_CAUSAL == code::CAUSAL);
     assert!(HVD_PER_HEAD == code::PER_HEAD);
     assert!(HVD_MODULATED == code::MODULATED);

@@ -4,6 +4,7 @@ mod pass;
 pub mod program;
 mod region;
 mod shape;
+mod sparsity;
 
 pub use pass::{Context, PassInputs};
 pub(crate) use region::MAX_REGION;

@@ -6,11 +6,19 @@
 //! hidden += gate * down(gelu(up(x)))                                        x = modulated norm of hidden
 //! ```
 //!
+//! With a [`Sparsity`], self-attention is FastWan's. A capital is the mean of each cube, and a block
+//! that has no gate leaves out the second term:
+//!
+//! ```text
+//! attention(q, k, v, only the cubes with the largest Q K^T) + gate_projection(x) * attention(Q, K, V)
+//! ```
+//!
 //! It lies here, and not with the rest of Wan, because the kernel crates' `block` functions run it too.
 
+pub use super::sparsity::{Sparsity, cube_order};
 use crate::program::{
-    Activate, Activation, Attention, Builder, Element, Gemm, Matrix, Norm, Op, Pairing, Rope,
-    Shape, Tensor, limits,
+    Activate, Activation, Attention, Builder, Element, Gemm, Matrix, Norm, Op, Pairing, Pool, Rope,
+    Select, Shape, Tensor, Unpool, limits,
 };
 use crate::{
     BlockLayout, BlockShape, BlockVector, Expert, MatrixLayout, PassInputs, Projection, tile,
@@ -52,6 +60,10 @@ pub enum Stage {
     Projection(Projection),
     /// Attention among the tokens.
     SelfAttention,
+    /// In sparse self-attention: the means of the cubes' queries and keys, and the choice of cubes.
+    Selection,
+    /// Its coarse part: attention among the means, the gate's projection, and the gated sum.
+    Coarse,
     /// Attention to the context.
     CrossAttention,
 }
@@ -74,13 +86,15 @@ pub struct BlockProgram<'a> {
     pub last_row_count: u32,
     /// The type of the hidden state.
     pub hidden: Element,
+    /// What self-attention skips, of tokens in cube order. With none it is dense, and has no gate.
+    pub sparsity: Option<Sparsity>,
 }
 
 impl<'a> BlockProgram<'a> {
     /// Enough for any pass that is valid.
     pub const MAX_OPERATIONS: usize = 128;
 
-    /// With an FP32 hidden state.
+    /// With an FP32 hidden state, and dense attention.
     #[must_use]
     pub fn new(layout: &'a BlockLayout, pass: &PassInputs<'_>) -> Self {
         Self {
@@ -90,7 +104,43 @@ impl<'a> BlockProgram<'a> {
             context_rows: pass.context.rows.len() / layout.shape().dim(),
             last_row_count: pass.context.last_row_count,
             hidden: Element::F32,
+            sparsity: None,
         }
+    }
+
+    /// Sets [`sparsity`](Self::sparsity).
+    #[must_use]
+    pub const fn with_sparsity(mut self, sparsity: Option<Sparsity>) -> Self {
+        self.sparsity = sparsity;
+        self
+    }
+
+    /// Those of self-attention's two products, a multiply-add counted as two. If it is sparse, every
+    /// cube counts as equally likely to be chosen.
+    #[must_use]
+    pub fn attention_operations(&self) -> u64 {
+        let dense = self.pair_operations(self.tokens);
+        self.sparsity.map_or(dense, |Sparsity { groups, chosen }| {
+            dense / groups.count(self.tokens).max(1) as u64 * chosen as u64
+        })
+    }
+
+    /// Those of the whole block, likewise.
+    #[must_use]
+    pub fn operations(&self) -> u64 {
+        let shape = self.layout.shape();
+        let dense = shape.operations(self.expert, self.tokens, self.context_rows);
+        let more = self.sparsity.map_or(0, |sparsity| {
+            let coarse = self.pair_operations(sparsity.groups.count(self.tokens));
+            let gate = 2 * self.tokens as u64 * (shape.dim() as u64).pow(2);
+            self.layout.gate().map_or(coarse / 2, |_| coarse + gate)
+        });
+        dense - self.pair_operations(self.tokens) + self.attention_operations() + more
+    }
+
+    /// Those of dense attention among so many `rows`.
+    fn pair_operations(&self, rows: usize) -> u64 {
+        4 * (rows as u64).pow(2) * self.layout.shape().dim() as u64
     }
 
     /// The keys and the values in [`slot::CACHE`].
@@ -159,6 +209,10 @@ impl<'a> BlockProgram<'a> {
     }
 }
 
+const fn matrix(at: MatrixLayout) -> Matrix {
+    Matrix::new(slot::WEIGHTS, at.inputs, at.outputs).at(at.offset)
+}
+
 /// The largest pass needs this many bands of the widest feed-forward layer.
 const MAX_BANDS: usize = 16;
 
@@ -192,9 +246,36 @@ impl Writer<'_, '_> {
         });
         let values = self.project(Projection::SelfV, input);
         self.begin(Stage::SelfAttention);
-        let attended = self.builder.local(Attention::new(queries, keys, values));
+        let attention = Attention::new(queries, keys, values);
+        let attended = match self.block.sparsity {
+            Some(sparsity) => self.sparse_attention(attention, sparsity, input),
+            None => self.builder.local(attention),
+        };
         let update = self.project(Projection::SelfOut, attended);
         self.add_gated(hidden, update, modulation);
+    }
+
+    /// `input` is what the queries, the keys and the values were projected from.
+    fn sparse_attention(&mut self, dense: Attention, sparsity: Sparsity, input: Tensor) -> Tensor {
+        let Sparsity { groups, chosen } = sparsity;
+        self.begin(Stage::Selection);
+        let [queries, keys] =
+            [dense.queries, dense.keys].map(|rows| self.builder.local(Pool::new(rows, groups)));
+        let lists = self.builder.local(Select::new(queries, keys, chosen));
+        self.begin(Stage::SelfAttention);
+        let fine = self.builder.local(dense.with_lists(groups, lists));
+        let Some(gate) = self.block.layout.gate() else {
+            return fine;
+        };
+
+        // The gate comes last, so that it can take the room of the keys.
+        self.begin(Stage::Coarse);
+        let values = self.builder.local(Pool::new(dense.values, groups));
+        let coarse = self.builder.local(Attention::new(queries, keys, values));
+        let bias = self.block.vector(BlockVector::GateBias, self.block.rows(1));
+        let gate = Gemm::new(input, matrix(gate)).with_bias(bias);
+        let gate = self.builder.local(gate.with_heads(fine.shape.heads));
+        self.builder.local(Unpool::new(fine, gate, coarse, groups))
     }
 
     /// Cross-attention's keys and values, which are also stored in `cache` if there is one.
@@ -248,8 +329,6 @@ impl Writer<'_, '_> {
     fn project(&mut self, projection: Projection, input: Tensor) -> Tensor {
         self.begin(Stage::Projection(projection));
         let BlockProgram { layout, expert, .. } = self.block;
-        let matrix =
-            |at: MatrixLayout| Matrix::new(slot::WEIGHTS, at.inputs, at.outputs).at(at.offset);
         let weights = matrix(layout.matrix(projection));
         let bias = self.block.vector(
             BlockVector::Bias(projection),

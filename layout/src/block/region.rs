@@ -33,15 +33,18 @@ pub enum BlockVector {
     CrossNormBias,
     /// The calibrated quantisation scale of each projection's input, or ten zeros if uncalibrated.
     StaticScales,
+    /// One value per output of [the gate](BlockLayout::gate), or none if there is no gate.
+    GateBias,
 }
 
-/// Byte offsets inside a block's region: each projection with its bias, the other vectors, then
-/// each expert's adapters.
+/// Byte offsets inside a block's region: each projection with its bias, the other vectors, any
+/// gate with its bias, then each expert's adapters.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BlockLayout {
     shape: BlockShape,
     matrices: [usize; 10],
     vectors: usize,
+    gate: Option<usize>,
     adapters: [[usize; 10]; 2],
     len: usize,
 }
@@ -52,11 +55,21 @@ impl BlockLayout {
     /// # Errors
     /// If the kernels cannot run the shape, or the region would pass 511 MiB.
     pub fn new(shape: BlockShape) -> Result<Self, LayoutError> {
+        Self::with_gate(shape, false)
+    }
+
+    /// The same, with [FastWan's gate](Self::gate) if `is_gated`.
+    ///
+    /// # Errors
+    /// As [`BlockLayout::new`].
+    #[doc(hidden)]
+    pub fn with_gate(shape: BlockShape, is_gated: bool) -> Result<Self, LayoutError> {
         shape.validate()?;
         let mut layout = Self {
             shape,
             matrices: [0; 10],
             vectors: 0,
+            gate: None,
             adapters: [[0; 10]; 2],
             len: 0,
         };
@@ -71,6 +84,10 @@ impl BlockLayout {
             .vector(BlockVector::StaticScales)
             .end
             .next_multiple_of(PART_ALIGN);
+        if is_gated {
+            layout.gate = Some(end);
+            end = layout.vector(BlockVector::GateBias).end;
+        }
         for expert in Expert::ALL {
             for projection in Projection::ALL {
                 layout.adapters[expert as usize][projection as usize] = end;
@@ -109,6 +126,19 @@ impl BlockLayout {
         }
     }
 
+    /// Where the projection lies that gates the coarse part of sparse self-attention, if the block
+    /// has one. Dense attention does not use it.
+    #[must_use]
+    pub const fn gate(&self) -> Option<MatrixLayout> {
+        match self.gate {
+            Some(offset) => Some(MatrixLayout {
+                offset,
+                ..self.matrix(Projection::SelfV)
+            }),
+            None => None,
+        }
+    }
+
     /// The factors `[down, up]` of `expert`'s adapter, which adds `(x down) up` to `projection`.
     /// The adapter's strength is part of `up`'s scales.
     #[must_use]
@@ -142,20 +172,22 @@ impl BlockLayout {
     #[must_use]
     pub const fn vector(&self, vector: BlockVector) -> Range<usize> {
         let dim = self.shape.dim();
-        let (row, len) = match vector {
-            BlockVector::Bias(projection) => {
-                let matrix = self.matrix(projection);
-                let start = matrix.scales().end;
-                return start..start + matrix.outputs * size_of::<f32>();
-            }
-            BlockVector::Modulation => (0, 6 * dim),
-            BlockVector::SelfQGain => (6, dim),
-            BlockVector::SelfKGain => (7, dim),
-            BlockVector::CrossQGain => (8, dim),
-            BlockVector::CrossKGain => (9, dim),
-            BlockVector::CrossNormGain => (10, dim),
-            BlockVector::CrossNormBias => (11, dim),
-            BlockVector::StaticScales => (12, Projection::ALL.len()),
+        const fn bias(matrix: MatrixLayout) -> Range<usize> {
+            let start = matrix.scales().end;
+            start..start + matrix.outputs * size_of::<f32>()
+        }
+        let (row, len) = match (vector, self.gate()) {
+            (BlockVector::Bias(projection), _) => return bias(self.matrix(projection)),
+            (BlockVector::GateBias, Some(gate)) => return bias(gate),
+            (BlockVector::GateBias, None) => (0, 0),
+            (BlockVector::Modulation, _) => (0, 6 * dim),
+            (BlockVector::SelfQGain, _) => (6, dim),
+            (BlockVector::SelfKGain, _) => (7, dim),
+            (BlockVector::CrossQGain, _) => (8, dim),
+            (BlockVector::CrossKGain, _) => (9, dim),
+            (BlockVector::CrossNormGain, _) => (10, dim),
+            (BlockVector::CrossNormBias, _) => (11, dim),
+            (BlockVector::StaticScales, _) => (12, Projection::ALL.len()),
         };
         let start = self.vectors + row * dim * size_of::<f32>();
         start..start + len * size_of::<f32>()
@@ -206,6 +238,13 @@ impl<'a> BlockWeights<'a> {
         self.view(self.layout.matrix(projection))
     }
 
+    /// The matrix of [`BlockLayout::gate`].
+    #[doc(hidden)]
+    #[must_use]
+    pub fn gate(&self) -> Option<QuantMatrix<'a>> {
+        Some(self.view(self.layout.gate()?))
+    }
+
     /// The factors of [`BlockLayout::adapter`].
     #[must_use]
     pub fn adapter(&self, expert: Expert, projection: Projection) -> Option<[QuantMatrix<'a>; 2]> {
@@ -252,7 +291,20 @@ impl<'a> BlockWriter<'a> {
         projection: Projection,
         weights: &[f32],
     ) -> Result<(), LayoutError> {
-        let matrix = self.layout.matrix(projection);
+        self.quantise(self.layout.matrix(projection), weights)
+    }
+
+    /// Likewise for [`BlockLayout::gate`].
+    ///
+    /// # Errors
+    /// Also if the block has none.
+    #[doc(hidden)]
+    pub fn set_gate(&mut self, weights: &[f32]) -> Result<(), LayoutError> {
+        let missing = LayoutError::Shape("the block has no gate");
+        self.quantise(self.layout.gate().ok_or(missing)?, weights)
+    }
+
+    fn quantise(&mut self, matrix: MatrixLayout, weights: &[f32]) -> Result<(), LayoutError> {
         LayoutError::check_len("weights", matrix.tiles().len(), weights.len())?;
         matrix.quantise(self.region, weights, matrix.inputs)
     }

@@ -1,8 +1,8 @@
 //! The rules that make a program valid. They are the same for every device.
 
 use super::operation::{KEYS, MASK, VALUES};
-use super::{Access, Attention, Cause, Element, Gemm, Matrix, Norm, Op, Operation};
-use super::{Place, Program, Shape, Size, Tensor};
+use super::{Access, Attention, Cause, Element, Gemm, Groups, Matrix, Norm, Op, Operation};
+use super::{Place, Pool, Program, Select, Shape, Size, Tensor, Unpool};
 
 /// The largest of everything in a program.
 pub mod limits {
@@ -20,7 +20,7 @@ pub mod limits {
     pub const TOKENS: usize = 1 << 20;
     /// Heads of a token.
     pub const HEADS: usize = 1 << 10;
-    /// Channels of a head in attention, in a cache and in RoPE.
+    /// Channels of a head in attention, in a cache, in RoPE and in the operations on groups.
     pub const HEAD_SIZE: usize = 512;
     /// Inputs of a matrix.
     pub const INPUTS: usize = 1 << 16;
@@ -28,6 +28,12 @@ pub mod limits {
     pub const RANK: usize = 1024;
     /// Values that a norm takes together, with each head rounded up to 64.
     pub const NORM_WIDTH: usize = 16384;
+    /// Tokens of a group.
+    pub const GROUP_SIZE: usize = 256;
+    /// Runs of groups of one size.
+    pub const GROUP_RUNS: usize = 8;
+    /// Flags in a list: the groups of keys in sparse attention, and the keys to select from.
+    pub const LIST: usize = 16384;
 }
 
 /// Operations before `number` have passed.
@@ -55,6 +61,9 @@ pub(super) fn operation(
         Op::Gemm(op) => gemm(op, output),
         Op::Attention(op) => attention(op, output),
         Op::Append(input) => append(input, output),
+        Op::Pool(op) => pool(op, output),
+        Op::Unpool(op) => unpool(op, output),
+        Op::Select(op) => select(op, output),
         _ => rows(op, output),
     }
 }
@@ -196,15 +205,19 @@ fn gemm(op: &Gemm, output: &Tensor) -> Result<(), Cause> {
     )
 }
 
-fn attention(op: &Attention, output: &Tensor) -> Result<(), Cause> {
-    let (queries, keys) = (op.queries.shape, op.keys.shape);
-    head_size("queries", &queries)?;
+fn queries_and_keys(queries: &Shape, keys: &Shape) -> Result<(), Cause> {
+    head_size("queries", queries)?;
     Cause::unless(
         (keys.batches, keys.channels) == (queries.batches, queries.channels)
             && queries.heads.is_multiple_of(keys.heads),
         "keys",
         "must have the queries' batches and head size, and heads that divide the queries'",
-    )?;
+    )
+}
+
+fn attention(op: &Attention, output: &Tensor) -> Result<(), Cause> {
+    let (queries, keys) = (op.queries.shape, op.keys.shape);
+    queries_and_keys(&queries, &keys)?;
     let same = op.values.shape == keys;
     Cause::unless(same, "values", "must have the keys' shape")?;
     Cause::unless(
@@ -233,7 +246,76 @@ fn attention(op: &Attention, output: &Tensor) -> Result<(), Cause> {
     )?;
     size("last key's count", op.last_key_count)?;
     let within = op.last_key_count.most() < u32::MAX as usize;
-    Cause::unless(within, "last key's count", "must be from 1 to 4294967294")
+    Cause::unless(within, "last key's count", "must be from 1 to 4294967294")?;
+    (op.lists.as_ref()).map_or(Ok(()), |(groups, lists)| sparse(op, groups, lists))
+}
+
+fn sparse(op: &Attention, groups: &Groups, lists: &Tensor) -> Result<(), Cause> {
+    Cause::unless(
+        op.mask.is_none() && !op.causal && op.last_key_count == Size::ONE,
+        "lists",
+        "cannot go with a mask, causality or a last key's count",
+    )?;
+    let mut flags = pooled(&op.queries.shape, groups)?;
+    flags.channels = pooled(&op.keys.shape, groups)?.tokens;
+    let within = flags.channels.most() <= limits::LIST;
+    Cause::unless(within, "keys", "must come to at most 16384 groups")?;
+    Cause::unless(
+        lists.shape.channels == flags.channels && broadcasts(lists, &flags),
+        "lists",
+        "must have a channel for each group of keys, a token for each group of queries or 1, and the queries' batches and heads or 1",
+    )
+}
+
+/// `shape`, with a token for each group of its most tokens.
+fn pooled(shape: &Shape, groups: &Groups) -> Result<Shape, Cause> {
+    let rule = "must be 1 to 8 runs, each with a size from 1 to 256";
+    Cause::unless(groups.is_valid(), "groups", rule)?;
+    let tokens = groups.count(shape.tokens.most()).into();
+    Ok(Shape { tokens, ..*shape })
+}
+
+/// The operand of a pool, an unpool or a select.
+fn fixed_heads(name: &'static str, tensor: &Tensor) -> Result<(), Cause> {
+    head_size(name, &tensor.shape)?;
+    let is_fixed = tensor.shape.tokens.length().is_none();
+    Cause::unless(is_fixed, name, "must have a fixed number of tokens")
+}
+
+const POOLED: &str = "must have the input's shape, but a token for each group";
+
+fn pool(op: &Pool, output: &Tensor) -> Result<(), Cause> {
+    fixed_heads("input", &op.input)?;
+    let same = output.shape == pooled(&op.input.shape, &op.groups)?;
+    Cause::unless(same, "output", POOLED)
+}
+
+fn unpool(op: &Unpool, output: &Tensor) -> Result<(), Cause> {
+    fixed_heads("input", &op.input)?;
+    let same = op.input.shape == output.shape && op.gate.shape == output.shape;
+    Cause::unless(same, "input and the gate", "must have the output's shape")?;
+    let same = op.pooled.shape == pooled(&op.input.shape, &op.groups)?;
+    Cause::unless(same, "pooled rows", POOLED)
+}
+
+fn select(op: &Select, output: &Tensor) -> Result<(), Cause> {
+    let (queries, keys) = (op.queries.shape, op.keys.shape);
+    fixed_heads("queries", &op.queries)?;
+    fixed_heads("keys", &op.keys)?;
+    queries_and_keys(&queries, &keys)?;
+    Cause::unless(
+        keys.tokens.most() <= limits::LIST && !op.keys.place.is_cache(),
+        "keys",
+        "must have at most 16384 tokens, and cannot be a cache",
+    )?;
+    let within = (1..=keys.tokens.most()).contains(&op.count);
+    Cause::unless(within, "count", "must be from 1 to the number of keys")?;
+    let flags = Shape {
+        channels: keys.tokens,
+        ..queries
+    };
+    let rule = "must have the queries' shape, but a channel for each key";
+    Cause::unless(output.shape == flags, "output", rule)
 }
 
 fn append(input: &Tensor, cache: &Tensor) -> Result<(), Cause> {

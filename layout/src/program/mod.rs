@@ -28,6 +28,7 @@ mod binding;
 mod builder;
 mod check;
 mod error;
+mod groups;
 mod operation;
 mod precision;
 mod record;
@@ -38,6 +39,7 @@ pub use binding::{Binding, Use};
 pub use builder::Builder;
 pub use check::limits;
 pub use error::{Cause, Error};
+pub use groups::{Groups, Pool, Select, Unpool};
 pub use operation::{
     Access, Activate, Activation, Attention, Gemm, Kind, Norm, NormKind, Op, Operation, Pairing,
     Rope,

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::{Element, Matrix, Shape, Size, Tensor};
+use super::{Element, Groups, Matrix, Pool, Select, Shape, Size, Tensor, Unpool};
 
 // The operands that have rules of their own, by their names in messages.
 pub(super) const KEYS: &str = "keys";
@@ -33,6 +33,12 @@ pub enum Op {
     /// Makes these keys or values the last tokens of the output, which is half of a
     /// [cache](Tensor::cache). Its earlier tokens stay, and any later ones are lost.
     Append(Tensor),
+    /// The mean of each group of tokens.
+    Pool(Pool),
+    /// Adds to each token its group's row, times a gate.
+    Unpool(Unpool),
+    /// Flags the keys that each query scores highest.
+    Select(Select),
     /// Layer norm or RMS norm.
     Norm(Norm),
     /// Rotary position embedding.
@@ -87,6 +93,9 @@ kinds! {
     Gemm: "GEMM",
     Attention: "attention",
     Append: "append",
+    Pool: "pool",
+    Unpool: "unpool",
+    Select: "select",
     Norm: "norm",
     Rope: "RoPE",
     Activate: "activation",
@@ -106,7 +115,7 @@ macro_rules! into_op {
     )*};
 }
 
-into_op!(Gemm, Attention, Norm, Rope, Activate);
+into_op!(Gemm, Attention, Pool, Unpool, Select, Norm, Rope, Activate);
 
 /// `input x weights + bias + (input x down) x up`, for each row.
 ///
@@ -183,6 +192,8 @@ pub struct Attention {
     pub causal: bool,
     /// How many equal keys and values the last one stands for.
     pub last_key_count: Size,
+    /// In the block-sparse form, the groups and their lists: see [`Attention::with_lists`].
+    pub lists: Option<(Groups, Tensor)>,
 }
 
 impl Attention {
@@ -200,6 +211,7 @@ impl Attention {
             scale: None,
             causal: false,
             last_key_count: Size::ONE,
+            lists: None,
         }
     }
 
@@ -228,6 +240,19 @@ impl Attention {
     #[must_use]
     pub fn with_last_key_count(mut self, count: impl Into<Size>) -> Self {
         self.last_key_count = count.into();
+        self
+    }
+
+    /// The block-sparse form. `groups` cuts both the queries and the keys, and in each head a group
+    /// of queries sees only the groups of keys on its list.
+    ///
+    /// A list is a row of flags, so `lists` has a token for each group of queries and a channel for
+    /// each group of keys, at their largest counts. A flag of 1 or more lists a group, and one of 0
+    /// or less skips it. The lists broadcast over batches, groups of queries and heads. This form
+    /// has no mask, is not causal, and counts its last key once.
+    #[must_use]
+    pub const fn with_lists(mut self, groups: Groups, lists: Tensor) -> Self {
+        self.lists = Some((groups, lists));
         self
     }
 }
@@ -402,30 +427,33 @@ impl Activate {
 impl Op {
     /// The tensors that it reads, each with its name in messages.
     pub fn inputs(&self) -> impl Iterator<Item = (&'static str, Tensor)> + use<> {
+        fn padded<const N: usize>(some: [Option<Tensor>; N]) -> [Option<Tensor>; 5] {
+            core::array::from_fn(|at| some.get(at).copied().flatten())
+        }
         let (names, tensors): (&[_], _) = match *self {
-            Self::Gemm(op) => (&["input", "bias"], [Some(op.input), op.bias, None, None]),
-            Self::Attention(op) => (
-                &["queries", KEYS, VALUES, MASK],
-                [Some(op.queries), Some(op.keys), Some(op.values), op.mask],
+            Self::Gemm(op) => (&["input", "bias"], padded([Some(op.input), op.bias])),
+            Self::Attention(op) => {
+                let lists = op.lists.map(|(_, lists)| lists);
+                let [queries, keys, values] = [op.queries, op.keys, op.values].map(Some);
+                let names = &["queries", KEYS, VALUES, MASK, "lists"];
+                (names, [queries, keys, values, op.mask, lists])
+            }
+            Self::Unpool(op) => (
+                &["input", "gate", "pooled rows"],
+                padded([op.input, op.gate, op.pooled].map(Some)),
             ),
+            Self::Select(op) => (&["queries", KEYS], padded([op.queries, op.keys].map(Some))),
             Self::Norm(op) => (
                 &["input", "gain", "bias"],
-                [Some(op.input), op.gain, op.bias, None],
+                padded([Some(op.input), op.gain, op.bias]),
             ),
-            Self::Rope(op) => (
-                &["input", "table"],
-                [Some(op.input), Some(op.table), None, None],
-            ),
-            Self::Activate(op) => (
-                &["input", "factor"],
-                [Some(op.input), op.factor, None, None],
-            ),
-            Self::Add(a, b) | Self::Multiply(a, b) => (
-                &["first input", "second input"],
-                [Some(a), Some(b), None, None],
-            ),
-            Self::Append(x) | Self::Exp2(x) | Self::Copy(x) => {
-                (&["input"], [Some(x), None, None, None])
+            Self::Rope(op) => (&["input", "table"], padded([op.input, op.table].map(Some))),
+            Self::Activate(op) => (&["input", "factor"], padded([Some(op.input), op.factor])),
+            Self::Add(a, b) | Self::Multiply(a, b) => {
+                (&["first input", "second input"], padded([a, b].map(Some)))
+            }
+            Self::Pool(Pool { input: x, .. }) | Self::Append(x) | Self::Exp2(x) | Self::Copy(x) => {
+                (&["input"], padded([Some(x)]))
             }
         };
         let named = names.iter().zip(tensors);
@@ -445,7 +473,11 @@ impl Op {
     /// Whether it is a row operation.
     #[must_use]
     pub const fn is_row_operation(&self) -> bool {
-        !matches!(self, Self::Gemm(_) | Self::Attention(_) | Self::Append(_))
+        use Kind::{Append, Attention, Gemm, Pool, Select, Unpool};
+        !matches!(
+            self.kind(),
+            Gemm | Attention | Append | Pool | Unpool | Select
+        )
     }
 
     /// The shape of a local result.
@@ -457,6 +489,15 @@ impl Op {
                 ..op.input.shape
             },
             Self::Attention(op) => op.queries.shape,
+            Self::Pool(op) => Shape {
+                tokens: op.groups.count(op.input.shape.tokens.most()).into(),
+                ..op.input.shape
+            },
+            Self::Unpool(op) => op.input.shape,
+            Self::Select(op) => Shape {
+                channels: op.keys.shape.tokens.most().into(),
+                ..op.queries.shape
+            },
             _ => self.inputs().fold(Shape::vector(1), |all, (_, one)| {
                 let either = |a, b| if a == Size::ONE { b } else { a };
                 Shape {

@@ -7,15 +7,15 @@ use bytemuck::{Pod, Zeroable};
 use static_assertions::const_assert_eq;
 
 use super::{
-    Activate, Activation, Attention, Cause, Element, Gemm, Matrix, Norm, Op, Operation, Pairing,
-    Place, Rope, Shape, Size, Tensor,
+    Activate, Activation, Attention, Cause, Element, Gemm, Groups, Matrix, Norm, Op, Operation,
+    Pairing, Place, Pool, Rope, Select, Shape, Size, Tensor, Unpool,
 };
 
 /// The numbers in a [`Record`]. They never change.
 pub mod code {
     /// Operands: input, weights, bias, and an adapter's down and up factors.
     pub const GEMM: u32 = 1;
-    /// Operands: queries, keys, values, mask.
+    /// Operands: queries, keys, values, mask, lists.
     pub const ATTENTION: u32 = 2;
     /// Operand: the new keys or values.
     pub const APPEND: u32 = 3;
@@ -41,6 +41,12 @@ pub mod code {
     pub const EXP2: u32 = 13;
     /// One operand.
     pub const COPY: u32 = 14;
+    /// One operand.
+    pub const POOL: u32 = 15;
+    /// Operands: input, gate, pooled rows.
+    pub const UNPOOL: u32 = 16;
+    /// Operands: queries, keys.
+    pub const SELECT: u32 = 17;
 
     /// A flag of attention.
     pub const CAUSAL: u32 = 1;
@@ -104,7 +110,7 @@ pub struct Record {
     pub flags: u32,
     /// A norm's `eps`, or attention's scale, of which 0 is the default.
     pub parameter: f32,
-    /// The most of attention's `last_key_count`; 0 counts as 1.
+    /// The most of attention's `last_key_count`, of which 0 counts as 1. Or the keys to select.
     pub count: u32,
     /// 0 if that count is fixed, or 1 plus the number of a run's length.
     pub count_length: u32,
@@ -112,10 +118,12 @@ pub struct Record {
     pub operands: [TensorRecord; 5],
     /// The result.
     pub output: TensorRecord,
+    /// Of a pool, an unpool or attention with lists: a count and a size for each run, then zeros.
+    pub groups: Groups,
 }
 
 const_assert_eq!(size_of::<TensorRecord>(), 64);
-const_assert_eq!(size_of::<Record>(), 408);
+const_assert_eq!(size_of::<Record>(), 472);
 
 const ACTIVATIONS: [(u32, Activation); 4] = [
     (code::GELU, Activation::Gelu),
@@ -141,7 +149,7 @@ fn meaning<T: Copy>(table: &[(u32, T)], code: u32) -> Option<T> {
 }
 
 /// A number that does not fit becomes one that every limit refuses.
-fn word(number: usize) -> u32 {
+pub(super) fn word(number: usize) -> u32 {
     number.try_into().unwrap_or(u32::MAX)
 }
 
@@ -246,6 +254,7 @@ impl Record {
         count_length: 0,
         operands: [TensorRecord::NONE; 5],
         output: TensorRecord::NONE,
+        groups: Groups::NONE,
     };
 
     pub(super) fn read(bytes: &[u8]) -> Result<Self, Cause> {
@@ -284,7 +293,23 @@ impl Record {
                     most => word(most),
                 };
                 record.count_length = length_word(op.last_key_count);
+                record.operands[3] = tensor(op.mask);
+                if let Some((groups, lists)) = op.lists {
+                    (record.groups, record.operands[4]) = (groups, tensor(Some(lists)));
+                }
                 code::ATTENTION
+            }
+            Op::Pool(op) => {
+                record.groups = op.groups;
+                code::POOL
+            }
+            Op::Unpool(op) => {
+                record.groups = op.groups;
+                code::UNPOOL
+            }
+            Op::Select(op) => {
+                record.count = word(op.count);
+                code::SELECT
             }
             Op::Norm(op) => {
                 [record.operands[1], record.operands[2]] = [op.gain, op.bias].map(tensor);
@@ -337,8 +362,22 @@ impl Record {
                     scale: Some(self.parameter).filter(|&scale| scale != 0.0),
                     causal: is_set(code::CAUSAL),
                     last_key_count: size_of_words(self.count.max(1), self.count_length),
+                    lists: fifth.optional("lists")?.map(|lists| (self.groups, lists)),
                 };
-                (op.into(), 4, code::CAUSAL)
+                (op.into(), 5, code::CAUSAL)
+            }
+            code::POOL => (Pool::new(input()?, self.groups).into(), 1, 0),
+            code::UNPOOL => {
+                let (gate, pooled) = (second.tensor("gate")?, third.tensor("pooled rows")?);
+                (
+                    Unpool::new(input()?, gate, pooled, self.groups).into(),
+                    3,
+                    0,
+                )
+            }
+            code::SELECT => {
+                let (queries, keys) = (first.tensor("queries")?, second.tensor("keys")?);
+                (Select::new(queries, keys, self.count as usize).into(), 2, 0)
             }
             code::LAYER_NORM | code::RMS_NORM => {
                 let is_layer = self.kind == code::LAYER_NORM;
@@ -377,14 +416,20 @@ impl Record {
             }
         };
         let has_parameter = matches!(op, Op::Attention(_) | Op::Norm(_));
-        let has_count = matches!(op, Op::Attention(_));
+        let has_count = matches!(op, Op::Attention(_) | Op::Select(_));
+        let has_groups = match &op {
+            Op::Attention(op) => op.lists.is_some(),
+            other => matches!(other, Op::Pool(_) | Op::Unpool(_)),
+        };
         Cause::unless(
             self.operands[operands..]
                 .iter()
                 .all(|one| *one == TensorRecord::NONE)
                 && self.flags & !flags == 0
                 && (has_parameter || self.parameter == 0.0)
-                && (has_count || self.count | self.count_length == 0),
+                && (has_count || self.count == 0)
+                && (matches!(op, Op::Attention(_)) || self.count_length == 0)
+                && (has_groups || self.groups == Groups::NONE),
             "record",
             "has an operand, a flag or a number that its operation lacks",
         )?;

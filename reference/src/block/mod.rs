@@ -1,10 +1,12 @@
 //! One transformer block: self-attention, cross-attention and a feed-forward layer.
 
+mod sparse;
 mod weights;
 
 use alloc::vec;
 use alloc::vec::Vec;
 
+use heterovdiff_layout::wan::Sparsity;
 use heterovdiff_layout::{BlockVector, PassInputs, Projection};
 pub use weights::FloatBlock;
 
@@ -26,9 +28,23 @@ impl FloatBlock {
         hidden: &[f32],
         rows: &[usize],
     ) -> Vec<f64> {
+        self.forward_sparse(inputs, None, hidden, rows)
+    }
+
+    /// The same, with FastWan's self-attention if there is a `sparsity`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn forward_sparse(
+        &self,
+        inputs: &PassInputs<'_>,
+        sparsity: Option<Sparsity>,
+        hidden: &[f32],
+        rows: &[usize],
+    ) -> Vec<f64> {
         let pass = Pass {
             block: self,
             inputs,
+            sparsity,
             dim: self.shape().dim(),
             eps: self.shape().eps.into(),
         };
@@ -58,6 +74,7 @@ const FFN: usize = 3;
 struct Pass<'a> {
     block: &'a FloatBlock,
     inputs: &'a PassInputs<'a>,
+    sparsity: Option<Sparsity>,
     dim: usize,
     eps: f64,
 }
@@ -65,18 +82,22 @@ struct Pass<'a> {
 impl Pass<'_> {
     fn self_attention(&self, hidden: &[f64], rows: &[usize]) -> Vec<f64> {
         let h = self.modulated(hidden, 0);
-        let mut q = self.normed_projection(
-            Projection::SelfQ,
-            BlockVector::SelfQGain,
-            &self.pick(&h, rows),
-        );
-        let mut k = self.normed_projection(Projection::SelfK, BlockVector::SelfKGain, &h);
         let head_dim = self.block.shape().head_dim as usize;
-        let queries = q.chunks_mut(self.dim).zip(rows.iter().copied());
-        for (row, token) in queries.chain(k.chunks_mut(self.dim).zip(0..)) {
-            rotate(row, &self.inputs.rope[token * head_dim..][..head_dim]);
-        }
-        let attended = self.attend(q, k, self.project(Projection::SelfV, &h), 1);
+        let rotated = |projection, gain, tokens: &[usize]| {
+            let mut y = self.normed_projection(projection, gain, &self.pick(&h, tokens));
+            for (row, token) in y.chunks_mut(self.dim).zip(tokens) {
+                rotate(row, &self.inputs.rope[token * head_dim..][..head_dim]);
+            }
+            y
+        };
+        let all: Vec<_> = (0..self.inputs.tokens).collect();
+        let q = |tokens| rotated(Projection::SelfQ, BlockVector::SelfQGain, tokens);
+        let k = rotated(Projection::SelfK, BlockVector::SelfKGain, &all);
+        let v = self.project(Projection::SelfV, &h);
+        let attended = match self.sparsity {
+            Some(sparsity) => self.sparse_attention(sparsity, [&h, &q(&all), &k, &v], rows),
+            None => self.attend(q(rows), k, v, 1),
+        };
         self.project(Projection::SelfOut, &attended)
     }
 

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use heterovdiff_layout::{
     BlockLayout, BlockShape, BlockVector, BlockWeights, BlockWriter, Expert, LayoutError,
-    Projection,
+    MatrixLayout, Projection,
 };
 
 use crate::ops::dequantise;
@@ -15,6 +15,7 @@ use crate::rng::Rng;
 pub struct FloatBlock {
     layout: BlockLayout,
     matrices: [Vec<f32>; 10],
+    gate: Option<Vec<f32>>,
     adapters: [[Option<[Vec<f32>; 2]>; 10]; 2],
     vectors: Vec<(BlockVector, Vec<f32>)>,
 }
@@ -32,7 +33,8 @@ fn vectors() -> impl Iterator<Item = (BlockVector, f32, f32)> {
         .into_iter()
         .chain([CrossNormBias])
         .map(|bias| (bias, 0.0, 0.15));
-    biases.chain(gains).chain([(Modulation, 0.0, 0.25)])
+    let others = [(Modulation, 0.0, 0.25), (BlockVector::GateBias, 0.0, 0.15)];
+    biases.chain(gains).chain(others)
 }
 
 impl FloatBlock {
@@ -63,9 +65,17 @@ impl FloatBlock {
                 (vector, rng.gaussians(len, mean, deviation))
             })
             .collect();
+        let gate = layout.gate().map(
+            |MatrixLayout {
+                 inputs, outputs, ..
+             }| {
+                rng.gaussians(inputs * outputs, 0.0, 1.0 / libm::sqrtf(inputs as f32))
+            },
+        );
         Self {
             layout: *layout,
             matrices,
+            gate,
             adapters,
             vectors,
         }
@@ -85,6 +95,7 @@ impl FloatBlock {
         Self {
             layout: *weights.layout(),
             matrices: Projection::ALL.map(|projection| dequantise(&weights.matrix(projection))),
+            gate: weights.gate().as_ref().map(dequantise),
             adapters: Expert::ALL
                 .map(|expert| Projection::ALL.map(|projection| factors(expert, projection))),
             vectors: vectors()
@@ -107,6 +118,7 @@ impl FloatBlock {
                 }
             }
         }
+        self.gate().map_or(Ok(()), |gate| writer.set_gate(gate))?;
         self.vectors
             .iter()
             .try_for_each(|(vector, values)| writer.set_vector(*vector, values))
@@ -127,6 +139,10 @@ impl FloatBlock {
     /// The base matrix of `projection`, to plant outliers in.
     pub fn matrix_mut(&mut self, projection: Projection) -> &mut [f32] {
         &mut self.matrices[projection as usize]
+    }
+
+    pub(super) fn gate(&self) -> Option<&[f32]> {
+        self.gate.as_deref()
     }
 
     /// The factors `[down, up]`, if `expert` adapts `projection`.

@@ -40,6 +40,9 @@ pub enum Measure {
     Worst,
     /// How many values are not the nearest of their type.
     Misrounded,
+    /// How far a key that was not selected scores above one that was, at worst. It is relative to the
+    /// largest size among that query's scores.
+    Inversion,
 }
 
 impl fmt::Display for Measure {
@@ -49,12 +52,14 @@ impl fmt::Display for Measure {
             Self::RelativeL2 => "relative L2",
             Self::Worst => "worst error",
             Self::Misrounded => "misrounded values",
+            Self::Inversion => "worst inversion",
         })
     }
 }
 
 /// The relative error of one operation with a result of type `element`, on exact operands of
-/// ordinary sizes: L1 for attention, and L2 for the rest. `None` if the kind is not known here.
+/// ordinary sizes: L1 for attention, [an inversion](Measure::Inversion) for a selection, and L2 for
+/// the rest. `None` if the kind is not known here.
 #[must_use]
 pub fn bound(engine: Engine, kind: Kind, element: Element) -> Option<f64> {
     let own = match (kind, engine) {
@@ -64,6 +69,8 @@ pub fn bound(engine: Engine, kind: Kind, element: Element) -> Option<f64> {
         (Kind::Attention, Engine::Npu) => bounds::ATTENTION_NPU,
         (Kind::Attention, Engine::Gpu | Engine::NpuInt8) => bounds::ATTENTION,
         (Kind::Append, _) => rounding(engine, Element::F16),
+        (Kind::Pool | Kind::Unpool, _) => bounds::POOLING,
+        (Kind::Select, _) => bounds::SELECTION,
         (Kind::Activate, _) => bounds::ACTIVATION,
         (Kind::Exp2, _) => bounds::EXP2,
         (Kind::Norm | Kind::Rope | Kind::Add | Kind::Multiply | Kind::Copy, _) => {
@@ -72,15 +79,20 @@ pub fn bound(engine: Engine, kind: Kind, element: Element) -> Option<f64> {
         _ => return None,
     };
     let has_rounded = engine != Engine::Cpu && element == Element::F16 && passes_through_half(kind);
-    let more = if has_rounded { Element::F32 } else { element };
+    let more = if has_rounded || kind == Kind::Select {
+        Element::F32
+    } else {
+        element
+    };
     Some(own + rounding(engine, more))
 }
 
 /// Whether the NPU and the GPU may round the main operands to FP16.
 pub(super) const fn passes_through_half(kind: Kind) -> bool {
+    use Kind::{Activate, Append, Attention, Exp2, Gemm, Pool, Select, Unpool};
     matches!(
         kind,
-        Kind::Gemm | Kind::Attention | Kind::Append | Kind::Activate | Kind::Exp2
+        Gemm | Attention | Append | Pool | Unpool | Select | Activate | Exp2
     )
 }
 

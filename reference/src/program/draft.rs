@@ -153,6 +153,16 @@ impl Draft {
         mask
     }
 
+    /// Lists for sparse attention. Every fifth is empty, and the others list about half the groups.
+    pub fn lists(&mut self, form: impl Into<Form>, shape: Shape) -> Tensor {
+        let lists = self.tensor(form, shape);
+        self.fill(lists, |rng, [batch, group, head, _]| {
+            let is_empty = (batch + group + head) % 5 == 3;
+            [0.0, -1.0, 1.0, 3.0][rng.below(if is_empty { 2 } else { 4 })]
+        });
+        lists
+    }
+
     /// The keys and the values of a cache, with guard bytes on each side.
     pub fn cache(&mut self, element: Element, shape: Shape) -> [Tensor; 2] {
         let halves = Tensor::cache(self.images.len(), Tensor::CACHE_ALIGN, element, shape);

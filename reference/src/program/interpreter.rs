@@ -9,6 +9,7 @@ use heterovdiff_layout::program::{
 
 use super::Engine;
 use super::bound::passes_through_half;
+use super::groups::{self, group_of_each};
 use super::values::{Index, Values, indices, round};
 use crate::attention::{Problem, Shape};
 use crate::ops;
@@ -65,7 +66,8 @@ impl State<'_, '_> {
         self.check_operands(op)?;
         let sizes = output.shape.at(self.lengths);
         let result = self.compute(op, sizes)?;
-        let is_half = output.element == Element::F16 && output.place.slot().is_some();
+        let is_half = output.element == Element::F16 && output.place.slot().is_some()
+            || self.engine != Engine::Cpu && matches!(op, Op::Unpool(_));
         for &value in &result.data {
             refuse(!(value as f32).is_finite(), Cause::NotFinite)?;
             refuse(is_half && overflows(value), Cause::Overflow)?;
@@ -82,7 +84,7 @@ impl State<'_, '_> {
         for (position, (name, tensor)) in op.inputs().enumerate() {
             let is_narrowed = self.engine != Engine::Cpu
                 && passes_through_half(op.kind())
-                && (position == 0 || matches!(op, Op::Attention(_)));
+                && (position == 0 || !matches!(op, Op::Gemm(_) | Op::Activate(_)));
             let hides = |value: f64| name == "mask" && value <= Attention::HIDDEN.into();
             for value in self.read(&tensor).data.into_iter().filter(|&x| !hides(x)) {
                 refuse(!value.is_finite(), Cause::NotFinite)?;
@@ -113,6 +115,15 @@ impl State<'_, '_> {
             },
             Op::Attention(op) => self.attention(op),
             Op::Append(input) => self.read(input),
+            Op::Pool(op) => groups::pool(&self.read(&op.input), &op.groups),
+            Op::Unpool(op) => {
+                let operands = [op.input, op.gate, op.pooled].map(|tensor| self.read(&tensor));
+                groups::unpool(operands, &op.groups)
+            }
+            Op::Select(op) => {
+                let products = groups::products(&self.read(&op.queries), &self.read(&op.keys));
+                groups::select(products, op.count)
+            }
             Op::Norm(op) => self.norm(op)?,
             Op::Rope(op) => self.rope(op)?,
             Op::Activate(op) => self.combine(map(&op.input, function(op)?), op.factor, times),
@@ -162,8 +173,17 @@ impl State<'_, '_> {
 
     fn attention(&self, op: &Attention) -> Values {
         let [q, k, v] = [op.queries, op.keys, op.values].map(|tensor| self.read(&tensor));
-        let mask = op.mask.map(|mask| self.read(&mask));
         let ([batches, queries, heads, channels], keys) = (q.sizes, k.sizes[1]);
+        // Lists are the mask that hides every key of a skipped group.
+        let of_lists = op.lists.map(|(groups, lists)| {
+            let (lists, group) = (self.read(&lists), group_of_each(&groups, queries.max(keys)));
+            let sizes = [lists.sizes[0], queries, lists.sizes[2], keys];
+            Values::from_fn(sizes, |[batch, query, head, key]| {
+                let is_listed = lists.at([batch, group[query], head, group[key]]) > 0.5;
+                if is_listed { 0.0 } else { f64::NEG_INFINITY }
+            })
+        });
+        let mask = op.mask.map(|mask| self.read(&mask)).or(of_lists);
         // A problem has the default scale, so the queries make up for any other.
         let root = libm::sqrt(channels as f64);
         let gain = op.scale.map_or(1.0, |scale| f64::from(scale) * root);

@@ -5,10 +5,11 @@ use alloc::vec::Vec;
 use alloc::{format, vec};
 use core::fmt;
 
-use heterovdiff_layout::program::{Kind, Operation, Place, Tensor};
+use heterovdiff_layout::program::{Kind, Op, Operation, Place, Select, Tensor};
 
 use super::bound::chain;
 use super::case::Run;
+use super::groups::products;
 use super::values::{Index, Values, address, indices, load, round};
 use super::{Case, Engine, Measure};
 use crate::bounds;
@@ -144,7 +145,12 @@ impl<'a> Judge<'a> {
         for (number, operation) in operations.iter().enumerate().rev() {
             let pairs = self.claim(&operation.output, &results[number]);
             if !pairs.is_empty() {
-                worst = worst.or_worse(self.measure(number, operation, &pairs)?);
+                worst = worst.or_worse(match &operation.op {
+                    Op::Select(op) if self.case.measure.is_none() => {
+                        self.selection(number, op, results, &pairs)?
+                    }
+                    _ => self.measure(number, operation, &pairs)?,
+                });
             }
         }
         for (slot, before) in self.run.buffers.iter().enumerate() {
@@ -180,6 +186,47 @@ impl<'a> Judge<'a> {
             claimed.fill(true);
         }
         pairs
+    }
+
+    /// Rounding may swap keys whose scores are nearly equal, so the flags need not be the reference's.
+    fn selection(
+        &self,
+        number: usize,
+        op: &Select,
+        results: &[Values],
+        pairs: &[Pair],
+    ) -> Result<Measured, String> {
+        let [queries, keys] = [op.queries, op.keys].map(|tensor| match tensor.maker() {
+            Some(maker) => results[maker].clone(),
+            None => Values::load(&tensor, self.found[tensor.place.slot().unwrap_or(0)], &[]),
+        });
+        let (scores, mut error) = (products(&queries, &keys), 0_f64);
+        for row in pairs.chunks(keys.sizes[1]) {
+            let flagged = |flag: f64| {
+                let pairs = row.iter().filter(move |pair| pair.found == flag);
+                pairs.map(|pair| scores.at(pair.index))
+            };
+            let counts = [1.0, 0.0].map(|flag| flagged(flag).count());
+            if counts != [op.count, row.len() - op.count] {
+                let ([ones, zeros], at) = (counts, row[0].index);
+                return Err(format!(
+                    "operation {number} (select) gave {ones} ones and {zeros} zeros from {at:?} on"
+                ));
+            }
+            let worst_taken = flagged(1.0).fold(f64::MAX, f64::min);
+            let best_left = flagged(0.0).fold(worst_taken, f64::max);
+            // So few scores may all be near 0 by chance, as in `measure`.
+            let is_few = row.len() < FEW_VALUES;
+            let least = libm::sqrt(keys.sizes[3] as f64) * f64::from(is_few);
+            let sizes = row.iter().map(|pair| scores.at(pair.index).abs());
+            // `max` passes over the NaN of a row of zeros.
+            error = error.max((best_left - worst_taken) / sizes.fold(least, f64::max));
+        }
+        Ok(Measured {
+            measure: Measure::Inversion,
+            error,
+            bound: chain(self.engine, self.run.program(), number),
+        })
     }
 
     fn measure(&self, number: usize, last: &Operation, pairs: &[Pair]) -> Result<Measured, String> {
@@ -236,7 +283,7 @@ impl<'a> Judge<'a> {
             }
             _ if is_few => root_mean_square(&errors.collect::<Vec<_>>()) / size,
             Measure::RelativeL1 => relative_l1(&found, &expected),
-            Measure::RelativeL2 => relative_l2(&found, &expected),
+            _ => relative_l2(&found, &expected),
         };
         let is_exact = measure == Measure::Misrounded;
         Ok(Measured {

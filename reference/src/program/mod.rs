@@ -15,6 +15,7 @@ mod bound;
 mod case;
 mod cases;
 mod draft;
+mod groups;
 mod interpreter;
 mod judge;
 #[doc(hidden)]

@@ -5,8 +5,8 @@ use alloc::vec::Vec;
 
 use half::f16;
 use heterovdiff_layout::program::{
-    Activate, Activation, Attention, Builder, Element, Kind, Norm, Op, Pairing, Place, Program,
-    Rope, Shape, Size, Tensor,
+    Activate, Activation, Attention, Builder, Element, Groups, Kind, Norm, Op, Pairing, Place,
+    Pool, Program, Rope, Select, Shape, Size, Tensor, Unpool,
 };
 
 use super::{Case, Draft, Form, Layout};
@@ -34,6 +34,17 @@ const USUAL_CHAINS: &[&[Kind]] = {
 #[must_use]
 pub fn operation(kind: Kind, seed: u64) -> Case {
     draft(kind, seed).finish()
+}
+
+/// Block-sparse attention in a random form. Some of its lists are empty, and its groups partial.
+#[must_use]
+pub fn sparse_attention(seed: u64) -> Case {
+    let mut writer = Writer::new(Draft::new(format!("attention, sparse, seed {seed}")));
+    writer.is_sparse = true;
+    let input = writer.first_input(1, Kind::Attention);
+    let op = writer.op(Kind::Attention, input);
+    writer.store(op);
+    writer.with_runs().finish()
 }
 
 /// The same [`operation`], with `value` in place of one value of one of its operands.
@@ -93,6 +104,9 @@ fn chain_draft(seed: u64) -> Draft {
         let kind = match kind {
             // exp2 would magnify earlier errors, and a cache needs a case of its own.
             Kind::Exp2 | Kind::Append => Kind::Gemm,
+            // So would a selection, and a mean would cancel all but the errors.
+            Kind::Select | Kind::Pool => Kind::Gemm,
+            Kind::Unpool if last.shape.tokens.length().is_some() => Kind::Add,
             Kind::Attention if !is_normal => Kind::Norm,
             kind => kind,
         };
@@ -164,6 +178,8 @@ struct Writer {
     is_chain: bool,
     /// Whether most choices are those of a real model.
     is_usual: bool,
+    /// Whether all attention has lists.
+    is_sparse: bool,
 }
 
 impl Writer {
@@ -174,6 +190,7 @@ impl Writer {
             earlier: Vec::new(),
             is_chain: false,
             is_usual: false,
+            is_sparse: false,
         }
     }
 
@@ -236,7 +253,12 @@ impl Writer {
         let most = self.pick(&[64, 64, 128, 128, 512]);
         let even = if kind == Kind::Rope { 2 } else { 1 };
         let channels = self.count(least, most).next_multiple_of(even);
-        let tokens = self.size(TOKENS, if channels > 128 { 8 } else { 70 });
+        let most_tokens = if channels > 128 { 8 } else { 70 };
+        let tokens = match kind {
+            Kind::Pool | Kind::Unpool | Kind::Select => self.count(1, 2 * most_tokens).into(),
+            _ if self.is_sparse => self.size(TOKENS, 2 * most_tokens),
+            _ => self.size(TOKENS, most_tokens),
+        };
         let shape = Shape::rows(tokens, channels).with_heads(self.pick(&[1, 1, 2, 3, 4]));
         let shape = shape.with_batches(self.pick(&[1, 1, 1, 2, 3]));
         let shape = self.usually(Shape::rows(tokens, 64), shape);
@@ -296,6 +318,18 @@ impl Writer {
                 };
                 self.attention(input, k, v)
             }
+            Kind::Pool => Pool::new(input, self.groups()).into(),
+            Kind::Unpool => {
+                let (groups, mut rows) = (self.groups(), shape);
+                rows.tokens = groups.count(shape.tokens.most()).into();
+                let [gate, pooled] = [shape, rows].map(|shape| self.normal(shape, 0.0, 1.0));
+                Unpool::new(input, gate, pooled, groups).into()
+            }
+            Kind::Select => {
+                let (mut keys, all) = (self.key_heads(shape), self.count(1, 140));
+                keys.tokens = all.into();
+                Select::new(input, self.normal(keys, 0.0, 1.0), self.count(1, all)).into()
+            }
             Kind::Norm => {
                 let new = self.pick(&[Norm::layer, Norm::rms]);
                 let mut op = new(input, self.pick(&[1e-6, 1e-5, 0.1]));
@@ -348,19 +382,36 @@ impl Writer {
         queries.with_heads(queries.heads / if divides { group } else { 1 })
     }
 
+    fn groups(&mut self) -> Groups {
+        let runs = self.pick(&[1, 1, 2, 4, 8]);
+        Groups::in_runs((0..runs).map(|_| {
+            let most = self.pick(&[4, 20, 20, 64, 64, 256]);
+            (self.below(3), self.count(1, most))
+        }))
+    }
+
     fn attention(&mut self, queries: Tensor, keys: Tensor, values: Tensor) -> Op {
-        let mut op = Attention::new(queries, keys, values).with_causal(self.one_in(2));
-        if self.one_in(2) {
-            let (form, mut shape) = (self.form(), self.broadcast(queries.shape));
-            shape.channels = keys.shape.tokens;
-            op.mask = Some(self.draft.mask(form, shape));
-        }
+        let mut op = Attention::new(queries, keys, values);
         // A query that is its own key has a score of the head size, times the scale.
         let size = queries.shape.channels.most() as f32;
         if queries == keys {
             op.scale = Some(1.0 / size);
         } else if self.one_in(3) {
             op.scale = Some((0.1 + self.draft.rng.uniform()) / libm::sqrtf(size));
+        }
+        if self.is_sparse || self.one_in(6) {
+            let (form, groups, mut all) = (self.form(), self.groups(), queries.shape);
+            all.tokens = groups.count(all.tokens.most()).into();
+            all.channels = groups.count(keys.shape.tokens.most()).into();
+            let shared = self.broadcast(all);
+            let shape = self.pick(&[all, all, shared]);
+            return op.with_lists(groups, self.draft.lists(form, shape)).into();
+        }
+        op.causal = self.one_in(2);
+        if self.one_in(2) {
+            let (form, mut shape) = (self.form(), self.broadcast(queries.shape));
+            shape.channels = keys.shape.tokens;
+            op.mask = Some(self.draft.mask(form, shape));
         }
         if self.one_in(4) {
             op.last_key_count = self.size(LAST_KEY_COUNT, 500);

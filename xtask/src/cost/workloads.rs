@@ -82,6 +82,7 @@ pub fn block(
         context_rows,
         last_row_count: 1,
         hidden: Element::F32,
+        sparsity: None,
     };
     for part in [Part::Context, Part::Forward] {
         let mut builder = Builder::new();

@@ -22,6 +22,7 @@ fn unhinted(block: &Block, kernels: &Kernels) -> Lowered {
         context_rows: block.context_rows,
         last_row_count: block.last_row_count,
         hidden: Element::F16,
+        sparsity: None,
     };
     let mut builder = Builder::new();
     program.describe(Part::Whole, &mut builder);

@@ -31,7 +31,7 @@ fn hard_input(draft: &mut Draft, case: Hard, keys: usize) {
 }
 
 /// Normal operands, with `keys` keys in `key_heads` heads.
-fn operands(
+pub(super) fn operands(
     draft: &mut Draft,
     form: impl Into<Form> + Copy,
     queries: Shape,

@@ -4,7 +4,8 @@ use alloc::format;
 
 use heterovdiff_layout::program::Element::{F16, F32};
 use heterovdiff_layout::program::{
-    Activate, Activation, Attention, Gemm, Kind, Norm, Op, Pairing, Rope, Shape, Tensor,
+    Activate, Activation, Attention, Gemm, Groups, Kind, Norm, Op, Pairing, Pool, Rope, Select,
+    Shape, Tensor, Unpool,
 };
 
 use super::List;
@@ -37,6 +38,9 @@ fn read(d: &mut Draft, kind: Kind, bad: Tensor) {
             let [keys, _] = d.cache(F16, bad.shape);
             return d.builder.write(Op::Append(bad), keys);
         }
+        Kind::Pool => Pool::new(bad, Groups::of(8)).into(),
+        Kind::Unpool => Unpool::new(other, other, bad, Groups::of(1)).into(),
+        Kind::Select => Select::new(other, bad, 3).into(),
         Kind::Norm => Norm::layer(bad, 1e-6).into(),
         Kind::Rope => Rope::new(bad, other, Pairing::Adjacent).into(),
         Kind::Activate => Activate::new(Activation::Relu, bad).into(),
@@ -58,7 +62,7 @@ pub(super) fn add(list: &mut List) {
         }
     }
     // The CPU has the range for some of these, and must then be right.
-    for kind in [Kind::Gemm, Kind::Append, Kind::Activate] {
+    for kind in [Kind::Gemm, Kind::Append, Kind::Pool, Kind::Activate] {
         list.case(format!("{}, an input past FP16", kind.name()), move |d| {
             let bad = spoilt(d, 70_000.0);
             read(d, kind, bad);
@@ -78,6 +82,17 @@ pub(super) fn add(list: &mut List) {
             d.output(F16, Attention::new(x, x, x).with_mask(mask));
         });
     }
+    list.case("attention, refuses NaN in a list", |d| {
+        let (lists, x) = (spoilt(d, f32::NAN), sound(d));
+        d.output(
+            F16,
+            Attention::new(x, x, x).with_lists(Groups::of(1), lists),
+        );
+    });
+    list.case("unpool, refuses to overflow F16", |d| {
+        let (bad, x) = (spoilt(d, 300.0), sound(d));
+        d.output(F16, Unpool::new(x, bad, bad, Groups::of(1)));
+    });
     // With a local result and whole vectors, engines take their tuned norms.
     let parameters: [fn(Norm, Tensor) -> Norm; 2] = [Norm::with_gain, Norm::with_bias];
     for (name, with) in ["gain", "bias"].into_iter().zip(parameters) {

@@ -8,6 +8,7 @@ mod chains;
 mod failures;
 mod gemm;
 mod rows;
+mod sparse;
 
 use alloc::boxed::Box;
 use alloc::string::String;
@@ -46,6 +47,7 @@ pub fn conformance_where(
     rows::add(&mut list);
     gemm::add(&mut list);
     attention::add(&mut list, keys);
+    sparse::add(&mut list);
     cache::add(&mut list);
     chains::add(&mut list);
     failures::add(&mut list);
