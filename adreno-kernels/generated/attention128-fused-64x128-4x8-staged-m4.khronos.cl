@@ -203,12 +203,14 @@ INLINE int16 initial_acc(__global const uint4 *row_scales, uint quad) { return 0
 #define CAUSAL 0
 #define MASKED 0
 #define CENTRED 1
+#define SPARSE 0
 
 // What attention's INT8 and FP32 kernels have in common. Keys come in blocks of 64, and a head's output
 // channels in parts of 128, or of 64 where 128 does not divide them. A work-group makes one part.
 //
 // `redone` lists the queries that the FP32 kernel is to take. There is a list for each part of each head:
-// first come all their lengths, and then room in each for every query.
+// first come all their lengths, and then room in each for every query. Sparse attention has a flag for each query
+// instead, since only the queries of one group can be redone together.
 
 #define BLOCK 64
 
@@ -253,6 +255,13 @@ INLINE float4 with_mask(float4 scores, uint head, uint4 query, uint4 key, PROBLE
 #define OPERAND PANELS
 #endif
 
+// Which word of a block's values has its quad of keys of this number. Staging has gathered them already.
+#if SPARSE && !STAGED
+#define VALUE_WORD(word) quad_of(entry_of(index, block, word))
+#else
+#define VALUE_WORD(word) (word)
+#endif
+
 // Hides an index into local memory from the compiler. An Adreno's load adds an offset of under 4 KiB for free. A compiler
 // that joins such an offset to a constant beyond that spends an instruction and a register on each address.
 INLINE uint anchored(uint index) { return index ^ (uint)get_group_id(1); }
@@ -287,8 +296,20 @@ INLINE float4 shared_sum(__local const float4 *shared) {
 #define QUERY_SLAB (QUERIES / 4 * HEAD_WORDS)
 #define QUERY_STORAGE(name, slab) __local uint4 *name = slab
 
-INLINE void stage_queries(__local uint4 *staged, __global const uint4 *restrict panels) {
+// The queries are `count` rows from `first` on. Only sparse ones may start within a panel.
+INLINE void stage_queries(__local uint4 *staged, __global const uint4 *restrict panels, uint first, uint count) {
+#if SPARSE
+    const uint quad = LANE % (QUERIES / 4);
+    const uint4 rows = first + min(4 * quad + (uint4)(0, 1, 2, 3), (uint4)(count - 1));
+    EACH(c, HEAD_WORDS / 16) {
+        const uint word = 16 * c + LANE / (QUERIES / 4);
+#define OF_ROW(row) ((__global const uint *)&WORDS(panels + quad_start(row / 4, HEAD_WORDS), word))[row % 4]
+        WORDS(staged + quad_start(quad, HEAD_WORDS), word) = biased((uint4)(OF_ROW(rows.x), OF_ROW(rows.y), OF_ROW(rows.z), OF_ROW(rows.w)));
+    }
+#else
+    panels += first / 4 * HEAD_WORDS;
     EACH(c, QUERY_SLAB / LANES) staged[c * LANES + LANE] = biased(panels[c * LANES + LANE]);
+#endif
 }
 
 // The block's keys start at `first`.
@@ -305,13 +326,14 @@ INLINE int16 multiply_keys(int16 acc, OPERAND keys, uint first, __local const ui
 
 // Adds the block's values times its probabilities to PV_QUADS tiles. The values start at `first`, and their
 // panels are `stride` apart.
-INLINE void multiply_values(__private int16 *acc, OPERAND values, uint first, uint stride, __local const uint4 *words) {
+INLINE void multiply_values(__private int16 *acc, OPERAND values, uint first, uint stride, __local const uint4 *words,
+                            __global const uint *index, uint block) {
     first += X / 8 * stride + X % 8;
 #pragma unroll 32
     for (int word = 0; word < 16; ++word) {
         const uint4 p = PEER(words, word);
         uint4 v[PV_QUADS];
-        EACH(c, PV_QUADS) v[c] = PANEL_WORDS(values, first + 2 * c * stride, word);
+        EACH(c, PV_QUADS) v[c] = PANEL_WORDS(values, first + 2 * c * stride, VALUE_WORD(word));
         EACH(c, PV_QUADS) acc[c] = unsigned_product(acc[c], v[c], p);
     }
 }
@@ -364,15 +386,15 @@ INLINE void multiply_values(__private int16 *acc, OPERAND values, uint first, ui
 
 // A work-group's share of the problem.
 typedef struct {
-    uint blocks, head, kv_head, first_query, part;
+    uint blocks, head, kv_head, first_query, end_query, part;
     // Where its queries, and its head's keys, start among all heads' rows.
     uint query_base, key_base;
 } Share;
 
-INLINE Share share_of(uint head, uint tile, uint part, PROBLEM_PARAMETERS) {
+INLINE Share share_of(uint head, uint first_query, uint end_query, uint part, PROBLEM_PARAMETERS) {
     const uint blocks = (keys + BLOCK - 1) / BLOCK, kv_head = head / (heads / kv_heads);
-    const Share share = {blocks, head, kv_head, tile * QUERIES, part,
-                         head * ((queries + BLOCK - 1) / BLOCK * BLOCK) + tile * QUERIES, kv_head * blocks * BLOCK};
+    const Share share = {blocks, head, kv_head, first_query, end_query, part,
+                         head * ((queries + BLOCK - 1) / BLOCK * BLOCK) + first_query, kv_head * blocks * BLOCK};
     return share;
 }
 
@@ -382,19 +404,51 @@ INLINE float16 of_quads(__global const float4 *restrict first, int stride) {
     return (float16)(first[0], first[stride], first[2 * stride], first[3 * stride]).s048c159d26ae37bf;
 }
 
-// One of the two figures that lie beside each quad of keys, for a tile.
-INLINE float16 of_keys(__global const uint4 *restrict figures, int which, Share share, uint block) {
+// `Keys` are those of a lane's tile: each column's entry of the index, or else the block's number.
+// `of_keys` is one of the two figures that lie beside each quad of them.
+#if SPARSE
+typedef uint4 Keys;
+
+INLINE Keys keys_of(__global const uint *index, uint block) {
+#define OF_COLUMN(column) entry_of(index, block, FIRST_QUAD + column * QUAD_STEP)
+    return (uint4)(OF_COLUMN(0), OF_COLUMN(1), OF_COLUMN(2), OF_COLUMN(3));
+}
+
+INLINE uint4 quads_of(Keys own) { return (uint4)(quad_of(own.x), quad_of(own.y), quad_of(own.z), quad_of(own.w)); }
+
+INLINE float16 of_keys(__global const uint4 *restrict figures, int which, Share share, Keys own) {
+    __global const float4 *first = (__global const float4 *)figures + which;
+    const uint4 at = share.key_base / 2 + 2 * quads_of(own);
+    return (float16)(first[at.x], first[at.y], first[at.z], first[at.w]).s048c159d26ae37bf;
+}
+#else
+typedef uint Keys;
+
+INLINE Keys keys_of(__global const uint *index, uint block) { return block; }
+
+INLINE uint4 quads_of(Keys block) { return block * (BLOCK / 4) + OWN_QUADS; }
+
+INLINE float16 of_keys(__global const uint4 *restrict figures, int which, Share share, Keys block) {
     return of_quads((__global const float4 *)figures + (share.key_base / 2 + block * (BLOCK / 2) + 2 * FIRST_QUAD) + which, 2);
 }
+#endif
 
 // Each column's query scale, times attention's own.
 INLINE float4 query_units(__global const uint4 *restrict query_scales, Share share, float scale) {
-    __global const float *scales = (__global const float *)query_scales + 2 * share.query_base;
-    const uint4 at = OWN_QUERIES / 4 * 8 + OWN_QUERIES % 4;
+    __global const float *scales = (__global const float *)query_scales + (SPARSE ? 0 : 2 * share.query_base);
+    const uint4 rows = SPARSE ? share.query_base + min(OWN_QUERIES, (uint4)(share.end_query - share.first_query - 1)) : OWN_QUERIES;
+    const uint4 at = rows / 4 * 8 + rows % 4;
     return (float4)(scales[at.x], scales[at.y], scales[at.z], scales[at.w]) * scale;
 }
 
-INLINE float16 scores_of(int16 acc, float4 units, Share share, uint block, SCALE_PARAMETERS, PROBLEM_PARAMETERS) {
+#if SPARSE
+INLINE float16 scores_of(int16 acc, float4 units, Share share, Keys own, SCALE_PARAMETERS, PROBLEM_PARAMETERS) {
+#define SHOWN(row) (int4)(shows(own.x, row), shows(own.y, row), shows(own.z, row), shows(own.w, row))
+    const float16 added = (int16)(SHOWN(0), SHOWN(1), SHOWN(2), SHOWN(3)) != 0 ? of_keys(value_scales, 0, share, own) : (float16)HIDDEN;
+    return mad(convert_float16(acc) * of_keys(key_scales, 0, share, own), in_each_row(units), added);
+}
+#else
+INLINE float16 scores_of(int16 acc, float4 units, Share share, Keys block, SCALE_PARAMETERS, PROBLEM_PARAMETERS) {
     // Keys past the end are hidden by what is added.
     const float16 s = mad(convert_float16(acc) * of_keys(key_scales, 0, share, block), in_each_row(units),
                           of_keys(value_scales, 0, share, block));
@@ -405,6 +459,7 @@ INLINE float16 scores_of(int16 acc, float4 units, Share share, uint block, SCALE
         EACH(row, 4) rows[row] = with_causal_mask(rows[row], query, key + row, queries, keys);
     return (float16)(rows[0], rows[1], rows[2], rows[3]);
 }
+#endif
 
 // A block's weights as bytes, and their sums down each column.
 typedef struct {
@@ -440,14 +495,14 @@ INLINE float4 column_products(float16 a, float16 b) {
     return mad(a.hi.hi, b.hi.hi, mad(a.hi.lo, b.hi.lo, mad(a.lo.hi, b.lo.hi, a.lo.lo * b.lo.lo)));
 }
 
-INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share, uint block, SCALE_PARAMETERS) {
+INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share, Keys own, SCALE_PARAMETERS) {
     const float16 weights = tile_powers(scores - in_each_row(reference));
     Weighed weighed;
     // Adding 2^23, whose bits are 0x4b000000, rounds into the low byte. Those bits are taken off the first
     // key's, and fall off the top of the other three products.
     const uint16 bytes = as_uint16(mad(weights, 255.0f, 8388608.0f));
     weighed.words = (bytes.lo.lo - 0x4b000000u) + bytes.lo.hi * 0x100u + bytes.hi.lo * 0x10000u + bytes.hi.hi * 0x1000000u;
-    const float16 inverses = of_keys(value_scales, 1, share, block);
+    const float16 inverses = of_keys(value_scales, 1, share, own);
     weighed.total = column_products(weights, CENTRED ? inverses : fabs(inverses));
     // Keys whose values are alike round alike, so coarse values' errors may add up. Their weight is overstated,
     // so that it passes the limit on drift if they have half of all.
@@ -455,7 +510,7 @@ INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share
     // Rounding has a variance of 1/12. In a score, each channel of the query meets a rounded one of the key and
     // the reverse, and the error changes the key's weight in proportion. The values' own rounding comes on top:
     // for that, the weights stand in for their squares.
-    const float16 coarseness = weights * of_keys(key_scales, 0, share, block);
+    const float16 coarseness = weights * of_keys(key_scales, 0, share, own);
     const float of_scores = 4 * HEAD_WORDS * TYPICAL * TYPICAL / 6 * M_LN2_F * M_LN2_F, of_values = 1 / (12 * TYPICAL * TYPICAL);
     weighed.variance = mad(column_products(coarseness, coarseness), units * units * of_scores, weighed.weight * of_values);
     return weighed;
@@ -472,17 +527,18 @@ INLINE uint first_value(Share share, uint block) {
     return ((share.kv_head * PARTS + share.part) * 2 * CHANNEL_QUADS * share.blocks + block) * VALUE_PANEL;
 }
 
-// Entry `index` of that block, as it is staged.
-INLINE uint value_index(Share share, uint block, uint index) {
-    return first_value(share, block) + index / VALUE_PANEL * share.blocks * VALUE_PANEL + index % VALUE_PANEL;
+// What is staged at this `place` of that block.
+INLINE uint value_at(Share share, uint block, uint place) {
+    return first_value(share, block) + place / VALUE_PANEL * share.blocks * VALUE_PANEL + place % VALUE_PANEL;
 }
 
-INLINE void add_pv(__private Running *running, float4 fade, __local const uint4 *words, OPERAND values, Share share, uint block) {
-    const uint first = STAGED ? 0 : first_value(share, block), stride = STAGED ? VALUE_PANEL : share.blocks * VALUE_PANEL;
+INLINE void add_pv(__private Running *running, float4 fade, __local const uint4 *words, OPERAND values, Share share,
+                   __global const uint *index, uint block) {
+    const uint first = STAGED ? 0 : first_value(share, SPARSE ? 0 : block), stride = STAGED ? VALUE_PANEL : share.blocks * VALUE_PANEL;
     EACH(pass, CHANNEL_QUADS / PV_QUADS) {
         int16 acc[PV_QUADS];
         EACH(c, PV_QUADS) acc[c] = 0;
-        multiply_values(acc, values, anchored(first + 2 * pass * PV_QUADS * stride), stride, words);
+        multiply_values(acc, values, anchored(first + 2 * pass * PV_QUADS * stride), stride, words, index, block);
         EACH(c, PV_QUADS) {
             const uint tile = pass * PV_QUADS + c;
             running->output[tile] = mad(running->output[tile], in_each_row(fade), convert_float16(acc[c]));
@@ -533,12 +589,16 @@ INLINE uint finish(__private Running *running, __local float4 *shared, Share sha
 #pragma unroll 1
     for (uint column = 0; column < 4; ++column, columns = columns.s123056749ab8defc) {
         const uint query = columns.s0, quad = columns.s4, at = output_at + query * stride + share.head * HEAD_WORDS + quad;
-        const bool is_first = columns.s8 == 0, has_passed = columns.sc != 0;
+        const bool is_own = query < share.end_query, is_first = columns.s8 == 0, has_passed = columns.sc != 0;
         EACH(c, CHANNEL_QUADS) {
-            if (query < queries && has_passed) largest = max(largest, store_quad(output, element, at + 16 * c, running->output[c].s048c));
+            if (is_own && has_passed) largest = max(largest, store_quad(output, element, at + 16 * c, running->output[c].s048c));
             running->output[c] = running->output[c].s123056749ab8defc;
         }
-        if (query < queries && !has_passed && is_first) redone[heads * PARTS + list * queries + atomic_inc(redone + list)] = query;
+#if SPARSE
+        if (is_own && is_first) redone[list * queries + query] = !has_passed;
+#else
+        if (is_own && !has_passed && is_first) redone[heads * PARTS + list * queries + atomic_inc(redone + list)] = query;
+#endif
     }
     return largest;
 }
@@ -557,31 +617,65 @@ INLINE uint finish(__private Running *running, __local float4 *shared, Share sha
 //          stage what was fetched;                                                barrier
 //       3. output = fade * output + values . weights
 //
-// Without STAGED each lane reads its keys and values through the cache.
+// Without STAGED each lane reads its keys and values through the cache. With SPARSE the blocks are those of
+// an index: see `attention_lists.cl`.
 
 #define KEY_SLAB (BLOCK / 4 * HEAD_WORDS)
 
-KERNEL(LANES) attend(DISPATCH, PROBLEM_PARAMETERS, __global const uint4 *restrict query_panels, PANELS key_panels,
-                     PANELS value_panels, SCALE_PARAMETERS, OUTPUT_PARAMETERS) {
+// A lane stages keys from `fetched_keys` on to KEY_PLACE on, in steps of KEY_STEP, and values from `fetched_values`.
+// Of a gathered block, it takes one quad's keys and one quad's values.
+#if SPARSE
+#define KEY_PLACE (quad_start(LANE % 16, HEAD_WORDS) + LANE / 16 * WORD_STRIDE)
+#define KEY_STEP (LANES / 16 * WORD_STRIDE)
+INLINE uint fetched_keys(__global const uint *index, uint block) {
+    return quad_start(quad_of(entry_of(index, block, LANE % 16)), HEAD_WORDS) + LANE / 16 * WORD_STRIDE;
+}
+INLINE uint fetched_values(Share share, __global const uint *index, uint block, uint c) {
+    const uint word = LANE / WORD_STRIDE % 16;
+    return value_at(share, 0, c * LANES + LANE - word * WORD_STRIDE) + quad_of(entry_of(index, block, word)) * WORD_STRIDE;
+}
+#else
+#define KEY_PLACE LANE
+#define KEY_STEP LANES
+INLINE uint fetched_keys(__global const uint *index, uint block) { return block * KEY_SLAB + LANE; }
+INLINE uint fetched_values(Share share, __global const uint *index, uint block, uint c) { return value_at(share, block, c * LANES + LANE); }
+#endif
+
+KERNEL(LANES) attend(DISPATCH, PROBLEM_PARAMETERS,
+#if SPARSE
+                     SPARSE_PARAMETERS,
+#endif
+                     __global const uint4 *restrict query_panels, PANELS key_panels, PANELS value_panels, SCALE_PARAMETERS,
+                     OUTPUT_PARAMETERS) {
     __local uint4 memory[2 * LANES + QUERY_SLAB + STAGED * (KEY_SLAB + VALUE_SLAB)];
     __local float4 *peaks = (__local float4 *)memory;
     __local uint4 *published = memory + anchored(LANES);
     QUERY_STORAGE(staged_queries, memory + anchored(2 * LANES));
 
     // Groups that run together belong to one head, and share its keys and values in the cache.
+#if SPARSE
+    const Span span = span_of(GROUPS, queries, QUERIES, first_tile + GROUP / PARTS % tiles);
+    const Share share = share_of(GROUP / PARTS / tiles, span.first, span.end, GROUP % PARTS, PROBLEM_ARGUMENTS);
+    __global const uint *index = INDEX_OF(share.head, span);
+    const uint blocks = *index;
+#else
     const uint tiles = (queries + QUERIES - 1) / QUERIES;
     uint tile = GROUP / PARTS % tiles;
     // Short and long rows alternate, so that every slice of the dispatch costs the same.
     if (CAUSAL) tile = tile % 2 == 0 ? tile / 2 : tiles - 1 - tile / 2;
-    const Share share = share_of(GROUP / PARTS / tiles, tile, GROUP % PARTS, PROBLEM_ARGUMENTS);
+    const Share share = share_of(GROUP / PARTS / tiles, tile * QUERIES, queries, GROUP % PARTS, PROBLEM_ARGUMENTS);
+    __global const uint *index = 0;
     const uint visible = CAUSAL ? keys_before(share.first_query + QUERIES - 1, queries, keys) : keys;
-    const uint blocks = (visible + BLOCK - 1) / BLOCK, first_key = share.key_base / 4 * HEAD_WORDS;
+    const uint blocks = (visible + BLOCK - 1) / BLOCK;
+#endif
+    const uint first_key = share.key_base / 4 * HEAD_WORDS, count = share.end_query - share.first_query;
+    const bool has_queries = !SPARSE || OWN_QUERIES.x < count;
 
-    stage_queries(staged_queries, query_panels + share.query_base / 4 * HEAD_WORDS);
+    stage_queries(staged_queries, query_panels, share.query_base, count);
 #if STAGED
     __local uint4 *staged_keys = memory + anchored(2 * LANES + QUERY_SLAB);
     __local uint4 *staged_values = memory + anchored(2 * LANES + QUERY_SLAB + KEY_SLAB);
-    EACH(c, KEY_SLAB / LANES) staged_keys[c * LANES + LANE] = key_panels[first_key + c * LANES + LANE];
+    EACH(c, KEY_SLAB / LANES) staged_keys[c * KEY_STEP + KEY_PLACE] = key_panels[first_key + c * KEY_STEP + fetched_keys(index, 0)];
 #endif
     const float4 units = query_units(query_scales, share, scale);
     Running running;
@@ -590,43 +684,55 @@ KERNEL(LANES) attend(DISPATCH, PROBLEM_PARAMETERS, __global const uint4 *restric
 
     for (uint block = 0; block < blocks; ++block) {
         // 1. Scores.
-        const uint4 quads = (share.key_base + block * BLOCK) / 4 + OWN_QUADS;
-        int16 acc = initial_acc(key_scales, quads.x);
-        acc.s159d = initial_acc(key_scales, quads.y).s159d;
-        acc.s26ae = initial_acc(key_scales, quads.z).s26ae;
-        acc.s37bf = initial_acc(key_scales, quads.w).s37bf;
+        const Keys own = keys_of(index, block);
 #if STAGED
-        acc = multiply_keys(acc, staged_keys, 0, staged_queries);
-#else
-        acc = multiply_keys(acc, key_panels, first_key + block * KEY_SLAB, staged_queries);
+        const uint next_keys_at = first_key + fetched_keys(index, min(block + 1, blocks - 1));
 #endif
-        const float16 scores = scores_of(acc, units, share, block, SCALE_ARGUMENTS, PROBLEM_ARGUMENTS);
-        peaks[LANE] = folded_peak(scores);
+        float16 scores = 0;
+        if (has_queries) {
+            const uint4 quads = share.key_base / 4 + quads_of(own);
+            int16 acc = initial_acc(key_scales, quads.x);
+            acc.s159d = initial_acc(key_scales, quads.y).s159d;
+            acc.s26ae = initial_acc(key_scales, quads.z).s26ae;
+            acc.s37bf = initial_acc(key_scales, quads.w).s37bf;
+#if STAGED
+            acc = multiply_keys(acc, staged_keys, 0, staged_queries);
+#elif SPARSE
+            acc = multiply_keys(acc, key_panels, quad_start(quads.x, HEAD_WORDS) - quad_start(X, HEAD_WORDS), staged_queries);
+#else
+            acc = multiply_keys(acc, key_panels, first_key + block * KEY_SLAB, staged_queries);
+#endif
+            scores = scores_of(acc, units, share, own, SCALE_ARGUMENTS, PROBLEM_ARGUMENTS);
+            peaks[LANE] = folded_peak(scores);
+        }
         barrier(CLK_LOCAL_MEM_FENCE);
 
         // 2. Weights. The fetches come first, so that the arithmetic hides their latency.
 #if STAGED
         uint4 next_keys[KEY_SLAB / LANES], next_values[VALUE_SLAB / LANES];
-        __global const uint4 *next = key_panels + (first_key + min(block + 1, blocks - 1) * KEY_SLAB + LANE);
-        EACH(c, KEY_SLAB / LANES) next_keys[c] = next[(int)c * LANES];
-        EACH(c, VALUE_SLAB / LANES) next_values[c] = value_panels[value_index(share, block, c * LANES + LANE)];
+        __global const uint4 *next = key_panels + next_keys_at;
+        EACH(c, KEY_SLAB / LANES) next_keys[c] = next[(int)c * KEY_STEP];
+        EACH(c, VALUE_SLAB / LANES) next_values[c] = value_panels[fetched_values(share, index, block, c)];
 #endif
-        const float4 peak = shared_peak(peaks), reference = counts(&running, peak) ? peak : (float4)-HIDDEN;
-        const float4 fade = move_to(&running, peak);
-        const Weighed weighed = weigh(scores, reference, units, share, block, SCALE_ARGUMENTS);
-        published[LANE] = weighed.words;
-        add_sums(&running, fade, weighed);
+        float4 fade = 0;
+        if (has_queries) {
+            const float4 peak = shared_peak(peaks), reference = counts(&running, peak) ? peak : (float4)-HIDDEN;
+            fade = move_to(&running, peak);
+            const Weighed weighed = weigh(scores, reference, units, share, own, SCALE_ARGUMENTS);
+            published[LANE] = weighed.words;
+            add_sums(&running, fade, weighed);
+        }
 #if STAGED
         EACH(c, VALUE_SLAB / LANES) staged_values[c * LANES + LANE] = next_values[c];
-        EACH(c, KEY_SLAB / LANES) staged_keys[c * LANES + LANE] = next_keys[c];
+        EACH(c, KEY_SLAB / LANES) staged_keys[c * KEY_STEP + KEY_PLACE] = next_keys[c];
 #endif
         barrier(CLK_LOCAL_MEM_FENCE);
 
         // 3. The PV product.
 #if STAGED
-        add_pv(&running, fade, published, staged_values, share, block);
+        if (has_queries) add_pv(&running, fade, published, staged_values, share, index, block);
 #else
-        add_pv(&running, fade, published, value_panels, share, block);
+        if (has_queries) add_pv(&running, fade, published, value_panels, share, index, block);
 #endif
     }
     report(status, stage, finish(&running, peaks, share, queries, heads, OUTPUT_ARGUMENTS), element);

@@ -118,6 +118,12 @@ impl Block {
 
     /// The stage of self-attention, from FP16 queries, keys and values to its output.
     pub const SELF_ATTENTION: &str = "self-attention";
+    /// With a sparsity, the stage of the means of queries and keys, and of the choice of cubes.
+    #[doc(hidden)]
+    pub const SELECTION: &str = "self-attention's selection";
+    /// Likewise, that of attention among the means, the gate's projection and the gated sum.
+    #[doc(hidden)]
+    pub const COARSE: &str = "self-attention's coarse part";
     /// The stage of cross-attention.
     pub const CROSS_ATTENTION: &str = "cross-attention";
     /// The stage of the norms, the rotation and the quantisation of the projections' inputs.
@@ -150,7 +156,9 @@ impl Lowered {
         let mut builder = Builder::new();
         let hints = block.describe(part, &mut builder).map(|stage| match stage {
             Stage::SelfAttention => attention(Block::SELF_ATTENTION, mixing),
-            Stage::Selection | Stage::Coarse => attention(Block::SELF_ATTENTION, Mixing::Float),
+            Stage::Selection => attention(Block::SELECTION, Mixing::Float),
+            // The gate's GEMM reads the panels that the query projection's hint has scaled.
+            Stage::Coarse => attention(Block::COARSE, Mixing::Float),
             Stage::CrossAttention => attention(Block::CROSS_ATTENTION, Mixing::Float),
             Stage::Norm(projection) | Stage::Projection(projection) => Hint {
                 stage: Block::stage_of(projection),

@@ -33,6 +33,7 @@ mod cast;
 pub mod decoder;
 mod dot;
 mod gemm;
+mod groups;
 #[cfg(feature = "launcher")]
 pub mod launcher;
 mod lower;

@@ -3,19 +3,20 @@
 use std::fmt::{Display, Write};
 
 use crate::attention::Form;
-use crate::{DotProduct, Kernels, attention, gemm, rows, strided};
+use crate::{DotProduct, Kernels, attention, gemm, groups, rows, strided};
 
 /// A program that is yet to be written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     Rows,
     Strided,
+    Groups,
     Gemm,
     ThinGemm,
     AttentionOperands,
     Attention(Form),
-    FloatAttention,
-    FewQueries,
+    FloatAttention { is_sparse: bool },
+    FewQueries { is_sparse: bool },
 }
 
 impl Source {
@@ -23,12 +24,13 @@ impl Source {
         match self {
             Self::Rows => rows::program(),
             Self::Strided => strided::program(),
+            Self::Groups => groups::program(),
             Self::Gemm => gemm::program(kernels),
             Self::ThinGemm => gemm::thin_program(kernels),
             Self::AttentionOperands => attention::operands::program(),
             Self::Attention(form) => form.program(),
-            Self::FloatAttention => attention::float::program(),
-            Self::FewQueries => attention::few::program(),
+            Self::FloatAttention { is_sparse } => attention::float::program(is_sparse),
+            Self::FewQueries { is_sparse } => attention::few::program(is_sparse),
         }
     }
 }

@@ -157,6 +157,7 @@ pub(crate) enum Combine {
     Silu,
     Relu,
     CheckMask,
+    Check,
 }
 
 impl From<Activation> for Combine {
@@ -204,14 +205,14 @@ impl Builder {
         .done(0, traffic([Some(source), Some(target)]));
     }
 
-    /// Is a fault if a value of `mask` neither hides its key nor fits FP16.
-    pub fn check_mask(&mut self, mask: Strided) {
-        self.each_piece("combine", mask.sizes, mask.sizes[3].div_ceil(4))
-            .words([Combine::CheckMask as usize, 0, 0, 0])
-            .operand(Some(mask))
+    /// Is a fault if FP16 cannot hold a value. For `CheckMask`, those that hide a key do not count.
+    pub fn check(&mut self, check: Combine, tensor: Strided) {
+        self.each_piece("combine", tensor.sizes, tensor.sizes[3].div_ceil(4))
+            .words([check as usize, 0, 0, 0])
+            .operand(Some(tensor))
             .operand(None)
             .operand(None)
-            .done(0, traffic([Some(mask)]));
+            .done(0, traffic([Some(tensor)]));
     }
 
     pub fn rope(&mut self, input: Strided, table: Strided, pairing: Pairing, output: Strided) {

@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use super::Mask;
+use super::{Lists, Mask};
 use crate::plan::{Builder, Slot};
 use crate::source::Source;
 use crate::strided::{self, Strided};
@@ -18,9 +18,11 @@ const ROWS: usize = 8;
 const ENOUGH_GROUPS: usize = 512;
 const RECORDS: Slot = Slot::scratch("attention records");
 
-pub(crate) fn program() -> Program {
+pub(crate) fn program(is_sparse: bool) -> Program {
     let local_floats = 2 * LANES * 16 + (2 * LANES + LANES / 8) * ROWS;
-    strided::base("attention-few", LANES, local_floats * size_of::<f32>())
+    let name = ["attention-few", "attention-few-sparse"][usize::from(is_sparse)];
+    strided::base(name, LANES, local_floats * size_of::<f32>())
+        .sparse_if(is_sparse)
         .fragment(include_str!("../cl/attention_few.cl"))
 }
 
@@ -31,6 +33,7 @@ pub(crate) struct Problem {
     pub k: Strided,
     pub v: Strided,
     pub mask: Option<Mask>,
+    pub sparse: Option<Lists>,
     /// It may replace `q`.
     pub output: Strided,
     pub scale: f32,
@@ -45,10 +48,15 @@ impl Builder {
             k,
             v,
             mask,
+            sparse,
             output,
             ..
         } = *problem;
         let (hides, mask) = (mask.map_or(0.0, |it| it.hides), mask.map(|it| it.values));
+        let mask = mask.or(sparse.map(|lists| lists.flags));
+        let source = Source::FewQueries {
+            is_sparse: sparse.is_some(),
+        };
         let ([batches, queries, heads, channels], [_, keys, kv_heads, _]) = (q.sizes, k.sizes);
         let (row_tiles, quads) = (
             (queries * heads / kv_heads).div_ceil(ROWS),
@@ -65,7 +73,9 @@ impl Builder {
         let sizes = [queries, heads, kv_heads, channels, runs];
         let traffic = Traffic::common(k.bytes() + v.bytes(), row_tiles, WAVE)
             + Traffic::streamed(q.bytes() + mask.map_or(0, |mask| mask.bytes()) + records);
-        self.call_in(Source::FewQueries, "attend_few", per_run * runs)
+        let dense = 4 * (batches * queries * q.width()) as u64 * keys as u64;
+        let call = self
+            .call_in(source, "attend_few", per_run * runs)
             .words(sizes)
             .words([keys, run_keys, problem.causal.into(), mask.is_some().into()])
             .float(problem.scale * LOG2_E)
@@ -74,15 +84,15 @@ impl Builder {
             .operand(Some(q))
             .operand(Some(k))
             .operand(Some(v))
-            .operand(mask)
-            .buffer(RECORDS, room)
-            .done(
-                4 * (batches * queries * q.width()) as u64 * keys as u64,
-                traffic,
-            );
+            .operand(mask);
+        let (call, operations) = match sparse {
+            Some(lists) => (call.groups(&lists.groups), lists.share_of(dense, keys)),
+            None => (call, dense),
+        };
+        call.buffer(RECORDS, room).done(operations, traffic);
 
         let count = batches * queries * heads * quads;
-        self.call_in(Source::FewQueries, "merge", count.div_ceil(LANES))
+        self.call_in(source, "merge", count.div_ceil(LANES))
             .words(sizes)
             .words([count])
             .buffer(RECORDS, room)

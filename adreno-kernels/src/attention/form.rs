@@ -1,8 +1,9 @@
 //! Fits an attention variant to a problem, and writes its program.
 
+use super::problem::Problem;
 use super::variant::Reading;
 use super::{BLOCK, part_channels};
-use crate::{Attention, AttentionVariant, DotProduct, Kernels, Program};
+use crate::{AttentionVariant, DotProduct, Kernels, Program};
 
 /// Everything that the INT8 kernels' source depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,12 +13,17 @@ pub(crate) struct Form {
     head_dim: usize,
     causal: bool,
     masked: bool,
+    sparse: bool,
+    /// Whether all keys help to even out the channels, which lets a hidden one reach the result.
+    pub is_centred: bool,
 }
 
 impl Form {
     /// The chosen variant, narrowed to divide the head and cut down to the profile's local memory.
-    pub fn new(attention: &Attention, kernels: &Kernels) -> Self {
-        let mut variant = kernels.attention;
+    pub fn new(problem: &Problem, kernels: &Kernels) -> Self {
+        let (attention, mut variant) = (&problem.attention, kernels.attention);
+        // The GEMM that makes the split form's scores cannot skip keys.
+        variant.split &= problem.sparse.is_none();
         variant.lane_channels = part_channels(attention.head_dim) / 16;
         variant.pv_channels = variant.pv_channels.min(variant.lane_channels);
         // A lane's registers hold no wider query.
@@ -30,6 +36,11 @@ impl Form {
             head_dim: attention.head_dim,
             causal: attention.causal,
             masked: attention.mask.is_some(),
+            sparse: problem.sparse.is_some(),
+            is_centred: (problem.sparse)
+                .map_or(!attention.causal && attention.mask.is_none(), |lists| {
+                    lists.is_centred
+                }),
         };
         let limit = kernels.profile.local_bytes();
         if form.local_bytes() > limit {
@@ -39,11 +50,6 @@ impl Form {
             form.variant.queries /= 2;
         }
         form
-    }
-
-    /// Whether every query sees every key. Only then may all keys help to even out the channels.
-    pub const fn is_centred(&self) -> bool {
-        !self.causal && !self.masked
     }
 
     const fn local_bytes(&self) -> usize {
@@ -65,6 +71,8 @@ impl Form {
         let mut name = format!("attention{}-{variant}", self.head_dim);
         name.extend(self.causal.then_some("-causal"));
         name.extend(self.masked.then_some("-masked"));
+        name.extend(self.sparse.then_some("-sparse"));
+        name.extend((self.sparse && self.is_centred).then_some("-centred"));
         let arrangement = match variant.reading {
             Reading::Broadcast => include_str!("../cl/attention_broadcast.cl"),
             _ => include_str!("../cl/attention_tiled.cl"),
@@ -86,7 +94,8 @@ impl Form {
             .define("IMAGE", u8::from(variant.reading == Reading::Image))
             .define("CAUSAL", u8::from(self.causal))
             .define("MASKED", u8::from(self.masked))
-            .define("CENTRED", u8::from(self.is_centred()))
+            .define("CENTRED", u8::from(self.is_centred))
+            .sparse_if(self.sparse)
             .fragment(include_str!("../cl/attention_common.cl"))
             .fragment(include_str!("../cl/panels.cl"))
             .fragment(include_str!("../cl/attention_access.cl"))

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use super::BLOCK;
 use super::form::Form;
-use super::operands::{Quantised, Summary};
+use super::operands::Quantised;
 use super::problem::Problem;
+use super::sparse::Indexed;
 use super::variant::Reading;
 use crate::gemm::{Operand, Product};
 use crate::plan::{Builder, Call, Slot};
@@ -19,15 +20,20 @@ const PEAKS: Slot = Slot::scratch("block peaks");
 /// The most queries whose scores the split form keeps at a time.
 const STRIP: usize = 768;
 
-pub(super) fn plan(builder: &mut Builder, problem: &Problem, form: Form, summary: Option<Summary>) {
-    let operands = Quantised::plan(builder, problem, summary);
+pub(super) fn plan(
+    builder: &mut Builder,
+    problem: &Problem,
+    form: Form,
+    operands: &Quantised,
+    indexed: Option<&Indexed>,
+) {
     let attending = Attending {
         problem,
         form,
         operands,
     };
     if !form.variant.split {
-        return attending.fused(builder);
+        return attending.fused(builder, indexed);
     }
     // With very many keys, fewer queries' scores fit a buffer.
     let tile = form.variant.queries;
@@ -44,22 +50,22 @@ pub(super) fn plan(builder: &mut Builder, problem: &Problem, form: Form, summary
 struct Attending<'a> {
     problem: &'a Problem,
     form: Form,
-    operands: Quantised,
+    operands: &'a Quantised,
 }
 
 impl Attending<'_> {
-    fn fused(&self, builder: &mut Builder) {
+    fn fused(&self, builder: &mut Builder, indexed: Option<&Indexed>) {
         let (problem, variant, parts) = (self.problem, self.form.variant, self.problem.parts());
         let Quantised {
             queries,
             keys,
             values,
             ..
-        } = self.operands;
-        let per_head = problem.q.rows.div_ceil(variant.queries) * parts;
+        } = *self.operands;
+        let per_head = problem.tiles(indexed, variant.queries) * parts;
         let (groups, sharing) = (queries.segments * per_head, per_head.min(WAVE));
-        let traffic = Traffic::common(problem.k.rows * (keys.width + 16), groups, sharing)
-            + Traffic::common(
+        let traffic = problem.key_traffic(problem.k.rows * (keys.width + 16), groups, sharing)
+            + problem.key_traffic(
                 problem.k.rows * variant.channels(),
                 groups,
                 sharing.div_ceil(parts),
@@ -69,18 +75,21 @@ impl Attending<'_> {
             );
 
         let is_image = variant.reading == Reading::Image;
-        let call = self
-            .call(builder, "attend", groups)
+        let mut call = self.call(builder, "attend", groups);
+        if let Some(indexed) = indexed {
+            call = indexed.arguments(call, variant.queries);
+        }
+        let call = call
             .optional(Some(queries.values()))
             .texels_if(is_image, keys.slots.values, keys.values().1)
             .texels_if(is_image, values.slots.values, values.values().1);
         self.output_arguments(self.scale_arguments(call))
-            .done(problem.operations(), traffic);
+            .done(problem.operations(indexed), traffic);
     }
 
     /// The three kernels, for these `rows` of the queries of `head`.
     fn strip(&self, builder: &mut Builder, head: usize, rows: Range<usize>) {
-        let (operands, variant) = (&self.operands, self.form.variant);
+        let (operands, variant) = (self.operands, self.form.variant);
         let (keys, head_dim) = (operands.keys.padded_rows, operands.keys.width);
         let (first, queries) = (rows.start, rows.len());
         let tiles = queries / variant.queries;

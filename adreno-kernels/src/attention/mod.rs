@@ -6,10 +6,12 @@ mod form;
 mod integer;
 pub(crate) mod operands;
 mod problem;
+mod sparse;
 mod variant;
 
 pub(crate) use form::Form;
 pub(crate) use problem::{Mask, Problem};
+pub(crate) use sparse::Lists;
 pub use variant::AttentionVariant;
 
 use crate::plan::{Builder, Slot, require};
@@ -179,6 +181,7 @@ impl Attention {
                 k: Strided::of_rows(k, self.kv_heads),
                 v: Strided::of_rows(v, self.kv_heads),
                 mask,
+                sparse: None,
                 output: Strided::of_rows(output, self.heads),
                 scale: self.scale,
                 causal: self.causal,
@@ -193,6 +196,7 @@ impl Attention {
             k,
             v,
             mask,
+            sparse: None,
             output,
         });
         builder.finish()

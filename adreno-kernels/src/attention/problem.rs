@@ -3,13 +3,14 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::operands::Summary;
+use super::operands::{Quantised, Summary};
+use super::sparse::{Indexed, Lists};
 use super::{Form, float, integer, part_channels};
 use crate::plan::{Builder, Call, Slot};
 use crate::source::Source;
 use crate::strided::Strided;
 use crate::tensor::View;
-use crate::{Attention, Mixing};
+use crate::{Attention, Mixing, Traffic};
 
 const REDONE: Slot = Slot::scratch("redone queries");
 
@@ -42,6 +43,7 @@ pub(crate) struct Problem {
     pub k: View,
     pub v: View,
     pub mask: Option<Mask>,
+    pub sparse: Option<Lists>,
     /// It may replace `q` if [`works_in_place`](super::works_in_place).
     pub output: View,
 }
@@ -49,10 +51,12 @@ pub(crate) struct Problem {
 impl Builder {
     pub fn attend(&mut self, problem: &Problem) {
         if problem.attention.mixing == Mixing::Float {
-            return float::plan(self, problem, float::Queries::All);
+            return Indexed::each_strip(self, problem, |builder, indexed| {
+                float::plan(builder, problem, indexed, float::Queries::All);
+            });
         }
-        let form = Form::new(&problem.attention, &self.kernels);
-        let mut summary = form.is_centred().then(|| Summary::plan(self, problem));
+        let form = Form::new(problem, &self.kernels);
+        let mut summary = form.is_centred.then(|| Summary::plan(self, problem));
         // The redone queries need the operands as they were given, so their INT8 copies are kept small.
         let Problem { q, k, v, .. } = problem;
         let bytes: usize = [q, k, v].iter().map(|it| it.rows * it.width).sum();
@@ -63,11 +67,14 @@ impl Builder {
         );
         for first in (0..all).step_by(each) {
             let some = problem.of_key_heads(first..all.min(first + each));
-            integer::plan(self, &some, form, summary);
+            let operands = Quantised::plan(self, &some, summary);
+            Indexed::each_strip(self, &some, |builder, indexed| {
+                integer::plan(builder, &some, form, &operands, indexed);
+                float::plan(builder, &some, indexed, float::Queries::Redone);
+            });
             summary
                 .iter_mut()
                 .for_each(|it| it.first_quad += some.k.width / 4);
-            float::plan(self, &some, float::Queries::Redone);
         }
     }
 }
@@ -90,6 +97,10 @@ impl Problem {
             k: columns(self.k, &kv_heads),
             v: columns(self.v, &kv_heads),
             output: columns(self.output, &heads),
+            sparse: self.sparse.map(|lists| Lists {
+                flags: lists.flags.part(2, heads.clone()),
+                ..lists
+            }),
             mask: self.mask.map(|mask| Mask {
                 values: mask.values.part(2, heads),
                 ..mask
@@ -116,15 +127,35 @@ impl Problem {
         (self.attention.last_key_count as f32).log2()
     }
 
-    /// The useful operations of both products.
-    pub(super) fn operations(&self) -> u64 {
+    /// The tiles of so many queries that each part of a head has in hand.
+    pub(super) fn tiles(&self, indexed: Option<&Indexed>, tile: usize) -> usize {
+        indexed.map_or(self.q.rows.div_ceil(tile), |it| it.tiles(tile).len())
+    }
+
+    /// [`Traffic::common`] for `bytes` of all the keys. Work-groups with lists are taken to share none.
+    pub(super) fn key_traffic(&self, bytes: usize, groups: usize, sharing: usize) -> Traffic {
+        match self.sparse {
+            Some(lists) => Traffic::common(
+                lists.share_of(bytes as u64, self.k.rows) as usize,
+                groups,
+                1,
+            ),
+            None => Traffic::common(bytes, groups, sharing),
+        }
+    }
+
+    /// The useful operations of both products, for the queries in hand.
+    pub(super) fn operations(&self, indexed: Option<&Indexed>) -> u64 {
         let (queries, keys) = (self.q.rows, self.k.rows);
         let pairs: usize = if self.attention.causal {
             (0..queries).map(|later| keys.saturating_sub(later)).sum()
         } else {
             queries * keys
         };
-        4 * pairs as u64 * self.q.width as u64
+        let dense = 4 * pairs as u64 * self.q.width as u64;
+        (self.sparse.zip(indexed)).map_or(dense, |(lists, indexed)| {
+            indexed.share_of(lists.share_of(dense, keys))
+        })
     }
 
     /// Bytes of the mask that all work-groups read between them.

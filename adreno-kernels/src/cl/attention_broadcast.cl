@@ -27,8 +27,9 @@ INLINE float4 shared_sum(__local const float4 *shared) {
 #define QUERY_SLAB 0
 #define QUERY_STORAGE(name, slab) uint name[HEAD_WORDS]
 
-INLINE void stage_queries(__private uint *query, __global const uint4 *restrict panels) {
-    __global const uint *own = (__global const uint *)(panels + quad_start(LANE % 64 / 4, HEAD_WORDS)) + LANE % 4;
+INLINE void stage_queries(__private uint *query, __global const uint4 *restrict panels, uint first, uint count) {
+    const uint row = first + (SPARSE ? min(LANE % 64, count - 1) : LANE % 64);
+    __global const uint *own = (__global const uint *)(panels + quad_start(row / 4, HEAD_WORDS)) + row % 4;
     EACH(word, HEAD_WORDS) query[word] = biased(own[4 * WORD_STRIDE * word]).x;
 }
 
@@ -50,7 +51,8 @@ INLINE int16 multiply_keys(int16 acc, __local const uint4 *keys, uint first, __p
     return acc;
 }
 
-INLINE void multiply_values(__private int16 *acc, __local const uint4 *values, uint first, uint stride, __local const uint4 *words) {
+INLINE void multiply_values(__private int16 *acc, __local const uint4 *values, uint first, uint stride, __local const uint4 *words,
+                            __global const uint *index, uint block) {
     values += first + WAVE / 2 * stride + WAVE % 2 * 4;
 #pragma unroll DEPTH_UNROLL
     for (int w = 0; w < 4; ++w) {

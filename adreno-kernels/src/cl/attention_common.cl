@@ -2,7 +2,8 @@
 // channels in parts of 128, or of 64 where 128 does not divide them. A work-group makes one part.
 //
 // `redone` lists the queries that the FP32 kernel is to take. There is a list for each part of each head:
-// first come all their lengths, and then room in each for every query.
+// first come all their lengths, and then room in each for every query. Sparse attention has a flag for each query
+// instead, since only the queries of one group can be redone together.
 
 #define BLOCK 64
 

@@ -14,10 +14,13 @@
 //   add up the lanes' accumulators
 //
 // It leaves a record: two tiles of 4 rows for each quad of channels, then the rows' peaks and totals.
+//
+// With SPARSE the mask holds the lists. A key that no row lists is only read, to see that FP16 can hold it.
 
 #define ROWS 8
 #define SIZE_PARAMETERS uint queries, uint heads, uint kv_heads, uint channels, uint runs
-#define EIGHT(f, v) (float8)(f(v.s0), f(v.s1), f(v.s2), f(v.s3), f(v.s4), f(v.s5), f(v.s6), f(v.s7))
+#define EIGHT(type, f, v) (type)(f(v.s0), f(v.s1), f(v.s2), f(v.s3), f(v.s4), f(v.s5), f(v.s6), f(v.s7))
+#define GROUP_OF(token) group_of(GROUPS, token)
 #define MASK_VALUE(at) load_value(mask, mask_element, at)
 
 INLINE float8 row_powers(float8 x) { return (float8)(powers(x.lo), powers(x.hi)); }
@@ -30,7 +33,11 @@ INLINE float4 scored(float4 acc, float16 tile, float4 key) {
 KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, uint causal, uint masked, float scale,
                          float last_key_bonus, float mask_hides, __global const void *restrict q, STRIDES(q),
                          __global const void *restrict k, STRIDES(k), __global const void *restrict v, STRIDES(v),
-                         __global const void *restrict mask, STRIDES(mask), __global float16 *restrict records) {
+                         __global const void *restrict mask, STRIDES(mask),
+#if SPARSE
+                         GROUPS_PARAMETERS,
+#endif
+                         __global float16 *restrict records) {
     // First the queries, and at the end each lane's accumulators.
     __local float16 tiles[2 * LANES];
     __local float8 scores[LANES], peaks[LANES / 8], probabilities[LANES];
@@ -55,6 +62,11 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
+    const uint8 row = min(first_row + (uint8)(0, 1, 2, 3, 4, 5, 6, 7), (uint8)(rows - 1)), query = row / sharing;
+#if SPARSE
+    const uint8 lists = mask_at + batch * mask_batch + EIGHT(uint8, GROUP_OF, query) * mask_token +
+                        (kv_head * sharing + row % sharing) * mask_head;
+#endif
     float8 peak = NO_PEAK, total = 0;
     float16 low = 0, high = 0;
     const uint end = min(keys, (run + 1) * run_keys);
@@ -63,18 +75,25 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
         const uint key = first + LANE;
         float8 s = HIDDEN;
         if (key < end) {
+#if SPARSE
+            const uint8 flags = lists + GROUP_OF(key) * mask_channel;
+            const int8 is_listed = EIGHT(float8, MASK_VALUE, flags) > 0.5f;
+#else
+            const int8 is_listed = -1;
+#endif
             s = 0;
             for (uint quad = 0; quad < quads; ++quad) {
                 const float4 own = load_channels(k, LINE(k, batch, key, kv_head), 4 * quad, channels);
                 largest = max(largest, magnitude(own));
-                s = (float8)(scored(s.lo, tiles[2 * quad], own), scored(s.hi, tiles[2 * quad + 1], own));
+                if (!SPARSE || any(is_listed)) s = (float8)(scored(s.lo, tiles[2 * quad], own), scored(s.hi, tiles[2 * quad + 1], own));
             }
             s = s * scale + (key + 1 == keys ? last_key_bonus : 0.0f);
-            const uint8 row = min(first_row + (uint8)(0, 1, 2, 3, 4, 5, 6, 7), (uint8)(rows - 1)), query = row / sharing;
-            if (masked) {
+            if (SPARSE) {
+                s = is_listed ? s : (float8)HIDDEN;
+            } else if (masked) {
                 const uint8 at = mask_at + batch * mask_batch + key * mask_channel + query * mask_token +
                                  (kv_head * sharing + row % sharing) * mask_head;
-                const float8 added = EIGHT(MASK_VALUE, at);
+                const float8 added = EIGHT(float8, MASK_VALUE, at);
                 if (is_strict) largest = max(largest, max(mask_magnitude(added.lo), mask_magnitude(added.hi)));
                 s = added > mask_hides ? mad(added, M_LOG2E_F, s) : (float8)HIDDEN;
             }
@@ -108,6 +127,7 @@ KERNEL(LANES) attend_few(DISPATCH, SIZE_PARAMETERS, uint keys, uint run_keys, ui
             const float4 own = load_channels(v, LINE(v, batch, first + offset, kv_head), LANE % quads * 4, channels);
             const float8 weights = probabilities[offset];
             largest = max(largest, magnitude(own));
+            if (SPARSE && all(weights == 0.0f)) continue;
             low = mad(in_each_row(own), in_each_column(weights.lo), low);
             high = mad(in_each_row(own), in_each_column(weights.hi), high);
         }

@@ -8,7 +8,7 @@ KERNEL(LANES) softmax(DISPATCH, PROBLEM_PARAMETERS, uint head, uint first_tile, 
                       uint strip_stride, __global float4 *restrict block_peaks, SCALE_PARAMETERS) {
     __local float4 peaks[LANES];
     const uint blocks = (keys + BLOCK - 1) / BLOCK, tile = GROUP / blocks, block = GROUP % blocks;
-    const Share share = share_of(head, first_tile + tile, 0, PROBLEM_ARGUMENTS);
+    const Share share = share_of(head, (first_tile + tile) * QUERIES, queries, 0, PROBLEM_ARGUMENTS);
     const float4 units = query_units(query_scales, share, scale);
     strip += tile_at(tile, block, strip_stride);
     const int16 acc = (int16)(strip[0], strip[strip_stride], strip[2 * strip_stride], strip[3 * strip_stride]);
@@ -31,11 +31,11 @@ KERNEL(LANES) mix_values(DISPATCH, PROBLEM_PARAMETERS, uint head, uint first_til
     __local uint4 published[LANES], staged_values[VALUE_SLAB];
     __local float4 shared[LANES];
     const uint tile = GROUP / PARTS;
-    const Share share = share_of(head, first_tile + tile, GROUP % PARTS, PROBLEM_ARGUMENTS);
+    const Share share = share_of(head, (first_tile + tile) * QUERIES, queries, GROUP % PARTS, PROBLEM_ARGUMENTS);
     Running running;
     start(&running);
     for (uint block = 0; block < share.blocks; ++block) {
-        EACH(c, VALUE_SLAB / LANES) staged_values[c * LANES + LANE] = value_panels[value_index(share, block, c * LANES + LANE)];
+        EACH(c, VALUE_SLAB / LANES) staged_values[c * LANES + LANE] = value_panels[value_at(share, block, c * LANES + LANE)];
         __global const int4 *own = strip + tile_at(tile, block, strip_stride);
         const float4 peak = block_peaks[(tile * share.blocks + block) * (QUERIES / 4) + Y];
         const int4 counted = counts(&running, peak);
@@ -45,7 +45,7 @@ KERNEL(LANES) mix_values(DISPATCH, PROBLEM_PARAMETERS, uint head, uint first_til
         published[LANE] = weighed.words;
         add_sums(&running, fade, weighed);
         barrier(CLK_LOCAL_MEM_FENCE);
-        add_pv(&running, fade, published, staged_values, share, block);
+        add_pv(&running, fade, published, staged_values, share, 0, block);
         barrier(CLK_LOCAL_MEM_FENCE);
     }
     report(status, stage, finish(&running, shared, share, queries, heads, OUTPUT_ARGUMENTS), element);

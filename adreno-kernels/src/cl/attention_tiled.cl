@@ -27,8 +27,20 @@ INLINE float4 shared_sum(__local const float4 *shared) {
 #define QUERY_SLAB (QUERIES / 4 * HEAD_WORDS)
 #define QUERY_STORAGE(name, slab) __local uint4 *name = slab
 
-INLINE void stage_queries(__local uint4 *staged, __global const uint4 *restrict panels) {
+// The queries are `count` rows from `first` on. Only sparse ones may start within a panel.
+INLINE void stage_queries(__local uint4 *staged, __global const uint4 *restrict panels, uint first, uint count) {
+#if SPARSE
+    const uint quad = LANE % (QUERIES / 4);
+    const uint4 rows = first + min(4 * quad + (uint4)(0, 1, 2, 3), (uint4)(count - 1));
+    EACH(c, HEAD_WORDS / 16) {
+        const uint word = 16 * c + LANE / (QUERIES / 4);
+#define OF_ROW(row) ((__global const uint *)&WORDS(panels + quad_start(row / 4, HEAD_WORDS), word))[row % 4]
+        WORDS(staged + quad_start(quad, HEAD_WORDS), word) = biased((uint4)(OF_ROW(rows.x), OF_ROW(rows.y), OF_ROW(rows.z), OF_ROW(rows.w)));
+    }
+#else
+    panels += first / 4 * HEAD_WORDS;
     EACH(c, QUERY_SLAB / LANES) staged[c * LANES + LANE] = biased(panels[c * LANES + LANE]);
+#endif
 }
 
 // The block's keys start at `first`.
@@ -45,13 +57,14 @@ INLINE int16 multiply_keys(int16 acc, OPERAND keys, uint first, __local const ui
 
 // Adds the block's values times its probabilities to PV_QUADS tiles. The values start at `first`, and their
 // panels are `stride` apart.
-INLINE void multiply_values(__private int16 *acc, OPERAND values, uint first, uint stride, __local const uint4 *words) {
+INLINE void multiply_values(__private int16 *acc, OPERAND values, uint first, uint stride, __local const uint4 *words,
+                            __global const uint *index, uint block) {
     first += X / 8 * stride + X % 8;
 #pragma unroll DEPTH_UNROLL
     for (int word = 0; word < 16; ++word) {
         const uint4 p = PEER(words, word);
         uint4 v[PV_QUADS];
-        EACH(c, PV_QUADS) v[c] = PANEL_WORDS(values, first + 2 * c * stride, word);
+        EACH(c, PV_QUADS) v[c] = PANEL_WORDS(values, first + 2 * c * stride, VALUE_WORD(word));
         EACH(c, PV_QUADS) acc[c] = unsigned_product(acc[c], v[c], p);
     }
 }

@@ -10,6 +10,7 @@
 #define SILU 6
 #define RELU 7
 #define CHECK_MASK 8
+#define CHECK 9
 
 // Each of `count` lanes takes one of the `pieces` of a head.
 #define PLACE_PARAMETERS uint count, uint tokens, uint heads, uint pieces, uint channels
@@ -35,8 +36,8 @@ KERNEL(LANES) combine(DISPATCH, PLACE_PARAMETERS, uint op, uint has_b, uint stor
     TAKE_PLACE;
     const uint first = 4 * piece;
     float4 v = load_channels(a, OWN(a), first, channels);
-    if (op == CHECK_MASK) {
-        report(status, stage, mask_magnitude(v), F16);
+    if (op >= CHECK_MASK) {
+        report(status, stage, op == CHECK ? magnitude(v) : mask_magnitude(v), F16);
         return;
     }
     report(status, stage, magnitude(v), op >= EXP2 ? F16 : F32);

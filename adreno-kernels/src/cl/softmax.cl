@@ -44,15 +44,15 @@
 
 // A work-group's share of the problem.
 typedef struct {
-    uint blocks, head, kv_head, first_query, part;
+    uint blocks, head, kv_head, first_query, end_query, part;
     // Where its queries, and its head's keys, start among all heads' rows.
     uint query_base, key_base;
 } Share;
 
-INLINE Share share_of(uint head, uint tile, uint part, PROBLEM_PARAMETERS) {
+INLINE Share share_of(uint head, uint first_query, uint end_query, uint part, PROBLEM_PARAMETERS) {
     const uint blocks = (keys + BLOCK - 1) / BLOCK, kv_head = head / (heads / kv_heads);
-    const Share share = {blocks, head, kv_head, tile * QUERIES, part,
-                         head * ((queries + BLOCK - 1) / BLOCK * BLOCK) + tile * QUERIES, kv_head * blocks * BLOCK};
+    const Share share = {blocks, head, kv_head, first_query, end_query, part,
+                         head * ((queries + BLOCK - 1) / BLOCK * BLOCK) + first_query, kv_head * blocks * BLOCK};
     return share;
 }
 
@@ -62,19 +62,51 @@ INLINE float16 of_quads(__global const float4 *restrict first, int stride) {
     return (float16)(first[0], first[stride], first[2 * stride], first[3 * stride]).s048c159d26ae37bf;
 }
 
-// One of the two figures that lie beside each quad of keys, for a tile.
-INLINE float16 of_keys(__global const uint4 *restrict figures, int which, Share share, uint block) {
+// `Keys` are those of a lane's tile: each column's entry of the index, or else the block's number.
+// `of_keys` is one of the two figures that lie beside each quad of them.
+#if SPARSE
+typedef uint4 Keys;
+
+INLINE Keys keys_of(__global const uint *index, uint block) {
+#define OF_COLUMN(column) entry_of(index, block, FIRST_QUAD + column * QUAD_STEP)
+    return (uint4)(OF_COLUMN(0), OF_COLUMN(1), OF_COLUMN(2), OF_COLUMN(3));
+}
+
+INLINE uint4 quads_of(Keys own) { return (uint4)(quad_of(own.x), quad_of(own.y), quad_of(own.z), quad_of(own.w)); }
+
+INLINE float16 of_keys(__global const uint4 *restrict figures, int which, Share share, Keys own) {
+    __global const float4 *first = (__global const float4 *)figures + which;
+    const uint4 at = share.key_base / 2 + 2 * quads_of(own);
+    return (float16)(first[at.x], first[at.y], first[at.z], first[at.w]).s048c159d26ae37bf;
+}
+#else
+typedef uint Keys;
+
+INLINE Keys keys_of(__global const uint *index, uint block) { return block; }
+
+INLINE uint4 quads_of(Keys block) { return block * (BLOCK / 4) + OWN_QUADS; }
+
+INLINE float16 of_keys(__global const uint4 *restrict figures, int which, Share share, Keys block) {
     return of_quads((__global const float4 *)figures + (share.key_base / 2 + block * (BLOCK / 2) + 2 * FIRST_QUAD) + which, 2);
 }
+#endif
 
 // Each column's query scale, times attention's own.
 INLINE float4 query_units(__global const uint4 *restrict query_scales, Share share, float scale) {
-    __global const float *scales = (__global const float *)query_scales + 2 * share.query_base;
-    const uint4 at = OWN_QUERIES / 4 * 8 + OWN_QUERIES % 4;
+    __global const float *scales = (__global const float *)query_scales + (SPARSE ? 0 : 2 * share.query_base);
+    const uint4 rows = SPARSE ? share.query_base + min(OWN_QUERIES, (uint4)(share.end_query - share.first_query - 1)) : OWN_QUERIES;
+    const uint4 at = rows / 4 * 8 + rows % 4;
     return (float4)(scales[at.x], scales[at.y], scales[at.z], scales[at.w]) * scale;
 }
 
-INLINE float16 scores_of(int16 acc, float4 units, Share share, uint block, SCALE_PARAMETERS, PROBLEM_PARAMETERS) {
+#if SPARSE
+INLINE float16 scores_of(int16 acc, float4 units, Share share, Keys own, SCALE_PARAMETERS, PROBLEM_PARAMETERS) {
+#define SHOWN(row) (int4)(shows(own.x, row), shows(own.y, row), shows(own.z, row), shows(own.w, row))
+    const float16 added = (int16)(SHOWN(0), SHOWN(1), SHOWN(2), SHOWN(3)) != 0 ? of_keys(value_scales, 0, share, own) : (float16)HIDDEN;
+    return mad(convert_float16(acc) * of_keys(key_scales, 0, share, own), in_each_row(units), added);
+}
+#else
+INLINE float16 scores_of(int16 acc, float4 units, Share share, Keys block, SCALE_PARAMETERS, PROBLEM_PARAMETERS) {
     // Keys past the end are hidden by what is added.
     const float16 s = mad(convert_float16(acc) * of_keys(key_scales, 0, share, block), in_each_row(units),
                           of_keys(value_scales, 0, share, block));
@@ -85,6 +117,7 @@ INLINE float16 scores_of(int16 acc, float4 units, Share share, uint block, SCALE
         EACH(row, 4) rows[row] = with_causal_mask(rows[row], query, key + row, queries, keys);
     return (float16)(rows[0], rows[1], rows[2], rows[3]);
 }
+#endif
 
 // A block's weights as bytes, and their sums down each column.
 typedef struct {
@@ -120,14 +153,14 @@ INLINE float4 column_products(float16 a, float16 b) {
     return mad(a.hi.hi, b.hi.hi, mad(a.hi.lo, b.hi.lo, mad(a.lo.hi, b.lo.hi, a.lo.lo * b.lo.lo)));
 }
 
-INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share, uint block, SCALE_PARAMETERS) {
+INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share, Keys own, SCALE_PARAMETERS) {
     const float16 weights = tile_powers(scores - in_each_row(reference));
     Weighed weighed;
     // Adding 2^23, whose bits are 0x4b000000, rounds into the low byte. Those bits are taken off the first
     // key's, and fall off the top of the other three products.
     const uint16 bytes = as_uint16(mad(weights, 255.0f, 8388608.0f));
     weighed.words = (bytes.lo.lo - 0x4b000000u) + bytes.lo.hi * 0x100u + bytes.hi.lo * 0x10000u + bytes.hi.hi * 0x1000000u;
-    const float16 inverses = of_keys(value_scales, 1, share, block);
+    const float16 inverses = of_keys(value_scales, 1, share, own);
     weighed.total = column_products(weights, CENTRED ? inverses : fabs(inverses));
     // Keys whose values are alike round alike, so coarse values' errors may add up. Their weight is overstated,
     // so that it passes the limit on drift if they have half of all.
@@ -135,7 +168,7 @@ INLINE Weighed weigh(float16 scores, float4 reference, float4 units, Share share
     // Rounding has a variance of 1/12. In a score, each channel of the query meets a rounded one of the key and
     // the reverse, and the error changes the key's weight in proportion. The values' own rounding comes on top:
     // for that, the weights stand in for their squares.
-    const float16 coarseness = weights * of_keys(key_scales, 0, share, block);
+    const float16 coarseness = weights * of_keys(key_scales, 0, share, own);
     const float of_scores = 4 * HEAD_WORDS * TYPICAL * TYPICAL / 6 * M_LN2_F * M_LN2_F, of_values = 1 / (12 * TYPICAL * TYPICAL);
     weighed.variance = mad(column_products(coarseness, coarseness), units * units * of_scores, weighed.weight * of_values);
     return weighed;
@@ -152,17 +185,18 @@ INLINE uint first_value(Share share, uint block) {
     return ((share.kv_head * PARTS + share.part) * 2 * CHANNEL_QUADS * share.blocks + block) * VALUE_PANEL;
 }
 
-// Entry `index` of that block, as it is staged.
-INLINE uint value_index(Share share, uint block, uint index) {
-    return first_value(share, block) + index / VALUE_PANEL * share.blocks * VALUE_PANEL + index % VALUE_PANEL;
+// What is staged at this `place` of that block.
+INLINE uint value_at(Share share, uint block, uint place) {
+    return first_value(share, block) + place / VALUE_PANEL * share.blocks * VALUE_PANEL + place % VALUE_PANEL;
 }
 
-INLINE void add_pv(__private Running *running, float4 fade, __local const uint4 *words, OPERAND values, Share share, uint block) {
-    const uint first = STAGED ? 0 : first_value(share, block), stride = STAGED ? VALUE_PANEL : share.blocks * VALUE_PANEL;
+INLINE void add_pv(__private Running *running, float4 fade, __local const uint4 *words, OPERAND values, Share share,
+                   __global const uint *index, uint block) {
+    const uint first = STAGED ? 0 : first_value(share, SPARSE ? 0 : block), stride = STAGED ? VALUE_PANEL : share.blocks * VALUE_PANEL;
     EACH(pass, CHANNEL_QUADS / PV_QUADS) {
         int16 acc[PV_QUADS];
         EACH(c, PV_QUADS) acc[c] = 0;
-        multiply_values(acc, values, anchored(first + 2 * pass * PV_QUADS * stride), stride, words);
+        multiply_values(acc, values, anchored(first + 2 * pass * PV_QUADS * stride), stride, words, index, block);
         EACH(c, PV_QUADS) {
             const uint tile = pass * PV_QUADS + c;
             running->output[tile] = mad(running->output[tile], in_each_row(fade), convert_float16(acc[c]));
@@ -213,12 +247,16 @@ INLINE uint finish(__private Running *running, __local float4 *shared, Share sha
 #pragma unroll 1
     for (uint column = 0; column < 4; ++column, columns = columns.s123056749ab8defc) {
         const uint query = columns.s0, quad = columns.s4, at = output_at + query * stride + share.head * HEAD_WORDS + quad;
-        const bool is_first = columns.s8 == 0, has_passed = columns.sc != 0;
+        const bool is_own = query < share.end_query, is_first = columns.s8 == 0, has_passed = columns.sc != 0;
         EACH(c, CHANNEL_QUADS) {
-            if (query < queries && has_passed) largest = max(largest, store_quad(output, element, at + 16 * c, running->output[c].s048c));
+            if (is_own && has_passed) largest = max(largest, store_quad(output, element, at + 16 * c, running->output[c].s048c));
             running->output[c] = running->output[c].s123056749ab8defc;
         }
-        if (query < queries && !has_passed && is_first) redone[heads * PARTS + list * queries + atomic_inc(redone + list)] = query;
+#if SPARSE
+        if (is_own && is_first) redone[list * queries + query] = !has_passed;
+#else
+        if (is_own && !has_passed && is_first) redone[heads * PARTS + list * queries + atomic_inc(redone + list)] = query;
+#endif
     }
     return largest;
 }

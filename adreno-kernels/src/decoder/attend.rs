@@ -43,6 +43,7 @@ fn attend(builder: &mut Builder, work: &Attend, sources: [Strided; 3], target: S
     // Half a percent of the decoder's work, so precision costs little here.
     attention.mixing = Mixing::Float;
     builder.attend(&Problem {
+        sparse: None,
         attention,
         channels: work.channels,
         q,

@@ -3,7 +3,7 @@
 use heterovdiff_layout::program;
 
 use crate::attention::few;
-use crate::attention::{HEAD_UNIT, Mask, PADDED, Problem};
+use crate::attention::{HEAD_UNIT, Lists, Mask, PADDED, Problem};
 use crate::plan::{Builder, Slot};
 use crate::strided::{Combine, Strided};
 use crate::tensor::View;
@@ -25,7 +25,7 @@ pub(super) fn plan(builder: &mut Builder, problem: &few::Problem, mixing: Mixing
     };
     let suits = |tensor: &Strided| channels == head_dim && tensor.has_plain_rows();
     if let Some(mask) = problem.mask {
-        builder.check_mask(mask.values);
+        builder.check(Combine::CheckMask, mask.values);
     }
 
     for batch in 0..batches {
@@ -58,6 +58,10 @@ pub(super) fn plan(builder: &mut Builder, problem: &few::Problem, mixing: Mixing
             k,
             v,
             mask,
+            sparse: problem.sparse.map(|lists| Lists {
+                flags: own(lists.flags),
+                ..lists
+            }),
             output: result.rows(result.width()),
         });
         if let Some(mut copy) = copy {

@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
-use heterovdiff_layout::program::{Attention, Matrix, Norm, NormKind, Op, Size, Tensor, Use};
+use heterovdiff_layout::program::{
+    Attention, Groups, Matrix, Norm, NormKind, Op, Size, Tensor, Use,
+};
 use heterovdiff_layout::tile;
 
 use super::Lowered;
 use super::strips::{Strip, Stripped};
 use super::task::{Linear, Task, Work};
-use crate::attention::Mask;
 use crate::attention::few::{MOST_QUERIES, Problem};
+use crate::attention::{Lists, Mask};
 use crate::gemm::{Operand, Product};
 use crate::plan::{Builder, Slot};
 use crate::rows::{PanelSlots, Panels, Transform};
@@ -105,6 +107,7 @@ impl<'a> Emitter<'a> {
         builder.stage = match task.work {
             Work::Gemm(_) => stage("gemm"),
             Work::Attention(_) => stage("attention"),
+            Work::Groups(_) => stage("an operation on groups"),
             _ => hint.map_or("a row operation", |_| Block::ROWS),
         };
         match task.work {
@@ -141,7 +144,9 @@ impl<'a> Emitter<'a> {
                 builder.quantise_transformed(source, transform, scale, range, panels);
             }
             Work::Gemm(linear) => builder.gemm(&self.product(&linear, task.output)),
+            Work::Groups(op) => self.group_operation(builder, &op, output),
             Work::Attention(it) => {
+                let sparse = (it.lists).map(|lists| self.lists(builder, lists, hint.is_some()));
                 let problem = Problem {
                     q: self.tensor(it.queries),
                     k: self.tensor(it.keys),
@@ -150,6 +155,7 @@ impl<'a> Emitter<'a> {
                         values: self.tensor(mask),
                         hides: Attention::HIDDEN,
                     }),
+                    sparse,
                     output,
                     scale: it
                         .scale
@@ -166,6 +172,46 @@ impl<'a> Emitter<'a> {
                 };
                 super::attention::plan(builder, &problem, mixing);
             }
+        }
+    }
+
+    /// Checks the flags, unless a selection made them. A block's keys are all of one kind, so there
+    /// the skipped ones help to even out the channels, as they do in its dense attention.
+    fn lists(
+        &self,
+        builder: &mut Builder,
+        (groups, flags): (Groups, Tensor),
+        in_block: bool,
+    ) -> Lists {
+        let chosen = match flags.maker().map(|maker| self.lowered.tasks[maker].work) {
+            Some(Work::Groups(Op::Select(it))) => Some(it.count),
+            _ => None,
+        };
+        let flags = self.tensor(flags);
+        if chosen.is_none() {
+            builder.check(Combine::Check, flags);
+        }
+        Lists {
+            groups,
+            flags,
+            chosen,
+            is_centred: in_block,
+        }
+    }
+
+    fn group_operation(&self, builder: &mut Builder, op: &Op, output: Strided) {
+        let tensor = |tensor| self.tensor(tensor);
+        match *op {
+            Op::Pool(it) => builder.pool(tensor(it.input), &it.groups, output),
+            Op::Unpool(it) => {
+                builder.unpool(
+                    [it.input, it.gate, it.pooled].map(tensor),
+                    &it.groups,
+                    output,
+                );
+            }
+            Op::Select(it) => builder.select(tensor(it.queries), tensor(it.keys), it.count, output),
+            other => unreachable!("{other:?} is no operation on groups"),
         }
     }
 

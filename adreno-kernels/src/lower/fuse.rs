@@ -91,7 +91,13 @@ impl Fuser<'_> {
             Op::Attention(it) => [&mut it.queries, &mut it.keys, &mut it.values]
                 .into_iter()
                 .chain(&mut it.mask)
+                .chain(it.lists.as_mut().map(|(_, lists)| lists))
                 .for_each(laid),
+            Op::Pool(it) => laid(&mut it.input),
+            Op::Unpool(it) => [&mut it.input, &mut it.gate, &mut it.pooled]
+                .into_iter()
+                .for_each(laid),
+            Op::Select(it) => [&mut it.queries, &mut it.keys].into_iter().for_each(laid),
             Op::Norm(it) => [&mut it.input]
                 .into_iter()
                 .chain(&mut it.gain)
@@ -109,6 +115,7 @@ impl Fuser<'_> {
         self.finish(match op {
             Op::Attention(attention) => Work::Attention(attention),
             Op::Append(input) => Work::Append(input),
+            Op::Pool(_) | Op::Unpool(_) | Op::Select(_) => Work::Groups(op),
             _ => Work::Rows(op),
         });
     }

@@ -1,5 +1,7 @@
 //! Shares scratch buffers among locals that are never alive together.
 
+use heterovdiff_layout::program::Op;
+
 use super::strips::Stripped;
 use super::task::{Lives, Task, Work};
 use crate::attention::works_in_place;
@@ -65,6 +67,7 @@ pub(super) fn homes(tasks: &[Task], lives: &Lives, stripped: &[Stripped]) -> Vec
 fn replaceable(task: &Task) -> Option<usize> {
     let input = match task.work {
         Work::Normalise { input, .. } => input,
+        Work::Groups(Op::Unpool(it)) => it.input,
         Work::Attention(it) if works_in_place(it.queries.shape.channels.most()) => it.queries,
         _ => return None,
     };

@@ -134,8 +134,10 @@ fn closed(
 fn can_strip(tasks: &[Task], shape: &Shape) -> bool {
     let is_by_row = |task: &Task| {
         let (own, repeats) = (task.output.shape, task.output.maker().is_some());
-        !matches!(task.work, Work::Attention(_) | Work::Append(_))
-            && (own.batches == shape.batches || (repeats && own.batches == 1))
+        !matches!(
+            task.work,
+            Work::Attention(_) | Work::Append(_) | Work::Groups(_)
+        ) && (own.batches == shape.batches || (repeats && own.batches == 1))
             && (own.tokens == shape.tokens || (repeats && own.tokens == Size::ONE))
     };
     let disturbs = |writer: &Task, other: &Task| {

@@ -39,6 +39,8 @@ pub(super) enum Work {
     },
     Gemm(Linear),
     Attention(Attention),
+    /// A pool, an unpool or a select.
+    Groups(Op),
 }
 
 /// `residual + gate * gelu(panels x weights + bias + adapter)`.
@@ -57,7 +59,7 @@ impl Work {
     pub fn inputs(&self) -> Vec<Tensor> {
         let some = |tensors: [Option<Tensor>; 4]| tensors.into_iter().flatten().collect();
         match *self {
-            Self::Rows(op) => op.inputs().map(|(_, input)| input).collect(),
+            Self::Rows(op) | Self::Groups(op) => op.inputs().map(|(_, input)| input).collect(),
             Self::Pad(input) | Self::Append(input) => vec![input],
             Self::Normalise {
                 input, gain, table, ..
@@ -67,9 +69,7 @@ impl Work {
                 some([Some(input), gain, bias, None])
             }
             Self::Gemm(it) => some([Some(it.panels), it.bias, it.gate, it.residual]),
-            Self::Attention(it) => {
-                some([Some(it.queries), Some(it.keys), Some(it.values), it.mask])
-            }
+            Self::Attention(it) => Self::Rows(it.into()).inputs(),
         }
     }
 

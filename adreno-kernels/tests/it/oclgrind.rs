@@ -122,6 +122,9 @@ fn every_family() {
         assert!(relative_l1(&output.unwrap(), &problem.expected()) < 0.03);
     }
 
+    // Two groups of queries, of which the second has an empty list.
+    programs::sparse::Listed::new(72, 64).attend(&mut launcher, &fused);
+
     let mut kernels = staged;
     kernels.attention = fused.attention;
     run_block(&mut launcher, &kernels);
@@ -165,6 +168,10 @@ fn some_programs() {
         "GEMM, odd sizes",
         "GEMM, outliers of 1,000",
         "chain, GEMM, norm per head and RoPE",
+        "attention, sparse, ragged groups whose counts vary",
+        "pool, many ragged groups in batches",
+        "unpool, many ragged groups in batches",
+        "select, ties in batches of grouped heads",
     ];
     assert_eq!(check_cases(|name| names.contains(&name)), names.len());
 }

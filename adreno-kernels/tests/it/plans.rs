@@ -261,7 +261,12 @@ fn a_gemm_may_have_as_many_rows_as_its_panels_allow() {
 /// The likeliest variants of the Adreno profile. The others differ only in their `#define` lines.
 #[test]
 fn the_committed_source_is_current() {
-    let plans = [real_block(20_280).plan(&adreno()).unwrap(), decoded_token()];
+    let sparse = crate::programs::sparse::real_plan([13, 30, 52], &adreno());
+    let plans = [
+        real_block(20_280).plan(&adreno()).unwrap(),
+        sparse,
+        decoded_token(),
+    ];
     let current: BTreeMap<String, String> = plans
         .iter()
         .flat_map(Plan::programs)

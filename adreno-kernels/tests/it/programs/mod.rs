@@ -1,6 +1,7 @@
 //! Programs of operations. The device crate's tests hold them to FP64 in CI.
 
 pub mod plans;
+pub mod sparse;
 mod wan;
 
 use adreno_kernels::launcher::{Error, Launcher};
