@@ -127,6 +127,31 @@ impl<'p> Lead<'_, 'p> {
         self.poll();
     }
 
+    /// [`Hmx::chosen_products`], which must not be long enough to need a poll of DMA inside.
+    #[inline(always)]
+    pub(crate) fn chosen_products(
+        &mut self,
+        activations: &[Tile],
+        chosen: u64,
+        weights: &[Tile],
+        to: &mut [Tile],
+    ) {
+        self.hmx().chosen_products(activations, chosen, weights, to);
+        self.pace(to.len() * (weights.len() + STORE_STEPS));
+    }
+
+    /// [`Hmx::accumulate_chosen`].
+    #[inline(always)]
+    pub(crate) fn accumulate_chosen(
+        &mut self,
+        activations: &[Tile],
+        chosen: u64,
+        weights: &[Tile],
+    ) {
+        self.hmx().accumulate_chosen(activations, chosen, weights);
+        self.pace(weights.len() + STORE_STEPS);
+    }
+
     /// Notes that HMX was given `steps` more, and polls DMA when that is due.
     #[inline(always)]
     fn pace(&mut self, steps: usize) {

@@ -30,6 +30,7 @@ pub mod exp2;
 mod fault;
 pub mod gemm;
 mod grid;
+mod groups;
 mod jobs;
 mod lanes;
 mod lead;

@@ -35,11 +35,11 @@ const ABOVE: i16 = 16;
 /// Scores of this size overflow, and a key is hidden below its negative. It is 11,090 in base e.
 const LIMIT: i16 = 16000;
 /// The least exponent of the factor on earlier chunks. It keeps that factor inside FP32, and loses
-/// nothing: their total is at most 2^24, and the chunk that raised the peak adds at least 2^3.
+/// nothing: their total is at most 2^24, and the chunk that raised the peak adds at least 2^2.
 pub(super) const LEAST_DECAY: i16 = -60;
 
 /// The score of a key that is not seen.
-const HIDDEN: f32 = -65504.0;
+pub(super) const HIDDEN: f32 = -65504.0;
 
 const SINGLE_BIAS: i32 = 127;
 const SINGLE_FRACTION_BITS: i32 = 23;
@@ -185,7 +185,11 @@ impl<'a> Softmax<'a> {
     ) -> Outcome {
         // Find the new peak, and make it the next reference. `top` and `rise` count from the old.
         let (reference, old_peak) = (statistics.reference(), statistics.peak());
-        let top = ceiling(softmax_maximum(scores));
+        let mut top = ceiling(softmax_maximum(scores));
+        if scores.len() * SIDE > 1 << (LARGEST_SUM - i32::from(HEADROOM)) {
+            // Sparse attention may bring twice a chunk's keys, so their weights must be half the size.
+            top = hvx::vh_vadd_vhvh(top, halves(1));
+        }
         let peak = hvx::vh_vmax_vhvh(old_peak, hvx::vh_vadd_vhvh_sat(reference, top));
         let rise = hvx::vh_vsub_vhvh_sat(peak, reference);
         let near = hvx::vh_vmin_vhvh(hvx::vh_vmax_vhvh(rise, halves(-BELOW)), halves(ABOVE));

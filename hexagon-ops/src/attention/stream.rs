@@ -42,7 +42,7 @@ use crate::tiled::transpose;
 const STAGES: usize = 9;
 /// A retry takes the peak that the last attempt found as its reference, so one is enough. But a
 /// score that saturated FP16 hides the true peak, which then takes a second.
-const RETRIES: usize = 2;
+pub(super) const RETRIES: usize = 2;
 
 /// One call's tensors in ordinary memory.
 pub(super) struct KeyStream<'a> {
@@ -69,11 +69,11 @@ pub(super) struct Operands<'a> {
 }
 
 /// What the softmax of an item works on, in VTCM.
-struct Weighing<'a> {
-    scores: &'a mut [Tile],
-    statistics: &'a mut [Statistics],
-    rescales: &'a mut [Rescale],
-    references: &'a mut [Tile],
+pub(super) struct Weighing<'a> {
+    pub(super) scores: &'a mut [Tile],
+    pub(super) statistics: &'a mut [Statistics],
+    pub(super) rescales: &'a mut [Rescale],
+    pub(super) references: &'a mut [Tile],
 }
 
 /// The rows that a retry is for, each one bit, with their references as masks.
@@ -219,20 +219,8 @@ impl<'a> KeyStream<'a> {
     ) {
         if !item.fetch.is_empty() {
             let all = self.head_of(self.values, item.key_head);
-            self.fetch_by_channel(lead, all.row_range(item.fetch.clone()), values);
-        }
-    }
-
-    /// Starts to copy a chunk into `to` as `[channel tile][key tile]`.
-    pub(super) fn fetch_by_channel<'p>(
-        &self,
-        lead: &mut Lead<'_, 'p>,
-        chunk: Grid<'p, Tile>,
-        to: &'p mut [Tile],
-    ) {
-        for (channel, to) in to.chunks_mut(self.heads.chunk_tiles()).enumerate() {
-            let from = chunk.column_range(channel..channel + 1);
-            lead.copy(from, grid_mut(to, chunk.rows(), 1));
+            let chunk = all.row_range(item.fetch.clone());
+            fetch_by_channel(lead, chunk, values, self.heads.chunk_tiles());
         }
     }
 
@@ -386,5 +374,18 @@ impl<'a> KeyStream<'a> {
                 transpose(partials);
             }
         })
+    }
+}
+
+/// Starts to copy a chunk into `to` as `[channel tile][key tile]`, with `stride` tiles a channel.
+pub(super) fn fetch_by_channel<'p>(
+    lead: &mut Lead<'_, 'p>,
+    chunk: Grid<'p, Tile>,
+    to: &'p mut [Tile],
+    stride: usize,
+) {
+    for (channel, to) in zip(0..chunk.columns(), to.chunks_mut(stride)) {
+        let from = chunk.column_range(channel..channel + 1);
+        lead.copy(from, grid_mut(to, chunk.rows(), 1));
     }
 }

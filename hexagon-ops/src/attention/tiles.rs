@@ -106,7 +106,7 @@ pub(crate) fn tiled_at(
 }
 
 /// One tile with the FP16 `value` along its diagonal.
-fn diagonal<'v>(
+pub(super) fn diagonal<'v>(
     threads: &Threads<'_>,
     vtcm: &mut Arena<'v>,
     value: u16,

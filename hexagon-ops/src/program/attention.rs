@@ -9,20 +9,28 @@ use super::memory::Span;
 use super::scratch::Room;
 use super::stored::Stored;
 use crate::Grid;
-use crate::attention::{self, Append, Heads, MaskTiles};
+use crate::attention::{self, Append, Heads, Lists, MaskTiles};
 use crate::rows::{Function, Order};
-use crate::tiled::SIDE;
+use crate::tiled::{PAIRS, SIDE};
 
-/// For the queries and then the result, the keys, the values and the mask.
+/// For the queries and then the result, the keys, the values, and the mask or the lists.
 pub(super) fn room_tiles(locals: Locals<'_>, op: &Attention, output: &Tensor) -> [usize; 4] {
-    let mask = op.mask.map(|mask| Stored::of(locals, &mask, &[]));
+    let mask = mask_or_lists(op).map(|mask| Stored::of(locals, &mask, &[]));
     let mask = mask.map(|mask| Stored::tiled(mask.view.area, Order::Plain, distinct(mask).sizes));
     [
         copy_tiles(locals, output, Order::Tiled),
         copy_tiles(locals, &op.keys, Order::Tiled),
         copy_tiles(locals, &op.values, Order::Transposed),
-        mask.map_or(0, |mask| mask.tiles()),
+        mask.map_or(0, |mask| {
+            // Lists are followed by their table, which has a vector for each tile.
+            mask.tiles() + op.lists.map_or(0, |_| mask.tiles().div_ceil(PAIRS))
+        }),
     ]
+}
+
+/// Both are tiled in the same way.
+fn mask_or_lists(op: &Attention) -> Option<Tensor> {
+    op.mask.or(op.lists.map(|(_, lists)| lists))
 }
 
 /// For the new tokens.
@@ -31,7 +39,7 @@ pub(super) fn append_room_tiles(locals: Locals<'_>, input: &Tensor) -> [usize; 4
 }
 
 /// Tiles for one batch of `tensor`, unless it is in `order` already.
-fn copy_tiles(locals: Locals<'_>, tensor: &Tensor, order: Order) -> usize {
+pub(super) fn copy_tiles(locals: Locals<'_>, tensor: &Tensor, order: Order) -> usize {
     let stored = Stored::of(locals, tensor, &[]).batch(0);
     let tiles = Stored::tiled(stored.view.area, order, stored.sizes).tiles();
     tiles * usize::from(stored.view.order != order)
@@ -76,33 +84,43 @@ impl Run<'_, '_> {
 
         for batch in 0..batches {
             let (queries, output) = (queries.batch(batch), output.batch(batch));
-            let result = match output.view.order {
-                Order::Tiled => output,
-                _ => Stored::tiled(for_result, Order::Tiled, output.sizes),
-            };
+            let result = output.tiled_or(for_result);
             if queries.view.area != result.view.area {
                 self.copy(queries, result)?;
             }
             let keys = self.in_order(keys.batch(batch), Order::Tiled, for_keys)?;
             let values = self.in_order(values.batch(batch), Order::Transposed, for_values)?;
-            let mask = op
-                .mask
-                .map(|mask| self.tile_mask(&mask, batch, for_mask))
-                .transpose()?;
+            let mask = self.tile_mask(op, batch, for_mask)?;
 
             let mut loans = self.memory.lend()?;
             let tiles = loans.write(result.view.area)?;
             let keys_values = [loans.read(keys)?, loans.read(values)?];
-            let mask = match mask {
-                Some((mask, per_query)) => Some(MaskTiles {
-                    tiles: Grid::dense(loans.read(mask.view.area)?, mask.view.strides[1]),
-                    head_step: mask.sizes[1].div_ceil(SIDE) * usize::from(mask.sizes[2] > 1),
-                    per_query,
-                }),
-                None => None,
-            };
-            self.npu.scope(self.scope, |npu| {
-                attention::tiled(npu, &heads, tiles, keys_values, mask)
+            let (mut added, mut lists) = (None, None);
+            if let Some((mask, per_query)) = mask {
+                let (area, columns) = (mask.view.area, mask.view.strides[1]);
+                let head_step = mask.sizes[1].div_ceil(SIDE) * usize::from(mask.sizes[2] > 1);
+                let flags = loans.read(area)?;
+                if let Some((groups, _)) = &op.lists {
+                    let table = area.skip(area.len()).with_len(area.len() / PAIRS);
+                    lists = Some(Lists {
+                        groups,
+                        flags,
+                        words: columns,
+                        head_step,
+                        per_group: per_query,
+                        table: loans.write(table)?,
+                    });
+                } else {
+                    added = Some(MaskTiles {
+                        tiles: Grid::dense(flags, columns),
+                        head_step,
+                        per_query,
+                    });
+                }
+            }
+            self.npu.scope(self.scope, |npu| match lists {
+                Some(lists) => attention::sparse(npu, &heads, tiles, keys_values, lists),
+                None => attention::tiled(npu, &heads, tiles, keys_values, added),
             })?;
             if output.view.order != Order::Tiled {
                 self.copy(result, output)?;
@@ -144,7 +162,12 @@ impl Run<'_, '_> {
     }
 
     /// The tiles of one batch in `order`: its own if it is so already, or else a copy in `room`.
-    fn in_order(&mut self, batch: Stored, order: Order, room: Span) -> Result<Span, Cause> {
+    pub(super) fn in_order(
+        &mut self,
+        batch: Stored,
+        order: Order,
+        room: Span,
+    ) -> Result<Span, Cause> {
         if batch.view.order == order {
             return Ok(batch.batch_span());
         }
@@ -152,16 +175,20 @@ impl Run<'_, '_> {
         self.copy(batch, copy).map(|()| copy.view.area)
     }
 
-    /// One batch of a mask in `room`, and whether its queries differ.
+    /// One batch of the mask or the lists in `room`, and whether its queries differ.
     fn tile_mask(
         &mut self,
-        mask: &Tensor,
+        op: &Attention,
         batch: usize,
         room: Span,
-    ) -> Result<(Stored, bool), Cause> {
-        let mask = distinct(self.places.of(mask).batch(batch));
+    ) -> Result<Option<(Stored, bool)>, Cause> {
+        let Some(mask) = mask_or_lists(op) else {
+            return Ok(None);
+        };
+        let mask = distinct(self.places.of(&mask).batch(batch));
         let tiles = Stored::tiled(room, Order::Transposed, mask.sizes);
-        self.pass(Function::Mask, [Some(mask), None, None], tiles)?;
-        Ok((tiles, mask.view.strides[1] != 0))
+        let function = op.mask.map_or(Function::Copy, |_| Function::Mask);
+        self.pass(function, [Some(mask), None, None], tiles)?;
+        Ok(Some((tiles, mask.view.strides[1] != 0)))
     }
 }

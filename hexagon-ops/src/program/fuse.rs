@@ -30,6 +30,8 @@ pub(super) enum Kernel {
     Gemm(FusedGemm),
     Attention(Attention, Tensor),
     Append(Tensor, Tensor),
+    /// A pool, an unpool or a select.
+    Groups(Operation),
     /// From FP32 rows to tiles, with a gain and a bias that all tokens share.
     Norm(Norm, Tensor),
     Rows(Operation),
@@ -83,6 +85,7 @@ impl Kernel {
             }
             Op::Attention(op) => Self::Attention(op, output),
             Op::Append(input) => Self::Append(input, output),
+            Op::Pool(_) | Op::Unpool(_) | Op::Select(_) => Self::Groups(operation),
             Op::Norm(op) if locals.normalises_rows(&op, &output) => Self::Norm(op, output),
             _ => Self::Rows(operation),
         };

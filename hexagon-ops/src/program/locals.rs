@@ -63,7 +63,11 @@ fn read_orders(operation: &Operation, input: &Tensor) -> u32 {
     let broadcasts = operation.op.is_row_operation() && input.shape != operation.output.shape;
     match operation.op {
         Op::Attention(op) if op.mask == Some(*input) => 0,
+        Op::Attention(op) if op.lists.is_some_and(|(_, lists)| lists == *input) => {
+            TILED * u32::from(input.shape.tokens.most() > 1)
+        }
         Op::Attention(op) if ![op.queries, op.keys].contains(input) => TILED | TRANSPOSED,
+        Op::Pool(_) => TILED | TRANSPOSED,
         _ if broadcasts || splits_tiles(operation) => 0,
         _ => TILED,
     }

@@ -32,13 +32,14 @@ mod attention;
 mod bands;
 mod fuse;
 mod gemm;
+mod groups;
 mod locals;
 mod memory;
 mod rows;
 mod scratch;
 mod stored;
 
-use heterovdiff_layout::program::{Cause, Error, Program};
+use heterovdiff_layout::program::{Cause, Error, Kind, Program};
 use hvx_hmx_sys::Tile;
 
 use self::bands::Bands;
@@ -170,6 +171,8 @@ impl Run<'_, '_> {
             Kernel::Gemm(_) => Operation::Gemm,
             Kernel::Attention(..) => Operation::Attention,
             Kernel::Append(..) => Operation::Append,
+            Kernel::Groups(one) if one.op.kind() == Kind::Select => Operation::Select,
+            Kernel::Groups(_) => Operation::Pool,
             Kernel::Norm(..) | Kernel::Rows(_) => Operation::Rows,
         });
         let owner = self
@@ -182,6 +185,7 @@ impl Run<'_, '_> {
             Kernel::Gemm(fused) => self.gemm(fused, room),
             Kernel::Attention(op, output) => self.attention(op, output, room),
             Kernel::Append(input, cache) => self.append(input, cache, room),
+            Kernel::Groups(operation) => self.on_groups(operation, room),
             Kernel::Norm(op, output) => self.norm(op, output),
             Kernel::Rows(operation) => self.row_operation(operation),
         };

@@ -1,17 +1,17 @@
 //! Places the locals in the scratch.
 //!
 //! Kernel by kernel, each result takes the first gap between the locals that are still to be read.
-//! Attention and a residual add write over an operand that nothing reads afterwards. Kernels that
+//! Attention, an unpool and a residual add write over an operand that nothing reads afterwards. Kernels that
 //! run in [`Bands`] count as one here: all that they use is alive together, and they share one room.
 
-use heterovdiff_layout::program::{Program, Tensor};
+use heterovdiff_layout::program::{Op, Operation, Program, Tensor};
 
 use super::bands::Bands;
 use super::fuse::{Epilogue, FusedGemm, Kernel};
 use super::locals::{Locals, Note};
 use super::memory::Span;
 use super::stored::Stored;
-use super::{attention, gemm};
+use super::{attention, gemm, groups};
 
 /// The end of the list of live locals.
 const END: u32 = u32::MAX;
@@ -80,6 +80,7 @@ fn room_tiles(locals: Locals<'_>, kernel: &Kernel) -> [usize; 4] {
         Kernel::Gemm(fused) => gemm::room_tiles(locals, fused),
         Kernel::Attention(op, output) => attention::room_tiles(locals, op, output),
         Kernel::Append(input, _) => attention::append_room_tiles(locals, input),
+        Kernel::Groups(operation) => groups::room_tiles(locals, operation),
         Kernel::Norm(..) | Kernel::Rows(_) => [0; 4],
     }
 }
@@ -95,7 +96,7 @@ fn results(kernel: &Kernel) -> [Option<&Tensor>; 2] {
         | Kernel::Attention(_, output)
         | Kernel::Append(_, output)
         | Kernel::Norm(_, output) => [Some(output), None],
-        Kernel::Rows(operation) => [Some(&operation.output), None],
+        Kernel::Groups(operation) | Kernel::Rows(operation) => [Some(&operation.output), None],
     }
 }
 
@@ -105,9 +106,20 @@ fn overwritten(locals: Locals<'_>, kernel: &Kernel, last: usize) -> Option<usize
         Kernel::Attention(op, output)
             if locals.is_tiled(&op.queries)
                 && locals.is_tiled(output)
-                && ![op.keys, op.values].contains(&op.queries) =>
+                && ![op.keys, op.values].contains(&op.queries)
+                && op.lists.is_none_or(|(_, lists)| lists != op.queries) =>
         {
             &op.queries
+        }
+        Kernel::Groups(Operation {
+            op: Op::Unpool(op),
+            output,
+            ..
+        }) if locals.is_tiled(&op.input)
+            && locals.is_tiled(output)
+            && ![op.gate, op.pooled].contains(&op.input) =>
+        {
+            &op.input
         }
         Kernel::Gemm(FusedGemm {
             epilogue: Epilogue::Residual { addend, .. },

@@ -119,6 +119,14 @@ impl Stored {
         self
     }
 
+    /// Where a kernel can make one batch of it in tiles: in its own place, or else in `room`.
+    pub(super) fn tiled_or(self, room: Span) -> Self {
+        match self.view.order {
+            Order::Tiled => self,
+            _ => Self::tiled(room, Order::Tiled, self.sizes),
+        }
+    }
+
     /// Some tokens of a [float matrix](Self::is_float_matrix), or of tiles with one head. They
     /// start on a tile.
     pub(super) fn rows(mut self, rows: Range<usize>) -> Self {

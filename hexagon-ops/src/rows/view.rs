@@ -18,7 +18,7 @@ pub(crate) enum Order {
     Plain,
     /// In FP16 tiles, whose padding is finite in the rows and zero in the channels.
     Tiled,
-    /// Likewise, with every tile transposed. Only attention reads it.
+    /// Likewise, with every tile transposed. Only attention and a pool read it.
     Transposed,
 }
 

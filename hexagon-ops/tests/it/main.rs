@@ -11,3 +11,4 @@ mod fixture;
 mod gemm;
 mod probe;
 mod program;
+mod sparse;

@@ -21,7 +21,7 @@ fn writable<'a>(buffers: &'a mut [&mut [u8]]) -> Vec<Buffer<'a>> {
     Vec::from_iter(buffers.iter_mut().map(|all| Buffer::writable(all)))
 }
 
-fn run_on(
+pub fn run_on(
     npu: &mut Npu<'_>,
     program: Program<'_>,
     buffers: &mut [&mut [u8]],
@@ -35,7 +35,7 @@ fn run_on(
 }
 
 /// Holds `case` to its bound, and gives every byte after each run.
-fn check(fixture: Fixture, case: &Case) -> Result<Vec<Vec<u8>>, String> {
+pub fn check(fixture: Fixture, case: &Case) -> Result<Vec<Vec<u8>>, String> {
     let mut results = Vec::new();
     let outcome = case.check(engine(fixture), |program, buffers, lengths| {
         fixture.run(|npu| run_on(npu, program, buffers, lengths))?;
@@ -53,7 +53,7 @@ fn engine(fixture: Fixture) -> Engine {
     }
 }
 
-fn least_vtcm() -> Fixture {
+pub fn least_vtcm() -> Fixture {
     Fixture::with_vtcm(program::VTCM_BYTES)
 }
 
@@ -116,7 +116,7 @@ fn random_programs_pass() {
     assert_all((0..count).map(|seed| check(least_vtcm(), &random::valid(seed))));
 }
 
-fn case(name: &str, write: impl FnOnce(&mut Draft)) -> Case {
+pub fn case(name: &str, write: impl FnOnce(&mut Draft)) -> Case {
     let mut draft = Draft::new(name);
     write(&mut draft);
     draft.finish()

@@ -42,11 +42,22 @@ cfg_select! {
             0
         }
 
+        #[doc(hidden)]
+        #[inline(always)]
+        pub fn dry_list(_: usize, _: core::ops::Range<usize>, _: usize) -> Option<u32> {
+            None
+        }
+
+        #[doc(hidden)]
+        #[inline(always)]
+        pub fn scalar_packets(_: usize) {}
+
         pub(crate) fn dma(_: usize, _: bool) {}
         pub(crate) fn dma_poll() {}
         pub(crate) fn dma_wait() {}
         pub(crate) fn extract() {}
         pub(crate) fn hmx(_: usize, _: u64, _: u64) {}
+        pub(crate) fn hmx_choice() {}
         pub(crate) fn hmx_integers(_: usize, _: bool) {}
         pub(crate) fn hmx_split() {}
     }
@@ -54,7 +65,7 @@ cfg_select! {
         mod recorder;
         pub use recorder::{Counts, HmxWork, Loop, Mode, Queued, hot, is_dry, plain_bytes, record, take};
         #[doc(hidden)]
-        pub use recorder::{Retries, dry_retries, plant_retries};
-        pub(crate) use recorder::{dma, dma_poll, dma_wait, extract, hmx, hmx_integers, hmx_split, instruction};
+        pub use recorder::{Retries, dry_list, dry_retries, plant_lists, plant_retries, scalar_packets};
+        pub(crate) use recorder::{dma, dma_poll, dma_wait, extract, hmx, hmx_choice, hmx_integers, hmx_split, instruction};
     }
 }

@@ -1,6 +1,8 @@
 //! The calling thread's counters.
 
 use core::cell::{Cell, RefCell};
+use core::ops::Range;
+use std::boxed::Box;
 use std::vec::Vec;
 
 /// Whether the work is done too.
@@ -58,6 +60,8 @@ pub struct HmxWork {
     pub splits: u64,
     /// Times the thread polled DMA between them.
     pub polls: u64,
+    /// Times the thread took the place of a product's activations from the bits of a word.
+    pub choices: u64,
 }
 
 /// Work that was asked for.
@@ -74,13 +78,19 @@ pub struct Counts {
     pub queued: Vec<Queued>,
     /// Bytes of ordinary memory read or written without DMA.
     pub plain_bytes: u64,
+    /// What kernels say that their heavier scalar work takes.
+    pub scalar_packets: u64,
 }
+
+/// From a head, a group of queries and a word's number, the bits of 32 groups of keys.
+type Lists = Box<dyn Fn(usize, usize, usize) -> u32>;
 
 std::thread_local! {
     static MODE: Cell<Option<Mode>> = const { Cell::new(None) };
     static INSTRUCTIONS: Cell<u64> = const { Cell::new(0) };
     /// With the score blocks that have been seen.
     static RETRIES: Cell<Option<(Retries, u64)>> = const { Cell::new(None) };
+    static LISTS: RefCell<Option<Lists>> = const { RefCell::new(None) };
     static COUNTS: RefCell<Counts> = RefCell::default();
 }
 
@@ -94,6 +104,7 @@ pub fn record<R>(mode: Mode, work: impl FnOnce() -> R) -> R {
     }
     take();
     RETRIES.set(None);
+    LISTS.set(None);
     let _restore = Restore(MODE.replace(Some(mode)));
     work()
 }
@@ -140,6 +151,26 @@ pub fn dry_retries(blocks: u32) -> u32 {
     }
     RETRIES.set(Some((retries, seen)));
     planted
+}
+
+/// A dry run has no lists either, so it is told those of sparse attention, for the rest of the run.
+pub fn plant_lists(lists: impl Fn(usize, usize, usize) -> u32 + 'static) {
+    LISTS.set(Some(Box::new(lists)));
+}
+
+/// In a dry run, one word of all that is planted for some `groups` of queries.
+pub fn dry_list(head: usize, groups: Range<usize>, word: usize) -> Option<u32> {
+    is_dry().then(|| {
+        LISTS.with_borrow(|lists| {
+            let lists = lists.as_ref().expect("a dry run of sparse attention needs planted lists");
+            groups.fold(0, |all, group| all | lists(head, group, word))
+        })
+    })
+}
+
+/// Notes scalar work that is too much to leave out.
+pub fn scalar_packets(packets: usize) {
+    add(|counts| counts.scalar_packets += packets as u64);
 }
 
 #[inline]
@@ -192,6 +223,10 @@ pub(crate) fn hmx_integers(steps: usize, is_wide: bool) {
         true => run.wide_steps += steps as u64,
         false => run.narrow_steps += steps as u64,
     });
+}
+
+pub(crate) fn hmx_choice() {
+    add_to_hmx(|run| run.choices += 1);
 }
 
 pub(crate) fn hmx_split() {

@@ -1,5 +1,6 @@
 //! The matrix unit, and its FP16 work.
 
+mod chosen;
 pub(crate) mod integer;
 
 use core::marker::PhantomData;

@@ -72,6 +72,42 @@ fn a_deep_product_across_a_page_line_is_exact() {
 }
 
 #[test]
+fn chosen_products_are_exact_wherever_a_page_line_falls() {
+    let line = MIB / Tile::BYTES;
+    let value = |at: usize| (at % 7) as f32;
+    for chosen in [u64::MAX, 1 << 63, 0x3_FFFF_FFFF_F000, 0x8000_0001_8000_0065] {
+        let places = Vec::from_iter((0..64).filter(|at| chosen >> at & 1 == 1));
+        for (activations, weights) in [(0, 200), (line - 63, 200), (0, line - 1)] {
+            let found = with_hmx(Bias::IDENTITY, |hmx, tiles| {
+                let (operands, results) = tiles.split_at_mut(line + 100);
+                for at in 0..128 {
+                    operands[activations + at] = tile(|_, k| if k == 0 { value(at) } else { 0.0 });
+                    operands[weights + at / 2] = tile(|_, _| value(at / 2 + 1));
+                }
+                let (left, right) = (&operands[activations..][..128], &operands[weights..]);
+                hmx.accumulate_chosen(left, chosen, &right[..places.len()]);
+                hmx.store(&mut results[0]);
+                hmx.chosen_products(left, chosen, &right[..2], &mut results[1..=places.len()]);
+                hmx.wait();
+                results[..=places.len()].to_vec()
+            });
+            let terms = places
+                .iter()
+                .zip(1..)
+                .map(|(&at, step)| value(at) * value(step));
+            let products = places
+                .iter()
+                .map(|at| value(2 * at) + 2.0 * value(2 * at + 1));
+            let expected = [terms.sum()].into_iter().chain(products);
+            assert!(
+                found.into_iter().eq(expected.map(|sum| tile(|_, _| sum))),
+                "{chosen:x}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_run_of_products_is_exact_wherever_a_page_line_falls() {
     const RESULTS: usize = 4;
     let line = MIB / Tile::BYTES;

@@ -18,7 +18,7 @@ use super::plan::MEASURED_HEADS;
 use super::quantise::{LATE_DOUBLINGS, ROUNDED_ZERO};
 use crate::arena::Arena;
 use crate::attention::heads::Heads;
-use crate::attention::stream::KeyStream;
+use crate::attention::stream::{KeyStream, fetch_by_channel};
 use crate::fault::any_bits;
 use crate::jobs::jobs;
 use crate::lanes::{self, HALF_ONE, mul};
@@ -113,7 +113,7 @@ pub(super) fn measure(
                     Grid::new(own, sampled, width, stride).expect("the head has these tiles")
                 }
             };
-            stream.fetch_by_channel(lead, rows, arriving);
+            fetch_by_channel(lead, rows, arriving, chunk);
         });
         buffers.rotate_right(1);
     }
