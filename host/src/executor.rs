@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, ops::Range};
 
-use heterovdiff_layout::PassInputs;
+use heterovdiff_layout::{PassInputs, wan::Sparsity};
 use serde::{Deserialize, Serialize};
 
 use crate::{Engine, Error, Region, Result};
@@ -84,6 +84,24 @@ pub trait Executor: Send {
         monitor: &dyn Monitor,
     ) -> Result<()>;
 
+    /// [`run_blocks`](Self::run_blocks), with sparse self-attention if there is a `sparsity`. An
+    /// executor that does not provide this refuses one.
+    #[doc(hidden)]
+    fn run_sparse_blocks(
+        &mut self,
+        blocks: Range<usize>,
+        pass: &PassInputs<'_>,
+        sparsity: Option<Sparsity>,
+        hidden: &Region,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
+        let engine = self.engine();
+        let rule =
+            format_args!("this {engine} executor has no sparse attention: use a sparsity of 0");
+        Error::unless(sparsity.is_none(), rule)?;
+        self.run_blocks(blocks, pass, hidden, monitor)
+    }
+
     /// Takes as much of the engine's address space as blocks of `tokens` will, with so many
     /// `hidden_states`, for as long as the result is held. A decoder that opens meanwhile fits
     /// beside them.
@@ -92,6 +110,17 @@ pub trait Executor: Send {
     /// If the blocks would not fit.
     fn reserve(&mut self, _tokens: usize, _hidden_states: usize) -> Result<Vec<Region>> {
         Ok(Vec::new())
+    }
+
+    /// [`reserve`](Self::reserve), for blocks with this `sparsity`.
+    #[doc(hidden)]
+    fn reserve_sparse(
+        &mut self,
+        tokens: usize,
+        _sparsity: Option<Sparsity>,
+        hidden_states: usize,
+    ) -> Result<Vec<Region>> {
+        self.reserve(tokens, hidden_states)
     }
 
     /// The engine's video decoder kernels, if it has any.

@@ -10,7 +10,7 @@ pub use heterovdiff_device::gpu::{Gpu, Options, Scales, devices};
 use heterovdiff_device::gpu::{Lowered, Mixing};
 #[doc(hidden)]
 pub use heterovdiff_device::gpu::{Session, cancellable};
-use heterovdiff_layout::wan::{BlockProgram, Part};
+use heterovdiff_layout::wan::{BlockProgram, Part, Sparsity};
 use heterovdiff_layout::{BlockVector, BlockWeights, PassInputs};
 
 use crate::decoder::{Backend, GpuDecoder};
@@ -111,12 +111,23 @@ impl Executor for GpuExecutor {
         hidden: &Region,
         monitor: &dyn Monitor,
     ) -> Result<()> {
+        self.run_sparse_blocks(blocks, pass, None, hidden, monitor)
+    }
+
+    fn run_sparse_blocks(
+        &mut self,
+        blocks: Range<usize>,
+        pass: &PassInputs<'_>,
+        sparsity: Option<Sparsity>,
+        hidden: &Region,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
         self.runner.weights.check_call(&blocks, pass, hidden)?;
         if blocks.is_empty() {
             return Ok(());
         }
         let (layout, gpu, scales) = (*self.runner.weights.layout(), &self.gpu, self.scales);
-        let block = BlockProgram::new(&layout, pass);
+        let block = BlockProgram::new(&layout, pass).with_sparsity(sparsity);
         let bytes = pass.tokens * layout.shape().dim() * size_of::<f32>();
         let choose = |index, _| self.mixings[index];
         let prepare = |mixing| {

@@ -13,7 +13,7 @@ use heterovdiff_device::{Buffer, Prepared};
 #[doc(inline)]
 pub use heterovdiff_device::{NpuBackend as Backend, npu::Timings};
 use heterovdiff_layout::program::{Builder, Element, Precision};
-use heterovdiff_layout::wan::{BlockProgram, Part, slot};
+use heterovdiff_layout::wan::{BlockProgram, Part, Sparsity, slot};
 use heterovdiff_layout::{Context, Expert, PassInputs};
 
 use crate::decoder::{self, NpuDecoder};
@@ -154,9 +154,21 @@ impl Executor for NpuExecutor {
         hidden: &Region,
         monitor: &dyn Monitor,
     ) -> Result<()> {
+        self.run_sparse_blocks(blocks, pass, None, hidden, monitor)
+    }
+
+    fn run_sparse_blocks(
+        &mut self,
+        blocks: Range<usize>,
+        pass: &PassInputs<'_>,
+        sparsity: Option<Sparsity>,
+        hidden: &Region,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
         self.runner.weights.check_call(&blocks, pass, hidden)?;
         let (layout, runner) = (*self.runner.weights.layout(), &mut self.runner);
-        let (block, hidden) = (BlockProgram::new(&layout, pass), Buffer::of_shared(hidden)?);
+        let block = BlockProgram::new(&layout, pass).with_sparsity(sparsity);
+        let hidden = Buffer::of_shared(hidden)?;
         let prepare = |is_filled| prepare(&self.windowed, &block, is_filled);
         match runner.run(blocks, pass, &hidden, monitor, |_, filled| filled, prepare) {
             // Its heap is its own, so the GPU may still have room.
@@ -166,6 +178,15 @@ impl Executor for NpuExecutor {
     }
 
     fn reserve(&mut self, tokens: usize, hidden_states: usize) -> Result<Vec<Region>> {
+        self.reserve_sparse(tokens, None, hidden_states)
+    }
+
+    fn reserve_sparse(
+        &mut self,
+        tokens: usize,
+        sparsity: Option<Sparsity>,
+        hidden_states: usize,
+    ) -> Result<Vec<Region>> {
         let (weights, mut sizes) = (&self.runner.weights, Vec::new());
         // Preparing grows the arena to the scratch of each expert. Their buffers are alike.
         for expert in Expert::ALL {
@@ -176,7 +197,7 @@ impl Executor for NpuExecutor {
                 context_rows: Context::MAX_ROWS,
                 last_row_count: 1,
                 hidden: Element::F32,
-                sparsity: None,
+                sparsity,
             };
             let prepared = prepare(&self.windowed, &block, false)?;
             let bytes = |slot| prepared.program().buffer_bytes(slot);

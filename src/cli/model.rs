@@ -111,6 +111,10 @@ pub struct Steps {
     /// and 0 or 1 is none [default: the artifact's, or 1]
     #[arg(long, value_name = "G", allow_negative_numbers = true)]
     guidance: Option<f32>,
+    /// The share of self-attention to skip, below 1; 0 is dense attention [default: the
+    /// artifact's, 0.8 for FastWan, or 0]
+    #[arg(long, value_name = "S", allow_negative_numbers = true)]
+    sparsity: Option<f64>,
 }
 
 impl Steps {
@@ -122,6 +126,7 @@ impl Steps {
         sampling.shift = self.shift;
         sampling.sigmas.clone_from(&self.sigmas);
         sampling.guidance = self.guidance;
+        sampling.sparsity = self.sparsity;
         sampling.validate()?;
         Ok(sampling)
     }
@@ -135,6 +140,7 @@ impl From<&recipe::Sampling> for Steps {
             shift: sampling.shift,
             sigmas: sampling.sigmas.clone(),
             guidance: Some(sampling.guidance),
+            sparsity: Some(sampling.sparsity),
         }
     }
 }

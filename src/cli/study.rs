@@ -156,7 +156,7 @@ impl Sample<'_> {
             let (step, pass) = (index / per_step, &sampler.inputs(index, &mut prompt)?);
             sampler.embed(&state, &mut hidden)?;
             for block in 0..model.blocks() {
-                let weights = model.fp32_block(block)?;
+                let weights = model.fp32_block(block)?.with_sparsity(job.sparsity());
                 let execution = Execution {
                     step,
                     block,

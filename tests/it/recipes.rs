@@ -265,7 +265,7 @@ fn a_recipe_of_a_known_version_is_followed_and_others_are_refused() {
     );
 
     let mut newer = stored.clone();
-    newer["version"] = json!(4);
+    newer["version"] = json!(5);
     carry(newer.to_string());
     let mut resume = Golden::small().generate_speck(&folder, 1);
     resume
@@ -273,7 +273,7 @@ fn a_recipe_of_a_known_version_is_followed_and_others_are_refused() {
         .refuses(&["a newer heterovdiff"]);
 
     for (key, value, words) in [
-        ("version", json!(4), "a newer heterovdiff"),
+        ("version", json!(5), "a newer heterovdiff"),
         ("npu_precision", json!("int4"), "damaged"),
         ("width", json!("wide"), "damaged"),
         ("width", json!(17), "16"),

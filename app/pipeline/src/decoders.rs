@@ -56,7 +56,9 @@ impl Decoders {
             let executor = &mut *engines.open(engine, monitor)?.executor;
             // Each engine that runs blocks may be at work on a video of its own.
             let _blocks = (block_engines.contains(&engine))
-                .then(|| executor.reserve(job.clip.tokens(), block_engines.len()))
+                .then(|| {
+                    executor.reserve_sparse(job.clip.tokens(), job.sparsity(), block_engines.len())
+                })
                 .transpose()?;
             Ok(decoder.rehearse(backend(executor)?)?)
         })?;

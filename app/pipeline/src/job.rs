@@ -1,6 +1,6 @@
 //! What to make, and where its inputs come from and its results go.
 
-use heterovdiff_layout::Expert;
+use heterovdiff_layout::{Expert, wan::Sparsity};
 
 use crate::{Result, decoders, error::invalid};
 use crate::{
@@ -41,7 +41,7 @@ pub enum Placement {
 pub struct Job<'a> {
     /// Their size.
     pub clip: Clip,
-    /// Their sampling steps.
+    /// Their sampling steps, and the sparsity of their attention.
     pub schedule: Schedule,
     /// The negative prompt, which guidance needs.
     pub negative: Option<Embeddings>,
@@ -86,11 +86,19 @@ impl Job<'_> {
         self.extent(model).blocks()
     }
 
+    /// What self-attention skips in each block.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn sparsity(&self) -> Option<Sparsity> {
+        self.clip.sparsity(self.schedule.sparsity)
+    }
+
     /// Checks all that can be checked without prompts or engines.
     ///
     /// # Errors
     /// Names the setting that does not fit.
     pub fn check(&self, model: &Model) -> Result<()> {
+        self.schedule.check()?;
         let blocks = self.blocks(model);
         let is_pipeline = self.placement == Placement::Pipeline;
         match (self.cut, self.deadline) {

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, OnceLock},
 };
 
-use heterovdiff_layout::PassInputs;
+use heterovdiff_layout::{PassInputs, wan::Sparsity};
 
 use crate::{
     Denoised, Error, Job, Options, Result, Setup, Videos,
@@ -143,6 +143,7 @@ impl Pipeline {
         let trajectory = JobTrajectory {
             sampler: job.sampler(&self.model)?,
             extent: job.extent(&self.model),
+            sparsity: job.sparsity(),
             videos,
             prepared: Mutex::default(),
         };
@@ -250,13 +251,14 @@ impl Pipeline {
         engine: Engine,
         blocks: Range<usize>,
         pass: &PassInputs<'_>,
+        sparsity: Option<Sparsity>,
         hidden: &mut [f32],
     ) -> Result<()> {
         self.engines.open(engine, &Unwatched)?;
         let region = Region::new(&*self.engines.allocator(), "hidden", size_of_val(hidden))?;
         region.write()?.floats_mut().copy_from_slice(hidden);
         let executor = &mut self.engines.open(engine, &Unwatched)?.executor;
-        executor.run_blocks(blocks, pass, &region, &Unwatched)?;
+        executor.run_sparse_blocks(blocks, pass, sparsity, &region, &Unwatched)?;
         hidden.copy_from_slice(region.read()?.floats());
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use heterovdiff_layout::PassInputs;
+use heterovdiff_layout::{PassInputs, wan::Sparsity};
 
 use crate::Videos;
 use crate::host::stream::{Background, Extent, Trajectory};
@@ -23,6 +23,7 @@ pub(crate) struct Prepared {
 pub(crate) struct JobTrajectory<'a> {
     pub(crate) sampler: Passes<'a>,
     pub(crate) extent: Extent,
+    pub(crate) sparsity: Option<Sparsity>,
     pub(crate) videos: &'a dyn Videos,
     pub(crate) prepared: Mutex<BTreeMap<usize, Arc<Mutex<Prepared>>>>,
 }
@@ -108,6 +109,10 @@ impl Trajectory for JobTrajectory<'_> {
     fn update(&self, pass: usize, hidden: &[f32], state: &mut [f32]) -> Result<()> {
         let updated = self.sampler.update(pass, hidden, state);
         updated.map_err(Error::caller)
+    }
+
+    fn sparsity(&self) -> Option<Sparsity> {
+        self.sparsity
     }
 
     fn background(&self) -> Option<&dyn Background> {

@@ -1,6 +1,7 @@
 //! The size of a video, of its latent and of its token grid.
 
 use heterovdiff_layout::PassInputs;
+use heterovdiff_layout::wan::{Sparsity, cube_order};
 
 use crate::{Error, Result, noise};
 
@@ -17,6 +18,8 @@ pub struct Clip {
     frames: usize,
     width: usize,
     height: usize,
+    /// Only inside the sampler, for sparse attention. Otherwise tokens go row by row.
+    is_in_cube_order: bool,
 }
 
 impl Clip {
@@ -55,6 +58,7 @@ impl Clip {
             frames,
             width,
             height,
+            is_in_cube_order: false,
         };
         clip.check_tokens()?;
         Ok(clip)
@@ -135,6 +139,21 @@ impl Clip {
         noise::standard_normal(seed, 0, self.latent_len())
     }
 
+    /// What skipping this `share` of its attention comes to. At 0 attention is dense.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn sparsity(self, share: f64) -> Option<Sparsity> {
+        (share > 0.0).then(|| Sparsity::new(self.grid(), share))
+    }
+
+    /// With its tokens in the order that this `share` of sparsity needs.
+    pub(crate) fn ordered_for(self, share: f64) -> Self {
+        Self {
+            is_in_cube_order: self.sparsity(share).is_some(),
+            ..self
+        }
+    }
+
     /// Frames, rows and columns of tokens.
     pub(crate) const fn grid(self) -> [usize; 3] {
         let [_, frames, rows, columns] = self.latent_shape();
@@ -142,9 +161,13 @@ impl Clip {
     }
 
     /// Each token's frame, row and column, in order.
-    pub(crate) fn positions(self) -> impl Iterator<Item = [usize; 3]> {
-        let [_, rows, columns] = self.grid();
-        (0..self.tokens()).map(move |i| [i / (rows * columns), i / columns % rows, i % columns])
+    pub(crate) fn positions(self) -> Vec<[usize; 3]> {
+        let grid @ [_, rows, columns] = self.grid();
+        let by_rows = |i| [i / (rows * columns), i / columns % rows, i % columns];
+        match self.is_in_cube_order {
+            true => cube_order(grid).collect(),
+            false => (0..self.tokens()).map(by_rows).collect(),
+        }
     }
 }
 

@@ -24,6 +24,9 @@ pub(crate) struct Config {
     pub(crate) freq_dim: usize,
     pub(crate) experts: usize,
     pub(crate) ranks: [[u32; 10]; 2],
+    /// Whether each block has FastWan's gate.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) gated: bool,
 }
 
 impl Config {
@@ -41,7 +44,7 @@ impl Config {
         } else {
             let mut shape = BlockShape::new(self.heads, self.head_dim, self.ffn);
             (shape.eps, shape.ranks) = (self.eps, self.ranks);
-            return Ok(BlockLayout::new(shape)?);
+            return Ok(BlockLayout::with_gate(shape, self.gated)?);
         };
         Err(Error::unsupported(format!("a model must have {rule}")))
     }
@@ -113,6 +116,9 @@ pub(crate) fn projection_layer(projection: Projection) -> &'static str {
     }
 }
 
+/// The name of [the gate](BlockLayout::gate) inside its block.
+pub(crate) const GATE_LAYER: &str = "to_gate_compress";
+
 /// The vectors of a block other than its biases, with their names inside it.
 pub(crate) const NAMED_VECTORS: [(BlockVector, &str); 7] = [
     (BlockVector::Modulation, "scale_shift_table"),
@@ -124,10 +130,11 @@ pub(crate) const NAMED_VECTORS: [(BlockVector, &str); 7] = [
     (BlockVector::CrossNormBias, "norm2.bias"),
 ];
 
-/// Every vector that a checkpoint holds for a block.
+/// Every vector that a checkpoint may hold for a block.
 pub(crate) fn block_vectors() -> impl Iterator<Item = BlockVector> {
     let biases = Projection::ALL.map(BlockVector::Bias);
     biases
         .into_iter()
         .chain(NAMED_VECTORS.map(|(vector, _)| vector))
+        .chain([BlockVector::GateBias])
 }

@@ -30,6 +30,9 @@
 //! }
 //! # Ok::<(), heterovdiff_wan::Error>(())
 //! ```
+//!
+//! That loop is Euler's, with dense attention. `heterovdiff-pipeline` also follows a schedule's
+//! [`sampler`](Schedule::sampler) and [`sparsity`](Schedule::sparsity), both of which FastWan needs.
 
 // Those macros panic if the stream is closed or full.
 #![cfg_attr(not(test), warn(clippy::print_stdout, clippy::print_stderr))]

@@ -222,7 +222,7 @@ impl Model {
             }
             (None, _) => {
                 let mut writer = BlockWriter::new(&self.layout, region)?;
-                checkpoint::read_block(&self.tensors, self.layout.shape(), index, &mut writer)
+                checkpoint::read_block(&self.tensors, &self.layout, index, &mut writer)
             }
         }
     }
@@ -239,8 +239,8 @@ impl Model {
             self.fill_block(index, region)?;
             return Fp32Block::dequantised(BlockWeights::new(&self.layout, region)?);
         }
-        let mut block = Fp32Block::new(*self.layout.shape())?;
-        checkpoint::read_block(&self.tensors, self.layout.shape(), index, &mut block)?;
+        let mut block = Fp32Block::of_layout(self.layout);
+        checkpoint::read_block(&self.tensors, &self.layout, index, &mut block)?;
         Ok(block)
     }
 

@@ -99,7 +99,7 @@ impl Model {
         check_finite("the latent", latent)?;
         let layer @ Linear { bias, .. } = &self.patches.embedding;
         let (dim, band) = (bias.len(), math::cached_rows(clip.tokens()));
-        let positions = Vec::from_iter(clip.positions());
+        let positions = clip.positions();
         math::try_for_each_chunk(hidden, band * dim, |index, rows| {
             let mut patches = Vec::with_capacity(band * PATCH_VALUES);
             for (row, &position) in rows.chunks_mut(dim).zip(&positions[index * band..]) {
@@ -153,7 +153,7 @@ impl Model {
             }
             check_finite("the output of the last block or of the head", patches)
         })?;
-        let positions = Vec::from_iter(clip.positions());
+        let positions = clip.positions();
         let plane_len = target.len() / LATENT_CHANNELS;
         math::try_for_each_chunk(target, plane_len, |channel, plane| {
             for (patch, &position) in velocity.chunks(PATCH_VALUES).zip(&positions) {

@@ -225,6 +225,9 @@ typedef struct hvd_extended_generate_args {
   uint32_t sigma_count;
   // An `HVD_SAMPLER_` constant, or zero for the model's own.
   uint32_t sampler;
+  // The share of self-attention to skip, at least 0 and below 1, where 0 is dense attention. Null
+  // means the model's own.
+  const double *sparsity;
 } hvd_extended_generate_args;
 
 // `hvd_pipeline_options` with more settings. Set `options.size` to

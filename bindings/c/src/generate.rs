@@ -124,9 +124,12 @@ pub struct ExtendedGenerate {
     pub sigma_count: u32,
     /// An `HVD_SAMPLER_` constant, or zero for the model's own.
     pub sampler: u32,
+    /// The share of self-attention to skip, at least 0 and below 1, where 0 is dense attention. Null
+    /// means the model's own.
+    pub sparsity: *const f64,
 }
 
-const_assert_eq!(size_of::<ExtendedGenerate>(), 17 * size_of::<usize>() + 40);
+const_assert_eq!(size_of::<ExtendedGenerate>(), 18 * size_of::<usize>() + 40);
 
 impl Growing for ExtendedGenerate {
     const FIRST_BYTES: usize = size_of::<Generate>();
@@ -145,6 +148,9 @@ impl ExtendedGenerate {
         sampling.steps = Some(args.steps as usize).filter(|&steps| steps != 0);
         sampling.shift = Some(args.shift).filter(|&shift| shift != 0.0);
         sampling.guidance = Some(args.guidance).filter(|&guidance| guidance != 0.0);
+        if !self.sparsity.is_null() {
+            sampling.sparsity = Some(call.element("sparsity", self.sparsity, 0)?);
+        }
         let (count, most) = (self.sigma_count as usize, Sampling::MAX_STEPS);
         // The last may be a 0.
         if count > most + 1 {
@@ -378,12 +384,13 @@ fn generate(
         .map(|_| VideoDecoder::new(model, clip, &decoding::Options::default()));
     let decoder = decoder.transpose()?;
     job.decoder = decoder.as_ref();
+    let of_sparsity = model.sparsity_warning(job.schedule.sparsity);
     let mut setup = pipeline.prepare(&job, &stream)?;
     setup.no_gpu.take_if(|_| !opened.wants_gpu);
     let is_new = |warning: &String| opened.warned.insert(warning.clone());
     let of_decoder = decoder.iter().flat_map(|used| used.network().warnings());
     let warnings = Warnings::of_setup(&setup).chain(of_decoder.cloned());
-    warnings.filter(is_new).for_each(warn);
+    warnings.chain(of_sparsity).filter(is_new).for_each(warn);
     let outcome = pipeline.run_prepared(&setup, &job, &stream, &stream)?;
     for (video, latent) in &outcome.undecoded {
         let _ = stream.give_latent(*video, latent);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use std::{ops::Range, os::unix::net::UnixStream, sync::Arc};
 
 use heterovdiff_device::ipc::Peer;
-use heterovdiff_layout::{Expert, PassInputs};
+use heterovdiff_layout::{Expert, PassInputs, wan::Sparsity};
 
 use super::wire::{self, Call, RegionInfo, Reply, Request};
 use crate::{Arena, Arithmetic, Engine, Error, Executor, Memfd, Monitor, Region, Result, Weights};
@@ -50,6 +50,7 @@ impl RemoteExecutor {
         let open = Request::Open {
             version: wire::VERSION,
             shape: bytemuck::bytes_of(weights.layout().shape()).to_vec(),
+            is_gated: weights.layout().gate().is_some(),
             blocks: weights.blocks().len(),
         };
         remote.send(&open, &[])?;
@@ -120,6 +121,17 @@ impl Executor for RemoteExecutor {
         hidden: &Region,
         monitor: &dyn Monitor,
     ) -> Result<()> {
+        self.run_sparse_blocks(blocks, pass, None, hidden, monitor)
+    }
+
+    fn run_sparse_blocks(
+        &mut self,
+        blocks: Range<usize>,
+        pass: &PassInputs<'_>,
+        sparsity: Option<Sparsity>,
+        hidden: &Region,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
         self.weights.check_call(&blocks, pass, hidden)?;
         while self.is_busy {
             self.reply(|_| monitor.check())?;
@@ -131,6 +143,7 @@ impl Executor for RemoteExecutor {
             tokens: pass.tokens,
             is_detail: pass.expert == Expert::Detail,
             last_row_count: pass.context.last_row_count,
+            sparsity: sparsity.map(|it| (bytemuck::bytes_of(&it.groups).to_vec(), it.chosen)),
             lengths: parts.map(<[f32]>::len),
             hidden: RegionInfo::of(hidden),
             inputs: RegionInfo::of(&inputs),

@@ -3,7 +3,7 @@
 use std::{io, os::fd::OwnedFd, os::unix::net::UnixStream, time::Duration};
 
 use heterovdiff_device::ipc;
-use heterovdiff_layout::{BlockLayout, Context, Expert, PassInputs};
+use heterovdiff_layout::{BlockLayout, Context, Expert, PassInputs, wan::Sparsity};
 
 use super::wire::{self, Call, RegionInfo, Reply, Request};
 use crate::{Error, Executor, Monitor, Region, Result, Weights};
@@ -61,12 +61,13 @@ fn map(info: RegionInfo, fd: Option<OwnedFd>) -> Result<Region> {
 
 fn receive_weights(socket: &UnixStream) -> Result<Weights> {
     let receive = || wire::receive(socket).map_err(|e| Error::system("receive the weights", e));
-    let (shape, count) = match receive()?.0 {
+    let (shape, is_gated, count) = match receive()?.0 {
         Request::Open {
             version: wire::VERSION,
             shape,
+            is_gated,
             blocks,
-        } => (shape, blocks),
+        } => (shape, is_gated, blocks),
         Request::Open { .. } => {
             let rule = "the two processes are different releases of heterovdiff";
             return Err(Error::Invalid(rule.into()));
@@ -74,7 +75,7 @@ fn receive_weights(socket: &UnixStream) -> Result<Weights> {
         _ => return Err(malformed()),
     };
     let shape = bytemuck::try_pod_read_unaligned(&shape).map_err(|_| malformed())?;
-    let layout = BlockLayout::new(shape)?;
+    let layout = BlockLayout::with_gate(shape, is_gated)?;
     let blocks = (0..count).map(|_| match receive()? {
         (Request::Block(info), mut fds) => map(info, fds.pop()),
         _ => Err(malformed()),
@@ -106,7 +107,11 @@ fn run(
             last_row_count: call.last_row_count,
         },
     };
-    let outcome = executor.run_blocks(call.blocks, &pass, &hidden, owner);
+    let sparsity = call.sparsity.map(|(groups, chosen)| {
+        bytemuck::try_pod_read_unaligned(&groups).map(|groups| Sparsity { groups, chosen })
+    });
+    let sparsity = sparsity.transpose().map_err(|_| malformed())?;
+    let outcome = executor.run_sparse_blocks(call.blocks, &pass, sparsity, &hidden, owner);
     if outcome.is_err() && hidden.read().is_err() {
         let _ = owner.1(&wire::encode(&Reply::Abandoned));
     }

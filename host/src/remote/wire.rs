@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Arithmetic, Region, memory::Kind};
 
-pub(super) const VERSION: u32 = 2;
+pub(super) const VERSION: u32 = 3;
 
 /// How to map the descriptor that travels beside it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -30,6 +30,8 @@ pub(super) struct Call {
     pub(super) tokens: usize,
     pub(super) is_detail: bool,
     pub(super) last_row_count: u32,
+    /// The bytes of its groups, and how many are chosen.
+    pub(super) sparsity: Option<(Vec<u8>, usize)>,
     pub(super) lengths: [usize; 3],
     pub(super) hidden: RegionInfo,
     pub(super) inputs: RegionInfo,
@@ -41,6 +43,9 @@ pub(super) enum Request {
     Open {
         version: u32,
         shape: Vec<u8>,
+        /// An older owner sends none, and must get as far as hearing of its version.
+        #[serde(default)]
+        is_gated: bool,
         blocks: usize,
     },
     Block(RegionInfo),

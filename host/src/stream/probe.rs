@@ -126,8 +126,8 @@ impl<T: Trajectory> Probe<'_, T> {
         embed(state.read()?.floats(), hidden.write()?.floats_mut())?;
         let inputs = self.trajectory.inputs(0, pass, &mut self.cache)?;
         let started = Instant::now();
-        let executor = self.worker.executor();
-        executor.run_blocks(0..1, &inputs, hidden, self.monitor)?;
+        let (executor, sparsity) = (self.worker.executor(), self.trajectory.sparsity());
+        executor.run_sparse_blocks(0..1, &inputs, sparsity, hidden, self.monitor)?;
         Ok(started.elapsed().as_secs_f64())
     }
 }

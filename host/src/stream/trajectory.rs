@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use heterovdiff_layout::PassInputs;
+use heterovdiff_layout::{PassInputs, wan::Sparsity};
 
 use crate::{Allocator, Error, Executor, Monitor, Region, Result};
 
@@ -65,6 +65,12 @@ pub trait Trajectory: Sync {
     /// # Errors
     /// See [`start`](Self::start).
     fn update(&self, pass: usize, hidden: &[f32], state: &mut [f32]) -> Result<()>;
+
+    /// What self-attention skips in every pass.
+    #[doc(hidden)]
+    fn sparsity(&self) -> Option<Sparsity> {
+        None
+    }
 
     /// Its work that no engine need wait for. A stream gives that a thread.
     #[doc(hidden)]
@@ -172,7 +178,7 @@ impl Carrier {
         let extent = trajectory.extent();
         let rule = format_args!("a video has only {} blocks", extent.blocks());
         Error::unless(blocks.end <= extent.blocks(), rule)?;
-        let mut cache = T::Cache::default();
+        let (mut cache, sparsity) = (T::Cache::default(), trajectory.sparsity());
         let mut next = blocks.start;
         while next < blocks.end {
             monitor.check()?;
@@ -186,7 +192,7 @@ impl Carrier {
                 trajectory.embed(pass, state.floats(), hidden.floats_mut())?;
             }
             let inputs = trajectory.inputs(video, pass, &mut cache)?;
-            executor.run_blocks(first..end, &inputs, &self.hidden, monitor)?;
+            executor.run_sparse_blocks(first..end, &inputs, sparsity, &self.hidden, monitor)?;
             if end == extent.stack {
                 let (mut state, hidden) = (self.state.write()?, self.hidden.read()?);
                 trajectory.update(pass, hidden.floats(), state.floats_mut())?;

@@ -13,7 +13,7 @@ use heterovdiff_host::{
     Allocator, Engine, Error, Executor, Memfd, Monitor, Region, Result, Unwatched,
     stream::{self, Background, Extent, Observer, Outcome, Schedule, Trajectory, Worker},
 };
-use heterovdiff_layout::{Context, Expert, PassInputs};
+use heterovdiff_layout::{Context, Expert, PassInputs, wan::Sparsity};
 
 const EXTENT: Extent = Extent {
     passes: 3,
@@ -39,6 +39,7 @@ fn expected(video: usize, cut: usize) -> f32 {
 struct Sums<'a> {
     background: Option<&'a dyn Background>,
     refuses_updates: bool,
+    sparsity: Option<Sparsity>,
 }
 
 impl Trajectory for Sums<'_> {
@@ -75,6 +76,10 @@ impl Trajectory for Sums<'_> {
     fn update(&self, pass: usize, hidden: &[f32], state: &mut [f32]) -> Result<()> {
         Error::unless(!self.refuses_updates, "no update")?;
         self.embed(pass, hidden, state)
+    }
+
+    fn sparsity(&self) -> Option<Sparsity> {
+        self.sparsity
     }
 
     fn background(&self) -> Option<&dyn Background> {
@@ -384,10 +389,33 @@ fn rates_are_measured_even_if_the_sampler_refuses_one_blocks_output() {
         haunted: &haunted,
     });
     let sums = Sums {
-        background: None,
         refuses_updates: true,
+        ..Sums::default()
     };
     stream::measure_rates(&sums, &mut gpu, &mut npu, &Memfd, &Unwatched).unwrap();
+}
+
+#[test]
+fn an_executor_that_knows_no_sparsity_neither_times_nor_runs_it_as_dense() {
+    let (results, haunted) = (Mutex::default(), Mutex::default());
+    let [mut gpu, mut npu] = [Engine::Gpu, Engine::Npu].map(|engine| Adder {
+        engine,
+        operations: 0,
+        hook: &|_, _| Ok(()),
+        results: &results,
+        haunted: &haunted,
+    });
+    let sums = Sums {
+        sparsity: Some(Sparsity::new([1, 1, 1], 0.5)),
+        ..Sums::default()
+    };
+    let timed = stream::measure_rates(&sums, &mut gpu, &mut npu, &Memfd, &Unwatched);
+    let carrier = stream::Carrier::new(&Memfd, EXTENT).unwrap();
+    let run = carrier.advance(&sums, &mut npu, 0, 0..1, &Unwatched);
+    for error in [timed.unwrap_err(), run.unwrap_err()] {
+        crate::support::assert_has(&error.to_string(), &["has no sparse attention"]);
+    }
+    assert_eq!([gpu.operations, npu.operations], [0, 0]);
 }
 
 /// Completes videos as its function does.

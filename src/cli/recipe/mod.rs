@@ -29,7 +29,7 @@ pub use self::{prompts::EncodedPrompts, stamp::Stamp};
 
 /// Rises when a key changes its meaning, or a new one changes the video. A recipe states the lowest
 /// that has all its keys.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 
 /// `--no-recipe`.
 #[derive(clap::Args)]
@@ -116,6 +116,12 @@ pub struct Sampling {
     /// Only for UniPC, whose timesteps do not give them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     noise_levels: Vec<f32>,
+    #[serde(default, skip_serializing_if = "is_dense")]
+    pub sparsity: f64,
+}
+
+fn is_dense(sparsity: &f64) -> bool {
+    *sparsity == 0.0
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -254,6 +260,7 @@ impl Recipe {
                     Sampler::UniPc => job.schedule.steps.iter().map(|step| step.sigma).collect(),
                     _ => Vec::new(),
                 },
+                sparsity: job.schedule.sparsity,
             },
             model: model.digest()?,
             loras: model.loras().to_vec(),
@@ -322,6 +329,7 @@ impl Recipe {
         let has_precision =
             self.npu_precision != Precision::F16 || self.decoding.is_some_and(Decoding::is_new);
         self.signature.version = match has_precision {
+            _ if !is_dense(&self.sampling.sparsity) => 4,
             _ if !self.sampling.sampler.is_euler() => 3,
             true => 2,
             false => 1,
@@ -348,13 +356,16 @@ impl Recipe {
         let (sampling, decoding) = (&self.sampling, self.decoding);
         let loras = Vec::from_iter(self.loras.iter().map(|lora| (lora.digest, lora.strength)));
         let mut steps = vec![json!(sampling.timesteps), json!(sampling.guidance)];
-        // Euler adds nothing, so that earlier stamps still match.
+        // Euler and dense attention add nothing, so that earlier stamps still match.
         if !sampling.sampler.is_euler() {
             steps.push(json!([
                 sampling.sampler,
                 sampling.seed,
                 sampling.noise_levels
             ]));
+        }
+        if !is_dense(&sampling.sparsity) {
+            steps.push(json!(sampling.sparsity));
         }
         [
             ("model", json!(self.model)),

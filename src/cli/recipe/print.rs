@@ -49,6 +49,9 @@ impl Display for Recipe {
         }
         row(f, "timesteps", listed(&self.sampling.timesteps))?;
         row(f, "guidance", self.sampling.guidance)?;
+        if self.sampling.sparsity > 0.0 {
+            row(f, "sparsity", self.sampling.sparsity)?;
+        }
         let kind = match self.is_artifact {
             true => "an artifact",
             false => "a checkpoint",

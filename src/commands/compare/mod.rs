@@ -29,6 +29,8 @@ use crate::cli::study::{Execution, Sample, Samples};
 /// The paper gives the GPU 51 of 180 block executions.
 const PAPER_SHARE: f64 = 51.0 / 180.0;
 const REFERENCE: &str = "fp32";
+/// FP32 at the sparsity that the model was trained for, if the other paths have another.
+const BASE: &str = "base";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -78,7 +80,12 @@ pub fn run(args: Args) -> Result<()> {
     let sizes = |model: &Model| {
         let mut shape = *model.layout().shape();
         shape.ranks = Default::default();
-        (shape, model.blocks(), model.experts())
+        (
+            shape,
+            model.layout().gate().is_some(),
+            model.blocks(),
+            model.experts(),
+        )
     };
     ensure!(
         sizes(&quantised) == sizes(&model),
@@ -119,10 +126,12 @@ pub fn run(args: Args) -> Result<()> {
         paths.truncate(1);
     }
 
-    let bar = progress_bar("comparing", study.videos() * (paths.len() + 1));
+    let base_sparsity = Some(model.trained_sparsity()).filter(|&own| own != job.schedule.sparsity);
+    let renders = paths.len() + 1 + usize::from(base_sparsity.is_some());
+    let bar = progress_bar("comparing", study.videos() * renders);
     let mut comparison = Comparison {
         model: &model,
-        report: Scoreboard::new(&setup, cut, blocks),
+        report: Scoreboard::new(&setup, cut, blocks, job.schedule.sparsity, base_sparsity),
         finished: &|| bar.inc(1),
         job,
         pipeline,
@@ -185,25 +194,41 @@ struct Comparison<'a> {
 
 impl Comparison<'_> {
     fn add(&mut self, sample: &Sample<'_>) -> Result<()> {
-        let (is_first, job) = (self.report.is_empty(), sample.job(&self.job));
+        let (is_first, mut job) = (self.report.is_empty(), sample.job(&self.job));
+        (job.placement, job.cut) = (Placement::Fp32, None);
         let expected_latent = sample.denoise(self.model, &job, |execution, hidden| {
             let input = is_first.then(|| hidden.to_vec());
             execution.weights.run(execution.pass, hidden)?;
             if let Some(input) = input {
                 let engines = self.report.engines.keys().copied();
-                let error = block_error(&mut self.pipeline, engines, &execution, [&input, hidden])?;
+                let states = [&input[..], hidden];
+                let error = block_error(&mut self.pipeline, engines, &job, &execution, states)?;
                 self.report.block_errors.push(error);
             }
             Ok(())
         })?;
-        let expected = self.render((REFERENCE, Placement::Fp32), sample, &expected_latent)?;
+        let expected = self.render(REFERENCE, &job, sample, &expected_latent)?;
 
-        let mut scores = VideoScores::of(sample);
+        let (mut scores, clip) = (VideoScores::of(sample), job.clip);
+        let score = |latent: &[f32], video: &[f32]| Score {
+            latent: relative_l2(latent, &expected_latent),
+            psnr: psnr(video, &expected),
+            ssim: ssim::mean(video, &expected, clip.width(), clip.height()),
+        };
+        if let Some(sparsity) = self.report.base_sparsity {
+            let mut job = job.clone();
+            job.schedule.sparsity = sparsity;
+            let latent = sample.denoise(self.model, &job, |execution, hidden| {
+                Ok(execution.weights.run(execution.pass, hidden)?)
+            })?;
+            let video = self.render(BASE, &job, sample, &latent)?;
+            scores.paths.insert(BASE, score(&latent, &video));
+        }
         for (name, placement) in self.paths.clone() {
             let mut job = job.clone();
             (job.placement, job.cut) = (
                 placement,
-                job.cut.filter(|_| placement == Placement::Pipeline),
+                self.job.cut.filter(|_| placement == Placement::Pipeline),
             );
             let watch = FailureWatch::default();
             let latent = self
@@ -212,13 +237,8 @@ impl Comparison<'_> {
             if let Some(failure) = watch.0.into_inner() {
                 bail!("the {name} path did not finish: {failure}");
             }
-            let video = self.render((name, placement), sample, &latent)?;
-            let score = Score {
-                latent: relative_l2(&latent, &expected_latent),
-                psnr: psnr(&video, &expected),
-                ssim: ssim::mean(&video, &expected, job.clip.width(), job.clip.height()),
-            };
-            scores.paths.insert(name, score);
+            let video = self.render(name, &job, sample, &latent)?;
+            scores.paths.insert(name, score(&latent, &video));
         }
         if is_first {
             self.picture.write(self.job.clip)?;
@@ -231,7 +251,8 @@ impl Comparison<'_> {
     /// `[frame][3][height][width]`.
     fn render(
         &mut self,
-        (path, placement): (&'static str, Placement),
+        path: &'static str,
+        job: &Job<'_>,
         sample: &Sample<'_>,
         latent: &[f32],
     ) -> Result<Vec<f32>> {
@@ -246,13 +267,7 @@ impl Comparison<'_> {
             self.picture.add_row(path, self.job.clip, &video);
         }
         if let Some((vbench, recipes)) = &self.vbench {
-            vbench.write(
-                path,
-                sample,
-                self.job.clip,
-                &video,
-                recipes.of(sample, placement),
-            )?;
+            vbench.write(path, sample, self.job.clip, &video, recipes.of(sample, job))?;
         }
         (self.finished)();
         Ok(video)
@@ -273,6 +288,7 @@ impl Observer for FailureWatch {
 fn block_error(
     pipeline: &mut Pipeline,
     engines: impl Iterator<Item = Engine>,
+    job: &Job<'_>,
     &Execution {
         step, block, pass, ..
     }: &Execution<'_>,
@@ -280,7 +296,7 @@ fn block_error(
 ) -> Result<BlockError> {
     let errors = engines.map(|engine| {
         let mut hidden = input.to_vec();
-        pipeline.run_blocks(engine, block..block + 1, pass, &mut hidden)?;
+        pipeline.run_blocks(engine, block..block + 1, pass, job.sparsity(), &mut hidden)?;
         Ok((engine, update_error(input, &hidden, expected)))
     });
     Ok(BlockError {

@@ -18,7 +18,6 @@ pub struct PathRecipes {
     /// Of `--artifact`, if that is given.
     quantised: Recipe,
     devices: BTreeMap<Engine, Arithmetic>,
-    cut: Option<usize>,
 }
 
 impl PathRecipes {
@@ -46,18 +45,18 @@ impl PathRecipes {
             exact: common(exact)?,
             quantised: common(quantised)?,
             devices,
-            cut: job.cut,
         })
     }
 
-    pub fn of(&self, sample: &Sample<'_>, placement: Placement) -> Recipe {
-        let (common, cut) = match placement {
+    pub fn of(&self, sample: &Sample<'_>, job: &Job<'_>) -> Recipe {
+        let (common, cut) = match job.placement {
             Placement::Fp32 => (&self.exact, None),
             Placement::Npu => (&self.quantised, Some(0)),
             Placement::Gpu => (&self.quantised, Some(self.quantised.blocks)),
-            _ => (&self.quantised, self.cut),
+            _ => (&self.quantised, job.cut),
         };
         let mut recipe = common.of(Prompt::Text(sample.text.into()), Start::Seed(sample.seed));
+        recipe.sampling.sparsity = job.schedule.sparsity;
         if let Some((own, _)) = sample.negative {
             recipe.negative_prompt = Some(Prompt::Text(own.into()));
         }

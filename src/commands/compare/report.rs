@@ -18,6 +18,9 @@ pub struct Scoreboard {
     npu_precision: Option<String>,
     cut: usize,
     blocks: usize,
+    sparsity: f64,
+    /// That of the path `base`, if there is one.
+    pub base_sparsity: Option<f64>,
     /// The mean over the videos.
     paths: BTreeMap<&'static str, Score>,
     videos: Vec<VideoScores>,
@@ -65,13 +68,21 @@ impl VideoScores {
 }
 
 impl Scoreboard {
-    pub fn new(setup: &Setup, cut: usize, blocks: usize) -> Self {
+    pub fn new(
+        setup: &Setup,
+        cut: usize,
+        blocks: usize,
+        sparsity: f64,
+        base_sparsity: Option<f64>,
+    ) -> Self {
         Self {
             version: VERSION,
             engines: setup.engines.clone(),
             npu_precision: setup.npu_precision.map(|used| used.to_string()),
             cut,
             blocks,
+            sparsity,
+            base_sparsity,
             paths: BTreeMap::new(),
             videos: Vec::new(),
             block_errors: Vec::new(),
@@ -141,6 +152,14 @@ impl fmt::Display for Scoreboard {
             writeln!(
                 f,
                 "{path:<4}{percent:>8.2}%{psnr:>10.1}{least:>9.1}{ssim:>9.5}"
+            )?;
+        }
+        if let Some(base) = self.base_sparsity {
+            writeln!(
+                f,
+                "The base is FP32 at the sparsity that the model was trained for, {base}, so its row \
+                 shows what {} changes.",
+                self.sparsity
             )?;
         }
         if self.engines.contains_key(&Engine::Gpu) {

@@ -11,7 +11,7 @@ use crate::cli::{
     recipe::RecipeFlag,
 };
 
-const SET_BY_A_RECIPE: [&str; 18] = [
+const SET_BY_A_RECIPE: [&str; 19] = [
     "prompt",
     "prompts",
     "negative_prompt",
@@ -26,6 +26,7 @@ const SET_BY_A_RECIPE: [&str; 18] = [
     "shift",
     "sigmas",
     "guidance",
+    "sparsity",
     "deadline",
     "npu_precision",
     "static_scales",

@@ -76,6 +76,7 @@ pub fn contradicts(entry: &Value, asked: &Recipe) -> bool {
     let seed = json!(asked.start.seed());
     sizes.iter().any(|&(key, size)| job[key] != size)
         || !asked.sampling.sampler.is_euler()
+        || asked.sampling.sparsity > 0.0
         || f32::deserialize(&job["guidance"]).ok() != Some(asked.sampling.guidance)
         || texts.is_some_and(|(reported, asked)| reported != asked)
         || entry.get("seed").is_some_and(|reported| *reported != seed)

@@ -28,7 +28,7 @@ use heterovdiff::{
     host::{Weights, remote, stream::Record},
     wan::{Clip, Model},
 };
-use heterovdiff_layout::Expert;
+use heterovdiff_layout::{Expert, program::Element, wan::BlockProgram};
 use heterovdiff_pipeline::Warnings;
 use heterovdiff_video::copy_video;
 
@@ -149,7 +149,15 @@ pub fn run(mut args: Args) -> Result<()> {
         preview,
         unwritten: Mutex::default(),
     };
-    let progress = Progress::new(&files, &reporter, blocks);
+    // The decoder need not fit the memory of every engine.
+    let plan = (setup.engines.keys()).find_map(|&engine| decoder.plan(engine).ok());
+    let decode = plan.map_or(0, |plan| plan.useful_operations());
+    let progress = Progress::new(
+        &files,
+        &reporter,
+        blocks,
+        decode.div_ceil(block_operations(&model, &job)),
+    );
     let outcome = pipeline.run_prepared(&setup, &job, &videos, &progress)?;
     drop(progress);
     conclude(&videos, &reporter, outcome)
@@ -268,13 +276,25 @@ fn announce(files: &Files<'_>, setup: &Setup, found: &Found) {
     }
 }
 
+/// Those of one block, for a short prompt.
+fn block_operations(model: &Model, job: &Job<'_>) -> u64 {
+    let block = BlockProgram {
+        layout: model.layout(),
+        expert: Expert::Semantic,
+        tokens: job.clip.tokens(),
+        context_rows: 1,
+        last_row_count: 1,
+        hidden: Element::F32,
+        sparsity: job.sparsity(),
+    };
+    block.operations()
+}
+
 /// Without this, the real model on a PC would seem to hang before its first block.
 fn warn_if_slow(model: &Model, job: &Job<'_>) {
     /// Several minutes of one core on the instruction model.
     const MANY_OPERATIONS: f64 = 1e13;
-    let shape = model.layout().shape();
-    let block = shape.operations(Expert::Semantic, job.clip.tokens(), 1);
-    let operations = block as f64 * job.blocks(model) as f64;
+    let operations = block_operations(model, job) as f64 * job.blocks(model) as f64;
     if operations > MANY_OPERATIONS && job.cut != Some(job.blocks(model)) {
         eprintln!(
             "warning: the CPU emulates the NPU here, far too slowly for a video of {:.0} TFLOP: \

@@ -17,14 +17,13 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::{Files, report::Reporter};
 use crate::cli::interrupt::is_interrupted;
 
-/// The decoder has about a quarter of the blocks' operations.
-const BLOCKS_PER_DECODE: u64 = 4;
-
 pub struct Progress<'a> {
     files: &'a Files<'a>,
     reporter: &'a Reporter<'a>,
     bar: ProgressBar,
     blocks: u64,
+    /// How many blocks have as many operations as a decode.
+    decode_blocks: u64,
     /// Of the video being decoded, in blocks.
     decoded: AtomicU64,
     warnings: Warnings,
@@ -32,9 +31,14 @@ pub struct Progress<'a> {
 
 impl<'a> Progress<'a> {
     /// Draws only on a terminal.
-    pub fn new(files: &'a Files<'a>, reporter: &'a Reporter<'a>, blocks: usize) -> Self {
+    pub fn new(
+        files: &'a Files<'a>,
+        reporter: &'a Reporter<'a>,
+        blocks: usize,
+        decode_blocks: u64,
+    ) -> Self {
         let blocks = blocks as u64;
-        let total = files.videos.len() as u64 * (blocks + blocks.div_ceil(BLOCKS_PER_DECODE));
+        let total = files.videos.len() as u64 * (blocks + decode_blocks);
         let bar = match files.request.quiet {
             true => ProgressBar::hidden(),
             false => ProgressBar::new(total).with_message("starting"),
@@ -52,6 +56,7 @@ impl<'a> Progress<'a> {
             reporter,
             bar,
             blocks,
+            decode_blocks,
             decoded,
             warnings: Warnings::default(),
         }
@@ -91,7 +96,7 @@ impl Observer for Progress<'_> {
 
     fn decode_progress(&self, video: usize, share: f64) {
         self.show(video, "decoding");
-        let done = (share * self.blocks.div_ceil(BLOCKS_PER_DECODE) as f64) as u64;
+        let done = (share * self.decode_blocks as f64) as u64;
         self.bar
             .inc(done.saturating_sub(self.decoded.swap(done, Relaxed)));
     }

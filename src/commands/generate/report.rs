@@ -54,6 +54,7 @@ impl<'a> Reporter<'a> {
             "sampler": job.schedule.sampler,
             "steps": job.schedule.steps.len(),
             "guidance": job.schedule.guidance,
+            "sparsity": job.schedule.sparsity,
             "blocks": blocks,
             "schedule": setup.placement,
             "npu_precision": setup.npu_precision.map(|used| used.to_string()),

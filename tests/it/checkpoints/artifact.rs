@@ -158,7 +158,7 @@ fn damage_is_named() {
         );
     };
     let with_byte = |at: usize, byte| [&whole[..at], &[byte], &whole[at + 1..]].concat();
-    refused(&with_byte(8, 4), &["format version 4", "newer"]);
+    refused(&with_byte(8, 5), &["format version 5", "newer"]);
     refused(
         &with_byte(whole.len() - 20_000, 0x80),
         &["block.1", "checksum"],

@@ -21,6 +21,8 @@ pub struct Description {
     text_dim: usize,
     experts: usize,
     adapter_rank: u32,
+    gated: bool,
+    sparsity: f64,
     block_bytes: usize,
     all_block_bytes: u64,
     sampler: Option<Sampler>,
@@ -71,6 +73,8 @@ impl Model {
             text_dim: config.text_dim,
             experts: config.experts,
             adapter_rank: ranks.max().unwrap_or(0),
+            gated: config.gated,
+            sparsity: self.sparsity(),
             block_bytes: self.layout().bytes(),
             all_block_bytes: (self.layout().bytes() * config.blocks) as u64,
             sampler: schedule.as_ref().map(|schedule| schedule.sampler),
@@ -128,6 +132,8 @@ impl fmt::Display for Description {
         row("text width", &self.text_dim)?;
         row("experts", &self.experts)?;
         row("adapter rank", &self.adapter_rank)?;
+        row("gates", &if self.gated { "FastWan's" } else { "none" })?;
+        row("sparsity", &self.sparsity)?;
         match self.calibrated {
             true => row("static scales", &"calibrated")?,
             false => row("static scales", &"none")?,

@@ -11,8 +11,9 @@ use crate::schedule::Declared;
 
 /// Like PNG's, it shows a transfer that changed line ends or dropped the top bit.
 pub(super) const MAGIC: [u8; 8] = *b"\x89HVD\r\n\x1a\n";
-/// The newest. Version 2 adds the decoder's refined layers, and 3 the samplers other than Euler's.
-pub(super) const VERSION: u32 = 3;
+/// The newest. Version 2 adds the decoder's refined layers, 3 the samplers other than Euler's, and 4
+/// the gate and the sparsity.
+pub(super) const VERSION: u32 = 4;
 /// The header and every section are padded with zeros to a multiple of this.
 pub(super) const PAGE: u64 = REGION_ALIGN as u64;
 
@@ -64,8 +65,15 @@ pub(crate) struct Manifest {
     pub(super) refined_layers: Vec<String>,
     #[serde(default, skip_serializing_if = "Declared::is_plain")]
     pub(crate) declared: Declared,
+    /// Outside the schedule, which a model may lack.
+    #[serde(default, skip_serializing_if = "is_dense")]
+    pub(crate) sparsity: f64,
     pub(super) schedule: Option<StoredSchedule>,
     pub(super) sections: Vec<Section>,
+}
+
+fn is_dense(sparsity: &f64) -> bool {
+    *sparsity == 0.0
 }
 
 #[derive(Deserialize, Serialize)]

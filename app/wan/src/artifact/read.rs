@@ -10,7 +10,7 @@ use super::format::{
 use crate::config::Config;
 use crate::files::{Blob, Tensors, refuse_foreign};
 use crate::model::DecoderSource;
-use crate::schedule::{TIMESTEPS_PER_SIGMA, suits_unipc};
+use crate::schedule::{TIMESTEPS_PER_SIGMA, check_sparsity, suits_unipc};
 use crate::{Error, Result, Sampler, Sampling, Schedule, Step};
 
 const MAX_MANIFEST: u64 = 1 << 20;
@@ -50,6 +50,8 @@ impl Artifact {
         if !artifact.manifest.declared.is_sound() {
             return Err(artifact.damaged("its declared sampling is out of range"));
         }
+        check_sparsity(artifact.manifest.sparsity)
+            .map_err(|_| artifact.damaged("its sparsity is out of range"))?;
         if let Some(stored) = &artifact.manifest.schedule {
             artifact.schedule = Some(artifact.read_schedule(stored, &tensors)?);
         }
@@ -177,6 +179,7 @@ impl Artifact {
             sampler: stored.sampler,
             steps: steps.collect::<Result<_>>()?,
             guidance: stored.guidance,
+            sparsity: self.manifest.sparsity,
         })
     }
 }

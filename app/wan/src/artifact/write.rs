@@ -15,7 +15,7 @@ use crate::{Error, Model, Result, Sampling, Schedule};
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ConvertOptions {
-    /// The schedule to store. A model with none of its own may go without.
+    /// The schedule and the sparsity to store. A model with no steps of its own may go without.
     pub sampling: Sampling,
     /// For each block, the quantisation scale of each projection's input. `None` keeps an artifact's.
     pub static_scales: Option<Vec<[f32; 10]>>,
@@ -37,7 +37,12 @@ impl Model {
         if let Some(scales) = &options.static_scales {
             self.check_static_scales(scales)?;
         }
-        let wanted = self.has_own_schedule() || options.sampling != Sampling::default();
+        options.sampling.validate()?;
+        let no_steps = Sampling {
+            sparsity: options.sampling.sparsity,
+            ..Sampling::default()
+        };
+        let wanted = self.has_own_schedule() || options.sampling != no_steps;
         let schedule = wanted
             .then(|| self.schedule(&options.sampling))
             .transpose()?;
@@ -67,11 +72,13 @@ impl Model {
             loras: self.knows_its_loras().then(|| self.loras_to_store()),
             refined_layers: decoder.refined_layers().to_vec(),
             declared: self.declared.clone(),
+            sparsity: self.chosen_sparsity(&options.sampling),
             schedule: schedule.as_ref().map(stored),
             sections: Vec::new(),
         };
         // The lowest version that says it all. Up to 2, the decoder's own has risen with it.
         let version = match schedule {
+            _ if self.config.gated || manifest.sparsity > 0.0 => 4,
             Some(schedule) if !schedule.sampler.is_euler() => 3,
             _ => decoder.program().stored_version(),
         };

@@ -1,8 +1,8 @@
 //! The tensors of one transformer block.
 
-use heterovdiff_layout::{BlockShape, BlockVector, BlockWriter, Expert, Projection};
+use heterovdiff_layout::{BlockLayout, BlockShape, BlockVector, BlockWriter, Expert, Projection};
 
-use crate::config::{NAMED_VECTORS, Named, projection_layer};
+use crate::config::{GATE_LAYER, NAMED_VECTORS, Named, projection_layer};
 use crate::files::Tensors;
 use crate::{Fp32Block, Result};
 
@@ -12,6 +12,7 @@ const DCM_ADAPTER_SCALE: f32 = 2.0;
 /// Takes a block's weights one at a time, so that they are never all in memory as FP32.
 pub(crate) trait BlockSink {
     fn matrix(&mut self, projection: Projection, weights: Vec<f32>) -> Result<()>;
+    fn gate(&mut self, weights: Vec<f32>) -> Result<()>;
     fn detail_adapter(&mut self, of: Projection, down: Vec<f32>, up: Vec<f32>) -> Result<()>;
     fn vector(&mut self, vector: BlockVector, values: Vec<f32>) -> Result<()>;
 }
@@ -22,6 +23,10 @@ macro_rules! forward_to_setters {
         impl BlockSink for $sink {
             fn matrix(&mut self, projection: Projection, weights: Vec<f32>) -> Result<()> {
                 self.set_matrix(projection, $($borrow)? weights).map_err(Into::into)
+            }
+
+            fn gate(&mut self, weights: Vec<f32>) -> Result<()> {
+                self.set_gate($($borrow)? weights).map_err(Into::into)
             }
 
             fn detail_adapter(&mut self, p: Projection, down: Vec<f32>, up: Vec<f32>) -> Result<()> {
@@ -50,10 +55,17 @@ pub(super) fn matrix(shape: &BlockShape, block: usize, projection: Projection) -
     (name, vec![outputs, inputs])
 }
 
+/// The gate's matrix, if the blocks have one.
+pub(super) fn gate(layout: &BlockLayout, block: usize) -> Option<Named> {
+    let name = format!("blocks.{block}.{GATE_LAYER}.weight");
+    layout.gate().map(|at| (name, vec![at.outputs, at.inputs]))
+}
+
 pub(super) fn vectors(
-    shape: &BlockShape,
+    layout: &BlockLayout,
     block: usize,
 ) -> impl Iterator<Item = (BlockVector, Named)> {
+    let shape = layout.shape();
     let biases = Projection::ALL.map(|projection| {
         let name = format!("blocks.{block}.{}.bias", projection_layer(projection));
         let (_, outputs) = shape.extent(projection);
@@ -66,7 +78,11 @@ pub(super) fn vectors(
         };
         (vector, (format!("blocks.{block}.{name}"), shape))
     });
-    biases.into_iter().chain(others)
+    let gate_bias = layout.gate().map(|at| {
+        let name = format!("blocks.{block}.{GATE_LAYER}.bias");
+        (BlockVector::GateBias, (name, vec![at.outputs]))
+    });
+    biases.into_iter().chain(others).chain(gate_bias)
 }
 
 /// The factors `[down, up]`, if `shape` has an adapter here. Their rank is that of block 0's,
@@ -88,21 +104,21 @@ fn adapter(
 }
 
 /// A block's tensors, without those of its adapters.
-pub(super) fn own_tensors(shape: &BlockShape, block: usize) -> Vec<Named> {
-    let matrices = Projection::ALL.map(|projection| matrix(shape, block, projection));
-    let vectors = vectors(shape, block).map(|(_, named)| named);
-    vectors.chain(matrices).collect()
+pub(super) fn own_tensors(layout: &BlockLayout, block: usize) -> Vec<Named> {
+    let matrices = Projection::ALL.map(|projection| matrix(layout.shape(), block, projection));
+    let vectors = vectors(layout, block).map(|(_, named)| named);
+    vectors.chain(matrices).chain(gate(layout, block)).collect()
 }
 
 /// Every tensor that [`read_block`] reads.
 pub(super) fn block_tensors(
     tensors: &Tensors,
-    shape: &BlockShape,
+    layout: &BlockLayout,
     block: usize,
 ) -> Result<Vec<Named>> {
-    let mut all = own_tensors(shape, block);
+    let mut all = own_tensors(layout, block);
     for projection in Projection::ALL {
-        if let Some(factors) = adapter(tensors, shape, block, projection)? {
+        if let Some(factors) = adapter(tensors, layout.shape(), block, projection)? {
             all.extend(factors);
         }
     }
@@ -111,10 +127,11 @@ pub(super) fn block_tensors(
 
 pub(crate) fn read_block(
     tensors: &Tensors,
-    shape: &BlockShape,
+    layout: &BlockLayout,
     block: usize,
     sink: &mut impl BlockSink,
 ) -> Result<()> {
+    let shape = layout.shape();
     let read = |(name, shape): Named| tensors.read(&name, &shape);
     for projection in Projection::ALL {
         sink.matrix(projection, read(matrix(shape, block, projection))?)?;
@@ -125,5 +142,6 @@ pub(crate) fn read_block(
             sink.detail_adapter(projection, read(down)?, up.collect())?;
         }
     }
-    vectors(shape, block).try_for_each(|(vector, named)| sink.vector(vector, read(named)?))
+    gate(layout, block).map_or(Ok(()), |named| sink.gate(read(named)?))?;
+    vectors(layout, block).try_for_each(|(vector, named)| sink.vector(vector, read(named)?))
 }

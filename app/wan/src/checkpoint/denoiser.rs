@@ -8,7 +8,7 @@ use super::names::PATCH_EMBEDDING;
 use super::nesting::Network;
 use super::{Part, axes, check_inventory, count_layers, names};
 use crate::clip::LATENT_CHANNELS;
-use crate::config::{self, Config, embedder};
+use crate::config::{self, Config, GATE_LAYER, embedder};
 use crate::error::excerpt;
 use crate::files::{Location, Settings, Tensors};
 use crate::{Error, Result};
@@ -50,9 +50,12 @@ pub(crate) fn open_denoiser(
         .map_err(|why| Error::unsupported(format!("{location}: {why}")))?;
     let mut expected = config.outer_tensors();
     for block in 0..config.blocks {
-        expected.extend(block_tensors(&tensors, layout.shape(), block)?);
+        expected.extend(block_tensors(&tensors, &layout, block)?);
     }
-    let what = format!("a Wan2.1 model of {} blocks", config.blocks);
+    let mut what = format!("a Wan2.1 model of {} blocks", config.blocks);
+    if config.gated {
+        what += ", each with FastWan's gate";
+    }
     check_inventory(&tensors, &expected, &what)?;
     Ok((config, tensors))
 }
@@ -157,6 +160,7 @@ fn read_config(settings: &Settings, tensors: &Tensors) -> Result<Config> {
         freq_dim: settings.size(&["freq_dim"])?.unwrap_or(freq_dim),
         experts,
         ranks: [[0; 10], detail_ranks?],
+        gated: tensors.names().any(|name| name.contains(GATE_LAYER)),
     })
 }
 

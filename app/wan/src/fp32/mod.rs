@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use bytemuck::{cast_slice, cast_slice_mut};
 use heterovdiff_device::{Bytes, run_on_slices};
 use heterovdiff_layout::program::{self, Builder, Cause, Op};
-use heterovdiff_layout::wan::{BlockProgram, Part, Stage, slot};
+use heterovdiff_layout::wan::{BlockProgram, Part, Sparsity, Stage, slot};
 use heterovdiff_layout::{
     BlockLayout, BlockShape, BlockVector, BlockWeights, Expert, PassInputs, Projection, QuantMatrix,
 };
@@ -25,6 +25,10 @@ const TOKEN_BAND: usize = 3072;
 pub trait Offload {
     /// The rows of `x` through `projection`, with its bias and adapter.
     fn project(&mut self, projection: Projection, x: &[f32]) -> Vec<f32>;
+    /// The same through the gate.
+    fn project_gate(&mut self, x: &[f32]) -> Vec<f32>;
+    /// The fine part of sparse attention over queries, keys and values, with its selection.
+    fn attend_sparsely(&mut self, qkv: [&[f32]; 3], sparsity: Sparsity) -> Vec<f32>;
     /// Attention over queries, keys and values, whose last key counts `last_key_count` times.
     fn attend(&mut self, qkv: [&[f32]; 3], last_key_count: u32) -> Vec<f32>;
 }
@@ -33,9 +37,12 @@ pub trait Offload {
 pub struct Fp32Block {
     layout: BlockLayout,
     matrices: [Vec<f32>; 10],
+    /// Empty if the layout has none.
+    gate: Vec<f32>,
     adapters: HashMap<(Expert, Projection), [Vec<f32>; 2]>,
     /// The block's region, of which only the vectors are ever touched.
     region: Vec<f32>,
+    sparsity: Option<Sparsity>,
 }
 
 impl Fp32Block {
@@ -44,13 +51,25 @@ impl Fp32Block {
     /// # Errors
     /// If the kernels cannot run the shape.
     pub fn new(shape: BlockShape) -> Result<Self> {
-        let layout = BlockLayout::new(shape)?;
-        Ok(Self {
+        Ok(Self::of_layout(BlockLayout::new(shape)?))
+    }
+
+    pub(crate) fn of_layout(layout: BlockLayout) -> Self {
+        Self {
             layout,
             matrices: Projection::ALL.map(|p| vec![0.0; layout.matrix(p).tiles().len()]),
+            gate: vec![0.0; layout.gate().map_or(0, |gate| gate.tiles().len())],
             adapters: HashMap::new(),
             region: vec![0.0; layout.bytes() / size_of::<f32>()],
-        })
+            sparsity: None,
+        }
+    }
+
+    /// With sparse self-attention, on tokens in cube order.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_sparsity(self, sparsity: Option<Sparsity>) -> Self {
+        Self { sparsity, ..self }
     }
 
     /// The weights that an INT8 region stands for.
@@ -67,13 +86,14 @@ impl Fp32Block {
                 }
             }
         }
+        block.set_gate(weights.gate().map(dequantise).unwrap_or_default())?;
         Ok(block)
     }
 
     /// A region's vectors alone, for [`Fp32Block::run_offloaded`].
     #[doc(hidden)]
     pub fn vectors_of(weights: BlockWeights<'_>) -> Result<Self> {
-        let mut block = Self::new(*weights.layout().shape())?;
+        let mut block = Self::of_layout(*weights.layout());
         for vector in block_vectors() {
             block.set_vector(vector, weights.vector(vector))?;
         }
@@ -89,11 +109,11 @@ impl Fp32Block {
         projection: Projection,
         weights: impl Into<Vec<f32>>,
     ) -> Result<()> {
-        let (weights, stored) = (weights.into(), &mut self.matrices[projection as usize]);
-        check_len("weights", stored.len(), weights.len())?;
-        check_finite("weights", &weights)?;
-        *stored = weights;
-        Ok(())
+        replace_matrix(&mut self.matrices[projection as usize], weights.into())
+    }
+
+    pub(crate) fn set_gate(&mut self, weights: Vec<f32>) -> Result<()> {
+        replace_matrix(&mut self.gate, weights)
     }
 
     /// Stores an adapter of any rank: `down` is `[rank][inputs]` and `up` is `[outputs][rank]`,
@@ -134,8 +154,8 @@ impl Fp32Block {
         Ok(())
     }
 
-    /// Applies the block to `hidden`, row-major `[tokens][dim]`. Scratch is four times the hidden
-    /// state, or a band of the feed-forward layer's rows.
+    /// Applies the block to `hidden`, row-major `[tokens][dim]`, with dense attention. Scratch is four
+    /// times the hidden state, or a band of the feed-forward layer's rows.
     ///
     /// # Errors
     /// If the inputs do not fit the block, or the result is not finite.
@@ -154,13 +174,23 @@ impl Fp32Block {
         hidden: &mut [f32],
         observe: &mut dyn FnMut(Projection, &[f32]),
     ) -> Result<()> {
-        self.run_program(pass, hidden, &mut |stage, _, operands| {
-            let Stage::Projection(projection) = stage else {
-                return None;
-            };
-            observe(projection, &operands[0]);
-            Some(self.project(pass.expert, projection, &operands[0]))
-        })
+        self.run_program(
+            pass,
+            hidden,
+            &mut |stage, _, operands| match (stage, operands) {
+                (Stage::Projection(projection), [x]) => {
+                    observe(projection, x);
+                    Some(self.project(pass.expert, projection, x))
+                }
+                // Its input is that of the queries, which `observe` has seen.
+                (Stage::Coarse, [x]) => Some(math::linear(
+                    x,
+                    &self.gate,
+                    self.vector(BlockVector::GateBias),
+                )),
+                _ => None,
+            },
+        )
     }
 
     /// Like [`Fp32Block::run`], with `products` in place of the block's own matrices.
@@ -176,9 +206,13 @@ impl Fp32Block {
             hidden,
             &mut |stage, op, operands| match (stage, op, operands) {
                 (Stage::Projection(projection), _, [x]) => Some(products.project(projection, x)),
-                (_, Op::Attention(op), [q, k, v]) => {
-                    Some(products.attend([q, k, v], op.last_key_count.most() as u32))
-                }
+                (Stage::Coarse, _, [x]) => Some(products.project_gate(x)),
+                (_, Op::Attention(op), [q, k, v]) => Some(match (stage, self.sparsity) {
+                    (Stage::SelfAttention, Some(sparsity)) => {
+                        products.attend_sparsely([q, k, v], sparsity)
+                    }
+                    _ => products.attend([q, k, v], op.last_key_count.most() as u32),
+                }),
                 _ => None,
             },
         )
@@ -193,7 +227,8 @@ impl Fp32Block {
         let shape = self.layout.shape();
         pass.validate(shape)?;
         check_len("hidden state", pass.tokens * shape.dim(), hidden.len())?;
-        let (block, mut builder) = (BlockProgram::new(&self.layout, pass), Builder::new());
+        let block = BlockProgram::new(&self.layout, pass).with_sparsity(self.sparsity);
+        let mut builder = Builder::new();
         let stages = block.describe_in_bands(Part::Whole, TOKEN_BAND, &mut builder);
 
         let mut buffers = [const { Bytes::Read(&[]) }; slot::CACHE];
@@ -213,9 +248,12 @@ impl Fp32Block {
         })
     }
 
+    fn vector(&self, vector: BlockVector) -> &[f32] {
+        cast_slice(&cast_slice::<_, u8>(&self.region)[self.layout.vector(vector)])
+    }
+
     fn project(&self, expert: Expert, projection: Projection, x: &[f32]) -> Vec<f32> {
-        let bias = self.layout.vector(BlockVector::Bias(projection));
-        let bias: &[f32] = cast_slice(&cast_slice::<_, u8>(&self.region)[bias]);
+        let bias = self.vector(BlockVector::Bias(projection));
         let mut y = math::linear(x, &self.matrices[projection as usize], bias);
         if let Some([down, up]) = self.adapters.get(&(expert, projection)) {
             let rank = up.len() / bias.len();
@@ -227,6 +265,13 @@ impl Fp32Block {
 
 /// May give the result of a GEMM or an attention, from its operands.
 type Substitute<'a> = dyn FnMut(Stage, &Op, &[Cow<'_, [f32]>]) -> Option<Vec<f32>> + 'a;
+
+fn replace_matrix(stored: &mut Vec<f32>, weights: Vec<f32>) -> Result<()> {
+    check_len("weights", stored.len(), weights.len())?;
+    check_finite("weights", &weights)?;
+    *stored = weights;
+    Ok(())
+}
 
 pub(crate) fn dequantise(matrix: QuantMatrix<'_>) -> Vec<f32> {
     let mut weights = Vec::with_capacity(matrix.inputs * matrix.outputs);

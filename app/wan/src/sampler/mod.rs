@@ -9,6 +9,9 @@
 //! | The step's result, half made | With guidance, where a step is two passes from one latent |
 //! | What the sampler remembers | For UniPC and `renoise` |
 //!
+//! If the schedule has a sparsity, the hidden state and the RoPE table are in cube order, and the
+//! blocks must run with [`Clip::sparsity`].
+//!
 //! A step first moves the latent along the velocity. Euler stops at the next noise level. The others
 //! go all the way, to an estimate of the clean latent, and make the next step's input from that.
 
@@ -87,7 +90,8 @@ impl<'a> Passes<'a> {
         schedule: &'a Schedule,
         negative: Option<&Embeddings>,
     ) -> Result<Self> {
-        let mut contexts = HashMap::new();
+        schedule.check()?;
+        let (clip, mut contexts) = (clip.ordered_for(schedule.sparsity), HashMap::new());
         if let Some(prompt) = negative.filter(|_| schedule.passes_per_step() > 1) {
             for &expert in model.experts() {
                 contexts.insert(expert, model.context(expert, prompt)?);

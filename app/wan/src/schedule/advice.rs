@@ -34,7 +34,7 @@ impl Model {
     #[doc(hidden)]
     #[must_use]
     pub fn sampling_warnings(&self, sampling: &Sampling) -> Vec<String> {
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::from_iter(self.sparsity_warning(self.chosen_sparsity(sampling)));
         if let (Some(own), Some(_)) = (self.distilled_sigmas_for(sampling), sampling.shift) {
             warnings.push(format!(
                 "the model was distilled for its own {} steps, which no shift applies to; --sigmas \

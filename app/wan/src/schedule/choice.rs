@@ -4,6 +4,7 @@ use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
+use super::check_sparsity;
 use crate::{Error, Result};
 
 /// That of Wan2.1's Diffusers release.
@@ -80,6 +81,9 @@ pub struct Sampling {
     /// The weight of the prompt against the negative prompt. At 1 a step is one pass, else two.
     /// 0 is taken for 1, as in Diffusers.
     pub guidance: Option<f32>,
+    /// The share of self-attention to skip, at least 0 and below 1. At 0 attention is dense, and
+    /// FastWan's gates are unused. The default is [`Model::sparsity`](crate::Model::sparsity).
+    pub sparsity: Option<f64>,
 }
 
 impl Sampling {
@@ -91,6 +95,7 @@ impl Sampling {
     /// # Errors
     /// Names the value that is out of range.
     pub fn validate(&self) -> Result<()> {
+        self.sparsity.map_or(Ok(()), check_sparsity)?;
         if let Some(guidance) = self.guidance.filter(|g| !(0.0..=100.0).contains(g)) {
             bail!("--guidance must be from 0 to 100, not {guidance}");
         }

@@ -3,12 +3,14 @@
 mod advice;
 mod choice;
 mod declared;
+mod sparsity;
 
 use heterovdiff_layout::Expert;
 
 use self::choice::DEFAULT_SHIFT;
 pub use self::choice::{Sampler, Sampling};
 pub(crate) use self::declared::Declared;
+pub(crate) use self::sparsity::check_sparsity;
 use crate::config::embedder;
 use crate::error::{check_finite, excerpt};
 use crate::math::{map_in_place, silu, streamed_linear};
@@ -34,9 +36,17 @@ pub struct Schedule {
     pub steps: Vec<Step>,
     /// See [`Sampling::guidance`] and [`Model::add_velocity`].
     pub guidance: f32,
+    /// See [`Sampling::sparsity`].
+    pub sparsity: f64,
 }
 
 impl Schedule {
+    /// Checks the sparsity, which a caller may have set by hand.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
+        check_sparsity(self.sparsity)
+    }
+
     /// Passes through the blocks in each step: the prompt's, and with guidance the negative prompt's.
     #[doc(hidden)]
     #[must_use]
@@ -93,6 +103,11 @@ impl Model {
             }
             (None, None) => match self.distilled_sigmas() {
                 Some(sigmas) => self.steps_at(sigmas, sampler)?,
+                None if self.config.gated => bail!(
+                    "this model has FastWan's gates, but no model_index.json says what steps it was \
+                     distilled for, if any: give --steps or --sigmas (FastWan wants --sampler \
+                     renoise --sigmas 1,0.757,0.522)"
+                ),
                 None => bail!(
                     "this model does not say what steps it was distilled for, if any: give --steps \
                      or --sigmas (plain Wan2.1 wants --steps 50 --guidance 5, and a few-step model \
@@ -105,6 +120,7 @@ impl Model {
             sampler,
             steps,
             guidance: guidance.filter(|&weight| weight != 0.0).unwrap_or(1.0),
+            sparsity: self.chosen_sparsity(sampling),
         })
     }
 

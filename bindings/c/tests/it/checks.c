@@ -78,7 +78,7 @@ static struct seen sampled(hvd_pipeline *pipeline, hvd_extended_generate_args al
 }
 
 static void check_samplers(hvd_pipeline *pipeline, hvd_generate_args plain) {
-    hvd_extended_generate_args args = {plain, (float[]){1, 0.75f}, 2, 0};
+    hvd_extended_generate_args args = {plain, (float[]){1, 0.75f}, 2, 0, NULL};
     args.args.size = sizeof args, args.args.schedule = HVD_SCHEDULE_FP32;
     WITH((void)a, HVD_INVALID, hvd_generate(pipeline, &a.args, &message));
     args.args.steps = 0;
@@ -103,6 +103,25 @@ static void check_samplers(hvd_pipeline *pipeline, hvd_generate_args plain) {
     args.args.seeds = NULL;
     struct seen unseeded = sampled(pipeline, args);
     CHECK(seeded.first[0] != seeded.first[1] && unseeded.first[0] == unseeded.first[1]);
+}
+
+static int32_t note_first(void *user, size_t video, const float *latent, size_t count) {
+    (void)count;
+    ((struct seen *)user)->first[video] = latent[0];
+    return 0;
+}
+
+static void check_sparsity(hvd_pipeline *pipeline, hvd_generate_args plain) {
+    hvd_extended_generate_args args = {.args = plain};
+    args.args.size = sizeof args, args.args.schedule = HVD_SCHEDULE_FP32;
+    // Two cubes.
+    args.args.width = 128, args.args.on_latent = note_first;
+    float own = sampled(pipeline, args).first[0];
+    args.sparsity = &(double){0};
+    CHECK(sampled(pipeline, args).first[0] == own);
+    args.sparsity = &(double){0.5};
+    CHECK(fabsf(sampled(pipeline, args).first[0] - own) > 1e-3f);
+    WITH(a.sparsity = &(double){1}, HVD_INVALID, hvd_generate(pipeline, &a.args, &message));
 }
 
 static void check_generate(const hvd_model *model, size_t text_dim) {
@@ -145,6 +164,7 @@ static void check_generate(const hvd_model *model, size_t text_dim) {
     GIVES(HVD_OK, hvd_generate(pipeline, &args, &message));
     CHECK(seen.blocks == 16 && seen.latents == 2 && seen.first[0] != seen.first[1]);
     check_samplers(pipeline, args);
+    check_sparsity(pipeline, args);
     hvd_pipeline_close(pipeline);
 }
 

@@ -1,13 +1,15 @@
 //! The Hetero-Tensor baseline: both engines compute a slice of every GEMM's columns, and meet after
-//! each. The NPU also runs attention. The norms and the residual additions are the CPU's.
+//! each. The NPU also runs attention, and any selection. The norms and the residual additions are the CPU's.
 
 use std::{ops::Range, panic, thread};
 
 use adreno_kernels::{Element, Gemm};
 use anyhow::Context;
 use half::{f16, slice::HalfFloatSliceExt, vec::HalfFloatVecExt};
+use heterovdiff_device::Device;
+use heterovdiff_layout::program::{self, Attention, Builder, Pool, Select, Tensor};
 use heterovdiff_layout::{
-    BlockVector, BlockWeights, Expert, MatrixLayout, PassInputs, Projection, tile,
+    BlockVector, BlockWeights, Expert, MatrixLayout, PassInputs, Projection, tile, wan::Sparsity,
 };
 use heterovdiff_pipeline::{
     ExecutorWrapper, Pipeline,
@@ -112,6 +114,27 @@ impl Splitter {
         let shape = Shape::new(queries, keys, block.heads as usize, block.head_dim as usize);
         Ok(self.npu.attention(shape, [&q, &k, &v])?.to_f32_vec())
     }
+
+    fn attend_sparsely(&self, qkv: [&[f32]; 3], sparsity: Sparsity) -> Result<Vec<f32>> {
+        let (block, Sparsity { groups, chosen }) = (self.weights.layout().shape(), sparsity);
+        let shape = program::Shape::rows(qkv[0].len() / block.dim(), block.head_dim as usize);
+        let shape = shape.with_heads(block.heads as usize);
+        let [q, k, v, output] =
+            [0, 1, 2, 3].map(|slot| Tensor::new(slot, program::Element::F32, shape));
+        let mut builder = Builder::new();
+        let [mean_q, mean_k] = [q, k].map(|rows| builder.local(Pool::new(rows, groups)));
+        let lists = builder.local(Select::new(mean_q, mean_k, chosen));
+        builder.write(Attention::new(q, k, v).with_lists(groups, lists), output);
+
+        let device = Device::from(self.npu.0.clone());
+        let [q, k, v, output] = [(); 4].map(|()| device.allocate(size_of_val(qkv[0])));
+        let buffers = [&q?, &k?, &v?, &output?];
+        for (buffer, rows) in buffers.iter().zip(qkv) {
+            buffer.write()?.floats_mut().copy_from_slice(rows);
+        }
+        device.prepare(builder.program()?)?.run(&buffers, &[])?;
+        Ok(buffers[3].read()?.floats().to_vec())
+    }
 }
 
 /// One block's heavy operations. After a failure they give zeros, and the failure is kept.
@@ -133,13 +156,15 @@ impl SplitBlock<'_> {
         }
         vec![0.0; len]
     }
-}
 
-impl Offload for SplitBlock<'_> {
-    fn project(&mut self, projection: Projection, x: &[f32]) -> Vec<f32> {
-        let (splitter, region) = (self.splitter, self.region);
-        let (block, expert) = (self.block, self.expert);
-        let matrix = block.layout().matrix(projection);
+    fn linear(
+        &mut self,
+        x: &[f32],
+        matrix: MatrixLayout,
+        bias: BlockVector,
+        adapter: Option<[MatrixLayout; 2]>,
+    ) -> Vec<f32> {
+        let (splitter, region, block) = (self.splitter, self.region, self.block);
         self.attempt(x.len() / matrix.inputs * matrix.outputs, || {
             let mut y = splitter.product(region, matrix, x)?;
             let mut add = |terms: &[f32]| {
@@ -147,12 +172,34 @@ impl Offload for SplitBlock<'_> {
                     .zip(terms.iter().cycle())
                     .for_each(|(y, term)| *y += term)
             };
-            add(block.vector(BlockVector::Bias(projection)));
-            if let Some([down, up]) = block.layout().adapter(expert, projection) {
+            add(block.vector(bias));
+            if let Some([down, up]) = adapter {
                 add(&splitter.product(region, up, &splitter.product(region, down, x)?)?);
             }
             Ok(y)
         })
+    }
+}
+
+impl Offload for SplitBlock<'_> {
+    fn project(&mut self, projection: Projection, x: &[f32]) -> Vec<f32> {
+        let (layout, bias) = (self.block.layout(), BlockVector::Bias(projection));
+        let adapter = layout.adapter(self.expert, projection);
+        self.linear(x, layout.matrix(projection), bias, adapter)
+    }
+
+    fn project_gate(&mut self, x: &[f32]) -> Vec<f32> {
+        let gate = self
+            .block
+            .layout()
+            .gate()
+            .expect("the block's program has it");
+        self.linear(x, gate, BlockVector::GateBias, None)
+    }
+
+    fn attend_sparsely(&mut self, qkv: [&[f32]; 3], sparsity: Sparsity) -> Vec<f32> {
+        let splitter = self.splitter;
+        self.attempt(qkv[0].len(), || splitter.attend_sparsely(qkv, sparsity))
     }
 
     fn attend(&mut self, qkv: [&[f32]; 3], last_key_count: u32) -> Vec<f32> {
@@ -188,6 +235,17 @@ impl Executor for TensorExecutor<'_> {
         hidden: &Region,
         monitor: &dyn Monitor,
     ) -> Result<()> {
+        self.run_sparse_blocks(blocks, pass, None, hidden, monitor)
+    }
+
+    fn run_sparse_blocks(
+        &mut self,
+        blocks: Range<usize>,
+        pass: &PassInputs<'_>,
+        sparsity: Option<Sparsity>,
+        hidden: &Region,
+        monitor: &dyn Monitor,
+    ) -> Result<()> {
         let (splitter, weights) = (self.0, &self.0.weights);
         weights.check_call(&blocks, pass, hidden)?;
         let mut hidden = hidden.write()?;
@@ -204,6 +262,7 @@ impl Executor for TensorExecutor<'_> {
                 outcome: Ok(()),
             };
             let vectors = Fp32Block::vectors_of(block).map_err(Error::caller)?;
+            let vectors = vectors.with_sparsity(sparsity);
             let outcome = vectors.run_offloaded(pass, hidden.floats_mut(), &mut operations);
             operations.outcome?;
             outcome.map_err(Error::caller)?;

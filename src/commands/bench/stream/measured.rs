@@ -48,6 +48,7 @@ impl Measured {
         let mut options = args.engines.options();
         options.cores = args.one_core_each.then(two_cores).transpose()?;
         let schedule = model.schedule(&args.steps.sampling()?)?;
+        warn(&model.sparsity_warning(schedule.sparsity));
         let job = Job::new(Clip::new(1, width, height)?, schedule.clone());
         let workload = Workload {
             blocks: job.blocks(&model),

@@ -110,7 +110,9 @@ fn a_faint_lora_has_its_effect_on_every_engine() {
             let actual = change(&pair.artifact, &|model| {
                 let mut pipeline = pipeline_at(Arc::clone(&model), precision);
                 results(&model, |pass, hidden| {
-                    pipeline.run_blocks(engine, 2..3, pass, hidden).unwrap()
+                    pipeline
+                        .run_blocks(engine, 2..3, pass, None, hidden)
+                        .unwrap()
                 })
             });
             let [gain, cosine] = gain_and_cosine(&actual, &expected);

@@ -8,7 +8,7 @@
 //! | A vector's change | Into the vector, which is FP32 |
 //! | A matrix's delta | Into every expert's adapter, as exact factors after the stored ones |
 //! | DoRA's gain for each output | Into that output's scale |
-//! | What is left, such as a delta of too high a rank | Into the INT8 values, by stochastic rounding |
+//! | What is left, such as a delta of too high a rank, or any for the gate | Into the INT8 values, by stochastic rounding |
 
 use bytemuck::cast_slice_mut;
 use heterovdiff_layout::{
@@ -20,7 +20,7 @@ use super::change::{Axis, Change, Gains, apply_all};
 use super::factors::Factors;
 use super::{Applied, Changes};
 use crate::Result;
-use crate::checkpoint::block::{matrix, vectors};
+use crate::checkpoint::block::{gate, matrix, vectors};
 use crate::config::Config;
 use crate::error::{check_finite, counted};
 use crate::fp32::dequantise;
@@ -91,6 +91,8 @@ impl AddedLoras {
                 config.ranks[expert as usize][projection as usize] += tile::padded(most) as u32;
             }
         }
+        let gates = (0..config.blocks).filter_map(|block| Some(gate(&stored, block)?.0));
+        rounded.extend(gates.filter(|name| changes.contains_key(name)));
         if let Some(first) = rounded.first() {
             warnings.push(format!(
                 "no adapter can hold all that the LoRAs change in {} (first: {first}), so the rest is \
@@ -124,7 +126,12 @@ impl AddedLoras {
             })
         });
         // The static scales go too: inputs that the LoRAs make larger would saturate at them.
-        region[self.stored.vector(BlockVector::StaticScales).start..].fill(0);
+        let scales = self.stored.vector(BlockVector::StaticScales);
+        let adapters_start = scales
+            .end
+            .max(self.stored.vector(BlockVector::GateBias).end);
+        region[scales].fill(0);
+        region[adapters_start..].fill(0);
 
         for (projection, stored) in Projection::ALL.into_iter().zip(adapters) {
             let scales = self.stored.matrix(projection).view(region)?.scales;
@@ -140,7 +147,8 @@ impl AddedLoras {
                 }
             }
         }
-        for (vector, (name, shape)) in vectors(self.stored.shape(), index) {
+        self.change_gate(index, region)?;
+        for (vector, (name, shape)) in vectors(&self.stored, index) {
             let values = cast_slice_mut(&mut region[self.stored.vector(vector)]);
             apply_all(self.changes_to(&name), values, 0..shape[0])?;
             check_finite(format_args!("{name} with its LoRAs"), values)?;
@@ -150,6 +158,20 @@ impl AddedLoras {
 
     fn changes_to(&self, name: &str) -> &[Change] {
         self.changes.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    /// The gate has no adapter.
+    fn change_gate(&self, index: usize, region: &mut [u8]) -> Result<()> {
+        let changed = gate(&self.stored, index).filter(|(name, _)| self.changes.contains_key(name));
+        let Some(((name, _), at)) = changed.zip(self.stored.gate()) else {
+            return Ok(());
+        };
+        let mut weights = dequantise(at.view(region)?);
+        apply_all(self.changes_to(&name), &mut weights, 0..at.outputs)?;
+        check_finite(format_args!("{name} with its LoRAs"), &weights)?;
+        // The projections' seeds count up from 0.
+        round_stochastically(&mut weights, at.inputs, u32::MAX - index as u32);
+        Ok(at.quantise(region, &weights, at.inputs)?)
     }
 
     /// Returns the factors for the adapters, and leaves the rest in the matrix. The `semantic` expert's

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::checkpoint::names::original_layer;
+use crate::config::GATE_LAYER;
 use crate::error::{counted, excerpt};
 use crate::files::Tensors;
 use crate::{Error, Result};
@@ -162,6 +163,13 @@ impl<'a> Keys<'a> {
                 None if IMAGE_LAYERS.iter().any(|part| key.contains(part)) => skipped.push(key),
                 None => unmatched.push(key),
             }
+        }
+        let is_gated = shapes.keys().any(|name| name.contains(GATE_LAYER));
+        if let Some(key) = (unmatched.iter()).find(|key| !is_gated && key.contains(GATE_LAYER)) {
+            bail!(
+                "{label} is for a model with FastWan's gates ({}), and this model has none",
+                excerpt(key, 120)
+            );
         }
         if let Some(first) = unmatched.first() {
             bail!(

@@ -101,8 +101,8 @@ impl Applied {
         sources: &Sources,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        let shape = *config.layout()?.shape();
-        let in_blocks = (0..config.blocks).flat_map(|block| own_tensors(&shape, block));
+        let layout = config.layout()?;
+        let in_blocks = (0..config.blocks).flat_map(|block| own_tensors(&layout, block));
         let shapes: Shapes = in_blocks.chain(config.outer_tensors()).collect();
         let (mut records, mut changes) = (Vec::new(), Changes::new());
         for lora in &sources.loras {
