@@ -6,10 +6,12 @@
 
 use std::sync::LazyLock;
 
-use heterovdiff_device::program::{Cause, Kind, Program};
+use heterovdiff_device::program::{Attention, Cause, Element, Kind, Program, Shape};
 use heterovdiff_device::{Backend, Buffer, Device, Error};
+use heterovdiff_layout::wan::Sparsity;
 use heterovdiff_reference::Rng;
-use heterovdiff_reference::program::{Case, random};
+use heterovdiff_reference::attention::{self, Case as Hard};
+use heterovdiff_reference::program::{Case, Draft, random};
 use quickcheck::{Arbitrary, Gen, QuickCheck, Testable};
 
 static CPU: LazyLock<Device> = LazyLock::new(|| Device::open(Backend::Cpu).unwrap());
@@ -46,6 +48,32 @@ fn of_each_kind(case: impl Fn(Kind) -> Case) -> impl Iterator<Item = Case> {
     Kind::ALL.iter().copied().map(case)
 }
 
+/// One of the inputs that break low-precision attention, with FastWan's cubes and a fifth of them listed.
+fn hard_and_sparse(hard: Hard) -> Case {
+    let (mut draft, cubes) = (
+        Draft::new(format!("sparse, {hard:?}")),
+        Sparsity::new([13, 30, 52], 0.8),
+    );
+    let problem = hard.problem(attention::Shape::new(128, 20_280, 1, 128), 7);
+    let largest = (0..problem.k.len()).max_by_key(|&at| problem.k[at].abs().to_bits());
+    let dominant = cubes.groups.containing(largest.unwrap() / 128);
+    let [q, k, v] = [problem.q, problem.k, problem.v].map(|values| {
+        let tensor = draft.tensor(Element::F16, Shape::rows(values.len() / 128, 128));
+        draft.fill(tensor, move |_, [_, row, _, at]| values[row * 128 + at]);
+        tensor
+    });
+    // As a selection would, it lists the cube of the largest key.
+    let lists = draft.tensor(Element::F16, Shape::rows(2, 416));
+    draft.fill(lists, move |rng, [.., cube]| {
+        f32::from(cube == dominant || rng.below(5) == 0)
+    });
+    draft.output(
+        Element::F16,
+        Attention::new(q, k, v).with_lists(cubes.groups, lists),
+    );
+    draft.finish()
+}
+
 macro_rules! properties {
     ($($module:ident: $device:ident, $tests:literal;)*) => {$(
         mod $module {
@@ -65,6 +93,11 @@ macro_rules! properties {
                     passes(&$device, [random::sparse_attention(seed)])
                 }
                 holds(4 * $tests, property as fn(_) -> _);
+            }
+
+            #[test]
+            fn sparse_attention_keeps_its_bound_on_the_hard_inputs() {
+                passes(&$device, Hard::ALL.iter().copied().map(hard_and_sparse)).unwrap();
             }
 
             #[test]

@@ -13,5 +13,6 @@ pages! {
     instruction_model: "docs/instruction-model.md",
     npu_attention: "docs/npu-attention.md",
     npu_kernels: "docs/npu-kernels.md",
+    programs: "docs/programs.md",
     your_model: "docs/your-model.md",
 }

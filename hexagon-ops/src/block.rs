@@ -29,7 +29,7 @@ use crate::{Error, Npu, Operation};
 
 /// The scratch starts with the program and its plan.
 const HEADER_BYTES: usize = size_of::<[(Record, Note); BlockProgram::MAX_OPERATIONS]>() + ALIGN;
-/// Operations that a size query makes room for at first, in 14 KiB of stack. Only a pass whose
+/// Operations that a size query makes room for at first, in 16 KiB of stack. Only a pass whose
 /// feed-forward layer has over 2^29 values needs more.
 const USUAL_OPERATIONS: usize = 32;
 

@@ -1,8 +1,11 @@
-//! The cost model's times for the NPU, and the network that they are of.
+//! The cost model's times for the NPU, and the networks that they are of.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-use heterovdiff_layout::{BlockShape, Context, Expert};
+use heterovdiff_layout::program::Element;
+use heterovdiff_layout::wan::{BlockProgram, Sparsity};
+use heterovdiff_layout::{BlockLayout, BlockShape, Context, Expert};
 use serde::{Deserialize, Serialize};
 
 use super::phase::{Chip, Phase};
@@ -15,7 +18,9 @@ pub fn dcm_block() -> BlockShape {
 
 /// Of the paper's clip: 49 frames of 832x480.
 pub const HEADLINE_TOKENS: usize = 20_280;
-/// Block executions of each expert in a video: three steps of 30 blocks.
+/// Those tokens in time, height and width.
+pub const HEADLINE_GRID: [usize; 3] = [13, 30, 52];
+/// Block executions of each expert in a video: three steps of 30 blocks. FastWan has one expert.
 pub const EXPERT_BLOCKS: usize = 90;
 
 /// The share of its peak that an Adreno is taken to reach. `docs/evidence.md` gives the basis.
@@ -27,12 +32,38 @@ pub fn gpu_blocks(rate: f64) -> [f64; 2] {
     Expert::ALL.map(|expert| operations(expert) as f64 / rate)
 }
 
-/// One value for each part of a video's work.
+/// A block of the semantic expert, with the longest prompt.
+pub fn block_program(layout: &BlockLayout, tokens: usize) -> BlockProgram<'_> {
+    BlockProgram {
+        layout,
+        expert: Expert::Semantic,
+        tokens,
+        context_rows: Context::MAX_ROWS,
+        last_row_count: 1,
+        hidden: Element::F32,
+        sparsity: None,
+    }
+}
+
+/// FastWan2.1 1.3B's block for the paper's clip.
+pub fn fastwan_block() -> BlockProgram<'static> {
+    static LAYOUT: LazyLock<BlockLayout> = LazyLock::new(|| {
+        BlockLayout::with_gate(BlockShape::WAN, true).expect("Wan's shape is valid")
+    });
+    let sparsity = Sparsity::new(HEADLINE_GRID, Sparsity::FASTWAN);
+    block_program(&LAYOUT, HEADLINE_TOKENS).with_sparsity(Some(sparsity))
+}
+
+/// One value for each part that a video's work may have.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Video<T> {
     pub block: T,
     pub detail_block: T,
     pub decode: T,
+    /// In place of DCM's blocks.
+    pub fastwan_block: T,
+    /// In place of the VAE's decode.
+    pub taehv: T,
 }
 
 impl<T> Video<T> {
@@ -41,13 +72,58 @@ impl<T> Video<T> {
             block: to(&self.block),
             detail_block: to(&self.detail_block),
             decode: to(&self.decode),
+            fastwan_block: to(&self.fastwan_block),
+            taehv: to(&self.taehv),
         }
     }
 }
 
 impl Video<f64> {
+    /// DCM's, with the VAE.
     pub fn total(&self) -> f64 {
-        EXPERT_BLOCKS as f64 * (self.block + self.detail_block) + self.decode
+        self.of(Networks::default())
+    }
+
+    pub fn of(&self, networks: Networks) -> f64 {
+        let blocks = &self.blocks(networks)[..networks.experts()];
+        EXPERT_BLOCKS as f64 * blocks.iter().sum::<f64>() + self.decoder(networks)
+    }
+
+    /// A block of each expert.
+    pub fn blocks(&self, networks: Networks) -> [f64; 2] {
+        match networks.is_fastwan {
+            true => [self.fastwan_block; 2],
+            false => [self.block, self.detail_block],
+        }
+    }
+
+    pub fn decoder(&self, networks: Networks) -> f64 {
+        if networks.is_taehv {
+            self.taehv
+        } else {
+            self.decode
+        }
+    }
+}
+
+/// What makes a video: DCM or FastWan, and the VAE or TAEHV.
+#[derive(Clone, Copy, Default)]
+pub struct Networks {
+    pub is_fastwan: bool,
+    pub is_taehv: bool,
+}
+
+impl Networks {
+    pub fn experts(self) -> usize {
+        if self.is_fastwan { 1 } else { 2 }
+    }
+
+    /// Of a block of each expert, for the paper's clip.
+    pub fn operations(self) -> [f64; 2] {
+        match self.is_fastwan {
+            true => [fastwan_block().operations() as f64; 2],
+            false => gpu_blocks(1.0),
+        }
     }
 }
 
@@ -62,6 +138,8 @@ pub struct NpuCosts {
     pub video_f16: Cases<Video<f64>>,
     pub video_int8: Cases<Video<f64>>,
     pub clips: Vec<ClipCosts>,
+    /// FastWan's block for the paper's clip.
+    pub fastwan: BlockCosts,
     /// The block of `bench npu --small`.
     pub small: BlockCosts,
 }

@@ -18,6 +18,9 @@ pub struct MeasuredNpu {
     pub device: String,
     pub rates: NpuRates,
     tokens: usize,
+    /// That of its block, which is then FastWan's.
+    #[serde(default)]
+    sparsity: f64,
     /// None on a chip that cannot run attention.
     block: Option<Timed>,
     /// The rates that the probes did not give, for which the published ones stand in.
@@ -88,9 +91,9 @@ impl MeasuredNpu {
         })
     }
 
-    /// The time of the report's own block, if that had `tokens`.
-    pub fn block_seconds(&self, tokens: usize) -> Option<f64> {
-        (self.tokens == tokens).then_some(self.block.as_ref()?.seconds)
+    /// The time of the report's own block, if that had `tokens` and this `sparsity`.
+    pub fn block_seconds(&self, tokens: usize, sparsity: f64) -> Option<f64> {
+        (self.tokens == tokens && self.sparsity == sparsity).then_some(self.block.as_ref()?.seconds)
     }
 
     /// What times at these rates are, in words that follow "modelled".

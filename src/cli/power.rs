@@ -2,7 +2,7 @@
 
 use heterovdiff::host::{Engine, plan::Rates};
 
-use super::costs::gpu_blocks;
+use super::costs::Networks;
 
 const NPU_JOULES_PER_OPERATION: f64 = 1e-12;
 /// The GPU's energy for an operation, over the NPU's.
@@ -19,8 +19,8 @@ pub struct Draw {
 
 impl Draw {
     /// For the paper's clip at `rates`. An engine is taken to draw as much in the decoder.
-    pub fn new(rates: &Rates, gpu_energy_ratio: f64) -> Self {
-        let [operations, _] = gpu_blocks(1.0);
+    pub fn new(networks: Networks, rates: &Rates, gpu_energy_ratio: f64) -> Self {
+        let [operations, _] = networks.operations();
         let joules = operations * NPU_JOULES_PER_OPERATION;
         Self {
             gpu: gpu_energy_ratio * joules / rates.gpu.block,

@@ -77,6 +77,62 @@ fn each_precision_has_its_own_times() {
     }
 }
 
+#[test]
+fn fastwan_and_taehv_have_their_own_times() {
+    let plan = |flags| {
+        heterovdiff("plan --json --npu-precision int8")
+            .flags(flags)
+            .prints_json()
+    };
+    let [both, vae, dcm] = ["--fastwan --taehv", "--fastwan", "--taehv"].map(plan);
+    let times = &costs()["video_int8"]["central"];
+    assert!(both["workload"].text().contains("FastWan2.1 with TAEHV"));
+    assert_eq!(
+        [&both, &dcm].map(|plan| &plan["rates"]["blocks"]),
+        [90, 180]
+    );
+    for (plan, block, decode) in [
+        (&both, "fastwan_block", "taehv"),
+        (&vae, "fastwan_block", "decode"),
+        (&dcm, "block", "taehv"),
+    ] {
+        let npu = &plan["rates"]["npu"];
+        assert_eq!(
+            [&npu["block"], &npu["decode"]],
+            [&times[block], &times[decode]]
+        );
+    }
+    let video = 90.0 * times["fastwan_block"].number() + times["taehv"].number();
+    assert!((both["npu_alone"]["video"]["central"].number() - video).abs() < 1e-9);
+    assert!(both["rates"]["gpu"]["block"].number() < 0.6 * dcm["rates"]["gpu"]["block"].number());
+    heterovdiff("plan --fastwan --gpu 1 --npu 1").refuses(&["cannot be used with"]);
+}
+
+#[test]
+fn a_sparse_block_of_a_report_is_fastwans_alone() {
+    let (folder, mut npu, mut gpu) = (
+        Folder::new(),
+        npu_report("central"),
+        gpu_report(20_280, 2.12),
+    );
+    let rates = |reports: &[&Value], flags| {
+        plan_with(&folder, reports).flags(flags).prints_json()["rates"].clone()
+    };
+    (npu["tokens"], npu["sparsity"]) = (json!(20_280), json!(0.8));
+    assert_eq!(rates(&[&npu], "--json --fastwan")["npu"]["block"], 0.9);
+    assert!(rates(&[&npu], "--json")["npu"]["block"].number() > 1.5);
+    // No time is modelled for this one, so it scales none.
+    npu["sparsity"] = json!(0.5);
+    assert!(rates(&[&npu], "--json --fastwan")["npu"]["block"].number() < 0.3);
+
+    plan_with(&folder, &[&gpu])
+        .arg("--fastwan")
+        .refuses(&["no FastWan2.1 block"]);
+    gpu["sizes"][0]["fastwan"] =
+        json!({ "rows": [{ "name": "block", "seconds": 1.1, "tops": 2.12 }] });
+    assert_eq!(rates(&[&gpu], "--json --fastwan")["gpu"]["block"], 1.1);
+}
+
 /// `cargo xtask cost` works these out for the page without the planner.
 #[test]
 fn the_evidence_page_has_the_planners_figures() {

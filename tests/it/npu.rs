@@ -337,4 +337,11 @@ fn bench_prints_the_dsp_s_times_beside_the_modelled_ones() {
     plan.refuses(&["an emulator's report, which has no rate"]);
     let words = ["modelled ms", "best to worst", "unusable: an emulator's"];
     heterovdiff("bench npu --small --npu model").prints(&words);
+    let sparse = [
+        "self-attention's choice of cubes",
+        "self-attention's coarse part",
+    ];
+    heterovdiff("bench npu --small --npu model --sparsity 0.5").prints(&sparse);
+    heterovdiff("bench npu --sparsity 0.8 --tokens 100").refuses(&["whole frames of 1560"]);
+    heterovdiff("bench npu --sparsity 80").refuses(&["under 1"]);
 }

@@ -1,4 +1,5 @@
-//! Each linear layer and attention call of SmolLM2 and dinov2 on the GPU, against FP32.
+//! Each linear layer and attention call of SmolLM2 and dinov2 on the GPU, against FP32. dinov2's
+//! attention is also made sparse as FastWan's is, on both engines.
 //!
 //! The example's own program runs on the CPU, which hands over the operands of each such operation.
 //! Some of their rows, rounded to FP16, then go through that operation alone on both devices. So no
@@ -36,6 +37,8 @@ use crate::support::{expected_file, hold};
 
 /// Relative L2, against FP32 on the same INT8 weights.
 const LINEAR: f64 = 0.04;
+/// The share of the chosen groups that are not FP32's.
+const SWAPPED: f64 = 0.01;
 /// The rows of a linear layer, and the queries of attention that is not causal. The GPU takes its
 /// tiled kernels from 17 on.
 const SAMPLED_ROWS: usize = 64;
@@ -77,6 +80,7 @@ impl Rows {
 struct Probe<'a> {
     cpu: Device,
     gpu: Gpu,
+    npu: Device,
     /// The model's buffers, for its weights.
     buffers: &'a [Buffer],
     /// Causal attention is also decoded at each token whose count is a multiple of this.
@@ -93,6 +97,18 @@ impl Probe<'_> {
         op: impl Fn([Tensor; N]) -> Op,
         shape: Shape,
     ) -> Result<[Vec<f32>; 2]> {
+        let devices = [&self.gpu.clone().into(), &self.cpu];
+        self.run_on(devices, inputs, |_, tensors| op(tensors), shape)
+    }
+
+    /// Likewise on any `devices`. `op` may add the operations that lead to it.
+    fn run_on<const N: usize, const D: usize>(
+        &self,
+        devices: [&Device; D],
+        inputs: [&Rows; N],
+        op: impl Fn(&mut Builder<'_>, [Tensor; N]) -> Op,
+        shape: Shape,
+    ) -> Result<[Vec<f32>; D]> {
         let mut own = Vec::new();
         let tensors = inputs.map(|Rows { values, shape }| {
             let buffer = self.cpu.allocate(2 * values.len()).unwrap();
@@ -103,14 +119,16 @@ impl Probe<'_> {
         });
         let output = Tensor::new(self.buffers.len() + N, Element::F32, shape);
         let mut builder = Builder::new();
-        builder.write(op(tensors), output);
+        let op = op(&mut builder, tensors);
+        builder.write(op, output);
         let run = |device: &Device| -> Result<Vec<f32>> {
             let result = device.allocate(output.bytes(&[]).end)?;
             let buffers = Vec::from_iter(self.buffers.iter().chain(&own).chain([&result]));
             device.prepare(builder.program()?)?.run(&buffers, &[])?;
             Ok(result.read()?.floats().to_vec())
         };
-        Ok([run(&self.gpu.clone().into())?, run(&self.cpu)?])
+        let results = devices.into_iter().map(run).collect::<Result<Vec<_>>>()?;
+        Ok(results.try_into().expect("one for each device"))
     }
 
     fn note(&mut self, kind: &'static str, error: f64, number: usize) {
@@ -135,14 +153,45 @@ impl Probe<'_> {
         let [found, exact] = self.run([&some, &k, &v], op, some.shape)?;
         self.note("attention calls", relative_l1(&found, &exact), number);
 
+        if !causal {
+            return self.sparse(number, [&q, &k, &v]);
+        }
         let counts = (self.decode_step..=q.count()).step_by(self.decode_step);
-        for count in counts.filter(|_| causal) {
+        for count in counts {
             let (q, k, v) = (q.pick(count - 1..count), k.pick(0..count), v.pick(0..count));
             let [found, exact] = self.run([&q, &k, &v], op, q.shape)?;
             self.note("decodes in a program", relative_l1(&found, &exact), number);
             let found = self.decode_by_plan([&q, &k, &v])?;
             self.note("decodes by a plan", relative_l1(&found, &exact), number);
         }
+        Ok(())
+    }
+
+    /// Each engine chooses a fifth of the groups, and then attends by the CPU's choice.
+    fn sparse(&mut self, number: usize, [q, k, v]: [&Rows; 3]) -> Result<()> {
+        let groups = Groups::in_runs([(14, 64), (5, 32), (14, 16), (1, 8)]);
+        let (all, heads) = (groups.count(q.count()), q.shape.heads);
+        let (chosen, shape) = (all.div_ceil(5), Shape::rows(all, all).with_heads(heads));
+        let select = |builder: &mut Builder<'_>, both: [Tensor; 2]| {
+            let [q, k] = both.map(|rows| builder.local(Pool::new(rows, groups)));
+            Select::new(q, k, chosen).into()
+        };
+        let devices = [&self.gpu.clone().into(), &self.npu, &self.cpu];
+        let [gpu_lists, npu_lists, lists] = self.run_on(devices, [q, k], select, shape)?;
+        let attend = |_: &mut Builder<'_>, [q, k, v, lists]: [Tensor; 4]| {
+            Attention::new(q, k, v).with_lists(groups, lists).into()
+        };
+        let inputs = [q, k, v, &Rows::rounded(&lists, shape)];
+        let [gpu, npu, exact] = self.run_on(devices, inputs, attend, q.shape)?;
+        // A swap changes two flags.
+        let swapped = |found: &[f32]| relative_l1(found, &lists) / 2.0;
+        self.note("GPU sparse calls", relative_l1(&gpu, &exact), number);
+        self.note("NPU sparse calls", relative_l1(&npu, &exact), number);
+        self.note(
+            "selections",
+            swapped(&gpu_lists).max(swapped(&npu_lists)),
+            number,
+        );
         Ok(())
     }
 
@@ -172,6 +221,7 @@ fn hold_layers(
     let mut probe = Probe {
         cpu: Device::open(Backend::Cpu)?,
         gpu: Gpu::open(&options)?,
+        npu: Device::open(Backend::Model)?,
         buffers,
         decode_step,
         errors: BTreeMap::new(),
@@ -202,10 +252,16 @@ fn hold_layers(
         worst.push((*kind, error));
     }
     for (kind, error) in worst {
-        let is_linear = kind == "linear layers";
-        let bound = if is_linear { LINEAR } else { bounds::ATTENTION };
+        let bound = match kind {
+            "linear layers" => LINEAR,
+            "NPU sparse calls" => bounds::ATTENTION_NPU,
+            "selections" => SWAPPED,
+            _ => bounds::ATTENTION,
+        };
         hold(&format!("{model}, {kind}"), error, bound);
     }
+    let blocks = probe.npu.score_blocks();
+    println!("{model}, sparse score blocks: {blocks:?}");
     Ok(probe.errors.values().map(Vec::len).collect())
 }
 
@@ -258,6 +314,6 @@ fn every_layer_of_dinov2_is_within_its_bound() -> Result<()> {
     let cpu = Device::open(Backend::Cpu)?;
     let (prepared, buffers) = vit::model::load(&folder, &config, &cpu, &tokens)?;
     let calls = hold_layers("dinov2", prepared.program(), &buffers, usize::MAX)?;
-    assert_eq!(calls, [12, 72]);
+    assert_eq!(calls, [12, 12, 12, 72, 12]);
     Ok(())
 }

@@ -35,7 +35,7 @@ fn listed(
 
 fn large_cases() -> Vec<Case> {
     vec![
-        case("many passes", |draft| {
+        case("many bands", |draft| {
             let op = operands(draft, 4300, 100, 32);
             let op = listed(draft, op, groups(), |rng, _, _| rng.below(2) == 0);
             draft.output(F16, op);

@@ -25,6 +25,7 @@ pub struct Operation {
 /// output's or 1. Their output may be the very tensor that an operand is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "there may be no allocator")]
 pub enum Op {
     /// A linear layer.
     Gemm(Gemm),

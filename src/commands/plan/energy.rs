@@ -3,6 +3,7 @@
 use heterovdiff::host::plan::{Plan, Rates};
 use serde::Serialize;
 
+use crate::cli::costs::Networks;
 use crate::cli::power::{Draw, GPU_ENERGY_RATIO, IDLE_WATTS};
 
 #[derive(Serialize)]
@@ -19,8 +20,13 @@ pub struct WithinWatts {
 }
 
 impl WithinWatts {
-    pub fn new(watts: f64, rates: &Rates, balanced: Plan, deadline: Option<f64>) -> Self {
-        let draw = Draw::new(rates, GPU_ENERGY_RATIO);
+    pub fn new(
+        watts: f64,
+        (networks, rates): (Networks, &Rates),
+        balanced: Plan,
+        deadline: Option<f64>,
+    ) -> Self {
+        let draw = Draw::new(networks, rates, GPU_ENERGY_RATIO);
         let joules = |plan: &Plan| plan.gpu_seconds * draw.gpu + plan.npu_seconds * draw.npu;
         let throttled = |mut plan: Plan| {
             let slowness = (joules(&plan) / (watts - IDLE_WATTS) / plan.period).max(1.0);

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use self::energy::WithinWatts;
 pub use self::modelled::Modelled;
+use crate::cli::costs::Networks;
 use crate::cli::engines::precisions;
 use crate::cli::power::parse_watts;
 
@@ -61,6 +62,12 @@ pub struct Args {
     /// Model the times at this precision of the NPU [default: int16]
     #[arg(long, value_name = "PRECISION", value_parser = precisions(), conflicts_with = "reports", conflicts_with_all = GIVEN_RATES)]
     npu_precision: Option<Precision>,
+    /// Model FastWan2.1 at its trained sparsity, in place of DCM-Wan2.1
+    #[arg(long, conflicts_with_all = GIVEN_RATES)]
+    fastwan: bool,
+    /// Model TAEHV as the decoder, in place of the VAE
+    #[arg(long, conflicts_with_all = GIVEN_RATES)]
+    taehv: bool,
     /// Also bound the modelled period by energy, for a phone that sheds this much heat: 4 to 6 without a cooler
     #[arg(long, value_name = "W", value_parser = parse_watts, conflicts_with_all = GIVEN_RATES)]
     watts: Option<f64>,
@@ -109,11 +116,15 @@ pub fn run(args: Args) -> Result<()> {
 
 fn print_modelled(args: &Args) -> Result<()> {
     let precision = args.npu_precision.unwrap_or_default();
-    let modelled = Modelled::new(&args.reports, args.cpu, precision)?;
+    let networks = Networks {
+        is_fastwan: args.fastwan,
+        is_taehv: args.taehv,
+    };
+    let modelled = Modelled::new(&args.reports, args.cpu, precision, networks)?;
     let planned = Planned::new(modelled.rates, modelled.cpu, args.deadline)?;
     let slow = Plan::best(&with_cpu(modelled.slow_gpu, modelled.cpu), args.deadline)?;
     let whole = with_cpu(planned.rates, planned.cpu);
-    let within = |watts| WithinWatts::new(watts, &whole, planned.plan, args.deadline);
+    let within = |watts| WithinWatts::new(watts, (networks, &whole), planned.plan, args.deadline);
     let within = args.watts.map(within);
     if args.json {
         let mut json = planned.to_json();

@@ -5,19 +5,18 @@ use std::path::PathBuf;
 use adreno_kernels::Traffic;
 use anyhow::{Context, Result, ensure};
 use heterovdiff::host::plan::{Plan, Rates};
-use heterovdiff_layout::Expert;
 use heterovdiff_layout::program::Precision;
+use heterovdiff_layout::wan::Sparsity;
 use serde_json::{Value, json};
 
 use super::with_cpu;
 use crate::cli::costs::{
-    EXPERT_BLOCKS, GPU_SHARES, HEADLINE_TOKENS, NpuCosts, NpuPhases, Video, gpu_blocks,
+    EXPERT_BLOCKS, GPU_SHARES, HEADLINE_TOKENS, Networks, NpuCosts, NpuPhases, Video, gpu_blocks,
 };
 use crate::cli::measured::{MeasuredNpu, read_report};
 use crate::cli::phase::Chip;
 use crate::cli::rates::Cases;
 
-const CLIP: &str = "DCM-Wan2.1, 49 frames of 832x480";
 const ADRENO_PEAK: f64 = Traffic::ADRENO_OPERATIONS_PER_SECOND;
 /// The paper's own kernels, measured on a phone.
 const PAPER_GPU_BLOCK: f64 = 13.255;
@@ -32,6 +31,7 @@ pub struct Modelled {
     /// The time in a video that the engines wait for the CPU.
     pub cpu: f64,
     pub assumptions: Vec<String>,
+    networks: Networks,
     npu: Cases<Video<f64>>,
     /// A block of each expert.
     gpu: Cases<[f64; 2]>,
@@ -49,14 +49,15 @@ struct MeasuredGpu {
 }
 
 impl Modelled {
-    pub fn phone_heading() -> String {
-        format!("Snapdragon 8 Elite, {CLIP}")
-    }
-
     /// `reports` are those of `bench npu` and `bench gpu`, which replace the published rates. The
     /// NPU's is priced only at the default `precision`.
-    pub fn new(reports: &[PathBuf], cpu: Option<f64>, precision: Precision) -> Result<Self> {
-        let (measured_npu, measured_gpu) = read_reports(reports)?;
+    pub fn new(
+        reports: &[PathBuf],
+        cpu: Option<f64>,
+        precision: Precision,
+        networks: Networks,
+    ) -> Result<Self> {
+        let (measured_npu, measured_gpu) = read_reports(reports, networks)?;
         let costs = NpuCosts::read()?;
         let mut assumptions = costs.assumptions;
         let mut measured_block = None;
@@ -64,14 +65,10 @@ impl Modelled {
             Some(measured) => {
                 assumptions[0] = format!("NPU times are modelled {}", measured.origin());
                 let mut video = NpuPhases::read()?.seconds(&Chip::new(measured.rates));
-                if let Some(seconds) = measured.block_seconds(HEADLINE_TOKENS) {
-                    let ratio = seconds / video.block;
-                    measured_block = Some((seconds, ratio));
-                    (video.block, video.detail_block) = (seconds, ratio * video.detail_block);
-                    assumptions.push(format!(
-                        "both experts' NPU blocks take {ratio:.2} times their modelled time, as the report's own did; the decoder is not scaled"
-                    ));
-                }
+                measured_block = scale_blocks(&mut video, measured);
+                assumptions.extend(measured_block.map(|(_, ratio)| format!(
+                    "all NPU blocks take {ratio:.2} times their modelled time, as the report's own did; the decoder is not scaled"
+                )));
                 Cases::all(video)
             }
             None => match precision {
@@ -81,6 +78,11 @@ impl Modelled {
             },
         };
         assumptions.push(format!("the NPU's precision is {precision}"));
+        if networks.is_fastwan {
+            assumptions
+                .push("each cube of queries sees a fifth of the cubes, scattered at random".into());
+        }
+        let operations = networks.operations();
         let other_gpu = measured_gpu.as_ref().filter(|gpu| !gpu.is_adreno());
         let other_gpu = other_gpu.map(|gpu| gpu.device.clone());
         if let Some(device) = &other_gpu {
@@ -100,7 +102,7 @@ impl Modelled {
                     percent.best,
                     ADRENO_PEAK / 1e12
                 ));
-                GPU_SHARES.map(|&share| gpu_blocks(share * ADRENO_PEAK))
+                GPU_SHARES.map(|share| operations.map(|all| all / (share * ADRENO_PEAK)))
             }
         };
         assumptions.push("the engines do not slow each other".into());
@@ -110,9 +112,12 @@ impl Modelled {
                 "they wait {CPU_SECONDS} s a video for the CPU, as measured with four cores beside an H100, not on a phone"
             ),
         });
+        // The paper's block was dense.
+        let slow_block = PAPER_GPU_BLOCK * (operations[0] / gpu_blocks(1.0)[0]);
         Ok(Self {
-            rates: rates(&npu.central, gpu.central),
-            slow_gpu: rates(&npu.central, [PAPER_GPU_BLOCK; 2]),
+            rates: rates(networks, &npu.central, gpu.central),
+            slow_gpu: rates(networks, &npu.central, [slow_block; 2]),
+            networks,
             cpu: cpu.unwrap_or(CPU_SECONDS),
             assumptions,
             npu,
@@ -123,17 +128,30 @@ impl Modelled {
         })
     }
 
-    fn heading(&self) -> String {
+    pub fn heading(&self) -> String {
+        let decoder = if self.networks.is_taehv {
+            " with TAEHV"
+        } else {
+            ""
+        };
+        let clip = format!(
+            "{}{decoder}, 49 frames of 832x480",
+            model_name(self.networks)
+        );
         match &self.other_gpu {
-            Some(gpu) => format!("a V79's NPU beside {gpu}, {CLIP}"),
-            None => Self::phone_heading(),
+            Some(gpu) => format!("a V79's NPU beside {gpu}, {clip}"),
+            None => format!("Snapdragon 8 Elite, {clip}"),
         }
     }
 
     /// The periods, with both engines at their best and at their worst.
     fn periods(&self, deadline: Option<f64>) -> Result<[f64; 2]> {
         let period = |npu, gpu| {
-            Plan::best(&with_cpu(rates(npu, gpu), self.cpu), deadline).map(|plan| plan.period)
+            Plan::best(
+                &with_cpu(rates(self.networks, npu, gpu), self.cpu),
+                deadline,
+            )
+            .map(|plan| plan.period)
         };
         Ok([
             period(&self.npu.best, self.gpu.best)?,
@@ -148,26 +166,26 @@ impl Modelled {
             None => println!("Modelled, not measured: {}", self.heading()),
         }
         println!("The NPU alone:");
-        let line = |name: &str, digits: usize, part: fn(&Video<f64>) -> f64| {
+        let line = |name: &str, digits: usize, part: fn(&Video<f64>, Networks) -> f64| {
             let Cases {
                 best,
                 central,
                 worst,
-            } = self.npu.map(part);
+            } = self.npu.map(|video| part(video, self.networks));
             print!("{name:<9}{central:.digits$} s");
             match best < worst {
                 true => println!(", or {best:.digits$} s at best and {worst:.digits$} s at worst"),
                 false => println!(),
             }
         };
-        line("video", 1, Video::total);
-        line("block", 3, |video| video.block);
+        line("video", 1, Video::of);
+        line("block", 3, |video, networks| video.blocks(networks)[0]);
         if let Some((seconds, ratio)) = self.measured_block {
             println!(
                 "         the report's own took {seconds:.3} s, {ratio:.2} times the model's at its rates"
             );
         }
-        line("decoder", 1, |video| video.decode);
+        line("decoder", 1, Video::decoder);
         println!("CPU      {:.1} s more for a video", self.cpu);
         let gpu = self.gpu.central[0];
         println!("A stream on both engines, with a GPU block of {gpu:.3} s:");
@@ -191,11 +209,12 @@ impl Modelled {
         });
         json["workload"] = json!(self.heading());
         json["assumptions"] = json!(self.assumptions);
+        let networks = self.networks;
         json["npu_alone"] = json!({
-            "video": self.npu.map(Video::total),
-            "block": self.npu.map(|video| video.block),
-            "detail_block": self.npu.map(|video| video.detail_block),
-            "decode": self.npu.map(|video| video.decode),
+            "video": self.npu.map(|video| video.of(networks)),
+            "block": self.npu.map(|video| video.blocks(networks)[0]),
+            "detail_block": self.npu.map(|video| video.blocks(networks)[1]),
+            "decode": self.npu.map(|video| video.decoder(networks)),
             "measured_block": self.measured_block.map(|(seconds, _)| seconds),
         });
         json["period_best"] = json!(best);
@@ -204,19 +223,55 @@ impl Modelled {
     }
 }
 
-fn rates(npu: &Video<f64>, [block, detail_block]: [f64; 2]) -> Rates {
-    let mut rates = Rates::new(2 * EXPERT_BLOCKS, block, npu.block, npu.decode);
+fn model_name(networks: Networks) -> &'static str {
+    if networks.is_fastwan {
+        "FastWan2.1"
+    } else {
+        "DCM-Wan2.1"
+    }
+}
+
+/// If the report timed a block that is modelled, scales all by its ratio to that. Returns its time
+/// and the ratio.
+fn scale_blocks(video: &mut Video<f64>, measured: &MeasuredNpu) -> Option<(f64, f64)> {
+    let timed = [(0.0, video.block), (Sparsity::FASTWAN, video.fastwan_block)];
+    let (seconds, modelled) = timed.into_iter().find_map(|(sparsity, modelled)| {
+        Some((measured.block_seconds(HEADLINE_TOKENS, sparsity)?, modelled))
+    })?;
+    for block in [
+        &mut video.block,
+        &mut video.detail_block,
+        &mut video.fastwan_block,
+    ] {
+        *block = seconds * (*block / modelled);
+    }
+    Some((seconds, seconds / modelled))
+}
+
+fn rates(networks: Networks, npu: &Video<f64>, gpu: [f64; 2]) -> Rates {
+    let (blocks, decode) = (npu.blocks(networks), npu.decoder(networks));
+    let mut rates = Rates::new(
+        networks.experts() * EXPERT_BLOCKS,
+        gpu[0],
+        blocks[0],
+        decode,
+    );
     rates.detail_from = EXPERT_BLOCKS;
-    (rates.gpu.detail_block, rates.npu.detail_block) = (detail_block, npu.detail_block);
+    (rates.gpu.detail_block, rates.npu.detail_block) = (gpu[1], blocks[1]);
     rates
 }
 
-fn read_reports(paths: &[PathBuf]) -> Result<(Option<MeasuredNpu>, Option<MeasuredGpu>)> {
+fn read_reports(
+    paths: &[PathBuf],
+    networks: Networks,
+) -> Result<(Option<MeasuredNpu>, Option<MeasuredGpu>)> {
     let (mut npu, mut gpu) = (None, None);
     for path in paths {
         read_report(path, |report| {
             let is_second = match report["sizes"].as_array() {
-                Some(sizes) => gpu.replace(MeasuredGpu::new(report, sizes)?).is_some(),
+                Some(sizes) => gpu
+                    .replace(MeasuredGpu::new(report, sizes, networks)?)
+                    .is_some(),
                 None => npu.replace(MeasuredNpu::new(report)?).is_some(),
             };
             ensure!(!is_second, "it is the second report of one engine");
@@ -232,30 +287,35 @@ impl MeasuredGpu {
         self.device.contains("Adreno") || self.device.contains("QUALCOMM")
     }
 
-    fn new(report: &Value, sizes: &[Value]) -> Result<Self> {
+    fn new(report: &Value, sizes: &[Value], networks: Networks) -> Result<Self> {
         let size = sizes.iter().find(|size| size["tokens"] == HEADLINE_TOKENS);
-        let rows = size.and_then(|size| size["rows"].as_array());
-        let rows = rows.with_context(|| format!("it has no block of {HEADLINE_TOKENS} tokens"))?;
-        let operations = gpu_blocks(1.0);
-        let block = |expert: Expert, name: &str| {
+        let (place, names) = match networks.is_fastwan {
+            true => ("/fastwan/rows", ["block"; 2]),
+            false => ("/rows", ["block", "block with adapters"]),
+        };
+        let (model, rows) = (
+            model_name(networks),
+            size.and_then(|size| size.pointer(place)?.as_array()),
+        );
+        let rows =
+            rows.with_context(|| format!("it has no {model} block of {HEADLINE_TOKENS} tokens"))?;
+        let block = |expert: usize| {
+            let name = names[expert];
             let row = rows.iter().find(|row| row["name"] == name);
             let row = row.and_then(|row| row["seconds"].as_f64().zip(row["tops"].as_f64()));
             let (seconds, tops) = row.with_context(|| format!("it has no time for `{name}`"))?;
-            // The report does not give its shape. Its shorter prompt saves 1% of the operations.
-            let share = seconds * tops * 1e12 / operations[expert as usize];
+            // The report does not give its shape. Its shorter prompt saves 1% to 2.5% of the operations.
+            let share = seconds * tops * 1e12 / networks.operations()[expert];
             ensure!(
                 seconds > 0.0 && (0.97..1.03).contains(&share),
-                "its `{name}` is not DCM-Wan2.1's; run `bench gpu` with its default model"
+                "its `{name}` is not {model}'s; run `bench gpu` with its default model"
             );
             Ok(seconds)
         };
         let device = report["device"].as_str().context("it names no device")?;
         Ok(Self {
             device: device.replace(char::is_control, " "),
-            blocks: [
-                block(Expert::Semantic, "block")?,
-                block(Expert::Detail, "block with adapters")?,
-            ],
+            blocks: [block(0)?, block(1)?],
         })
     }
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::report::Report;
 
-pub const TARGETS: [(&str, RangeInclusive<f64>); 11] = [
+pub const TARGETS: [(&str, RangeInclusive<f64>); 13] = [
     ("softmax_packets_per_64", 0.0..=9.0),
     ("exp2_packets_per_64", 0.0..=7.0),
     ("cast_packets_per_64", 0.0..=3.0),
@@ -15,6 +15,8 @@ pub const TARGETS: [(&str, RangeInclusive<f64>); 11] = [
     ("block_seconds_worst", 0.0..=0.65),
     ("block_seconds_serial", 0.0..=1.0),
     ("decode_seconds", 0.0..=11.0),
+    ("fastwan_block_seconds", 0.0..=0.20),
+    ("fastwan_video_seconds", 0.0..=20.0),
     ("least_share_of_hmx_peak", 0.4..=1.0),
     ("prefill_share_of_peak", 0.6..=1.0),
 ];
@@ -35,7 +37,9 @@ pub fn of(report: &Report) -> anyhow::Result<Budget> {
         ("block", &clip.block),
         ("detail block", &clip.detail_block),
         ("int8 block", &report.block_int8),
+        ("FastWan block", &report.fastwan_block_int8),
         ("decode", &report.decode),
+        ("TAEHV", &report.taehv),
         ("prefill", &report.prefill),
         ("token", &report.token),
     ] {

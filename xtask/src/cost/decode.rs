@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use heterovdiff_layout::decoder::{Format, Input, Plan, Program, Step, VaeShape, Work};
+use heterovdiff_layout::decoder::{
+    Format, Input, Op, Plan, Program, Step, TaehvLayer, VaeShape, Work,
+};
 use hexagon_ops::hvx_hmx_sys::Tile;
 use hexagon_ops::hvx_hmx_sys::count::Mode;
 use hexagon_ops::{Error, Npu, decoder};
@@ -43,6 +45,27 @@ pub fn program(base_dim: usize) -> anyhow::Result<Program> {
     Ok(program)
 }
 
+/// At the widths of the published `taew2_1`.
+pub fn taehv() -> anyhow::Result<Program> {
+    const CHANNELS: usize = 16;
+    let layers = TaehvLayer::all(CHANNELS, |name| {
+        anyhow::Ok(match name.split('.').next().unwrap_or(name).parse()? {
+            ..8_u8 => 256,
+            8..14 => 128,
+            14..22 => 64,
+            _ => 3,
+        })
+    })?;
+    let ops = layers.iter().map(|layer| Op::Conv(layer.conv)).collect();
+    let limit = TaehvLayer::INPUT_LIMIT;
+    Ok(Program::new(
+        CHANNELS,
+        Input::SoftClamp { limit },
+        ops,
+        TaehvLayer::SKIPPED_FRAMES,
+    )?)
+}
+
 /// The steps of `plan`, with those that run as one kernel together.
 pub fn pieces(plan: &Plan) -> Vec<Vec<Step>> {
     let steps = Vec::from_iter(plan.steps().copied());
@@ -70,18 +93,22 @@ fn traits(step: &Step) -> (usize, usize, usize, String) {
     (step.op, step.rows, step.width, work)
 }
 
-/// Decodes Wan2.1 clips of 832x480, running each kind of step once.
-#[derive(Default)]
+/// Decodes clips of 832x480, running each kind of step once.
 pub struct Decoder {
+    program: Program,
     known: HashMap<Kind, Recording>,
 }
 
 impl Decoder {
+    pub fn new(program: Program) -> Self {
+        let known = HashMap::new();
+        Self { program, known }
+    }
+
     pub fn record(&mut self, meter: &Meter, frames: usize) -> anyhow::Result<Recording> {
-        let program = program(96)?;
         let latent = [latent_frames(frames), 60, 104];
-        let plan = Plan::new(&program, latent, Format::HalfTiles)?;
-        let mut memory = Memory::new(&program, &plan);
+        let plan = Plan::new(&self.program, latent, Format::HalfTiles)?;
+        let mut memory = Memory::new(&self.program, &plan);
         let mut uses: HashMap<Kind, u64> = HashMap::new();
         counted(Mode::Dry, meter.precision, meter, |npu| {
             for piece in pieces(&plan) {

@@ -7,12 +7,19 @@ use super::rates::NpuRates;
 use super::recording::Recording;
 use super::times::{Digest, NpuPhases, Video};
 
-const PHASES: usize = 20;
+const PHASES: usize = 28;
 /// How far a digest's time may be from its recording's.
 const TOLERANCE: f64 = 0.02;
 
-pub fn parts<T>(video: &Video<T>) -> [&T; 3] {
-    [&video.block, &video.detail_block, &video.decode]
+/// With their names in JSON.
+pub fn parts<T>(video: &Video<T>) -> [(&'static str, &T); 5] {
+    [
+        ("block", &video.block),
+        ("detail_block", &video.detail_block),
+        ("decode", &video.decode),
+        ("fastwan_block", &video.fastwan_block),
+        ("taehv", &video.taehv),
+    ]
 }
 
 /// `rates` with each of them in turn multiplied by each of `factors`.
@@ -103,10 +110,10 @@ pub fn of(
     };
     for chip in varied(central, [0.5, 2.0])?.iter().chain([&worst]) {
         let (near, exact) = (digests.seconds(chip), video.map(|part| part.seconds(chip)));
-        for (near, exact) in parts(&near).into_iter().zip(parts(&exact)) {
+        for ((name, near), (_, exact)) in parts(&near).into_iter().zip(parts(&exact)) {
             ensure!(
                 (near / exact - 1.0).abs() <= TOLERANCE,
-                "{PHASES} phases give {near:.3} s for {exact:.3} s at {:?}; choose more",
+                "{PHASES} phases of `{name}` give {near:.3} s for {exact:.3} s at {:?}; choose more",
                 chip.rates
             );
         }

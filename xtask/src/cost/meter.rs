@@ -9,7 +9,9 @@ use hexagon_ops::{Npu, Operation, Workers};
 
 use super::packets::{self, LoopCost};
 use super::phase::{Code, Issued, Phase};
-use super::published::{CALL_PACKETS, LOOSE_PACKETS, POLL_PACKETS, SPLIT_PACKETS, STORE_PACKETS};
+use super::published::{
+    CALL_PACKETS, CHOICE_PACKETS, LOOSE_PACKETS, POLL_PACKETS, SPLIT_PACKETS, STORE_PACKETS,
+};
 use super::recording::{Recording, Work};
 use super::workloads;
 use crate::disassembly::Library;
@@ -67,7 +69,7 @@ impl<'a> Meter<'a> {
     /// A thread's own work, which is also added to `total`.
     fn code(&self, counts: &Counts, total: &mut Work) -> Code {
         let mut work = Work {
-            other_packets: counts.loose_instructions * LOOSE_PACKETS,
+            other_packets: counts.loose_instructions * LOOSE_PACKETS + counts.scalar_packets,
             extracts: counts.extracts,
             plain_bytes: counts.plain_bytes,
             ..Work::default()
@@ -138,6 +140,7 @@ fn issued(queued: &[Queued], work: &mut Work) -> Vec<Issued> {
         match queued {
             Queued::Hmx(run) => {
                 let feed = run.splits * SPLIT_PACKETS
+                    + run.choices * CHOICE_PACKETS
                     + run.stores * STORE_PACKETS
                     + run.polls * POLL_PACKETS;
                 work.feed_packets += feed;

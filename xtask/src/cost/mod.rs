@@ -81,7 +81,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let source = format!("modelled from the V79 library's packets and a dry run, {origin}");
     let mut report = Report::new(&library, rates, source)?;
     if let Some(measured) = &measured {
-        let seconds = measured.block_seconds(report.headline().tokens);
+        let seconds = measured.block_seconds(report.headline().tokens, 0.0);
         (report.figures).extend(seconds.map(|seconds| ("block_seconds_measured".into(), seconds)));
     }
     if args.json {
@@ -118,7 +118,12 @@ fn print(report: &Report, is_published: bool) {
         );
     }
     println!("In int8:\n\n{}", tables::kernels(&report.block_int8));
+    println!(
+        "FastWan, in int8:\n\n{}",
+        tables::kernels(&report.fastwan_block_int8)
+    );
     println!("{}", tables::kernels(&report.decode));
+    println!("TAEHV:\n\n{}", tables::kernels(&report.taehv));
     println!("{}", tables::kernels(&report.prefill));
     println!("{}", tables::clips(report));
     print!("{}", tables::figures(report));

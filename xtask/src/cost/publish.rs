@@ -91,6 +91,7 @@ fn page(path: &Path, report: &Report, figures: &BTreeMap<String, f64>) -> anyhow
             ("figures", tables::figures(report)),
             ("block", tables::kernels(&report.headline().block)),
             ("block-int8", tables::kernels(&report.block_int8)),
+            ("fastwan", tables::kernels(&report.fastwan_block_int8)),
             ("clips", tables::clips(report)),
             ("decode", tables::kernels(&report.decode)),
             ("prefill", tables::kernels(&report.prefill)),
@@ -140,17 +141,12 @@ fn a_phase_a_line(phases: &NpuPhases) -> String {
             .seconds_at_worst_rates
             .map(|&seconds| rounded(seconds))
     );
-    let [block, detail_block, decode] = digest::parts(&phases.phases).map(|digest| {
-        let lines: Vec<_> = digest
-            .iter()
-            .map(|phase| json!(phase).to_string())
-            .collect();
-        format!("[\n{}\n]", lines.join(",\n"))
+    let parts = digest::parts(&phases.phases).map(|(name, digest)| {
+        let lines = Vec::from_iter(digest.iter().map(|phase| json!(phase).to_string()));
+        format!("\"{name}\":[\n{}\n]", lines.join(",\n"))
     });
-    format!(
-        "{{\"seconds_at_worst_rates\":{exact},\n\"phases\":{{\"block\":{block},\
-         \"detail_block\":{detail_block},\"decode\":{decode}}}}}\n"
-    )
+    let parts = parts.join(",");
+    format!("{{\"seconds_at_worst_rates\":{exact},\n\"phases\":{{{parts}}}}}\n")
 }
 
 fn times(report: &Report) -> NpuCosts {
@@ -177,6 +173,7 @@ fn times(report: &Report) -> NpuCosts {
         video_f16: video(&report.video_f16),
         video_int8: video(&report.video_int8),
         clips: clips.collect(),
+        fastwan: block(report.headline().tokens, &report.fastwan_block),
         small: block(SMALL_TOKENS, &report.small_block),
     }
 }

@@ -16,6 +16,8 @@ pub const CALL_PACKETS: u64 = 10;
 pub const SPLIT_PACKETS: u64 = 23;
 /// Scalar packets for each tile that HMX stores.
 pub const STORE_PACKETS: u64 = 8;
+/// Scalar packets to find one of sparse attention's products in the bits of a word, and to issue it.
+pub const CHOICE_PACKETS: u64 = 8;
 /// Scalar packets to poll DMA once.
 pub const POLL_PACKETS: u64 = 4;
 

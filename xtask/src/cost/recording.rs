@@ -27,7 +27,7 @@ macro_rules! work {
 work! {
     /// In the trips of hot loops.
     loop_packets,
-    /// Around hot loops, and HVX instructions outside them.
+    /// Around hot loops, HVX instructions outside them, and the scalar work that kernels declare.
     other_packets,
     stalls,
     /// By HVX, in the functions of hot loops.

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use heterovdiff_layout::program::Precision;
+use heterovdiff_layout::wan::Sparsity;
 use heterovdiff_layout::{Context, Expert};
 use hexagon_ops::hvx_hmx_sys::count::{self, Retries};
 use hexagon_ops::{Error, Npu, Operation, block};
 use serde::Serialize;
 
 use super::backtests::{self, BackTest};
-use super::decode::Decoder;
+use super::decode::{self, Decoder};
 use super::llama::{LLAMA_3_2_1B, PROMPT};
 use super::meter::Meter;
 use super::packets::{LoopCost, plain_name};
@@ -17,7 +18,7 @@ use super::phase::Chip;
 use super::published::{RETRIES, hmx_peak};
 use super::rates::{Cases, NpuRates};
 use super::recording::{Cost, Recording, Run};
-use super::times::{Video, dcm_block};
+use super::times::{Networks, Video, dcm_block, fastwan_block};
 use super::workloads::{
     self, SMALL, SMALL_TOKENS, VALUES, cast, dequant, exact_cast, exp2, tokens,
 };
@@ -30,6 +31,7 @@ const HEADLINE_FRAMES: usize = 49;
 const CONTEXT_ROWS: usize = Context::MAX_ROWS;
 
 /// Times are those of the central case and the default precision, unless their name says otherwise.
+/// FastWan's figures are those of `int8` and TAEHV instead.
 #[derive(Serialize)]
 pub struct Report {
     pub source: String,
@@ -42,6 +44,9 @@ pub struct Report {
     pub block_worst: Run,
     pub block_int8: Run,
     pub decode: Run,
+    pub fastwan_block: Run,
+    pub fastwan_block_int8: Run,
+    pub taehv: Run,
     pub small_block: Run,
     /// Llama's layers on a prompt, and on the token after it.
     pub prefill: Run,
@@ -90,20 +95,22 @@ struct Recorder<'a> {
     /// By expert, frames and the bits of the retry share.
     blocks: BTreeMap<(u32, usize, u64), Recording>,
     decoder: Decoder,
+    taehv: Decoder,
 }
 
 impl<'a> Recorder<'a> {
-    fn new(meter: &'a Meter<'a>) -> Self {
-        Self {
+    fn new(meter: &'a Meter<'a>) -> anyhow::Result<Self> {
+        Ok(Self {
             meter,
             blocks: BTreeMap::new(),
-            decoder: Decoder::default(),
-        }
+            decoder: Decoder::new(decode::program(96)?),
+            taehv: Decoder::new(decode::taehv()?),
+        })
     }
 
     /// The headline clip, with each case's retries.
     fn cases(&mut self) -> anyhow::Result<Cases<Video<Recording>>> {
-        let videos = RETRIES.map(|&retries| self.video(HEADLINE_FRAMES, retries));
+        let videos = RETRIES.map(|&retries| self.video(retries));
         Ok(Cases::new(videos.best?, videos.central?, videos.worst?))
     }
 
@@ -124,13 +131,52 @@ impl<'a> Recorder<'a> {
         Ok(self.blocks[&key].clone())
     }
 
-    fn video(&mut self, frames: usize, retries: Retries) -> anyhow::Result<Video<Recording>> {
+    fn video(&mut self, retries: Retries) -> anyhow::Result<Video<Recording>> {
         Ok(Video {
-            block: self.block(Expert::Semantic, frames, retries)?,
-            detail_block: self.block(Expert::Detail, frames, retries)?,
-            decode: self.decoder.record(self.meter, frames)?,
+            block: self.block(Expert::Semantic, HEADLINE_FRAMES, retries)?,
+            detail_block: self.block(Expert::Detail, HEADLINE_FRAMES, retries)?,
+            decode: self.decoder.record(self.meter, HEADLINE_FRAMES)?,
+            fastwan_block: fastwan(self.meter, retries, false)?,
+            taehv: self.taehv.record(self.meter, HEADLINE_FRAMES)?,
         })
     }
+
+    fn clip(&mut self, frames: usize, chip: &Chip) -> anyhow::Result<Clip> {
+        let [block, detail_block] =
+            Expert::ALL.map(|expert| self.block(expert, frames, RETRIES.central));
+        let (tokens, block) = (tokens(frames), block?.price(chip));
+        let operations = dcm_block().operations(Expert::Semantic, tokens, CONTEXT_ROWS) as f64;
+        Ok(Clip {
+            frames,
+            tokens,
+            scratch_bytes: block::range_scratch_bytes(&dcm_block(), tokens, CONTEXT_ROWS),
+            share_of_hmx_peak: operations / hmx_peak(&chip.rates) / block.total.seconds.overlapped,
+            block,
+            detail_block: detail_block?.price(chip),
+            decode_seconds: self.decoder.record(self.meter, frames)?.seconds(chip),
+        })
+    }
+}
+
+/// FastWan's block. Its lists are scattered over all cubes, or over `only_full_cubes`, which is
+/// about the most that they can cost.
+fn fastwan(
+    meter: &Meter<'_>,
+    retries: Retries,
+    only_full_cubes: bool,
+) -> anyhow::Result<Recording> {
+    let block = fastwan_block();
+    let Sparsity { groups, chosen } = block.sparsity.expect("FastWan is sparse");
+    let cubes = Vec::from_iter(groups.ranges(block.tokens).map(|cube| cube.len()));
+    let among = cubes
+        .iter()
+        .take_while(|&&size| !only_full_cubes || size == cubes[0]);
+    meter.record(|npu| {
+        count::plant_retries(retries);
+        let heads = block.layout.shape().heads as usize;
+        workloads::plant_lists(heads, cubes.len(), chosen, among.count());
+        workloads::both_parts(npu, &block)
+    })
 }
 
 fn seconds(videos: &Cases<Video<Recording>>, chips: &Cases<Chip>) -> Cases<Video<f64>> {
@@ -147,20 +193,6 @@ impl Clip {
         let attention = kernels.find(|kernel| kernel.operation == Operation::SelfAttention);
         &attention.expect("a block has self-attention").cost
     }
-
-    fn new(video: &Video<Recording>, frames: usize, chip: &Chip) -> Self {
-        let (tokens, block) = (tokens(frames), video.block.price(chip));
-        let operations = dcm_block().operations(Expert::Semantic, tokens, CONTEXT_ROWS) as f64;
-        Self {
-            frames,
-            tokens,
-            scratch_bytes: block::range_scratch_bytes(&dcm_block(), tokens, CONTEXT_ROWS),
-            share_of_hmx_peak: operations / hmx_peak(&chip.rates) / block.total.seconds.overlapped,
-            block,
-            detail_block: video.detail_block.price(chip),
-            decode_seconds: video.decode.seconds(chip),
-        }
-    }
 }
 
 impl Report {
@@ -168,16 +200,13 @@ impl Report {
         let meter = &Meter::new(library, Precision::default());
         let chips = rates.map(|&rates| Chip::new(rates));
         let chip = &chips.central;
-        let mut recorder = Recorder::new(meter);
+        let mut recorder = Recorder::new(meter)?;
         recorder.block(Expert::Semantic, HEADLINE_FRAMES, RETRIES.central)?;
         let uses: BTreeMap<_, _> = (meter.loops().iter())
             .map(|(&name, found)| (name, (found.entries, found.trips)))
             .collect();
         let videos = recorder.cases()?;
-        let clips = FRAMES.iter().map(|&frames| {
-            let video = recorder.video(frames, RETRIES.central)?;
-            anyhow::Ok(Clip::new(&video, frames, chip))
-        });
+        let clips = FRAMES.iter().map(|&frames| recorder.clip(frames, chip));
         let llama = |tokens, keys| meter.record(|npu| LLAMA_3_2_1B.run(npu, tokens, keys));
         let small_block = meter.record(|npu| {
             workloads::block(npu, SMALL, Expert::Semantic, SMALL_TOKENS, CONTEXT_ROWS)
@@ -185,8 +214,8 @@ impl Report {
         let [f16_meter, int8_meter] =
             &[Precision::F16, Precision::Int8].map(|at| Meter::new(library, at));
         let (f16, int8) = (
-            Recorder::new(f16_meter).cases()?,
-            Recorder::new(int8_meter).cases()?,
+            Recorder::new(f16_meter)?.cases()?,
+            Recorder::new(int8_meter)?.cases()?,
         );
         let mut report = Self {
             source,
@@ -197,6 +226,9 @@ impl Report {
             block_int8: int8.central.block.price(chip),
             small_block: small_block.price(chip),
             decode: videos.central.decode.price(chip),
+            fastwan_block: videos.central.fastwan_block.price(chip),
+            fastwan_block_int8: int8.central.fastwan_block.price(chip),
+            taehv: videos.central.taehv.price(chip),
             prefill: llama(PROMPT, PROMPT)?.price(chip),
             token: llama(1, PROMPT + 1)?.price(chip),
             loops: BTreeMap::new(),
@@ -210,6 +242,8 @@ impl Report {
         report.add_ranges();
         report.add_doubts(chip);
         report.add_block_figures();
+        let full_cubes = fastwan(int8_meter, RETRIES.central, true)?;
+        report.add_fastwan_figures([&int8.central.fastwan_block, &full_cubes], chip);
         report.add_llama_figures();
         report.add_elementwise_figures(meter, chip)?;
         report.add_loops(meter, &uses);
@@ -279,6 +313,38 @@ impl Report {
             ),
             ("block_seconds_serial", clip.block.total.seconds.serial),
             ("least_share_of_hmx_peak", shares.fold(1.0, f64::min)),
+        ] {
+            self.add(key, value);
+        }
+    }
+
+    /// The recordings are in `int8`, with lists of any cubes and of full ones.
+    fn add_fastwan_figures(&mut self, [block, full_cubes]: [&Recording; 2], chip: &Chip) {
+        let [with_vae, with_taehv] = [false, true].map(|is_taehv| Networks {
+            is_fastwan: true,
+            is_taehv,
+        });
+        let (int8, int16) = (self.video_int8, self.video.central);
+        for (case, times) in [
+            ("", int8.central),
+            ("_best", int8.best),
+            ("_worst", int8.worst),
+            ("_int16", int16),
+            ("_f16", self.video_f16.central),
+        ] {
+            self.add(format!("fastwan_block_seconds{case}"), times.fastwan_block);
+            self.add(format!("fastwan_video_seconds{case}"), times.of(with_taehv));
+        }
+        let late = Chip {
+            late_feed: true,
+            ..*chip
+        };
+        for (key, value) in [
+            ("fastwan_block_seconds_full_cubes", full_cubes.seconds(chip)),
+            ("fastwan_block_seconds_with_late_feed", block.seconds(&late)),
+            ("fastwan_video_seconds_vae", int8.central.of(with_vae)),
+            ("fastwan_video_seconds_int16_vae", int16.of(with_vae)),
+            ("taehv_seconds", int16.taehv),
         ] {
             self.add(key, value);
         }

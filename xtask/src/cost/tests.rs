@@ -4,9 +4,13 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use heterovdiff_layout::decoder::{Format, Plan};
-use heterovdiff_layout::program::Precision;
+use heterovdiff_layout::program::{
+    Attention, Builder, Element, Groups, Pool, Precision, Select, Shape, Tensor, Unpool,
+};
 use heterovdiff_layout::{BlockShape, Expert};
+use hexagon_ops::half::f16;
 use hexagon_ops::hvx_hmx_sys::count::{self, Counts, Mode};
+use hexagon_ops::program::{Buffer, Prepared, plan_bytes};
 use hexagon_ops::{Error, Npu, Workers};
 
 use super::llama::Llama;
@@ -70,6 +74,36 @@ fn a_dry_program_counts_what_a_real_one_does() {
     for (tokens, keys) in [(75, 75), (1, 76)] {
         assert_dry_equals_real(Precision::default(), |npu| llama.run(npu, tokens, keys));
     }
+}
+
+#[test]
+fn dry_sparse_attention_counts_what_a_real_one_does_on_the_planted_lists() {
+    let (groups, rows) = (Groups::in_runs([(33, 64), (1, 12)]), Shape::rows(2200, 32));
+    let all = groups.count(2200);
+    let tensor = |slot, shape| Tensor::new(slot, Element::F16, shape);
+    let (x, lists) = (tensor(0, rows), tensor(1, Shape::rows(all, all)));
+    let mut builder = Builder::new();
+    let means = builder.local(Pool::new(x, groups));
+    builder.local(Select::new(means, means, 3));
+    let fine = builder.local(Attention::new(x, x, x).with_lists(groups, lists));
+    builder.local(Unpool::new(fine, x, means, groups));
+    let program = builder.program().unwrap();
+    assert_dry_equals_real(Precision::default(), |npu| {
+        let words = workloads::plant_lists(1, all, 8, all);
+        let flags = words.iter().flat_map(|words| {
+            (0..all).map(|group| f16::from((words[group / 32] >> (group % 32) & 1) as u8))
+        });
+        let (flags, zeros) = (Vec::from_iter(flags), vec![f16::ZERO; 2200 * 32]);
+        let mut plan = vec![0; plan_bytes(program)];
+        let prepared = Prepared::new(program, &mut plan)?;
+        let mut buffers = [&zeros, &flags].map(|all| Buffer::read_only(bytemuck::cast_slice(all)));
+        prepared.run(
+            npu,
+            &mut buffers,
+            &[],
+            &mut vec![0; prepared.scratch_bytes()],
+        )
+    });
 }
 
 #[test]

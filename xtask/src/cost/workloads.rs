@@ -1,8 +1,9 @@
 //! The kernels that are modelled, called as their users call them.
 
-use heterovdiff_layout::program::{self, Builder, Element, Precision, Program, Tensor};
+use heterovdiff_layout::program::{self, Builder, Precision, Program, Tensor};
 use heterovdiff_layout::wan::{BlockProgram, Part};
 use heterovdiff_layout::{BlockLayout, BlockShape, Expert, QuantMatrix};
+use heterovdiff_reference::Rng;
 use hexagon_ops::half::f16;
 use hexagon_ops::hvx_hmx_sys::Tile;
 use hexagon_ops::hvx_hmx_sys::count::{self, Mode};
@@ -11,6 +12,7 @@ use hexagon_ops::program::{Buffer, Prepared, plan_bytes};
 use hexagon_ops::{Error, Grid, GridMut, Npu, Workers, block, cast, convert, dequant, exp2};
 
 use super::published::VTCM_BYTES;
+use super::times::block_program;
 
 /// Tokens in one latent frame of 832x480.
 const FRAME_TOKENS: usize = 1560;
@@ -67,7 +69,7 @@ pub fn run(
     prepared.run(npu, &mut &mut buffers[..], lengths, scratch)
 }
 
-/// One block as the host runs it first: the program for its context, then that for the rest.
+/// A dense block.
 pub fn block(
     npu: &mut Npu<'_>,
     shape: BlockShape,
@@ -75,21 +77,41 @@ pub fn block(
     tokens: usize,
     context_rows: usize,
 ) -> anyhow::Result<()> {
+    let layout = BlockLayout::new(shape)?;
     let block = BlockProgram {
-        layout: &BlockLayout::new(shape)?,
         expert,
-        tokens,
         context_rows,
-        last_row_count: 1,
-        hidden: Element::F32,
-        sparsity: None,
+        ..block_program(&layout, tokens)
     };
+    both_parts(npu, &block)
+}
+
+/// One block as the host runs it first: the program for its context, then that for the rest.
+pub fn both_parts(npu: &mut Npu<'_>, block: &BlockProgram<'_>) -> anyhow::Result<()> {
     for part in [Part::Context, Part::Forward] {
         let mut builder = Builder::new();
         let labels = block::labels(&block.describe(part, &mut builder));
         run(npu, builder.program()?, &labels, &[])?;
     }
     Ok(())
+}
+
+/// Gives a dry run scattered lists: for each head and each of so many `groups` of queries, `chosen`
+/// of the first `among` groups of keys, drawn afresh. Returns their words.
+pub fn plant_lists(heads: usize, groups: usize, chosen: usize, among: usize) -> Vec<Vec<u32>> {
+    let mut rng = Rng::new(1);
+    let draw = |_| {
+        let (mut words, mut left) = (vec![0; groups.div_ceil(32)], Vec::from_iter(0..among));
+        for _ in 0..chosen {
+            let group = left.swap_remove(rng.below(left.len()));
+            words[group / 32] |= 1 << (group % 32);
+        }
+        words
+    };
+    let lists: Vec<_> = (0..heads * groups).map(draw).collect();
+    let planted = lists.clone();
+    count::plant_lists(move |head, group, word| planted[head * groups + group][word]);
+    lists
 }
 
 fn tiles() -> Vec<Tile> {

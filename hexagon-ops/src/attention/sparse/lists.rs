@@ -10,21 +10,21 @@
 //! A tile of keys is *visited* if any query of the tile sees any of its keys. Where either tile has
 //! several groups, the scores that no list asks for are then hidden.
 
+use core::hint::black_box;
 use core::iter::zip;
 use core::ops::Range;
 
-use bytemuck::cast_slice_mut;
 use hvx_hmx_sys::{Tile, Vector, count, hot, hvx};
 
 use super::plan::{LONGEST_SPAN, MOST_ROWS};
 use crate::arena::Arena;
-use crate::attention::softmax::{HIDDEN, halves};
+use crate::attention::softmax::HIDDEN;
 use crate::fault::any_bits;
 use crate::groups::{Cut, Sequence, set_bits};
 use crate::jobs::{Jobs, jobs};
 use crate::npu::Threads;
 use crate::pipeline::{grid_mut, stages};
-use crate::tiled::{PAIRS, SIDE};
+use crate::tiled::SIDE;
 use crate::{Error, Grid, GridMut, lanes};
 
 const TILES_PER_PHASE: usize = 256;
@@ -103,15 +103,18 @@ pub(super) fn hide_skipped(words: &[Vector], keys: Cut, scores: &mut Tile) {
         let is_skipped = hvx::q_vcmp_eq_vwvw(flag, Vector::zero());
         seen = hvx::v_vor_vv(seen, hvx::v_vand_qnv(is_skipped, Vector::splat_w(own)));
     }
-    keep_seen(seen, cast_slice_mut(&mut scores.0));
+    // Hidden from the compiler, so that the cost model finds a loop.
+    keep_seen(seen, black_box(scores.0.as_chunks_mut().0));
 }
 
 #[inline(never)]
-fn keep_seen(mut seen: Vector, scores: &mut [[Vector; PAIRS / 2]]) {
+fn keep_seen(mut seen: Vector, scores: &mut [[Vector; 4]]) {
     let hidden = Vector::splat_hf(HIDDEN);
-    for pairs in hot!(SIDE * PAIRS, scores) {
+    for pairs in hot!(4 * 64, scores) {
         for pair in pairs {
-            *pair = hvx::v_vmux_qvv(hvx::q_vcmp_gt_vhvh(halves(0), seen), *pair, hidden);
+            // No finite number has larger bits than `hidden`. Predicates would be spilled.
+            let floor = hvx::vuh_vsub_vuhvuh_sat(hidden, hvx::vh_vasr_vhr(seen, 15));
+            *pair = hvx::vuh_vmax_vuhvuh(*pair, floor);
             seen = hvx::vh_vadd_vhvh(seen, seen);
         }
     }

@@ -1,15 +1,15 @@
 //! Block-sparse attention: each group of queries sees only the groups of keys on its list.
 //!
-//! Fetching each list's keys would read them hundreds of times. So in a *pass*, as many tiles of one
+//! Fetching each list's keys would read them hundreds of times. So in a *band*, as many tiles of one
 //! head's queries as fit stay in VTCM, and all keys [stream](stream) past them a *span* at a time. A
 //! tile of queries multiplies only the span's tiles that [its lists](lists) make it visit. Their
 //! scores lie side by side, so the softmax and the merge are those of dense attention.
 //!
-//! Scores are FP16 at every precision, so a skipped key changes no bit. Four phases lead from one pass
+//! Scores are FP16 at every precision, so a skipped key changes no bit. Four phases lead from one band
 //! to the next:
 //!
 //! ```text
-//! DMA  queries and their lists in           HVX  normalise the last pass's results
+//! DMA  queries and their lists in           HVX  normalise the last band's results
 //! DMA  seed keys in                         HVX  transpose the queries, and spread their lists
 //! DMA  results out      HMX  seed scores    HVX  survey the first span
 //! DMA  its keys in                          HVX  seed the references
@@ -58,7 +58,7 @@ pub(crate) struct Lists<'a> {
 
 /// Some tiles of one head's queries.
 #[derive(Clone, Default)]
-struct Pass {
+struct Band {
     head: usize,
     tiles: Range<usize>,
 }
@@ -95,18 +95,18 @@ pub(crate) fn sparse(
     };
 
     let rows = buffers.rows;
-    let of_head = |head| pieces(heads.query_tiles(), rows).map(move |tiles| Pass { head, tiles });
-    // A pass of no tiles at the end stores the last results.
-    let passes = (0..heads.count).flat_map(of_head).chain([Pass::default()]);
-    let mut last = Pass::default();
-    for pass in passes {
-        call.run(&last, &pass, &mut buffers, queries);
-        last = pass;
+    let of_head = |head| pieces(heads.query_tiles(), rows).map(move |tiles| Band { head, tiles });
+    // A band of no tiles at the end stores the last results.
+    let bands = (0..heads.count).flat_map(of_head).chain([Band::default()]);
+    let mut last = Band::default();
+    for band in bands {
+        call.run(&last, &band, &mut buffers, queries);
+        last = band;
     }
     Ok(())
 }
 
-/// What all passes share.
+/// What all bands share.
 struct Call<'a> {
     threads: &'a Threads<'a>,
     heads: &'a Heads,
@@ -123,16 +123,14 @@ struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// Stores the results of the `last` pass in `tiles`, and runs `pass` on its queries there.
-    fn run(&self, last: &Pass, pass: &Pass, buffers: &mut Buffers<'_>, tiles: &mut [Tile]) {
-        let (threads, width, rows) = (self.threads, self.heads.width(), pass.tiles.len());
-        let places = [pass, last].map(|pass| {
-            let first = pass.head * self.heads.query_tiles();
-            (first + pass.tiles.start) * width..(first + pass.tiles.end) * width
+    /// Stores the results of the `last` band in `tiles`, and runs `band` on its queries there.
+    fn run(&self, last: &Band, band: &Band, buffers: &mut Buffers<'_>, tiles: &mut [Tile]) {
+        let (threads, width, rows) = (self.threads, self.heads.width(), band.tiles.len());
+        let places = [band, last].map(|band| {
+            let first = band.head * self.heads.query_tiles();
+            (first + band.tiles.start) * width..(first + band.tiles.end) * width
         });
-        let [source, destination] = tiles
-            .get_disjoint_mut(places)
-            .expect("passes share no tile");
+        let [source, destination] = tiles.get_disjoint_mut(places).expect("bands share no tile");
         let working = &mut buffers.working;
         let [results, seeds] = &mut working.scores;
         let results = &mut results[..destination.len()];
@@ -145,7 +143,7 @@ impl<'a> Call<'a> {
         }
 
         let queries = &mut buffers.queries[..source.len()];
-        let (first_group, table) = self.table_of(pass);
+        let (first_group, table) = self.table_of(band);
         threads.phase(finishing, |lead| {
             lead.copy(Grid::from(&*source), GridMut::from(&mut *queries));
             lead.copy(
@@ -165,7 +163,7 @@ impl<'a> Call<'a> {
         );
         let lists = zip(&mut cuts, buffers.words.chunks_mut(table.columns()));
         let each = zip(
-            zip(pass.tiles.clone(), tiles),
+            zip(band.tiles.clone(), tiles),
             zip(&mut *working.statistics, lists),
         );
         let starting = jobs(
@@ -178,9 +176,9 @@ impl<'a> Call<'a> {
                 spread(*cut, table_of, words);
             },
         );
-        let [keys, values] = self.keys_values.map(|all| self.head_of(all, pass.head));
+        let [keys, values] = self.keys_values.map(|all| self.head_of(all, band.head));
         let heads = self.heads;
-        let own = |row: usize| heads.own_key_tile(pass.tiles.start + row);
+        let own = |row: usize| heads.own_key_tile(band.tiles.start + row);
         let (seed_scores, seed_keys) = seeds.split_at_mut(rows);
         threads.phase(starting, |lead| {
             let from = keys.row_range(own(0)..own(rows - 1) + 1);
@@ -188,7 +186,7 @@ impl<'a> Call<'a> {
         });
 
         let listed = Listed {
-            head: pass.head,
+            head: band.head,
             cuts: &cuts[..rows],
             words: grid(buffers.words, rows, table.columns()),
         };
@@ -232,14 +230,14 @@ impl<'a> Call<'a> {
         grid(own, heads.key_tiles(), heads.width())
     }
 
-    /// The rows of the table that hold the lists of `pass`, and the first group of the first.
-    fn table_of(&self, pass: &Pass) -> (usize, Grid<'a, Vector>) {
-        let groups = self.queries.groups_in(&pass.tiles);
+    /// The rows of the table that hold the lists of `band`, and the first group of the first.
+    fn table_of(&self, band: &Band) -> (usize, Grid<'a, Vector>) {
+        let groups = self.queries.groups_in(&band.tiles);
         let rows = match self.per_group {
             true => groups.start / SIDE..groups.end.div_ceil(SIDE),
             false => 0..1,
         };
-        let first = pass.head * self.head_step;
+        let first = band.head * self.head_step;
         let table = self.table.row_range(first + rows.start..first + rows.end);
         (rows.start * SIDE, table)
     }

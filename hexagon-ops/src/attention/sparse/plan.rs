@@ -36,13 +36,13 @@ pub(super) struct Buffers<'v> {
     pub(super) working: Working<'v>,
 }
 
-/// What changes during a pass. The arrays are rings, with the newest first.
+/// What changes during a band. The arrays are rings, with the newest first.
 pub(super) struct Working<'v> {
     pub(super) accumulators: &'v mut [Accumulator],
     pub(super) statistics: &'v mut [Statistics],
     pub(super) keys: [&'v mut [Tile]; 2],
     pub(super) values: [&'v mut [Tile]; 2],
-    /// HMX has one and HVX the other, as in dense attention. Between two passes, one holds the
+    /// HMX has one and HVX the other, as in dense attention. Between two bands, one holds the
     /// results, and the other the seeds' keys and scores.
     pub(super) scores: [&'v mut [Tile]; 2],
     pub(super) partials: [&'v mut [Tile]; 2],
@@ -66,7 +66,7 @@ impl<'v> Buffers<'v> {
         vtcm.require(bytes(1))?;
         let fitting = (1..=MOST_ROWS).rfind(|&rows| bytes(rows) <= vtcm.remaining());
         let fitting = fitting.unwrap_or(1);
-        // Passes of one size leave none short.
+        // Bands of one size leave none short.
         let rows = heads
             .query_tiles()
             .div_ceil(heads.query_tiles().div_ceil(fitting));

@@ -1,4 +1,4 @@
-//! Streams the spans of keys and values past one pass's queries.
+//! Streams the spans of keys and values past one band's queries.
 //!
 //! An [`Item`] is one span against some of the resident tiles of queries. Five stages overlap, each
 //! on its own item, as [in dense attention](crate::attention::stream):
@@ -77,7 +77,7 @@ impl Item {
 
 pub(super) struct SpanStream<'a> {
     pub(super) call: &'a Call<'a>,
-    /// Those of the pass's head, in ordinary memory.
+    /// Those of the band's head, in ordinary memory.
     pub(super) keys: Grid<'a, Tile>,
     pub(super) values: Grid<'a, Tile>,
     /// These two are in VTCM.

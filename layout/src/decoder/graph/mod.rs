@@ -3,6 +3,7 @@
 mod program;
 mod refine;
 mod stored;
+mod taehv;
 mod vae;
 mod weights;
 
@@ -10,5 +11,7 @@ pub(super) use program::Value;
 pub use program::{Conv, Frames, Input, Op, Program};
 #[doc(hidden)]
 pub use refine::needs_remainder;
+#[doc(hidden)]
+pub use taehv::TaehvLayer;
 pub use vae::{ResidualPart, VaeLayer, VaeShape};
 pub use weights::ConvWeights;

@@ -10,15 +10,18 @@ use heterovdiff::Precision;
 use heterovdiff::host::npu::{Backend, Npu, Timings};
 use heterovdiff::host::{Arena, Executor, Region, Unwatched, Weights};
 use heterovdiff_layout::message::Counters;
-use heterovdiff_layout::{BlockLayout, BlockShape, Context, Expert};
+use heterovdiff_layout::wan::{BlockProgram, Sparsity};
+use heterovdiff_layout::{BlockLayout, BlockShape};
 use heterovdiff_reference::{SyntheticPass, block::FloatBlock};
 use hexagon_ops::Operation;
 use serde::Serialize;
 
 use self::rates::Rates;
-use crate::cli::costs::NpuCosts;
+use crate::cli::costs::{HEADLINE_GRID, NpuCosts, block_program};
 use crate::cli::engines::NpuFlag;
 use crate::cli::rates::NpuRates;
+
+const SMALL_GRID: [usize; 3] = [2, 5, 7];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,12 +33,45 @@ pub struct Args {
     /// A narrow block of 70 tokens and the least probes, which an emulator runs in seconds
     #[arg(long, conflicts_with = "tokens")]
     small: bool,
+    /// Time FastWan's block, skipping this share of self-attention; 0.8 has modelled times at 20280 tokens
+    #[arg(
+        long,
+        value_name = "S",
+        default_value_t = 0.0,
+        allow_negative_numbers = true
+    )]
+    sparsity: f64,
     /// Runs of the block, of which the median counts
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     repeats: u16,
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+impl Args {
+    /// The cubes of a sparse block: those of frames of 832x480, unless it is small.
+    fn cubes(&self) -> Result<Option<Sparsity>> {
+        ensure!(
+            (0.0..1.0).contains(&self.sparsity),
+            "--sparsity must be at least 0 and under 1"
+        );
+        if self.sparsity == 0.0 {
+            return Ok(None);
+        }
+        let ([_, rows, columns], tokens) = (HEADLINE_GRID, self.tokens as usize);
+        let frame = rows * columns;
+        ensure!(
+            tokens.is_multiple_of(frame),
+            "with --sparsity, --tokens must be whole frames of {frame}"
+        );
+        let grid = if self.small {
+            SMALL_GRID
+        } else {
+            [tokens / frame, rows, columns]
+        };
+        Ok(Some(Sparsity::new(grid, self.sparsity)))
+    }
 }
 
 #[derive(Serialize)]
@@ -47,6 +83,8 @@ struct NpuReport {
     /// Otherwise the measured times are an emulator's, and say nothing of a phone.
     is_hardware: bool,
     tokens: usize,
+    /// Above 0, the block is FastWan's.
+    sparsity: f64,
     operations: u64,
     kernels: Vec<KernelTime>,
     /// With its cache upkeep.
@@ -83,15 +121,23 @@ impl KernelTime {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let costs = NpuCosts::read()?;
+    let (costs, sparsity) = (NpuCosts::read()?, args.cubes()?);
     let (shape, tokens, modelled) = if args.small {
-        (BlockShape::new(2, 64, 160), 70, Some(costs.small))
+        (
+            BlockShape::new(2, 64, 160),
+            SMALL_GRID.iter().product(),
+            Some(costs.small),
+        )
     } else {
         let mut blocks = costs.clips.into_iter().map(|clip| clip.semantic);
         let tokens = args.tokens as usize;
         let modelled = blocks.find(|block| block.tokens == tokens);
         (BlockShape::WAN, tokens, modelled)
     };
+    let is_fastwan = (tokens, args.sparsity) == (costs.fastwan.tokens, Sparsity::FASTWAN);
+    let modelled = sparsity.map_or(modelled, |_| is_fastwan.then_some(costs.fastwan));
+    let layout = BlockLayout::with_gate(shape, sparsity.is_some())?;
+    let block = block_program(&layout, tokens).with_sparsity(sparsity);
     let npu = args.npu.open()?;
     let modelled = modelled.filter(|_| npu.precision() == Precision::default());
     let is_hardware = npu.backend() == Backend::FastRpc;
@@ -112,7 +158,7 @@ pub fn run(args: Args) -> Result<()> {
             eprintln!("warning: {reason}; no block is timed");
             None
         }
-        None => Some(measure(&npu, shape, tokens, args.repeats.into())?),
+        None => Some(measure(&npu, &block, args.repeats.into())?),
     }
     .unzip();
     let total = timings.as_ref().map(Timings::total);
@@ -137,7 +183,8 @@ pub fn run(args: Args) -> Result<()> {
         npu_precision: npu.precision().to_string(),
         is_hardware,
         tokens,
-        operations: shape.operations(Expert::Semantic, tokens, Context::MAX_ROWS),
+        sparsity: args.sparsity,
+        operations: block.operations(),
         kernels: Operation::ALL
             .iter()
             .filter_map(row)
@@ -158,13 +205,13 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// The median run of a semantic block with a full prompt, as the cost model has it.
-fn measure(npu: &Npu, shape: BlockShape, tokens: usize, repeats: usize) -> Result<(Timings, f64)> {
-    let (allocator, layout) = (npu.allocator(), BlockLayout::new(shape)?);
+fn measure(npu: &Npu, block: &BlockProgram<'_>, repeats: usize) -> Result<(Timings, f64)> {
+    let (allocator, layout) = (npu.allocator(), *block.layout);
     let floats = FloatBlock::synthetic(&layout, 1);
     let weights = Weights::load(&*allocator, layout, 1, |_, region| {
         anyhow::Ok(floats.write(region)?)
     })?;
-    let mut pass = SyntheticPass::new(&shape, tokens, Context::MAX_ROWS, 2);
+    let mut pass = SyntheticPass::new(layout.shape(), block.tokens, block.context_rows, 2);
     let hidden = Region::new(&*allocator, "hidden", size_of_val(&pass.hidden[..]))?;
     let mut executor = npu.executor(weights, Arena::new(allocator))?;
     let mut runs = Vec::new();
@@ -173,7 +220,8 @@ fn measure(npu: &Npu, shape: BlockShape, tokens: usize, repeats: usize) -> Resul
         pass.context.rotate_left(1);
         hidden.write()?.floats_mut().copy_from_slice(&pass.hidden);
         let started = Instant::now();
-        executor.run_blocks(0..1, &pass.inputs(Expert::Semantic), &hidden, &Unwatched)?;
+        let inputs = pass.inputs(block.expert);
+        executor.run_sparse_blocks(0..1, &inputs, block.sparsity, &hidden, &Unwatched)?;
         runs.push((executor.take_timings(), started.elapsed().as_secs_f64()));
     }
     runs.sort_by_key(|(timings, _)| timings.total().microseconds);

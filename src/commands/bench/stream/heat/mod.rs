@@ -15,6 +15,7 @@ use serde_json::json;
 
 use self::phone::{Phone, Policy};
 use super::evaluation::period;
+use crate::cli::costs::Networks;
 use crate::cli::power::{Draw, GPU_ENERGY_RATIO};
 use crate::commands::plan::Modelled;
 
@@ -46,7 +47,7 @@ impl Phone {
     fn new(rates: Rates, watts: f64) -> Self {
         Self {
             rates,
-            draw: Draw::new(&rates, GPU_ENERGY_RATIO),
+            draw: Draw::new(Networks::default(), &rates, GPU_ENERGY_RATIO),
             watts,
             later: None,
             store: STORE,
@@ -100,7 +101,8 @@ impl Row {
 }
 
 pub fn run(watts: f64, videos: usize, as_json: bool) -> Result<()> {
-    let mut phone = Phone::new(Modelled::new(&[], None, Default::default())?.rates, watts);
+    let modelled = Modelled::new(&[], None, Default::default(), Networks::default())?;
+    let mut phone = Phone::new(modelled.rates, watts);
     let mut rows = Vec::new();
     for is_warm in [false, true] {
         for policy in Policy::ALL {
@@ -117,7 +119,7 @@ pub fn run(watts: f64, videos: usize, as_json: bool) -> Result<()> {
     if as_json {
         let json = json!({
             "source": "simulated from modelled rates",
-            "workload": Modelled::phone_heading(),
+            "workload": modelled.heading(),
             "watts": watts,
             "videos": videos,
             "phones": rows,
@@ -126,10 +128,7 @@ pub fn run(watts: f64, videos: usize, as_json: bool) -> Result<()> {
         println!("{json:#}");
         return Ok(());
     }
-    println!(
-        "Simulated from modelled rates: {}",
-        Modelled::phone_heading()
-    );
+    println!("Simulated from modelled rates: {}", modelled.heading());
     println!("The mean period of {videos} videos, on a phone that sheds {watts} W\n");
     println!(
         "start  throttling    NPU alone      balanced cut    best fixed cut        --cut auto"

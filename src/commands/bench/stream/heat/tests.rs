@@ -47,7 +47,7 @@ fn grid(budgets: &[f64], energy_ratios: &[f64]) -> Vec<Phone> {
     let gpus = [papers_gpu, rates(0.15), rates(0.25), rates(0.36)];
     let phones = gpus.map(|rates| Phone::new(rates, 0.0)).to_vec();
     let phones = vary(phones, energy_ratios, |p, r| {
-        p.draw = Draw::new(&p.rates, r)
+        p.draw = Draw::new(Default::default(), &p.rates, r)
     });
     let phones = vary(phones, budgets, |phone, watts| phone.watts = watts);
     // Throttled within seconds; after a minute or more; and from the start.
