@@ -10,7 +10,7 @@ use heterovdiff_reference::{bounds, metrics::relative_l2};
 use crate::support::*;
 
 #[path = "../../src/commands/bench/stream/hetero_tensor.rs"]
-mod hetero_tensor;
+pub mod hetero_tensor;
 
 const FINAL: &str = "step5.latent";
 

@@ -2,6 +2,7 @@
 
 mod artifact;
 mod damage;
+mod fastwan;
 mod files;
 mod formats;
 mod golden;

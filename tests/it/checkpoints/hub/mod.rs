@@ -270,3 +270,17 @@ fn a_mistyped_path_is_not_sent_to_the_server() {
     }
     assert!(hub.server.state().requests.is_empty());
 }
+
+#[test]
+fn fastwan_s_repository_brings_its_steps_and_its_gates() {
+    let checkpoint = super::fastwan::checkpoint();
+    let mut repository = Repository::of(&checkpoint);
+    // Unlike DCM's, its pipeline is at the top.
+    let files = std::mem::take(&mut repository.files).into_iter();
+    repository.files = files
+        .map(|(name, file)| (name.replace("DCM_WAN/", ""), file))
+        .collect();
+    let hub = Hub::on(Server::start(repository, None));
+    hub.convert().succeeds();
+    assert!(hub.take_output() == Some(converted(&[&checkpoint])));
+}
