@@ -149,8 +149,8 @@ pub fn run(mut args: Args) -> Result<()> {
         preview,
         unwritten: Mutex::default(),
     };
-    // The decoder need not fit the memory of every engine.
-    let plan = (setup.engines.keys()).find_map(|&engine| decoder.plan(engine).ok());
+    // The CPU comes first: it is listed only if it has work, and has then been planned for.
+    let plan = (setup.engines.keys().rev()).find_map(|&engine| decoder.plan(engine).ok());
     let decode = plan.map_or(0, |plan| plan.useful_operations());
     let progress = Progress::new(
         &files,
