@@ -294,7 +294,8 @@ impl Drop for Tally {
     fn drop(&mut self) {
         INSTRUCTIONS.set(self.instructions_before);
         add(|counts| {
-            let function = self.record.function.trim_end_matches("::{{closure}}");
+            let site = self.record.function;
+            let function = site.strip_suffix("::{{closure}}").unwrap_or(site);
             match counts.loops.iter_mut().find(|known| known.function == function) {
                 Some(known) => {
                     known.entries += 1;

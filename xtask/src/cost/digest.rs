@@ -1,5 +1,7 @@
 //! Chooses a few phases that stand for a whole recording, so that `heterovdiff plan` can price it.
 
+use std::iter::zip;
+
 use anyhow::ensure;
 
 use super::phase::{Chip, Phase};
@@ -7,7 +9,7 @@ use super::rates::NpuRates;
 use super::recording::Recording;
 use super::times::{Digest, NpuPhases, Video};
 
-const PHASES: usize = 28;
+const PHASES: usize = 40;
 /// How far a digest's time may be from its recording's.
 const TOLERANCE: f64 = 0.02;
 
@@ -48,12 +50,38 @@ struct Candidate<'a> {
     total: f64,
     /// How its time changes with each rate.
     response: Vec<f64>,
-    /// The chosen phase that responds most like it, and how unlike it that is.
-    nearest: (usize, f64),
+}
+
+fn distance(a: &[f64], b: &[f64]) -> f64 {
+    zip(a, b).map(|(a, b)| (a - b).abs()).sum()
+}
+
+/// Which of `chosen` responds most like `one`, and how unlike it that is.
+fn nearest(chosen: &[&Candidate], one: &Candidate) -> (usize, f64) {
+    let distances = chosen
+        .iter()
+        .map(|other| distance(&other.response, &one.response));
+    let nearest = distances.enumerate().min_by(|a, b| a.1.total_cmp(&b.1));
+    nearest.unwrap_or((0, 1.0))
+}
+
+/// The member whose response is nearest to their mean, weighted by their times.
+fn most_typical<'c, 'p>(members: &[&'c Candidate<'p>]) -> Option<&'c Candidate<'p>> {
+    let total: f64 = members.iter().map(|one| one.total).sum();
+    let mut mean = vec![0.0; members.first()?.response.len()];
+    for one in members {
+        zip(&mut mean, &one.response).for_each(|(mean, own)| *mean += own * one.total / total);
+    }
+    let off = |one: &Candidate| distance(&one.response, &mean);
+    members
+        .iter()
+        .copied()
+        .min_by(|a, b| off(a).total_cmp(&off(b)))
 }
 
 /// Phases that respond alike to every rate can stand for one another, whatever their lengths. Each
-/// round chooses the phase whose time is worst represented so far.
+/// round chooses the phase whose time is worst represented so far. That is an extreme one, so in
+/// the end the most typical of those that it stands for takes its place.
 fn digest(recording: &Recording, central: &Chip, others: &[Chip]) -> Digest {
     let candidates = recording.phases().map(|(phase, repeats)| {
         let seconds = central.price(phase).overlapped;
@@ -65,36 +93,27 @@ fn digest(recording: &Recording, central: &Chip, others: &[Chip]) -> Digest {
             seconds,
             total: repeats as f64 * seconds,
             response: response.collect(),
-            nearest: (0, 1e9),
         }
     });
-    let mut candidates: Vec<_> = candidates.collect();
+    let candidates: Vec<_> = candidates.collect();
     let mut chosen = Vec::new();
-    for index in 0..PHASES.min(candidates.len()) {
-        let error = |one: &&Candidate| one.total * one.nearest.1;
-        let worst = candidates
+    for _ in 0..PHASES {
+        let errors = candidates
             .iter()
-            .max_by(|a, b| error(a).total_cmp(&error(b)));
-        let worst = worst.expect("there are more than `index`");
-        chosen.push((0.0, worst.phase, worst.seconds));
-        let response = worst.response.clone();
-        for one in &mut candidates {
-            let differences = response
-                .iter()
-                .zip(&one.response)
-                .map(|(a, b)| (a - b).abs());
-            let distance = differences.sum();
-            if distance < one.nearest.1 {
-                one.nearest = (index, distance);
-            }
-        }
+            .map(|one| (one, one.total * nearest(&chosen, one).1));
+        let worst = errors.max_by(|a, b| a.1.total_cmp(&b.1));
+        chosen.extend(worst.map(|(one, _)| one));
     }
+    let mut clusters = vec![Vec::new(); chosen.len()];
     for one in &candidates {
-        chosen[one.nearest.0].0 += one.total;
+        clusters[nearest(&chosen, one).0].push(one);
     }
-    let repeats = |total: f64, seconds: f64| (100.0 * total / seconds).round() / 100.0;
-    let chosen = chosen.into_iter();
-    (chosen.map(|(total, phase, seconds)| (repeats(total, seconds), phase.clone()))).collect()
+    let digest = clusters.iter().filter_map(|members| {
+        let (typical, total) = (most_typical(members)?, members.iter().map(|one| one.total));
+        let repeats = (100.0 * total.sum::<f64>() / typical.seconds).round() / 100.0;
+        Some((repeats, typical.phase.clone()))
+    });
+    digest.collect()
 }
 
 /// Fails if a digest strays from its recording, at rates that did not choose it.
