@@ -243,7 +243,7 @@ INLINE int16 multiply_keys(int16 acc, OPERAND keys, uint first, __local const ui
 INLINE void multiply_values(__private int16 *acc, OPERAND values, uint first, uint stride, __local const uint4 *words,
                             __global const uint *index, uint block) {
     first += X / 8 * stride + X % 8;
-#pragma unroll DEPTH_UNROLL
+#pragma unroll PV_UNROLL
     for (int word = 0; word < 16; ++word) {
         const uint4 p = PEER(words, word);
         uint4 v[PV_QUADS];

@@ -99,16 +99,19 @@ impl Program {
 
     /// Fills in how far loops along a sum unroll, since not every compiler expands macros in a
     /// pragma. Plain products are long, and unrolling them only slows the compiler.
-    pub(crate) fn unrolled(mut self, depth: usize) -> Self {
+    pub(crate) fn unrolled(self, depth: usize) -> Self {
+        self.unrolled_at("DEPTH_UNROLL", depth)
+            .unrolled_at("SHALLOW_UNROLL", depth.min(4))
+    }
+
+    /// Likewise, for the loops that have this `mark`.
+    pub(crate) fn unrolled_at(mut self, mark: &str, depth: usize) -> Self {
         let depth = if self.dot == Some(DotProduct::Plain) {
             1
         } else {
             depth
         };
-        self.source = self
-            .source
-            .replace("DEPTH_UNROLL", &depth.to_string())
-            .replace("SHALLOW_UNROLL", &depth.min(4).to_string());
+        self.source = self.source.replace(mark, &depth.to_string());
         self
     }
 }

@@ -131,6 +131,9 @@ impl Executor for GpuExecutor {
         let bytes = pass.tokens * layout.shape().dim() * size_of::<f32>();
         let choose = |index, _| self.mixings[index];
         let prepare = |mixing| {
+            if sparsity.is_some() {
+                gpu.session().check_sparse_kernels()?;
+            }
             gpu.prepare_lowered(|k| Lowered::block(&block, Part::Whole, scales, mixing, k))
         };
         let run = |hidden: &_| (self.runner).run(blocks, pass, hidden, monitor, choose, prepare);

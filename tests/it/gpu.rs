@@ -38,6 +38,29 @@ fn the_report_relates_every_time_to_its_work_and_to_the_ceiling() {
                 < row("block")["modelled_dram_bytes"].number()
         );
     }
+
+    // The cubes have 64 tokens and 6, and each sees one.
+    let fastwan = &size["fastwan"];
+    assert!(fastwan["trajectory"]["blocks"] == 6 && fastwan["lists"]["chosen_cubes"] == 1.0);
+    assert!(
+        [6.0, 64.0]
+            .iter()
+            .any(|first| [6.0, 64.0].iter().any(|second| {
+                (fastwan["lists"]["share_of_keys"].number()
+                    - (64.0 * first + 6.0 * second) / 4900.0)
+                    .abs()
+                    < 1e-9
+            }))
+    );
+    let [sparse, selection, fine] = [
+        "sparse self-attention with its selection",
+        "selection",
+        "fine attention",
+    ]
+    .map(|name| fastwan["rows"].named(name)["seconds"].number());
+    assert!(((selection + fine) / sparse - 1.0).abs() < 1e-9);
+    let dense = row("self-attention")["seconds"].number();
+    assert!((fastwan["speed_up"].number() * sparse / dense - 1.0).abs() < 1e-9);
 }
 
 #[test]
@@ -49,6 +72,8 @@ fn the_table_names_the_device_and_calls_its_model_a_model() {
         "DRAM is modelled",
         "block with adapters",
         "every remedy: block",
+        "FastWan, at a sparsity of 0.8",
+        "times as fast as dense",
     ];
     assert_mentions(&table, &parts);
     assert!(!table.contains("trajectory"));
@@ -57,6 +82,7 @@ fn the_table_names_the_device_and_calls_its_model_a_model() {
 #[test]
 fn bad_requests_are_refused() {
     bench("--tokens 0").refuses(&["--tokens"]);
+    bench("--sparsity 1").refuses(&["--sparsity", "under 1"]);
     bench("--device none").refuses(&["no GPU"]);
     bench("--device Voodoo").refuses(&["Voodoo", "there is"]);
     heterovdiff("bench gpu --ffn 33").refuses(&["multiple of 32"]);

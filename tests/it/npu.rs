@@ -105,7 +105,8 @@ fn selftest_passes_on_the_instruction_model_and_the_gpu() {
     for name in ["block", "block, in int8", "block, in f16"] {
         report["engines"][0]["checks"].named(name);
     }
-    assert_eq!(verdicts(&report["engines"][1]), ["passed"; 9]);
+    assert_eq!(verdicts(&report["engines"][1]), ["passed"; 10]);
+    report["engines"][1]["checks"].named("sparse block");
     for (engine, keys, bound) in [(0, 700, "1.00e-2"), (1, 20_280, "3.00e-2")] {
         let name = format!("attention, DominantKey, {keys} keys");
         let check = report["engines"][engine]["checks"].named(&name);

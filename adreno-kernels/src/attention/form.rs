@@ -83,6 +83,10 @@ impl Form {
             include_str!("../cl/attention_fused.cl")
         };
         let is_staged = matches!(variant.reading, Reading::Staged | Reading::Broadcast);
+        // With two tiles in a pass, NVIDIA's compiler spills if the dense form's PV product unrolls further.
+        let would_spill =
+            self.dot == DotProduct::NvidiaPtx && variant.pv_channels == 8 && !self.sparse;
+        let pv_unroll = if would_spill { 8 } else { variant.unroll };
         Program::new(name, variant.lanes(), self.local_bytes())
             .with_products(self.dot)
             .define("LANES", variant.lanes())
@@ -103,5 +107,6 @@ impl Form {
             .fragment(include_str!("../cl/softmax.cl"))
             .fragment(kernels)
             .unrolled(variant.unroll)
+            .unrolled_at("PV_UNROLL", pv_unroll)
     }
 }

@@ -36,7 +36,7 @@ impl AttentionVariant {
     pub const ALL: &[Self] = &[
         Self {
             pv_channels: 8,
-            // Any further, and NVIDIA's compiler spills.
+            // Any further is slower on an H100.
             unroll: 16,
             ..Self::fused(32, Reading::Staged)
         },

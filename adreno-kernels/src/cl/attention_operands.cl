@@ -8,26 +8,32 @@
 //
 // That would let a hidden key reach the result, so under a mask each row is rounded on its own.
 
-// Over runs of SURVEY_ROWS rows: each column's sum, its least and greatest value, and the sum of its magnitudes' roots.
-KERNEL(LANES) survey(DISPATCH, uint rows, uint quads, __global const void *restrict source, uint element,
-                     uint source_at, uint stride, __global float4 *restrict runs, uint runs_at) {
-    const uint index = GROUP * LANES + LANE, quad = index % quads, run = index / quads;
-    if (run * SURVEY_ROWS >= rows) return;
-    const uint end = min(rows, (run + 1) * SURVEY_ROWS);
+// The rows are each column's sum, its least and greatest value, and the sum of its magnitudes' roots.
+INLINE float16 surveyed(__global const void *restrict source, uint element, uint at, uint stride, uint rows) {
     float4 sum = 0, least = FLT_MAX, greatest = -FLT_MAX, roots = 0;
-#pragma unroll 4
-    for (uint row = run * SURVEY_ROWS; row < end; ++row) {
-        const float4 v = load_quad(source, element, source_at + row * stride + quad);
+#pragma unroll 8
+    for (uint row = 0; row < rows; ++row) {
+        const float4 v = load_quad(source, element, at + row * stride);
         sum += v;
         least = fmin(least, v);
         greatest = fmax(greatest, v);
         roots += native_sqrt(fabs(v));
     }
+    return (float16)(sum, least, greatest, roots);
+}
+
+// Surveys runs of SURVEY_ROWS rows. Each element type has its own loop, so that no branch keeps its loads apart.
+KERNEL(LANES) survey(DISPATCH, uint rows, uint quads, __global const void *restrict source, uint element,
+                     uint source_at, uint stride, __global float4 *restrict runs, uint runs_at) {
+    const uint index = GROUP * LANES + LANE, quad = index % quads, run = index / quads;
+    if (run * SURVEY_ROWS >= rows) return;
+    const uint at = source_at + run * SURVEY_ROWS * stride + quad, own = min(rows - run * SURVEY_ROWS, (uint)SURVEY_ROWS);
+    const float16 found = element == F32 ? surveyed(source, F32, at, stride, own) : surveyed(source, F16, at, stride, own);
     runs += runs_at + 4 * run * quads + quad;
-    runs[0] = sum;
-    runs[quads] = least;
-    runs[2 * quads] = greatest;
-    runs[3 * quads] = roots;
+    runs[0] = found.lo.lo;
+    runs[quads] = found.lo.hi;
+    runs[2 * quads] = found.hi.lo;
+    runs[3 * quads] = found.hi.hi;
 }
 
 // A quad of columns: their means, how far they reach from them, and a typical magnitude that a few huge values hardly move.
@@ -38,7 +44,7 @@ typedef struct {
 INLINE Columns joined_runs(__global const float4 *restrict runs, uint rows, uint quads) {
     float4 sum = 0, least = FLT_MAX, greatest = -FLT_MAX, roots = 0;
 #pragma unroll 4
-    for (uint run = 0; run * SURVEY_ROWS < rows; ++run) {
+    for (uint run = 0; run < (rows + SURVEY_ROWS - 1) / SURVEY_ROWS; ++run) {
         sum += runs[4 * run * quads];
         least = fmin(least, runs[(4 * run + 1) * quads]);
         greatest = fmax(greatest, runs[(4 * run + 2) * quads]);

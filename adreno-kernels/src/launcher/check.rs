@@ -1,12 +1,15 @@
 //! Known answers, from the FP64 oracles. The sizes leave a partial tile on every axis.
 
+use heterovdiff_layout::wan::{BlockProgram, Part, Sparsity};
 use heterovdiff_layout::{BlockLayout, BlockShape, BlockWeights, Expert, Projection};
 use heterovdiff_reference::attention::{Case, Shape};
 use heterovdiff_reference::block::FloatBlock;
 use heterovdiff_reference::{Rng, SyntheticPass, bounds, metrics, ops};
 
 use super::{Error, Launcher, Result};
-use crate::{Attention, Block, Element, Epilogue, Gemm, Kernels, Mixing, Plan, PlanError};
+use crate::{
+    Attention, Block, Element, Epilogue, Gemm, Kernels, Lowered, Mixing, Plan, PlanError, Scales,
+};
 
 const HEAD_DIM: usize = 128;
 /// More than any tile, so that every accumulator of every lane is compared.
@@ -32,7 +35,10 @@ impl Sample {
     }
 
     fn new() -> Result<Self, PlanError> {
-        let layout = Self::layout()?;
+        Self::of(Self::layout()?)
+    }
+
+    fn of(layout: BlockLayout) -> Result<Self, PlanError> {
         let (floats, mut region) = (
             FloatBlock::synthetic(&layout, 1),
             vec![0; layout.bytes() / 4],
@@ -177,5 +183,31 @@ impl Launcher {
             metrics::update_error(&pass.hidden, &output, &expected),
             bounds::BLOCK_UPDATE_GPU,
         )
+    }
+
+    /// Likewise for FastWan's block, on cubes of eight shapes. Its kernels are built apart from the dense ones.
+    #[doc(hidden)]
+    pub fn check_sparse_block(&mut self, kernels: &Kernels) -> Result<f64> {
+        const GRID: [usize; 3] = [5, 6, 7];
+        let layout =
+            BlockLayout::with_gate(*Sample::layout()?.shape(), true).map_err(PlanError::from)?;
+        let (sample, sparsity) = (Sample::of(layout)?, Some(Sparsity::new(GRID, 0.4)));
+        let pass = SyntheticPass::new(layout.shape(), GRID.iter().product(), 5, 4);
+        let inputs = pass.inputs(Expert::Semantic);
+        let block = BlockProgram::new(&layout, &inputs).with_sparsity(sparsity);
+        let lowered = Lowered::block(&block, Part::Whole, Scales::PerToken, Mixing::Int8, kernels);
+        let hidden = self.upload(&pass.hidden)?;
+        let buffers = [
+            &self.upload(&sample.region)?,
+            &hidden,
+            &self.upload(inputs.modulation)?,
+            &self.upload(inputs.rope)?,
+            &self.upload(inputs.context.rows)?,
+        ];
+        self.run_program(&lowered, &buffers.map(Some), &[], &|| false)?;
+        let rows = Vec::from_iter(0..pass.tokens);
+        let expected = (sample.floats).forward_sparse(&inputs, sparsity, &pass.hidden, &rows);
+        let error = metrics::update_error(&pass.hidden, &self.download::<f32>(&hidden)?, &expected);
+        within("a sparse block", error, bounds::BLOCK_UPDATE_GPU)
     }
 }

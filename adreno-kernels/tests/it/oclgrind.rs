@@ -4,7 +4,9 @@ use std::process::Command;
 use std::{env, ptr};
 
 use adreno_kernels::launcher::Launcher;
-use adreno_kernels::{Block, Cast, DotProduct, Element, Kernels, Mixing, Profile};
+use adreno_kernels::{
+    AttentionVariant, Block, Cast, DotProduct, Element, Kernels, Mixing, Profile,
+};
 use heterovdiff_layout::{BlockLayout, BlockShape, Expert};
 use heterovdiff_reference::attention::{Problem, Shape};
 use heterovdiff_reference::metrics::relative_l1;
@@ -180,6 +182,16 @@ fn some_programs() {
 #[ignore = "a part of `no_case_of_programs_races_or_leaves_its_buffers`"]
 fn all_small_programs() {
     check_cases(|name| !name.contains("20280 keys"));
+    let (mut launcher, listed) = (
+        Launcher::new(device()).unwrap(),
+        programs::sparse::Listed::new(130, 128),
+    );
+    let mut kernels = Kernels::for_cpu();
+    kernels.dot = DotProduct::Qualcomm;
+    for &variant in AttentionVariant::ALL {
+        kernels.attention = variant;
+        listed.attend(&mut launcher, &kernels);
+    }
 }
 
 #[test]

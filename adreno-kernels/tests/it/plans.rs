@@ -12,6 +12,7 @@ use heterovdiff_layout::{BlockLayout, BlockShape, Expert, MatrixLayout, Projecti
 use heterovdiff_reference::SyntheticPass;
 
 use crate::programs::plans::llama;
+use crate::programs::sparse::real_plan;
 use crate::support::{adreno, variants};
 
 const MIB: usize = 1 << 20;
@@ -69,7 +70,8 @@ fn no_source_has_a_construct_that_adreno_compilers_get_wrong() {
     for &dot in DotProduct::ALL {
         for kernels in variants(Kernels::new(Profile::Adreno, dot)) {
             let block = real_block(100).plan(&kernels).unwrap();
-            for program in block.programs().iter().chain(decoded_token().programs()) {
+            let plans = [block, real_plan([5, 6, 7], &kernels), decoded_token()];
+            for program in plans.iter().flat_map(Plan::programs) {
                 let lines = program.source.lines();
                 let code: String = lines.flat_map(|line| line.split("//").next()).collect();
                 let found = banned.iter().find(|construct| code.contains(**construct));
@@ -261,7 +263,7 @@ fn a_gemm_may_have_as_many_rows_as_its_panels_allow() {
 /// The likeliest variants of the Adreno profile. The others differ only in their `#define` lines.
 #[test]
 fn the_committed_source_is_current() {
-    let sparse = crate::programs::sparse::real_plan([13, 30, 52], &adreno());
+    let sparse = real_plan([13, 30, 52], &adreno());
     let plans = [
         real_block(20_280).plan(&adreno()).unwrap(),
         sparse,

@@ -44,6 +44,7 @@ pub struct Session {
     /// What the tuner tried at this start.
     pub trials: Vec<Trial>,
     tiling: Option<Tiling>,
+    has_checked_sparse: bool,
     views: views::Views,
     pub(crate) notify: options::Notify,
 }
@@ -61,6 +62,15 @@ impl Session {
         note_dropped(&trials, &self.notify);
         self.trials.extend(trials);
         Ok(*self.tiling.insert(tiling))
+    }
+
+    /// For the same reason, the first call checks a sparse block, whose kernels the tuner has not built.
+    pub fn check_sparse_kernels(&mut self) -> Result<()> {
+        if !self.has_checked_sparse {
+            self.launcher.check_sparse_block(&self.kernels)?;
+            self.has_checked_sparse = true;
+        }
+        Ok(())
     }
 }
 
@@ -107,6 +117,7 @@ impl Gpu {
             kernels,
             trials,
             tiling: None,
+            has_checked_sparse: false,
             views: views::Views::default(),
             notify,
         };
@@ -136,7 +147,7 @@ impl Gpu {
         self.device.is_gpu
     }
 
-    /// Checks the GEMM, attention, a block and a decoder against FP64. Gives each one's name and error.
+    /// Checks the GEMM, attention, a dense and a sparse block and a decoder against FP64. Gives each one's name and error.
     #[must_use]
     pub fn self_test(&self) -> Vec<(&'static str, Result<f64>)> {
         let (launcher, kernels) = (&mut self.session().launcher, &self.kernels);
@@ -144,6 +155,7 @@ impl Gpu {
             ("GEMM", launcher.check_gemm(kernels)),
             ("attention", launcher.check_attention(kernels, Mixing::Int8)),
             ("block", launcher.check_block(kernels)),
+            ("sparse block", launcher.check_sparse_block(kernels)),
             (
                 "decoder",
                 launcher.check_decoder(kernels).map(|(_, error)| error),

@@ -1,12 +1,16 @@
 //! The programs that are compiled: those of Wan's sizes, in the Adreno profile.
 
 use adreno_kernels::decoder::Tiling;
-use adreno_kernels::{Attention, Block, Element, Gemm, Kernels, Plan, Program};
+use adreno_kernels::{
+    Attention, Block, Element, Gemm, Kernels, Lowered, Mixing, Plan, Program, Scales,
+};
 use anyhow::Context as _;
+use heterovdiff_layout::wan::{BlockProgram, Part, Sparsity};
 use heterovdiff_layout::{BlockLayout, BlockShape, Context, Expert, PassInputs, Projection};
 use serde::Serialize;
 
-const TOKENS: usize = 20_280;
+const GRID: [usize; 3] = [13, 30, 52];
+const TOKENS: usize = GRID[0] * GRID[1] * GRID[2];
 
 /// What a program is for.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -14,6 +18,8 @@ const TOKENS: usize = 20_280;
 pub enum Family {
     Gemm,
     Attention,
+    /// The attention of FastWan's block.
+    Sparse,
     Decoder,
     /// The rest of a block, with the first choices.
     Block,
@@ -63,11 +69,33 @@ impl Subject {
 
 /// Every variant in the profile of `first`, which holds the first choices, then a block's other programs.
 pub fn all(first: Kernels) -> anyhow::Result<Vec<Subject>> {
-    let layout = BlockLayout::new(BlockShape::WAN.with_detail_rank(128))?;
+    let layout = BlockLayout::with_gate(BlockShape::WAN.with_detail_rank(128), true)?;
     let shape = layout.shape();
     let gemm = Gemm::new(TOKENS, layout.matrix(Projection::SelfQ), Element::F16);
     let (heads, head_dim) = (shape.heads as usize, shape.head_dim as usize);
     let attention = Attention::new(TOKENS, TOKENS, heads, head_dim, Element::F16);
+    let pass = PassInputs {
+        tokens: TOKENS,
+        expert: Expert::Detail,
+        modulation: &[],
+        rope: &[],
+        context: Context {
+            rows: &vec![0.0; Context::MAX_ROWS * shape.dim()],
+            last_row_count: 1,
+        },
+    };
+    let sparsity = Some(Sparsity::new(GRID, Sparsity::FASTWAN));
+    let fastwan = BlockProgram::new(&layout, &pass).with_sparsity(sparsity);
+    let sparse = |kernels: &Kernels| {
+        Lowered::block(
+            &fastwan,
+            Part::Whole,
+            Scales::PerToken,
+            Mixing::Int8,
+            kernels,
+        )
+        .plan(&[])
+    };
 
     let mut subjects = Vec::new();
     for variant in first.profile.gemm_variants() {
@@ -92,6 +120,19 @@ pub fn all(first: Kernels) -> anyhow::Result<Vec<Subject>> {
             kernels == first,
         )?);
     }
+    for variant in first.profile.attention_variants() {
+        let (mut kernels, name) = (first, format!("{variant}-sparse"));
+        kernels.attention = variant;
+        // The split variant has no sparse form of its own.
+        if !name.starts_with("split") {
+            subjects.push(Subject::variant(
+                Family::Sparse,
+                &sparse(&kernels)?,
+                &name,
+                kernels == first,
+            )?);
+        }
+    }
     for &tiling in Tiling::ALL
         .iter()
         .filter(|tiling| tiling.fits(first.profile))
@@ -103,17 +144,8 @@ pub fn all(first: Kernels) -> anyhow::Result<Vec<Subject>> {
         });
     }
 
-    let pass = PassInputs {
-        tokens: TOKENS,
-        expert: Expert::Detail,
-        modulation: &[],
-        rope: &[],
-        context: Context {
-            rows: &vec![0.0; Context::MAX_ROWS * shape.dim()],
-            last_row_count: 1,
-        },
-    };
-    for program in Block::new(&layout, &pass).plan(&first)?.programs() {
+    let blocks = [Block::new(&layout, &pass).plan(&first)?, sparse(&first)?];
+    for program in blocks.iter().flat_map(Plan::programs) {
         if subjects.iter().all(|known| known.name != program.name) {
             subjects.push(Subject::new(Family::Block, program));
         }

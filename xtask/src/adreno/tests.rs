@@ -123,7 +123,12 @@ fn a_listing_of_another_form_is_refused() {
 #[test]
 fn every_variant_has_a_program_and_each_family_one_first_choice() {
     let subjects = subjects::all(Kernels::new(Profile::Adreno, DOTS[0])).unwrap();
-    for family in [Family::Gemm, Family::Attention, Family::Decoder] {
+    for family in [
+        Family::Gemm,
+        Family::Attention,
+        Family::Sparse,
+        Family::Decoder,
+    ] {
         let firsts = subjects
             .iter()
             .filter(|one| one.family == family && one.is_first_choice);

@@ -3,7 +3,7 @@
 use adreno_kernels::launcher::Launcher;
 use adreno_kernels::{Block, DotProduct, Kernels, Lowered, Mixing, Plan, Profile, Scales};
 use heterovdiff_layout::program::Element::{F16, F32};
-use heterovdiff_layout::program::{Attention, Builder, Groups, Select, Shape, Tensor};
+use heterovdiff_layout::program::{Attention, Builder, Groups, Pool, Select, Shape, Tensor};
 use heterovdiff_layout::wan::{BlockProgram, Part, Sparsity};
 use heterovdiff_layout::{BlockLayout, BlockShape, Expert};
 use heterovdiff_reference::attention::{self, Problem};
@@ -116,6 +116,8 @@ fn every_variant_passes_the_sparse_cases_and_gives_the_same_bits() {
             .each_ref()
             .map(|it| it.attend(&mut launcher, &kernels));
         assert!(found == expected, "{variant}");
+        let error = launcher.check_sparse_block(&kernels).unwrap();
+        println!("{variant}: a sparse block is off by {error:.4}");
         let cases = conformance(Engine::Gpu).filter(|case| case.name().contains("sparse"));
         check(
             &mut launcher,
@@ -163,6 +165,58 @@ fn strips_of_queries_change_no_bit() {
     assert_eq!((dispatches, whole_dispatches), ([2, 2], [1, 1]));
     assert!(stripped == whole && whole != q);
     launcher.release_scratch();
+}
+
+/// An Adreno takes the heads in three turns at this size.
+#[test]
+#[ignore = "needs a real GPU"]
+fn sparse_attention_agrees_with_fp64_at_the_real_size() {
+    let (tokens, heads, channels) = (GRIDS[0].iter().product(), 12, 128);
+    let Sparsity { groups, chosen } = Sparsity::new(GRIDS[0], Sparsity::FASTWAN);
+    let cubes = Vec::from_iter(groups.ranges(tokens));
+    let shape = Shape::rows(tokens, channels).with_heads(heads);
+    let [q, k, v, output] = [0, 1, 2, 3].map(|slot| Tensor::new(slot, F32, shape));
+    let flags = Tensor::new(
+        4,
+        F32,
+        Shape::rows(cubes.len(), cubes.len()).with_heads(heads),
+    );
+    let mut builder = Builder::new();
+    let [mean_q, mean_k] = [q, k].map(|rows| builder.local(Pool::new(rows, groups)));
+    builder.write(Select::new(mean_q, mean_k, chosen), flags);
+    builder.write(Attention::new(q, k, v).with_lists(groups, flags), output);
+    let (program, mut rng) = (builder.program().unwrap(), Rng::new(1));
+    let start = [0, 1, 2, 3, 4].map(|slot| rng.gaussians(program.buffer_bytes(slot) / 4, 0.0, 1.0));
+
+    let mut launcher = launcher();
+    for &profile in Profile::ALL {
+        let (kernels, mut values) = (launcher.tune(profile).unwrap().kernels, start.clone());
+        let buffers = &mut values.each_mut().map(|it| bytemuck::cast_slice_mut(it));
+        run(&mut launcher, &kernels, program, buffers, &[]).unwrap();
+        let [q, k, v, output, flags] = values;
+        let (mut found, mut expected) = (Vec::new(), Vec::new());
+        // The last query of each cube, in one head.
+        for (number, cube) in cubes.iter().enumerate() {
+            let (query, head) = ([cube.end - 1], number % heads);
+            let of_head = |all: &[f32], tokens: &[usize]| -> Vec<f32> {
+                let own = |token| &all[(token * heads + head) * channels..][..channels];
+                tokens.iter().flat_map(own).copied().collect()
+            };
+            let list = cubes
+                .iter()
+                .zip(&flags[(number * heads + head) * cubes.len()..]);
+            let listed = Vec::from_iter(list.filter(|(_, flag)| **flag == 1.0));
+            assert_eq!(listed.len(), chosen);
+            let seen = Vec::from_iter(listed.into_iter().flat_map(|(cube, _)| cube.clone()));
+            let shape = attention::Shape::new(1, seen.len(), 1, channels);
+            let [q, k, v] = [of_head(&q, &query), of_head(&k, &seen), of_head(&v, &seen)];
+            expected.extend(Problem::unmasked(shape, q, k, v).expected());
+            found.extend(of_head(&output, &query));
+        }
+        let error = relative_l1(&found, &expected);
+        println!("{kernels}: {error:.4}");
+        assert!(error <= bounds::ATTENTION);
+    }
 }
 
 fn count(plan: &Plan, kernel: &str) -> usize {

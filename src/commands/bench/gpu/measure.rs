@@ -10,12 +10,13 @@ use anyhow::Result;
 use half::{f16, slice::HalfFloatSliceExt};
 use heterovdiff::host::gpu::{Gpu, GpuExecutor};
 use heterovdiff::host::{Executor, Memfd, Region, Unwatched, Weights};
-use heterovdiff_layout::wan::{BlockProgram, Part};
+use heterovdiff_layout::wan::{BlockProgram, Part, Sparsity};
 use heterovdiff_layout::{Expert, Projection};
 use heterovdiff_reference::{Rng, SyntheticPass};
 
 use super::clblast::Clblast;
-use super::report::{Row, Size, Trajectory};
+use super::fastwan;
+use super::report::{FastWan, Row, Size, Trajectory};
 use super::workload::{self, Resident};
 
 /// The three shapes of GEMM, each with its costliest epilogue.
@@ -25,12 +26,16 @@ const GEMMS: [(Projection, &str); 3] = [
     (Projection::FfnDown, "gate and residual"),
 ];
 
+const FASTWAN_STEPS: usize = 3;
+
 pub struct Bench<'a> {
     gpu: &'a Gpu,
     weights: Weights,
     /// A block that makes every remedy active.
     hardest: Weights,
     repeats: usize,
+    /// FastWan's, if it is measured.
+    sparsity: Option<f64>,
     /// Operations a second.
     pub ceiling: f64,
 }
@@ -92,17 +97,26 @@ impl Runs {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(gpu: &'a Gpu, [weights, hardest]: [Weights; 2], repeats: usize) -> Result<Self> {
+    pub fn new(
+        gpu: &'a Gpu,
+        [weights, hardest]: [Weights; 2],
+        repeats: usize,
+        sparsity: Option<f64>,
+    ) -> Result<Self> {
         // The choice may have come from the cache, and a wrong kernel's time means nothing.
         let mut session = gpu.session();
         let kernels = session.kernels;
         session.launcher.check_block(&kernels)?;
+        if sparsity.is_some() {
+            session.check_sparse_kernels()?;
+        }
         drop(session);
         Ok(Self {
             gpu,
             weights,
             hardest,
             repeats,
+            sparsity,
             ceiling: ceiling(gpu, repeats)?,
         })
     }
@@ -134,25 +148,130 @@ impl<'a> Bench<'a> {
         ]);
         rows.extend(self.remedy_rows(&plain, &kernels, pass.clone())?);
         rows.extend(self.peer_rows(tokens)?);
-        let variants = if variants {
+        let variant_rows = if variants {
             self.variant_rows(&plain, kernels, &resident)
         } else {
             Vec::new()
         };
-        let operations = [&semantic, &detail].map(|runs| runs.plan.operations());
+        let later = |step| {
+            if 2 * step < steps {
+                (Expert::Semantic, &semantic)
+            } else {
+                (Expert::Detail, &detail)
+            }
+        };
         let trajectory = (steps > 0)
-            .then(|| self.trajectory(&pass, steps, operations))
+            .then(|| self.trajectory(&pass, None, (0..steps).map(later)))
             .transpose()?;
+        drop(resident);
+        let dense = semantic.stage("", Block::SELF_ATTENTION);
+        let fastwan = |share| self.fastwan(pass, share, &dense, steps > 0, variants);
+        let fastwan = self.sparsity.map(fastwan).transpose()?;
         let longest = self.gpu.session().launcher.usage().longest_slice;
         Ok(Size {
             tokens,
             rows,
-            variants,
+            variants: variant_rows,
             trajectory,
+            fastwan,
             attention_scratch_bytes: self.attention(tokens).plan(&kernels)?.scratch_bytes(),
             block_scratch_bytes: detail.plan.scratch_bytes(),
             longest_dispatch_seconds: longest.as_secs_f64(),
         })
+    }
+
+    /// `dense` is the self-attention that it is compared with.
+    fn fastwan(
+        &self,
+        pass: SyntheticPass,
+        share: f64,
+        dense: &Row,
+        has_trajectory: bool,
+        variants: bool,
+    ) -> Result<FastWan> {
+        let (kernels, sparsity) = (
+            self.gpu.session().kernels,
+            fastwan::sparsity(pass.tokens, share),
+        );
+        let pass = fastwan::in_cubes(pass, &sparsity.groups);
+        let block = BlockProgram::new(self.weights.layout(), &pass.inputs(Expert::Semantic))
+            .with_sparsity(Some(sparsity));
+        let resident = Resident::new(&mut self.gpu.session(), &self.weights, &pass)?;
+        let lists = fastwan::lists(
+            &mut self.gpu.session().launcher,
+            &kernels,
+            &block,
+            &sparsity.groups,
+            &resident,
+        )?;
+        let attention = |runs: &Runs, name: &str| {
+            runs.part(name.into(), |one| {
+                [Block::SELECTION, Block::SELF_ATTENTION].contains(&one.stage)
+            })
+        };
+
+        let runs = self.runs(&block, Mixing::Int8, &kernels, &resident)?;
+        let coarse = |name: &str, is_gate| {
+            runs.part(name.into(), |one| {
+                one.stage == Block::COARSE && (one.kernel == "gemm") == is_gate
+            })
+        };
+        let mut rows = vec![
+            attention(&runs, "sparse self-attention with its selection"),
+            runs.stage("selection", Block::SELECTION),
+            runs.stage("fine attention", Block::SELF_ATTENTION),
+            coarse("coarse attention and gated sum", false),
+            coarse("gate GEMM", true),
+            runs.whole("block"),
+            attention(
+                &self.runs(&block, Mixing::Float, &kernels, &resident)?,
+                "sparse self-attention, float route",
+            ),
+        ];
+        for variant in kernels.profile.attention_variants().filter(|_| variants) {
+            let mut kernels = kernels;
+            kernels.attention = variant;
+            let runs = self.checked_runs(&block, &kernels, &resident);
+            rows.extend(
+                runs.map(|runs| attention(&runs, &format!("{variant}: sparse self-attention"))),
+            );
+        }
+        drop(resident);
+        let steps = [(Expert::Semantic, &runs); FASTWAN_STEPS].into_iter();
+        let trajectory = has_trajectory
+            .then(|| self.trajectory(&pass, Some(sparsity), steps))
+            .transpose()?;
+
+        let pass = workload::hardest_pass(&self.hardest, pass);
+        let resident = Resident::new(&mut self.gpu.session(), &self.hardest, &pass)?;
+        let hardest = self.runs(&block, Mixing::Int8, &kernels, &resident)?;
+        rows.push(attention(&hardest, "every remedy: sparse self-attention"));
+        Ok(FastWan {
+            sparsity: share,
+            lists,
+            speed_up: dense.seconds / rows[0].seconds,
+            rows,
+            trajectory,
+            block_scratch_bytes: runs.plan.scratch_bytes(),
+        })
+    }
+
+    /// A variant that fails here is reported and left out, as at start-up.
+    fn checked_runs(
+        &self,
+        block: &BlockProgram<'_>,
+        kernels: &Kernels,
+        resident: &Resident,
+    ) -> Option<Runs> {
+        let checked = match block.sparsity {
+            Some(_) => self.gpu.session().launcher.check_sparse_block(kernels),
+            None => self.gpu.session().launcher.check_block(kernels),
+        };
+        let runs = checked
+            .map_err(Into::into)
+            .and_then(|_| self.runs(block, Mixing::Int8, kernels, resident));
+        runs.map_err(|error| eprintln!("note: {kernels} is left out: {error}"))
+            .ok()
     }
 
     fn runs(
@@ -278,21 +397,13 @@ impl<'a> Bench<'a> {
         Ok(GEMMS.into_iter().map(row).map_while(noted).collect())
     }
 
-    /// A variant that fails here is reported and left out, as at start-up.
     fn variant_rows(
         &self,
         block: &BlockProgram<'_>,
         chosen: Kernels,
         resident: &Resident,
     ) -> Vec<Row> {
-        let runs = |kernels: Kernels| {
-            let checked = self.gpu.session().launcher.check_block(&kernels);
-            let runs = checked
-                .map_err(Into::into)
-                .and_then(|_| self.runs(block, Mixing::Int8, &kernels, resident));
-            runs.map_err(|error| eprintln!("note: {kernels} is left out: {error}"))
-                .ok()
-        };
+        let runs = |kernels: Kernels| self.checked_runs(block, &kernels, resident);
         let (mut kernels, mut rows) = (chosen, Vec::new());
         for gemm in chosen.profile.gemm_variants() {
             kernels.gemm = gemm;
@@ -316,12 +427,12 @@ impl<'a> Bench<'a> {
     }
 
     /// Every block of every sampling step, through the executor that `generate` uses.
-    /// `operations` are those of one block, by expert.
-    fn trajectory(
+    /// Each of the `steps` is its expert, and the runs of one of its blocks.
+    fn trajectory<'r>(
         &self,
         pass: &SyntheticPass,
-        steps: usize,
-        operations: [u64; 2],
+        sparsity: Option<Sparsity>,
+        steps: impl ExactSizeIterator<Item = (Expert, &'r Runs)>,
     ) -> Result<Trajectory> {
         let weights = &self.weights;
         for region in weights.blocks() {
@@ -334,28 +445,29 @@ impl<'a> Bench<'a> {
         let hidden = Region::new(&Memfd, "hidden", size_of_val(&*pass.hidden))?;
         let busy = || self.gpu.session().launcher.usage().busy;
         let (before, mut wall, mut total) = (busy(), Duration::ZERO, 0);
-        for step in 0..steps {
-            let expert = if 2 * step < steps {
-                Expert::Semantic
-            } else {
-                Expert::Detail
-            };
+        let all_blocks = steps.len() * blocks;
+        for (expert, runs) in steps {
             hidden.write()?.floats_mut().copy_from_slice(&pass.hidden);
             let started = Instant::now();
-            executor.run_blocks(0..blocks, &pass.inputs(expert), &hidden, &Unwatched)?;
+            executor.run_sparse_blocks(
+                0..blocks,
+                &pass.inputs(expert),
+                sparsity,
+                &hidden,
+                &Unwatched,
+            )?;
             wall += started.elapsed();
-            total += blocks as u64 * operations[expert as usize];
+            total += blocks as u64 * runs.plan.operations();
         }
-        let blocks = steps * blocks;
         let row = Row::new(
-            format!("trajectory of {blocks} blocks"),
+            format!("trajectory of {all_blocks} blocks"),
             total,
             busy() - before,
             self.ceiling,
             None,
         );
         Ok(Trajectory {
-            blocks,
+            blocks: all_blocks,
             row,
             wall_seconds: wall.as_secs_f64(),
             copied_weight_bytes: self.gpu.copied_bytes(),

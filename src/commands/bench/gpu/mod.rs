@@ -1,13 +1,15 @@
 //! `heterovdiff bench gpu`.
 
 mod clblast;
+mod fastwan;
 mod measure;
 mod report;
 mod workload;
 
 use adreno_kernels::Profile;
+use anyhow::ensure;
 use heterovdiff::host::gpu::Gpu;
-use heterovdiff_layout::BlockShape;
+use heterovdiff_layout::{BlockShape, wan::Sparsity};
 
 use crate::cli::engines::GpuFlag;
 use measure::Bench;
@@ -35,7 +37,7 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Sampling steps of the trajectory, the later half with adapters; 0 leaves it out
+    /// Sampling steps of the trajectory, the later half with adapters; 0 leaves it out, and FastWan's of 3
     #[arg(long, default_value_t = 6, help_heading = "Model")]
     steps: u16,
     /// Blocks of a sampling step
@@ -50,6 +52,9 @@ pub struct Args {
     /// Rank of the detail expert's adapters
     #[arg(long, default_value_t = 128, help_heading = "Model")]
     rank: u32,
+    /// The share of self-attention that FastWan's rows skip; 0 leaves them out
+    #[arg(long, value_name = "S", default_value_t = Sparsity::FASTWAN, help_heading = "Model")]
+    sparsity: f64,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -64,7 +69,12 @@ enum Limits {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let shape =
         BlockShape::new(args.heads, BlockShape::WAN.head_dim, args.ffn).with_detail_rank(args.rank);
-    let layout = workload::layout(shape, &args.tokens)?;
+    ensure!(
+        (0.0..1.0).contains(&args.sparsity),
+        "--sparsity must be at least 0 and under 1"
+    );
+    let sparsity = (args.sparsity > 0.0).then_some(args.sparsity);
+    let layout = workload::layout(shape, sparsity.is_some(), &args.tokens)?;
     let mut options = GpuFlag { gpu: args.device }.options();
     options.profile = args.profile.map(|limits| match limits {
         Limits::Adreno => Profile::Adreno,
@@ -85,6 +95,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         &gpu,
         workload::weights(layout, blocks)?,
         args.repeats.into(),
+        sparsity,
     )?;
     let mut report = Report::new(&gpu, bench.ceiling);
     if !args.json {

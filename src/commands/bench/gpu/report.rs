@@ -20,9 +20,33 @@ pub struct Size {
     pub rows: Vec<Row>,
     pub variants: Vec<Row>,
     pub trajectory: Option<Trajectory>,
+    pub fastwan: Option<FastWan>,
     pub attention_scratch_bytes: usize,
     pub block_scratch_bytes: usize,
     pub longest_dispatch_seconds: f64,
+}
+
+/// The same block with sparse self-attention and its gate. Operations count every cube as equally likely.
+#[derive(Serialize)]
+pub struct FastWan {
+    pub sparsity: f64,
+    pub lists: Lists,
+    /// Dense self-attention's time over that of the sparse one with its selection.
+    pub speed_up: f64,
+    pub rows: Vec<Row>,
+    pub trajectory: Option<Trajectory>,
+    pub block_scratch_bytes: usize,
+}
+
+/// What the selection chose, as means over the lists.
+#[derive(Serialize)]
+pub struct Lists {
+    pub cubes: usize,
+    pub chosen_cubes: f64,
+    /// Of adjacent cubes.
+    pub stretches: f64,
+    /// That a query sees.
+    pub share_of_keys: f64,
 }
 
 #[derive(Serialize)]
@@ -37,7 +61,7 @@ pub struct Trajectory {
 #[derive(Serialize)]
 pub struct Row {
     pub name: String,
-    seconds: f64,
+    pub seconds: f64,
     tops: f64,
     share_of_ceiling: f64,
     /// On an Adreno 830, if work-groups that run together share what they fetch.
@@ -107,9 +131,12 @@ impl fmt::Display for Report {
     }
 }
 
+fn mebibytes(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}
+
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mebibytes = |bytes: usize| bytes as f64 / f64::from(1 << 20);
         let title = format!("{} tokens", self.tokens);
         writeln!(
             f,
@@ -140,6 +167,32 @@ impl fmt::Display for Size {
             mebibytes(self.attention_scratch_bytes),
             mebibytes(self.block_scratch_bytes),
             1e3 * self.longest_dispatch_seconds,
+        )?;
+        self.fastwan.iter().try_for_each(|it| write!(f, "{it}"))
+    }
+}
+
+impl fmt::Display for FastWan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "FastWan, at a sparsity of {}:", self.sparsity)?;
+        let trajectory = self.trajectory.iter().map(|trajectory| &trajectory.row);
+        (self.rows.iter().chain(trajectory)).try_for_each(|row| writeln!(f, "{row}"))?;
+        let Lists {
+            cubes,
+            chosen_cubes,
+            stretches,
+            share_of_keys,
+        } = self.lists;
+        writeln!(
+            f,
+            "A list has {chosen_cubes:.0} of {cubes} cubes in {stretches:.0} stretches, and {:.1}% of the keys. Scratch: {:.0} MiB.",
+            100.0 * share_of_keys,
+            mebibytes(self.block_scratch_bytes),
+        )?;
+        writeln!(
+            f,
+            "With its selection, sparse self-attention is {:.2} times as fast as dense.",
+            self.speed_up
         )
     }
 }

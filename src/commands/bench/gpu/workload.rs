@@ -17,13 +17,13 @@ const OUTLIER: f32 = 100.0;
 const LARGE_GAIN: f32 = 8.0;
 
 /// Checks the sizes before anything slow is done.
-pub fn layout(shape: BlockShape, tokens: &[usize]) -> Result<BlockLayout> {
+pub fn layout(shape: BlockShape, has_gate: bool, tokens: &[usize]) -> Result<BlockLayout> {
     let most = PassInputs::MAX_TOKENS;
     ensure!(
         tokens.iter().all(|tokens| (1..=most).contains(tokens)),
         "--tokens must be 1 to {most}"
     );
-    Ok(BlockLayout::new(shape)?)
+    Ok(BlockLayout::with_gate(shape, has_gate)?)
 }
 
 /// One seeded block, stored anew for each block of the stack, and its [`hardest`] form.
