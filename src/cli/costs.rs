@@ -79,11 +79,7 @@ impl<T> Video<T> {
 }
 
 impl Video<f64> {
-    /// DCM's, with the VAE.
-    pub fn total(&self) -> f64 {
-        self.of(Networks::default())
-    }
-
+    /// A whole video.
     pub fn of(&self, networks: Networks) -> f64 {
         let blocks = &self.blocks(networks)[..networks.experts()];
         EXPERT_BLOCKS as f64 * blocks.iter().sum::<f64>() + self.decoder(networks)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::phase::THREADS;
 use super::published::hmx_peak;
 use super::report::Report;
-use super::times::{EXPERT_BLOCKS, GPU_SHARES, Video, dcm_block, gpu_blocks};
+use super::times::{EXPERT_BLOCKS, GPU_SHARES, Networks, Video, dcm_block, gpu_blocks};
 
 /// A test of `heterovdiff plan`, which takes this from `adreno-kernels`, holds it to our periods.
 const ADRENO_PEAK: f64 = 8.78e12;
@@ -22,7 +22,7 @@ fn stream(npu: &Video<f64>, gpu: [f64; 2]) -> (f64, usize) {
         let of =
             |[block, detail]: [f64; 2]| semantic as f64 * block + (cut - semantic) as f64 * detail;
         (
-            of(gpu).max(npu.total() - of([npu.block, npu.detail_block])),
+            of(gpu).max(npu.of(Networks::default()) - of([npu.block, npu.detail_block])),
             cut,
         )
     };
@@ -43,7 +43,10 @@ pub fn figures(report: &Report) -> BTreeMap<String, f64> {
     let video = &report.video.central;
     let slowness = (gpu_blocks(OPERATIONS_AT_5_WATTS)[0] / video.block).max(1.0);
     let more = [
-        ("video_seconds_at_5_watts", slowness * video.total()),
+        (
+            "video_seconds_at_5_watts",
+            slowness * video.of(Networks::default()),
+        ),
         (
             "ggml_over_softmax_packets",
             GGML_PACKETS / report.figures["softmax_packets_per_64"],

@@ -279,7 +279,10 @@ impl Report {
             self.add(format!("block_seconds{case}"), times.block);
             self.add(format!("detail_block_seconds{case}"), times.detail_block);
             self.add(format!("decode_seconds{case}"), times.decode);
-            self.add(format!("video_seconds{case}"), times.total());
+            self.add(
+                format!("video_seconds{case}"),
+                times.of(Networks::default()),
+            );
         }
     }
 

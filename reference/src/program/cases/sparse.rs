@@ -93,6 +93,13 @@ fn pools(list: &mut List) {
         let input = d.normal(Form(F32, Gapped), shape(2, 290, 1, 5), 1.0, 1.0);
         d.output(Form(BF16, Transposed), Pool::new(input, ragged()));
     });
+    // The NPU keeps such a result transposed, as attention's values.
+    list.case("chain, a pool of a GEMM's result", |d| {
+        let input = d.normal(F16, shape(1, 70, 1, 32), 1.0, 0.5);
+        let values = d.linear(input, 64).with_heads(2);
+        let values = d.local(values);
+        d.output(F32, Pool::new(values, ragged()));
+    });
     list.case("unpool, cubes", |d| {
         let [input, gate, pooled] = [157, 157, 7].map(|rows| d.input(F16, shape(1, rows, 1, 64)));
         d.output(F16, Unpool::new(input, gate, pooled, cubes()));
