@@ -160,6 +160,8 @@ fn lint_fuzz_targets() -> anyhow::Result<()> {
     execute(
         cargo()
             .args(["clippy", "--quiet", "--all-features"])
+            .args(["--config", "profile.dev.package.'*'.debug-assertions=false"])
+            .args(["--config", "profile.dev.package.'*'.overflow-checks=false"])
             .args([
                 "--manifest-path",
                 "tests/fuzz/Cargo.toml",
