@@ -40,6 +40,10 @@
 
 // `softmax(scale * queries keys^T + mask) values`. Operands: queries, keys, values, and optionally
 // a mask, in which -8,192 or less hides a key. Keys may have fewer heads. Flag: `HVD_CAUSAL`.
+//
+// A fifth operand, the lists, makes it block-sparse, with no mask, flag or `count`. `groups` cuts
+// the queries and the keys. The lists have a token for each group of queries and a channel for each
+// group of keys: 1 where the queries see those keys in that head, and 0 where they skip them.
 #define HVD_OP_ATTENTION 2
 
 // Makes its operand the last tokens of the output, which is half of a cache. The earlier tokens
@@ -81,6 +85,17 @@
 
 // Its operand, in the output's type and order.
 #define HVD_OP_COPY 14
+
+// The mean of each of the `groups` of its operand's tokens.
+#define HVD_OP_POOL 15
+
+// `input + gate * pooled`, where each token takes the row of its group. Operands: the input, the
+// gate, and the pooled rows, with a token for each of the `groups`.
+#define HVD_OP_UNPOOL 16
+
+// For each query and head, a channel for each key: 1 for the `count` keys with which it has the
+// largest dot products, and 0 for the others. Operands: queries, keys.
+#define HVD_OP_SELECT 17
 
 // In a norm's `flags`: each head is normalised alone, and not the whole row.
 #define HVD_PER_HEAD 2
@@ -289,8 +304,8 @@ typedef struct hvd_tensor {
 
 // One operation. A program is an array of them, which every device accepts or refuses alike.
 //
-// From `HVD_OP_LAYER_NORM` on, an operand's axes of size 1 broadcast, and the output may be the very
-// tensor that an operand is. Otherwise an output shares no byte with an operand.
+// From `HVD_OP_LAYER_NORM` to `HVD_OP_COPY`, an operand's axes of size 1 broadcast, and the output
+// may be the very tensor that an operand is. Otherwise an output shares no byte with an operand.
 typedef struct hvd_operation {
   // `sizeof(hvd_operation)`, as `HVD_OPERATION` sets it.
   uint32_t size;
@@ -301,7 +316,8 @@ typedef struct hvd_operation {
   // A norm's `eps`, from 1e-30 to 1. Or attention's scale, from 2^-12 to 2^8, where zero means
   // `1 / sqrt(channels)`.
   float parameter;
-  // In attention, the most equal keys that the last one stands for. Zero means one.
+  // In attention, the most equal keys that the last one stands for. Zero means one. Or the keys
+  // to select.
   uint32_t count;
   // Zero if `count` is fixed, or `HVD_LENGTH(n)`.
   uint32_t count_length;
@@ -309,6 +325,10 @@ typedef struct hvd_operation {
   struct hvd_tensor operands[5];
   // The result.
   struct hvd_tensor output;
+  // Where the kind has groups of adjacent tokens: up to eight runs, each a count of groups and
+  // their size from 1 to 256, then zeros. The last run goes on for as long as the tokens do, and
+  // the last group has those that are left. So `{{1, 64}}` is any number of groups of 64.
+  uint32_t groups[8][2];
 } hvd_operation;
 
 // An `hvd_npu` with more settings. Set `npu.size` to `sizeof(hvd_extended_npu)`, and pass `&npu`.

@@ -65,10 +65,11 @@ pub(crate) fn select(
     );
     for (head, (queries, flags)) in by_head.enumerate() {
         let keys = &keys[head / heads.group() * key_tiles * width..];
-        for (queries, flags) in zip(
+        let bands = zip(
             queries.chunks(most * width),
             flags.chunks_mut(most * key_tiles),
-        ) {
+        );
+        for (band, (queries, flags)) in bands.enumerate() {
             let (own_queries, scores) = (
                 &mut own_queries[..queries.len()],
                 &mut scores[..flags.len()],
@@ -93,8 +94,11 @@ pub(crate) fn select(
                 });
             }
             let fault = threads.fault();
-            let choosing = |scores: &mut [Tile]| choose(scores, heads.keys, count, fault);
-            threads.phase(jobs(scores.chunks_mut(key_tiles), choosing), |_| ());
+            let choosing = jobs(scores.chunks_mut(key_tiles).enumerate(), |(row, scores)| {
+                let queries = SIDE.min(heads.queries - (band * most + row) * SIDE);
+                choose(scores, [queries, heads.keys], count, fault);
+            });
+            threads.phase(choosing, |_| ());
             threads.phase((), |lead| {
                 lead.copy(Grid::from(&*scores), GridMut::from(flags))
             });
@@ -103,8 +107,12 @@ pub(crate) fn select(
     Ok(())
 }
 
-/// Replaces 32 queries' scores against so many `keys` by their flags, with a query a row.
-fn choose(scores: &mut [Tile], keys: usize, count: usize, fault: &Fault) {
+/// Replaces the scores of up to 32 `queries` against so many `keys` by their flags, with a query a row.
+fn choose(scores: &mut [Tile], [queries, keys]: [usize; 2], count: usize, fault: &Fault) {
+    // Padding may hold any finite values, so its scores must raise no fault.
+    let is_query = hvx::q_vsetq2_r((queries * size_of::<u32>()) as i32);
+    let limits = hvx::v_vand_qv(is_query, halves(keys as i16));
+    softmax_hide(cast_slice_mut(scores), limits, Vector::zero());
     fault.check_tiles(scores);
     to_ranks(cast_slice_mut(scores));
     let lowest = halves(i16::MIN);

@@ -185,6 +185,8 @@ impl Run<'_, '_> {
         let Some(mask) = mask_or_lists(op) else {
             return Ok(None);
         };
+        // A tiled local has one batch, but not the stride of 0 that would broadcast it.
+        let batch = batch.min(mask.shape.batches - 1);
         let mask = distinct(self.places.of(&mask).batch(batch));
         let tiles = Stored::tiled(room, Order::Transposed, mask.sizes);
         let function = op.mask.map_or(Function::Copy, |_| Function::Mask);

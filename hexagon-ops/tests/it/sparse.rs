@@ -59,6 +59,10 @@ fn large_cases() -> Vec<Case> {
             draft.output(F16, op.with_lists(Groups::of(1), lists));
             draft.output(F16, Select::new(op.queries, op.keys, 3000));
         }),
+        case("a selection in bands of queries", |draft| {
+            let op = operands(draft, 150, 16_000, 32);
+            draft.output(F16, Select::new(op.queries, op.keys, 3));
+        }),
         // 2,048 equal weights must not take the PV product past the largest value.
         case("a whole span of large values", |draft| {
             let op = operands(draft, 2, 2048, 32);
@@ -97,6 +101,24 @@ fn large_cases_pass_with_the_same_bits_on_any_machine() {
         let [least, most] = [least_vtcm(), machine].map(|fixture| check(fixture, &case).unwrap());
         assert!(least == most, "{}", case.name());
     }
+}
+
+/// A GEMM leaves its bias in the rows that pad a tile.
+#[test]
+fn a_selection_ignores_the_scores_of_padding() {
+    let case = case("padding", |draft| {
+        let x = draft.tensor(F32, Shape::rows(40, 32));
+        draft.fill(
+            x,
+            |rng, [.., at]| if at == 0 { 100.0 } else { rng.below(3) as f32 },
+        );
+        let bias = draft.normal(F32, Shape::vector(128), -100.0, 0.0);
+        let weights = (0..128 * 32).map(|at| f32::from([0, 1 + at / 32 % 31].contains(&(at % 32))));
+        let weights = draft.matrix_of(32, &Vec::from_iter(weights));
+        let rows = draft.local(Gemm::new(x, weights).with_bias(bias));
+        draft.output(F16, Select::new(rows, rows, 40));
+    });
+    check(least_vtcm(), &case).unwrap();
 }
 
 /// The result's bytes, HMX's steps, and the score blocks that were retried.

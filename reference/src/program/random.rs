@@ -405,7 +405,11 @@ impl Writer {
             all.channels = groups.count(keys.shape.tokens.most()).into();
             let shared = self.broadcast(all);
             let shape = self.pick(&[all, all, shared]);
-            return op.with_lists(groups, self.draft.lists(form, shape)).into();
+            let mut lists = self.draft.lists(form, shape);
+            if self.is_sparse && self.one_in(2) {
+                lists = self.draft.local(Op::Copy(lists));
+            }
+            return op.with_lists(groups, lists).into();
         }
         op.causal = self.one_in(2);
         if self.one_in(2) {

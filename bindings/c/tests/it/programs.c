@@ -202,6 +202,15 @@ static void check_memfd(void) {
 }
 
 static void check_refusals(void) {
+    // One run of groups, as the header shows it, cuts 150 tokens into three.
+    hvd_shape tokens = {.tokens = 150, .channels = 8}, means = {.tokens = 3, .channels = 8};
+    hvd_operation pool = HVD_OPERATION(HVD_OP_POOL, .operands = {hvd_dense(0, 0, HVD_F32, &tokens)},
+                                       .groups = {{1, 64}}, .output = hvd_dense(1, 0, HVD_F32, &means));
+    size_t bytes;
+    OK(hvd_program_slot_bytes(&pool, 1, 1, &bytes, &message));
+    pool.groups[0][1] = 32;
+    SAYS(HVD_REFUSED, "a token for each group", hvd_program_slot_bytes(&pool, 1, 1, &bytes, &message));
+
     hvd_operation program[2];
     hvd_prepared *prepared;
 #define PREPARING(change, words)                                                            \

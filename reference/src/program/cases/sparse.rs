@@ -1,7 +1,7 @@
 //! Block-sparse attention, and the operations on groups that go with it.
 
 use heterovdiff_layout::program::Element::{BF16, F16, F32};
-use heterovdiff_layout::program::{Attention, Groups, Pool, Select, Size, Unpool};
+use heterovdiff_layout::program::{Attention, Groups, Op, Pool, Select, Size, Unpool};
 
 use super::attention::operands;
 use super::{List, shape};
@@ -51,6 +51,12 @@ fn attention(list: &mut List) {
         let lists = d.tensor(Form(F32, Gapped), shape(1, 1, 1, 5));
         d.fill(lists, |_, [.., group]| (group % 2) as f32);
         d.output(F16, op.with_lists(Groups::of(9), lists));
+    });
+    list.case("attention, sparse, local lists for all batches", |d| {
+        let op = operands(d, F16, shape(2, 20, 1, 32), 40, 1);
+        let lists = d.lists(F16, shape(1, 2, 1, 4));
+        let lists = d.local(Op::Copy(lists));
+        d.output(F16, op.with_lists(Groups::of(10), lists));
     });
     list.case("attention, sparse, huge keys that are skipped", |d| {
         let op = operands(d, F16, shape(1, 20, 1, 32), 100, 1);
