@@ -121,9 +121,11 @@ fn a_sparse_block_of_a_report_is_fastwans_alone() {
     (npu["tokens"], npu["sparsity"]) = (json!(20_280), json!(0.8));
     assert_eq!(rates(&[&npu], "--json --fastwan")["npu"]["block"], 0.9);
     assert!(rates(&[&npu], "--json")["npu"]["block"].number() > 1.5);
+    plan_with(&folder, &[&npu]).prints(&["the report's own sparse block took 0.900 s"]);
     // No time is modelled for this one, so it scales none.
     npu["sparsity"] = json!(0.5);
     assert!(rates(&[&npu], "--json --fastwan")["npu"]["block"].number() < 0.3);
+    plan_with(&folder, &[&npu]).prints(&["the report scales no time"]);
 
     plan_with(&folder, &[&gpu])
         .arg("--fastwan")
@@ -156,6 +158,11 @@ fn the_evidence_page_has_the_planners_figures() {
         let mark = format!("<!--{key}-->{:.decimals$}<!---->", value.number());
         assert!(page.contains(&mark), "the page lacks {mark}");
     }
+    let flags = "plan --cpu 0 --watts 5 --json --fastwan --taehv --npu-precision int8";
+    let period = heterovdiff(flags).prints_json()["within_watts"]["period"].number();
+    assert!(page.contains(&format!(
+        "<!--fastwan_video_seconds_at_5_watts-->{period:.0}<!---->"
+    )));
 }
 
 #[test]
@@ -219,7 +226,7 @@ fn a_reports_own_block_scales_both_blocks() {
     assert_eq!([scaled[0], scaled[2]], [0.9, decode]);
     assert!((scaled[1] / detail_block - 0.9 / block).abs() < 1e-9);
     assert!((video - 90.0 * (scaled[0] + scaled[1]) - decode).abs() < 1e-9);
-    plan_with(&folder, &[&report]).prints(&["the report's own took 0.900 s"]);
+    plan_with(&folder, &[&report]).prints(&["the report's own dense block took 0.900 s"]);
 }
 
 #[test]

@@ -261,7 +261,9 @@ fn hold_layers(
         hold(&format!("{model}, {kind}"), error, bound);
     }
     let blocks = probe.npu.score_blocks();
-    println!("{model}, sparse score blocks: {blocks:?}");
+    if blocks.made > 0 {
+        println!("{model}, sparse score blocks: {blocks:?}");
+    }
     Ok(probe.errors.values().map(Vec::len).collect())
 }
 

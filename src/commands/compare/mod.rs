@@ -92,6 +92,8 @@ pub fn run(args: Args) -> Result<()> {
         "--artifact is not of the same model as --model"
     );
 
+    // As `generate` would run the artifact.
+    study.sampling.sparsity.get_or_insert(quantised.sparsity());
     let mut job = study.job(&model)?;
     let blocks = job.blocks(&model);
     let cut = args

@@ -36,10 +36,18 @@ pub struct Modelled {
     /// A block of each expert.
     gpu: Cases<[f64; 2]>,
     has_npu_report: bool,
-    /// The time of that report's own block, and its ratio to the model's at the report's rates.
-    measured_block: Option<(f64, f64)>,
+    measured_block: Option<MeasuredBlock>,
     /// The device of a GPU's report, if that is no Adreno.
     other_gpu: Option<String>,
+}
+
+/// The block that `bench npu --json` timed.
+#[derive(Clone, Copy)]
+struct MeasuredBlock {
+    is_fastwan: bool,
+    seconds: f64,
+    /// To the model's time for that block, at the report's rates.
+    ratio: f64,
 }
 
 /// What `bench gpu --json` measured.
@@ -66,9 +74,15 @@ impl Modelled {
                 assumptions[0] = format!("NPU times are modelled {}", measured.origin());
                 let mut video = NpuPhases::read()?.seconds(&Chip::new(measured.rates));
                 measured_block = scale_blocks(&mut video, measured);
-                assumptions.extend(measured_block.map(|(_, ratio)| format!(
-                    "all NPU blocks take {ratio:.2} times their modelled time, as the report's own did; the decoder is not scaled"
-                )));
+                assumptions.push(match measured_block {
+                    Some(MeasuredBlock { ratio, .. }) => format!(
+                        "all NPU blocks take {ratio:.2} times their modelled time, as the report's own did; the decoder is not scaled"
+                    ),
+                    None => format!(
+                        "the report scales no time, since it has no block of {HEADLINE_TOKENS} tokens that is dense or at a sparsity of {}",
+                        Sparsity::FASTWAN
+                    ),
+                });
                 Cases::all(video)
             }
             None => match precision {
@@ -180,9 +194,15 @@ impl Modelled {
         };
         line("video", 1, Video::of);
         line("block", 3, |video, networks| video.blocks(networks)[0]);
-        if let Some((seconds, ratio)) = self.measured_block {
+        if let Some(MeasuredBlock {
+            is_fastwan,
+            seconds,
+            ratio,
+        }) = self.measured_block
+        {
+            let kind = if is_fastwan { "sparse" } else { "dense" };
             println!(
-                "         the report's own took {seconds:.3} s, {ratio:.2} times the model's at its rates"
+                "         the report's own {kind} block took {seconds:.3} s, {ratio:.2} times the model's at its rates"
             );
         }
         line("decoder", 1, Video::decoder);
@@ -210,12 +230,14 @@ impl Modelled {
         json["workload"] = json!(self.heading());
         json["assumptions"] = json!(self.assumptions);
         let networks = self.networks;
+        let own_block =
+            (self.measured_block).filter(|block| block.is_fastwan == networks.is_fastwan);
         json["npu_alone"] = json!({
             "video": self.npu.map(|video| video.of(networks)),
             "block": self.npu.map(|video| video.blocks(networks)[0]),
             "detail_block": self.npu.map(|video| video.blocks(networks)[1]),
             "decode": self.npu.map(|video| video.decoder(networks)),
-            "measured_block": self.measured_block.map(|(seconds, _)| seconds),
+            "measured_block": own_block.map(|block| block.seconds),
         });
         json["period_best"] = json!(best);
         json["period_worst"] = json!(worst);
@@ -231,12 +253,15 @@ fn model_name(networks: Networks) -> &'static str {
     }
 }
 
-/// If the report timed a block that is modelled, scales all by its ratio to that. Returns its time
-/// and the ratio.
-fn scale_blocks(video: &mut Video<f64>, measured: &MeasuredNpu) -> Option<(f64, f64)> {
+/// If the report timed a block that is modelled, scales all by its ratio to that.
+fn scale_blocks(video: &mut Video<f64>, measured: &MeasuredNpu) -> Option<MeasuredBlock> {
     let timed = [(0.0, video.block), (Sparsity::FASTWAN, video.fastwan_block)];
-    let (seconds, modelled) = timed.into_iter().find_map(|(sparsity, modelled)| {
-        Some((measured.block_seconds(HEADLINE_TOKENS, sparsity)?, modelled))
+    let (sparsity, seconds, modelled) = timed.into_iter().find_map(|(sparsity, modelled)| {
+        Some((
+            sparsity,
+            measured.block_seconds(HEADLINE_TOKENS, sparsity)?,
+            modelled,
+        ))
     })?;
     for block in [
         &mut video.block,
@@ -245,7 +270,11 @@ fn scale_blocks(video: &mut Video<f64>, measured: &MeasuredNpu) -> Option<(f64, 
     ] {
         *block = seconds * (*block / modelled);
     }
-    Some((seconds, seconds / modelled))
+    Some(MeasuredBlock {
+        is_fastwan: sparsity > 0.0,
+        seconds,
+        ratio: seconds / modelled,
+    })
 }
 
 fn rates(networks: Networks, npu: &Video<f64>, gpu: [f64; 2]) -> Rates {

@@ -42,7 +42,20 @@ pub fn figures(report: &Report) -> BTreeMap<String, f64> {
     let ggml = ggml / THREADS as f64;
     let video = &report.video.central;
     let slowness = (gpu_blocks(OPERATIONS_AT_5_WATTS)[0] / video.block).max(1.0);
+    let (fastest, int8) = (
+        Networks {
+            is_fastwan: true,
+            is_taehv: true,
+        },
+        &report.video_int8.central,
+    );
+    let fastwan_slowness =
+        (fastest.operations()[0] / OPERATIONS_AT_5_WATTS / int8.fastwan_block).max(1.0);
     let more = [
+        (
+            "fastwan_video_seconds_at_5_watts",
+            fastwan_slowness * int8.of(fastest),
+        ),
         (
             "video_seconds_at_5_watts",
             slowness * video.of(Networks::default()),

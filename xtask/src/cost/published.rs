@@ -89,6 +89,11 @@ pub const RETRIES: Cases<Retries> = Cases::new(
         run: 1,
     },
 );
+/// If no list has its queries' own cube and scores are large, all of a band's first span is retried.
+pub const UNSEEDED_RETRIES: Retries = Retries {
+    share: 0.1,
+    run: 106,
+};
 pub const RETRY_BASIS: &str = "[Seen](#retries) in SmolLM2; seen in dinov2, in runs of 18 as there; \
                                the tests' bound, each retry stopping the pipeline by itself";
 

@@ -15,7 +15,7 @@ use super::llama::{LLAMA_3_2_1B, PROMPT};
 use super::meter::Meter;
 use super::packets::{LoopCost, plain_name};
 use super::phase::Chip;
-use super::published::{RETRIES, hmx_peak};
+use super::published::{RETRIES, UNSEEDED_RETRIES, hmx_peak};
 use super::rates::{Cases, NpuRates};
 use super::recording::{Cost, Recording, Run};
 use super::times::{Networks, Video, dcm_block, fastwan_block};
@@ -243,7 +243,8 @@ impl Report {
         report.add_doubts(chip);
         report.add_block_figures();
         let full_cubes = fastwan(int8_meter, RETRIES.central, true)?;
-        report.add_fastwan_figures([&int8.central.fastwan_block, &full_cubes], chip);
+        let unseeded = fastwan(int8_meter, UNSEEDED_RETRIES, false)?;
+        report.add_fastwan_figures([&int8.central.fastwan_block, &full_cubes, &unseeded], chip);
         report.add_llama_figures();
         report.add_elementwise_figures(meter, chip)?;
         report.add_loops(meter, &uses);
@@ -321,8 +322,8 @@ impl Report {
         }
     }
 
-    /// The recordings are in `int8`, with lists of any cubes and of full ones.
-    fn add_fastwan_figures(&mut self, [block, full_cubes]: [&Recording; 2], chip: &Chip) {
+    /// The recordings are in `int8`: the central case, then two doubts.
+    fn add_fastwan_figures(&mut self, [block, full_cubes, unseeded]: [&Recording; 3], chip: &Chip) {
         let [with_vae, with_taehv] = [false, true].map(|is_taehv| Networks {
             is_fastwan: true,
             is_taehv,
@@ -344,6 +345,7 @@ impl Report {
         };
         for (key, value) in [
             ("fastwan_block_seconds_full_cubes", full_cubes.seconds(chip)),
+            ("fastwan_block_seconds_unseeded", unseeded.seconds(chip)),
             ("fastwan_block_seconds_with_late_feed", block.seconds(&late)),
             ("fastwan_video_seconds_vae", int8.central.of(with_vae)),
             ("fastwan_video_seconds_int16_vae", int16.of(with_vae)),

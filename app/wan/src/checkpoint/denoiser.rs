@@ -81,7 +81,7 @@ fn remarks(location: &Location, network: &Network) -> Vec<String> {
     if (is_named || network.prefix.starts_with("generator")) && !path.contains("bidirectional") {
         remarks.push(format!(
             "{location} looks like Self-Forcing or CausVid's autoregressive model, whose attention \
-             is causal upstream; here it is full, so the video will differ from theirs"
+             is causal upstream; here it is not, so the video will differ from theirs"
         ));
     }
     remarks

@@ -42,6 +42,15 @@ impl Model {
                 own.len()
             ));
         }
+        let has_steps = sampling.steps.is_some() || sampling.sigmas.is_some();
+        if self.config.gated && !self.has_own_schedule() && has_steps && sampling.sampler.is_none()
+        {
+            warnings.push(
+                "the sampler is Euler's, but the model has FastWan's gates; FastWan wants --sampler \
+                 renoise --sigmas 1,0.757,0.522"
+                    .into(),
+            );
+        }
         if self.has_default_shift(sampling) && self.stores_its_own_spacing() {
             warnings.push(
                 "--steps has the default shift, not the spacing that the artifact was converted \

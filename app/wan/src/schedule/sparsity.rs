@@ -24,14 +24,19 @@ impl Model {
         trained(&self.config)
     }
 
-    /// If it was not trained for a `sparsity` above 0.
+    /// If it was not trained for `sparsity`.
     #[doc(hidden)]
     #[must_use]
     pub fn sparsity_warning(&self, sparsity: f64) -> Option<String> {
-        (sparsity > 0.0 && !self.config.gated).then(|| {
+        let own = self.trained_sparsity();
+        let training = match self.config.gated {
+            true => format!("the model's own sparsity is {own}"),
+            false => "the model was not trained for sparse attention".into(),
+        };
+        (sparsity != own).then(|| {
             format!(
-                "the model was not trained for sparse attention, so its quality at a sparsity of \
-                 {sparsity} is unknown; `compare --sparsity {sparsity}` measures the change"
+                "{training}, so its quality at a sparsity of {sparsity} is unknown; \
+                 `compare --sparsity {sparsity}` measures the change"
             )
         })
     }
@@ -56,9 +61,15 @@ pub(crate) fn check_sparsity(sparsity: f64) -> Result<()> {
         true => format!("; for {sparsity}%, give {}", (sparsity * 1e6).round() / 1e8),
         false => String::new(),
     };
+    // `Debug` gives a huge number an exponent.
+    let shown = if sparsity.abs() < 1e6 {
+        sparsity.to_string()
+    } else {
+        format!("{sparsity:?}")
+    };
     ensure!(
         (0.0..1.0).contains(&sparsity),
-        "--sparsity is the share of attention to skip, at least 0 and below 1, not {sparsity}{hint}"
+        "--sparsity is the share of attention to skip, at least 0 and below 1, not {shown}{hint}"
     );
     Ok(())
 }

@@ -37,7 +37,7 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Sampling steps of the trajectory, the later half with adapters; 0 leaves it out, and FastWan's of 3
+    /// Sampling steps of the trajectory, the later half with adapters. FastWan's has 3; 0 leaves both out
     #[arg(long, default_value_t = 6, help_heading = "Model")]
     steps: u16,
     /// Blocks of a sampling step
@@ -53,7 +53,7 @@ pub struct Args {
     #[arg(long, default_value_t = 128, help_heading = "Model")]
     rank: u32,
     /// The share of self-attention that FastWan's rows skip; 0 leaves them out
-    #[arg(long, value_name = "S", default_value_t = Sparsity::FASTWAN, help_heading = "Model")]
+    #[arg(long, value_name = "S", default_value_t = Sparsity::FASTWAN, allow_negative_numbers = true, help_heading = "Model")]
     sparsity: f64,
 }
 

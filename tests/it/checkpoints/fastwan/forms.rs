@@ -24,6 +24,8 @@ fn a_lone_file_with_the_original_names_needs_only_its_steps() {
     let (set, flags) = (Set::own(), "--sampler renoise --sigmas 1,0.757,0.522");
     let mut bare = set.generate(&file);
     bare.flag("-o", folder.join("v.y4m")).refuses(&[flags]);
+    bare.flags("--steps 1 --schedule fp32")
+        .warns(&["the sampler is Euler's", flags]);
     let latent = set.latent(&file, &format!("--schedule fp32 {flags}"));
     assert_close("latent", &latent, &set.expected("latent"));
 }

@@ -15,6 +15,7 @@ fn a_sparsity_outside_its_range_is_refused() {
         ("-0.1", "not -0.1\n"),
         ("nan", "not NaN\n"),
         ("inf", "not inf\n"),
+        ("1e300", "not 1e300\n"),
         ("80", "for 80%, give 0.8\n"),
         ("33.3", "give 0.333\n"),
     ] {
@@ -30,7 +31,7 @@ fn a_sparsity_outside_its_range_is_refused() {
 }
 
 #[test]
-fn only_a_model_that_was_not_trained_for_it_gets_a_warning() {
+fn only_a_sparsity_that_the_model_was_not_trained_for_gets_a_warning() {
     let (folder, plain) = (Folder::new(), Golden::small().checkpoint());
     let notices = |model: &Path, flags| {
         let mut generate = speck("generate --schedule fp32 -q -o v.y4m", model, &folder);
@@ -39,7 +40,12 @@ fn only_a_model_that_was_not_trained_for_it_gets_a_warning() {
     };
     assert_mentions(&notices(&plain, "--sparsity 0.5"), &[UNKNOWN, "compare"]);
     assert_eq!(notices(&plain, "--sparsity 0"), "");
-    assert_eq!(notices(&checkpoint(), "--sparsity 0.5"), "");
+    let fastwan = checkpoint();
+    assert_eq!(notices(&fastwan, "--sparsity 0.8"), "");
+    assert_mentions(
+        &notices(&fastwan, "--sparsity 0.5"),
+        &[UNKNOWN, "own sparsity is 0.8"],
+    );
 }
 
 #[test]
@@ -113,6 +119,8 @@ fn compare_shows_what_another_sparsity_changes() {
     };
     assert!(compare("")["paths"]["base"].is_null());
     let report = compare("--sparsity 0.5 --vbench videos");
+    folder.write("m.hvd", converted(&[&model, &"--sparsity", &"0.5"]));
+    assert_eq!(compare("--artifact m.hvd")["paths"], report["paths"]);
     let [trained, asked] = ["", "--sparsity 0.5"].map(|flags| {
         let mut generate = speck("generate --schedule fp32", &model, &folder);
         let [latent, _] = generate.flags(flags).generates();
