@@ -206,23 +206,26 @@ fn find_visits(
     first_row: usize,
     visits: &mut [u64],
 ) {
-    visits.fill(0);
     let groups = keys.groups_in(tiles);
-    for word in groups.start / SIDE..groups.end.div_ceil(SIDE) {
+    let words = groups.start / SIDE..groups.end.div_ceil(SIDE);
+    for word in words.clone() {
         // The tiles of each group of the word. Those outside the span have none.
-        let mut tiles_of = [0_u64; SIDE];
-        for group in groups.start.max(word * SIDE)..groups.end.min((word + 1) * SIDE) {
+        let tiles_of: [u64; SIDE] = core::array::from_fn(|bit| {
+            let group = word * SIDE + bit;
+            if !groups.contains(&group) {
+                return 0;
+            }
             let tokens = keys.tokens_of(group);
             let first = (tokens.start / SIDE).saturating_sub(tiles.start);
             let end = tokens.end.div_ceil(SIDE).min(tiles.end) - tiles.start;
-            tiles_of[group % SIDE] = u64::MAX >> (u64::BITS as usize - (end - first)) << first;
-        }
+            u64::MAX >> (u64::BITS as usize - (end - first)) << first
+        });
         for (row, visits) in zip(first_row.., &mut *visits) {
             let found = any_bits(listed.words.row(row)[word]);
             let planted = count::dry_list(listed.head, listed.cuts[row].groups(), word);
-            for group in set_bits(planted.unwrap_or(found).into()) {
-                *visits |= tiles_of[group];
-            }
+            let earlier = if word == words.start { 0 } else { *visits };
+            let listed = set_bits(planted.unwrap_or(found).into());
+            *visits = listed.fold(earlier, |all, group| all | tiles_of[group]);
         }
     }
 }
