@@ -5,6 +5,7 @@ mod generate;
 mod gpu;
 mod npu;
 mod seeded;
+mod sparsity;
 mod stream;
 
 #[derive(clap::Args)]

@@ -9,18 +9,11 @@ use heterovdiff_reference::{Rng, SyntheticPass};
 
 use super::report::Lists;
 use super::workload::Resident;
-
-/// The rows and columns of tokens in a frame of 832x480.
-const FRAME: [usize; 2] = [30, 52];
+use crate::commands::bench::sparsity::grid_of_frames;
 
 /// Tokens that are not whole frames come in cubes of 64.
 pub fn sparsity(tokens: usize, share: f64) -> Sparsity {
-    let [rows, columns] = FRAME;
-    let grid = if tokens.is_multiple_of(rows * columns) {
-        [tokens / (rows * columns), rows, columns]
-    } else {
-        [4, 4, tokens.div_ceil(16)]
-    };
+    let grid = grid_of_frames(tokens).unwrap_or([4, 4, tokens.div_ceil(16)]);
     Sparsity::new(grid, share)
 }
 

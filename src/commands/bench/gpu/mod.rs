@@ -7,10 +7,10 @@ mod report;
 mod workload;
 
 use adreno_kernels::Profile;
-use anyhow::ensure;
 use heterovdiff::host::gpu::Gpu;
 use heterovdiff_layout::{BlockShape, wan::Sparsity};
 
+use super::sparsity::skipped_share;
 use crate::cli::engines::GpuFlag;
 use measure::Bench;
 pub(super) use measure::ceiling;
@@ -69,11 +69,7 @@ enum Limits {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let shape =
         BlockShape::new(args.heads, BlockShape::WAN.head_dim, args.ffn).with_detail_rank(args.rank);
-    ensure!(
-        (0.0..1.0).contains(&args.sparsity),
-        "--sparsity must be at least 0 and under 1"
-    );
-    let sparsity = (args.sparsity > 0.0).then_some(args.sparsity);
+    let sparsity = skipped_share(args.sparsity)?;
     let layout = workload::layout(shape, sparsity.is_some(), &args.tokens)?;
     let mut options = GpuFlag { gpu: args.device }.options();
     options.profile = args.profile.map(|limits| match limits {

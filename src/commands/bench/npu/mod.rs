@@ -5,7 +5,7 @@ mod rates;
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use heterovdiff::Precision;
 use heterovdiff::host::npu::{Backend, Npu, Timings};
 use heterovdiff::host::{Arena, Executor, Region, Unwatched, Weights};
@@ -17,7 +17,8 @@ use hexagon_ops::Operation;
 use serde::Serialize;
 
 use self::rates::Rates;
-use crate::cli::costs::{HEADLINE_GRID, NpuCosts, block_program};
+use super::sparsity::{FRAME_TOKENS, grid_of_frames, skipped_share};
+use crate::cli::costs::{NpuCosts, block_program};
 use crate::cli::engines::NpuFlag;
 use crate::cli::rates::NpuRates;
 
@@ -52,25 +53,14 @@ pub struct Args {
 impl Args {
     /// The cubes of a sparse block: those of frames of 832x480, unless it is small.
     fn cubes(&self) -> Result<Option<Sparsity>> {
-        ensure!(
-            (0.0..1.0).contains(&self.sparsity),
-            "--sparsity must be at least 0 and under 1"
-        );
-        if self.sparsity == 0.0 {
+        let Some(share) = skipped_share(self.sparsity)? else {
             return Ok(None);
-        }
-        let ([_, rows, columns], tokens) = (HEADLINE_GRID, self.tokens as usize);
-        let frame = rows * columns;
-        ensure!(
-            tokens.is_multiple_of(frame),
-            "with --sparsity, --tokens must be whole frames of {frame}"
-        );
-        let grid = if self.small {
-            SMALL_GRID
-        } else {
-            [tokens / frame, rows, columns]
         };
-        Ok(Some(Sparsity::new(grid, self.sparsity)))
+        let frames = grid_of_frames(self.tokens as usize).with_context(|| {
+            format!("with --sparsity, --tokens must be whole frames of {FRAME_TOKENS}")
+        })?;
+        let grid = if self.small { SMALL_GRID } else { frames };
+        Ok(Some(Sparsity::new(grid, share)))
     }
 }
 
