@@ -84,6 +84,11 @@ pub(crate) trait Execute: Send {
     /// Runs the program. On return, even with an error, the engine has let go of the buffers, and
     /// the CPU sees what it wrote.
     fn run(&mut self, run: Run<'_>) -> Result<()>;
+
+    /// See [`Prepared::scratch_bytes`](crate::Prepared::scratch_bytes).
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
 }
 
 /// One run, which has passed [`Program::check_run`].

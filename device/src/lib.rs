@@ -67,7 +67,7 @@ pub use engine::Counts;
 pub use error::{Error, Result};
 #[cfg(feature = "gpu")]
 #[doc(inline)]
-pub use gpu::Options as GpuOptions;
+pub use gpu::{FoundGpu, Options as GpuOptions};
 pub use heterovdiff_layout::program;
 #[doc(hidden)]
 pub use input::Input;

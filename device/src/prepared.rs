@@ -41,6 +41,14 @@ impl Prepared {
         self.program.program()
     }
 
+    /// Bytes of the scratch that it alone holds, and frees when it is dropped, so that a caller can
+    /// bound a cache of programs. Only the NPU has any: the GPU pools its scratch, and the CPU takes
+    /// it in each run.
+    #[must_use]
+    pub fn scratch_bytes(&self) -> usize {
+        self.engine.scratch_bytes()
+    }
+
     /// Runs the program in place on `buffers`, by slot, with these `lengths`. The CPU sees the
     /// results when this returns.
     ///

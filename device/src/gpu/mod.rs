@@ -15,7 +15,7 @@ use adreno_kernels::Kernels;
 use adreno_kernels::decoder::Tiling;
 use adreno_kernels::launcher::{self, Device, Launcher, Trial};
 pub use adreno_kernels::{Lowered, Mixing, Scales, launcher::cancellable};
-pub use options::Options;
+pub use options::{FoundGpu, Options};
 
 use crate::{Engine, Error, Result};
 

@@ -45,10 +45,27 @@ impl Default for Options {
     }
 }
 
+/// The OpenCL device that [`GpuOptions::find`](Options::find) found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FoundGpu {
+    /// Its name, as the driver gives it.
+    pub name: String,
+    /// False for OpenCL on a CPU, such as PoCL.
+    pub is_gpu: bool,
+}
+
 impl Options {
-    /// A launcher on the device, with nothing built or chosen yet.
-    #[doc(hidden)]
-    pub fn launcher(&self) -> Result<Launcher> {
+    /// The device that opening would choose. It builds and tunes no kernel.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] if there is no such device.
+    pub fn find(&self) -> Result<FoundGpu> {
+        let Device { name, is_gpu, .. } = self.chosen()?;
+        Ok(FoundGpu { name, is_gpu })
+    }
+
+    fn chosen(&self) -> Result<Device> {
         let name = self.device.as_deref().unwrap_or_default();
         if name == "none" {
             return Err(Error::unavailable(
@@ -57,7 +74,13 @@ impl Options {
             ));
         }
         super::first_use::before_listing()?;
-        let device = Device::find(name)?;
+        Ok(Device::find(name)?)
+    }
+
+    /// A launcher on the device, with nothing built or chosen yet.
+    #[doc(hidden)]
+    pub fn launcher(&self) -> Result<Launcher> {
+        let device = self.chosen()?;
         // On the CPU a slice may first compile its kernel, or be one huge work-group.
         let (usual, grace) = if device.is_gpu { (120, 2) } else { (3600, 60) };
         let (patience, grace) = (

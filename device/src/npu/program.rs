@@ -280,6 +280,13 @@ impl Execute for Uploaded {
             run.is_cancelled,
         )
     }
+
+    fn scratch_bytes(&self) -> usize {
+        match self.device.arena {
+            Some(_) => 0,
+            None => self.work.capacity(),
+        }
+    }
 }
 
 impl Uploaded {

@@ -36,6 +36,22 @@ pub fn check_one_round_trip(device: &Device) {
     assert_eq!(sum(&total), 120);
 }
 
+#[test]
+fn a_prepared_program_counts_the_scratch_of_its_locals() {
+    let scratch = |backend, tokens: usize| {
+        let rows = Tensor::new(0, Element::F32, Shape::rows(tokens, MIB / 4));
+        let mut builder = Builder::new();
+        let local = builder.local_as(Element::F32, Op::Copy(rows));
+        builder.write(Op::Add(rows, local), rows);
+        let prepared = open(backend, None).prepare(builder.program().unwrap());
+        prepared.unwrap().scratch_bytes()
+    };
+    for tokens in [1, 8] {
+        assert_eq!(scratch(Backend::Model, tokens) / MIB, tokens);
+    }
+    assert_eq!(scratch(Backend::Cpu, 8), 0);
+}
+
 pub fn check_errors(device: &Device) {
     let mut builder = Builder::new();
     builder.write(Op::Add(vector(0), vector(1)), vector(0));

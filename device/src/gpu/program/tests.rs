@@ -181,6 +181,25 @@ fn a_cl_mem_is_used_on_its_own_queue_and_refused_on_another() {
 }
 
 #[test]
+fn find_names_the_device_that_opens_and_builds_nothing() {
+    let (device, gpu, _) = open(false);
+    let cache = std::env::temp_dir().join(format!("heterovdiff-find-{}", std::process::id()));
+    let mut options = Options {
+        cache: Some(cache.clone()),
+        ..Options::default()
+    };
+    let found = options.find().unwrap();
+    assert_eq!(found.name, gpu.device.name);
+    assert_eq!(found.is_gpu, gpu.is_hardware());
+    assert!(!cache.exists());
+    for name in ["none", "no such device"] {
+        options.device = Some(name.into());
+        assert!(matches!(options.find(), Err(Error::Unavailable { .. })));
+    }
+    assert_eq!(adder(&device).scratch_bytes(), 0);
+}
+
+#[test]
 fn a_run_that_waits_for_the_device_can_be_cancelled() {
     let (device, gpu, _) = open(false);
     let [term, rows] = [4, 16].map(|bytes| device.allocate(bytes).unwrap());
