@@ -4,6 +4,11 @@ use core::ops::Range;
 
 use crate::{LayoutError, tile};
 
+/// Bytes from one of a column's groups of four inputs to the next, across tiles too.
+const GROUP_STEP: usize = 128;
+const NOT_ROWS: LayoutError =
+    LayoutError::Shape("the weights must be whole rows that fit the matrix");
+
 /// Where a matrix lies in a region: its tiles, then one FP32 scale per output.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MatrixLayout {
@@ -58,42 +63,81 @@ impl MatrixLayout {
         inputs: usize,
     ) -> Result<(), LayoutError> {
         self.check_fits(region)?;
-        if !(1..=self.inputs).contains(&inputs)
-            || !weights.len().is_multiple_of(inputs)
-            || weights.len() / inputs > self.outputs
-        {
-            return Err(LayoutError::Shape(
-                "the weights must be whole rows that fit the matrix",
-            ));
+        if inputs > self.inputs {
+            return Err(NOT_ROWS);
         }
-        let stored = &mut region[self.offset..self.scales().end];
-        stored.fill(0);
-        let (tiles, scales) = stored.split_at_mut(self.tiles().len());
-        let scales = scales.chunks_exact_mut(size_of::<f32>());
-        for (output, (row, scale_bytes)) in weights.chunks_exact(inputs).zip(scales).enumerate() {
+        check_rows(weights, inputs, 0, self.outputs)?;
+        region[self.offset..self.scales().end].fill(0);
+        self.store(region, 0, weights, inputs)
+    }
+
+    /// Quantises rows of `inputs` weights as the outputs from `first` on. They and the matrix fit.
+    pub(crate) fn store(
+        &self,
+        region: &mut [u8],
+        first: usize,
+        weights: &[f32],
+        inputs: usize,
+    ) -> Result<(), LayoutError> {
+        for (output, row) in (first..).zip(weights.chunks_exact(inputs)) {
             let scale = scale_of(row);
             if !scale.is_finite() {
                 return Err(LayoutError::NotFinite("weights"));
             }
-            if !scale.is_normal() {
-                continue;
-            }
-            scale_bytes.copy_from_slice(&scale.to_le_bytes());
-            // One column's groups of four inputs are 128 bytes apart, across tiles too.
-            let column = &mut tiles[tile::weight_offset(0, output, self.inputs)..];
-            for (group, word) in row.chunks(4).zip(column.chunks_mut(128)) {
+            // Weights too small for a normal scale become zeros.
+            let (scale, divisor) = match scale.is_normal() {
+                true => (scale, scale),
+                false => (0.0, 1.0),
+            };
+            region[self.scale(output)].copy_from_slice(&scale.to_le_bytes());
+            let column = &mut region[self.column(output)];
+            for (group, word) in row.chunks(4).zip(column.chunks_mut(GROUP_STEP)) {
                 for (weight, byte) in group.iter().zip(word) {
-                    *byte = round_to_level(weight / scale) as u8;
+                    *byte = round_to_level(weight / divisor) as u8;
                 }
             }
         }
         Ok(())
     }
 
+    /// The first weights of `output`. They and the matrix fit.
+    pub(crate) fn load(&self, region: &[u8], output: usize, weights: &mut [f32]) {
+        let scale = f32::from_le_bytes(bytemuck::pod_read_unaligned(&region[self.scale(output)]));
+        let column = &region[self.column(output)];
+        for (group, word) in weights.chunks_mut(4).zip(column.chunks(GROUP_STEP)) {
+            for (weight, &byte) in group.iter_mut().zip(word) {
+                *weight = f32::from(byte as i8) * scale;
+            }
+        }
+    }
+
+    /// The bytes of the tiles, from the first weight of `output` on.
+    const fn column(&self, output: usize) -> Range<usize> {
+        self.offset + tile::weight_offset(0, output, self.inputs)..self.tiles().end
+    }
+
+    const fn scale(&self, output: usize) -> Range<usize> {
+        let start = self.scales().start + output * size_of::<f32>();
+        start..start + size_of::<f32>()
+    }
+
     fn check_fits(&self, region: &[u8]) -> Result<(), LayoutError> {
         let end = self.scales().end;
         LayoutError::check_len("weight region", end, region.len().min(end))
     }
+}
+
+/// Demands whole rows of `inputs` weights, which from output `first` on stay within `outputs`.
+pub(crate) fn check_rows(
+    weights: &[f32],
+    inputs: usize,
+    first: usize,
+    outputs: usize,
+) -> Result<(), LayoutError> {
+    let rows = weights.len().checked_div(inputs);
+    let fits = rows.is_some_and(|rows| first.saturating_add(rows) <= outputs);
+    let is_whole = weights.len().is_multiple_of(inputs);
+    (fits && is_whole).then_some(()).ok_or(NOT_ROWS)
 }
 
 /// The quantisation scale of one output's weights. It is not finite if one of them is not.

@@ -1,6 +1,7 @@
 //! Each rule of programs and of runs, with the words in which it refuses.
 
 use bytemuck::cast_slice;
+use heterovdiff_layout::LayoutError;
 use heterovdiff_layout::program::Element::{BF16, F16, F32};
 use heterovdiff_layout::program::*;
 
@@ -309,8 +310,7 @@ fn attention_s_operands_fit_together() {
 #[test]
 fn only_an_append_writes_a_cache() {
     let (x, [keys, _]) = (heads(0), cache(3));
-    parse(Op::Copy(x), keys).fails_with("a cache in an append, and nowhere else");
-    parse(Op::Append(x), heads(9)).fails_with("a cache in an append, and nowhere else");
+    parse(Op::Copy(x), keys).fails_with("can be a cache only in an append");
     parse(Op::Append(x), with(keys, |x| x.element = BF16)).fails_with("F16 or F32, if a cache");
     parse(Op::Append(x), keys.at(1024)).fails_with("start on a multiple");
     parse(Op::Append(x), keys.head_major()).fails_with("no strides");
@@ -320,6 +320,94 @@ fn only_an_append_writes_a_cache() {
         parse(Op::Append(Tensor::new(0, F16, wrong)), keys)
             .fails_with("must have the cache's batches");
     }
+}
+
+#[test]
+fn an_append_may_write_a_plain_buffer_with_any_head_size() {
+    let (new, all) = (rows(0, TOKENS, 4096), rows(9, KEYS, 4096));
+    assert_eq!(
+        parse(Op::Append(new), with(all, |x| x.element = BF16)),
+        Ok(())
+    );
+    parse(Op::Append(new), rows(9, 39, 4096)).fails_with("fit its capacity");
+    parse(Op::Append(new), rows(9, KEYS, 4095)).fails_with("heads and head size");
+    parse(Op::Append(new), all.with_strides([0, 4095, 0, 1])).fails_with("keep its values apart");
+    parse(Op::Append(new), new).fails_with("the output overlaps the input");
+    let own = with(local(), |x| x.place = Place::Local(1));
+    parse(Op::Append(heads(0)), own).fails_with("cannot be local in an append");
+}
+
+/// 70 outputs of 45 inputs. One is all zeros, and one too small for a scale.
+fn weights() -> (Matrix, Vec<f32>) {
+    let weight = |at: usize| match at / 45 {
+        3 => 0.0,
+        40 => 1e-38,
+        output => (at as f32).sin() * (1 + output) as f32,
+    };
+    let matrix = Matrix::new(0, 45, 70).at(256);
+    (matrix, (0..45 * 70).map(weight).collect())
+}
+
+#[test]
+fn a_matrix_is_quantised_some_outputs_at_a_time_and_read_back() {
+    let (matrix, weights) = weights();
+    let [mut whole, mut pieced] = [(); 2].map(|()| vec![0; matrix.bytes().end + 8]);
+    matrix.quantise(&mut whole, &weights).unwrap();
+    // What the outputs held must not show, and later outputs must survive earlier ones.
+    matrix.quantise(&mut pieced, &[1.0; 45 * 70]).unwrap();
+    for (first, end) in [(33, 70), (70, 70), (1, 33), (0, 1)] {
+        let rows = &weights[45 * first..45 * end];
+        matrix.quantise_outputs(&mut pieced, first, rows).unwrap();
+    }
+    assert_eq!(pieced, whole);
+
+    let mut found = [f32::NAN; 45];
+    for (output, row) in weights.chunks(45).enumerate() {
+        matrix
+            .dequantise_output(&whole, output, &mut found)
+            .unwrap();
+        let half_a_level = (1 + output) as f32 / 254.0;
+        let is_near = |(a, b): (&f32, &f32)| (a - b).abs() <= half_a_level;
+        assert!(found.iter().zip(row).all(is_near), "output {output}");
+    }
+}
+
+#[test]
+fn outputs_outside_a_matrix_are_refused() {
+    let (matrix, mut weights) = weights();
+    let (mut buffer, rows) = (vec![0; matrix.bytes().end], "whole rows that fit");
+    let refuses = |outcome: Result<(), LayoutError>, words| {
+        let error = outcome.expect_err(words).to_string();
+        assert!(error.contains(words), "{error}");
+    };
+    // The padding has room for outputs up to 96.
+    for (first, count) in [(0, 44), (69, 90), (71, 0), (usize::MAX, 45)] {
+        refuses(
+            matrix.quantise_outputs(&mut buffer, first, &weights[..count]),
+            rows,
+        );
+    }
+    refuses(
+        Matrix::new(0, 0, 1).quantise_outputs(&mut buffer, 0, &[]),
+        rows,
+    );
+    let row = &mut weights[..45];
+    refuses(
+        matrix.quantise_outputs(&mut buffer[1..], 0, row),
+        "weight buffer",
+    );
+    refuses(
+        matrix.dequantise_output(&buffer[1..], 0, row),
+        "weight buffer",
+    );
+    refuses(matrix.dequantise_output(&buffer, 70, row), rows);
+    refuses(
+        matrix.dequantise_output(&buffer, 0, &mut row[1..]),
+        "44 elements where 45",
+    );
+    row[44] = f32::INFINITY;
+    refuses(matrix.quantise_outputs(&mut buffer, 0, row), "not finite");
+    assert!(buffer.iter().all(|&byte| byte == 0));
 }
 
 #[test]

@@ -268,7 +268,7 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    /// What a task writes: of a cache, the last tokens.
+    /// What a task writes: of an append's output, the last tokens.
     fn output(&self, task: &Task) -> Strided {
         let output = self.tensor(task.output);
         let Work::Append(input) = task.work else {

@@ -144,8 +144,8 @@ impl Lowered {
         Err(self.program().error(dispatch.operation.unwrap_or(0), cause))
     }
 
-    /// Slots and ranges of their bytes that cover all which a run at these valid lengths writes. Of a
-    /// cache they cover only the new tokens.
+    /// Slots and ranges of their bytes that cover all which a run at these valid lengths writes. Of an
+    /// append's output they span only the new tokens.
     #[must_use]
     pub fn writes(&self, lengths: &[usize]) -> Vec<(usize, Range<usize>)> {
         Emitter::new(self, lengths).writes()

@@ -21,8 +21,9 @@ pub const HVD_OP_GEMM: u32 = 1;
 /// the queries and the keys. The lists have a token for each group of queries and a channel for each
 /// group of keys: 1 where the queries see those keys in that head, and 0 where they skip them.
 pub const HVD_OP_ATTENTION: u32 = 2;
-/// Makes its operand the last tokens of the output, which is half of a cache. The earlier tokens
-/// stay, and any later ones are lost.
+/// Makes its operand the last tokens of the output, at the run's lengths. In half of a cache the
+/// earlier tokens stay, and any later ones are lost. In a plain buffer every other byte stays, heads
+/// have any size, and values round as in `HVD_OP_COPY`.
 pub const HVD_OP_APPEND: u32 = 3;
 /// Layer norm. Operands: the input, and optionally a gain and a bias. `parameter` is `eps`. Flags:
 /// `HVD_PER_HEAD`, `HVD_MODULATED`.

@@ -33,9 +33,10 @@ fn mask_or_lists(op: &Attention) -> Option<Tensor> {
     op.mask.or(op.lists.map(|(_, lists)| lists))
 }
 
-/// For the new tokens.
-pub(super) fn append_room_tiles(locals: Locals<'_>, input: &Tensor) -> [usize; 4] {
-    [copy_tiles(locals, input, Order::Tiled), 0, 0, 0]
+/// For the new tokens of a cache.
+pub(super) fn append_room_tiles(locals: Locals<'_>, input: &Tensor, output: &Tensor) -> [usize; 4] {
+    let tiles = copy_tiles(locals, input, Order::Tiled);
+    [tiles * usize::from(output.place.is_cache()), 0, 0, 0]
 }
 
 /// Tiles for one batch of `tensor`, unless it is in `order` already.
@@ -132,8 +133,24 @@ impl Run<'_, '_> {
     pub(super) fn append(
         &mut self,
         input: &Tensor,
-        cache: &Tensor,
+        output: &Tensor,
         [for_new, ..]: Room,
+    ) -> Result<(), Cause> {
+        if output.place.is_cache() {
+            return self.append_to_cache(input, output, for_new);
+        }
+        let [new, all] = [input, output].map(|x| x.shape.tokens.at(self.places.lengths));
+        let skipped = (all - new) * output.strides[1] * output.element.bytes();
+        let mut last = output.at(output.offset + skipped);
+        last.shape.tokens = input.shape.tokens;
+        self.copy(self.places.of(input), self.places.of(&last))
+    }
+
+    fn append_to_cache(
+        &mut self,
+        input: &Tensor,
+        cache: &Tensor,
+        for_new: Span,
     ) -> Result<(), Cause> {
         let capacity = cache.shape.tokens.most();
         let (input, cache) = (self.places.of(input), self.places.of(cache));

@@ -184,7 +184,7 @@ impl Run<'_, '_> {
         let outcome = match kernel {
             Kernel::Gemm(fused) => self.gemm(fused, room),
             Kernel::Attention(op, output) => self.attention(op, output, room),
-            Kernel::Append(input, cache) => self.append(input, cache, room),
+            Kernel::Append(input, output) => self.append(input, output, room),
             Kernel::Groups(operation) => self.on_groups(operation, room),
             Kernel::Norm(op, output) => self.norm(op, output),
             Kernel::Rows(operation) => self.row_operation(operation),

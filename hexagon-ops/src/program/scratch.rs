@@ -79,7 +79,7 @@ fn room_tiles(locals: Locals<'_>, kernel: &Kernel) -> [usize; 4] {
     match kernel {
         Kernel::Gemm(fused) => gemm::room_tiles(locals, fused),
         Kernel::Attention(op, output) => attention::room_tiles(locals, op, output),
-        Kernel::Append(input, _) => attention::append_room_tiles(locals, input),
+        Kernel::Append(input, output) => attention::append_room_tiles(locals, input, output),
         Kernel::Groups(operation) => groups::room_tiles(locals, operation),
         Kernel::Norm(..) | Kernel::Rows(_) => [0; 4],
     }

@@ -141,10 +141,10 @@ fn place(access: &Access) -> Result<(), Cause> {
 fn result(number: usize, operation: &Operation) -> Result<(), Cause> {
     let Operation { op, output } = operation;
     let unless = |holds, rule| Cause::unless(holds, "output", rule);
-    unless(
-        output.place.is_cache() == matches!(op, Op::Append(_)),
-        "must be a cache in an append, and nowhere else",
-    )?;
+    match op {
+        Op::Append(_) => unless(output.maker().is_none(), "cannot be local in an append"),
+        _ => unless(!output.place.is_cache(), "can be a cache only in an append"),
+    }?;
     let Some(written) = Access::of("output", output, &[]) else {
         let is_own = output.place == Place::Local(number);
         return unless(is_own, "must have its operation's number, if local");
@@ -318,9 +318,11 @@ fn select(op: &Select, output: &Tensor) -> Result<(), Cause> {
     Cause::unless(output.shape == flags, "output", rule)
 }
 
-fn append(input: &Tensor, cache: &Tensor) -> Result<(), Cause> {
-    head_size("input", &input.shape)?;
-    let (new, all) = (input.shape, cache.shape);
+fn append(input: &Tensor, output: &Tensor) -> Result<(), Cause> {
+    if output.place.is_cache() {
+        head_size("input", &input.shape)?;
+    }
+    let (new, all) = (input.shape, output.shape);
     Cause::unless(
         (new.batches, new.heads, new.channels) == (all.batches, all.heads, all.channels)
             && new.tokens.most() <= all.tokens.most(),

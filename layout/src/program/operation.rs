@@ -31,8 +31,11 @@ pub enum Op {
     Gemm(Gemm),
     /// FlashAttention.
     Attention(Attention),
-    /// Makes these keys or values the last tokens of the output, which is half of a
-    /// [cache](Tensor::cache). Its earlier tokens stay, and any later ones are lost.
+    /// Makes these keys or values the last tokens of the output, at the run's lengths.
+    ///
+    /// In half of a [cache](Tensor::cache) the earlier tokens stay, and any later ones are lost. In
+    /// a plain buffer every other byte stays, heads have any size, and values round as in
+    /// [`Op::Copy`].
     Append(Tensor),
     /// The mean of each group of tokens.
     Pool(Pool),

@@ -2,6 +2,7 @@
 
 use core::ops::Range;
 
+use crate::matrix::check_rows;
 use crate::{LayoutError, MatrixLayout, tile};
 
 /// The type of a tensor's values.
@@ -378,10 +379,50 @@ impl Matrix {
     /// # Errors
     /// If either length is wrong, or a weight is not finite.
     pub fn quantise(&self, buffer: &mut [u8], weights: &[f32]) -> Result<(), LayoutError> {
-        let (count, end) = (self.inputs.saturating_mul(self.outputs), self.bytes().end);
+        let count = self.inputs.saturating_mul(self.outputs);
         LayoutError::check_len("weights", count, weights.len())?;
-        LayoutError::check_len("weight buffer", end, buffer.len().min(end))?;
+        self.check_fits(buffer)?;
         self.layout().quantise(buffer, weights, self.inputs)
+    }
+
+    /// Quantises whole rows, `[n][inputs]`, as outputs `first..first + n`, so that a loader never
+    /// holds a whole matrix in FP32. They get the bytes that [`quantise`](Self::quantise) gives
+    /// them. No other byte changes, so the padding must be zeros already.
+    ///
+    /// # Errors
+    /// If `buffer` is short, or the weights are not whole rows within the matrix. Or if a weight is
+    /// not finite, and then the rows before its own have been written.
+    pub fn quantise_outputs(
+        &self,
+        buffer: &mut [u8],
+        first: usize,
+        weights: &[f32],
+    ) -> Result<(), LayoutError> {
+        self.check_fits(buffer)?;
+        check_rows(weights, self.inputs, first, self.outputs)?;
+        self.layout().store(buffer, first, weights, self.inputs)
+    }
+
+    /// Gives the `inputs` weights of one output, as devices use them.
+    ///
+    /// # Errors
+    /// If either length is wrong, or there is no such output.
+    pub fn dequantise_output(
+        &self,
+        buffer: &[u8],
+        output: usize,
+        weights: &mut [f32],
+    ) -> Result<(), LayoutError> {
+        LayoutError::check_len("weights", self.inputs, weights.len())?;
+        self.check_fits(buffer)?;
+        check_rows(weights, self.inputs, output, self.outputs)?;
+        self.layout().load(buffer, output, weights);
+        Ok(())
+    }
+
+    fn check_fits(&self, buffer: &[u8]) -> Result<(), LayoutError> {
+        let end = self.bytes().end;
+        LayoutError::check_len("weight buffer", end, buffer.len().min(end))
     }
 }
 

@@ -87,6 +87,14 @@ pub fn bound(engine: Engine, kind: Kind, element: Element) -> Option<f64> {
     Some(own + rounding(engine, more))
 }
 
+/// The kind whose bound and range it has: an append to a plain buffer is a copy.
+pub(super) const fn arithmetic(operation: &Operation) -> Kind {
+    match (operation.op.kind(), operation.output.place) {
+        (Kind::Append, Place::Buffer(_)) => Kind::Copy,
+        (kind, _) => kind,
+    }
+}
+
 /// Whether the NPU and the GPU may round the main operands to FP16.
 pub(super) const fn passes_through_half(kind: Kind) -> bool {
     use Kind::{Activate, Append, Attention, Exp2, Gemm, Pool, Select, Unpool};
@@ -126,7 +134,7 @@ pub(super) fn chain(engine: Engine, program: Program<'_>, last: usize) -> f64 {
         } else {
             operation.output.element
         };
-        let own = bound(engine, operation.op.kind(), element).unwrap_or(f64::NAN);
+        let own = bound(engine, arithmetic(operation), element).unwrap_or(f64::NAN);
         squares += own * own;
     }
     libm::sqrt(squares)

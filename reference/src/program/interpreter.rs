@@ -8,7 +8,7 @@ use heterovdiff_layout::program::{
 };
 
 use super::Engine;
-use super::bound::passes_through_half;
+use super::bound::{arithmetic, passes_through_half};
 use super::groups::{self, group_of_each};
 use super::values::{Index, Values, indices, round};
 use crate::attention::{Problem, Shape};
@@ -63,7 +63,7 @@ struct State<'a, 'b> {
 impl State<'_, '_> {
     fn carry_out(&mut self, operation: &Operation) -> Result<(), Cause> {
         let (op, output) = (&operation.op, &operation.output);
-        self.check_operands(op)?;
+        self.check_operands(operation)?;
         let sizes = output.shape.at(self.lengths);
         let result = self.compute(op, sizes)?;
         let is_half = output.element == Element::F16 && output.place.slot().is_some()
@@ -80,10 +80,11 @@ impl State<'_, '_> {
         Ok(())
     }
 
-    fn check_operands(&self, op: &Op) -> Result<(), Cause> {
+    fn check_operands(&self, operation: &Operation) -> Result<(), Cause> {
+        let op = &operation.op;
         for (position, (name, tensor)) in op.inputs().enumerate() {
             let is_narrowed = self.engine != Engine::Cpu
-                && passes_through_half(op.kind())
+                && passes_through_half(arithmetic(operation))
                 && (position == 0 || !matches!(op, Op::Gemm(_) | Op::Activate(_)));
             let hides = |value: f64| name == "mask" && value <= Attention::HIDDEN.into();
             for value in self.read(&tensor).data.into_iter().filter(|&x| !hides(x)) {

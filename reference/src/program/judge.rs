@@ -172,7 +172,10 @@ impl<'a> Judge<'a> {
         };
         let rows = expected.data.chunks(expected.width());
         let rows = rows.flat_map(|row| row.iter().zip(core::iter::repeat(root_mean_square(row))));
-        for (index, (&expected, row_size)) in indices(expected.sizes).zip(rows) {
+        // Only an append has fewer tokens than its output, and they go last.
+        let first = output.shape.tokens.at(&self.run.lengths) - expected.sizes[1];
+        for (mut index, (&expected, row_size)) in indices(expected.sizes).zip(rows) {
+            index[1] += first;
             let at = address(output, index);
             let claimed = &mut self.claimed[slot][at..][..output.element.bytes()];
             if !claimed.contains(&true) {

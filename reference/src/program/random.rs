@@ -102,8 +102,13 @@ fn chain_draft(seed: u64) -> Draft {
     let mut is_normal = true;
     for (number, &kind) in kinds.iter().enumerate() {
         let kind = match kind {
-            // exp2 would magnify earlier errors, and a cache needs a case of its own.
-            Kind::Exp2 | Kind::Append => Kind::Gemm,
+            Kind::Append => {
+                writer.earlier.push(last);
+                last = writer.appended(last);
+                continue;
+            }
+            // exp2 would magnify earlier errors.
+            Kind::Exp2 => Kind::Gemm,
             // So would a selection, and a mean would cancel all but the errors.
             Kind::Select | Kind::Pool => Kind::Gemm,
             Kind::Unpool if last.shape.tokens.length().is_some() => Kind::Add,
@@ -436,14 +441,31 @@ impl Writer {
         self.draft.output(form, op)
     }
 
-    /// Appends to a cache over several runs, and sometimes rolls it back.
+    /// Appends `input` to a new plain buffer, and gives the new tokens there.
+    fn appended(&mut self, input: Tensor) -> Tensor {
+        let (form, mut all, mut kept) = (self.form(), input.shape, 0);
+        // The new tokens must have the same offset in every run.
+        if all.tokens.length().is_none() {
+            kept = self.count(1, 40);
+            all.tokens = (kept + all.tokens.most()).into();
+        }
+        let all = self.draft.output_as(form, all, Op::Append(input));
+        let mut new = all.at(all.offset + kept * all.strides[1] * all.element.bytes());
+        new.shape = input.shape;
+        new.with_strides(all.strides)
+    }
+
+    /// Appends to a cache or to plain buffers over several runs, and sometimes rolls back.
     fn decoder(mut self, queries: Tensor) -> Draft {
         let new = self.key_heads(queries.shape);
         let mut cached = new;
         let capacity = new.tokens.most() + self.count(1, 100);
         cached.tokens = Size::variable(KEYS, capacity);
         let element = self.pick(&[Element::F16, Element::F32]);
-        let cache = self.draft.cache(element, cached);
+        let cache = match self.one_in(2) {
+            true => self.draft.cache(element, cached),
+            false => [cached; 2].map(|shape| self.normal(shape, 0.0, 1.0)),
+        };
         for half in cache {
             let input = self.normal(new, 0.0, 1.0);
             self.draft.builder.write(Op::Append(input), half);

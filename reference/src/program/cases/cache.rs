@@ -1,11 +1,13 @@
-//! Key-value caches. Their bytes are each engine's own, so they are judged through attention.
+//! Appends. A cache's bytes are each engine's own, so they are judged through attention.
+
+use alloc::format;
 
 use heterovdiff_layout::program::Element::{self, BF16, F16, F32};
 use heterovdiff_layout::program::{Attention, Builder, Op, Shape, Size, Tensor};
 
 use super::{List, shape};
-use crate::program::Layout::{Gapped, HeadMajor};
-use crate::program::{Draft, Form};
+use crate::program::Layout::{Dense, Gapped, HeadMajor, Spread, Transposed};
+use crate::program::{Draft, Form, Measure};
 
 /// Length 0 counts the new tokens, and length 1 all that the cache then holds.
 struct Decoder {
@@ -104,4 +106,76 @@ pub(super) fn add(list: &mut List) {
         d.builder.write(Op::Append(k), keys);
         d.output(F16, Attention::new(q, keys, v));
     });
+    add_plain(list);
+}
+
+/// Appends to plain buffers, where the judge sees any other byte that changes.
+fn add_plain(list: &mut List) {
+    for (element, layout) in [
+        (F16, Dense),
+        (F16, Transposed),
+        (BF16, Gapped),
+        (BF16, Spread),
+        (F32, HeadMajor),
+    ] {
+        let name = format!("append, to a buffer, {element:?} {layout:?}");
+        list.case(name, move |d| {
+            let new = d.input(F32, shape(2, Size::variable(0, 34), 3, 21));
+            let all = shape(2, capacity(70), 3, 21);
+            d.output_as(Form(element, layout), all, Op::Append(new));
+            if element != F32 {
+                d.measure_by(Measure::Misrounded);
+            }
+            for lengths in [[34, 34], [1, 1], [1, 36], [33, 70]] {
+                d.run(&lengths);
+            }
+        });
+    }
+    list.case("append, to a buffer, a row of 4,160 from a local", |d| {
+        let input = d.input(F32, shape(1, 3, 1, 4160));
+        for element in [F16, F32] {
+            let new = d.builder.local_as(element, Op::Copy(input));
+            d.output_as(F16, shape(1, capacity(8), 1, 4160), Op::Append(new));
+        }
+        d.run(&[0, 6]);
+    });
+    list.case("append, to a buffer, with the range of F32", |d| {
+        let new = d.normal(F32, shape(1, 1, 1, 70), 0.0, 1e6);
+        d.output_as(F32, shape(1, 5, 1, 70), Op::Append(new));
+    });
+    // As in ggml: rows go in as one head, and length 2 counts the keys, which may pass the new ones.
+    for tokens in [1, 35] {
+        let name = format!("append, to a buffer that attention reads, {tokens} new");
+        list.case(name, move |d| {
+            let x = d.input(F32, shape(1, tokens, 1, 64));
+            let [keys, values] = [(); 2].map(|()| {
+                let read = d.input(F16, shape(1, Size::variable(2, 70), 2, 32));
+                let written = shape(1, capacity(70), 1, 64);
+                let written = Tensor::new(read.place.slot().unwrap_or(0), F16, written);
+                let new = d.gemm(x, 64);
+                let new = d.local(new);
+                d.builder.write(Op::Append(new), written);
+                read
+            });
+            let queries = d.input(F16, shape(1, tokens, 4, 32));
+            d.output(F32, Attention::new(queries, keys, values).with_causal(true));
+            for [held, keys] in [[tokens, tokens], [37, 37], [40, 64], [70, 69]] {
+                d.run(&[0, held, keys]);
+            }
+        });
+    }
+    // An engine may neither put off the first GEMM's read of its bias, nor keep its quantised input.
+    list.case(
+        "append, to a buffer that GEMMs read before and after",
+        |d| {
+            let (rows, new) = (shape(1, 4, 1, 64), shape(1, 2, 1, 64));
+            let [x, residual, new] = [rows, rows, new].map(|shape| d.input(F32, shape));
+            let last_row = Tensor::new(x.place.slot().unwrap_or(0), F32, Shape::vector(64));
+            let gemm = d.gemm(x, 64).with_bias(last_row.at(3 * 64 * F32.bytes()));
+            let before = d.builder.local_as(F32, gemm);
+            d.builder.write(Op::Append(new), x);
+            d.output(F32, Op::Add(residual, before));
+            d.output(F32, gemm);
+        },
+    );
 }

@@ -107,6 +107,12 @@ pub(super) fn add(list: &mut List) {
         let (bad, _) = (spoilt(d, -65_504.0), sound(d));
         d.output(F16, Op::Copy(bad));
     });
+    for (name, value) in [("NaN", f32::NAN), ("to overflow F16", 65_504.0)] {
+        list.case(format!("append, to a buffer, refuses {name}"), move |d| {
+            let (bad, _) = (spoilt(d, value), sound(d));
+            d.output_as(F16, Shape::rows(40, 34), Op::Append(bad));
+        });
+    }
     list.case("multiply, refuses to overflow F16", |d| {
         let (bad, _) = (spoilt(d, 300.0), sound(d));
         d.output(F16, Op::Multiply(bad, bad));
