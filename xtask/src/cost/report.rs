@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::backtests::{self, BackTest};
 use super::decode::{self, Decoder};
-use super::llama::{LLAMA_3_2_1B, PROMPT};
+use super::llama::{Form, GGML_PIECE, LLAMA_3_2_1B, PROMPT};
 use super::meter::Meter;
 use super::packets::{LoopCost, plain_name};
 use super::phase::Chip;
@@ -51,6 +51,8 @@ pub struct Report {
     /// Llama's layers on a prompt, and on the token after it.
     pub prefill: Run,
     pub token: Run,
+    /// The same prompt as the ggml back end runs it, with the output head.
+    pub ggml_prefill: Run,
     pub loops: BTreeMap<String, Loop>,
     pub back_tests: Vec<BackTest>,
     /// The headline clip's times, and the recordings of its central case.
@@ -179,6 +181,20 @@ fn fastwan(
     })
 }
 
+fn llama(meter: &Meter<'_>, form: Form, tokens: usize, keys: usize) -> anyhow::Result<Recording> {
+    meter.record(|npu| LLAMA_3_2_1B.run(npu, form, tokens, keys))
+}
+
+/// The prompt in pieces, of which the last gives logits.
+fn ggml_prefill(meter: &Meter<'_>) -> anyhow::Result<Recording> {
+    let (mut all, mut form) = (Recording::default(), Form::GGML);
+    for keys in (GGML_PIECE..=PROMPT).step_by(GGML_PIECE) {
+        form.has_head = keys == PROMPT;
+        all.add(&llama(meter, form, GGML_PIECE, keys)?, 1);
+    }
+    Ok(all)
+}
+
 fn seconds(videos: &Cases<Video<Recording>>, chips: &Cases<Chip>) -> Cases<Video<f64>> {
     Cases::new(
         videos.best.map(|part| part.seconds(&chips.best)),
@@ -207,7 +223,6 @@ impl Report {
             .collect();
         let videos = recorder.cases()?;
         let clips = FRAMES.iter().map(|&frames| recorder.clip(frames, chip));
-        let llama = |tokens, keys| meter.record(|npu| LLAMA_3_2_1B.run(npu, tokens, keys));
         let small_block = meter.record(|npu| {
             workloads::block(npu, SMALL, Expert::Semantic, SMALL_TOKENS, CONTEXT_ROWS)
         })?;
@@ -229,8 +244,9 @@ impl Report {
             fastwan_block: videos.central.fastwan_block.price(chip),
             fastwan_block_int8: int8.central.fastwan_block.price(chip),
             taehv: videos.central.taehv.price(chip),
-            prefill: llama(PROMPT, PROMPT)?.price(chip),
-            token: llama(1, PROMPT + 1)?.price(chip),
+            prefill: llama(meter, Form::OWN, PROMPT, PROMPT)?.price(chip),
+            token: llama(meter, Form::OWN, 1, PROMPT + 1)?.price(chip),
+            ggml_prefill: ggml_prefill(meter)?.price(chip),
             loops: BTreeMap::new(),
             back_tests: backtests::all(),
             video: seconds(&videos, &chips),
@@ -246,6 +262,7 @@ impl Report {
         let unseeded = fastwan(int8_meter, UNSEEDED_RETRIES, false)?;
         report.add_fastwan_figures([&int8.central.fastwan_block, &full_cubes, &unseeded], chip);
         report.add_llama_figures();
+        report.add_ggml_figures(meter, chip)?;
         report.add_elementwise_figures(meter, chip)?;
         report.add_loops(meter, &uses);
         report.add_loops(f16_meter, &BTreeMap::new());
@@ -362,6 +379,27 @@ impl Report {
         self.add("prefill_seconds", prefill);
         self.add("prefill_share_of_peak", share);
         self.add("token_seconds", token);
+    }
+
+    /// Rates are in tokens a second.
+    fn add_ggml_figures(&mut self, meter: &Meter, chip: &Chip) -> anyhow::Result<()> {
+        let prefill = self.ggml_prefill.total.seconds.overlapped;
+        self.add("ggml_prefill_rate", PROMPT as f64 / prefill);
+        let mut resident = Form::GGML;
+        resident.has_plain_cache = false;
+        for keys in [1024, 4096] {
+            let token = |form| llama(meter, form, 1, keys).map(|token| token.seconds(chip));
+            let (plain, resident) = (token(Form::GGML)?, token(resident)?);
+            self.add(format!("ggml_decode_rate_{keys}"), plain.recip());
+            self.add(format!("ggml_tiling_share_{keys}"), 1.0 - resident / plain);
+        }
+        // Each block of 32 weights also has an FP16 scale.
+        for (name, bits) in [("q4_0", 4.5), ("q8_0", 8.5)] {
+            let bytes = LLAMA_3_2_1B.weights() as f64 * bits / 8.0;
+            let rate = chip.rates.dma_bypass_bytes_per_second / bytes;
+            self.add(format!("ggml_decode_ceiling_{name}"), rate);
+        }
+        Ok(())
     }
 
     fn add_elementwise_figures(&mut self, meter: &Meter, chip: &Chip) -> anyhow::Result<()> {

@@ -13,7 +13,7 @@ use hexagon_ops::hvx_hmx_sys::count::{self, Counts, Mode};
 use hexagon_ops::program::{Buffer, Prepared, plan_bytes};
 use hexagon_ops::{Error, Npu, Workers};
 
-use super::llama::Llama;
+use super::llama::{Form, Llama};
 use super::{decode, workloads};
 
 /// Keeps the counts of every lead and every job apart.
@@ -70,9 +70,14 @@ fn a_dry_program_counts_what_a_real_one_does() {
         kv_heads: 2,
         head_size: 64,
         ffn: 288,
+        vocabulary: 100,
     };
     for (tokens, keys) in [(75, 75), (1, 76)] {
-        assert_dry_equals_real(Precision::default(), |npu| llama.run(npu, tokens, keys));
+        for form in [Form::OWN, Form::GGML] {
+            assert_dry_equals_real(Precision::default(), |npu| {
+                llama.run(npu, form, tokens, keys)
+            });
+        }
     }
 }
 
