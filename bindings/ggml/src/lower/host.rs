@@ -1,0 +1,101 @@
+//! What the host does itself: it reads small inputs, and makes the copies that no program can.
+
+use super::Lowering;
+use crate::ffi::Node;
+use crate::{Result, require};
+
+impl<'g> Lowering<'g, '_> {
+    /// The bytes of `node`, from its first to its last, as the node in hand would find them.
+    pub(super) fn contents(&mut self, node: Node<'g>) -> Result<Vec<u8>> {
+        if let Some(bytes) = self.pending.on_host(node) {
+            return Ok(bytes.to_vec());
+        }
+        if !self.uses.is_input(node) {
+            self.flush()?;
+        }
+        let mut bytes = vec![0; node.bytes()];
+        node.storage()?.read(node, 0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// The values of a vector of `I32` or `I64`.
+    pub(super) fn integers(&mut self, node: Node<'g>) -> Result<Vec<i64>> {
+        let bytes = self.contents(node)?;
+        let value =
+            |entry: usize| match &bytes[entry * node.steps()[0]..][..node.kind().block_bytes()] {
+                &[a, b, c, d] => i32::from_ne_bytes([a, b, c, d]).into(),
+                wide => bytemuck::pod_read_unaligned(wide),
+            };
+        Ok((0..node.count()).map(value).collect())
+    }
+
+    /// Casts a contiguous input of the graph, with no need to wait for what is pending.
+    pub(super) fn cast_input(&mut self, node: Node<'g>, source: Node<'g>) -> Result<()> {
+        require(source.kind().element().is_some())?;
+        if self.is_trial() {
+            return Ok(());
+        }
+        let bytes = node
+            .kind()
+            .encode(&source.kind().decode(&self.contents(source)?)?)?;
+        if !self.uses.needs_memory(node) {
+            self.pending.keep_on_host(node, bytes);
+            return Ok(());
+        }
+        // Pending operations may use its memory for other tensors.
+        self.flush()?;
+        node.storage()?.write(node, 0, &bytes)
+    }
+
+    /// A copy to a quantised type, as when llama.cpp shifts a quantised cache.
+    pub(super) fn quantise(&mut self, node: Node<'g>, source: Node<'g>) -> Result<()> {
+        require(node.sizes() == source.sizes() && source.kind().element().is_some())?;
+        require(has_plain_rows(node) && has_plain_rows(source))?;
+        if self.is_trial() {
+            return Ok(());
+        }
+        self.copy_on_host(source, &all_rows(source), node, &all_rows(node))
+    }
+
+    /// Copies the rows that start at the bytes `from` of `source` to those at `to` of `target`.
+    pub(super) fn copy_on_host(
+        &mut self,
+        source: Node<'g>,
+        from: &[usize],
+        target: Node<'g>,
+        to: &[usize],
+    ) -> Result<()> {
+        self.flush()?;
+        let gathered = {
+            let bytes = &source.storage()?.plain()?.read()?[source.offset()..];
+            let rows: Vec<_> = from
+                .iter()
+                .map(|&start| &bytes[start..][..source.row_bytes()])
+                .collect();
+            rows.concat()
+        };
+        let converted = target.kind().encode(&source.kind().decode(&gathered)?)?;
+        let bytes = &mut target.storage()?.plain()?.write()?[target.offset()..];
+        for (row, &start) in converted.chunks(target.row_bytes()).zip(to) {
+            bytes[start..][..row.len()].copy_from_slice(row);
+        }
+        Ok(())
+    }
+}
+
+/// Whether [`Lowering::copy_on_host`] takes it.
+pub fn has_plain_rows(node: Node<'_>) -> bool {
+    node.kind().is_convertible() && node.steps()[0] == node.kind().block_bytes()
+}
+
+/// The byte at which each row of `node` starts.
+pub fn all_rows(node: Node<'_>) -> Vec<usize> {
+    let (sizes, steps) = (node.sizes(), node.steps());
+    let outer = |inner: Vec<usize>, axis: usize| {
+        let starts = (0..sizes[axis]).map(|index| index * steps[axis]);
+        starts
+            .flat_map(|start| inner.iter().map(move |row| start + row))
+            .collect()
+    };
+    (1..4).fold(vec![0], outer)
+}
