@@ -4,18 +4,25 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use crate::dsp::target_folder;
-use crate::{cargo, execute};
+use crate::{cargo, execute, ggml};
 
 const ANDROID: &str = "aarch64-linux-android";
 const LINUX: &str = "aarch64-unknown-linux-gnu";
 const GCC: &str = "aarch64-linux-gnu-gcc";
 
-/// Type-checks the command and the C library for Android.
+/// Type-checks the command, the C library and the ggml back end for Android.
 pub fn check_android() -> anyhow::Result<()> {
     let mut check = cross("check", ANDROID);
     // Nothing is linked, so OpenH264's C++ need not be compiled. `run_golden` compiles it for Arm.
     check.envs(["TARGET_CC", "TARGET_CXX", "TARGET_AR"].map(|tool| (tool, "true")));
-    execute(check.args(["--package", "heterovdiff-c"]))
+    // With no NDK, ggml's headers are read with the C library of Arm Linux.
+    check.env("BINDGEN_EXTRA_CLANG_ARGS", format!("--target={LINUX}"));
+    check.envs(ggml::Llama::get()?.variables());
+    execute(check.args([
+        "--package=heterovdiff-c",
+        "--package=heterovdiff-ggml",
+        ggml::FEATURE,
+    ]))
 }
 
 /// Runs the golden case on the Linux build under `qemu-aarch64`.

@@ -3,6 +3,7 @@
 mod adreno;
 mod arm;
 mod audit;
+mod cache;
 mod cases;
 mod compat;
 mod cost;
@@ -11,6 +12,7 @@ mod disassembly;
 mod dist;
 mod dsp;
 mod embed;
+mod ggml;
 mod llvm;
 mod opcode;
 mod package;
@@ -43,6 +45,8 @@ enum Task {
     Cost(cost::Args),
     /// Compile the GPU's kernels for an Adreno with Mesa, and count their instructions
     Adreno(adreno::Args),
+    /// Build the ggml back end, and check it inside llama.cpp
+    Ggml(ggml::Args),
     /// Sign the DSP library where that is needed, and write its manifest
     Sign(sign::Args),
     /// Build, push and run the self-test on a phone
@@ -63,6 +67,7 @@ impl Task {
             Self::Opcode(args) => opcode::run(args),
             Self::Cost(args) => cost::run(args),
             Self::Adreno(args) => adreno::run(args),
+            Self::Ggml(args) => ggml::run(args),
             Self::Package(args) => package::run(args),
             Self::Dist(args) => dist::run(args),
             Self::Sign(args) => sign::run(args),

@@ -25,7 +25,7 @@ const STAGES: [[&[Step]; 2]; 3] = {
             &[HexagonLint, Audit, Cost, Embed, Emulator],
         ],
         [&[Tests], &[Arm]],
-        [&[Compat, Cases, Opcode], &[Android]],
+        [&[Compat, Cases, Opcode], &[Android, Ggml]],
     ]
 };
 
@@ -72,6 +72,8 @@ enum Step {
     Arm,
     /// The self-test at the opcode level, and the faults that it must notice
     Opcode,
+    /// Clippy on the ggml back end, and a quick part of its checks inside llama.cpp
+    Ggml,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -139,6 +141,7 @@ impl Step {
             Self::Compat => crate::compat::check(),
             Self::Arm => arm::run_golden(),
             Self::Cases => crate::cases::check(&built_command()?),
+            Self::Ggml => crate::ggml::check(),
             Self::Opcode => crate::opcode::check(&built_command()?),
         }
     }

@@ -2,8 +2,8 @@
 
     python models.py SMOLLM2_FOLDER OUTPUT_FOLDER
 
-`smollm2.gguf` is the whole model in F16. The others keep its first two layers, and give them the
-structure of another family. They write nonsense, but their values are those of a trained model.
+`smollm2-F16.gguf` is the whole model in F16. The others keep its first two layers and its commonest tokens, in
+the structure of each family. They write nonsense, but their values are those of a trained model.
 """
 
 import json
@@ -18,14 +18,18 @@ from safetensors.numpy import load_file
 
 Weights = dict[str, NDArray[np.float32]]
 
+HEAD_SIZE = 64
+FEW_LAYERS = 2
+FEW_TOKENS = 1024
 
-def pair_adjacent(weights: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:
+
+def pair_adjacent(weights: NDArray[np.float32]) -> NDArray[np.float32]:
     """Reorders a projection's outputs, since llama.cpp's Llama rotates adjacent channels."""
-    halves = weights.reshape(-1, 2, head_size // 2, weights.shape[1])
+    halves = weights.reshape(-1, 2, HEAD_SIZE // 2, weights.shape[1])
     return halves.swapaxes(1, 2).reshape(weights.shape)
 
 
-def tensors(checkpoint: Weights, family: str, layers: int, head_size: int) -> Weights:
+def tensors(checkpoint: Weights, family: str, layers: int) -> Weights:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     random = np.random.default_rng(0)
     found: Weights = {}
@@ -35,24 +39,26 @@ def tensors(checkpoint: Weights, family: str, layers: int, head_size: int) -> We
             continue
         stem = name.removesuffix(".weight")
         is_rotated = stem.endswith(("attn_q", "attn_k"))
-        found[name] = pair_adjacent(weights, head_size) if is_rotated and family == "llama" else weights
+        found[name] = pair_adjacent(weights) if is_rotated and family == "llama" else weights
         if family == "qwen2" and (is_rotated or stem.endswith("attn_v")):
             found[f"{stem}.bias"] = random.normal(0, 0.1, len(weights)).astype(np.float32)
         if family == "qwen3" and is_rotated:
-            found[f"{stem}_norm.weight"] = random.uniform(0.5, 1.5, head_size).astype(np.float32)
+            found[f"{stem}_norm.weight"] = random.uniform(0.5, 1.5, HEAD_SIZE).astype(np.float32)
     return found
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, count: int) -> None:
     tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
     numbers: dict[str, int] = tokenizer["model"]["vocab"]
-    tokens = sorted(numbers, key=numbers.__getitem__)
+    tokens = sorted(numbers, key=numbers.__getitem__)[:count]
+    merges = [merge for merge in tokenizer["model"]["merges"] if numbers[merge.replace(" ", "")] < count]
     special = {token["content"] for token in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
     writer.add_token_types([gguf.TokenType.CONTROL if one in special else gguf.TokenType.NORMAL for one in tokens])
-    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
+    writer.add_token_merges(merges)
+    gguf.SpecialVocab(folder).add_to_gguf(writer)
 
 
 def save(writer: gguf.GGUFWriter, found: Weights) -> None:
@@ -64,9 +70,9 @@ def save(writer: gguf.GGUFWriter, found: Weights) -> None:
     writer.close()
 
 
-def write_model(path: Path, folder: Path, checkpoint: Weights, family: str, layers: int | None) -> None:
+def write_model(path: Path, folder: Path, checkpoint: Weights, family: str, is_whole: bool) -> None:
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    layers = layers or config["num_hidden_layers"]
+    layers, tokens = (config["num_hidden_layers"], config["vocab_size"]) if is_whole else (FEW_LAYERS, FEW_TOKENS)
     writer = gguf.GGUFWriter(path, family)
     writer.add_block_count(layers)
     writer.add_context_length(config["max_position_embeddings"])
@@ -76,8 +82,9 @@ def write_model(path: Path, folder: Path, checkpoint: Weights, family: str, laye
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    add_tokenizer(writer, folder)
-    save(writer, tensors(checkpoint, family, layers, config["hidden_size"] // config["num_attention_heads"]))
+    add_tokenizer(writer, folder, tokens)
+    found = tensors(checkpoint, family, layers)
+    save(writer, found | {"token_embd.weight": found["token_embd.weight"][:tokens]})
 
 
 def write_lora(path: Path, checkpoint: Weights) -> None:
@@ -88,7 +95,7 @@ def write_lora(path: Path, checkpoint: Weights) -> None:
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 4.0)
     random = np.random.default_rng(1)
     found: Weights = {}
-    for name, weights in tensors(checkpoint, "llama", 2, 64).items():
+    for name, weights in tensors(checkpoint, "llama", FEW_LAYERS).items():
         if name.startswith("blk.") and weights.ndim == 2:
             outputs, inputs = weights.shape
             found[f"{name}.lora_a"] = random.normal(0, 0.2, (8, inputs)).astype(np.float32)
@@ -99,9 +106,9 @@ def write_lora(path: Path, checkpoint: Weights) -> None:
 def main() -> None:
     folder, output = map(Path, sys.argv[1:])
     checkpoint = {name: one.astype(np.float32) for name, one in load_file(folder / "model.safetensors").items()}
-    write_model(output / "smollm2.gguf", folder, checkpoint, "llama", None)
+    write_model(output / "smollm2-F16.gguf", folder, checkpoint, "llama", is_whole=True)
     for family in ["llama", "qwen2", "qwen3"]:
-        write_model(output / f"{family}.gguf", folder, checkpoint, family, 2)
+        write_model(output / f"{family}.gguf", folder, checkpoint, family, is_whole=False)
     write_lora(output / "lora.gguf", checkpoint)
 
 

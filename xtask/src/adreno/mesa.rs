@@ -1,12 +1,12 @@
 //! Debian's build of Mesa, unpacked into a cache folder and run from there. Nothing is installed.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, io};
 
 use anyhow::{Context, ensure};
 
+use crate::cache;
 use crate::llvm::output;
 
 const SUITE: &str = "trixie";
@@ -35,21 +35,7 @@ impl Mesa {
             cfg!(all(target_os = "linux", target_arch = "x86_64")),
             "Mesa's Adreno compiler is set up only on x86-64 Linux"
         );
-        let cache = cache_folder()?;
-        // Another run may be setting it up.
-        let turn = fs::create_dir_all(&cache).and_then(|()| File::create(cache.join("lock")));
-        let turn = turn.with_context(|| format!("cannot write to {}", cache.display()))?;
-        turn.lock()?;
-        let root = cache.join(SUITE);
-        if !root.exists() {
-            eprintln!("Unpacking Mesa into {}, once", root.display());
-            // Only a whole set-up gets the final name. What an interrupted one left goes first.
-            let partial = cache.join("partial");
-            remove(&partial)?;
-            let unpacked = unpack(&partial, mirror).and_then(|it| Ok(fs::rename(it, &root)?));
-            remove(&partial)?;
-            unpacked.context("cannot set Mesa up")?;
-        }
+        let root = cache::get("mesa", SUITE, |folder| unpack(folder, mirror))?;
         let version = fs::read_to_string(root.join("version"))
             .with_context(|| format!("{} is damaged: delete it", root.display()))?;
         Ok(Self { root, version })
@@ -94,27 +80,6 @@ impl Mesa {
             ("IR3_SHADER_DEBUG", "cs,nocache"),
         ]);
         command
-    }
-}
-
-fn cache_folder() -> anyhow::Result<PathBuf> {
-    let places = [
-        ("HETEROVDIFF_CACHE", "mesa"),
-        ("XDG_CACHE_HOME", "heterovdiff/mesa"),
-        ("HOME", ".cache/heterovdiff/mesa"),
-    ];
-    let folder = places.into_iter().find_map(|(name, below)| {
-        let base = env::var_os(name).filter(|path| !path.is_empty())?;
-        Some(Path::new(&base).join(below))
-    });
-    let folder = folder.context("there is no folder for Mesa: set HETEROVDIFF_CACHE")?;
-    Ok(std::path::absolute(folder)?)
-}
-
-fn remove(folder: &Path) -> io::Result<()> {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        result => result,
     }
 }
 

@@ -1,5 +1,7 @@
 //! What the host does itself: it reads small inputs, and makes the copies that no program can.
 
+use heterovdiff_device::program::Element;
+
 use super::Lowering;
 use crate::ffi::Node;
 use crate::{Result, require};
@@ -49,7 +51,8 @@ impl<'g> Lowering<'g, '_> {
 
     /// A copy to a quantised type, as when llama.cpp shifts a quantised cache.
     pub(super) fn quantise(&mut self, node: Node<'g>, source: Node<'g>) -> Result<()> {
-        require(node.sizes() == source.sizes() && source.kind().element().is_some())?;
+        // Narrower values often fall on ties, which ggml's conversions do not all round alike.
+        require(node.sizes() == source.sizes() && source.kind().element() == Some(Element::F32))?;
         require(has_plain_rows(node) && has_plain_rows(source))?;
         if self.is_trial() {
             return Ok(());

@@ -1,0 +1,168 @@
+// Random graphs through ggml's scheduler and allocator, against its CPU.
+//
+// test-backend-ops gives each tensor its own memory, and mostly runs one node at a time. Here results
+// share memory, are read in other shapes, change in place, and cross to the CPU and back.
+//
+//     graphs DEVICE GRAPHS BOUND
+
+#include "support.h"
+
+enum { HEAD = 32, HEADS = 2, WIDTH = HEAD * HEADS, CELLS = 96, STEPS = 16 };
+
+struct graph {
+    struct ggml_context *context;
+    struct ggml_cgraph *nodes;
+    int tokens;
+    tensor *weights, *gain, *cache;
+    tensor *positions, *rows, *cells, *mask_input, *mask;
+    // Each is WIDTH by tokens.
+    tensor *values[STEPS + 1];
+    int count;
+};
+
+static tensor *any(struct graph *g) {
+    // Mostly the latest, so that chains form.
+    return g->values[below(3) ? g->count - 1 : (int)below(g->count)];
+}
+
+static tensor *heads(struct graph *g, tensor *x) { return ggml_reshape_3d(g->context, x, HEAD, HEADS, g->tokens); }
+
+static tensor *attend(struct graph *g, tensor *x) {
+    struct ggml_context *c = g->context;
+    ggml_build_forward_expand(g->nodes, ggml_set_rows(c, g->cache, any(g), g->cells));
+    tensor *cached = ggml_permute(c, ggml_reshape_3d(c, g->cache, HEAD, HEADS, CELLS), 0, 2, 1, 3);
+    tensor *queries = ggml_permute(c, heads(g, x), 0, 2, 1, 3);
+    tensor *result = ggml_flash_attn_ext(c, queries, cached, cached, g->mask, 0.1f, 0, 0);
+    ggml_flash_attn_ext_set_prec(result, GGML_PREC_F32);
+    return result;
+}
+
+static tensor *step(struct graph *g) {
+    struct ggml_context *c = g->context;
+    tensor *x = any(g), *y = any(g);
+    switch (below(17)) {
+    case 0: return ggml_add(c, x, y);
+    case 1: return ggml_mul(c, x, g->gain);
+    case 2: return ggml_scale_bias(c, x, 0.5f, below(2));
+    case 3: return ggml_mul(c, ggml_rms_norm(c, x, 1e-3f), g->gain);
+    case 4: return ggml_add(c, ggml_mul(c, ggml_norm(c, x, 1e-3f), g->gain), y);
+    case 5: return ggml_rms_norm(c, heads(g, x), 1e-3f);
+    case 6: return ggml_rope(c, heads(g, x), g->positions, HEAD >> below(2), below(2) ? GGML_ROPE_TYPE_NEOX : 0);
+    case 7: return ggml_scale(c, ggml_mul_mat(c, g->weights, x), 0.2f);
+    case 8: return ggml_rms_norm(c, ggml_add(c, ggml_mul_mat(c, g->weights, x), below(2) ? g->gain : y), 1e-3f);
+    case 9: return ggml_swiglu_split(c, ggml_rms_norm(c, x, 1e-3f), y);
+    case 10: return ggml_cont(c, ggml_transpose(c, x));
+    case 11: return ggml_add(c, x, ggml_view_1d(c, y, WIDTH, below(g->tokens) * y->nb[1]));
+    case 12: return ggml_get_rows(c, x, g->rows);
+    // The scheduler can part a node from the tensor that it changes, unless weights tie them to a device.
+    case 13: return ggml_add_inplace(c, ggml_mul_mat(c, g->weights, ggml_scale(c, x, 0.2f)), y);
+    case 14: return ggml_cast(c, ggml_cast(c, x, GGML_TYPE_F16), GGML_TYPE_F32);
+    case 15: return attend(g, x);
+    // The plug-in declines it, so the graph splits.
+    default: return ggml_tanh(c, x);
+    }
+}
+
+static tensor *input(tensor *fresh) {
+    ggml_set_input(fresh);
+    return fresh;
+}
+
+// Indices in one run, in a few, or in many. The mask is causal, or has holes too.
+static void set_inputs(struct graph *g) {
+    int tokens = g->tokens, first = below(CELLS - 2 * tokens), run = (int[]){tokens, 5, 1}[below(3)];
+    int32_t positions[CELLS], rows[CELLS];
+    int64_t cells[CELLS];
+    float *mask = malloc(tokens * CELLS * sizeof(float));
+    bool has_holes = below(2);
+    for (int token = 0; token < tokens; token++) {
+        positions[token] = first + token;
+        rows[token] = (token + token / run * 2) % tokens;
+        cells[token] = first + token + token / run;
+        for (int key = 0; key < CELLS; key++) {
+            bool is_hidden = key > first + token || (has_holes && key % 7 == 3);
+            mask[token * CELLS + key] = is_hidden ? -INFINITY : 0;
+        }
+    }
+    tensor *targets[] = {g->positions, g->rows, g->cells};
+    const void *sources[] = {positions, rows, cells};
+    for (int at = 0; at < 3; at++) {
+        if (targets[at]->buffer) ggml_backend_tensor_set(targets[at], sources[at], 0, ggml_nbytes(targets[at]));
+    }
+    if (g->mask_input->buffer) set_floats(g->mask_input, mask);
+    free(mask);
+    set_random(g->values[0]);
+}
+
+// Runs the graph of `seed` twice, on other inputs. Returns its outputs and then the cache, and their count.
+static float *run(ggml_backend_t *backends, int backend_count, int seed, int64_t *count) {
+    random_state = seed;
+    struct ggml_context *tiled = new_context(), *plain = new_context(), *c = new_context();
+    struct graph g = {.context = c, .nodes = ggml_new_graph(c), .tokens = (int[]){1, 2, 20, 33}[below(4)]};
+    g.weights = ggml_new_tensor_2d(tiled, GGML_TYPE_F32, WIDTH, WIDTH);
+    g.gain = ggml_new_tensor_1d(plain, GGML_TYPE_F32, WIDTH);
+    g.cache = ggml_new_tensor_2d(plain, GGML_TYPE_F16, WIDTH, CELLS);
+    ggml_backend_buffer_t weights = ggml_backend_alloc_ctx_tensors_from_buft(tiled, type_for_weights(backends[0]));
+    ggml_backend_buffer_t state = ggml_backend_alloc_ctx_tensors(plain, backends[0]);
+    ggml_backend_buffer_set_usage(weights, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    set_random(g.weights), set_random(g.gain), set_random(g.cache);
+
+    g.positions = input(ggml_new_tensor_1d(c, GGML_TYPE_I32, g.tokens));
+    g.rows = input(ggml_new_tensor_1d(c, GGML_TYPE_I32, g.tokens));
+    g.cells = input(ggml_new_tensor_1d(c, GGML_TYPE_I64, g.tokens));
+    // Versions of llama.cpp make the mask in either way.
+    g.mask = g.mask_input = input(ggml_new_tensor_2d(c, below(2) ? GGML_TYPE_F16 : GGML_TYPE_F32, CELLS, g.tokens));
+    if (g.mask->type == GGML_TYPE_F32) g.mask = ggml_cast(c, g.mask, GGML_TYPE_F16);
+    g.values[g.count++] = input(ggml_new_tensor_2d(c, GGML_TYPE_F32, WIDTH, g.tokens));
+    tensor *outputs[STEPS];
+    int output_count = 0;
+    while (g.count <= STEPS) {
+        tensor *result = step(&g);
+        ggml_build_forward_expand(g.nodes, result);
+        if (g.count == STEPS || below(8) == 0) {
+            outputs[output_count++] = result;
+            ggml_set_output(result), ggml_set_output(result->view_src ? result->view_src : result);
+        }
+        bool is_rows = result->ne[0] == WIDTH && result->ne[1] == g.tokens;
+        g.values[g.count++] = is_rows ? result : ggml_reshape_2d(c, result, WIDTH, g.tokens);
+    }
+
+    ggml_backend_sched_t scheduler = ggml_backend_sched_new(backends, NULL, backend_count, GGML_DEFAULT_GRAPH_SIZE, false, false);
+    EXPECT(ggml_backend_sched_alloc_graph(scheduler, g.nodes));
+    for (int turn = 0; turn < 2; turn++) {
+        set_inputs(&g);
+        EXPECT(ggml_backend_sched_graph_compute(scheduler, g.nodes) == GGML_STATUS_SUCCESS);
+    }
+    float *all = malloc((output_count * g.tokens + CELLS) * WIDTH * sizeof(float));
+    *count = 0;
+    for (int at = 0; at <= output_count; at++) {
+        tensor *output = at < output_count ? outputs[at] : g.cache;
+        float *values = get_floats(output);
+        memcpy(all + *count, values, ggml_nelements(output) * sizeof(float));
+        *count += ggml_nelements(output);
+        free(values);
+    }
+    ggml_backend_sched_free(scheduler);
+    ggml_backend_buffer_free(weights), ggml_backend_buffer_free(state);
+    ggml_free(tiled), ggml_free(plain), ggml_free(c);
+    return all;
+}
+
+int main(int argc, char **argv) {
+    EXPECT(argc == 4);
+    ggml_backend_t backends[] = {open_backend(argv[1]), ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL)};
+    double worst = 0;
+    for (int seed = 0; seed < atoi(argv[2]); seed++) {
+        int64_t count;
+        float *found = run(backends, 2, seed, &count), *expected = run(backends + 1, 1, seed, &count);
+        double error = error_of(found, expected, count);
+        if (!(error <= atof(argv[3]))) {
+            fprintf(stderr, "the graph of seed %d is off by %g\n", seed, error);
+            return 1;
+        }
+        worst = fmax(worst, error);
+        free(found), free(expected);
+    }
+    printf("%g\n", worst);
+    ggml_backend_free(backends[0]), ggml_backend_free(backends[1]);
+}
