@@ -66,8 +66,10 @@ pub struct Rotation {
     pub interpolation: f32,
     /// How much of that stretch the fast pairs are spared.
     pub extrapolation: f32,
-    /// The last pair that is fast, and the first that is slow.
-    pub ramp: [f32; 2],
+    /// The tokens that the model was trained on.
+    pub context: u32,
+    /// A pair is fast if it turns more often than the first of these in so many, and slow if less than the second.
+    pub turns: [f32; 2],
     pub magnitude: f32,
 }
 
@@ -267,8 +269,8 @@ impl<'g> Node<'g> {
     fn rotation(self) -> Option<Rotation> {
         let sections = [11, 12, 13, 14].map(|at| self.word(at) as usize);
         let form = match self.word(2) {
-            // Later versions put further parameters here, such as where the turning channels start.
-            _ if self.word(15) != 0 => return None,
+            // Later versions put options in these two, such as where the turning channels start.
+            _ if self.word(3) != 0 || self.word(15) != 0 => return None,
             GGML_ROPE_TYPE_NORMAL => RopeForm::Adjacent,
             GGML_ROPE_TYPE_NEOX => RopeForm::SplitHalf,
             _ if sections == [0; 4] => return None,
@@ -276,19 +278,16 @@ impl<'g> Node<'g> {
             GGML_ROPE_TYPE_IMROPE => RopeForm::Interleaved(sections),
             _ => return None,
         };
-        let [channels, context] = [1, 4].map(|at| self.0.op_params[at]);
         let [base, interpolation, extrapolation, magnitude, fast, slow] =
             [5, 6, 7, 8, 9, 10].map(|at| self.float(at));
-        let mut ramp = [0.0; 2];
-        // SAFETY: it writes two floats.
-        unsafe { ggml_rope_yarn_corr_dims(channels, context, base, fast, slow, ramp.as_mut_ptr()) };
         Some(Rotation {
             form,
-            channels: usize::try_from(channels).ok()?,
+            channels: self.word(1) as usize,
             base,
             interpolation,
             extrapolation,
-            ramp,
+            context: self.word(4),
+            turns: [fast, slow],
             magnitude,
         })
     }

@@ -12,9 +12,9 @@ const HIDDEN: [u8; 2] = 0xfc00_u16.to_ne_bytes();
 
 impl<'g> Lowering<'g, '_> {
     pub(super) fn attention(&mut self, node: Node<'g>, scale: f32) -> Result<()> {
-        let ([queries, keys, values], mask, sinks) =
-            (node.sources()?, node.source(3), node.source(4));
-        require(sinks.is_none())?;
+        let ([queries, keys, values], mask) = (node.sources()?, node.source(3));
+        // Any further source, such as learned sinks, is a form that programs lack.
+        require(node.all_sources().count() == 3 + usize::from(mask.is_some()))?;
         let tokens = queries.sizes()[1];
         let causal_keys = match mask {
             Some(mask) => self.causal_keys(mask, tokens)?,

@@ -1,5 +1,7 @@
 //! `ROPE`. The host makes a table of cosines and sines, which all layers share.
 
+use std::f32::consts::TAU;
+
 use heterovdiff_device::program::{Op, Pairing, Rope, Shape, Tensor};
 
 use super::Lowering;
@@ -114,7 +116,12 @@ fn table(
 /// spares the fast ones, and blends the two along a ramp between them.
 fn frequency(rotation: &Rotation, pair: usize) -> f64 {
     let plain = f64::from(rotation.base).powf(-2.0 * pair as f64 / rotation.channels as f64);
-    let [fast, slow] = rotation.ramp;
+    let width = rotation.channels as f32;
+    let [fast, slow] = rotation.turns.map(|turns| {
+        let wavelength = rotation.context as f32 / turns;
+        width / 2.0 * (wavelength / TAU).log(rotation.base)
+    });
+    let (fast, slow) = (fast.floor().max(0.0), slow.ceil().min(width - 1.0));
     let along = ((pair as f32 - fast) / (slow - fast).max(0.001)).clamp(0.0, 1.0);
     let spared = match rotation.extrapolation {
         // Without YaRN the ramp may be NaN.
