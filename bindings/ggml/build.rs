@@ -30,6 +30,8 @@ mod plugin {
         bindgen::builder()
             .header_contents("plugin.h", both)
             .clang_args(includes)
+            // Arm's intrinsics are not needed, and parse only with the libclang that they came with.
+            .clang_arg("-U__ARM_NEON")
             .allowlist_item("(ggml|GGML)_.*")
             .prepend_enum_name(false)
             .derive_default(true)

@@ -1,6 +1,6 @@
 //! What stands behind a ggml buffer.
 //!
-//! ggml's addresses in these buffers are only offsets: it never reads them itself.
+//! ggml's addresses in these buffers are only offsets, since the CPU may use the bytes only under a guard.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};

@@ -29,7 +29,7 @@ static tensor *heads(struct graph *g, tensor *x) { return ggml_reshape_3d(g->con
 
 static tensor *attend(struct graph *g, tensor *x) {
     struct ggml_context *c = g->context;
-    ggml_build_forward_expand(g->nodes, ggml_set_rows(c, g->cache, any(g), g->cells));
+    ggml_build_forward_expand(g->nodes, ggml_set_rows(c, g->cache, ggml_rms_norm(c, any(g), 1e-3f), g->cells));
     tensor *cached = ggml_permute(c, ggml_reshape_3d(c, g->cache, HEAD, HEADS, CELLS), 0, 2, 1, 3);
     tensor *queries = ggml_permute(c, heads(g, x), 0, 2, 1, 3);
     tensor *result = ggml_flash_attn_ext(c, queries, cached, cached, g->mask, 0.1f, 0, 0);
@@ -37,10 +37,16 @@ static tensor *attend(struct graph *g, tensor *x) {
     return result;
 }
 
+// As llama.cpp moves its context.
+static void shift_cache(struct graph *g) {
+    tensor *cache = g->cache, *first = ggml_view_3d(g->context, cache, HEAD, HEADS, g->tokens, cache->nb[1] / HEADS, cache->nb[1], 0);
+    ggml_build_forward_expand(g->nodes, ggml_rope_inplace(g->context, first, g->positions, HEAD, 0));
+}
+
 static tensor *step(struct graph *g) {
     struct ggml_context *c = g->context;
     tensor *x = any(g), *y = any(g);
-    switch (below(17)) {
+    switch (below(20)) {
     case 0: return ggml_add(c, x, y);
     case 1: return ggml_mul(c, x, g->gain);
     case 2: return ggml_scale_bias(c, x, 0.5f, below(2));
@@ -54,11 +60,13 @@ static tensor *step(struct graph *g) {
     case 10: return ggml_cont(c, ggml_transpose(c, x));
     case 11: return ggml_add(c, x, ggml_view_1d(c, y, WIDTH, below(g->tokens) * y->nb[1]));
     case 12: return ggml_get_rows(c, x, g->rows);
-    // The scheduler can part a node from the tensor that it changes, unless weights tie them to a device.
     case 13: return ggml_add_inplace(c, ggml_mul_mat(c, g->weights, ggml_scale(c, x, 0.2f)), y);
     case 14: return ggml_cast(c, ggml_cast(c, x, GGML_TYPE_F16), GGML_TYPE_F32);
     case 15: return attend(g, x);
-    // The plug-in declines it, so the graph splits.
+    case 16: return shift_cache(g), attend(g, x);
+    case 17: return ggml_clamp(c, ggml_mul_mat(c, g->weights, x), -1, 2);
+    // The plug-in declines tanh, so the graph splits.
+    case 18: return ggml_add_inplace(c, ggml_tanh(c, x), y);
     default: return ggml_tanh(c, x);
     }
 }
@@ -94,8 +102,27 @@ static void set_inputs(struct graph *g) {
     set_random(g->values[0]);
 }
 
-// Runs the graph of `seed` twice, on other inputs. Returns its outputs and then the cache, and their count.
-static float *run(ggml_backend_t *backends, int backend_count, int seed, int64_t *count) {
+// What a graph gives: its outputs, any source that a callback reads, and the cache.
+struct results {
+    float *values[2 * STEPS + 1];
+    int64_t sizes[2 * STEPS + 1];
+    int count;
+};
+
+static void record(struct results *results, const tensor *source) {
+    results->values[results->count] = get_floats(source);
+    results->sizes[results->count++] = ggml_nelements(source);
+}
+
+// As llama-imatrix does, it stops at each product and reads its input.
+static bool watch(tensor *node, bool is_asked, void *results) {
+    if (!is_asked) record(results, node->src[1]);
+    return node->op == GGML_OP_MUL_MAT;
+}
+
+// Runs the graph of `seed` twice, on other inputs, and gives the second run's results.
+static struct results run(ggml_backend_t *backends, int backend_count, int seed) {
+    struct results results = {0};
     random_state = seed;
     struct ggml_context *tiled = new_context(), *plain = new_context(), *c = new_context();
     struct graph g = {.context = c, .nodes = ggml_new_graph(c), .tokens = (int[]){1, 2, 20, 33}[below(4)]};
@@ -131,21 +158,15 @@ static float *run(ggml_backend_t *backends, int backend_count, int seed, int64_t
     EXPECT(ggml_backend_sched_alloc_graph(scheduler, g.nodes));
     for (int turn = 0; turn < 2; turn++) {
         set_inputs(&g);
+        if (turn == 1 && seed % 4 == 0) ggml_backend_sched_set_eval_callback(scheduler, watch, &results);
         EXPECT(ggml_backend_sched_graph_compute(scheduler, g.nodes) == GGML_STATUS_SUCCESS);
     }
-    float *all = malloc((output_count * g.tokens + CELLS) * WIDTH * sizeof(float));
-    *count = 0;
-    for (int at = 0; at <= output_count; at++) {
-        tensor *output = at < output_count ? outputs[at] : g.cache;
-        float *values = get_floats(output);
-        memcpy(all + *count, values, ggml_nelements(output) * sizeof(float));
-        *count += ggml_nelements(output);
-        free(values);
-    }
+    for (int at = 0; at < output_count; at++) record(&results, outputs[at]);
+    record(&results, g.cache);
     ggml_backend_sched_free(scheduler);
     ggml_backend_buffer_free(weights), ggml_backend_buffer_free(state);
     ggml_free(tiled), ggml_free(plain), ggml_free(c);
-    return all;
+    return results;
 }
 
 int main(int argc, char **argv) {
@@ -153,15 +174,17 @@ int main(int argc, char **argv) {
     ggml_backend_t backends[] = {open_backend(argv[1]), ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL)};
     double worst = 0;
     for (int seed = 0; seed < atoi(argv[2]); seed++) {
-        int64_t count;
-        float *found = run(backends, 2, seed, &count), *expected = run(backends + 1, 1, seed, &count);
-        double error = error_of(found, expected, count);
-        if (!(error <= atof(argv[3]))) {
-            fprintf(stderr, "the graph of seed %d is off by %g\n", seed, error);
-            return 1;
+        struct results found = run(backends, 2, seed), expected = run(backends + 1, 1, seed);
+        EXPECT(found.count == expected.count);
+        for (int at = 0; at < found.count; at++) {
+            double error = error_of(found.values[at], expected.values[at], found.sizes[at]);
+            if (!(error <= atof(argv[3]))) {
+                fprintf(stderr, "result %d of the graph of seed %d is off by %g\n", at, seed, error);
+                return 1;
+            }
+            worst = fmax(worst, error);
+            free(found.values[at]), free(expected.values[at]);
         }
-        worst = fmax(worst, error);
-        free(found), free(expected);
     }
     printf("%g\n", worst);
     ggml_backend_free(backends[0]), ggml_backend_free(backends[1]);

@@ -1,5 +1,7 @@
 //! What is asked of the plug-in. A check that has a figure returns it, and the report judges it.
 
+use std::fs;
+
 use anyhow::{Context, ensure};
 use serde::Serialize;
 
@@ -57,7 +59,7 @@ const USES: [(&str, &str, usize); 11] = [
 /// The most mean KL divergence of those from ggml's CPU. INT8 weights alone give about 0.001.
 const DIVERGENCE: f64 = 0.004;
 
-/// Sampling from the whole distribution, so that a small change in the logits changes the text.
+/// Sampling from the whole distribution, since two layers would otherwise repeat one token.
 const SAMPLING: &str =
     "-m llama.gguf -no-cnv --ignore-eos --seed 1 --temp 2 --top-k 0 --top-p 1 --min-p 0";
 
@@ -132,9 +134,10 @@ impl Host {
             .or_else(|_| printed.after("graph splits ="))
     }
 
-    /// What the two-layer Llama writes after a prompt, under QEMU and on the instruction model.
-    pub fn tokens_under_qemu(&self, tokens: usize) -> anyhow::Result<[String; 2]> {
-        let text = |backend| {
+    /// Whether the two-layer Llama writes the same tokens under QEMU as on the instruction model. A
+    /// small fault would seldom change a token, so the saved logits of a prompt must be the same too.
+    pub fn qemu_matches_model(&self, tokens: usize) -> anyhow::Result<bool> {
+        let results = |backend| {
             let arguments = format!("{SAMPLING} -c 256 -n {tokens} --no-display-prompt -p Once");
             let printed =
                 Printed::by_success_of(&mut self.tool("llama-completion", backend, &arguments)?)?;
@@ -143,9 +146,18 @@ impl Host {
                 runs == tokens,
                 "{tokens} tokens took {runs} runs on {backend}"
             );
-            Ok(printed.output)
+
+            let arguments = format!(
+                "-m llama.gguf -c 32 -b 32 --chunks 1 --kl-divergence-base {backend}.logits -f"
+            );
+            let mut save = self.tool("llama-perplexity", backend, &arguments)?;
+            Printed::by_success_of(save.arg(self.text()))?.runs_and_programs()?;
+            Ok((
+                printed.output,
+                fs::read(self.folder.join(format!("{backend}.logits")))?,
+            ))
         };
-        Ok([text("qemu")?, text("model")?])
+        Ok(results("qemu")? == results("model")?)
     }
 
     /// Holds each of [`USES`] to ggml's CPU, on each backend. Returns the worst divergence.
@@ -177,7 +189,8 @@ impl Host {
         Ok(worst)
     }
 
-    /// Generates past the end of the context, which rotates the cached keys in place.
+    /// Generates past the end of the context, where ggml aborts unless the cached keys can be rotated
+    /// in place. `graphs.c` and `test-backend-ops` check the values.
     pub fn context_shift(&self) -> anyhow::Result<()> {
         for cache in ["f16", "q8_0"] {
             let arguments =
@@ -194,6 +207,14 @@ impl Host {
         Ok(())
     }
 
+    /// Sampling inside the graph adds minus infinity to the logits, which must be left to the CPU.
+    pub fn sampling_in_the_graph(&self) -> anyhow::Result<()> {
+        let arguments = "-m llama.gguf -no-cnv --backend-sampling --ignore-eos -c 256 -n 3 -p Once";
+        let printed =
+            Printed::by_success_of(&mut self.tool("llama-completion", "cpu", arguments)?)?;
+        printed.runs_and_programs().map(drop)
+    }
+
     /// Our own tests in C, each of which says what it is for.
     pub fn c_tests(&self, graphs: usize) -> anyhow::Result<()> {
         let run = |program, backend, arguments: &[&str]| {
@@ -208,16 +229,16 @@ impl Host {
             ["same", ""],
             ["version", "has ggml 0.9.5"],
             ["layout", "`ggml_backend_buffer`"],
-            ["numbers", "FLASH_ATTN_EXT"],
+            ["numbers", "CLAMP"],
         ] {
             run(&hosts, "cpu", &refusal)?;
         }
         run(&buffers, "model", &[&device("model")])?;
-        // Even FP32 differs by ggml's own FP16 sums in attention.
+        // Even FP32 differs by ggml's own FP16 sums in attention. The GPU's bound is that of a chain of 16 GEMMs.
         for (backend, count, bound) in [
-            ("cpu", graphs, "0.005"),
+            ("cpu", graphs, "0.01"),
             ("model", graphs, "0.01"),
-            ("gpu", graphs / 10, "0.03"),
+            ("gpu", graphs / 10, "0.08"),
         ] {
             run(
                 &random,

@@ -39,7 +39,9 @@ impl Llama {
             .set_up()
             .map(|()| folder)
         };
-        cache::get("llama.cpp", BUILD, set_up).map(|folder| Self { folder })
+        let pins = Sha256::digest([SOURCE_SHA256, &PYTHON_PACKAGES.concat()].concat());
+        cache::get("llama.cpp", &format!("{BUILD}-{pins:.8x}"), set_up)
+            .map(|folder| Self { folder })
     }
 
     /// Which build it is, for the report.

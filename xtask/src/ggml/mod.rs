@@ -125,9 +125,10 @@ impl Report {
         host.devices()?;
         host.c_tests(if quick { 300 } else { 3000 })?;
         host.context_shift()?;
+        host.sampling_in_the_graph()?;
         let backends = BACKENDS.map(|(backend, _)| backend);
         let kl_divergence = host.uses(&backends)?;
-        let [under_qemu, on_model] = host.tokens_under_qemu(if quick { 3 } else { 8 })?;
+        let qemu_matches_model = host.qemu_matches_model(if quick { 3 } else { 8 })?;
 
         let (mut ops, mut graph_splits) = (BTreeMap::new(), 0);
         for backend in backends {
@@ -158,7 +159,7 @@ impl Report {
             perplexity_ratio,
             gpu_perplexity_ratio,
             graph_splits,
-            qemu_matches_model: under_qemu == on_model,
+            qemu_matches_model,
             kl_divergence,
             ops,
             perplexity,

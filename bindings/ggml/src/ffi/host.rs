@@ -66,6 +66,7 @@ fn renumbered_operation() -> Option<&'static CStr> {
         (ggml_op_name, GGML_OP_CPY, c"CPY"),
         (ggml_op_name, GGML_OP_SET_ROWS, c"SET_ROWS"),
         (ggml_op_name, GGML_OP_ROPE, c"ROPE"),
+        (ggml_op_name, GGML_OP_CLAMP, c"CLAMP"),
         (ggml_op_name, GGML_OP_FLASH_ATTN_EXT, c"FLASH_ATTN_EXT"),
         (ggml_op_name, GGML_OP_UNARY, c"UNARY"),
         (ggml_op_name, GGML_OP_GLU, c"GLU"),

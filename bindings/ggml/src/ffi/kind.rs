@@ -59,11 +59,12 @@ impl Kind {
     pub fn decode(self, bytes: &[u8]) -> Result<Vec<f32>> {
         require(self.is_convertible())?;
         let mut values = vec![0.0; bytes.len() / self.block_bytes() * self.block_values()];
+        let aligned: Vec<u32> = bytemuck::pod_collect_to_vec(bytes);
         match self.traits().to_float {
-            // SAFETY: `bytes` holds the blocks of this many values, and ggml aligned them.
+            // SAFETY: `aligned` holds the blocks of this many values.
             Some(widen) => unsafe {
                 widen(
-                    bytes.as_ptr().cast(),
+                    aligned.as_ptr().cast(),
                     values.as_mut_ptr(),
                     values.len() as i64,
                 );

@@ -32,6 +32,10 @@ pub enum Task {
         factor: f32,
         bias: f32,
     },
+    Clamp {
+        least: f32,
+        most: f32,
+    },
     Copy,
     Norm {
         kind: NormKind,
@@ -178,6 +182,11 @@ impl<'g> Node<'g> {
         found.ok_or_else(|| Error::of(&self.name(), "it is not in a buffer of this back end"))
     }
 
+    /// Whether the user sets it before each run.
+    pub const fn is_input(self) -> bool {
+        self.0.flags as u32 & GGML_TENSOR_FLAG_INPUT != 0
+    }
+
     /// Whether the user will read it.
     pub const fn is_output(self) -> bool {
         self.0.flags as u32 & GGML_TENSOR_FLAG_OUTPUT != 0
@@ -221,6 +230,10 @@ impl<'g> Node<'g> {
             GGML_OP_SCALE => Task::Scale {
                 factor: self.float(0),
                 bias: self.float(1),
+            },
+            GGML_OP_CLAMP => Task::Clamp {
+                least: self.float(0),
+                most: self.float(1),
             },
             GGML_OP_CPY | GGML_OP_CONT | GGML_OP_DUP => Task::Copy,
             GGML_OP_NORM => norm(NormKind::Layer),

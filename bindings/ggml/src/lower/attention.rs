@@ -51,7 +51,7 @@ impl<'g> Lowering<'g, '_> {
     /// The keys that the last of so many queries sees, if `mask` is causal and the host can see that.
     /// Causal attention skips the keys that a mask would only hide.
     fn causal_keys(&mut self, mask: Node<'g>, tokens: usize) -> Result<Option<usize>> {
-        let is_on_host = self.pending.on_host(mask).is_some() || self.uses.is_input(mask);
+        let is_on_host = self.pending.on_host(mask).is_some() || self.uses.is_constant(mask);
         let is_plain = mask.sizes()[1..] == [tokens, 1, 1]
             && mask.kind().element() == Some(Element::F16)
             && mask.is_contiguous();

@@ -17,7 +17,7 @@ impl<'g> Lowering<'g, '_> {
             other.sizes() == [matrix.outputs, 1, 1, 1]
                 && other.kind().element() == Some(Element::F32)
                 && other.is_contiguous()
-                && this.uses.is_input(other)
+                && this.uses.is_constant(other)
         };
         let (last, bias) = self.absorb(node, Task::Add, is_bias).unzip();
         let last = last.unwrap_or(node);

@@ -1,4 +1,4 @@
-//! What the host does itself: it reads small inputs, and makes the copies that no program can.
+//! What the host does itself: it reads small inputs, and does the work that no program can.
 
 use heterovdiff_device::program::Element;
 
@@ -12,7 +12,7 @@ impl<'g> Lowering<'g, '_> {
         if let Some(bytes) = self.pending.on_host(node) {
             return Ok(bytes.to_vec());
         }
-        if !self.uses.is_input(node) {
+        if !self.uses.is_constant(node) {
             self.flush()?;
         }
         let mut bytes = vec![0; node.bytes()];
@@ -57,36 +57,47 @@ impl<'g> Lowering<'g, '_> {
         if self.is_trial() {
             return Ok(());
         }
-        self.copy_on_host(source, &all_rows(source), node, &all_rows(node))
+        scatter(
+            &self.gather(source, &all_rows(source))?,
+            node,
+            &all_rows(node),
+        )
     }
 
-    /// Copies the rows that start at the bytes `from` of `source` to those at `to` of `target`.
-    pub(super) fn copy_on_host(
-        &mut self,
-        source: Node<'g>,
-        from: &[usize],
-        target: Node<'g>,
-        to: &[usize],
-    ) -> Result<()> {
-        self.flush()?;
-        let gathered = {
-            let bytes = &source.storage()?.plain()?.read()?[source.offset()..];
-            let rows: Vec<_> = from
-                .iter()
-                .map(|&start| &bytes[start..][..source.row_bytes()])
-                .collect();
-            rows.concat()
-        };
-        let converted = target.kind().encode(&source.kind().decode(&gathered)?)?;
-        let bytes = &mut target.storage()?.plain()?.write()?[target.offset()..];
-        for (row, &start) in converted.chunks(target.row_bytes()).zip(to) {
-            bytes[start..][..row.len()].copy_from_slice(row);
+    /// Taken only in place, where the CPU would otherwise write to our memory.
+    pub(super) fn clamp(&mut self, node: Node<'g>, least: f32, most: f32) -> Result<()> {
+        require(node.is_view() && has_plain_rows(node) && least <= most)?;
+        if self.is_trial() {
+            return Ok(());
         }
-        Ok(())
+        let rows = all_rows(node);
+        let values = self.gather(node, &rows)?.into_iter();
+        let clamped: Vec<_> = values.map(|value| value.clamp(least, most)).collect();
+        scatter(&clamped, node, &rows)
+    }
+
+    /// The values of the rows that start at these bytes of `source`, once all that is pending has run.
+    pub(super) fn gather(&mut self, source: Node<'g>, starts: &[usize]) -> Result<Vec<f32>> {
+        self.flush()?;
+        let bytes = &source.storage()?.plain()?.read()?[source.offset()..];
+        let row = |&start: &usize| &bytes[start..][..source.row_bytes()];
+        source
+            .kind()
+            .decode(&starts.iter().map(row).collect::<Vec<_>>().concat())
     }
 }
 
-/// Whether [`Lowering::copy_on_host`] takes it.
+/// Makes `values` the rows that start at these bytes of `target`. Nothing may be pending.
+pub fn scatter(values: &[f32], target: Node<'_>, starts: &[usize]) -> Result<()> {
+    let rows = target.kind().encode(values)?;
+    let bytes = &mut target.storage()?.plain()?.write()?[target.offset()..];
+    for (row, &start) in rows.chunks(target.row_bytes()).zip(starts) {
+        bytes[start..][..row.len()].copy_from_slice(row);
+    }
+    Ok(())
+}
+
+/// Whether [`Lowering::gather`] and [`scatter`] take it.
 pub fn has_plain_rows(node: Node<'_>) -> bool {
     node.kind().is_convertible() && node.steps()[0] == node.kind().block_bytes()
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use heterovdiff_device::program::{Builder, Op, Size, Tensor};
 
 use super::Lowering;
-use super::host::{all_rows, has_plain_rows};
+use super::host::{all_rows, has_plain_rows, scatter};
 use super::operand::{Operand, TOKENS};
 use crate::ffi::Node;
 use crate::{Error, Result, require};
@@ -28,7 +28,11 @@ impl<'g> Lowering<'g, '_> {
         let rows = self.rows_of(matrix, indices)?;
         let runs = runs_of(&rows);
         if runs.len() > RUNS {
-            return self.copy_on_host(matrix, &offsets(matrix, &rows), node, &all_rows(node));
+            return scatter(
+                &self.gather(matrix, &offsets(matrix, &rows))?,
+                node,
+                &all_rows(node),
+            );
         }
         for Run { entries, rows } in &runs {
             let copy = Op::Copy(self.pending.read(input.slice(TOKENS, rows.clone()))?);
@@ -52,7 +56,11 @@ impl<'g> Lowering<'g, '_> {
         let rows = self.rows_of(node, indices)?;
         let runs = runs_of(&rows);
         if runs.len() > RUNS || !can_append(node, source) {
-            return self.copy_on_host(source, &all_rows(source), node, &offsets(node, &rows));
+            return scatter(
+                &self.gather(source, &all_rows(source))?,
+                node,
+                &offsets(node, &rows),
+            );
         }
         if !self
             .pending

@@ -31,14 +31,23 @@ use crate::runner::Runner;
 use crate::storage::Format;
 use crate::{Error, Result, require};
 
-/// Whether [`compute`] takes `node`. The answer is that of a trial, so the two cannot disagree.
+/// Whether to ask for `node`. Only what passes a trial is claimed, so [`compute`] cannot disagree.
 pub fn supports(node: Node<'_>) -> bool {
     let mut trial = Lowering::new(Uses::default(), None);
-    !has_work(node)
-        || trial
-            .node(node)
-            .and_then(|()| trial.pending.check())
-            .is_ok()
+    let mut passes = || trial.node(node).is_ok() && trial.pending.check().is_ok();
+    !has_work(node) || (!belongs_on_cpu(node) && passes())
+}
+
+/// Whether the graph around `node` would make it fail here.
+fn belongs_on_cpu(node: Node<'_>) -> bool {
+    // ggml's scheduler does not keep a node that works in place with the tensor that it changes.
+    if node.is_view() {
+        let root = node.root();
+        return !root.is_placed() && (root.is_input() || !supports(root));
+    }
+    // Masks and biases of logits come from the CPU, and hold minus infinity, which devices refuse.
+    let is_foreign = |root: Node<'_>| root.is_input() || root.task() == Task::Unknown;
+    node.task() == Task::Add && node.source(1).map(Node::root).is_some_and(is_foreign)
 }
 
 /// Computes all nodes of `graph`.
@@ -105,6 +114,7 @@ impl<'g, 'r> Lowering<'g, 'r> {
             Task::Add => self.binary(node, Op::Add),
             Task::Multiply => self.binary(node, Op::Multiply),
             Task::Scale { factor, bias } => self.scale(node, factor, bias),
+            Task::Clamp { least, most } => self.clamp(node, least, most),
             Task::Copy => self.copy(node),
             Task::Norm { kind, eps } => self.norm(node, kind, eps),
             Task::Activate(function) => self.activate(node, function),

@@ -61,7 +61,7 @@ impl<'g> Lowering<'g, '_> {
             .divisors
             .into_iter()
             .chain([angles.positions])
-            .all(|one| self.uses.is_input(one));
+            .all(|one| self.uses.is_constant(one));
         let known = self
             .pending
             .tables

@@ -55,6 +55,15 @@ impl<'g> Uses<'g> {
                 readers.remove(&node.root());
             }
         }
+        // A callback ends the graph at a node, and may read its sources, as `llama-imatrix` does.
+        for source in graph
+            .nodes
+            .last()
+            .into_iter()
+            .flat_map(|node| node.all_sources())
+        {
+            readers.remove(&source.root());
+        }
         Self {
             steps,
             written,
@@ -67,7 +76,7 @@ impl<'g> Uses<'g> {
     }
 
     /// Whether no node writes it, so that it can be read before any has run.
-    pub fn is_input(&self, node: Node<'g>) -> bool {
+    pub fn is_constant(&self, node: Node<'g>) -> bool {
         !self.written.contains(&node.root())
     }
 
