@@ -6,6 +6,7 @@
 use std::borrow::Cow;
 use std::ffi::CStr;
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
 use std::ptr;
 
 use heterovdiff_device::program::{Activation, NormKind};
@@ -14,6 +15,10 @@ use super::sys::*;
 use super::{Kind, buffer};
 use crate::storage::{Format, Storage};
 use crate::{Error, Result};
+
+/// The precisions by which ggml 1.0 says that a product's input may pass FP16's range. Earlier
+/// versions leave that parameter 0.
+const WIDER_THAN_F16: Range<u32> = 1..20;
 
 /// A tensor. Two are equal if they are the very same.
 #[derive(Clone, Copy)]
@@ -243,6 +248,7 @@ impl<'g> Node<'g> {
                 function,
                 swapped: self.word(1) != 0,
             }),
+            GGML_OP_MUL_MAT if WIDER_THAN_F16.contains(&self.word(3)) => Task::Unknown,
             GGML_OP_MUL_MAT => Task::Gemm {
                 needs_f32: self.word(0) == GGML_PREC_F32,
             },

@@ -101,14 +101,9 @@ impl<'g, 'r> Lowering<'g, 'r> {
     /// Each of these first does all that can [`flush`](Self::flush), and only then reads its operands.
     fn node(&mut self, node: Node<'g>) -> Result<()> {
         let task = node.task();
-        let not_weights = node
-            .all_sources()
-            .skip(matches!(task, Task::Gemm { .. }).into());
-        require(
-            not_weights
-                .chain([node])
-                .all(|one| one.format() != Some(Format::Tiles)),
-        )?;
+        let weights = usize::from(matches!(task, Task::Gemm { .. }));
+        let mut others = node.all_sources().skip(weights).chain([node]);
+        require(others.all(|one| one.format() != Some(Format::Tiles)))?;
         self.pending.blame(node);
         match task {
             Task::Add => self.binary(node, Op::Add),
@@ -163,11 +158,8 @@ impl<'g, 'r> Lowering<'g, 'r> {
         };
         let is_half =
             output.element == Element::F16 || self.uses.is_read_as_half(output.root, rounding);
-        self.emit_as(
-            if is_half { Element::F16 } else { Element::F32 },
-            op,
-            output,
-        )
+        let element = if is_half { Element::F16 } else { Element::F32 };
+        self.emit_as(element, op, output)
     }
 
     /// Likewise, in `element` if the result becomes a local.
