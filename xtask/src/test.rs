@@ -25,7 +25,7 @@ const STAGES: [[&[Step]; 2]; 3] = {
             &[HexagonLint, Audit, Cost, Embed, Emulator],
         ],
         [&[Tests], &[Arm]],
-        [&[Compat, Cases, Opcode], &[Android, Ggml]],
+        [&[Compat, Cases, Opcode, Android], &[Ggml]],
     ]
 };
 
