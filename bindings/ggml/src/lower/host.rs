@@ -22,13 +22,20 @@ impl<'g> Lowering<'g, '_> {
 
     /// The values of a vector of `I32` or `I64`.
     pub(super) fn integers(&mut self, node: Node<'g>) -> Result<Vec<i64>> {
+        if let Some(known) = self.indices.get(&node) {
+            return Ok(known.clone());
+        }
         let bytes = self.contents(node)?;
         let value =
             |entry: usize| match &bytes[entry * node.steps()[0]..][..node.kind().block_bytes()] {
                 &[a, b, c, d] => i32::from_ne_bytes([a, b, c, d]).into(),
                 wide => bytemuck::pod_read_unaligned(wide),
             };
-        Ok((0..node.count()).map(value).collect())
+        let values: Vec<_> = (0..node.count()).map(value).collect();
+        if self.uses.is_constant(node) {
+            self.indices.insert(node, values.clone());
+        }
+        Ok(values)
     }
 
     /// Casts a contiguous input of the graph, with no need to wait for what is pending.

@@ -81,6 +81,8 @@ struct Lowering<'g, 'r> {
     runner: Option<&'r mut Runner>,
     /// For each mask that has been looked at, the keys that it shows if it is causal.
     masks: HashMap<Node<'g>, Option<usize>>,
+    /// The indices that have been read. Every layer asks, and each read synchronises a DMA-BUF.
+    indices: HashMap<Node<'g>, Vec<i64>>,
 }
 
 impl<'g, 'r> Lowering<'g, 'r> {
@@ -91,6 +93,7 @@ impl<'g, 'r> Lowering<'g, 'r> {
             pending: Pending::new(runner.is_none()),
             runner,
             masks: HashMap::new(),
+            indices: HashMap::new(),
         }
     }
 
